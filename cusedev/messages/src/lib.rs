@@ -1,0 +1,1 @@
+//! What the preload and the worker say to each other.

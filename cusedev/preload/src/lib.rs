@@ -1,0 +1,1 @@
+//! The library that lets unmodified verbs programs use a proxied node.

@@ -1,0 +1,1 @@
+//! The CUSE protocol and the nodes of /dev/infiniband.

@@ -1,0 +1,1 @@
+//! The real host: direct calls, the delegate and the window.

@@ -1,0 +1,1 @@
+//! Gives a sandbox the RDMA devices it was granted, without the host's driver.

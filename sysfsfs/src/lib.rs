@@ -1,0 +1,1 @@
+//! A faithful, filtered view of /sys.
