@@ -1,0 +1,78 @@
+"""Fixtures for all tests, and the records that scripts/test plans and counts from."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+
+import pytest
+
+from harness import Launch, Rxe, bare, process, proxied
+
+STARTED_BEFORE = pytest.StashKey[int]()
+
+
+@pytest.fixture(params=[bare, proxied])
+def launch(request: pytest.FixtureRequest) -> Launch:
+    """Runs the test twice: `run(*launch("ibv_devices"))` is bare, then behind `rdmaproxy exec`."""
+    chosen: Launch = request.param
+    return chosen
+
+
+@pytest.fixture
+def add_rxe() -> Iterator[Callable[..., Rxe]]:
+    """Each call adds a device (rxe1, rxe2, ... unless it is given a name) for this test."""
+    added: list[Rxe] = []
+    started_before = process.started_count()
+
+    def add(name: str | None = None) -> Rxe:
+        added.append(Rxe.add(len(added) + 1, name))
+        return added[-1]
+
+    yield add
+    # Removing a device waits for its users.
+    process.end_since(started_before)
+    for device in added:
+        device.remove()
+
+
+@pytest.fixture(autouse=True)
+def _end_processes(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Commands that wider-scoped fixtures started come earlier, and are theirs to end."""
+    request.node.stash[STARTED_BEFORE] = started_before = process.started_count()
+    yield
+    process.end_since(started_before)
+
+
+def record(variable: str, *fields: str) -> None:
+    if path := os.environ.get(variable):
+        with open(path, "a") as file:
+            print(*fields, sep="\t", file=file)
+
+
+def guest_of(item: pytest.Item) -> tuple[str, str]:
+    kernel, machine = item.get_closest_marker("kernel"), item.get_closest_marker("machine")
+    return kernel.args[0] if kernel else "6.12", machine.args[0] if machine else "plain"
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    if "GUEST_KERNEL" in os.environ:
+        this_guest = os.environ["GUEST_KERNEL"], os.environ["GUEST_MACHINE"]
+        items[:] = [item for item in items if guest_of(item) == this_guest]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    for item in session.items:
+        needs = [name for marker in item.iter_markers("needs") for name in marker.args]
+        record("TEST_PLAN", item.nodeid, " ".join(guest_of(item)), " ".join(needs))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and STARTED_BEFORE in item.stash:
+        report.sections.append(("Commands", process.transcripts_since(item.stash[STARTED_BEFORE])))
+    return report
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    if report.when == "call" or not report.passed:
+        record("TEST_RESULTS", report.nodeid, report.outcome)
