@@ -1,0 +1,105 @@
+//! Reads a tar archive into memory. Nothing is unpacked, so no name in it can touch the disk.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use flate2::bufread::MultiGzDecoder;
+use tar::EntryType;
+
+use super::{MARKER, check_marker};
+use crate::Error;
+use crate::tree::{Content, Memory, Tree};
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const MAX_UNPACKED_BYTES: u64 = 1 << 30;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILES: usize = 1_000_000;
+
+pub(super) fn load(path: &Path) -> Result<Tree, Error> {
+    let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
+    let memory = read(BufReader::new(file)).map_err(|cause| Error::bad_capture(path, cause))?;
+    if memory.file_count() == 0 {
+        return Err(Error::NoTree(path.to_owned()));
+    }
+    Ok(Tree {
+        disk: None,
+        memory: Arc::new(memory),
+    })
+}
+
+fn read(mut input: impl BufRead) -> io::Result<Memory> {
+    let is_gzip = input.fill_buf()?.starts_with(&GZIP_MAGIC);
+    let plain: Box<dyn Read> = if is_gzip {
+        Box::new(MultiGzDecoder::new(input))
+    } else {
+        Box::new(input)
+    };
+    let mut archive = tar::Archive::new(plain.take(MAX_UNPACKED_BYTES));
+    let result = read_entries(&mut archive);
+    let mut rest = archive.into_inner();
+    // gzip keeps its checksum at the very end.
+    let result = result.and_then(|memory| io::copy(&mut rest, &mut io::sink()).map(|_| memory));
+    if rest.limit() == 0 {
+        return Err(io::Error::other("it unpacks to more than 1 GiB"));
+    }
+    result
+}
+
+fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
+    // The tar crate's message would quote the bytes that it could not parse.
+    let damaged = |_| io::Error::other("it is damaged, cut short, or not a .tar or .tar.gz file");
+    let mut memory = Memory::default();
+    for entry in archive.entries()? {
+        let mut entry = entry.map_err(damaged)?;
+        let name = entry.path()?.into_owned();
+        if name.strip_prefix(".").unwrap_or(&name) == Path::new(MARKER) {
+            check_marker(&mut entry)?;
+        }
+        let Some(path) = below_sys(&name) else {
+            continue;
+        };
+        if entry.size() > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!("{name:?} is larger than 16 MiB")));
+        }
+        let link = entry.link_name()?.unwrap_or_default().into_owned();
+        let content = match entry.header().entry_type() {
+            EntryType::Directory => Content::directory(),
+            EntryType::Symlink => Content::Link(link),
+            EntryType::Link => {
+                let original = below_sys(&link).unwrap_or_default();
+                let Ok((value, _)) = memory.read(&original, 0, crate::tree::ATTRIBUTE_SIZE) else {
+                    continue;
+                };
+                Content::File(value)
+            }
+            EntryType::Regular => {
+                let mut value = Vec::with_capacity(entry.size() as usize);
+                entry.read_to_end(&mut value).map_err(damaged)?;
+                Content::File(value)
+            }
+            _ => continue,
+        };
+        memory.add(&path, content);
+        if memory.file_count() > MAX_FILES {
+            return Err(io::Error::other(format!(
+                "it holds more than {MAX_FILES} files"
+            )));
+        }
+    }
+    Ok(memory)
+}
+
+fn below_sys(name: &Path) -> Option<PathBuf> {
+    let components = name
+        .components()
+        .skip_while(|c| matches!(c, Component::RootDir | Component::CurDir));
+    let path: PathBuf = components.collect();
+    let is_plain = path.components().all(|c| matches!(c, Component::Normal(_)));
+    let is_short = path.as_os_str().len() < libc::PATH_MAX as usize;
+    path.strip_prefix("sys")
+        .ok()
+        .filter(|_| is_plain && is_short)
+        .map(Path::to_owned)
+}

@@ -1,0 +1,100 @@
+//! Where the view must be bound over a sandbox's own sysfs.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::rules::{PEER_MEMORY_CLIENTS, PEER_MEMORY_MODULES};
+use super::{Reader, View};
+use crate::names::is_rdma_class;
+use crate::pci::is_host_bridge;
+
+/// With this driver loaded, a peer-memory module may follow at any time.
+const GPU_MODULE: &str = "nvidia";
+
+impl View {
+    /// The directories to bind from the view over a Linux sysfs (`exec`, runc, crun), relative
+    /// to `/sys` and in mount order.
+    ///
+    /// Each exists in every sysfs of this host. `class` and `devices/virtual` are covered
+    /// whole because the RDMA directories in them come and go with modules and devices.
+    pub fn covers(&self) -> Vec<PathBuf> {
+        let mut covers = self.hardware_roots();
+        covers.extend(
+            [
+                "class",
+                "dev/char",
+                "devices/virtual",
+                "bus/auxiliary",
+                PEER_MEMORY_CLIENTS,
+            ]
+            .map(PathBuf::from),
+        );
+        let is_loaded = |module: &&str| self.tree.exists(Path::new("module").join(module));
+        if PEER_MEMORY_MODULES
+            .iter()
+            .chain([&GPU_MODULE])
+            .any(is_loaded)
+        {
+            covers.insert("module".into());
+        }
+        if !self.tree.is_live() {
+            // The sandbox's own links lead to this machine's functions, not the capture's.
+            covers.insert("bus/pci".into());
+        }
+        self.existing(covers)
+    }
+
+    /// As [`Self::covers`], for runsc, whose own sysfs has no PCI, NUMA or RDMA to subtract
+    /// from, and which makes up missing mount points.
+    pub fn covers_for_runsc(&self) -> Vec<PathBuf> {
+        let mut covers = self.hardware_roots();
+        let fixed = [
+            "bus/pci",
+            "bus/auxiliary",
+            "class/pci_bus",
+            "devices/system/node",
+            "kernel/pci_switch_link",
+        ];
+        covers.extend(fixed.map(PathBuf::from));
+        for directory in ["class", "devices/virtual"].map(Path::new) {
+            let names = self.tree.names(directory).into_iter();
+            covers.extend(
+                names
+                    .filter(|name| is_rdma_class(name))
+                    .map(|name| directory.join(name)),
+            );
+        }
+        self.existing(covers)
+    }
+
+    /// The children of `devices` that hold a PCI bus or an RDMA device. In VMs and on ARM these
+    /// are ACPI and platform directories as well as host bridges.
+    fn hardware_roots(&self) -> BTreeSet<PathBuf> {
+        let bridges = self
+            .tree
+            .names("devices")
+            .into_iter()
+            .filter(|name| is_host_bridge(name));
+        let mut roots: BTreeSet<_> = bridges
+            .map(|name| Path::new("devices").join(name))
+            .collect();
+        for class in ["class/pci_bus", "class/infiniband"].map(Path::new) {
+            let members = self
+                .tree
+                .names(class)
+                .into_iter()
+                .filter_map(|name| self.tree.resolve(class.join(name)));
+            roots.extend(members.map(|(directory, _)| directory.iter().take(2).collect()));
+        }
+        roots.retain(|root| root.starts_with("devices") && root != Path::new("devices/virtual"));
+        roots
+    }
+
+    fn existing(&self, covers: BTreeSet<PathBuf>) -> Vec<PathBuf> {
+        let anyone = Reader::new(0, 0);
+        covers
+            .into_iter()
+            .filter(|path| self.lookup(&anyone, path).is_ok())
+            .collect()
+    }
+}
