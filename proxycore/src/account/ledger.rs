@@ -1,0 +1,105 @@
+//! What one open file holds. Dropping the ledger gives it all back, as closing the file does.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::regions::Regions;
+use super::{Budget, Charge, Inventory};
+use crate::schema::{Effect, Object, Role};
+use crate::{Call, Failure};
+
+pub(crate) struct Ledger {
+    budget: Arc<Budget>,
+    /// By object id. Counting needs no handles, only results, which the tenant cannot forge.
+    tallies: Mutex<BTreeMap<u16, Tally>>,
+    regions: Regions,
+}
+
+struct Tally {
+    objects: Charge,
+    calls_under_way: usize,
+    /// A failed call may have made an object, and was charged for it.
+    in_doubt: bool,
+}
+
+impl Ledger {
+    pub fn new(budget: &Arc<Budget>, page_size: u64) -> Ledger {
+        Ledger {
+            budget: Arc::clone(budget),
+            tallies: Mutex::default(),
+            regions: Regions::new(budget, page_size),
+        }
+    }
+
+    /// Makes the call, if the limits allow it, and books its effect.
+    pub fn call(&self, inventory: Inventory<'_>, call: &mut Call) -> Result<(), Failure> {
+        let plain = |call: &mut Call| inventory.file.call(inventory.caller, call);
+        match call.conduct().effect {
+            Effect::None => plain(call),
+            Effect::Reregisters => self.regions.reregister(inventory, call),
+            Effect::Creates(object) => {
+                let charge = self.budget.charge(object.resource, 1)?;
+                self.begin(object);
+                let result = match call.find(Role::RegionLength) {
+                    Some(_) => self.regions.register(inventory, object, call),
+                    None => plain(call),
+                };
+                let doubt = result.as_ref().is_err_and(Failure::may_have_committed);
+                self.end(inventory, object, doubt, |objects| {
+                    if result.is_ok() || doubt {
+                        objects.absorb(charge);
+                    }
+                });
+                result
+            }
+            Effect::Destroys(object) => {
+                self.begin(object);
+                let result = self.regions.destroy(inventory, object, call);
+                self.end(inventory, object, false, |objects| {
+                    objects.release(result.is_ok().into())
+                });
+                result
+            }
+        }
+    }
+
+    fn begin(&self, object: Object) {
+        let empty = || Tally {
+            objects: self.budget.nothing(object.resource),
+            calls_under_way: 0,
+            in_doubt: false,
+        };
+        self.tallies
+            .lock()
+            .entry(object.id)
+            .or_insert_with(empty)
+            .calls_under_way += 1;
+    }
+
+    fn end(
+        &self,
+        inventory: Inventory<'_>,
+        object: Object,
+        doubt: bool,
+        book: impl FnOnce(&mut Charge),
+    ) {
+        let mut tallies = self.tallies.lock();
+        let Some(tally) = tallies.get_mut(&object.id) else {
+            return;
+        };
+        book(&mut tally.objects);
+        tally.calls_under_way -= 1;
+        tally.in_doubt |= doubt;
+        // The lock keeps new calls out while the kernel counts.
+        if tally.in_doubt && tally.calls_under_way == 0 {
+            if let Some(handles) = inventory.handles(object) {
+                tally
+                    .objects
+                    .release(tally.objects.amount().saturating_sub(handles.len() as u64));
+            }
+            tally.in_doubt = false;
+        }
+    }
+}

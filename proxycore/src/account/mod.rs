@@ -1,0 +1,10 @@
+//! Who holds what. Charges are made before a call, and settled by what the kernel says.
+
+mod budget;
+mod inventory;
+mod ledger;
+mod regions;
+
+pub use budget::{Budget, Charge};
+pub(crate) use inventory::Inventory;
+pub(crate) use ledger::Ledger;

@@ -1,0 +1,156 @@
+//! `RDMA_VERBS_IOCTL`. The checks, and their errors, come in the kernel's order.
+
+use zerocopy::IntoBytes;
+
+use super::{Rejected, check, fetch, follow};
+use crate::policy::Features;
+use crate::schema::{Attr, Driver, Kind, Method, WRITE_CMD, methods};
+use crate::wire::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
+use crate::{Arg, Call, Errno, Failure, Tenant};
+
+/// Decodes the request whose header lies at `address` in the tenant.
+pub fn ioctl(
+    driver: &'static Driver,
+    features: &Features,
+    tenant: &dyn Tenant,
+    address: u64,
+    header: &IoctlHeader,
+) -> Result<Call, Rejected> {
+    let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
+    let mut call = Call::new(driver, method, Vec::new());
+    let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
+    match complete(
+        &mut call,
+        features,
+        tenant,
+        first_slot,
+        header.num_attrs.into(),
+    ) {
+        Ok(()) => Ok(call),
+        Err(failure) => Err(Rejected {
+            operation: call.name(),
+            failure,
+        }),
+    }
+}
+
+fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static Method, Failure> {
+    let IoctlHeader {
+        length,
+        num_attrs,
+        object_id,
+        method_id,
+        driver_id,
+        ..
+    } = *header;
+    let count = usize::from(num_attrs);
+    if count > MAX_ATTRS || length != IoctlHeader::new(0, 0, 0, count).length {
+        return Err(Failure::invalid(format!(
+            "a length of {length} does not fit {num_attrs} attributes"
+        )));
+    }
+    if header.reserved1 != 0 || header.reserved2 != 0 {
+        return Err(Failure::refused(
+            Errno::EPROTONOSUPPORT,
+            "a reserved field of the header is set",
+        ));
+    }
+    if driver_id != driver.id {
+        return Err(Failure::invalid(format!(
+            "driver id {driver_id} is not that of {}",
+            driver.name
+        )));
+    }
+    driver.method(object_id, method_id).ok_or_else(|| {
+        let reason = format!(
+            "method {method_id:#x} of object {object_id:#x} is not in the {} schema",
+            driver.name
+        );
+        Failure::refused(Errno::EPROTONOSUPPORT, reason)
+    })
+}
+
+fn complete(
+    call: &mut Call,
+    features: &Features,
+    tenant: &dyn Tenant,
+    first_slot: u64,
+    count: usize,
+) -> Result<(), Failure> {
+    let mut slots = vec![IoctlAttr::default(); count];
+    if count > 0 {
+        tenant.read(&mut [(first_slot, slots.as_mut_bytes())])?;
+    }
+    for (index, slot) in slots.iter().enumerate() {
+        let Some(attr) = call
+            .driver
+            .attrs(call.method)
+            .find(|attr| attr.id == slot.attr_id)
+        else {
+            if slot.flags & ATTR_MANDATORY == 0 {
+                // Left out, not passed on: a newer kernel may know it.
+                continue;
+            }
+            let reason = format!("attribute {:#x} is not in the schema", slot.attr_id);
+            return Err(Failure::refused(Errno::EPROTONOSUPPORT, reason));
+        };
+        if call.arg(attr).is_some() {
+            return Err(Failure::invalid(format!("{} is given twice", attr.name)));
+        }
+        let address = first_slot.wrapping_add((index * size_of::<IoctlAttr>()) as u64);
+        call.args.push(Arg {
+            slot: Some(address),
+            ..argument(attr, slot)?
+        });
+    }
+    if let Some(missing) = call
+        .driver
+        .attrs(call.method)
+        .find(|attr| attr.required && call.arg(attr).is_none())
+    {
+        return Err(Failure::invalid(format!("{} is missing", missing.name)));
+    }
+    if call.method.is(&methods::INVOKE_WRITE) {
+        call.command = Some(check::command(
+            call.driver,
+            call.arg(&WRITE_CMD).map_or(u64::MAX, Arg::value),
+        )?);
+    }
+    check::lengths(call, features)?;
+    fetch(&mut call.args, tenant)?;
+    check::contents(call, features)?;
+    follow(call, tenant)
+}
+
+fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
+    let len = usize::from(slot.len);
+    let mut arg = Arg::new(attr, Vec::new());
+    arg.mandatory = slot.flags & ATTR_MANDATORY != 0;
+    if let Kind::Enum(variants) = attr.kind {
+        arg.variant = slot.elem_id;
+        arg.payload = *variants.get(usize::from(slot.elem_id)).ok_or_else(|| {
+            Failure::refused(
+                Errno::EOPNOTSUPP,
+                format!("{} has no variant {}", attr.name, slot.elem_id),
+            )
+        })?;
+    }
+    if slot.reserved != 0 || slot.elem_id != arg.variant {
+        return Err(Failure::invalid(format!(
+            "a reserved byte of {} is set",
+            attr.name
+        )));
+    }
+    check::length(attr.name, len, &arg.payload)?;
+    match attr.kind {
+        Kind::Word | Kind::NewWord => arg.bytes = slot.data.to_le_bytes().to_vec(),
+        Kind::In | Kind::Enum(_) if len <= INLINE_LEN => {
+            arg.bytes = slot.data.to_le_bytes()[..len].to_vec()
+        }
+        Kind::In | Kind::Enum(_) | Kind::Out => {
+            arg.bytes = vec![0; len];
+            arg.buffer = Some(slot.data);
+        }
+    }
+    Ok(arg)
+}

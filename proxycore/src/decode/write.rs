@@ -1,0 +1,161 @@
+//! Legacy commands sent by `write`. Each becomes the `INVOKE_WRITE` that does the same.
+
+use zerocopy::FromBytes;
+
+use super::{Rejected, check, fetch, follow};
+use crate::policy::Features;
+use crate::schema::{
+    CORE_IN, CORE_OUT, Command, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, commands,
+    methods,
+};
+use crate::wire::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
+use crate::{Arg, Call, Errno, Failure, Tenant};
+
+/// A `write`, cut into the core's and the driver's parts.
+struct Parts<'a> {
+    core_in: &'a [u8],
+    driver_in: &'a [u8],
+    response: u64,
+    core_out: usize,
+    driver_out: usize,
+}
+
+pub fn write(
+    driver: &'static Driver,
+    features: &Features,
+    tenant: &dyn Tenant,
+    bytes: &[u8],
+) -> Result<Call, Rejected> {
+    let (header, body) = WriteHeader::read_from_prefix(bytes)
+        .map_err(|_| Failure::invalid(format!("{} bytes are too few for a command", bytes.len())))
+        .map_err(Rejected::of("write"))?;
+    let command = check::command(driver, header.command.into()).map_err(Rejected::of("write"))?;
+    let is_extended = command.number & COMMAND_EXTENDED != 0;
+    let parts = if is_extended {
+        extended(&header, body)
+    } else {
+        plain(command, &header, body)
+    };
+    parts
+        .and_then(|parts| complete(driver, features, tenant, command, &parts))
+        .map_err(Rejected::of(command.name))
+}
+
+fn plain<'a>(
+    command: &Command,
+    header: &WriteHeader,
+    body: &'a [u8],
+) -> Result<Parts<'a>, Failure> {
+    if usize::from(header.in_words) * 4 != size_of::<WriteHeader>() + body.len() {
+        return Err(wrong_count());
+    }
+    let has_response = command.response.size > 0;
+    let out = if has_response {
+        usize::from(header.out_words) * 4
+    } else {
+        0
+    };
+    let (core_in, core_out) = match command.has_driver_data {
+        true => (
+            command.request.size.min(body.len()),
+            command.response.size.min(out),
+        ),
+        false => (body.len(), out),
+    };
+    let (core_in, driver_in) = body.split_at(core_in);
+    let response = if has_response {
+        Field::new("response", 0, 8).read(body)
+    } else {
+        0
+    };
+    Ok(Parts {
+        core_in,
+        driver_in,
+        response,
+        core_out,
+        driver_out: out - core_out,
+    })
+}
+
+fn extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<Parts<'a>, Failure> {
+    let (second, body) = ExtendedHeader::read_from_prefix(body).map_err(|_| wrong_count())?;
+    let [core_in, driver_in, core_out, driver_out] = [
+        header.in_words,
+        second.provider_in_words,
+        header.out_words,
+        second.provider_out_words,
+    ]
+    .map(|words| usize::from(words) * 8);
+    if core_in + driver_in != body.len() {
+        return Err(wrong_count());
+    }
+    if second.reserved != 0 {
+        return Err(Failure::invalid("a reserved field of the header is set"));
+    }
+    if (second.response == 0) != (core_out + driver_out == 0) {
+        return Err(Failure::invalid(
+            "the response's pointer and its length disagree",
+        ));
+    }
+    let (core_in, driver_in) = body.split_at(core_in);
+    Ok(Parts {
+        core_in,
+        driver_in,
+        response: second.response,
+        core_out,
+        driver_out,
+    })
+}
+
+fn wrong_count() -> Failure {
+    Failure::invalid("the header's word counts do not add up to the bytes written")
+}
+
+fn complete(
+    driver: &'static Driver,
+    features: &Features,
+    tenant: &dyn Tenant,
+    command: &'static Command,
+    parts: &Parts<'_>,
+) -> Result<Call, Failure> {
+    let Parts {
+        core_in,
+        driver_in,
+        response,
+        core_out,
+        driver_out,
+    } = *parts;
+    if [core_in.len(), driver_in.len(), core_out, driver_out]
+        .iter()
+        .any(|len| *len > MAX_LEN)
+    {
+        return Err(Failure::refused(
+            Errno::EINVAL,
+            format!("a part is longer than {MAX_LEN} bytes"),
+        ));
+    }
+    // No library reads a doorbell's response, and leaving it out keeps the tenant's memory off this path.
+    let is_doorbell =
+        command.number == commands::POST_SEND.number && core_in.len() == command.request.min;
+    let output = |attr, len, offset| Arg {
+        buffer: (!is_doorbell).then_some(response.wrapping_add(offset)),
+        ..Arg::new(attr, vec![0; len])
+    };
+    let mut args = vec![
+        Arg::with_value(&WRITE_CMD, command.number.into()),
+        Arg::new(&CORE_IN, core_in.to_vec()),
+        Arg::new(&UHW_IN, driver_in.to_vec()),
+        output(&CORE_OUT, core_out, 0),
+        output(&UHW_OUT, driver_out, core_out as u64),
+    ];
+    args.retain(|arg| !arg.bytes.is_empty());
+    let mut call = Call {
+        command: Some(command),
+        ..Call::new(driver, &methods::INVOKE_WRITE, args)
+    };
+    check::lengths(&mut call, features)?;
+    fetch(&mut call.args, tenant)?;
+    check::contents(&mut call, features)?;
+    follow(&mut call, tenant)?;
+    Ok(call)
+}

@@ -1,0 +1,213 @@
+//! A call laid out in memory for the kernel.
+//!
+//! In a delegate, the tenant can write whatever the kernel can. So a frame has two halves that meet at a
+//! page boundary: a sealed one, with the header and every input, and an open one, with the slots that
+//! the kernel writes to and the output buffers.
+//!
+//! ```text
+//!   sealed                                          │ open
+//!   input buffers │ header │ input slots │ id, len  │ flags, data │ other output slots │ output buffers
+//!                                        └─ one optional output ──┘
+//! ```
+//!
+//! The tenant can rewrite an open slot into any attribute, but if it held a *required* output the call then
+//! fails. One optional output straddles the boundary, with its id sealed. A further one is a spare slot,
+//! which is harmless only if no attribute left out of the call matters: `UHW_IN` is therefore sent even
+//! when empty, and a schema test holds every method to the rest of that rule.
+
+use std::mem::offset_of;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::schema::{Kind, Place, UHW_IN, UHW_OUT};
+use crate::wire::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
+use crate::{Arg, Call};
+
+const SLOT: usize = size_of::<IoctlAttr>();
+
+/// Zeros after each buffer, for drivers that go past the stated length.
+const SLACK: usize = 128;
+
+#[derive(Debug)]
+pub struct Frame {
+    /// Ends at the boundary.
+    pub sealed: Vec<u8>,
+    /// Starts at the boundary. After the call, overwrite it with what is there and [`Frame::unpack`].
+    pub open: Vec<u8>,
+    /// The ioctl's argument.
+    pub address: u64,
+    outputs: Vec<Output>,
+}
+
+/// Where in the open half the kernel leaves something.
+#[derive(Debug)]
+enum Output {
+    Attr {
+        arg: usize,
+        flags: usize,
+        bytes: usize,
+    },
+    Nested {
+        arg: usize,
+        index: usize,
+        bytes: usize,
+    },
+}
+
+impl Frame {
+    /// The most that a call's inputs, or its outputs, may add up to.
+    pub const PAYLOAD_LIMIT: usize = 160 << 10;
+
+    /// Room for either half of any frame. A multiple of every page size.
+    pub const HALF: usize = 192 << 10;
+
+    /// Lays `call` out around the address `boundary`. `numbers` are those of [`Call::descriptors`] in the
+    /// task that will make the call.
+    pub fn new(call: &Call, boundary: u64, numbers: &[i32]) -> Frame {
+        let (inputs, outputs) = order(call);
+        let straddles = outputs
+            .first()
+            .is_some_and(|index| !call.args[*index].attr.required);
+        let sealed_part = if straddles {
+            offset_of!(IoctlAttr, flags)
+        } else {
+            0
+        };
+        let pads = call.place == Place::Delegate
+            && call.arg(&UHW_IN).is_none()
+            && call.method.takes_driver_data();
+        let count = inputs.len() + usize::from(pads) + outputs.len();
+
+        let table_len = size_of::<IoctlHeader>() + count * SLOT;
+        let open_slots = outputs.len() * SLOT - sealed_part;
+        let staged_inputs = inputs
+            .iter()
+            .map(|index| &call.args[*index])
+            .filter(|arg| !is_inline(arg));
+        let inputs_len: usize = staged_inputs.map(|arg| padded(arg.bytes.len())).sum();
+        let start = boundary - (inputs_len + table_len - open_slots) as u64;
+
+        let mut frame = Frame {
+            sealed: Vec::with_capacity(inputs_len + table_len),
+            open: vec![0; open_slots.next_multiple_of(8)],
+            address: start + inputs_len as u64,
+            outputs: Vec::new(),
+        };
+        let mut table =
+            IoctlHeader::new(call.driver.id, call.method.object.id, call.method.id, count)
+                .as_bytes()
+                .to_vec();
+        let mut numbers = numbers.iter();
+        for index in inputs {
+            let arg = &call.args[index];
+            let mut bytes = arg.bytes.clone();
+            for ((field, _), number) in arg.descriptors.iter().zip(&mut numbers) {
+                field.write(&mut bytes, *number as u64);
+            }
+            for (nested, (field, staged)) in arg.nested.iter().enumerate() {
+                let offset = stage(&mut frame.open, staged);
+                field.write(&mut bytes, boundary + offset as u64);
+                frame.outputs.push(Output::Nested {
+                    arg: index,
+                    index: nested,
+                    bytes: offset,
+                });
+            }
+            let data = if is_inline(arg) {
+                bytes.resize(INLINE_LEN, 0);
+                u64::read_from_bytes(&bytes).unwrap_or_default()
+            } else {
+                start + stage(&mut frame.sealed, &bytes) as u64
+            };
+            table.extend(slot(arg, data).as_bytes());
+        }
+        if pads {
+            table.extend(slot(&Arg::new(&UHW_IN, Vec::new()), 0).as_bytes());
+        }
+        for (position, index) in outputs.into_iter().enumerate() {
+            let arg = &call.args[index];
+            let within = |field: usize| position * SLOT + field - sealed_part;
+            let (bytes, data) = match arg.attr.kind {
+                Kind::NewWord => (within(offset_of!(IoctlAttr, data)), arg.value()),
+                _ => {
+                    let offset = stage(&mut frame.open, &arg.bytes);
+                    (offset, boundary + offset as u64)
+                }
+            };
+            frame.outputs.push(Output::Attr {
+                arg: index,
+                flags: within(offset_of!(IoctlAttr, flags)),
+                bytes,
+            });
+            table.extend(slot(arg, data).as_bytes());
+        }
+        let (sealed, open) = table.split_at(table_len - open_slots);
+        frame.sealed.extend(sealed);
+        frame.open[..open_slots].copy_from_slice(open);
+        frame
+    }
+
+    /// Moves the outputs into the call. Places and lengths are our own, not read from the open half.
+    pub fn unpack(&self, call: &mut Call) {
+        for output in &self.outputs {
+            match *output {
+                Output::Attr { arg, flags, bytes } => {
+                    let arg = &mut call.args[arg];
+                    let result = &self.open[bytes..bytes + arg.bytes.len()];
+                    arg.valid = u16::from(self.open[flags]) & ATTR_VALID_OUTPUT != 0;
+                    arg.changed = arg.valid || arg.bytes != result;
+                    arg.bytes.copy_from_slice(result);
+                }
+                Output::Nested { arg, index, bytes } => {
+                    let (_, staged) = &mut call.args[arg].nested[index];
+                    let len = staged.len();
+                    staged.copy_from_slice(&self.open[bytes..bytes + len]);
+                }
+            }
+        }
+    }
+}
+
+/// The indexes of the inputs, and of the outputs with the one to straddle first.
+fn order(call: &Call) -> (Vec<usize>, Vec<usize>) {
+    let (mut outputs, inputs): (Vec<usize>, Vec<usize>) =
+        (0..call.args.len()).partition(|index| call.args[*index].attr.is_output());
+    outputs.sort_by_key(|index| {
+        (
+            call.args[*index].attr.required,
+            !call.args[*index].is(&UHW_OUT),
+        )
+    });
+    (inputs, outputs)
+}
+
+fn is_inline(input: &Arg) -> bool {
+    input.bytes.len() <= INLINE_LEN
+}
+
+fn padded(len: usize) -> usize {
+    len.next_multiple_of(8) + SLACK
+}
+
+/// Appends a buffer and its slack, and returns its offset.
+fn stage(half: &mut Vec<u8>, bytes: &[u8]) -> usize {
+    let offset = half.len();
+    half.extend(bytes);
+    half.resize(offset + padded(bytes.len()), 0);
+    offset
+}
+
+fn slot(arg: &Arg, data: u64) -> IoctlAttr {
+    IoctlAttr {
+        attr_id: arg.attr.id,
+        len: if matches!(arg.attr.kind, Kind::Word | Kind::NewWord) {
+            0
+        } else {
+            arg.bytes.len() as u16
+        },
+        flags: if arg.mandatory { ATTR_MANDATORY } else { 0 },
+        elem_id: arg.variant,
+        reserved: 0,
+        data,
+    }
+}

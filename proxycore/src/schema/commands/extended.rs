@@ -1,0 +1,159 @@
+//! Commands with the second header, which carries the response pointer and the driver's lengths.
+
+use super::plain::{EX_DEVICE_MAXIMA, EX_QP_CHANGES};
+use crate::policy::Feature;
+use crate::schema::objects::*;
+use crate::schema::{Command, Conduct, Field, Payload, Role, Rule, Verb, When, rules};
+use crate::wire::COMMAND_EXTENDED;
+
+const QP_CREATE_SOURCE_QPN: u64 = 1 << 10;
+
+const fn extended(name: &'static str, number: u32, conduct: Conduct, request: Payload) -> Command {
+    Command::new(name, number | COMMAND_EXTENDED, conduct, request)
+}
+
+pub(super) const ALL: &[Command] = &[
+    extended(
+        "IB_USER_VERBS_EX_CMD_QUERY_DEVICE",
+        1,
+        Conduct::WORKER.verb(Verb::QueryDevice),
+        Payload::of("ib_uverbs_ex_query_device", 8),
+    )
+    .answers(
+        Payload::of("ib_uverbs_ex_query_device_resp", 304)
+            .at_least(184)
+            .with(EX_DEVICE_MAXIMA),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_CREATE_CQ",
+        18,
+        Conduct::creates(CQ).verb(Verb::CreateCq),
+        Payload::of("ib_uverbs_ex_create_cq", 32).with(&[
+            Field::new("cqe", 8, 4),
+            Field::new("comp_channel", 16, 4).is(Role::Descriptor),
+            Field::new("flags", 24, 4).is(Role::Bits),
+        ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_ex_create_cq_resp", 16)
+            .with(&[Field::new("base.cq_handle", 0, 4).is(Role::NewHandle)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_CREATE_QP",
+        24,
+        Conduct::creates(QP).verb(Verb::CreateQp),
+        Payload::of("ib_uverbs_ex_create_qp", 64)
+            .at_least(52)
+            .with(&[
+                Field::new("pd_handle", 8, 4),
+                Field::new("qp_type", 45, 1).ruled(rules::QP_TYPE),
+                Field::new("create_flags", 52, 4)
+                    .is(Role::Bits)
+                    .ruled(&[Rule::needs(
+                        When::AnyBit(QP_CREATE_SOURCE_QPN),
+                        Feature::RawPacket,
+                    )]),
+            ]),
+    )
+    .answers(Payload::of("ib_uverbs_ex_create_qp_resp", 40).with(&[
+        Field::new("base.qp_handle", 0, 4).is(Role::NewHandle),
+        Field::new("base.qpn", 4, 4),
+    ])),
+    extended(
+        "IB_USER_VERBS_EX_CMD_MODIFY_QP",
+        26,
+        Conduct::WORKER.verb(Verb::ModifyQp),
+        Payload::of("ib_uverbs_ex_modify_qp", 120)
+            .at_least(112)
+            .with(EX_QP_CHANGES),
+    )
+    .answers(Payload::of("ib_uverbs_ex_modify_qp_resp", 8)),
+    // The flow specifications that follow hold match values and handles, and no pointer.
+    extended(
+        "IB_USER_VERBS_EX_CMD_CREATE_FLOW",
+        50,
+        Conduct::creates(FLOW)
+            .verb(Verb::CreateFlow)
+            .needs(Feature::FlowSteering),
+        Payload::of("ib_uverbs_create_flow", 24).and_array().with(&[
+            Field::new("qp_handle", 4, 4),
+            Field::new("flow_attr.num_of_specs", 16, 1),
+        ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_create_flow_resp", 8)
+            .with(&[Field::new("flow_handle", 4, 4).is(Role::NewHandle)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_DESTROY_FLOW",
+        51,
+        Conduct::destroys(FLOW),
+        Payload::of("ib_uverbs_destroy_flow", 8)
+            .with(&[Field::new("flow_handle", 4, 4).is(Role::Subject)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_CREATE_WQ",
+        52,
+        Conduct::creates(WQ).verb(Verb::CreateWq),
+        Payload::of("ib_uverbs_ex_create_wq", 40)
+            .at_least(32)
+            .with(&[
+                Field::new("pd_handle", 16, 4),
+                Field::new("cq_handle", 20, 4),
+            ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_ex_create_wq_resp", 24)
+            .with(&[Field::new("wq_handle", 8, 4).is(Role::NewHandle)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_MODIFY_WQ",
+        53,
+        Conduct::WORKER.verb(Verb::ModifyWq),
+        Payload::of("ib_uverbs_ex_modify_wq", 24)
+            .at_least(16)
+            .with(&[Field::new("wq_handle", 4, 4), Field::new("wq_state", 8, 4)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_DESTROY_WQ",
+        54,
+        Conduct::destroys(WQ),
+        Payload::of("ib_uverbs_ex_destroy_wq", 8)
+            .with(&[Field::new("wq_handle", 4, 4).is(Role::Subject)]),
+    )
+    .answers(Payload::of("ib_uverbs_ex_destroy_wq_resp", 16)),
+    // The handles of the work queues follow.
+    extended(
+        "IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL",
+        55,
+        Conduct::creates(RWQ_IND_TBL).verb(Verb::CreateIndirectionTable),
+        Payload::of("ib_uverbs_ex_create_rwq_ind_table", 8)
+            .and_array()
+            .with(&[Field::new("log_ind_tbl_size", 4, 4)]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_ex_create_rwq_ind_table_resp", 16).with(&[Field::new(
+            "ind_tbl_handle",
+            8,
+            4,
+        )
+        .is(Role::NewHandle)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL",
+        56,
+        Conduct::destroys(RWQ_IND_TBL),
+        Payload::of("ib_uverbs_ex_destroy_rwq_ind_table", 8).with(&[Field::new(
+            "ind_tbl_handle",
+            4,
+            4,
+        )
+        .is(Role::Subject)]),
+    ),
+    extended(
+        "IB_USER_VERBS_EX_CMD_MODIFY_CQ",
+        57,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_ex_modify_cq", 16).with(&[Field::new("cq_handle", 0, 4)]),
+    ),
+];

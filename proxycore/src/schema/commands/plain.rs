@@ -1,0 +1,395 @@
+//! Commands with the 8-byte header. A request's first word points at the response, if there is one.
+
+use crate::policy::Resource;
+use crate::schema::objects::*;
+use crate::schema::{
+    Command, Conduct, Effect, Field, Payload, Role, Rule, Then, Verb, When, rules,
+};
+
+/// A command whose request is only the handle to destroy.
+macro_rules! destroy {
+    ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
+        Command::new(
+            $name,
+            $number,
+            Conduct::destroys($object),
+            Payload::of($request, 4).with(&[Field::new($handle, 0, 4).is(Role::Subject)]),
+        )
+    };
+}
+
+/// One that also reports how many events the object had.
+macro_rules! destroy_queue {
+    ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
+        Command::new(
+            $name,
+            $number,
+            Conduct::destroys($object),
+            Payload::of($request, 16).with(&[Field::new($handle, 8, 4).is(Role::Subject)]),
+        )
+    };
+}
+
+/// The fields of `ib_uverbs_query_device_resp` that a limit lowers, under the given prefix.
+macro_rules! device_maxima {
+    ($prefix:literal) => {
+        &[
+            Field::new(concat!($prefix, "max_mr_size"), 24, 8)
+                .is(Role::Maximum(Resource::PinnedBytes)),
+            Field::new(concat!($prefix, "max_qp"), 52, 4).is(Role::Maximum(Resource::Qps)),
+            Field::new(concat!($prefix, "max_cq"), 72, 4).is(Role::Maximum(Resource::Cqs)),
+            Field::new(concat!($prefix, "max_mr"), 80, 4).is(Role::Maximum(Resource::Mrs)),
+            Field::new(concat!($prefix, "max_pd"), 84, 4).is(Role::Maximum(Resource::Pds)),
+            Field::new(concat!($prefix, "max_ah"), 144, 4).is(Role::Maximum(Resource::Ahs)),
+            Field::new(concat!($prefix, "max_srq"), 156, 4).is(Role::Maximum(Resource::Srqs)),
+        ]
+    };
+}
+
+/// The fields of `ib_uverbs_modify_qp`, under the given prefix.
+macro_rules! qp_changes {
+    ($prefix:literal) => {
+        &[
+            Field::new(concat!($prefix, "qp_handle"), 64, 4),
+            Field::new(concat!($prefix, "attr_mask"), 68, 4).is(Role::Bits),
+            Field::new(concat!($prefix, "qp_state"), 96, 1),
+            Field::new(concat!($prefix, "dest_qp_num"), 84, 4),
+            Field::new(concat!($prefix, "dest.sgid_index"), 24, 1),
+            Field::new(concat!($prefix, "qkey"), 72, 4)
+                .is(Role::Bits)
+                .ruled(CONTROLLED_QKEY),
+        ]
+    };
+}
+
+/// A Q_Key with the top bit set takes `CAP_NET_RAW`.
+const CONTROLLED_QKEY: &[Rule] = &[Rule {
+    when: When::AnyBit(1 << 31),
+    then: Then::Delegate,
+}];
+
+pub(super) const EX_DEVICE_MAXIMA: &[Field] = device_maxima!("base.");
+pub(super) const EX_QP_CHANGES: &[Field] = qp_changes!("base.");
+
+const QP_CREATED: Payload = Payload::of("ib_uverbs_create_qp_resp", 32).with(&[
+    Field::new("qp_handle", 0, 4).is(Role::NewHandle),
+    Field::new("qpn", 4, 4),
+]);
+
+const SRQ_CREATED: Payload = Payload::of("ib_uverbs_create_srq_resp", 16).with(&[
+    Field::new("srq_handle", 0, 4).is(Role::NewHandle),
+    Field::new("max_wr", 4, 4),
+]);
+
+const MULTICAST_GROUP: &[Field] = &[Field::new("qp_handle", 16, 4), Field::new("mlid", 20, 2)];
+
+pub const QUERY_QP: Command = Command::new(
+    "IB_USER_VERBS_CMD_QUERY_QP",
+    25,
+    Conduct::WORKER,
+    Payload::of("ib_uverbs_query_qp", 16).with(&[
+        Field::new("qp_handle", 8, 4),
+        Field::new("attr_mask", 12, 4).is(Role::Bits),
+    ]),
+)
+.answers(Payload::of("ib_uverbs_query_qp_resp", 128).with(&[
+    Field::new("qp_state", 108, 1),
+    Field::new("port_num", 116, 1),
+]));
+
+pub(super) const ALL: &[Command] = &[
+    Command::new(
+        "IB_USER_VERBS_CMD_GET_CONTEXT",
+        0,
+        Conduct::DELEGATE.verb(Verb::GetContext),
+        Payload::of("ib_uverbs_get_context", 8),
+    )
+    .answers(Payload::of("ib_uverbs_get_context_resp", 8).with(&[
+        Field::new("async_fd", 0, 4).is(Role::NewDescriptor),
+        Field::new("num_comp_vectors", 4, 4),
+    ]))
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_QUERY_DEVICE",
+        1,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_query_device", 8),
+    )
+    .answers(Payload::of("ib_uverbs_query_device_resp", 176).with(device_maxima!(""))),
+    Command::new(
+        "IB_USER_VERBS_CMD_QUERY_PORT",
+        2,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_query_port", 16).with(&[Field::new("port_num", 8, 1)]),
+    )
+    .answers(Payload::of("ib_uverbs_query_port_resp", 40).with(&[Field::new("state", 26, 1)])),
+    Command::new(
+        "IB_USER_VERBS_CMD_ALLOC_PD",
+        3,
+        Conduct::creates(PD).verb(Verb::AllocPd),
+        Payload::of("ib_uverbs_alloc_pd", 8),
+    )
+    .answers(
+        Payload::of("ib_uverbs_alloc_pd_resp", 4)
+            .with(&[Field::new("pd_handle", 0, 4).is(Role::NewHandle)]),
+    )
+    .and_driver_data(),
+    destroy!(
+        "IB_USER_VERBS_CMD_DEALLOC_PD",
+        4,
+        PD,
+        "ib_uverbs_dealloc_pd",
+        "pd_handle"
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_AH",
+        5,
+        Conduct::creates(AH).verb(Verb::CreateAh),
+        Payload::of("ib_uverbs_create_ah", 56).with(&[
+            Field::new("pd_handle", 16, 4),
+            Field::new("attr.grh.sgid_index", 44, 1),
+            Field::new("attr.dlid", 48, 2),
+            Field::new("attr.is_global", 53, 1),
+            Field::new("attr.port_num", 54, 1),
+        ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_create_ah_resp", 4)
+            .with(&[Field::new("ah_handle", 0, 4).is(Role::NewHandle)]),
+    )
+    .and_driver_data(),
+    destroy!(
+        "IB_USER_VERBS_CMD_DESTROY_AH",
+        8,
+        AH,
+        "ib_uverbs_destroy_ah",
+        "ah_handle"
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_REG_MR",
+        9,
+        Conduct::creates(MR).verb(Verb::RegMr),
+        Payload::of("ib_uverbs_reg_mr", 40).with(&[
+            Field::new("start", 8, 8).is(Role::RegionStart),
+            Field::new("length", 16, 8).is(Role::RegionLength),
+            Field::new("hca_va", 24, 8).is(Role::RegionIova),
+            Field::new("pd_handle", 32, 4),
+            Field::new("access_flags", 36, 4)
+                .is(Role::RegionAccess)
+                .ruled(rules::ACCESS),
+        ]),
+    )
+    .answers(Payload::of("ib_uverbs_reg_mr_resp", 12).with(&[
+        Field::new("mr_handle", 0, 4).is(Role::NewHandle),
+        Field::new("lkey", 4, 4).is(Role::Bits),
+        Field::new("rkey", 8, 4).is(Role::Bits),
+    ]))
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_REREG_MR",
+        11,
+        Conduct {
+            effect: Effect::Reregisters,
+            ..Conduct::DELEGATE.verb(Verb::ReregMr)
+        },
+        Payload::of("ib_uverbs_rereg_mr", 48).with(&[
+            Field::new("mr_handle", 8, 4).is(Role::Subject),
+            Field::new("flags", 12, 4)
+                .is(Role::RegionChanges)
+                .ruled(&[Rule::only_bits(0b111)]),
+            Field::new("start", 16, 8).is(Role::RegionStart),
+            Field::new("length", 24, 8).is(Role::RegionLength),
+            Field::new("hca_va", 32, 8).is(Role::RegionIova),
+            Field::new("pd_handle", 40, 4),
+            Field::new("access_flags", 44, 4)
+                .is(Role::RegionAccess)
+                .ruled(rules::ACCESS),
+        ]),
+    )
+    .answers(Payload::of("ib_uverbs_rereg_mr_resp", 8))
+    .and_driver_data(),
+    destroy!(
+        "IB_USER_VERBS_CMD_DEREG_MR",
+        13,
+        MR,
+        "ib_uverbs_dereg_mr",
+        "mr_handle"
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_ALLOC_MW",
+        14,
+        Conduct::creates(MW).verb(Verb::AllocMw),
+        Payload::of("ib_uverbs_alloc_mw", 16)
+            .with(&[Field::new("pd_handle", 8, 4), Field::new("mw_type", 12, 1)]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_alloc_mw_resp", 8)
+            .with(&[Field::new("mw_handle", 0, 4).is(Role::NewHandle)]),
+    )
+    .and_driver_data(),
+    destroy!(
+        "IB_USER_VERBS_CMD_DEALLOC_MW",
+        16,
+        MW,
+        "ib_uverbs_dealloc_mw",
+        "mw_handle"
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL",
+        17,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_create_comp_channel", 8),
+    )
+    .answers(
+        Payload::of("ib_uverbs_create_comp_channel_resp", 4)
+            .with(&[Field::new("fd", 0, 4).is(Role::NewDescriptor)]),
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_CQ",
+        18,
+        Conduct::creates(CQ).verb(Verb::CreateCq),
+        Payload::of("ib_uverbs_create_cq", 32).with(&[
+            Field::new("cqe", 16, 4),
+            Field::new("comp_channel", 24, 4).is(Role::Descriptor),
+        ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_create_cq_resp", 8)
+            .with(&[Field::new("cq_handle", 0, 4).is(Role::NewHandle)]),
+    )
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_RESIZE_CQ",
+        19,
+        Conduct::WORKER.verb(Verb::ResizeCq),
+        Payload::of("ib_uverbs_resize_cq", 16)
+            .with(&[Field::new("cq_handle", 8, 4), Field::new("cqe", 12, 4)]),
+    )
+    .answers(Payload::of("ib_uverbs_resize_cq_resp", 8).with(&[Field::new("cqe", 0, 4)]))
+    .and_driver_data(),
+    destroy_queue!(
+        "IB_USER_VERBS_CMD_DESTROY_CQ",
+        20,
+        CQ,
+        "ib_uverbs_destroy_cq",
+        "cq_handle"
+    )
+    .answers(Payload::of("ib_uverbs_destroy_cq_resp", 8)),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_QP",
+        24,
+        Conduct::creates(QP).verb(Verb::CreateQp),
+        Payload::of("ib_uverbs_create_qp", 56).with(&[
+            Field::new("pd_handle", 16, 4),
+            Field::new("qp_type", 53, 1).ruled(rules::QP_TYPE),
+        ]),
+    )
+    .answers(QP_CREATED)
+    .and_driver_data(),
+    QUERY_QP,
+    Command::new(
+        "IB_USER_VERBS_CMD_MODIFY_QP",
+        26,
+        Conduct::WORKER.verb(Verb::ModifyQp),
+        Payload::of("ib_uverbs_modify_qp", 112).with(qp_changes!("")),
+    ),
+    destroy_queue!(
+        "IB_USER_VERBS_CMD_DESTROY_QP",
+        27,
+        QP,
+        "ib_uverbs_destroy_qp",
+        "qp_handle"
+    )
+    .answers(Payload::of("ib_uverbs_destroy_qp_resp", 4)),
+    Command::new(
+        "IB_USER_VERBS_CMD_ATTACH_MCAST",
+        30,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_attach_mcast", 24).with(MULTICAST_GROUP),
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_DETACH_MCAST",
+        31,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_detach_mcast", 24).with(MULTICAST_GROUP),
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_SRQ",
+        32,
+        Conduct::creates(SRQ).verb(Verb::CreateSrq),
+        Payload::of("ib_uverbs_create_srq", 32)
+            .with(&[Field::new("pd_handle", 16, 4), Field::new("max_wr", 20, 4)]),
+    )
+    .answers(SRQ_CREATED)
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_MODIFY_SRQ",
+        33,
+        Conduct::WORKER.verb(Verb::ModifySrq),
+        Payload::of("ib_uverbs_modify_srq", 16).with(&[
+            Field::new("srq_handle", 0, 4),
+            Field::new("attr_mask", 4, 4).is(Role::Bits),
+            Field::new("max_wr", 8, 4),
+            Field::new("srq_limit", 12, 4),
+        ]),
+    )
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_QUERY_SRQ",
+        34,
+        Conduct::WORKER,
+        Payload::of("ib_uverbs_query_srq", 16).with(&[Field::new("srq_handle", 8, 4)]),
+    )
+    .answers(Payload::of("ib_uverbs_query_srq_resp", 16)),
+    destroy_queue!(
+        "IB_USER_VERBS_CMD_DESTROY_SRQ",
+        35,
+        SRQ,
+        "ib_uverbs_destroy_srq",
+        "srq_handle"
+    )
+    .answers(Payload::of("ib_uverbs_destroy_srq_resp", 4)),
+    Command::new(
+        "IB_USER_VERBS_CMD_OPEN_XRCD",
+        37,
+        Conduct::creates(XRCD),
+        Payload::of("ib_uverbs_open_xrcd", 16).with(&[
+            Field::new("fd", 8, 4).is(Role::Descriptor),
+            Field::new("oflags", 12, 4).is(Role::Bits),
+        ]),
+    )
+    .answers(
+        Payload::of("ib_uverbs_open_xrcd_resp", 4)
+            .with(&[Field::new("xrcd_handle", 0, 4).is(Role::NewHandle)]),
+    )
+    .and_driver_data(),
+    destroy!(
+        "IB_USER_VERBS_CMD_CLOSE_XRCD",
+        38,
+        XRCD,
+        "ib_uverbs_close_xrcd",
+        "xrcd_handle"
+    ),
+    Command::new(
+        "IB_USER_VERBS_CMD_CREATE_XSRQ",
+        39,
+        Conduct::creates(SRQ).verb(Verb::CreateSrq),
+        Payload::of("ib_uverbs_create_xsrq", 48).with(&[
+            Field::new("srq_type", 16, 4),
+            Field::new("pd_handle", 20, 4),
+        ]),
+    )
+    .answers(SRQ_CREATED)
+    .and_driver_data(),
+    Command::new(
+        "IB_USER_VERBS_CMD_OPEN_QP",
+        40,
+        Conduct::creates(QP),
+        Payload::of("ib_uverbs_open_qp", 32).with(&[
+            Field::new("qpn", 20, 4),
+            Field::new("qp_type", 24, 1).ruled(rules::QP_TYPE),
+        ]),
+    )
+    .answers(QP_CREATED)
+    .and_driver_data(),
+];

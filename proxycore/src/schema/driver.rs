@@ -1,0 +1,99 @@
+//! What a driver adds to the core's allow-list.
+
+use super::{Attr, Command, Method, Payload, Verb, commands, methods};
+use crate::policy::Features;
+use crate::{Failure, Mapping};
+
+/// A driver's request and response (`UHW_IN`, `UHW_OUT`) for one verb. Drivers read and write without
+/// looking at the lengths, so the minimums here are what keeps them inside the buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct DriverData {
+    pub verb: Verb,
+    pub input: Payload,
+    pub output: Payload,
+}
+
+impl DriverData {
+    pub const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
+        DriverData {
+            verb,
+            input,
+            output,
+        }
+    }
+}
+
+/// Attributes that a driver adds to a core method.
+#[derive(Clone, Copy, Debug)]
+pub struct Extension {
+    pub method: &'static Method,
+    pub attrs: &'static [Attr],
+}
+
+pub type MapCheck = fn(&Mapping, &Features) -> Result<(), Failure>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Driver {
+    pub name: &'static str,
+    /// `enum rdma_driver_id`
+    pub id: u32,
+    /// A verb that is not listed takes no driver input but zeros.
+    pub data: &'static [DriverData],
+    pub methods: &'static [Method],
+    pub extensions: &'static [Extension],
+    /// The data-path commands that it switches on.
+    pub commands: &'static [Command],
+    /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
+    pub map_check: Option<MapCheck>,
+}
+
+impl Driver {
+    pub const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
+        Driver {
+            name,
+            id,
+            data,
+            methods: &[],
+            extensions: &[],
+            commands: &[],
+            map_check: None,
+        }
+    }
+
+    /// The core's methods, then the driver's.
+    pub fn all_methods(&self) -> impl Iterator<Item = &'static Method> {
+        methods::CORE.iter().chain(self.methods)
+    }
+
+    pub fn all_commands(&self) -> impl Iterator<Item = &'static Command> {
+        self.commands.iter().chain(commands::core())
+    }
+
+    /// The method's own attributes, then those that the driver adds.
+    pub fn attrs(&self, method: &'static Method) -> impl Iterator<Item = &'static Attr> {
+        let added = self
+            .extensions
+            .iter()
+            .filter(|extension| extension.method.is(method));
+        method
+            .attrs
+            .iter()
+            .chain(added.flat_map(|extension| extension.attrs))
+    }
+
+    pub fn method(&self, object: u16, id: u16) -> Option<&'static Method> {
+        self.all_methods()
+            .find(|method| (method.object.id, method.id) == (object, id))
+    }
+
+    pub fn command(&self, number: u32) -> Option<&'static Command> {
+        self.all_commands().find(|command| command.number == number)
+    }
+
+    pub fn data_for(&self, verb: Verb) -> DriverData {
+        let listed = self.data.iter().find(|data| data.verb == verb);
+        listed
+            .copied()
+            .unwrap_or(DriverData::new(verb, Payload::NONE, Payload::NONE))
+    }
+}

@@ -1,0 +1,53 @@
+//! One file per driver, and the list of them.
+
+mod rxe;
+
+use super::Driver;
+
+pub const ALL: &[&Driver] = &[&rxe::DRIVER];
+
+/// `enum rdma_driver_id`, to name a driver that has no schema.
+pub const KERNEL_NAMES: &[&str] = &[
+    "unknown",
+    "mlx5",
+    "mlx4",
+    "cxgb3",
+    "cxgb4",
+    "mthca",
+    "bnxt_re",
+    "ocrdma",
+    "nes",
+    "irdma",
+    "vmw_pvrdma",
+    "qedr",
+    "hns",
+    "usnic",
+    "rxe",
+    "hfi1",
+    "qib",
+    "efa",
+    "siw",
+    "erdma",
+    "mana",
+    "ionic",
+];
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "its driver, {driver}, has no schema, so its calls cannot be checked; grant a device of {}, or add a schema",
+    ALL.iter().map(|driver| driver.name).collect::<Vec<_>>().join(", ")
+)]
+pub struct NoSchema {
+    driver: String,
+}
+
+pub fn by_id(id: u32) -> Result<&'static Driver, NoSchema> {
+    ALL.iter()
+        .copied()
+        .find(|driver| driver.id == id)
+        .ok_or_else(|| NoSchema {
+            driver: KERNEL_NAMES
+                .get(id as usize)
+                .map_or_else(|| format!("number {id}"), |name| (*name).to_owned()),
+        })
+}

@@ -1,0 +1,51 @@
+//! Soft-RoCE, from `rdma_user_rxe.h`. Its queues are kernel memory, so only registration pins.
+
+use crate::schema::commands::{POST_SEND, REQ_NOTIFY_CQ};
+use crate::schema::{Driver, DriverData, Field, Payload, Role, Verb};
+
+const QUEUE: &[Field] = &[
+    Field::new("mi.offset", 0, 8).is(Role::Bits),
+    Field::new("mi.size", 8, 4),
+];
+
+pub const DRIVER: Driver = Driver {
+    commands: &[POST_SEND, REQ_NOTIFY_CQ],
+    ..Driver::new(
+        "rxe",
+        14,
+        &[
+            DriverData::new(
+                Verb::CreateAh,
+                Payload::NONE,
+                Payload::of("rxe_create_ah_resp", 8).at_least(0),
+            ),
+            DriverData::new(
+                Verb::CreateCq,
+                Payload::NONE,
+                Payload::of("rxe_create_cq_resp", 16).with(QUEUE),
+            ),
+            DriverData::new(
+                Verb::ResizeCq,
+                Payload::NONE,
+                Payload::of("rxe_resize_cq_resp", 16).with(QUEUE),
+            ),
+            // The driver checks this length itself, after it has turned down the QP types that it lacks.
+            DriverData::new(
+                Verb::CreateQp,
+                Payload::NONE,
+                Payload::of("rxe_create_qp_resp", 32).at_least(0),
+            ),
+            DriverData::new(
+                Verb::CreateSrq,
+                Payload::NONE,
+                Payload::of("rxe_create_srq_resp", 24).with(QUEUE),
+            ),
+            DriverData::new(
+                Verb::ModifySrq,
+                Payload::of("rxe_modify_srq_cmd", 8)
+                    .with(&[Field::new("mmap_info_addr", 0, 8).is(Role::OutPointer(16))]),
+                Payload::NONE,
+            ),
+        ],
+    )
+};

@@ -1,0 +1,18 @@
+//! The allow-list. Whatever is not in these tables does not reach the kernel.
+//!
+//! Names are the kernel's own, so that a test can hold every number against the uapi headers.
+
+mod attr;
+pub mod commands;
+mod driver;
+pub mod drivers;
+pub mod methods;
+pub mod objects;
+mod operation;
+mod payload;
+pub mod rules;
+
+pub use attr::{Attr, CORE_IN, CORE_OUT, Kind, UHW_IN, UHW_OUT, WRITE_CMD};
+pub use driver::{Driver, DriverData, Extension, MapCheck};
+pub use operation::{Check, Command, Conduct, Effect, Method, Object, Place, Verb};
+pub use payload::{Field, MAX_LEN, Payload, Role, Rule, Then, When};

@@ -1,0 +1,214 @@
+//! Methods and legacy commands, and what they have in common.
+
+use super::{Attr, Payload, UHW_IN};
+use crate::policy::{Feature, Features, Resource};
+use crate::{Call, Errno, Failure};
+
+/// A type of kernel object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub name: &'static str,
+    pub id: u16,
+    /// What one of them is counted against.
+    pub resource: Resource,
+}
+
+impl Object {
+    pub const fn new(name: &'static str, id: u16) -> Object {
+        Object {
+            name,
+            id,
+            resource: Resource::OtherObjects,
+        }
+    }
+
+    pub const fn counted_as(self, resource: Resource) -> Object {
+        Object { resource, ..self }
+    }
+}
+
+/// Whose system call it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Worker,
+    /// The kernel consults the calling task for its memory, rdma cgroup or capabilities.
+    Delegate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    None,
+    Creates(Object),
+    Destroys(Object),
+    Reregisters,
+}
+
+/// One name for the method and the commands that do the same thing. Driver data is listed by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    GetContext,
+    QueryDevice,
+    QueryGidEntry,
+    QueryGidTable,
+    AllocPd,
+    CreateAh,
+    RegMr,
+    ReregMr,
+    AllocMw,
+    CreateCq,
+    ResizeCq,
+    CreateQp,
+    ModifyQp,
+    CreateSrq,
+    ModifySrq,
+    CreateWq,
+    ModifyWq,
+    CreateIndirectionTable,
+    CreateFlow,
+    /// Takes no driver input, and no screen looks at it.
+    Other,
+}
+
+/// A check that lengths and rules cannot express.
+pub type Check = fn(&Call, &Features) -> Result<(), Failure>;
+
+/// How an operation is routed, counted and gated.
+#[derive(Clone, Copy, Debug)]
+pub struct Conduct {
+    pub verb: Verb,
+    pub place: Place,
+    pub effect: Effect,
+    /// The feature that it needs, and the answer without it.
+    pub needs: Option<(Feature, Errno)>,
+    pub check: Option<Check>,
+}
+
+impl Conduct {
+    pub const WORKER: Conduct = Conduct {
+        verb: Verb::Other,
+        place: Place::Worker,
+        effect: Effect::None,
+        needs: None,
+        check: None,
+    };
+
+    pub const DELEGATE: Conduct = Conduct {
+        place: Place::Delegate,
+        ..Conduct::WORKER
+    };
+
+    /// Every new handle is charged to the calling task's rdma cgroup, hence the delegate.
+    pub const fn creates(object: Object) -> Conduct {
+        Conduct {
+            effect: Effect::Creates(object),
+            ..Conduct::DELEGATE
+        }
+    }
+
+    pub const fn destroys(object: Object) -> Conduct {
+        Conduct {
+            effect: Effect::Destroys(object),
+            ..Conduct::WORKER
+        }
+    }
+
+    pub const fn verb(self, verb: Verb) -> Conduct {
+        Conduct { verb, ..self }
+    }
+
+    pub const fn needs(self, feature: Feature) -> Conduct {
+        self.needs_or(feature, Errno::EOPNOTSUPP)
+    }
+
+    pub const fn needs_or(self, feature: Feature, errno: Errno) -> Conduct {
+        Conduct {
+            needs: Some((feature, errno)),
+            ..self
+        }
+    }
+
+    pub const fn checked(self, check: Check) -> Conduct {
+        Conduct {
+            check: Some(check),
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Method {
+    pub name: &'static str,
+    pub object: Object,
+    pub id: u16,
+    pub conduct: Conduct,
+    pub attrs: &'static [Attr],
+}
+
+impl Method {
+    pub const fn new(
+        name: &'static str,
+        object: Object,
+        id: u16,
+        conduct: Conduct,
+        attrs: &'static [Attr],
+    ) -> Method {
+        Method {
+            name,
+            object,
+            id,
+            conduct,
+            attrs,
+        }
+    }
+
+    pub fn is(&self, other: &Method) -> bool {
+        (self.object.id, self.id) == (other.object.id, other.id)
+    }
+
+    /// Elsewhere the ids of `UHW_IN` and `UHW_OUT` are ordinary driver attributes.
+    pub fn takes_driver_data(&self) -> bool {
+        self.attrs.iter().any(|attr| attr.name == UHW_IN.name)
+    }
+}
+
+/// A legacy command, which arrives by `write` or inside `INVOKE_WRITE`.
+#[derive(Clone, Copy, Debug)]
+pub struct Command {
+    pub name: &'static str,
+    /// With [`COMMAND_EXTENDED`](crate::wire::COMMAND_EXTENDED) for an extended one.
+    pub number: u32,
+    pub conduct: Conduct,
+    pub request: Payload,
+    pub response: Payload,
+    /// In a plain `write`, bytes past the request and the response are the driver's.
+    pub has_driver_data: bool,
+}
+
+impl Command {
+    pub const fn new(
+        name: &'static str,
+        number: u32,
+        conduct: Conduct,
+        request: Payload,
+    ) -> Command {
+        Command {
+            name,
+            number,
+            conduct,
+            request,
+            response: Payload::NONE,
+            has_driver_data: false,
+        }
+    }
+
+    pub const fn answers(self, response: Payload) -> Command {
+        Command { response, ..self }
+    }
+
+    pub const fn and_driver_data(self) -> Command {
+        Command {
+            has_driver_data: true,
+            ..self
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! One open node: each request goes from the tenant through the checks to the host, and back.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::account::{Inventory, Ledger};
+use crate::decode::{self, Rejected};
+use crate::policy::{Feature, Features, Policy, Resource};
+use crate::schema::{Driver, Place, Role, Verb};
+use crate::trace::Subject;
+use crate::wire::IoctlHeader;
+use crate::{
+    Budget, Call, Caller, Charge, Errno, Failure, Host, HostFile, Journal, Mapping, Need, Screen,
+    Tenant, Traced,
+};
+
+/// What all the nodes of a grant share.
+pub struct Grant {
+    pub features: Features,
+    pub budget: Arc<Budget>,
+    pub journal: Arc<dyn Journal>,
+    pub page_size: u64,
+}
+
+impl Grant {
+    pub fn new(policy: &Policy, journal: Arc<dyn Journal>, page_size: u64) -> Arc<Grant> {
+        let budget = Budget::new(policy.limits.clone());
+        Arc::new(Grant {
+            features: policy.features.clone(),
+            budget,
+            journal,
+            page_size,
+        })
+    }
+
+    /// Logs and counts a failure that is the proxy's doing.
+    pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
+        if let Failure::Refused(refusal) | Failure::Lost(refusal) = failure {
+            self.journal.refused(caller, device, operation, refusal);
+        }
+    }
+}
+
+/// One device of a grant.
+pub struct Device {
+    pub name: String,
+    pub driver: &'static Driver,
+    pub grant: Arc<Grant>,
+    pub host: Box<dyn Host>,
+    pub screens: Vec<Box<dyn Screen>>,
+}
+
+/// A descriptor that a call made, and the place in the tenant where its number belongs.
+#[derive(Debug)]
+pub struct Handover {
+    pub descriptor: OwnedFd,
+    pub address: u64,
+    pub width: usize,
+}
+
+pub struct Session {
+    device: Arc<Device>,
+    // In this order: nothing is given back before the file is closed.
+    file: Box<dyn HostFile>,
+    ledger: Ledger,
+    _open_file: Charge,
+}
+
+impl Session {
+    pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Session, Failure> {
+        let Grant {
+            budget, page_size, ..
+        } = &*device.grant;
+        let started = device.start();
+        let opened = budget.charge(Resource::OpenFiles, 1).and_then(|charge| {
+            Ok(Session {
+                device: Arc::clone(device),
+                file: device.host.open(caller)?,
+                ledger: Ledger::new(budget, *page_size),
+                _open_file: charge,
+            })
+        });
+        device.finish(
+            caller,
+            Subject::Named("open"),
+            opened.as_ref().err(),
+            started,
+        );
+        opened
+    }
+
+    /// `RDMA_VERBS_IOCTL`, whose header lies at `address` in the tenant.
+    pub fn ioctl(
+        &self,
+        tenant: &dyn Tenant,
+        address: u64,
+        header: &IoctlHeader,
+    ) -> Result<Option<Handover>, Failure> {
+        self.serve(tenant, |driver, features| {
+            decode::ioctl(driver, features, tenant, address, header)
+        })
+    }
+
+    pub fn write(&self, tenant: &dyn Tenant, bytes: &[u8]) -> Result<Option<Handover>, Failure> {
+        self.serve(tenant, |driver, features| {
+            decode::write(driver, features, tenant, bytes)
+        })
+    }
+
+    pub fn map(&self, tenant: &dyn Tenant, mapping: Mapping) -> Result<u64, Failure> {
+        let started = self.device.start();
+        let mapped = self
+            .check_mapping(tenant, &mapping)
+            .and_then(|()| self.file.map(tenant.caller(), mapping));
+        self.device.finish(
+            tenant.caller(),
+            Subject::Mapping(&mapping),
+            mapped.as_ref().err(),
+            started,
+        );
+        mapped
+    }
+
+    fn check_mapping(&self, tenant: &dyn Tenant, mapping: &Mapping) -> Result<(), Failure> {
+        const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
+        const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;
+        if !tenant.can_delegate() {
+            return Err(no_address_space());
+        }
+        if mapping.flags & !(libc::MAP_SHARED_VALIDATE | PLACEMENT | HINTS) != 0 {
+            return Err(Failure::invalid(format!(
+                "mapping flags {:#x} are not allowed",
+                mapping.flags
+            )));
+        }
+        if mapping.protection & !(libc::PROT_READ | libc::PROT_WRITE) != 0 {
+            return Err(Failure::refused(
+                Errno::EPERM,
+                "a device may be mapped only for reading and writing",
+            ));
+        }
+        self.device
+            .driver
+            .map_check
+            .map_or(Ok(()), |check| check(mapping, &self.device.grant.features))
+    }
+
+    fn serve(
+        &self,
+        tenant: &dyn Tenant,
+        decode: impl FnOnce(&'static Driver, &Features) -> Result<Call, Rejected>,
+    ) -> Result<Option<Handover>, Failure> {
+        let device = &*self.device;
+        let started = device.start();
+        let decoded = if tenant.can_delegate() {
+            decode(device.driver, &device.grant.features)
+        } else {
+            // The worker will make the context, and DEVX would get the worker's rights for good.
+            decode(
+                device.driver,
+                &device.grant.features.clone().switched(Feature::Devx, false),
+            )
+        };
+        match decoded {
+            Ok(mut call) => {
+                let result = self.perform(tenant, &mut call);
+                device.finish(
+                    tenant.caller(),
+                    Subject::Call(&call),
+                    result.as_ref().err(),
+                    started,
+                );
+                result
+            }
+            Err(Rejected { operation, failure }) => {
+                device.finish(
+                    tenant.caller(),
+                    Subject::Named(operation),
+                    Some(&failure),
+                    started,
+                );
+                Err(failure)
+            }
+        }
+    }
+
+    fn perform(&self, tenant: &dyn Tenant, call: &mut Call) -> Result<Option<Handover>, Failure> {
+        let caller = tenant.caller();
+        if call.makes_descriptor() && !tenant.has_mailbox() {
+            return Err(Failure::Needs(Need::Mailbox));
+        }
+        if call.place == Place::Delegate && !tenant.can_delegate() {
+            call.place = place_without_delegate(call)?;
+        }
+        for screen in &self.device.screens {
+            screen.before(caller, call, &*self.file)?;
+        }
+        let inventory = Inventory {
+            driver: self.device.driver,
+            file: &*self.file,
+            caller,
+        };
+        let result = self.ledger.call(inventory, call);
+        if result.is_ok() {
+            self.lower_maxima(call);
+            for screen in &self.device.screens {
+                screen.after(caller, call)?;
+            }
+        }
+        let handover = take_handover(call);
+        result.and(decode::copy_back(call, tenant))?;
+        Ok(handover)
+    }
+
+    /// Lets libraries size themselves to the policy.
+    fn lower_maxima(&self, call: &mut Call) {
+        for arg in &mut call.args {
+            for field in arg.payload.fields {
+                if let Role::Maximum(resource) = field.role
+                    && let Some(limit) = self.device.grant.budget.limits().set(resource)
+                {
+                    let lowered = field.read(&arg.bytes).min(limit);
+                    field.write(&mut arg.bytes, lowered);
+                }
+            }
+        }
+    }
+}
+
+impl Device {
+    fn start(&self) -> Option<Instant> {
+        self.grant.journal.traces().then(Instant::now)
+    }
+
+    fn finish(
+        &self,
+        caller: Caller,
+        subject: Subject<'_>,
+        failure: Option<&Failure>,
+        started: Option<Instant>,
+    ) {
+        match failure {
+            // The same request will be back in a moment.
+            Some(Failure::Needs(_)) => return,
+            Some(failure) => self
+                .grant
+                .report(caller, &self.name, subject.name(), failure),
+            None => {}
+        }
+        if let Some(started) = started {
+            let took = started.elapsed();
+            self.grant.journal.trace(&Traced {
+                caller,
+                device: &self.name,
+                subject,
+                failure,
+                took,
+            });
+        }
+    }
+}
+
+/// With no address space to delegate to, the worker makes the context and the objects that need no memory.
+fn place_without_delegate(call: &Call) -> Result<Place, Failure> {
+    let pins = call.find(Role::Address).is_some();
+    match call.conduct().verb {
+        Verb::GetContext | Verb::AllocPd if !pins => Ok(Place::Worker),
+        _ => Err(no_address_space()),
+    }
+}
+
+fn no_address_space() -> Failure {
+    Failure::refused(
+        Errno::EOPNOTSUPP,
+        "this runsc gives the host no way to pin or map an application's memory; use a runsc that has --rdmaproxy",
+    )
+}
+
+/// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.
+fn take_handover(call: &mut Call) -> Option<Handover> {
+    let descriptor = call.created.take()?;
+    call.args
+        .iter_mut()
+        .find_map(|arg| {
+            let field = arg
+                .fields()
+                .find(|field| field.role == Role::NewDescriptor)?;
+            field.write(&mut arg.bytes, u64::MAX);
+            Some((
+                decode::output_address(arg)?.wrapping_add(field.offset as u64),
+                field.size,
+            ))
+        })
+        .map(|(address, width)| Handover {
+            descriptor,
+            address,
+            width,
+        })
+}
