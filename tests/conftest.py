@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
-from harness import Launch, Rxe, bare, process, proxied
+from harness import Launch, Rxe, bare, cuse_nodes, process, proxied, resources, wait_until, workers
 
 STARTED_BEFORE = pytest.StashKey[int]()
 
@@ -32,6 +32,18 @@ def add_rxe() -> Iterator[Callable[..., Rxe]]:
     process.end_since(started_before)
     for device in added:
         device.remove()
+
+
+@pytest.fixture
+def leaves_nothing() -> Iterator[None]:
+    """Once the test's commands have ended, so must their workers, nodes and kernel objects."""
+    started_before = process.started_count()
+    workers_before, nodes_before, held_before = workers(), cuse_nodes(), resources()
+    yield
+    process.end_since(started_before)
+    wait_until(lambda: workers() <= workers_before, "the workers to end")
+    wait_until(lambda: cuse_nodes() <= nodes_before, "the CUSE nodes to go")
+    wait_until(lambda: resources() <= held_before, "the kernel's objects to be freed")
 
 
 @pytest.fixture(autouse=True)

@@ -127,3 +127,26 @@ need_packages() {
     done
     apt_install "${packages[@]}"
 }
+
+need_rust() {
+    have cargo || die "cargo is not on PATH: install Rust first"
+    need_packages build
+}
+
+build() {
+    [[ -z ${NO_BUILD:-} ]] || return 0
+    need_rust
+    say "building rdmaproxy"
+    cargo build
+}
+
+# build_during CMD...: downloads leave the cores idle, so the build runs meanwhile.
+build_during() {
+    # The linker must be there before the build starts.
+    [[ -n ${NO_BUILD:-} ]] || need_rust
+    "$@" &
+    local other=$! status=0
+    build || status=$?
+    wait "$other"
+    ((status == 0)) || die "the build failed"
+}

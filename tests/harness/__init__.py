@@ -1,9 +1,9 @@
 """What the end-to-end tests share. CONTRIBUTING.md gives an overview."""
 
 from .needs import ROOT, TARGET, conda_env, prepared, shared_dir, unavailable
-from .process import Process, Result, Word, run, start, wait_until
-from .proxy import Launch, bare, proxied, workers
-from .rdma import ADDRESS, Rxe, cm_listening, listening, pair, pingpong, sent_packets, traffic
+from .process import Process, Result, Word, children, run, start, wait_until
+from .proxy import Launch, bare, cuse_nodes, proxied, workers
+from .rdma import ADDRESS, Rxe, cm_listening, listening, pair, pingpong, resources, sent_packets, traffic
 
 __all__ = [
     "ADDRESS",
@@ -15,13 +15,16 @@ __all__ = [
     "Rxe",
     "Word",
     "bare",
+    "children",
     "cm_listening",
     "conda_env",
+    "cuse_nodes",
     "listening",
     "pair",
     "pingpong",
     "prepared",
     "proxied",
+    "resources",
     "run",
     "sent_packets",
     "shared_dir",

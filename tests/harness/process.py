@@ -27,6 +27,17 @@ def wait_until(condition: Callable[[], T], what: str, timeout: float = 60.0) -> 
     return value
 
 
+def children(pid: int) -> list[int]:
+    """The children of every thread of a process, zombies left out. Delegates are among them."""
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            with contextlib.suppress(OSError):
+                if "State:\tZ" not in Path(f"/proc/{child}/status").read_text():
+                    found.append(int(child))
+    return found
+
+
 @dataclass(frozen=True)
 class Result:
     status: int

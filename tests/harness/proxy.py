@@ -32,6 +32,11 @@ def proxied(
     return ["rdmaproxy", "exec", *options, "--", *command]
 
 
+def cuse_nodes() -> set[str]:
+    """The names of all CUSE devices that workers serve."""
+    return {node.name for node in Path("/sys/class/cuse").glob("rdmaproxy-*")}
+
+
 def workers() -> set[int]:
     """The pids of all `rdmaproxy worker` processes."""
     found = set()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,12 @@ def traffic(at_least: int = 1, device: str = "rxe0") -> Iterator[None]:
     yield
     sent = sent_packets(device) - before
     assert sent >= at_least, f"{device} sent {sent} packets, fewer than {at_least}"
+
+
+def resources() -> Counter[str]:
+    """How many objects of each kind (ctx, pd, cq, qp, mr, ...) the kernel holds on rxe0."""
+    fields = run("rdma", "resource", "show", "rxe0").stdout.split()[2:]
+    return Counter(dict(zip(fields[::2], map(int, fields[1::2]), strict=True)))
 
 
 def listening(port: int = DEFAULT_PORT) -> bool:
