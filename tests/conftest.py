@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator
+from itertools import zip_longest
+from pathlib import Path
 
 import pytest
 
@@ -75,6 +77,31 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     for item in session.items:
         needs = [name for marker in item.iter_markers("needs") for name in marker.args]
         record("TEST_PLAN", item.nodeid, " ".join(guest_of(item)), " ".join(needs))
+
+
+def claim(claims: Path, file: str) -> bool:
+    """Whether this guest is the first to ask for the file."""
+    try:
+        (claims / file).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def pytest_runtestloop(session: pytest.Session) -> bool | None:
+    """Guests that run side by side each take the next file that no other has taken."""
+    if "TEST_CLAIMS" not in os.environ or session.testsfailed or session.config.option.collectonly:
+        return None
+    files: dict[str, list[pytest.Item]] = {}
+    for item in session.items:
+        files.setdefault(item.nodeid.partition("::")[0], []).append(item)
+    for file, items in files.items():
+        if claim(Path(os.environ["TEST_CLAIMS"]), file):
+            for item, following in zip_longest(items, items[1:]):
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                if session.shouldfail:
+                    return True
+    return True
 
 
 @pytest.hookimpl(wrapper=True)
