@@ -95,6 +95,7 @@ impl Device {
         verbs: Option<VerbsDirectory>,
     ) -> Option<Self> {
         let identity = metadata.identity;
+        identity.settle();
         let unchanged =
             metadata.kind == Kind::Directory && tree.identity(&directory) == Some(identity);
         unchanged.then(|| {

@@ -11,9 +11,11 @@ mod names;
 mod pci;
 mod recent;
 mod sysfs;
+pub mod topology;
 mod tree;
 mod view;
 
+pub use capture::SnapshotOptions;
 pub use device::{Device, PortState, Uverbs};
 pub use error::Error;
 pub use fuse::{Mounted, mount, serve};

@@ -107,6 +107,12 @@ impl PciFunction {
         self.number("device")?.try_into().ok()
     }
 
+    /// The vendor and device ids of the board.
+    pub fn subsystem_ids(&self) -> Option<(u16, u16)> {
+        let id = |name| self.number(name)?.try_into().ok();
+        id("subsystem_vendor").zip(id("subsystem_device"))
+    }
+
     /// Class, subclass and programming interface, such as `0x020700`.
     pub fn class(&self) -> Option<u32> {
         self.number("class")

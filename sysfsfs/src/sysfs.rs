@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use crate::device::{Device, VerbsDirectory};
 use crate::error::printable;
 use crate::tree::{Disk, Tree};
-use crate::{Error, capture};
+use crate::{Error, PciFunction, capture};
 
 /// A sysfs tree: the host's, or a capture. It is opened once and read on demand.
 #[derive(Clone)]
@@ -65,6 +65,21 @@ impl Sysfs {
                 Device::new(&self.tree, name, directory, &metadata, verbs)
             });
         Ok(devices.collect())
+    }
+
+    /// Every PCI function, in the order of their addresses.
+    pub fn pci_functions(&self) -> Vec<PciFunction> {
+        let bus = Path::new("bus/pci/devices");
+        let function =
+            |name| PciFunction::enclosing(&self.tree, &self.tree.resolve(bus.join(name))?.0);
+        let mut functions: Vec<_> = self
+            .tree
+            .names(bus)
+            .into_iter()
+            .filter_map(function)
+            .collect();
+        functions.sort_by_key(PciFunction::address);
+        functions
     }
 
     /// The named devices, each once and in natural order. No names means all.

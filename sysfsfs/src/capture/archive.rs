@@ -10,7 +10,7 @@ use tar::EntryType;
 
 use super::{MARKER, check_marker};
 use crate::Error;
-use crate::tree::{Content, Memory, Tree};
+use crate::tree::{ATTRIBUTE_SIZE, Content, Memory, Tree};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_UNPACKED_BYTES: u64 = 1 << 30;
@@ -40,7 +40,11 @@ fn read(mut input: impl BufRead) -> io::Result<Memory> {
     let result = read_entries(&mut archive);
     let mut rest = archive.into_inner();
     // gzip keeps its checksum at the very end.
-    let result = result.and_then(|memory| io::copy(&mut rest, &mut io::sink()).map(|_| memory));
+    let result = result.and_then(|memory| {
+        io::copy(&mut rest, &mut io::sink())
+            .map(|_| memory)
+            .map_err(damaged)
+    });
     if rest.limit() == 0 {
         return Err(io::Error::other("it unpacks to more than 1 GiB"));
     }
@@ -48,8 +52,6 @@ fn read(mut input: impl BufRead) -> io::Result<Memory> {
 }
 
 fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
-    // The tar crate's message would quote the bytes that it could not parse.
-    let damaged = |_| io::Error::other("it is damaged, cut short, or not a .tar or .tar.gz file");
     let mut memory = Memory::default();
     for entry in archive.entries()? {
         let mut entry = entry.map_err(damaged)?;
@@ -69,7 +71,7 @@ fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
             EntryType::Symlink => Content::Link(link),
             EntryType::Link => {
                 let original = below_sys(&link).unwrap_or_default();
-                let Ok((value, _)) = memory.read(&original, 0, crate::tree::ATTRIBUTE_SIZE) else {
+                let Ok((value, _)) = memory.read(&original, 0, ATTRIBUTE_SIZE) else {
                     continue;
                 };
                 Content::File(value)
@@ -89,6 +91,11 @@ fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
         }
     }
     Ok(memory)
+}
+
+/// The tar crate's own message would quote the bytes that it could not parse.
+fn damaged(_: io::Error) -> io::Error {
+    io::Error::other("it is damaged, cut short, or not a .tar or .tar.gz file")
 }
 
 fn below_sys(name: &Path) -> Option<PathBuf> {

@@ -1,7 +1,9 @@
 //! Captures: copies of a machine's sysfs, as a directory or a tar archive.
 
 mod archive;
+mod pseudonyms;
 mod repair;
+mod snapshot;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::Error;
 use crate::tree::{Disk, Tree};
+pub use snapshot::SnapshotOptions;
 
 /// The file beside `sys/` that marks a snapshot. Other tools' captures have none.
 const MARKER: &str = "rdmaproxy-snapshot";

@@ -6,6 +6,7 @@ mod memory;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::io::{Errno, Result};
 
@@ -33,6 +34,21 @@ pub enum Kind {
 pub(crate) struct Identity {
     pub inode: u64,
     pub born: (i64, u32),
+}
+
+impl Identity {
+    /// Waits, if the file is brand new, until no later one can have the same time of birth.
+    pub fn settle(&self) {
+        const LONGEST_CLOCK_TICK: Duration = Duration::from_millis(20);
+        let born = Duration::new(self.born.0.unsigned_abs(), self.born.1);
+        if let Some(age) = UNIX_EPOCH
+            .elapsed()
+            .ok()
+            .and_then(|now| now.checked_sub(born))
+        {
+            std::thread::sleep(LONGEST_CLOCK_TICK.saturating_sub(age));
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::rules::{Gate, gates, is_network_class};
+use super::rules::{Gate, gates};
 use super::{Reader, View};
 use crate::Device;
 use crate::device::owner_name;
-use crate::names::{file_name, parent};
+use crate::names::parent;
 use crate::tree::{Kind, Tree};
 
 impl View {
@@ -38,15 +38,6 @@ impl View {
             .then(|| self.network_of(reader))
             .flatten()
             .unwrap_or(&self.tree)
-    }
-
-    /// The tree that holds the entries of `directory` for this reader.
-    pub(super) fn tree_for_entries<'a>(&'a self, reader: &'a Reader, directory: &Path) -> &'a Tree {
-        if is_network_class(file_name(directory)) {
-            self.network_of(reader).unwrap_or(&self.tree)
-        } else {
-            self.tree_for(reader, directory)
-        }
     }
 
     /// The granted device whose directory is, or is linked from, `path`.

@@ -168,7 +168,7 @@ impl View {
 
     /// The name, kind and inode number of each entry, in the host's order.
     pub fn list(&self, reader: &Reader, directory: &Path) -> Result<Vec<(OsString, Kind, u64)>> {
-        let tree = self.tree_for_entries(reader, directory);
+        let tree = self.tree_for(reader, &directory.join("any-entry"));
         let entries = tree.list(directory);
         if !self.shows(reader, directory) {
             return Err(Errno::NOENT);

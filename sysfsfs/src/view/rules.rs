@@ -35,10 +35,6 @@ impl Gate {
     }
 }
 
-pub(super) fn is_network_class(name: &str) -> bool {
-    NETWORK_CLASSES.contains(&name)
-}
-
 /// The gates on the way to `path`, from the top down, each with the directory it guards.
 pub(super) fn gates(path: &Path) -> Vec<(Gate, PathBuf)> {
     let names: Vec<_> = path
@@ -84,7 +80,7 @@ pub(super) fn member_gate(class: &str) -> Option<Gate> {
         // The nodes of every grant on the host are here.
         "cuse" => Some(Gate::Never),
         _ if is_rdma_class(class) => Some(Gate::RdmaNode),
-        _ if is_network_class(class) => Some(Gate::Netdev),
+        _ if NETWORK_CLASSES.contains(&class) => Some(Gate::Netdev),
         _ => None,
     }
 }
