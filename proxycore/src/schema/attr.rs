@@ -1,6 +1,6 @@
 //! The attributes of ioctl methods.
 
-use super::{Field, MAX_LEN, Payload, Role, Rule};
+use super::{Field, MAX_LEN, Payload, Role, Rule, rules};
 
 /// The kernel's attribute types.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +78,11 @@ impl Attr {
         Attr::new(name, id, Kind::Word, Payload::bytes(0, 0))
     }
 
+    /// The handle of the object that the call destroys.
+    pub const fn subject(name: &'static str, id: u16) -> Attr {
+        Attr::handle(name, id).is(Role::Subject)
+    }
+
     pub const fn handles(name: &'static str, id: u16, min: usize, max: usize) -> Attr {
         Attr::input(name, id, Payload::bytes(4 * min, 4 * max))
     }
@@ -89,6 +94,16 @@ impl Attr {
     /// FD or RAW_FD. For a descriptor sent as a 4-byte input, give a `number` the role.
     pub const fn descriptor(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Descriptor)
+    }
+
+    /// A RAW_FD that puts a dma-buf in the place of the caller's memory.
+    pub const fn dma_buf(name: &'static str, id: u16) -> Attr {
+        Attr::descriptor(name, id).optional().ruled(rules::DMA_BUF)
+    }
+
+    /// UMEM: the caller's memory, or part of a dma-buf, for the device to keep a queue or a counter in.
+    pub const fn buffer(name: &'static str, id: u16) -> Attr {
+        Attr::input(name, id, rules::BUFFER).optional()
     }
 
     pub const fn new_descriptor(name: &'static str, id: u16) -> Attr {

@@ -1,6 +1,6 @@
 //! What a driver adds to the core's allow-list.
 
-use super::{Attr, Command, Method, Payload, Verb, commands, methods};
+use super::{Attr, Check, Command, FirmwareRule, Method, Payload, Verb, commands, methods};
 use crate::policy::Features;
 use crate::{Failure, Mapping};
 
@@ -11,6 +11,7 @@ pub struct DriverData {
     pub verb: Verb,
     pub input: Payload,
     pub output: Payload,
+    pub check: Option<Check>,
 }
 
 impl DriverData {
@@ -19,6 +20,19 @@ impl DriverData {
             verb,
             input,
             output,
+            check: None,
+        }
+    }
+
+    /// For a verb whose request has no part of the driver's.
+    pub const fn answer(verb: Verb, output: Payload) -> DriverData {
+        DriverData::new(verb, Payload::NONE, output)
+    }
+
+    pub const fn checked(self, check: Check) -> DriverData {
+        DriverData {
+            check: Some(check),
+            ..self
         }
     }
 }
@@ -43,6 +57,8 @@ pub struct Driver {
     pub extensions: &'static [Extension],
     /// The data-path commands that it switches on.
     pub commands: &'static [Command],
+    /// For drivers with methods that pass commands on to the firmware.
+    pub firmware: &'static [FirmwareRule],
     /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
     pub map_check: Option<MapCheck>,
 }
@@ -56,6 +72,7 @@ impl Driver {
             methods: &[],
             extensions: &[],
             commands: &[],
+            firmware: &[],
             map_check: None,
         }
     }

@@ -6,6 +6,7 @@ mod attr;
 pub mod commands;
 mod driver;
 pub mod drivers;
+mod firmware;
 pub mod methods;
 pub mod objects;
 mod operation;
@@ -14,5 +15,6 @@ pub mod rules;
 
 pub use attr::{Attr, CORE_IN, CORE_OUT, Kind, UHW_IN, UHW_OUT, WRITE_CMD};
 pub use driver::{Driver, DriverData, Extension, MapCheck};
+pub use firmware::{Allowed, BitField, FirmwareRule};
 pub use operation::{Check, Command, Conduct, Effect, Method, Object, Place, Verb};
 pub use payload::{Field, MAX_LEN, Payload, Role, Rule, Then, When};

@@ -19,3 +19,6 @@ pub const FLOW_ACTION: Object = Object::new("UVERBS_OBJECT_FLOW_ACTION", 13);
 pub const DM: Object = Object::new("UVERBS_OBJECT_DM", 14);
 pub const COUNTERS: Object = Object::new("UVERBS_OBJECT_COUNTERS", 15);
 pub const ASYNC_EVENT: Object = Object::new("UVERBS_OBJECT_ASYNC_EVENT", 16);
+pub const DMAH: Object = Object::new("UVERBS_OBJECT_DMAH", 17);
+pub const DMABUF: Object = Object::new("UVERBS_OBJECT_DMABUF", 18);
+pub const COMP_CNTR: Object = Object::new("UVERBS_OBJECT_COMP_CNTR", 19);

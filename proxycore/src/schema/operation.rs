@@ -112,8 +112,12 @@ impl Conduct {
         }
     }
 
+    /// An operation with a verb carries driver data, and is subject to the driver's check of it.
     pub const fn verb(self, verb: Verb) -> Conduct {
-        Conduct { verb, ..self }
+        Conduct {
+            verb,
+            ..self.checked(check_driver_data)
+        }
     }
 
     pub const fn needs(self, feature: Feature) -> Conduct {
@@ -128,11 +132,17 @@ impl Conduct {
     }
 
     pub const fn checked(self, check: Check) -> Conduct {
+        assert!(self.check.is_none(), "an operation has one check");
         Conduct {
             check: Some(check),
             ..self
         }
     }
+}
+
+fn check_driver_data(call: &Call, features: &Features) -> Result<(), Failure> {
+    let data = call.driver.data_for(call.conduct().verb);
+    data.check.map_or(Ok(()), |check| check(call, features))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -158,6 +168,22 @@ impl Method {
             id,
             conduct,
             attrs,
+        }
+    }
+
+    pub const fn destroy(
+        name: &'static str,
+        object: Object,
+        id: u16,
+        attrs: &'static [Attr],
+    ) -> Method {
+        Method::new(name, object, id, Conduct::destroys(object), attrs)
+    }
+
+    pub const fn needs(self, feature: Feature) -> Method {
+        Method {
+            conduct: self.conduct.needs(feature),
+            ..self
         }
     }
 

@@ -55,6 +55,11 @@ impl Payload {
         Payload { min, ..self }
     }
 
+    /// For a driver that looks at the length itself, and takes any.
+    pub const fn up_to(name: &'static str, size: usize) -> Payload {
+        Payload::of(name, size).at_least(0)
+    }
+
     /// An array follows the struct. The operation's own check vouches for it.
     pub const fn and_array(self) -> Payload {
         Payload {
@@ -91,6 +96,10 @@ impl Field {
             rules: &[],
             only_if: None,
         }
+    }
+
+    pub const fn address(name: &'static str, offset: usize) -> Field {
+        Field::new(name, offset, 8).is(Role::Address)
     }
 
     pub const fn is(self, role: Role) -> Field {

@@ -1,6 +1,6 @@
 //! Rules that a method and its legacy twin share, so that neither is a way round the other.
 
-use super::{Rule, When};
+use super::{Field, Payload, Role, Rule, When};
 use crate::Errno;
 use crate::policy::Feature;
 
@@ -12,7 +12,7 @@ pub const ACCESS_ON_DEMAND: u64 = 1 << 6;
 pub const ACCESS_WRITABLE: u64 = 0b1_1011;
 
 /// Bits 0 to 9 have a meaning today. Bits 20 to 29 are hints, which a kernel may ignore.
-const ACCESS_KNOWN: u64 = 0x3ff | (0x3ff << 20);
+pub(super) const ACCESS_KNOWN: u64 = 0x3ff | (0x3ff << 20);
 
 pub const ACCESS: &[Rule] = &[
     Rule::refuse(When::AnyBit(!ACCESS_KNOWN), Errno::EINVAL),
@@ -31,3 +31,27 @@ pub const QP_TYPE: &[Rule] = &[
 ];
 
 pub const RAW_PACKET: &[Rule] = &[Rule::needs(When::Always, Feature::RawPacket)];
+
+pub const DMA_BUF: &[Rule] = &[Rule::needs(When::Always, Feature::DmaBuf)];
+
+const BUFFER_TYPE_DMABUF: u32 = 0;
+const BUFFER_TYPE_VA: u32 = 1;
+
+pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with(&[
+    Field::new("type", 0, 4).ruled(&[
+        Rule::refuse(
+            When::NoneOf(&[BUFFER_TYPE_DMABUF as u64, BUFFER_TYPE_VA as u64]),
+            Errno::EINVAL,
+        ),
+        Rule::needs(When::Equals(BUFFER_TYPE_DMABUF as u64), Feature::DmaBuf),
+    ]),
+    Field::new("fd", 4, 4)
+        .is(Role::Descriptor)
+        .only_if(0, BUFFER_TYPE_DMABUF),
+    Field::new("flags", 8, 4).ruled(&[Rule::only_bits(0)]),
+    Field::new("optional_flags", 12, 4).ruled(&[Rule::only_bits(0)]),
+    Field::new("addr", 16, 8)
+        .is(Role::Address)
+        .only_if(0, BUFFER_TYPE_VA),
+    Field::new("length", 24, 8),
+]);

@@ -8,6 +8,9 @@ use crate::wire::COMMAND_EXTENDED;
 
 const QP_CREATE_SOURCE_QPN: u64 = 1 << 10;
 
+/// Its lowest bit says that the QP has an indirection table.
+pub const QP_CREATE_MASK: Field = Field::new("comp_mask", 48, 4).is(Role::Bits);
+
 const fn extended(name: &'static str, number: u32, conduct: Conduct, request: Payload) -> Command {
     Command::new(name, number | COMMAND_EXTENDED, conduct, request)
 }
@@ -47,6 +50,7 @@ pub(super) const ALL: &[Command] = &[
             .with(&[
                 Field::new("pd_handle", 8, 4),
                 Field::new("qp_type", 45, 1).ruled(rules::QP_TYPE),
+                QP_CREATE_MASK,
                 Field::new("create_flags", 52, 4)
                     .is(Role::Bits)
                     .ruled(&[Rule::needs(

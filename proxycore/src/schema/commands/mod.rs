@@ -5,6 +5,7 @@ mod extended;
 mod plain;
 
 pub use data_path::{POLL_CQ, POST_RECV, POST_SEND, POST_SRQ_RECV, REQ_NOTIFY_CQ};
+pub use extended::QP_CREATE_MASK;
 pub use plain::QUERY_QP;
 
 use super::Command;

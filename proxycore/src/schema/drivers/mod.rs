@@ -1,10 +1,22 @@
 //! One file per driver, and the list of them.
 
+mod bnxt_re;
+mod efa;
+mod irdma;
+mod mlx5;
 mod rxe;
+mod siw;
 
 use super::Driver;
 
-pub const ALL: &[&Driver] = &[&rxe::DRIVER];
+pub const ALL: &[&Driver] = &[
+    &mlx5::DRIVER,
+    &efa::DRIVER,
+    &irdma::DRIVER,
+    &bnxt_re::DRIVER,
+    &rxe::DRIVER,
+    &siw::DRIVER,
+];
 
 /// `enum rdma_driver_id`, to name a driver that has no schema.
 pub const KERNEL_NAMES: &[&str] = &[

@@ -14,30 +14,19 @@ pub const DRIVER: Driver = Driver {
         "rxe",
         14,
         &[
-            DriverData::new(
-                Verb::CreateAh,
-                Payload::NONE,
-                Payload::of("rxe_create_ah_resp", 8).at_least(0),
-            ),
-            DriverData::new(
+            DriverData::answer(Verb::CreateAh, Payload::up_to("rxe_create_ah_resp", 8)),
+            DriverData::answer(
                 Verb::CreateCq,
-                Payload::NONE,
                 Payload::of("rxe_create_cq_resp", 16).with(QUEUE),
             ),
-            DriverData::new(
+            DriverData::answer(
                 Verb::ResizeCq,
-                Payload::NONE,
                 Payload::of("rxe_resize_cq_resp", 16).with(QUEUE),
             ),
             // The driver checks this length itself, after it has turned down the QP types that it lacks.
-            DriverData::new(
-                Verb::CreateQp,
-                Payload::NONE,
-                Payload::of("rxe_create_qp_resp", 32).at_least(0),
-            ),
-            DriverData::new(
+            DriverData::answer(Verb::CreateQp, Payload::up_to("rxe_create_qp_resp", 32)),
+            DriverData::answer(
                 Verb::CreateSrq,
-                Payload::NONE,
                 Payload::of("rxe_create_srq_resp", 24).with(QUEUE),
             ),
             DriverData::new(

@@ -1,0 +1,103 @@
+//! Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those of rdma-core 44.
+
+use crate::schema::commands::POLL_CQ;
+use crate::schema::{
+    Attr, Conduct, Driver, DriverData, Field, Method, Object, Payload, Role, Verb,
+};
+
+const DATA: &[DriverData] = &[
+    DriverData::new(
+        Verb::GetContext,
+        Payload::up_to("bnxt_re_uctx_req", 8),
+        Payload::up_to("bnxt_re_uctx_resp", 48),
+    ),
+    DriverData::answer(
+        Verb::QueryDevice,
+        Payload::up_to("bnxt_re_query_device_ex_resp", 16),
+    ),
+    DriverData::answer(Verb::AllocPd, Payload::up_to("bnxt_re_pd_resp", 16)),
+    DriverData::new(
+        Verb::CreateCq,
+        Payload::of("bnxt_re_cq_req", 24)
+            .at_least(16)
+            .with(&[Field::address("cq_va", 0)]),
+        Payload::up_to("bnxt_re_cq_resp", 24),
+    ),
+    DriverData::new(
+        Verb::ResizeCq,
+        Payload::of("bnxt_re_resize_cq_req", 8).with(&[Field::address("cq_va", 0)]),
+        Payload::NONE,
+    ),
+    DriverData::new(
+        Verb::CreateQp,
+        Payload::of("bnxt_re_qp_req", 40)
+            .at_least(24)
+            .with(&[Field::address("qpsva", 0), Field::address("qprva", 8)]),
+        Payload::of("bnxt_re_qp_resp", 8),
+    ),
+    DriverData::new(
+        Verb::CreateSrq,
+        Payload::of("bnxt_re_srq_req", 16).with(&[Field::address("srqva", 0)]),
+        Payload::of("bnxt_re_srq_resp", 16).at_least(4),
+    ),
+];
+
+const PAGE: Object = Object::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
+const NOTIFY: Object = Object::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
+const TOGGLE_MEM: Object = Object::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
+
+const METHODS: &[Method] = &[
+    Method::new(
+        "BNXT_RE_METHOD_ALLOC_PAGE",
+        PAGE,
+        0x1000,
+        Conduct::creates(PAGE),
+        &[
+            Attr::new_handle("BNXT_RE_ALLOC_PAGE_HANDLE", 0x1000),
+            Attr::number("BNXT_RE_ALLOC_PAGE_TYPE", 0x1001, 8),
+            Attr::out_number("BNXT_RE_ALLOC_PAGE_DPI", 0x1002, 4),
+            Attr::out_number("BNXT_RE_ALLOC_PAGE_MMAP_OFFSET", 0x1003, 8).is(Role::Bits),
+            Attr::out_number("BNXT_RE_ALLOC_PAGE_MMAP_LENGTH", 0x1004, 4),
+        ],
+    ),
+    Method::destroy(
+        "BNXT_RE_METHOD_DESTROY_PAGE",
+        PAGE,
+        0x1001,
+        &[Attr::subject("BNXT_RE_DESTROY_PAGE_HANDLE", 0x1000)],
+    ),
+    Method::new(
+        "BNXT_RE_METHOD_NOTIFY_DRV",
+        NOTIFY,
+        0x1000,
+        Conduct::WORKER,
+        &[],
+    ),
+    Method::new(
+        "BNXT_RE_METHOD_GET_TOGGLE_MEM",
+        TOGGLE_MEM,
+        0x1000,
+        Conduct::creates(TOGGLE_MEM),
+        &[
+            Attr::new_handle("BNXT_RE_TOGGLE_MEM_HANDLE", 0x1000),
+            Attr::number("BNXT_RE_TOGGLE_MEM_TYPE", 0x1001, 8),
+            Attr::number("BNXT_RE_TOGGLE_MEM_RES_ID", 0x1002, 4),
+            Attr::out_number("BNXT_RE_TOGGLE_MEM_MMAP_PAGE", 0x1003, 8).is(Role::Bits),
+            Attr::out_number("BNXT_RE_TOGGLE_MEM_MMAP_OFFSET", 0x1004, 4),
+            Attr::out_number("BNXT_RE_TOGGLE_MEM_MMAP_LENGTH", 0x1005, 4),
+        ],
+    ),
+    Method::destroy(
+        "BNXT_RE_METHOD_RELEASE_TOGGLE_MEM",
+        TOGGLE_MEM,
+        0x1001,
+        &[Attr::subject("BNXT_RE_RELEASE_TOGGLE_MEM_HANDLE", 0x1000)],
+    ),
+];
+
+pub const DRIVER: Driver = Driver {
+    methods: METHODS,
+    // The library polls through the kernel once, to end a resize.
+    commands: &[POLL_CQ],
+    ..Driver::new("bnxt_re", 6, DATA)
+};

@@ -1,0 +1,74 @@
+//! Intel's E810 and its relatives, from `irdma-abi.h`. A queue's memory is first registered as a region
+//! with a type, and the call that makes the queue then names it by its address.
+
+use crate::policy::Features;
+use crate::schema::rules::ACCESS_WRITABLE;
+use crate::schema::{Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
+use crate::{Call, Errno, Failure};
+
+const MEMREG_TYPE_MEM: u64 = 0;
+
+/// Plain memory, or that of a QP, a CQ or an SRQ.
+const REGION_TYPE: Field = Field::new("reg_type", 0, 2).ruled(&[Rule::refuse(
+    When::NoneOf(&[MEMREG_TYPE_MEM, 1, 2, 3]),
+    Errno::EINVAL,
+)]);
+
+const REGION: Payload = Payload::of("irdma_mem_reg_req", 8).with(&[REGION_TYPE]);
+
+const DATA: &[DriverData] = &[
+    DriverData::new(
+        Verb::GetContext,
+        Payload::up_to("irdma_alloc_ucontext_req", 16),
+        Payload::up_to("irdma_alloc_ucontext_resp", 80),
+    ),
+    DriverData::answer(Verb::AllocPd, Payload::up_to("irdma_alloc_pd_resp", 8)),
+    DriverData::answer(Verb::CreateAh, Payload::up_to("irdma_create_ah_resp", 8)),
+    DriverData::new(Verb::RegMr, REGION, Payload::NONE).checked(queues_are_writable),
+    DriverData::new(Verb::ReregMr, REGION.at_least(0), Payload::NONE),
+    DriverData::new(
+        Verb::CreateCq,
+        Payload::up_to("irdma_create_cq_req", 16).with(&[
+            Field::address("user_cq_buf", 0),
+            Field::address("user_shadow_area", 8),
+        ]),
+        Payload::up_to("irdma_create_cq_resp", 8),
+    ),
+    DriverData::new(
+        Verb::ResizeCq,
+        Payload::of("irdma_resize_cq_req", 8).with(&[Field::address("user_cq_buffer", 0)]),
+        Payload::NONE,
+    ),
+    DriverData::new(
+        Verb::CreateQp,
+        Payload::up_to("irdma_create_qp_req", 16).with(&[Field::address("user_wqe_bufs", 0)]),
+        Payload::up_to("irdma_create_qp_resp", 24),
+    ),
+    DriverData::new(
+        Verb::ModifyQp,
+        Payload::up_to("irdma_modify_qp_req", 8),
+        Payload::up_to("irdma_modify_qp_resp", 24),
+    ),
+    DriverData::new(
+        Verb::CreateSrq,
+        Payload::up_to("irdma_create_srq_req", 16).with(&[
+            Field::address("user_srq_buf", 0),
+            Field::address("user_shadow_area", 8),
+        ]),
+        Payload::up_to("irdma_create_srq_resp", 8),
+    ),
+];
+
+pub const DRIVER: Driver = Driver::new("irdma", 9, DATA);
+
+/// The driver pins a queue's pages with the access that the caller names, and the device writes to them
+/// regardless: without this, it could be made to write to the window.
+fn queues_are_writable(call: &Call, _: &Features) -> Result<(), Failure> {
+    let is_queue = REGION_TYPE.read(call.bytes(&UHW_IN)) != MEMREG_TYPE_MEM;
+    if is_queue && call.value(Role::RegionAccess).unwrap_or(0) & ACCESS_WRITABLE == 0 {
+        return Err(Failure::invalid(
+            "a queue's memory must be registered with write access",
+        ));
+    }
+    Ok(())
+}

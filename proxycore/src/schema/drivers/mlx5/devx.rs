@@ -1,0 +1,255 @@
+//! DEVX: firmware commands from user space, and the memory and event channels that go with them.
+
+use super::firmware;
+use crate::Errno;
+use crate::policy::{Feature, Resource};
+use crate::schema::{Attr, Conduct, MAX_LEN, Method, Object, Payload, Role, Rule, When, rules};
+
+const DEVX: Object = Object::new("MLX5_IB_OBJECT_DEVX", 0x1000);
+const OBJ: Object = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
+const UMEM: Object = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
+const CMD_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
+const EVENT_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
+const VAR: Object = counted("MLX5_IB_OBJECT_VAR", 0x1006);
+const PP: Object = counted("MLX5_IB_OBJECT_PP", 0x1007);
+
+const fn counted(name: &'static str, id: u16) -> Object {
+    Object::new(name, id).counted_as(Resource::DevxObjects)
+}
+
+const GATED: Conduct = Conduct::WORKER.needs(Feature::Devx);
+
+const fn creates(object: Object) -> Conduct {
+    Conduct::creates(object).needs(Feature::Devx)
+}
+
+/// A command, or its answer, is at least a header.
+const MAILBOX: Payload = Payload::bytes(16, MAX_LEN);
+
+/// Not gated as a whole: four queries work in any context, and libmlx5 learns its capabilities by them.
+pub const OTHER: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_OTHER",
+    DEVX,
+    0x1000,
+    Conduct::WORKER.checked(firmware::check),
+    &[
+        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, MAILBOX),
+        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, MAILBOX),
+    ],
+);
+
+pub const QUERY_UAR: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_QUERY_UAR",
+    DEVX,
+    0x1001,
+    GATED,
+    &[
+        Attr::number("MLX5_IB_ATTR_DEVX_QUERY_UAR_USER_IDX", 0x1000, 4),
+        Attr::out_number("MLX5_IB_ATTR_DEVX_QUERY_UAR_DEV_IDX", 0x1001, 4),
+    ],
+);
+
+pub const QUERY_EQN: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_QUERY_EQN",
+    DEVX,
+    0x1002,
+    GATED,
+    &[
+        Attr::number("MLX5_IB_ATTR_DEVX_QUERY_EQN_USER_VEC", 0x1000, 4),
+        Attr::out_number("MLX5_IB_ATTR_DEVX_QUERY_EQN_DEV_EQN", 0x1001, 4),
+    ],
+);
+
+pub const SUBSCRIBE_EVENT: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_SUBSCRIBE_EVENT",
+    DEVX,
+    0x1003,
+    GATED,
+    &[
+        Attr::descriptor("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_HANDLE", 0x1000),
+        Attr::handle("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_OBJ_HANDLE", 0x1001).optional(),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_TYPE_NUM_LIST",
+            0x1002,
+            Payload::bytes(2, MAX_LEN),
+        ),
+        Attr::number("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_NUM", 0x1003, 4)
+            .is(Role::Descriptor)
+            .optional(),
+        Attr::number("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_COOKIE", 0x1004, 8)
+            .is(Role::Bits)
+            .optional(),
+    ],
+);
+
+pub const OBJ_CREATE: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_OBJ_CREATE",
+    OBJ,
+    0x1000,
+    creates(OBJ).checked(firmware::check),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, MAILBOX),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, MAILBOX),
+    ],
+);
+
+pub const OBJ_DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_DEVX_OBJ_DESTROY",
+    OBJ,
+    0x1001,
+    &[Attr::subject(
+        "MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE",
+        0x1000,
+    )],
+)
+.needs(Feature::Devx);
+
+/// The kernel sees to it that the command is about the object whose handle comes with it.
+pub const OBJ_MODIFY: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_OBJ_MODIFY",
+    OBJ,
+    0x1002,
+    GATED.checked(firmware::check),
+    &[
+        Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, MAILBOX),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, MAILBOX),
+    ],
+);
+
+pub const OBJ_QUERY: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_OBJ_QUERY",
+    OBJ,
+    0x1003,
+    GATED.checked(firmware::check),
+    &[
+        Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, MAILBOX),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, MAILBOX),
+    ],
+);
+
+pub const OBJ_ASYNC_QUERY: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_OBJ_ASYNC_QUERY",
+    OBJ,
+    0x1004,
+    GATED.checked(firmware::check),
+    &[
+        Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN", 0x1001, MAILBOX),
+        Attr::descriptor("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_FD", 0x1002),
+        Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_WR_ID", 0x1003, 8).is(Role::Bits),
+        Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_OUT_LEN", 0x1004, 8),
+    ],
+);
+
+/// With a descriptor, the address is an offset into that dma-buf.
+pub const UMEM_REG: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_UMEM_REG",
+    UMEM,
+    0x1000,
+    creates(UMEM),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_DEVX_UMEM_REG_HANDLE", 0x1000),
+        Attr::number("MLX5_IB_ATTR_DEVX_UMEM_REG_ADDR", 0x1001, 8).is(Role::RegionStart),
+        Attr::number("MLX5_IB_ATTR_DEVX_UMEM_REG_LEN", 0x1002, 8).is(Role::RegionLength),
+        Attr::flags("MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS", 0x1003)
+            .is(Role::RegionAccess)
+            .optional()
+            .ruled(UMEM_ACCESS),
+        Attr::out_number("MLX5_IB_ATTR_DEVX_UMEM_REG_OUT_ID", 0x1004, 4),
+        Attr::number("MLX5_IB_ATTR_DEVX_UMEM_REG_PGSZ_BITMAP", 0x1005, 8)
+            .is(Role::Bits)
+            .optional(),
+        Attr::dma_buf("MLX5_IB_ATTR_DEVX_UMEM_REG_DMABUF_FD", 0x1006),
+    ],
+);
+
+/// A UMEM is always pinned, so it must not get the discount of on-demand paging.
+const UMEM_ACCESS: &[Rule] = &[Rule::refuse(
+    When::AnyBit(!rules::ACCESS_KNOWN | rules::ACCESS_ON_DEMAND),
+    Errno::EINVAL,
+)];
+
+pub const UMEM_DEREG: Method = Method::destroy(
+    "MLX5_IB_METHOD_DEVX_UMEM_DEREG",
+    UMEM,
+    0x1001,
+    &[Attr::subject("MLX5_IB_ATTR_DEVX_UMEM_DEREG_HANDLE", 0x1000)],
+)
+.needs(Feature::Devx);
+
+pub const CMD_FD_ALLOC: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_ASYNC_CMD_FD_ALLOC",
+    CMD_FD,
+    0x1000,
+    GATED,
+    &[Attr::new_descriptor(
+        "MLX5_IB_ATTR_DEVX_ASYNC_CMD_FD_ALLOC_HANDLE",
+        0x1000,
+    )],
+);
+
+pub const EVENT_FD_ALLOC: Method = Method::new(
+    "MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC",
+    EVENT_FD,
+    0x1000,
+    GATED,
+    &[
+        Attr::new_descriptor("MLX5_IB_ATTR_DEVX_ASYNC_EVENT_FD_ALLOC_HANDLE", 0x1000),
+        Attr::flags("MLX5_IB_ATTR_DEVX_ASYNC_EVENT_FD_ALLOC_FLAGS", 0x1001),
+    ],
+);
+
+/// The kernel asks for no DEVX context here, but only DEVX objects can use such a doorbell.
+pub const VAR_ALLOC: Method = Method::new(
+    "MLX5_IB_METHOD_VAR_OBJ_ALLOC",
+    VAR,
+    0x1000,
+    creates(VAR),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_VAR_OBJ_ALLOC_HANDLE", 0x1000),
+        Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_OFFSET", 0x1001, 8).is(Role::Bits),
+        Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_LENGTH", 0x1002, 4),
+        Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_PAGE_ID", 0x1003, 4),
+        // Its one flag is for emulating PCI devices.
+        Attr::flags("MLX5_IB_ATTR_VAR_OBJ_ALLOC_FLAGS", 0x1004)
+            .optional()
+            .ruled(&[Rule::only_bits(0)]),
+    ],
+);
+
+pub const VAR_DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_VAR_OBJ_DESTROY",
+    VAR,
+    0x1001,
+    &[Attr::subject("MLX5_IB_ATTR_VAR_OBJ_DESTROY_HANDLE", 0x1000)],
+)
+.needs(Feature::Devx);
+
+/// An entry in the packet pacing table.
+pub const PP_ALLOC: Method = Method::new(
+    "MLX5_IB_METHOD_PP_OBJ_ALLOC",
+    PP,
+    0x1000,
+    creates(PP),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_PP_OBJ_ALLOC_HANDLE", 0x1000),
+        Attr::input(
+            "MLX5_IB_ATTR_PP_OBJ_ALLOC_CTX",
+            0x1001,
+            Payload::bytes(1, 48),
+        ),
+        Attr::flags("MLX5_IB_ATTR_PP_OBJ_ALLOC_FLAGS", 0x1002),
+        Attr::out_number("MLX5_IB_ATTR_PP_OBJ_ALLOC_INDEX", 0x1003, 2),
+    ],
+);
+
+pub const PP_DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_PP_OBJ_DESTROY",
+    PP,
+    0x1001,
+    &[Attr::subject("MLX5_IB_ATTR_PP_OBJ_DESTROY_HANDLE", 0x1000)],
+)
+.needs(Feature::Devx);

@@ -1,0 +1,142 @@
+//! Flow steering, which decides where a port's packets go, whoever they were meant for.
+
+use crate::policy::Feature;
+use crate::schema::objects::{FLOW, FLOW_ACTION};
+use crate::schema::{Attr, Conduct, MAX_LEN, Method, Object, Payload};
+
+const MATCHER: Object = Object::new("MLX5_IB_OBJECT_FLOW_MATCHER", 0x1003);
+const ANCHOR: Object = Object::new("MLX5_IB_OBJECT_STEERING_ANCHOR", 0x1009);
+
+const fn creates(object: Object) -> Conduct {
+    Conduct::creates(object).needs(Feature::FlowSteering)
+}
+
+const MATCH: Payload = Payload {
+    max: 640,
+    ..Payload::of("mlx5_ib_match_params", 640).at_least(1)
+};
+
+/// A normal flow has a priority. The sniffer and the two defaults have nothing.
+const FLOW_TYPES: &[Payload] = &[
+    Payload::bytes(2, 2),
+    Payload::bytes(0, 0),
+    Payload::bytes(0, 0),
+    Payload::bytes(0, 0),
+];
+
+pub const CREATE: Method = Method::new(
+    "MLX5_IB_METHOD_CREATE_FLOW",
+    FLOW,
+    0x1000,
+    creates(FLOW),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_CREATE_FLOW_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE", 0x1001, MATCH),
+        Attr::handle("MLX5_IB_ATTR_CREATE_FLOW_DEST_QP", 0x1002).optional(),
+        Attr::handle("MLX5_IB_ATTR_CREATE_FLOW_DEST_DEVX", 0x1003).optional(),
+        Attr::handle("MLX5_IB_ATTR_CREATE_FLOW_MATCHER", 0x1004),
+        Attr::handles("MLX5_IB_ATTR_CREATE_FLOW_ARR_FLOW_ACTIONS", 0x1005, 1, 2).optional(),
+        Attr::number("MLX5_IB_ATTR_CREATE_FLOW_TAG", 0x1006, 4).optional(),
+        Attr::handles("MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX", 0x1007, 1, 1).optional(),
+        Attr::input(
+            "MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX_OFFSET",
+            0x1008,
+            Payload::bytes(4, MAX_LEN),
+        )
+        .optional(),
+        Attr::flags("MLX5_IB_ATTR_CREATE_FLOW_FLAGS", 0x1009).optional(),
+    ],
+);
+
+pub const DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_DESTROY_FLOW",
+    FLOW,
+    0x1001,
+    &[Attr::subject("MLX5_IB_ATTR_DESTROY_FLOW_HANDLE", 0x1000)],
+);
+
+pub const MATCHER_CREATE: Method = Method::new(
+    "MLX5_IB_METHOD_FLOW_MATCHER_CREATE",
+    MATCHER,
+    0x1000,
+    creates(MATCHER),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_FLOW_MATCHER_CREATE_HANDLE", 0x1000),
+        Attr::input("MLX5_IB_ATTR_FLOW_MATCHER_MATCH_MASK", 0x1001, MATCH),
+        Attr::choice("MLX5_IB_ATTR_FLOW_MATCHER_FLOW_TYPE", 0x1002, FLOW_TYPES),
+        Attr::number("MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA", 0x1003, 1),
+        Attr::flags("MLX5_IB_ATTR_FLOW_MATCHER_FLOW_FLAGS", 0x1004).optional(),
+        Attr::number("MLX5_IB_ATTR_FLOW_MATCHER_FT_TYPE", 0x1005, 8).optional(),
+        Attr::number("MLX5_IB_ATTR_FLOW_MATCHER_IB_PORT", 0x1006, 4).optional(),
+    ],
+);
+
+pub const MATCHER_DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_FLOW_MATCHER_DESTROY",
+    MATCHER,
+    0x1001,
+    &[Attr::subject(
+        "MLX5_IB_ATTR_FLOW_MATCHER_DESTROY_HANDLE",
+        0x1000,
+    )],
+)
+.needs(Feature::FlowSteering);
+
+pub const MODIFY_HEADER: Method = Method::new(
+    "MLX5_IB_METHOD_FLOW_ACTION_CREATE_MODIFY_HEADER",
+    FLOW_ACTION,
+    0x1000,
+    creates(FLOW_ACTION),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_CREATE_MODIFY_HEADER_HANDLE", 0x1000),
+        Attr::input(
+            "MLX5_IB_ATTR_CREATE_MODIFY_HEADER_ACTIONS_PRM",
+            0x1001,
+            Payload::bytes(8, MAX_LEN),
+        ),
+        Attr::number("MLX5_IB_ATTR_CREATE_MODIFY_HEADER_FT_TYPE", 0x1002, 8),
+    ],
+);
+
+pub const PACKET_REFORMAT: Method = Method::new(
+    "MLX5_IB_METHOD_FLOW_ACTION_CREATE_PACKET_REFORMAT",
+    FLOW_ACTION,
+    0x1001,
+    creates(FLOW_ACTION),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_HANDLE", 0x1000),
+        Attr::number("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_TYPE", 0x1001, 8),
+        Attr::number("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_FT_TYPE", 0x1002, 8),
+        Attr::input(
+            "MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_DATA_BUF",
+            0x1003,
+            Payload::bytes(1, MAX_LEN),
+        )
+        .optional(),
+    ],
+);
+
+pub const ANCHOR_CREATE: Method = Method::new(
+    "MLX5_IB_METHOD_STEERING_ANCHOR_CREATE",
+    ANCHOR,
+    0x1000,
+    creates(ANCHOR),
+    &[
+        Attr::new_handle("MLX5_IB_ATTR_STEERING_ANCHOR_CREATE_HANDLE", 0x1000),
+        Attr::number("MLX5_IB_ATTR_STEERING_ANCHOR_FT_TYPE", 0x1001, 8),
+        Attr::number("MLX5_IB_ATTR_STEERING_ANCHOR_PRIORITY", 0x1002, 2),
+        // The kernel declares it as an input, and writes through it.
+        Attr::out_number("MLX5_IB_ATTR_STEERING_ANCHOR_FT_ID", 0x1003, 4),
+    ],
+);
+
+pub const ANCHOR_DESTROY: Method = Method::destroy(
+    "MLX5_IB_METHOD_STEERING_ANCHOR_DESTROY",
+    ANCHOR,
+    0x1001,
+    &[Attr::subject(
+        "MLX5_IB_ATTR_STEERING_ANCHOR_DESTROY_HANDLE",
+        0x1000,
+    )],
+)
+.needs(Feature::FlowSteering);

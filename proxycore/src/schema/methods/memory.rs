@@ -1,0 +1,165 @@
+//! Memory regions and device memory.
+
+use crate::policy::{Feature, Features};
+use crate::schema::objects::*;
+use crate::schema::{Attr, Conduct, MAX_LEN, Method, Payload, Role, rules};
+use crate::{Call, Failure};
+
+pub const DM_MR_REG: Method = Method::new(
+    "UVERBS_METHOD_DM_MR_REG",
+    MR,
+    0,
+    Conduct::creates(MR).needs(Feature::DeviceMemory),
+    &[
+        Attr::new_handle("UVERBS_ATTR_REG_DM_MR_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_REG_DM_MR_OFFSET", 1, 8),
+        Attr::number("UVERBS_ATTR_REG_DM_MR_LENGTH", 2, 8).is(Role::RegionLength),
+        Attr::handle("UVERBS_ATTR_REG_DM_MR_PD_HANDLE", 3),
+        Attr::flags("UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS", 4)
+            .is(Role::RegionAccess)
+            .ruled(rules::ACCESS)
+            .optional(),
+        Attr::handle("UVERBS_ATTR_REG_DM_MR_DM_HANDLE", 5),
+        Attr::out_number("UVERBS_ATTR_REG_DM_MR_RESP_LKEY", 6, 4),
+        Attr::out_number("UVERBS_ATTR_REG_DM_MR_RESP_RKEY", 7, 4),
+    ],
+);
+
+/// Its addresses resolve in the address space that the region saved, so the worker can make the call.
+pub const ADVISE_MR: Method = Method::new(
+    "UVERBS_METHOD_ADVISE_MR",
+    MR,
+    2,
+    Conduct::WORKER.needs(Feature::OnDemandPaging),
+    &[
+        Attr::handle("UVERBS_ATTR_ADVISE_MR_PD_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_ADVISE_MR_ADVICE", 1, 8),
+        Attr::flags("UVERBS_ATTR_ADVISE_MR_FLAGS", 2),
+        Attr::input(
+            "UVERBS_ATTR_ADVISE_MR_SGE_LIST",
+            3,
+            Payload::bytes(16, MAX_LEN),
+        ),
+    ],
+);
+
+pub const QUERY_MR: Method = Method::new(
+    "UVERBS_METHOD_QUERY_MR",
+    MR,
+    3,
+    Conduct::WORKER,
+    &[
+        Attr::handle("UVERBS_ATTR_QUERY_MR_HANDLE", 0),
+        Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LKEY", 1, 4),
+        Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_RKEY", 2, 4),
+        Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LENGTH", 3, 8).is(Role::RegionLength),
+        Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_IOVA", 4, 8)
+            .is(Role::RegionIova)
+            .optional(),
+    ],
+);
+
+pub const REG_DMABUF_MR: Method = Method::new(
+    "UVERBS_METHOD_REG_DMABUF_MR",
+    MR,
+    4,
+    Conduct::creates(MR).needs(Feature::DmaBuf),
+    &[
+        Attr::new_handle("UVERBS_ATTR_REG_DMABUF_MR_HANDLE", 0),
+        Attr::handle("UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE", 1),
+        Attr::number("UVERBS_ATTR_REG_DMABUF_MR_OFFSET", 2, 8),
+        Attr::number("UVERBS_ATTR_REG_DMABUF_MR_LENGTH", 3, 8).is(Role::RegionLength),
+        Attr::number("UVERBS_ATTR_REG_DMABUF_MR_IOVA", 4, 8).is(Role::RegionIova),
+        Attr::number("UVERBS_ATTR_REG_DMABUF_MR_FD", 5, 4).is(Role::Descriptor),
+        Attr::flags("UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS", 6)
+            .is(Role::RegionAccess)
+            .ruled(rules::ACCESS)
+            .optional(),
+        Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY", 7, 4),
+        Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY", 8, 4),
+    ],
+);
+
+pub const DM_ALLOC: Method = Method::new(
+    "UVERBS_METHOD_DM_ALLOC",
+    DM,
+    0,
+    Conduct::creates(DM).needs(Feature::DeviceMemory),
+    &[
+        Attr::new_handle("UVERBS_ATTR_ALLOC_DM_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_ALLOC_DM_LENGTH", 1, 8),
+        Attr::number("UVERBS_ATTR_ALLOC_DM_ALIGNMENT", 2, 4),
+    ],
+);
+
+pub const REG_MR: Method = Method::new(
+    "UVERBS_METHOD_REG_MR",
+    MR,
+    5,
+    Conduct::creates(MR).checked(has_one_source),
+    &[
+        Attr::new_handle("UVERBS_ATTR_REG_MR_HANDLE", 0),
+        Attr::handle("UVERBS_ATTR_REG_MR_PD_HANDLE", 1),
+        Attr::handle("UVERBS_ATTR_REG_MR_DMA_HANDLE", 2).optional(),
+        Attr::number("UVERBS_ATTR_REG_MR_IOVA", 3, 8).is(Role::RegionIova),
+        Attr::number("UVERBS_ATTR_REG_MR_ADDR", 4, 8)
+            .is(Role::RegionStart)
+            .optional(),
+        Attr::number("UVERBS_ATTR_REG_MR_LENGTH", 5, 8).is(Role::RegionLength),
+        Attr::flags("UVERBS_ATTR_REG_MR_ACCESS_FLAGS", 6)
+            .is(Role::RegionAccess)
+            .ruled(rules::ACCESS),
+        Attr::dma_buf("UVERBS_ATTR_REG_MR_FD", 7),
+        Attr::number("UVERBS_ATTR_REG_MR_FD_OFFSET", 8, 8).optional(),
+        Attr::out_number("UVERBS_ATTR_REG_MR_RESP_LKEY", 9, 4),
+        Attr::out_number("UVERBS_ATTR_REG_MR_RESP_RKEY", 10, 4),
+    ],
+);
+
+/// What is charged must not depend on which of the two a kernel prefers.
+fn has_one_source(call: &Call, _: &Features) -> Result<(), Failure> {
+    if call.find(Role::RegionStart).is_some() == call.find(Role::Descriptor).is_some() {
+        return Err(Failure::invalid(
+            "a region has either an address or a descriptor",
+        ));
+    }
+    Ok(())
+}
+
+/// The kernel holds `CPU_ID` against the calling task's affinity.
+pub const DMAH_ALLOC: Method = Method::new(
+    "UVERBS_METHOD_DMAH_ALLOC",
+    DMAH,
+    0,
+    Conduct::creates(DMAH),
+    &[
+        Attr::new_handle("UVERBS_ATTR_ALLOC_DMAH_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_ALLOC_DMAH_CPU_ID", 1, 4).optional(),
+        Attr::choice(
+            "UVERBS_ATTR_ALLOC_DMAH_TPH_MEM_TYPE",
+            2,
+            &[Payload::bytes(0, 0); 2],
+        )
+        .optional(),
+        Attr::number("UVERBS_ATTR_ALLOC_DMAH_PH", 3, 1).optional(),
+    ],
+);
+
+pub const DMAH_FREE: Method = Method::destroy(
+    "UVERBS_METHOD_DMAH_FREE",
+    DMAH,
+    1,
+    &[Attr::subject("UVERBS_ATTR_FREE_DMA_HANDLE", 0)],
+);
+
+/// Exports something that the context could map, such as device memory, as a dma-buf.
+pub const DMABUF_ALLOC: Method = Method::new(
+    "UVERBS_METHOD_DMABUF_ALLOC",
+    DMABUF,
+    0,
+    Conduct::WORKER.needs(Feature::DmaBuf),
+    &[
+        Attr::new_descriptor("UVERBS_ATTR_ALLOC_DMABUF_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_ALLOC_DMABUF_PGOFF", 1, 8).is(Role::Bits),
+    ],
+);

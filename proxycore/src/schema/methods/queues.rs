@@ -1,0 +1,121 @@
+//! The making of queues.
+
+use crate::schema::objects::*;
+use crate::schema::{Attr, Conduct, Field, Method, Payload, Role, UHW_IN, UHW_OUT, Verb, rules};
+
+pub const CQ_CREATE: Method = Method::new(
+    "UVERBS_METHOD_CQ_CREATE",
+    CQ,
+    0,
+    Conduct::creates(CQ).verb(Verb::CreateCq),
+    &[
+        Attr::new_handle("UVERBS_ATTR_CREATE_CQ_HANDLE", 0),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_CQE", 1, 4),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_USER_HANDLE", 2, 8).is(Role::Bits),
+        Attr::descriptor("UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL", 3).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_COMP_VECTOR", 4, 4),
+        Attr::flags("UVERBS_ATTR_CREATE_CQ_FLAGS", 5).optional(),
+        Attr::out_number("UVERBS_ATTR_CREATE_CQ_RESP_CQE", 6, 4),
+        Attr::descriptor("UVERBS_ATTR_CREATE_CQ_EVENT_FD", 7).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_VA", 8, 8)
+            .is(Role::Address)
+            .optional(),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH", 9, 8).optional(),
+        Attr::dma_buf("UVERBS_ATTR_CREATE_CQ_BUFFER_FD", 10),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET", 11, 8).optional(),
+        Attr::buffer("UVERBS_ATTR_CREATE_CQ_BUF_UMEM", 12),
+        UHW_IN,
+        UHW_OUT,
+    ],
+);
+
+const QP_CAP: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
+    Field::new("max_send_wr", 0, 4),
+    Field::new("max_recv_wr", 4, 4),
+    Field::new("max_send_sge", 8, 4),
+    Field::new("max_recv_sge", 12, 4),
+    Field::new("max_inline_data", 16, 4),
+]);
+
+pub const QP_INDIRECTION_TABLE: Attr =
+    Attr::handle("UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE", 6).optional();
+
+pub const QP_CREATE: Method = Method::new(
+    "UVERBS_METHOD_QP_CREATE",
+    QP,
+    0,
+    Conduct::creates(QP).verb(Verb::CreateQp),
+    &[
+        Attr::new_handle("UVERBS_ATTR_CREATE_QP_HANDLE", 0),
+        Attr::handle("UVERBS_ATTR_CREATE_QP_XRCD_HANDLE", 1).optional(),
+        Attr::handle("UVERBS_ATTR_CREATE_QP_PD_HANDLE", 2).optional(),
+        Attr::handle("UVERBS_ATTR_CREATE_QP_SRQ_HANDLE", 3).optional(),
+        Attr::handle("UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE", 4).optional(),
+        Attr::handle("UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE", 5).optional(),
+        QP_INDIRECTION_TABLE,
+        Attr::number("UVERBS_ATTR_CREATE_QP_USER_HANDLE", 7, 8).is(Role::Bits),
+        Attr::input("UVERBS_ATTR_CREATE_QP_CAP", 8, QP_CAP),
+        Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).ruled(rules::QP_TYPE),
+        Attr::flags("UVERBS_ATTR_CREATE_QP_FLAGS", 10).optional(),
+        // Sends under another QP's number. Here, unlike in the command, the kernel asks for no capability.
+        Attr::number("UVERBS_ATTR_CREATE_QP_SOURCE_QPN", 11, 4)
+            .optional()
+            .ruled(rules::RAW_PACKET),
+        Attr::descriptor("UVERBS_ATTR_CREATE_QP_EVENT_FD", 12).optional(),
+        Attr::output("UVERBS_ATTR_CREATE_QP_RESP_CAP", 13, QP_CAP),
+        Attr::out_number("UVERBS_ATTR_CREATE_QP_RESP_QP_NUM", 14, 4),
+        Attr::buffer("UVERBS_ATTR_CREATE_QP_BUF_UMEM", 15),
+        Attr::buffer("UVERBS_ATTR_CREATE_QP_RQ_BUF_UMEM", 16),
+        Attr::buffer("UVERBS_ATTR_CREATE_QP_SQ_BUF_UMEM", 17),
+        UHW_IN,
+        UHW_OUT,
+    ],
+);
+
+pub const SRQ_CREATE: Method = Method::new(
+    "UVERBS_METHOD_SRQ_CREATE",
+    SRQ,
+    0,
+    Conduct::creates(SRQ).verb(Verb::CreateSrq),
+    &[
+        Attr::new_handle("UVERBS_ATTR_CREATE_SRQ_HANDLE", 0),
+        Attr::handle("UVERBS_ATTR_CREATE_SRQ_PD_HANDLE", 1),
+        Attr::handle("UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE", 2).optional(),
+        Attr::handle("UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE", 3).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_USER_HANDLE", 4, 8).is(Role::Bits),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_WR", 5, 4),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_SGE", 6, 4),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_LIMIT", 7, 4),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_NUM_TAGS", 8, 4).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_TYPE", 9, 8),
+        Attr::descriptor("UVERBS_ATTR_CREATE_SRQ_EVENT_FD", 10).optional(),
+        Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR", 11, 4),
+        Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE", 12, 4),
+        Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM", 13, 4).optional(),
+        UHW_IN,
+        UHW_OUT,
+    ],
+);
+
+pub const WQ_CREATE: Method = Method::new(
+    "UVERBS_METHOD_WQ_CREATE",
+    WQ,
+    0,
+    Conduct::creates(WQ).verb(Verb::CreateWq),
+    &[
+        Attr::new_handle("UVERBS_ATTR_CREATE_WQ_HANDLE", 0),
+        Attr::handle("UVERBS_ATTR_CREATE_WQ_PD_HANDLE", 1),
+        Attr::handle("UVERBS_ATTR_CREATE_WQ_CQ_HANDLE", 2),
+        Attr::number("UVERBS_ATTR_CREATE_WQ_USER_HANDLE", 3, 8).is(Role::Bits),
+        Attr::number("UVERBS_ATTR_CREATE_WQ_TYPE", 4, 8),
+        Attr::descriptor("UVERBS_ATTR_CREATE_WQ_EVENT_FD", 5).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_WQ_MAX_WR", 6, 4),
+        Attr::number("UVERBS_ATTR_CREATE_WQ_MAX_SGE", 7, 4),
+        Attr::flags("UVERBS_ATTR_CREATE_WQ_FLAGS", 8),
+        Attr::out_number("UVERBS_ATTR_CREATE_WQ_RESP_MAX_WR", 9, 4),
+        Attr::out_number("UVERBS_ATTR_CREATE_WQ_RESP_MAX_SGE", 10, 4),
+        Attr::out_number("UVERBS_ATTR_CREATE_WQ_RESP_WQ_NUM", 11, 4).optional(),
+        UHW_IN,
+        UHW_OUT,
+    ],
+);

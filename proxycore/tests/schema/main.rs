@@ -1,0 +1,6 @@
+//! The allow-list: what must hold of every table, and what each driver's lets through.
+
+mod devx;
+mod gates;
+mod request;
+mod tables;

@@ -1,0 +1,206 @@
+//! Lays a request out as a library would, and decodes it.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use proxycore::decode::{self, Rejected};
+use proxycore::policy::{Feature, Features};
+use proxycore::schema::{Command, Driver, Kind, Method, Payload, drivers, methods};
+use proxycore::wire::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader};
+use proxycore::{Call, Caller, Errno, Failure, Tenant};
+use zerocopy::IntoBytes;
+
+pub fn driver(name: &str) -> &'static Driver {
+    drivers::ALL
+        .iter()
+        .find(|driver| driver.name == name)
+        .expect(name)
+}
+
+pub fn only(features: &[Feature]) -> Features {
+    Features(features.iter().copied().collect())
+}
+
+pub fn all_but(feature: Feature) -> Features {
+    only(Feature::ALL).switched(feature, false)
+}
+
+/// Zeros, with numbers at some offsets.
+pub fn bytes(len: usize, numbers: &[(usize, u32)]) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    for (offset, value) in numbers {
+        bytes[*offset..][..4].copy_from_slice(&value.to_le_bytes());
+    }
+    bytes
+}
+
+/// Starts with what is required, as short as it may be and all zeros.
+#[derive(Clone)]
+pub struct Request {
+    driver: &'static Driver,
+    method: &'static Method,
+    attrs: Vec<(&'static str, Vec<u8>)>,
+}
+
+impl Request {
+    pub fn of(driver: &'static Driver, method: &'static Method) -> Request {
+        let required = driver.attrs(method).filter(|attr| attr.required);
+        let attrs = required.map(|attr| match attr.kind {
+            Kind::Enum(variants) => (attr.name, vec![0; variants[0].min]),
+            _ => (attr.name, vec![0; attr.payload.min]),
+        });
+        let request = Request {
+            driver,
+            method,
+            attrs: attrs.collect(),
+        };
+        let data = driver.data_for(method.conduct.verb);
+        request
+            .sized("UHW_IN", data.input)
+            .sized("UHW_OUT", data.output)
+    }
+
+    pub fn of_command(driver: &'static Driver, command: &Command) -> Request {
+        let data = driver.data_for(command.conduct.verb);
+        Request::of(driver, &methods::INVOKE_WRITE)
+            .number("WRITE_CMD", command.number.into())
+            .sized("CORE_IN", command.request)
+            .sized("CORE_OUT", command.response)
+            .sized("UHW_IN", data.input)
+            .sized("UHW_OUT", data.output)
+    }
+
+    /// The method or the command whose name ends so.
+    pub fn named(driver_name: &str, ending: &str) -> Request {
+        let driver = driver(driver_name);
+        match driver
+            .all_methods()
+            .find(|method| method.name.ends_with(ending))
+        {
+            Some(method) => Request::of(driver, method),
+            None => {
+                let command = driver
+                    .all_commands()
+                    .find(|command| command.name.ends_with(ending));
+                Request::of_command(driver, command.expect(ending))
+            }
+        }
+    }
+
+    fn sized(self, ending: &str, payload: Payload) -> Request {
+        match payload.min {
+            0 => self,
+            len => self.with(ending, vec![0; len]),
+        }
+    }
+
+    /// Sets the attribute whose name ends so.
+    pub fn with(mut self, ending: &str, bytes: Vec<u8>) -> Request {
+        let mut attrs = self.driver.attrs(self.method);
+        let name = attrs
+            .find(|attr| attr.name.ends_with(ending))
+            .expect(ending)
+            .name;
+        self.attrs.retain(|(other, _)| *other != name);
+        self.attrs.push((name, bytes));
+        self
+    }
+
+    pub fn number(self, ending: &str, value: u64) -> Request {
+        self.with(ending, value.to_le_bytes().to_vec())
+    }
+
+    pub fn decode(&self, features: &Features) -> Result<Call, Rejected> {
+        let count = self.attrs.len();
+        let header = IoctlHeader::new(self.driver.id, self.method.object.id, self.method.id, count);
+        let mut table = header.as_bytes().to_vec();
+        let mut buffers: Vec<u8> = Vec::new();
+        for (name, bytes) in &self.attrs {
+            let attr = self
+                .driver
+                .attrs(self.method)
+                .find(|attr| attr.name == *name)
+                .unwrap();
+            let mut slot = IoctlAttr {
+                attr_id: attr.id,
+                flags: ATTR_MANDATORY,
+                ..IoctlAttr::default()
+            };
+            if !matches!(attr.kind, Kind::Word | Kind::NewWord) {
+                slot.len = bytes.len() as u16;
+            }
+            if bytes.len() <= INLINE_LEN && !matches!(attr.kind, Kind::Out) {
+                slot.data.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+            } else {
+                slot.data = u64::from(header.length) + buffers.len() as u64;
+                buffers.extend(bytes);
+            }
+            table.extend(slot.as_bytes());
+        }
+        decode::ioctl(
+            self.driver,
+            features,
+            &Memory([table, buffers].concat()),
+            0,
+            &header,
+        )
+    }
+
+    pub fn refusal(&self, features: &Features) -> Option<(Errno, String)> {
+        self.decode(features)
+            .err()
+            .map(|rejected| match rejected.failure {
+                Failure::Refused(refusal) => (refusal.errno, refusal.reason),
+                other => panic!(
+                    "{} was not refused, but failed with {other}",
+                    rejected.operation
+                ),
+            })
+    }
+
+    pub fn errno(&self, features: &Features) -> Option<Errno> {
+        self.refusal(features).map(|(errno, _)| errno)
+    }
+
+    /// It passes with every feature on, and without this one it is refused with the key to set.
+    #[track_caller]
+    pub fn assert_needs(&self, feature: Feature) {
+        assert_eq!(self.refusal(&only(Feature::ALL)), None);
+        let (errno, reason) = self
+            .refusal(&all_but(feature))
+            .expect("it passed without the feature");
+        assert_eq!(errno, Errno::EOPNOTSUPP);
+        assert!(
+            reason.contains(&format!("{} = true", feature.key())),
+            "{reason}"
+        );
+    }
+}
+
+/// An address space that starts at zero, in which every descriptor is open.
+struct Memory(Vec<u8>);
+
+impl Tenant for Memory {
+    fn caller(&self) -> Caller {
+        Caller::default()
+    }
+
+    fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+        for (address, buffer) in parts {
+            buffer.copy_from_slice(&self.0[*address as usize..][..buffer.len()]);
+        }
+        Ok(())
+    }
+
+    fn write(&self, _: &[(u64, &[u8])]) -> Result<(), Failure> {
+        unreachable!("decoding writes nothing")
+    }
+
+    fn descriptor(&self, _: i32) -> Result<Option<OwnedFd>, Failure> {
+        Ok(Some(File::open("/dev/null").unwrap().into()))
+    }
+
+    fn has_mailbox(&self) -> bool {
+        true
+    }
+}

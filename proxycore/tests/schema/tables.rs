@@ -1,0 +1,425 @@
+//! Rules that the decoder, the frame and the ledger rely on, held against every driver's tables.
+
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::hash::Hash;
+
+use proxycore::Errno;
+use proxycore::policy::Resource;
+use proxycore::schema::{
+    Attr, CORE_IN, CORE_OUT, Conduct, Driver, Effect, Field, Method, Payload, Place, Role, Then,
+    UHW_IN, UHW_OUT, Verb, drivers, methods, objects,
+};
+
+/// A method or a command, with the payloads that the decoder gives its attributes.
+struct Operation {
+    driver: &'static Driver,
+    name: &'static str,
+    conduct: Conduct,
+    attrs: Vec<Attr>,
+}
+
+impl Operation {
+    fn new(
+        driver: &'static Driver,
+        name: &'static str,
+        conduct: Conduct,
+        method: &'static Method,
+        core: [Payload; 2],
+    ) -> Operation {
+        let data = driver.data_for(conduct.verb);
+        let generic = [
+            (CORE_IN, core[0]),
+            (CORE_OUT, core[1]),
+            (UHW_IN, data.input),
+            (UHW_OUT, data.output),
+        ];
+        let attrs = driver.attrs(method).map(|attr| {
+            let resolved = generic
+                .iter()
+                .find(|(generic, _)| generic.name == attr.name);
+            resolved.map_or(*attr, |(_, payload)| Attr {
+                payload: *payload,
+                ..*attr
+            })
+        });
+        Operation {
+            driver,
+            name,
+            conduct,
+            attrs: attrs.collect(),
+        }
+    }
+
+    fn fields(&self) -> impl Iterator<Item = Field> {
+        self.attrs.iter().flat_map(fields)
+    }
+
+    fn has(&self, role: Role) -> bool {
+        self.fields().any(|field| field.role == role)
+    }
+
+    fn can_run_in_a_delegate(&self) -> bool {
+        let delegates = |field: Field| {
+            field
+                .rules
+                .iter()
+                .any(|rule| matches!(rule.then, Then::Delegate))
+        };
+        self.conduct.place == Place::Delegate
+            || self.has(Role::Address)
+            || self.has(Role::RegionStart)
+            || self.fields().any(delegates)
+    }
+
+    /// The attribute that the tenant could slip in by a spare slot, and that would matter.
+    fn exposed(&self) -> Option<&'static str> {
+        let optional = |is_output| {
+            self.attrs
+                .iter()
+                .filter(move |attr| !attr.required && attr.is_output() == is_output)
+        };
+        if !self.can_run_in_a_delegate() || optional(true).count() <= 1 {
+            return None;
+        }
+        let always_sent = |attr: &Attr| {
+            attr.name == UHW_IN.name || (attr.name == CORE_IN.name && attr.payload.min > 0)
+        };
+        // A descriptor is looked up in the delegate's table, which holds nothing that the caller did not pass.
+        let inert = |field: Field| {
+            field.rules.is_empty()
+                && matches!(field.role, Role::Plain | Role::Bits | Role::Descriptor)
+        };
+        let checked_whole = self.conduct.check.is_some()
+            && (self.conduct.verb == Verb::Other
+                || self.driver.data_for(self.conduct.verb).check.is_some());
+        optional(false)
+            .filter(|attr| !always_sent(attr))
+            .find(|attr| checked_whole || attr.payload.max > 8 || !fields(attr).all(inert))
+            .map(|attr| attr.name)
+    }
+}
+
+impl Debug for Operation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {}", self.name, self.driver.name)
+    }
+}
+
+/// The attribute itself, as a field, and those inside it.
+fn fields(attr: &Attr) -> impl Iterator<Item = Field> + use<> {
+    let whole = Field::new(attr.name, 0, attr.payload.min)
+        .is(attr.role)
+        .ruled(attr.rules);
+    [whole]
+        .into_iter()
+        .chain(attr.payload.fields.iter().copied())
+}
+
+fn of_method(driver: &'static Driver, method: &'static Method) -> Operation {
+    Operation::new(
+        driver,
+        method.name,
+        method.conduct,
+        method,
+        [Payload::NONE; 2],
+    )
+}
+
+fn of_driver(driver: &'static Driver) -> impl Iterator<Item = Operation> {
+    let commands = driver.all_commands().map(move |command| {
+        Operation::new(
+            driver,
+            command.name,
+            command.conduct,
+            &methods::INVOKE_WRITE,
+            [command.request, command.response],
+        )
+    });
+    driver
+        .all_methods()
+        .map(move |method| of_method(driver, method))
+        .chain(commands)
+}
+
+fn operations() -> impl Iterator<Item = Operation> {
+    drivers::ALL.iter().flat_map(|driver| of_driver(driver))
+}
+
+#[track_caller]
+fn assert_unique<T: Clone + Debug + Eq + Hash>(what: impl Debug, items: impl Iterator<Item = T>) {
+    let mut seen = HashSet::new();
+    for item in items {
+        assert!(seen.insert(item.clone()), "{what:?} has {item:?} twice");
+    }
+}
+
+#[test]
+fn no_spare_slot_can_become_an_attribute_that_matters() {
+    for operation in operations() {
+        assert_eq!(operation.exposed(), None, "{operation:?}");
+    }
+}
+
+#[test]
+fn a_second_optional_output_would_expose_the_source_qpn() {
+    let mut operation = of_method(drivers::ALL[0], &methods::QP_CREATE);
+    operation.attrs.retain(|attr| {
+        attr.required || attr.name.ends_with("SOURCE_QPN") || attr.name == UHW_OUT.name
+    });
+    operation.conduct.check = None;
+    assert_eq!(operation.exposed(), None);
+    operation
+        .attrs
+        .push(Attr::out_number("SPARE", 99, 4).optional());
+    assert_eq!(
+        operation.exposed(),
+        Some("UVERBS_ATTR_CREATE_QP_SOURCE_QPN")
+    );
+}
+
+#[test]
+fn no_rule_lies_where_it_would_never_be_enforced() {
+    for operation in operations() {
+        for attr in &operation.attrs {
+            let acts = |field: &Field| {
+                !field.rules.is_empty()
+                    || matches!(
+                        field.role,
+                        Role::Descriptor | Role::Address | Role::RegionStart | Role::OutPointer(_)
+                    )
+            };
+            let is_number = attr.payload.max <= 8 && attr.payload.fields.is_empty();
+            assert!(
+                !attr.is_output() || !fields(attr).any(|field| acts(&field)),
+                "{operation:?}: output {}",
+                attr.name
+            );
+            assert!(
+                is_number || (attr.rules.is_empty() && attr.role == Role::Plain),
+                "{operation:?}: {} is no number",
+                attr.name
+            );
+        }
+    }
+}
+
+#[test]
+fn fields_lie_within_their_payloads() {
+    for operation in operations() {
+        for Attr { name, payload, .. } in &operation.attrs {
+            assert!(
+                payload.min <= payload.size && payload.size <= payload.max,
+                "{operation:?}: {name}"
+            );
+            for field in payload.fields {
+                let must_be_whole = matches!(
+                    field.role,
+                    Role::Descriptor
+                        | Role::OutPointer(_)
+                        | Role::NewDescriptor
+                        | Role::NewHandle
+                        | Role::Subject
+                );
+                let bound = if must_be_whole {
+                    payload.min
+                } else {
+                    payload.size
+                };
+                assert!(
+                    field.size <= 8 && field.end() <= bound,
+                    "{operation:?}: {}",
+                    field.name
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn ids_are_unique() {
+    assert_unique("the list", drivers::ALL.iter().map(|driver| driver.id));
+    for driver in drivers::ALL {
+        assert_eq!(drivers::KERNEL_NAMES[driver.id as usize], driver.name);
+        assert_unique(
+            driver.name,
+            driver
+                .all_methods()
+                .map(|method| (method.object.id, method.id)),
+        );
+        assert_unique(
+            driver.name,
+            driver.all_commands().map(|command| command.number),
+        );
+        assert_unique(driver.name, driver.data.iter().map(|data| data.verb as u8));
+        assert_unique(
+            driver.name,
+            of_driver(driver).map(|operation| operation.name),
+        );
+        for rule in driver.firmware {
+            assert_unique(
+                rule.field.name,
+                rule.allowed
+                    .iter()
+                    .flat_map(|allowed| allowed.values)
+                    .map(|(_, value)| value),
+            );
+        }
+    }
+    for operation in operations() {
+        assert_unique(&operation, operation.attrs.iter().map(|attr| attr.id));
+    }
+}
+
+#[test]
+fn nothing_that_a_driver_lists_is_out_of_reach() {
+    for driver in drivers::ALL {
+        for extension in driver.extensions {
+            assert!(
+                driver
+                    .all_methods()
+                    .any(|method| method.is(extension.method)),
+                "{}",
+                extension.method.name
+            );
+        }
+        for data in driver.data {
+            assert!(
+                data.verb != Verb::Other
+                    && of_driver(driver).any(|operation| operation.conduct.verb == data.verb),
+                "{data:?}"
+            );
+        }
+        for method in driver.all_methods() {
+            let carries_a_command = method
+                .attrs
+                .iter()
+                .any(|attr| attr.name.ends_with("_CMD_IN"));
+            let has_a_list = driver
+                .firmware
+                .iter()
+                .any(|rule| rule.methods.contains(&method.name));
+            assert_eq!(
+                carries_a_command,
+                has_a_list && method.conduct.check.is_some(),
+                "{}",
+                method.name
+            );
+        }
+    }
+}
+
+#[test]
+fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
+    for operation in operations() {
+        let effect = operation.conduct.effect;
+        assert_eq!(
+            operation.has(Role::NewHandle),
+            matches!(effect, Effect::Creates(_)),
+            "{operation:?}"
+        );
+        assert_eq!(
+            operation.has(Role::Subject),
+            matches!(effect, Effect::Destroys(_) | Effect::Reregisters),
+            "{operation:?}"
+        );
+        if let Effect::Creates(object) = effect {
+            assert_eq!(operation.conduct.place, Place::Delegate, "{operation:?}");
+            let gate = operation.conduct.needs;
+            let destroys = |other: Operation| {
+                other.conduct.effect == Effect::Destroys(object)
+                    && [None, gate].contains(&other.conduct.needs)
+            };
+            assert!(of_driver(operation.driver).any(destroys), "{operation:?}");
+            assert_eq!(
+                object.name.contains("DEVX"),
+                object.resource == Resource::DevxObjects && operation.name.contains("DEVX"),
+                "{operation:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_region_has_the_roles_that_the_ledger_reads() {
+    for operation in operations() {
+        if operation.has(Role::RegionStart)
+            || operation.conduct.effect == Effect::Creates(objects::MR)
+        {
+            assert!(
+                operation.has(Role::RegionLength) && operation.has(Role::RegionAccess),
+                "{operation:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_method_and_its_legacy_twin_are_gated_alike() {
+    let rules_on = |operation: &Operation, wanted: &dyn Fn(&Field) -> bool| {
+        operation
+            .fields()
+            .find(wanted)
+            .map(|field| format!("{:?}", field.rules))
+    };
+    let access = |field: &Field| field.role == Role::RegionAccess;
+    let qp_type = |field: &Field| {
+        field.name.to_lowercase().ends_with("qp_type") && field.name != "driver_qp_type"
+    };
+    let mut twins = 0;
+    for one in operations() {
+        for other in of_driver(one.driver).filter(|other| other.name != one.name) {
+            let same_effect =
+                one.conduct.effect == other.conduct.effect && one.conduct.effect != Effect::None;
+            let same_verb =
+                one.conduct.verb == other.conduct.verb && one.conduct.verb != Verb::Other;
+            if !same_effect && !same_verb {
+                continue;
+            }
+            twins += 1;
+            assert_eq!(one.conduct.place, other.conduct.place, "{one:?}, {other:?}");
+            assert_eq!(
+                rules_on(&one, &access),
+                rules_on(&other, &access),
+                "{one:?}, {other:?}"
+            );
+            assert_eq!(
+                rules_on(&one, &qp_type),
+                rules_on(&other, &qp_type),
+                "{one:?}, {other:?}"
+            );
+            // Regions differ by their source, and each source has a switch of its own.
+            if same_verb || one.conduct.effect != Effect::Creates(objects::MR) {
+                assert_eq!(one.conduct.needs, other.conduct.needs, "{one:?}, {other:?}");
+            }
+        }
+    }
+    assert!(twins > 100);
+}
+
+#[test]
+fn refusals_use_the_errors_that_libraries_recover_from() {
+    for operation in operations() {
+        if let Some((_, errno)) = operation.conduct.needs {
+            let is_data_direct = operation.name.ends_with("DATA_DIRECT_SYSFS_PATH");
+            assert_eq!(
+                errno,
+                if is_data_direct {
+                    Errno::ENODEV
+                } else {
+                    Errno::EOPNOTSUPP
+                },
+                "{operation:?}"
+            );
+        }
+        // Never EPROTONOSUPPORT, ENOTTY or ENOSYS, each of which changes the library's route for good.
+        for rule in operation.fields().flat_map(|field| field.rules) {
+            if let Then::Refuse(errno) = rule.then {
+                assert!(
+                    [Errno::EOPNOTSUPP, Errno::EINVAL].contains(&errno),
+                    "{operation:?}"
+                );
+            }
+        }
+    }
+}
