@@ -71,8 +71,8 @@ def test_preload_makes_no_system_call_in_a_process_without_rdma(tmp_path):
     mount(tmp_path)
 
     def calls_after_loading(*options):
-        lines = run("strace", *options, "ls", "/dev/null").stderr.splitlines()
-        names = [line.partition("(")[0] for line in lines]
+        lines = run("strace", *options, "cat", "/dev/null").stderr.splitlines()
+        names = [line.partition("(")[0].replace("newfstatat", "fstat") for line in lines]
         # The loader ends by unmapping its cache of library paths.
         return names[names.index("munmap") :]
 
