@@ -50,7 +50,7 @@ fn open_directory(root: &Path) -> Result<Tree, Error> {
 
 fn check_marker(marker: impl Read) -> io::Result<()> {
     let text = io::read_to_string(marker.take(MAX_MARKER_BYTES))?;
-    let mut lines = text.trim_start_matches('\u{feff}').lines();
+    let mut lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
     match lines.find_map(|line| line.strip_prefix("format ")?.trim().parse::<u32>().ok()) {
         Some(FORMAT_VERSION) => Ok(()),
         Some(other) => Err(io::Error::other(format!(

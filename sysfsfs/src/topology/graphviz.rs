@@ -2,9 +2,10 @@ use super::Topology;
 use super::outline::{Branch, Part};
 
 const HEADER: &str = r##"graph topology {
-  graph [rankdir=LR, nodesep=0.12, ranksep=0.45, pad=0.2];
-  node [shape=box, style="filled,rounded", color="#666666", fontname="Helvetica", fontsize=11];
+  graph [rankdir=LR, nodesep=0.12, ranksep=0.45, pad=0.2, splines=line, ordering=out];
+  node [shape=box, style="filled,rounded", color="#666666", fontname="Helvetica", fontsize=11, margin="0.08,0.04"];
   edge [color="#666666", tailport=e, headport=w];
+  top [shape=point, style=invis];
 "##;
 
 impl Topology {
@@ -12,7 +13,9 @@ impl Topology {
     pub fn to_graphviz(&self) -> String {
         let mut statements = Vec::new();
         for root in self.outline() {
-            add_branch(&mut statements, &root);
+            // Without a common root, dot stacks the trees in reverse.
+            let root = add_branch(&mut statements, &root);
+            statements.push(format!("  top -- n{root} [style=invis];\n"));
         }
         format!("{HEADER}{}}}\n", statements.concat())
     }
@@ -28,14 +31,13 @@ fn add_branch(statements: &mut Vec<String>, branch: &Branch) -> usize {
         Part::Nic => "#c9e0f7",
         Part::Gpu => "#cdebc5",
     };
-    let mut label = format!("<b>{}</b>", escape(&branch.title));
+    let mut rows = format!("<tr><td><b>{}</b></td></tr>", escape(&branch.title));
     // Two details to a line keep a machine with 32 NICs on one page.
     for line in branch.details.chunks(2) {
-        label += &format!(
-            r#"<br/><font point-size="9">{}</font>"#,
-            escape(&line.join(", "))
-        );
+        let text = escape(&line.join(", "));
+        rows += &format!(r#"<tr><td><font point-size="9">{text}</font></td></tr>"#);
     }
+    let label = format!(r#"<table border="0" cellspacing="0" cellpadding="1">{rows}</table>"#);
     statements.push(format!(
         "  n{id} [label=<{label}>, fillcolor=\"{fill}\"];\n"
     ));
