@@ -1,1 +1,34 @@
 //! The real host: direct calls, the delegate and the window.
+//!
+//! [`Processes`] is the worker's reach into a sandbox, and [`HostDevice`] one of the host's uverbs nodes.
+//! All `unsafe` is under `sys`.
+
+pub mod cm;
+mod delegate;
+mod device;
+mod direct;
+pub mod node;
+mod processes;
+mod sys;
+mod thread;
+
+use proxycore::{Errno, Failure};
+
+pub use delegate::Shared;
+pub use device::HostDevice;
+pub use processes::Processes;
+pub use sys::calls::has_mseal;
+
+/// A system call of the worker's own that should have worked.
+fn trouble<E: Into<std::io::Error>>(doing: &'static str) -> impl Fn(E) -> Failure {
+    move |error| {
+        Failure::refused(
+            Errno::EIO,
+            format!("the worker cannot {doing}: {}", error.into()),
+        )
+    }
+}
+
+fn errno_of(error: rustix::io::Errno) -> Errno {
+    Errno(error.raw_os_error())
+}

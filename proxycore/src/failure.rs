@@ -56,6 +56,8 @@ pub enum Need {
     Mailbox,
     /// An ioctl from this address space, before pointers in a `write` are followed.
     Attachment,
+    /// In the tunnel, copies of the memory that the request points to.
+    Memory,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! What this crate needs from the outside: the tenant, the kernel, and somewhere to report.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use crate::{Call, Failure, Refusal, Traced};
 
@@ -31,6 +31,32 @@ pub trait Tenant {
     fn can_delegate(&self) -> bool {
         true
     }
+}
+
+/// Tells one run of a program, and its forks, from whatever any of them executes later.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image(pub Vec<u8>);
+
+/// The worker's reach into the processes of a sandbox. A caller waits for its reply, so its thread id and
+/// its address space stay its own meanwhile.
+pub trait Sandbox: Send + Sync {
+    fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure>;
+
+    fn write(&self, caller: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure>;
+
+    /// A copy of the caller's descriptor, or `None` if it has no such one.
+    fn descriptor(&self, caller: Caller, number: i32) -> Result<Option<OwnedFd>, Failure>;
+
+    /// A copy of the caller's descriptor, if that is one end of a socket pair that it made.
+    fn mailbox(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure>;
+
+    /// Sends a descriptor, without waiting.
+    fn post(&self, mailbox: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure>;
+
+    fn image(&self, caller: Caller) -> Result<Image, Failure>;
+
+    /// Makes a delegate from the caller's child. Both pids are as the caller sees them; 0 if none was needed.
+    fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
 }
 
 /// One granted device.

@@ -8,6 +8,7 @@
 
 mod account;
 mod call;
+pub mod cm;
 pub mod decode;
 mod failure;
 mod frame;
@@ -22,6 +23,6 @@ pub use account::{Budget, Charge};
 pub use call::{Arg, Call};
 pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::Frame;
-pub use host::{Caller, Host, HostFile, Journal, Mapping, Screen, Tenant};
+pub use host::{Caller, Host, HostFile, Image, Journal, Mapping, Sandbox, Screen, Tenant};
 pub use session::{Device, Grant, Handover, Session};
 pub use trace::{Subject, Traced, short_name};

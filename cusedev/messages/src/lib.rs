@@ -1,1 +1,102 @@
-//! What the preload and the worker say to each other.
+//! What the preload and the worker say to each other, by ioctl on one of our nodes.
+//!
+//! The preload comes out of the same binary as the worker, so none of this is a stored format.
+
+#![no_std]
+
+pub mod tunnel;
+
+/// Our nodes share InfiniBand's major, far above the minors that the kernel's own use. That costs none of
+/// the few dynamic majors, and lets the preload know our nodes without asking every character device.
+pub const NODE_MAJOR: u32 = 231;
+pub const NODE_MINORS: core::ops::Range<u32> = 1 << 16..1 << 20;
+
+/// Errors that no verbs call gives. Each asks the preload for something, after which it repeats the call.
+pub mod need {
+    /// ENOANO: send [`Adopt`](crate::Adopt).
+    pub const DELEGATE: i32 = 55;
+    /// EXFULL: repeat it inside [`Receive`](crate::Receive).
+    pub const MAILBOX: i32 = 54;
+    /// EUNATCH: send [`Identify`](crate::Identify) with `attach`.
+    pub const ATTACHMENT: i32 = 49;
+}
+
+/// The argument of an ioctl. The worker's answer overwrites it.
+pub trait Message: Sized {
+    const NUMBER: u32;
+    /// `_IOWR(RDMA_IOCTL_MAGIC, NUMBER, Self)`
+    const REQUEST: u32 =
+        (3 << 30) | ((size_of::<Self>() as u32) << 16) | (0x1b << 8) | Self::NUMBER;
+}
+
+/// A struct that crosses between the preload and the worker as plain bytes.
+macro_rules! plain {
+    ($item:item) => {
+        #[derive(Clone, Copy, Debug, Default)]
+        #[cfg_attr(
+            feature = "zerocopy",
+            derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)
+        )]
+        #[repr(C)]
+        $item
+    };
+}
+pub(crate) use plain;
+
+plain! {
+    /// Asks which of the host's nodes this one stands for.
+    pub struct Identify {
+        /// If not 0, pointers in this program's writes are followed from now on.
+        pub attach: u64,
+        /// Answer: the host node's `st_rdev`.
+        pub host_device: u64,
+    }
+}
+
+plain! {
+    /// Offers a child that shares the caller's address space.
+    pub struct Adopt {
+        /// As the caller sees it. Answer: the delegate's, for reaping it one day, or 0 if none was needed.
+        pub pid: u64,
+    }
+}
+
+plain! {
+    /// `mmap`, which CUSE lacks.
+    pub struct Map {
+        /// Answer: where it was mapped.
+        pub address: u64,
+        pub length: u64,
+        pub offset: u64,
+        pub protection: i32,
+        pub flags: i32,
+    }
+}
+
+plain! {
+    /// Wraps a call that makes a descriptor.
+    pub struct Receive {
+        /// The argument of the ioctl, or the buffer of the write. Answer: where the number belongs.
+        pub address: u64,
+        /// The count of the write, or 0 for an ioctl. Answer: the number's size; 0 if nothing was sent.
+        pub length: u64,
+        /// One end of a socket pair, on which the worker sends the descriptor.
+        pub mailbox: i64,
+    }
+}
+
+impl Message for Identify {
+    const NUMBER: u32 = 0xe0;
+}
+
+impl Message for Adopt {
+    const NUMBER: u32 = 0xe1;
+}
+
+impl Message for Map {
+    const NUMBER: u32 = 0xe2;
+}
+
+impl Message for Receive {
+    const NUMBER: u32 = 0xe3;
+}

@@ -1,1 +1,26 @@
 //! The library that lets unmodified verbs programs use a proxied node.
+//!
+//! It exports only the `fstat` family, and has no constructor. When a program calls `fstat` on one of our
+//! nodes, as libibverbs does on opening it, the library reports the host's device number and hooks
+//! `ioctl`, `write` and `mmap` in libibverbs and in whatever links it. It links to no libc, and names no
+//! symbol version, so any libc can load it. Security never relies on it.
+
+#![no_std]
+
+mod delegate;
+mod got;
+mod hooks;
+mod mailbox;
+mod node;
+mod stat;
+mod sys;
+mod tunnel;
+
+#[cfg(shared_object)]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    unsafe extern "C" {
+        safe fn abort() -> !;
+    }
+    abort()
+}

@@ -1,0 +1,137 @@
+//! Receives the descriptor that a call makes. Each call has a socket pair of its own, so threads cannot
+//! take each other's, and nothing stays open.
+
+use core::ffi::c_int;
+
+use messages::Receive;
+
+use crate::node;
+use crate::sys::{self, Outcome, number};
+
+const AF_UNIX: usize = 1;
+const SOCK_SEQPACKET: usize = 5;
+const MSG_DONTWAIT: usize = 0x40;
+const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
+const RLIMIT_NOFILE: usize = 7;
+
+/// Repeats an ioctl (`count` 0) or a write, and stores the new descriptor's number in its response.
+///
+/// # Safety
+/// `address` must be a request whose outputs the caller has lent to the kernel.
+pub unsafe fn call(node: c_int, address: usize, count: usize) -> Outcome {
+    let [theirs, ours] = socket_pair()?;
+    let answer = node::send(
+        node,
+        Receive {
+            address: address as u64,
+            length: count as u64,
+            mailbox: theirs.into(),
+        },
+    );
+    // Frees the lowest number, which is the one that the kernel would have given.
+    sys::close(theirs);
+    let stored = answer.and_then(|place| {
+        if place.length != 0 {
+            // SAFETY: the caller's promise.
+            unsafe { store(receive(ours)?, place.address, place.length) };
+        }
+        Ok(count)
+    });
+    sys::close(ours);
+    stored
+}
+
+/// # Safety
+/// `address` must be writable for `width` bytes, which is 4 or 8.
+pub unsafe fn store(descriptor: c_int, address: u64, width: u64) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if width == 8 {
+            (address as *mut i64).write_unaligned(descriptor.into());
+        } else {
+            (address as *mut i32).write_unaligned(descriptor);
+        }
+    }
+}
+
+fn socket_pair() -> Outcome<[c_int; 2]> {
+    let create = || {
+        let mut pair = [0; 2];
+        // SAFETY: the kernel writes two ints.
+        unsafe {
+            sys::call(
+                number::SOCKETPAIR,
+                [
+                    AF_UNIX,
+                    SOCK_SEQPACKET | sys::O_CLOEXEC,
+                    0,
+                    &raw mut pair as usize,
+                ],
+            )
+        }?;
+        Ok(pair)
+    };
+    match create() {
+        Err(sys::EMFILE) => with_one_more_descriptor(create),
+        outcome => outcome,
+    }
+}
+
+/// The bare device needs one free number, and we need two for a moment.
+fn with_one_more_descriptor<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    static LOCK: sys::Lock = sys::Lock::new();
+    let limit = |new: *const [u64; 2], old: *mut [u64; 2]| {
+        // SAFETY: each pointer is null or to a live pair of limits.
+        unsafe {
+            sys::call(
+                number::PRLIMIT,
+                [0, RLIMIT_NOFILE, new as usize, old as usize],
+            )
+        }
+        .map_err(|_| sys::EMFILE)
+    };
+    LOCK.hold(|| {
+        let mut before = [0; 2];
+        limit(core::ptr::null(), &mut before)?;
+        limit(
+            &[before[0].saturating_add(1), before[1]],
+            core::ptr::null_mut(),
+        )?;
+        let outcome = work();
+        let _ = limit(&before, core::ptr::null_mut());
+        outcome
+    })
+}
+
+fn receive(socket: c_int) -> Outcome<c_int> {
+    /// A `cmsghdr` with one descriptor.
+    #[derive(Default)]
+    #[repr(C)]
+    struct Rights {
+        length: usize,
+        level: c_int,
+        kind: c_int,
+        descriptor: c_int,
+    }
+
+    let mut rights = Rights::default();
+    // A `msghdr` with no name and no data.
+    let mut header = [0, 0, 0, 0, &raw mut rights as usize, size_of::<Rights>(), 0];
+    // SAFETY: the header points at nothing but `rights`.
+    unsafe {
+        sys::call(
+            number::RECVMSG,
+            [
+                socket as usize,
+                &raw mut header as usize,
+                MSG_DONTWAIT | MSG_CMSG_CLOEXEC,
+            ],
+        )
+    }?;
+    // With no number free, the kernel drops the descriptor and delivers no control message.
+    if rights.length == 0 {
+        Err(sys::EMFILE)
+    } else {
+        Ok(rights.descriptor)
+    }
+}

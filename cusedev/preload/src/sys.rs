@@ -1,0 +1,95 @@
+//! System calls that go past libc, so that they leave `errno` alone and are no cancellation points.
+
+use core::ffi::c_int;
+use core::sync::atomic::{AtomicBool, Ordering};
+
+pub use arch::number;
+
+pub const EINTR: i32 = 4;
+pub const EIO: i32 = 5;
+pub const EAGAIN: i32 = 11;
+pub const ENODEV: i32 = 19;
+pub const EACCES: i32 = 13;
+pub const EINVAL: i32 = 22;
+pub const EMFILE: i32 = 24;
+pub const ENOTTY: i32 = 25;
+
+pub const O_CLOEXEC: usize = 0o2_000_000;
+pub const PROT_READ: usize = 1;
+pub const PROT_WRITE: usize = 2;
+
+/// A result, or an errno.
+pub type Outcome<T = usize> = Result<T, i32>;
+
+unsafe extern "C" {
+    safe fn __errno_location() -> *mut c_int;
+}
+
+/// # Safety
+/// The arguments must be right for that call.
+pub unsafe fn call<const N: usize>(number: usize, given: [usize; N]) -> Outcome {
+    let mut arguments = [0; 6];
+    arguments
+        .iter_mut()
+        .zip(given)
+        .for_each(|(slot, value)| *slot = value);
+    // SAFETY: the caller's promise.
+    outcome(unsafe { arch::syscall(number, arguments) })
+}
+
+pub fn outcome(raw: isize) -> Outcome {
+    if (-4095..0).contains(&raw) {
+        Err(-raw as i32)
+    } else {
+        Ok(raw as usize)
+    }
+}
+
+pub fn close(descriptor: c_int) {
+    // SAFETY: takes no pointer.
+    let _ = unsafe { call(number::CLOSE, [descriptor as usize]) };
+}
+
+pub fn errno() -> i32 {
+    // SAFETY: libc gives each thread a valid place for it.
+    unsafe { *__errno_location() }
+}
+
+pub fn set_errno(value: i32) {
+    // SAFETY: as in `errno`.
+    unsafe { *__errno_location() = value }
+}
+
+/// An outcome as C returns it.
+pub fn to_c(outcome: Outcome) -> isize {
+    outcome.map_or_else(
+        |errno| {
+            set_errno(errno);
+            -1
+        },
+        |value| value as isize,
+    )
+}
+
+/// For rare, short work. After a long wait it goes ahead regardless: the holder was lost to a `fork`.
+pub struct Lock(AtomicBool);
+
+impl Lock {
+    pub const fn new() -> Lock {
+        Lock(AtomicBool::new(false))
+    }
+
+    pub fn hold<T>(&self, work: impl FnOnce() -> T) -> T {
+        const MILLISECOND: [i64; 2] = [0, 1_000_000];
+        for _ in 0..10_000 {
+            if !self.0.swap(true, Ordering::Acquire) {
+                break;
+            }
+            // SAFETY: the pointer is to a constant.
+            let _ = unsafe { call(number::NANOSLEEP, [MILLISECOND.as_ptr() as usize]) };
+        }
+        let result = work();
+        self.0.store(false, Ordering::Release);
+        result
+    }
+}

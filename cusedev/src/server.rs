@@ -1,0 +1,226 @@
+//! Reads a channel's requests on as many threads as are busy, plus one, and hands them to a node.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+use proxycore::{Caller, Errno};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::channel::{BUFFER_LEN, Channel, Reply, Waker};
+use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn};
+
+/// Past this many calls at once on one node, the rest wait in the kernel, where they can be killed.
+const MAX_THREADS: usize = 64;
+const MAX_IDLE_THREADS: usize = 2;
+
+/// What a character device does. Calls may block: another thread takes the next request.
+pub trait Node: Send + Sync + 'static {
+    /// One open of the node. It is dropped at the last close, before the closer goes on.
+    type File: Send + Sync;
+
+    fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
+
+    fn ioctl(&self, file: &Arc<Self::File>, request: Ioctl<'_>, reply: Reply);
+
+    fn write(&self, file: &Arc<Self::File>, request: Write<'_>, reply: Reply);
+
+    fn read(&self, _file: &Arc<Self::File>, _most: usize, reply: Reply) {
+        reply.error(Errno::EINVAL);
+    }
+
+    /// The events that are ready. With a waker, the caller is about to sleep.
+    fn poll(&self, _file: &Arc<Self::File>, _waker: Option<Waker>) -> i16 {
+        libc::POLLIN | libc::POLLOUT | libc::POLLRDNORM | libc::POLLWRNORM
+    }
+
+    /// The caller of that request has a signal. This can come before the request, or after its reply.
+    /// Returning false has the kernel send it again for as long as the request is unanswered.
+    fn interrupt(&self, _unique: u64) -> bool {
+        true
+    }
+}
+
+pub struct Ioctl<'a> {
+    pub caller: Caller,
+    pub request: u32,
+    pub address: u64,
+    /// As many bytes of the argument as the request's number says.
+    pub input: &'a [u8],
+}
+
+pub struct Write<'a> {
+    pub caller: Caller,
+    pub is_nonblocking: bool,
+    pub bytes: &'a [u8],
+}
+
+struct Server<N: Node> {
+    channel: Arc<Channel>,
+    node: N,
+    files: RwLock<HashMap<u64, Arc<N::File>>>,
+    next_file: AtomicU64,
+    threads: Mutex<Threads>,
+}
+
+struct Threads {
+    all: usize,
+    idle: usize,
+}
+
+/// Serves `node` in the background until the process ends or the connection is aborted.
+pub fn serve<N: Node>(channel: Arc<Channel>, node: N) -> io::Result<()> {
+    let threads = Mutex::new(Threads { all: 1, idle: 1 });
+    Arc::new(Server {
+        channel,
+        node,
+        files: RwLock::default(),
+        next_file: AtomicU64::new(1),
+        threads,
+    })
+    .spawn()
+}
+
+impl<N: Node> Server<N> {
+    fn spawn(self: &Arc<Self>) -> io::Result<()> {
+        let server = Arc::clone(self);
+        std::thread::Builder::new()
+            .name("cuse".to_owned())
+            .stack_size(256 << 10)
+            .spawn(move || server.work())
+            .map(drop)
+    }
+
+    fn work(self: Arc<Self>) {
+        let mut buffer = vec![0; BUFFER_LEN];
+        while let Ok((header, body)) = self.channel.receive(&mut buffer) {
+            self.leave_one_idle();
+            self.dispatch(&header, body);
+            let mut threads = self.threads.lock();
+            if threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS {
+                threads.all -= 1;
+                return;
+            }
+            threads.idle += 1;
+        }
+    }
+
+    /// Keeps a doorbell from queueing behind a long registration.
+    fn leave_one_idle(self: &Arc<Self>) {
+        let mut threads = self.threads.lock();
+        threads.idle -= 1;
+        if threads.idle == 0 && threads.all < MAX_THREADS && self.spawn().is_ok() {
+            threads.all += 1;
+            threads.idle += 1;
+        }
+    }
+
+    fn dispatch(&self, header: &InHeader, body: &[u8]) {
+        let caller = Caller {
+            tid: header.pid,
+            uid: header.uid,
+            gid: header.gid,
+        };
+        // Every body but OPEN's starts with a file handle, or for INTERRUPT a request.
+        let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
+        let reply = || Reply::new(&self.channel, header.unique);
+        match header.opcode {
+            wire::INTERRUPT if self.node.interrupt(subject) => {}
+            wire::INTERRUPT => reply().error(Errno::EAGAIN),
+            wire::OPEN => self.open(caller, reply()),
+            wire::RELEASE => {
+                let file = self.files.write().remove(&subject);
+                drop(file);
+                reply().bytes(&[]);
+            }
+            opcode => {
+                let file = self.files.read().get(&subject).cloned();
+                match file {
+                    Some(file) => self.on_file(&file, opcode, caller, body, reply()),
+                    None => reply().error(Errno::EBADF),
+                }
+            }
+        }
+    }
+
+    fn open(&self, caller: Caller, reply: Reply) {
+        match self.node.open(caller) {
+            Ok(file) => {
+                let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
+                self.files.write().insert(fh, Arc::new(file));
+                reply.bytes(
+                    OpenOut {
+                        fh,
+                        ..OpenOut::default()
+                    }
+                    .as_bytes(),
+                );
+            }
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    /// A body that is too short drops the reply, which answers EIO.
+    fn on_file(&self, file: &Arc<N::File>, opcode: u32, caller: Caller, body: &[u8], reply: Reply) {
+        match opcode {
+            wire::IOCTL => {
+                let Ok((ioctl, input)) = IoctlIn::read_from_prefix(body) else {
+                    return;
+                };
+                if ioctl.flags & wire::IOCTL_COMPAT != 0 {
+                    // A 32-bit program has no preload, and its delegate would be of another architecture.
+                    return reply.ioctl(Err(Errno::EPERM));
+                }
+                self.node.ioctl(
+                    file,
+                    Ioctl {
+                        caller,
+                        request: ioctl.cmd,
+                        address: ioctl.arg,
+                        input,
+                    },
+                    reply,
+                );
+            }
+            wire::WRITE => {
+                let Ok((write, bytes)) = TransferIn::read_from_prefix(body) else {
+                    return;
+                };
+                let is_nonblocking = write.flags as i32 & libc::O_NONBLOCK != 0;
+                self.node.write(
+                    file,
+                    Write {
+                        caller,
+                        is_nonblocking,
+                        bytes,
+                    },
+                    reply,
+                );
+            }
+            wire::READ => {
+                let Ok((read, _)) = TransferIn::read_from_prefix(body) else {
+                    return;
+                };
+                self.node.read(file, read.size as usize, reply);
+            }
+            wire::POLL => {
+                let Ok((poll, _)) = PollIn::read_from_prefix(body) else {
+                    return;
+                };
+                let waker = (poll.flags & wire::POLL_SCHEDULE_NOTIFY != 0)
+                    .then(|| Waker::new(&self.channel, poll.kh));
+                let revents = self.node.poll(file, waker) as u32;
+                reply.bytes(
+                    PollOut {
+                        revents,
+                        padding: 0,
+                    }
+                    .as_bytes(),
+                );
+            }
+            _ => reply.error(Errno::EINVAL),
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! `/dev/infiniband/uverbsN`
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use messages::{Adopt, Identify, Map, Message, Receive};
+use parking_lot::Mutex;
+use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
+use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::greeting::{Attachments, errno_of, exchange};
+use crate::tenant::LocalTenant;
+use crate::{Ioctl, Node, Reply, Write, tunnel};
+
+/// No command that makes a descriptor is longer.
+const MAX_WRAPPED_WRITE: u64 = 4096;
+
+pub struct UverbsNode {
+    pub device: Arc<Device>,
+    pub sandbox: Arc<dyn Sandbox>,
+    /// The host node's `st_rdev`.
+    pub host_device: u64,
+}
+
+pub struct UverbsFile {
+    session: Session,
+    attachments: Attachments,
+    /// The answer to the last tunnelled frame.
+    unread: Mutex<Option<Vec<u8>>>,
+}
+
+impl Node for UverbsNode {
+    type File = UverbsFile;
+
+    fn open(&self, caller: Caller) -> Result<UverbsFile, Errno> {
+        let session = Session::open(&self.device, caller).map_err(|failure| errno_of(&failure))?;
+        Ok(UverbsFile {
+            session,
+            attachments: Attachments::default(),
+            unread: Mutex::default(),
+        })
+    }
+
+    fn ioctl(
+        &self,
+        file: &Arc<UverbsFile>,
+        Ioctl {
+            caller,
+            request,
+            address,
+            input,
+        }: Ioctl<'_>,
+        reply: Reply,
+    ) {
+        let sandbox = &*self.sandbox;
+        let tenant = LocalTenant::of_ioctl(sandbox, caller);
+        match request {
+            RDMA_VERBS_IOCTL => {
+                let result = self.verbs_ioctl(file, &tenant, address, input);
+                reply.ioctl(
+                    result
+                        .map(|()| &[][..])
+                        .map_err(|failure| errno_of(&failure)),
+                );
+            }
+            Identify::REQUEST => {
+                exchange(input, reply, |asked| {
+                    file.attachments
+                        .identify(sandbox, caller, asked, self.host_device)
+                });
+            }
+            Adopt::REQUEST => exchange(input, reply, |Adopt { pid }| {
+                let adopted = self.reported(caller, "delegate", sandbox.adopt(caller, pid));
+                adopted.map(|pid| Adopt { pid })
+            }),
+            Map::REQUEST => exchange(input, reply, |map: Map| {
+                let Map {
+                    address,
+                    length,
+                    offset,
+                    protection,
+                    flags,
+                } = map;
+                let address = file.session.map(
+                    &tenant,
+                    Mapping {
+                        address,
+                        length,
+                        protection,
+                        flags,
+                        offset,
+                    },
+                )?;
+                Ok(Map { address, ..map })
+            }),
+            Receive::REQUEST => exchange(input, reply, |wrapped| {
+                self.receive(file, tenant.with_mailbox(), wrapped)
+            }),
+            _ => reply.ioctl(Err(Errno::ENOTTY)),
+        }
+    }
+
+    fn write(&self, file: &Arc<UverbsFile>, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
+        let result = if tunnel::is_frame(bytes) {
+            tunnel::answer(&file.session, caller, self.host_device, bytes)
+                .map(|answer| *file.unread.lock() = Some(answer))
+        } else {
+            let tenant = LocalTenant::of_write(&*self.sandbox, caller, &file.attachments);
+            file.session
+                .write(&tenant, bytes)
+                .map(drop)
+                .map_err(|failure| errno_of(&failure))
+        };
+        match result {
+            Ok(()) => reply.written(bytes.len()),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn read(&self, file: &Arc<UverbsFile>, most: usize, reply: Reply) {
+        let unread = file.unread.lock().take();
+        match unread {
+            Some(answer) if answer.len() <= most => reply.bytes(&answer),
+            _ => reply.error(Errno::EINVAL),
+        }
+    }
+}
+
+impl UverbsNode {
+    fn verbs_ioctl(
+        &self,
+        file: &UverbsFile,
+        tenant: &LocalTenant<'_>,
+        address: u64,
+        input: &[u8],
+    ) -> Result<(), Failure> {
+        // A program with no preload sends no `Identify`.
+        if file.attachments.is_empty() {
+            self.reported(
+                tenant.caller(),
+                "ioctl",
+                file.attachments.attach(&*self.sandbox, tenant.caller()),
+            )?;
+        }
+        let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
+        file.session.ioctl(tenant, address, &header).map(drop)
+    }
+
+    fn receive(
+        &self,
+        file: &UverbsFile,
+        tenant: LocalTenant<'_>,
+        wrapped: Receive,
+    ) -> Result<Receive, Failure> {
+        let caller = tenant.caller();
+        let mailbox = self.reported(
+            caller,
+            "mailbox",
+            self.sandbox.mailbox(caller, wrapped.mailbox as i32),
+        )?;
+        let handover = match wrapped.length {
+            0 => {
+                let mut header = IoctlHeader::default();
+                tenant.read(&mut [(wrapped.address, header.as_mut_bytes())])?;
+                file.session.ioctl(&tenant, wrapped.address, &header)?
+            }
+            1..=MAX_WRAPPED_WRITE => {
+                let mut bytes = vec![0; wrapped.length as usize];
+                tenant.read(&mut [(wrapped.address, &mut bytes)])?;
+                file.session.write(&tenant, &bytes)?
+            }
+            _ => return Err(Errno::EINVAL.into()),
+        };
+        let Some(handover) = handover else {
+            return Ok(Receive {
+                length: 0,
+                ..wrapped
+            });
+        };
+        self.sandbox
+            .post(mailbox.as_fd(), handover.descriptor.as_fd())?;
+        Ok(Receive {
+            address: handover.address,
+            length: handover.width as u64,
+            ..wrapped
+        })
+    }
+
+    fn reported<T>(
+        &self,
+        caller: Caller,
+        operation: &'static str,
+        result: Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        result.inspect_err(|failure| {
+            self.device
+                .grant
+                .report(caller, &self.device.name, operation, failure)
+        })
+    }
+}

@@ -1,0 +1,246 @@
+//! The delegates of a grant, by process.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Condvar, Mutex};
+use proxycore::policy::Resource;
+use proxycore::{Budget, Caller, Failure, Need};
+
+use super::tracee::not_a_seed;
+use super::tracer::{Spawner, Tracer};
+use super::{Delegate, Parts, Window};
+use crate::processes::Threads;
+use crate::sys::calls::share_memory;
+use crate::thread::Thread;
+use crate::trouble;
+
+/// How many delegated calls of one process run at once. More wait their turn.
+const PER_PROCESS: usize = 8;
+
+const SPARE_WINDOWS: usize = 64;
+
+pub(crate) struct Pool {
+    budget: Arc<Budget>,
+    seals: bool,
+    spawner: Spawner,
+    threads: Arc<Threads>,
+    state: Mutex<State>,
+    returned: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    idle: HashMap<u32, Vec<Delegate>>,
+    /// How many are in a call, or being made or ended.
+    busy: HashMap<u32, usize>,
+    spare_windows: VecDeque<(u32, Window)>,
+}
+
+impl State {
+    fn busy(&self, process: u32) -> usize {
+        self.busy.get(&process).copied().unwrap_or(0)
+    }
+}
+
+/// One of a process's places in the pool, taken.
+struct Turn<'a> {
+    pool: &'a Pool,
+    process: u32,
+}
+
+impl<'a> Turn<'a> {
+    fn new(pool: &'a Pool, state: &mut State, process: u32) -> Turn<'a> {
+        *state.busy.entry(process).or_default() += 1;
+        Turn { pool, process }
+    }
+
+    /// Parks the delegate for the next call, unless it is of no more use.
+    fn give_back(self, mut delegate: Delegate) {
+        loop {
+            delegate.tidy();
+            let mut state = self.pool.state.lock();
+            // Checked under the lock, so that a sweep finds either the delegate or nothing to do for it.
+            if delegate.tracer.has_ended() {
+                drop(state);
+                return self.retire(delegate);
+            }
+            if delegate.table.is_tidy() {
+                return state.idle.entry(self.process).or_default().push(delegate);
+            }
+        }
+    }
+
+    fn retire(self, delegate: Delegate) {
+        let window = delegate.end();
+        let spare = &mut self.pool.state.lock().spare_windows;
+        spare.truncate(SPARE_WINDOWS - 1);
+        spare.push_front((self.process, window));
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.pool.state.lock();
+        match state.busy(self.process) {
+            0 | 1 => state.busy.remove(&self.process),
+            more => state.busy.insert(self.process, more - 1),
+        };
+        self.pool.returned.notify_all();
+    }
+}
+
+impl Pool {
+    pub fn new(budget: &Arc<Budget>, seals: bool, threads: &Arc<Threads>) -> io::Result<Arc<Pool>> {
+        let (budget, threads) = (Arc::clone(budget), Arc::clone(threads));
+        Ok(Arc::new(Pool {
+            budget,
+            seals,
+            spawner: Spawner::new()?,
+            threads,
+            state: Mutex::default(),
+            returned: Condvar::new(),
+        }))
+    }
+
+    /// Runs `work` with a delegate that stands for the caller as it is now.
+    pub fn with_delegate<T>(
+        &self,
+        caller: Caller,
+        thread: &Thread,
+        work: impl FnOnce(&mut Delegate) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let (turn, mut delegate) = self.take(caller, thread)?;
+        let result = work(&mut delegate);
+        turn.give_back(delegate);
+        result
+    }
+
+    fn take(&self, caller: Caller, thread: &Thread) -> Result<(Turn<'_>, Delegate), Failure> {
+        let standing = thread
+            .standing()
+            .map_err(trouble("read the caller's credentials"))?;
+        let process = thread.process;
+        let mut state = self.state.lock();
+        loop {
+            let idle = state.idle.entry(process).or_default();
+            // A killed one has no memory, so this finds it before its tracer does.
+            let is_here = |delegate: &Delegate| {
+                !delegate.tracer.has_ended() && share_memory(thread.tid, delegate.tracer.pid())
+            };
+            let fits = idle
+                .iter()
+                .rposition(|delegate| delegate.stands_for(caller, &standing) && is_here(delegate));
+            let outdated = || {
+                idle.iter()
+                    .position(|delegate| !(delegate.table.is_paging() && is_here(delegate)))
+            };
+            match fits.or_else(outdated).map(|index| idle.remove(index)) {
+                Some(delegate) if fits.is_some() => {
+                    return Ok((Turn::new(self, &mut state, process), delegate));
+                }
+                Some(delegate) => {
+                    let turn = Turn::new(self, &mut state, process);
+                    parking_lot::MutexGuard::unlocked(&mut state, || turn.retire(delegate));
+                }
+                None if self.may_grow(&state, process) => {
+                    return Err(Failure::Needs(Need::Delegate));
+                }
+                None => self.returned.wait(&mut state),
+            }
+        }
+    }
+
+    /// With no delegate at all the answer is yes, so that [`Pool::adopt`] can say which limit is in the way.
+    fn may_grow(&self, state: &State, process: u32) -> bool {
+        let limit = self
+            .budget
+            .limits()
+            .in_force(Resource::Delegates)
+            .unwrap_or(u64::MAX);
+        let busy = state.busy(process);
+        busy == 0 || (busy < PER_PROCESS && self.budget.used(Resource::Delegates) < limit)
+    }
+
+    pub fn adopt(
+        self: &Arc<Pool>,
+        caller: Caller,
+        thread: &Thread,
+        offered: u64,
+    ) -> Result<u64, Failure> {
+        let process = thread.process;
+        let seed = thread
+            .child(offered)
+            .map_err(trouble("list the caller's children"))?;
+        let seed = seed
+            .filter(|seed| share_memory(thread.tid, *seed))
+            .ok_or_else(not_a_seed)?;
+
+        let mut state = self.state.lock();
+        let parked = state
+            .idle
+            .get(&process)
+            .into_iter()
+            .flatten()
+            .filter(|idle| !idle.table.is_paging())
+            .count();
+        if !self.may_grow(&state, process) || state.busy(process) + parked >= PER_PROCESS {
+            return Ok(0);
+        }
+        let spare = state
+            .spare_windows
+            .iter()
+            .position(|(owner, _)| *owner == process);
+        let parts = Parts {
+            charge: self.budget.charge(Resource::Delegates, 1)?,
+            spare: spare
+                .and_then(|index| state.spare_windows.remove(index))
+                .map(|(_, window)| window),
+            seals: self.seals,
+            pinned_bytes: self.budget.limits().set(Resource::PinnedBytes),
+        };
+        let turn = Turn::new(self, &mut state, process);
+        drop(state);
+
+        let pool = Arc::downgrade(self);
+        let on_end = move || Weak::upgrade(&pool).iter().for_each(|pool| pool.sweep());
+        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, on_end)?;
+        turn.give_back(Delegate::new(caller, thread, tracer, parts)?);
+        Ok(pid)
+    }
+
+    /// Deals with the idle delegates that have ended or that hold a closed file.
+    pub fn sweep(&self) {
+        let mut state = self.state.lock();
+        let is_due =
+            |delegate: &mut Delegate| delegate.tracer.has_ended() || !delegate.table.is_tidy();
+        let due: Vec<_> = (state.idle.iter_mut())
+            .flat_map(|(process, idle)| {
+                idle.extract_if(.., is_due)
+                    .map(|delegate| (*process, delegate))
+            })
+            .collect();
+        state.idle.retain(|_, idle| !idle.is_empty());
+        let due: Vec<_> = due
+            .into_iter()
+            .map(|(process, delegate)| (Turn::new(self, &mut state, process), delegate))
+            .collect();
+        drop(state);
+
+        for (turn, delegate) in due {
+            // Its memory holds mappings of the file, so the host is clean only once it has gone.
+            if delegate.tracer.is_abandoned() {
+                turn.retire(delegate)
+            } else {
+                turn.give_back(delegate)
+            }
+        }
+        self.threads.forget();
+        let is_alive = |process: u32| std::path::Path::new(&format!("/proc/{process}")).exists();
+        self.state
+            .lock()
+            .spare_windows
+            .retain(|(process, _)| is_alive(*process));
+    }
+}

@@ -1,0 +1,188 @@
+//! Drives a traced task from one system call to the next. All of it runs on the task's tracer thread.
+//!
+//! Between two system calls the task runs code that the tenant can rewrite. That gains nothing: every
+//! entry stops, and is overwritten.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use proxycore::{Errno, Failure};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::sys::calls::share_memory;
+use crate::sys::ptrace::{Edge, Stop, Task};
+use crate::thread::pid;
+
+/// A task that keeps faulting, or is flooded with signals, is given up after this many stops in one call.
+const MAX_STRAY_STOPS: usize = 256;
+
+/// `ERESTARTSYS` to `ERESTART_RESTARTBLOCK`: a stop signal, which cannot be blocked, cut the call short.
+const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+
+/// What other threads may know of a task, and do to it.
+#[derive(Debug)]
+pub struct Leash {
+    pub pid: u32,
+    pub pidfd: OwnedFd,
+    /// A dictated call may take long. Getting to one may not.
+    pub is_in_call: AtomicBool,
+}
+
+impl Leash {
+    pub fn new(number: u32) -> io::Result<Arc<Leash>> {
+        let pidfd = pidfd_open(pid(number)?, PidfdFlags::empty())?;
+        Ok(Arc::new(Leash {
+            pid: number,
+            pidfd,
+            is_in_call: AtomicBool::new(false),
+        }))
+    }
+
+    pub fn kill(&self) {
+        // It fails only if the task is already gone.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+}
+
+/// A task that we trace. Dropping it kills and reaps it: an unreaped one would keep its container from exiting.
+pub struct Tracee {
+    pub leash: Arc<Leash>,
+    is_running: bool,
+    is_reaped: bool,
+    child: Option<Task>,
+}
+
+impl Tracee {
+    /// Takes over the task that the preload made.
+    pub fn seize(seed: Arc<Leash>, caller: u32) -> Result<Tracee, Failure> {
+        let task = Task(seed.pid);
+        task.seize().map_err(|error| {
+            let reason = format!("cannot trace a delegate ({error}); the worker needs CAP_SYS_PTRACE, and Yama below 3");
+            Failure::refused(Errno::EPERM, reason)
+        })?;
+        if task.wait() == Stop::Ended {
+            return Err(Failure::refused(
+                Errno::ESRCH,
+                "the task offered as a delegate has ended",
+            ));
+        }
+        // Only now, stopped, can it neither exec nor be replaced. It loses its filters after this check.
+        if !share_memory(caller, seed.pid) {
+            let _ = task.detach();
+            return Err(not_a_seed());
+        }
+        let tracee = Tracee {
+            leash: seed,
+            is_running: false,
+            is_reaped: false,
+            child: None,
+        };
+        task.take_over().map_err(|error| {
+            let reason = format!(
+                "cannot suspend a delegate's seccomp filter ({error}); the worker needs CAP_SYS_ADMIN, \
+                 no seccomp filter of its own, and a kernel with CONFIG_CHECKPOINT_RESTORE"
+            );
+            Failure::refused(Errno::EPERM, reason)
+        })?;
+        Ok(tracee)
+    }
+
+    /// Has it clone a sibling, and returns that with its pid as the sandbox sees it. The sibling has a
+    /// descriptor table of its own and none of the state that the tenant gave this task.
+    pub fn clone_fresh(&mut self) -> Result<(Tracee, u64), Failure> {
+        let result = self.syscall(
+            libc::SYS_clone,
+            [(libc::CLONE_VM | libc::CLONE_PARENT) as u64, 0, 0, 0, 0, 0],
+        );
+        // It is traced from birth, so its number stays its own until we reap it.
+        let leash = self
+            .child
+            .take()
+            .map(|child| Leash::new(child.0))
+            .transpose()
+            .ok()
+            .flatten();
+        let fresh = leash.map(|leash| Tracee {
+            leash,
+            is_running: true,
+            is_reaped: false,
+            child: None,
+        });
+        match (fresh, result) {
+            (Some(fresh), Some(pid)) if pid > 0 => Ok((fresh, pid as u64)),
+            (_, Some(negated @ -4095..=-1)) => {
+                let errno = Errno(-negated as i32);
+                Err(Failure::refused(
+                    errno,
+                    format!(
+                        "cannot clone a delegate ({errno}); raise the sandbox's limit on tasks"
+                    ),
+                ))
+            }
+            _ => Err(Failure::refused(
+                Errno::EIO,
+                "the task offered as a delegate ended, or made no system call",
+            )),
+        }
+    }
+
+    /// The result or the negated errno; `None` if the task ended or misbehaved.
+    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Option<i64> {
+        let task = Task(self.leash.pid);
+        let mut is_ours = false;
+        for _ in 0..MAX_STRAY_STOPS {
+            self.resume();
+            self.is_running = false;
+            match task.wait() {
+                Stop::Ended => {
+                    self.is_reaped = true;
+                    return None;
+                }
+                Stop::Cloned => self.child = Some(task.new_child().ok()?),
+                Stop::Other => {}
+                Stop::Syscall => match task.edge().ok()? {
+                    Edge::Entry { is_native: false } => return None,
+                    Edge::Entry { is_native: true } => {
+                        task.overwrite(number, arguments).ok()?;
+                        is_ours = true;
+                        self.leash.is_in_call.store(true, Ordering::Relaxed);
+                    }
+                    Edge::Exit { result } => {
+                        self.leash.is_in_call.store(false, Ordering::Relaxed);
+                        if std::mem::take(&mut is_ours) && !RESTARTS.contains(&result) {
+                            return Some(result);
+                        }
+                    }
+                },
+            }
+        }
+        None
+    }
+
+    /// Lets it go on to its next entry, where it will stop and wait.
+    pub fn resume(&mut self) {
+        if !self.is_running {
+            // If it has been killed, the next wait says so.
+            let _ = Task(self.leash.pid).resume();
+            self.is_running = true;
+        }
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        self.leash.kill();
+        while !self.is_reaped {
+            self.is_reaped = Task(self.leash.pid).wait() == Stop::Ended;
+        }
+    }
+}
+
+pub fn not_a_seed() -> Failure {
+    Failure::refused(
+        Errno::EPERM,
+        "the task offered as a delegate is no child that shares the caller's memory",
+    )
+}

@@ -1,0 +1,269 @@
+//! The thread that traces one delegate. The kernel takes ptrace requests from that thread alone.
+//!
+//! These threads can have no seccomp filter, so they do as little as possible: they see no byte of the
+//! tenant's, only numbers.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
+use proxycore::{Errno, Failure, Refusal};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use super::tracee::{Leash, Tracee};
+use crate::sys::calls::share_memory;
+use crate::thread::{Thread, pid};
+use crate::trouble;
+
+/// How long a task may take to get from one system call to the next.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How often a waiting caller is checked for a fatal signal.
+const GLANCE: Duration = Duration::from_millis(250);
+
+/// How soon an `exec` that closed no node is noticed. Nothing announces it.
+const EXEC_CHECK: Timespec = Timespec {
+    tv_sec: 2,
+    tv_nsec: 0,
+};
+
+type Job = Box<dyn FnOnce() + Send>;
+type Syscall = (i64, [u64; 6]);
+
+/// Starts tracer threads. They descend from a thread that was made before the worker filtered itself.
+pub struct Spawner(Sender<Job>);
+
+impl Spawner {
+    pub fn new() -> io::Result<Spawner> {
+        let named = |name: &str| {
+            std::thread::Builder::new()
+                .name(name.to_owned())
+                .stack_size(128 << 10)
+        };
+        let (jobs, queue) = bounded::<Job>(1);
+        // A job that cannot be started is dropped, which its owner notices.
+        named("tracer-spawner").spawn(move || {
+            queue
+                .iter()
+                .for_each(|job| drop(named("tracer").spawn(job)))
+        })?;
+        Ok(Spawner(jobs))
+    }
+}
+
+/// Dropping it ends the delegate, and waits until that has been reaped.
+pub struct Tracer {
+    leash: Arc<Leash>,
+    process: u32,
+    calls: Sender<Syscall>,
+    bell: Arc<OwnedFd>,
+    results: Receiver<i64>,
+}
+
+impl Tracer {
+    /// Clones a delegate from `seed`. Also returns its pid in the sandbox. `on_end` runs when it is gone.
+    pub fn start(
+        spawner: &Spawner,
+        caller: &Thread,
+        seed: u32,
+        on_end: impl FnOnce() + Send + 'static,
+    ) -> Result<(Tracer, u64), Failure> {
+        let failed = trouble("start a tracer");
+        let seed = Leash::new(seed).map_err(|_| super::tracee::not_a_seed())?;
+        let owner = pid(caller.process)
+            .and_then(|process| Ok(pidfd_open(process, PidfdFlags::empty())?))
+            .map_err(&failed)?;
+        let bell =
+            Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| failed(error.into()))?);
+        let (calls, call_queue) = bounded(1);
+        let (result_sender, results) = bounded(1);
+        let (announce, announced) = bounded(1);
+        let desk = Desk {
+            owner,
+            process: caller.process,
+            bell: Arc::clone(&bell),
+            calls: call_queue,
+            results: result_sender,
+        };
+
+        let (tid, held) = (caller.tid, Arc::clone(&seed));
+        let _ = spawner.0.send(Box::new(move || {
+            // The seed is dropped, and so reaped, before anything is announced.
+            let cloned = Tracee::seize(held, tid).and_then(|mut seed| seed.clone_fresh());
+            let _ = announce.send(
+                cloned
+                    .as_ref()
+                    .map(|(task, pid)| (Arc::clone(&task.leash), *pid))
+                    .map_err(Failure::clone),
+            );
+            if let Ok((task, _)) = cloned {
+                desk.serve(task);
+                on_end();
+            }
+        }));
+        let unstarted = || failed(io::Error::other("no thread could be made"));
+        let (leash, pid) = watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
+        Ok((
+            Tracer {
+                leash,
+                process: caller.process,
+                calls,
+                bell,
+                results,
+            },
+            pid,
+        ))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.leash.pid
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.results.try_recv() == Err(TryRecvError::Disconnected)
+    }
+
+    /// Whether the process has exited or executed another program, and left the delegate its old memory.
+    pub fn is_abandoned(&self) -> bool {
+        is_abandoned(self.process, self.leash.pid)
+    }
+
+    /// For system calls on behalf of `caller`. If that is killed, so is the delegate.
+    pub fn watched<'a>(&'a self, caller: Option<&'a Thread>) -> Watched<'a> {
+        Watched {
+            tracer: self,
+            caller,
+        }
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        self.watched(None).kill();
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Watched<'a> {
+    tracer: &'a Tracer,
+    caller: Option<&'a Thread>,
+}
+
+impl<'a> Watched<'a> {
+    /// The outer error means that the delegate is gone.
+    pub fn syscall(self, number: i64, given: &[u64]) -> Result<Result<u64, Errno>, Failure> {
+        let Tracer {
+            leash,
+            calls,
+            bell,
+            results,
+            ..
+        } = self.tracer;
+        let mut arguments = [0; 6];
+        arguments[..given.len()].copy_from_slice(given);
+        if calls.send((number, arguments)).is_ok() {
+            let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+        }
+        match watch(results, leash, self.caller) {
+            Some(negated @ -4095..0) => Ok(Err(Errno(-negated as i32))),
+            Some(result) => Ok(Ok(result as u64)),
+            None => {
+                let reason = "the delegate was killed, or stopped making system calls".to_owned();
+                Err(Failure::Lost(Refusal {
+                    errno: Errno::EIO,
+                    reason,
+                }))
+            }
+        }
+    }
+
+    pub fn pid(self) -> u32 {
+        self.tracer.pid()
+    }
+
+    pub fn pidfd(self) -> BorrowedFd<'a> {
+        self.tracer.leash.pidfd.as_fd()
+    }
+
+    /// Ends the delegate, and waits for that.
+    pub fn kill(self) {
+        self.tracer.leash.kill();
+        while self.tracer.results.recv_timeout(PATIENCE).is_ok() {}
+    }
+}
+
+/// Waits for the tracer thread, and unblocks it by killing the task if that dawdles or its caller is dying.
+fn watch<T>(answers: &Receiver<T>, task: &Leash, caller: Option<&Thread>) -> Option<T> {
+    let mut last_in_call = Instant::now();
+    loop {
+        match answers.recv_timeout(GLANCE) {
+            Ok(answer) => return Some(answer),
+            Err(RecvTimeoutError::Disconnected) => return None,
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if task.is_in_call.load(Ordering::Relaxed) {
+            last_in_call = Instant::now();
+        }
+        if last_in_call.elapsed() > PATIENCE || caller.is_some_and(Thread::is_dying) {
+            task.kill();
+        }
+    }
+}
+
+/// The tracer thread's side.
+struct Desk {
+    owner: OwnedFd,
+    process: u32,
+    bell: Arc<OwnedFd>,
+    calls: Receiver<Syscall>,
+    results: Sender<i64>,
+}
+
+impl Desk {
+    /// `task` is reaped before `results` closes, which is how others learn of it.
+    fn serve(self, mut task: Tracee) {
+        while let Some((number, arguments)) = self.next_call(&task.leash) {
+            let Some(result) = task.syscall(number, arguments) else {
+                break;
+            };
+            let _ = self.results.send(result);
+            task.resume();
+        }
+        drop(task);
+    }
+
+    /// `None` once the delegate has been killed or its process has left it.
+    fn next_call(&self, task: &Leash) -> Option<Syscall> {
+        loop {
+            let mut polled = [&*self.bell, &task.pidfd, &self.owner]
+                .map(|source| PollFd::new(source, PollFlags::IN));
+            let ready = poll(&mut polled, Some(&EXEC_CHECK));
+            let [rung, killed, exited] = polled.map(|source| !source.revents().is_empty());
+            if killed || exited || (ready == Ok(0) && is_abandoned(self.process, task.pid)) {
+                return None;
+            }
+            if rung {
+                let _ = rustix::io::read(&*self.bell, &mut [0; 8]);
+                return self.calls.try_recv().ok();
+            }
+        }
+    }
+}
+
+fn is_abandoned(process: u32, delegate: u32) -> bool {
+    // A main thread that has ended has no memory, while the others go on.
+    let other_threads = || {
+        let threads = std::fs::read_dir(format!("/proc/{process}/task"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        threads
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .any(|tid| share_memory(tid, delegate))
+    };
+    !share_memory(process, delegate) && !other_threads()
+}

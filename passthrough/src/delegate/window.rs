@@ -1,0 +1,179 @@
+//! The memory in the application's address space from which the kernel reads a delegated call.
+//!
+//! It is two memfds side by side. The first is sealed against every writer but the worker's own mapping;
+//! the second takes the kernel's outputs, and is believed in nothing. `mseal` keeps both where they are.
+
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::{AsFd, OwnedFd};
+
+use proxycore::{Failure, Frame};
+use rustix::fs::{
+    MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, major, memfd_create, minor,
+};
+
+use super::{Table, Watched};
+use crate::sys::memory::Mapping;
+use crate::thread::Thread;
+use crate::trouble;
+
+const HALF: u64 = Frame::HALF as u64;
+
+pub struct Window {
+    /// In the application.
+    address: u64,
+    sealed: Half,
+    open: Half,
+}
+
+struct Half {
+    mapping: Mapping,
+    /// The device and the inode, as `/proc/PID/maps` shows them.
+    identity: String,
+}
+
+impl Half {
+    fn new(name: &str, seals: SealFlags) -> io::Result<(Half, OwnedFd)> {
+        let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, HALF)?;
+        let mapping = Mapping::shared(file.as_fd(), Frame::HALF)?;
+        fcntl_add_seals(
+            &file,
+            seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+        )?;
+        let status = fstat(&file)?;
+        let identity = format!(
+            "{:02x}:{:02x} {}",
+            major(status.st_dev),
+            minor(status.st_dev),
+            status.st_ino
+        );
+        Ok((Half { mapping, identity }, file))
+    }
+}
+
+impl Window {
+    /// Finds room for a window. Until that is mapped, the room serves as scratch memory.
+    pub fn reserve(task: Watched<'_>) -> Result<u64, Failure> {
+        let (protection, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        );
+        task.must(
+            libc::SYS_mmap,
+            &[0, 2 * HALF, protection as u64, flags as u64, u64::MAX, 0],
+            "make room for its window",
+        )
+    }
+
+    pub fn new(
+        task: Watched<'_>,
+        own: &Thread,
+        table: &mut Table,
+        address: u64,
+        seals: bool,
+    ) -> Result<Window, Failure> {
+        let failed = trouble("create a window");
+        let (sealed, sealed_file) =
+            Half::new("rdmaproxy-window", SealFlags::FUTURE_WRITE).map_err(&failed)?;
+        let (open, open_file) =
+            Half::new("rdmaproxy-outputs", SealFlags::empty()).map_err(&failed)?;
+        let numbers = table.lend(task, &[sealed_file.as_fd(), open_file.as_fd()])?;
+        let halves = [
+            (address, libc::PROT_READ),
+            (address + HALF, libc::PROT_READ | libc::PROT_WRITE),
+        ];
+        for ((start, protection), number) in halves.into_iter().zip(numbers) {
+            let flags = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
+            task.must(
+                libc::SYS_mmap,
+                &[start, HALF, protection as u64, flags, number as u64, 0],
+                "map its window",
+            )?;
+        }
+        table.tidy(task)?;
+        task.must(
+            libc::SYS_madvise,
+            &[address, 2 * HALF, libc::MADV_DONTFORK as u64],
+            "keep its window from forks",
+        )?;
+        let window = Window {
+            address,
+            sealed,
+            open,
+        };
+        if seals {
+            task.must(
+                arch::number::MSEAL as i64,
+                &[address, 2 * HALF, 0],
+                "seal its window",
+            )?;
+        }
+        // Whatever the range held when it was sealed, it holds for good. Only now is it worth a look.
+        if window.is_mapped(own) {
+            Ok(window)
+        } else {
+            Err(task.distrust("the window"))
+        }
+    }
+
+    /// For the window of an earlier delegate: the process may have executed another program since.
+    pub fn is_in_place(&self, task: Watched<'_>, own: &Thread, seals: bool) -> bool {
+        let seal = || {
+            matches!(
+                task.syscall(arch::number::MSEAL as i64, &[self.address, 2 * HALF, 0]),
+                Ok(Ok(_))
+            )
+        };
+        self.is_mapped(own) && (!seals || (seal() && self.is_mapped(own)))
+    }
+
+    /// Whether both halves are our files, whole, shared and from offset 0. This reads `maps`: `smaps` says
+    /// no more than `mseal`'s own result, and walks every page table of a process that may be huge.
+    fn is_mapped(&self, own: &Thread) -> bool {
+        let line = |start: u64, rights, half: &Half| {
+            format!(
+                "{start:08x}-{:08x} {rights} 00000000 {} ",
+                start + HALF,
+                half.identity
+            )
+        };
+        let wanted = [
+            line(self.address, "r--s", &self.sealed),
+            line(self.boundary(), "rw-s", &self.open),
+        ];
+        let Ok(maps) = own.file("maps") else {
+            return false;
+        };
+        let mut lines = BufReader::new(maps).split(b'\n').map_while(Result::ok);
+        wanted
+            .iter()
+            .all(|wanted| lines.any(|line| line.starts_with(wanted.as_bytes())))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn boundary(&self) -> u64 {
+        Window::boundary_of(self.address)
+    }
+
+    pub fn boundary_of(address: u64) -> u64 {
+        address + HALF
+    }
+
+    /// Puts bytes at the end of the sealed half, and returns their address in the application.
+    pub fn put_sealed(&mut self, bytes: &[u8]) -> u64 {
+        self.sealed.mapping.write(Frame::HALF - bytes.len(), bytes);
+        self.boundary() - bytes.len() as u64
+    }
+
+    pub fn load(&mut self, frame: &Frame) {
+        self.put_sealed(&frame.sealed);
+        self.open.mapping.write(0, &frame.open);
+    }
+
+    pub fn unload(&self, frame: &mut Frame) {
+        self.open.mapping.read(0, &mut frame.open);
+    }
+}

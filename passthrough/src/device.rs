@@ -1,0 +1,83 @@
+//! One uverbs node of the host.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use proxycore::schema::Place;
+use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping};
+
+use crate::sys::calls::empty_verbs_ioctl;
+use crate::{Processes, Shared, direct, node};
+
+pub struct HostDevice {
+    pub path: PathBuf,
+    /// The node's `st_rdev`.
+    pub number: u64,
+    /// Whether the granted device is still the one that has this node.
+    pub is_present: Box<dyn Fn() -> bool + Send + Sync>,
+    pub processes: Arc<Processes>,
+}
+
+impl HostDevice {
+    /// Finds the `rdma_driver_id` without netlink: the kernel checks the id before it looks for the method.
+    pub fn driver_id(&self) -> io::Result<u32> {
+        const UNUSED_OBJECT: u16 = 0xfff;
+        let file = node::open_privately(&self.path, self.number)?;
+        let accepts = |id: &u32| {
+            let answer = empty_verbs_ioctl(file.as_fd(), *id, UNUSED_OBJECT, 0);
+            answer.is_err_and(|error| error.raw_os_error() == Some(libc::EPROTONOSUPPORT))
+        };
+        (0..256)
+            .find(accepts)
+            .ok_or_else(|| io::Error::other("it does not answer the verbs ioctl"))
+    }
+}
+
+impl Host for HostDevice {
+    fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
+        // In exclusive mode the kernel asks whether the opener's network namespace has the device.
+        let opened = self
+            .processes
+            .in_network_of(caller, || node::open_privately(&self.path, self.number))?;
+        // Checked after the open, so that a successor with the same number cannot slip in between.
+        if !(self.is_present)() {
+            return Err(Failure::refused(
+                Errno::ENODEV,
+                "the device has been removed from the host",
+            ));
+        }
+        let file = opened.map_err(|error| {
+            let reason = match error.raw_os_error() {
+                Some(libc::EPERM) => {
+                    "the device belongs to another network namespace; move it with `rdma dev set NAME netns NS`".to_owned()
+                }
+                _ => format!("cannot open {}: {error}", self.path.display()),
+            };
+            Failure::refused(error.into(), reason)
+        })?;
+        Ok(Box::new(OpenDevice {
+            file: self.processes.share(file),
+            processes: Arc::clone(&self.processes),
+        }))
+    }
+}
+
+struct OpenDevice {
+    file: Shared,
+    processes: Arc<Processes>,
+}
+
+impl HostFile for OpenDevice {
+    fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
+        match call.place {
+            Place::Worker => direct::call(self.file.as_fd(), call),
+            Place::Delegate => self.processes.call(caller, &self.file, call),
+        }
+    }
+
+    fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
+        self.processes.map(caller, &self.file, mapping)
+    }
+}

@@ -1,0 +1,113 @@
+//! Single system calls.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use proxycore::schema::Role;
+use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
+use proxycore::{Call, Frame};
+
+use super::check;
+use super::memory::Mapping;
+
+const KCMP_FILE: i32 = 0;
+const KCMP_VM: i32 = 1;
+
+fn is_same(kind: i32, [first, second]: [u32; 2], [first_index, second_index]: [i32; 2]) -> bool {
+    let index = libc::c_long::from;
+    // SAFETY: these kinds take no pointer.
+    unsafe {
+        libc::syscall(
+            libc::SYS_kcmp,
+            first,
+            second,
+            kind,
+            index(first_index),
+            index(second_index),
+        ) == 0
+    }
+}
+
+/// Also true if both have exited. One of the two must be known to be alive.
+pub fn share_memory(first: u32, second: u32) -> bool {
+    is_same(KCMP_VM, [first, second], [0, 0])
+}
+
+/// Whether a task's descriptor is the same open file as ours.
+pub fn holds_file(task: u32, number: i32, ours: BorrowedFd<'_>) -> bool {
+    is_same(
+        KCMP_FILE,
+        [task, std::process::id()],
+        [number, ours.as_raw_fd()],
+    )
+}
+
+/// Whether the kernel can seal mappings. Versions tell nothing: it gets backported, and filtered.
+pub fn has_mseal() -> bool {
+    // SAFETY: an empty range seals nothing.
+    unsafe { libc::syscall(arch::number::MSEAL as libc::c_long, 0usize, 0usize, 0usize) == 0 }
+}
+
+/// A task's soft limit.
+pub fn soft_limit(task: u32, resource: i32) -> io::Result<u64> {
+    let mut limit = [0u64; 2];
+    // SAFETY: the kernel writes two words.
+    check(unsafe { libc::syscall(libc::SYS_prlimit64, task, resource, 0usize, &raw mut limit) })?;
+    Ok(limit[0])
+}
+
+/// Makes a mount refuse to open device nodes.
+pub fn forbid_devices(mount: BorrowedFd<'_>) -> io::Result<()> {
+    const MOUNT_ATTR_NODEV: u64 = 4;
+    let attributes = [MOUNT_ATTR_NODEV, 0, 0, 0];
+    // SAFETY: the path is a C string, and the attributes are a `struct mount_attr`.
+    let result = unsafe {
+        let (path, size) = (c"".as_ptr(), size_of_val(&attributes));
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            path,
+            libc::AT_EMPTY_PATH,
+            &raw const attributes,
+            size,
+        )
+    };
+    check(result).map(drop)
+}
+
+fn verbs_ioctl(file: BorrowedFd<'_>, address: u64) -> io::Result<()> {
+    // SAFETY: both callers below pass a request whose pointers are to memory of their own.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, file.as_raw_fd(), RDMA_VERBS_IOCTL, address) })
+        .map(drop)
+}
+
+/// Sends a header that has no attributes, and so no pointers.
+pub fn empty_verbs_ioctl(
+    file: BorrowedFd<'_>,
+    driver: u32,
+    object: u16,
+    method: u16,
+) -> io::Result<()> {
+    let header = IoctlHeader::new(driver, object, method, 0);
+    verbs_ioctl(file, &raw const header as u64)
+}
+
+/// Makes a call in this task. Every pointer in a frame is into the frame, and the schema sends any call
+/// that names other memory to a delegate.
+pub fn verbs_call(file: BorrowedFd<'_>, call: &mut Call, staging: &mut Mapping) -> io::Result<()> {
+    let numbers: Vec<_> = call
+        .descriptors()
+        .map(|descriptor| descriptor.as_raw_fd())
+        .collect();
+    let mut frame = Frame::new(call, staging.address() + Frame::HALF as u64, &numbers);
+    staging.write(Frame::HALF - frame.sealed.len(), &frame.sealed);
+    staging.write(Frame::HALF, &frame.open);
+    let result = verbs_ioctl(file, frame.address);
+    staging.read(Frame::HALF, &mut frame.open);
+    frame.unpack(call);
+    if let (Ok(()), Some(number)) = (&result, call.value(Role::NewDescriptor)) {
+        // SAFETY: the kernel has just installed it, and wrote its number to memory that only we can reach.
+        call.created = Some(unsafe { OwnedFd::from_raw_fd(number as i32) });
+    }
+    result
+}

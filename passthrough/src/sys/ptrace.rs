@@ -1,0 +1,173 @@
+//! The ptrace requests that hold a delegate. Each must come from the thread that seized it.
+
+use std::io;
+
+use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number};
+
+use super::check;
+
+const GETREGSET: u32 = 0x4204;
+const SETREGSET: u32 = 0x4205;
+const SEIZE: u32 = 0x4206;
+const INTERRUPT: u32 = 0x4207;
+const SETSIGMASK: u32 = 0x420b;
+const GET_SYSCALL_INFO: u32 = 0x420e;
+const SETOPTIONS: u32 = 0x4200;
+const GETEVENTMSG: u32 = 0x4201;
+const DETACH: u32 = 17;
+const SYSCALL: u32 = 24;
+
+const NT_PRSTATUS: usize = 1;
+
+/// Why a traced task is not running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Syscall,
+    Cloned,
+    /// A signal, which is suppressed by resuming, or job control.
+    Other,
+    Ended,
+}
+
+/// Which end of a system call a task is stopped at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    Entry { is_native: bool },
+    Exit { result: i64 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Task(pub u32);
+
+impl Task {
+    /// # Safety
+    /// If the request treats `data` as a pointer, it must be valid for that.
+    unsafe fn request(self, request: u32, address: usize, data: usize) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        check(unsafe {
+            libc::syscall(
+                libc::SYS_ptrace,
+                request as usize,
+                self.0 as usize,
+                address,
+                data,
+            )
+        })
+        .map(drop)
+    }
+
+    fn plain(self, request: u32, data: usize) -> io::Result<()> {
+        debug_assert!([SEIZE, INTERRUPT, SETOPTIONS, DETACH, SYSCALL].contains(&request));
+        // SAFETY: these requests take no pointer.
+        unsafe { self.request(request, 0, data) }
+    }
+
+    /// Attaches with no option set, and asks the task to stop.
+    pub fn seize(self) -> io::Result<()> {
+        self.plain(SEIZE, 0)?;
+        // If it has just died, `wait` says so.
+        let _ = self.plain(INTERRUPT, 0);
+        Ok(())
+    }
+
+    pub fn detach(self) -> io::Result<()> {
+        self.plain(DETACH, 0)
+    }
+
+    /// From here on the task, and any that it clones, dies with us and is past its seccomp filters.
+    pub fn take_over(self) -> io::Result<()> {
+        let options = libc::PTRACE_O_TRACESYSGOOD
+            | libc::PTRACE_O_TRACECLONE
+            | libc::PTRACE_O_TRACEFORK
+            | libc::PTRACE_O_EXITKILL
+            | libc::PTRACE_O_SUSPEND_SECCOMP;
+        self.plain(SETOPTIONS, options as usize)?;
+        let all_signals = u64::MAX;
+        // SAFETY: the kernel reads one word.
+        unsafe {
+            self.request(
+                SETSIGMASK,
+                size_of::<u64>(),
+                &raw const all_signals as usize,
+            )
+        }
+    }
+
+    /// Lets it run to the next edge of a system call, delivering no signal.
+    pub fn resume(self) -> io::Result<()> {
+        self.plain(SYSCALL, 0)
+    }
+
+    /// Reaps it if it has ended.
+    pub fn wait(self) -> Stop {
+        let mut status = 0;
+        // SAFETY: the kernel writes one int.
+        while let Err(error) =
+            check(unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL) }.into())
+        {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Stop::Ended;
+            }
+        }
+        match (libc::WIFSTOPPED(status), status >> 16) {
+            (false, _) => Stop::Ended,
+            (true, libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK) => Stop::Cloned,
+            (true, 0) if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            (true, _) => Stop::Other,
+        }
+    }
+
+    /// After [`Stop::Cloned`].
+    pub fn new_child(self) -> io::Result<Task> {
+        let mut pid = 0usize;
+        // SAFETY: the kernel writes one word.
+        unsafe { self.request(GETEVENTMSG, 0, &raw mut pid as usize) }?;
+        Ok(Task(pid as u32))
+    }
+
+    /// After [`Stop::Syscall`].
+    pub fn edge(self) -> io::Result<Edge> {
+        // `struct ptrace_syscall_info`, up to the first word of its union.
+        let mut info = [0u64; 4];
+        // SAFETY: the kernel writes no more than the size given.
+        unsafe { self.request(GET_SYSCALL_INFO, size_of_val(&info), &raw mut info as usize) }?;
+        match info[0] as u8 {
+            1 => Ok(Edge::Entry {
+                is_native: (info[0] >> 32) as u32 == arch::AUDIT_ARCH,
+            }),
+            2 => Ok(Edge::Exit {
+                result: info[3] as i64,
+            }),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Replaces the system call that the task is entering.
+    pub fn overwrite(self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        let mut registers = [0u64; COUNT];
+        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+        for (index, value) in ARGUMENTS.into_iter().zip(arguments) {
+            registers[index] = value;
+        }
+        match NUMBER {
+            Number::Word(index) => registers[index] = number as u64,
+            Number::Set(set) => self.registers(SETREGSET, set, &mut [number as u32])?,
+        }
+        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)
+    }
+
+    fn registers<T: Into<u64>>(self, request: u32, set: usize, words: &mut [T]) -> io::Result<()> {
+        let mut vector = libc::iovec {
+            iov_base: words.as_mut_ptr().cast(),
+            iov_len: size_of_val(words),
+        };
+        // SAFETY: the vector describes `words`, which are plain integers.
+        unsafe { self.request(request, set, &raw mut vector as usize) }?;
+        // A task that has switched to 32-bit code has a shorter set, with another layout.
+        if vector.iov_len == size_of_val(words) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::InvalidData.into())
+        }
+    }
+}

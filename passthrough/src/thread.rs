@@ -1,0 +1,156 @@
+//! A task of the sandbox, seen through `/proc`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{AtFlags, Mode, OFlags, open, openat, statat};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::thread::capabilities;
+
+/// What the kernel consults in `current` when it judges a verbs call. A delegate stands in for a caller
+/// only while these are equal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Standing {
+    capabilities: u64,
+    user_namespace: u64,
+    network_namespace: u64,
+    cgroups: Vec<u8>,
+    security_label: Vec<u8>,
+}
+
+/// Its descriptors stay with the task, and fail once that is gone, even if the number is used again.
+#[derive(Debug)]
+pub struct Thread {
+    pub tid: u32,
+    pub process: u32,
+    directory: OwnedFd,
+    cgroups: Option<File>,
+    security_label: Option<File>,
+}
+
+pub fn pid(number: u32) -> io::Result<Pid> {
+    i32::try_from(number)
+        .ok()
+        .and_then(Pid::from_raw)
+        .ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+}
+
+impl Thread {
+    pub fn open(tid: u32) -> io::Result<Thread> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let directory = open(format!("/proc/{tid}"), flags, Mode::empty())?;
+        let mut thread = Thread {
+            tid,
+            process: 0,
+            directory,
+            cgroups: None,
+            security_label: None,
+        };
+        thread.process = thread.status("Tgid")?.parse().map_err(io::Error::other)?;
+        thread.cgroups = thread.file("cgroup").ok();
+        // With no security module the file exists, and cannot be read.
+        thread.security_label = thread
+            .file("attr/current")
+            .ok()
+            .filter(|file| contents(file).is_ok());
+        Ok(thread)
+    }
+
+    pub fn exists(&self) -> bool {
+        statat(&self.directory, "stat", AtFlags::empty()).is_ok()
+    }
+
+    pub fn file(&self, name: &str) -> io::Result<File> {
+        Ok(openat(
+            &self.directory,
+            name,
+            OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(2048);
+        // `take` spares the calls with which `File` would look for a size that these files lack.
+        self.file(name)?.take(u64::MAX).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// One line of `status`, without its name.
+    pub fn status(&self, name: &str) -> io::Result<String> {
+        let status = self.read("status")?;
+        let status = String::from_utf8_lossy(&status);
+        let value = status
+            .split('\n')
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value
+            .map(|value| value.trim().to_owned())
+            .ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    /// Whether it has a fatal signal, and waits only for our reply.
+    pub fn is_dying(&self) -> bool {
+        let pending = self
+            .status("SigPnd")
+            .ok()
+            .and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        pending.is_none_or(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
+    }
+
+    /// The inode number of a namespace, such as `ns/net`.
+    pub fn namespace(&self, link: &str) -> io::Result<u64> {
+        Ok(statat(&self.directory, link, AtFlags::empty())?.st_ino)
+    }
+
+    pub fn standing(&self) -> io::Result<Standing> {
+        let optional = |file: &Option<File>| file.as_ref().map_or(Ok(Vec::new()), contents);
+        Ok(Standing {
+            capabilities: capabilities(Some(pid(self.tid)?))?.effective.bits(),
+            user_namespace: self.namespace("ns/user")?,
+            network_namespace: self.namespace("ns/net")?,
+            cgroups: optional(&self.cgroups)?,
+            security_label: optional(&self.security_label)?,
+        })
+    }
+
+    /// A pidfd for this thread's descriptor table. Before Linux 6.9 only the main thread's can be had.
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
+        const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL as u32);
+        let process = pid(self.process)?;
+        Ok(pidfd_open(pid(self.tid)?, PIDFD_THREAD)
+            .or_else(|_| pidfd_open(process, PidfdFlags::empty()))?)
+    }
+
+    /// Our number for the child that this thread knows as `theirs`. No other process can be named.
+    pub fn child(&self, theirs: u64) -> io::Result<Option<u32>> {
+        /// It was cloned a moment ago, and the newest come last.
+        const NEWEST: usize = 8;
+        let depth = self.status("NSpid")?.split_whitespace().count();
+        let children = String::from_utf8_lossy(&self.read(&format!("task/{}/children", self.tid))?)
+            .into_owned();
+        let is_it = |child: &u32| {
+            let numbers = Thread::open(*child)
+                .and_then(|child| child.status("NSpid"))
+                .unwrap_or_default();
+            numbers
+                .split_whitespace()
+                .nth(depth.saturating_sub(1))
+                .is_some_and(|number| number.parse() == Ok(theirs))
+        };
+        Ok(children
+            .split_whitespace()
+            .rev()
+            .take(NEWEST)
+            .filter_map(|child| child.parse().ok())
+            .find(is_it))
+    }
+}
+
+fn contents(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = [0; 8192];
+    let len = file.read_at(&mut bytes, 0)?;
+    Ok(bytes[..len].to_vec())
+}
