@@ -17,7 +17,7 @@ use proxycore::{Errno, Failure};
 pub use delegate::Shared;
 pub use device::HostDevice;
 pub use processes::Processes;
-pub use sys::calls::has_mseal;
+pub use sys::calls::{deny_pidfd_getfd, has_mseal};
 
 /// A system call of the worker's own that should have worked.
 fn trouble<E: Into<std::io::Error>>(doing: &'static str) -> impl Fn(E) -> Failure {

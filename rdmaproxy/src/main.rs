@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    rdmaproxy::main(rdmaproxy::worker::host_backing)
+}

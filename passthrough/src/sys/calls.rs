@@ -111,3 +111,38 @@ pub fn verbs_call(file: BorrowedFd<'_>, call: &mut Call, staging: &mut Mapping) 
     }
     result
 }
+
+/// Denies `pidfd_getfd` to this thread and all that descends from it. With `CAP_SYS_ADMIN` that needs no
+/// `no_new_privs`, so set-uid programs go on working.
+pub fn deny_pidfd_getfd() -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    const X32_BIT: u32 = 1 << 30;
+    let step = |code: u32, k: u32, jf: u8| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    // The call has one number in every ABI, so the architecture needs no check.
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_ALU | BPF_AND | BPF_K, !X32_BIT, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_pidfd_getfd as u32, 1),
+        step(
+            BPF_RET | BPF_K,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+            0,
+        ),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    let (mode, flags) = (
+        libc::SECCOMP_SET_MODE_FILTER,
+        libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+    );
+    // SAFETY: the kernel copies the program, which describes `filter`.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) }).map(drop)
+}

@@ -102,9 +102,8 @@ impl Task {
     pub fn wait(self) -> Stop {
         let mut status = 0;
         // SAFETY: the kernel writes one int.
-        while let Err(error) =
-            check(unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL) }.into())
-        {
+        let mut wait = || unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL) };
+        while let Err(error) = check(wait().into()) {
             if error.kind() != io::ErrorKind::Interrupted {
                 return Stop::Ended;
             }

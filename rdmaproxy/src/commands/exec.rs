@@ -1,0 +1,162 @@
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, ensure};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{Group, Uid, User};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+
+use super::options::GrantOptions;
+use crate::launch::{Lifetime, launch};
+use crate::served::{DEVICES_VARIABLE, Served};
+use crate::worker::{Filter, Mounts};
+use crate::{RUN_DIRECTORY, conditions};
+
+/// Run a command that sees only the granted devices
+///
+/// The command gets our nodes at /dev/infiniband, our view in /sys and the preload, in a mount namespace
+/// of its own. It replaces this process, so its exit status, signals and terminal are its own.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo rdmaproxy exec --device mlx5_0 -- ibv_devinfo
+  sudo rdmaproxy exec --trace --user 1000 -- ibv_rc_pingpong -g 1")]
+pub struct Args {
+    #[command(flatten)]
+    grant: GrantOptions,
+    /// Run the command as this user, by name or number
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Use what `rdmaproxy mount DIR` serves, and start no worker
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["devices", "policy", "trace"])]
+    mount: Option<PathBuf>,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    if let Some(user) = &args.user {
+        let (uid, gid) = look_up(user)?;
+        command.uid(uid).gid(gid);
+    }
+
+    let mounts = match &args.mount {
+        Some(directory) => {
+            conditions::require_privileges()?;
+            mounts_of(&Served::at(directory))?
+        }
+        None => {
+            launch(
+                &args.grant.spec("exec", Filter::Verified)?,
+                Lifetime::WhileMounted,
+                Stdio::inherit(),
+            )?
+            .mounts
+        }
+    };
+    let served = enter_namespace(mounts)?;
+    let manifest = served.manifest()?;
+    served.bind_over_host(&manifest)?;
+    passthrough::deny_pidfd_getfd().context("cannot install a seccomp filter")?;
+
+    command
+        .env(DEVICES_VARIABLE, manifest.devices.join(","))
+        .env("LD_PRELOAD", preloads(&served.preload()));
+    let error = command.exec();
+    tracing::error!("cannot run {}: {error}", args.command[0].display());
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
+        127
+    } else {
+        126
+    }))
+}
+
+/// Copies of the mounts in a directory.
+fn mounts_of(served: &Served) -> anyhow::Result<Mounts> {
+    use rustix::mount::{OpenTreeFlags, open_tree};
+    let has_nodes = !served.manifest()?.nodes.is_empty();
+    ensure!(
+        has_nodes,
+        "{} serves no devices; mount it without --sysfs-only",
+        served.directory.display()
+    );
+    let copy = |path| {
+        open_tree(
+            rustix::fs::CWD,
+            path,
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+        )
+    };
+    Ok(Mounts {
+        view: copy(served.view())?,
+        nodes: copy(served.nodes())?,
+        library: copy(served.library())?,
+    })
+}
+
+/// Moves into a new mount namespace, where the mounts take the place of the host's other grants.
+fn enter_namespace(mounts: Mounts) -> anyhow::Result<Served> {
+    unshare(CloneFlags::CLONE_NEWNS).context("cannot create a mount namespace")?;
+    mount_change(
+        "/",
+        MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
+    )?;
+    std::fs::create_dir_all(RUN_DIRECTORY)
+        .with_context(|| format!("cannot create {RUN_DIRECTORY}"))?;
+    mount(
+        "tmpfs",
+        RUN_DIRECTORY,
+        "tmpfs",
+        MountFlags::NOSUID,
+        c"mode=755,size=1m",
+    )?;
+    let served = Served::at(RUN_DIRECTORY);
+    // The command's user must get through these directories, whatever our umask.
+    let umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    served.attach(mounts)?;
+    rustix::process::umask(umask);
+    Ok(served)
+}
+
+/// Ours comes last: it calls the kernel's `fstat`, not the next library's.
+fn preloads(ours: &Path) -> OsString {
+    let mut all = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !all.is_empty() {
+        all.push(":");
+    }
+    all.push(ours);
+    all
+}
+
+/// A number needs no entry in the user database. Its group is then the same number.
+fn look_up(text: &str) -> anyhow::Result<(u32, u32)> {
+    let (user, group) = text
+        .split_once(':')
+        .map_or((text, None), |(user, group)| (user, Some(group)));
+    let (uid, own_gid) = match user.parse() {
+        Ok(uid) => (
+            uid,
+            User::from_uid(Uid::from_raw(uid))?.map_or(uid, |entry| entry.gid.as_raw()),
+        ),
+        Err(_) => {
+            let entry = User::from_name(user)?
+                .with_context(|| format!("there is no user {user:?}; give a number"))?;
+            (entry.uid.as_raw(), entry.gid.as_raw())
+        }
+    };
+    let Some(group) = group else {
+        return Ok((uid, own_gid));
+    };
+    let gid = match group.parse() {
+        Ok(gid) => gid,
+        Err(_) => Group::from_name(group)?
+            .with_context(|| format!("there is no group {group:?}; give a number"))?
+            .gid
+            .as_raw(),
+    };
+    Ok((uid, gid))
+}

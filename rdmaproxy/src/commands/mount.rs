@@ -1,0 +1,152 @@
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, ensure};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
+use proxycore::policy::Feature;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::thread::{CapabilitySet, capabilities};
+use sysfsfs::{Sysfs, View, ViewOptions};
+
+use super::options::GrantOptions;
+use crate::launch::{Launched, Lifetime, launch};
+use crate::served::Served;
+use crate::worker::{Filter, Spec};
+
+/// Serve DIR/sys and DIR/dev/infiniband until a signal
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo rdmaproxy mount /tmp/rdma --device mlx5_0 --trace
+  rdmaproxy mount /tmp/rdma --sysfs-root capture.tar.gz --sysfs-only")]
+pub struct Args {
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    #[command(flatten)]
+    grant: GrantOptions,
+    /// Serve a capture (a directory or .tar.gz that holds sys/) instead of this machine's /sys
+    #[arg(long, value_name = "ROOT")]
+    sysfs_root: Option<PathBuf>,
+    /// Serve no devices. This needs no CUSE, and with fusermount3 no root
+    #[arg(long)]
+    sysfs_only: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let spec = Spec {
+        sysfs_root: args.sysfs_root,
+        sysfs_only: args.sysfs_only,
+        ..args.grant.spec("mount", Filter::Manual)?
+    };
+    let served = Served::at(std::path::absolute(&args.directory)?);
+    served.make_room()?;
+    let may_mount = capabilities(None)?
+        .effective
+        .contains(CapabilitySet::SYS_ADMIN);
+    let result = if spec.sysfs_only && !may_mount {
+        serve_unprivileged(&spec, &served)
+    } else {
+        serve(&spec, &served)
+    };
+    served.remove_mount_points();
+    result
+}
+
+fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
+    let Launched {
+        manifest,
+        mounts,
+        lifeline,
+    } = launch(spec, Lifetime::WhileHeld, Stdio::inherit())?;
+    let signals = SignalFd::new(&block_endings()?)?;
+    let outcome = served.attach(mounts).and_then(|()| {
+        announce(spec, served, &manifest.devices);
+        let mut polled = [signals.as_fd(), lifeline.0.as_fd()]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
+        ensure!(
+            !polled[0].revents().is_empty(),
+            "the worker has ended: it was killed, or its view was unmounted"
+        );
+        Ok(())
+    });
+    lifeline.release();
+    outcome
+}
+
+/// fusermount3 makes the mount, and this process serves it.
+fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
+    let sysfs = Sysfs::at_or_host(spec.sysfs_root.as_deref())?;
+    let devices = sysfs.select(&spec.devices)?;
+    let names: Vec<_> = devices
+        .iter()
+        .map(|device| device.name().to_owned())
+        .collect();
+    let options = ViewOptions {
+        hide_counters: !spec.policy.features.has(Feature::Counters),
+        ..ViewOptions::default()
+    };
+    std::fs::create_dir_all(served.view())
+        .with_context(|| format!("cannot create {}", served.view().display()))?;
+    let endings = block_endings()?;
+    let _mounted = sysfsfs::mount(View::new(sysfs, devices, options)?, &served.view())?;
+    announce(spec, served, &names);
+    endings.wait()?;
+    Ok(())
+}
+
+fn block_endings() -> anyhow::Result<SigSet> {
+    let endings: SigSet = [
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+        Signal::SIGQUIT,
+    ]
+    .into_iter()
+    .collect();
+    endings.thread_block()?;
+    Ok(endings)
+}
+
+fn announce(spec: &Spec, served: &Served, devices: &[String]) {
+    let directory = quoted(&served.directory);
+    let devices = if devices.is_empty() {
+        "no RDMA device".to_owned()
+    } else {
+        devices.join(", ")
+    };
+    let example = if spec.sysfs_only {
+        format!("rdmaproxy topology --sysfs-root {directory}")
+    } else {
+        let sudo = if std::env::var_os("SUDO_USER").is_some() {
+            "sudo "
+        } else {
+            ""
+        };
+        let program = std::env::current_exe().unwrap_or_else(|_| "rdmaproxy".into());
+        format!(
+            "{sudo}{} exec --mount {directory} -- ibv_devinfo",
+            quoted(&program)
+        )
+    };
+    // With nobody reading, the mount is of use all the same.
+    let _ = writeln!(
+        std::io::stdout(),
+        "Serving {devices} at {directory} until Ctrl-C. Run a program against it from another terminal:\n\n  {example}\n"
+    );
+}
+
+/// A path as one word for a shell.
+fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
+    if is_plain {
+        text.into_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}

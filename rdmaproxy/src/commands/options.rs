@@ -1,0 +1,35 @@
+//! The options that `exec` and `mount` share.
+
+use std::path::PathBuf;
+
+use crate::policy_file;
+use crate::worker::{Filter, Spec};
+
+#[derive(clap::Args)]
+pub struct GrantOptions {
+    /// Grant this device; repeat it, or use commas, for several [default: all]
+    #[arg(long = "device", value_name = "NAME", value_delimiter = ',')]
+    pub devices: Vec<String>,
+    /// The policy [default: /etc/rdmaproxy/policy.toml, if that exists]
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// Print a decoded line for each call on standard error
+    #[arg(long)]
+    pub trace: bool,
+}
+
+impl GrantOptions {
+    /// The grant is named after the command and its process.
+    pub fn spec(self, command: &str, filter: Filter) -> anyhow::Result<Spec> {
+        let name = format!("{command}-{}", std::process::id());
+        Ok(Spec {
+            trace: self.trace,
+            ..Spec::new(
+                name,
+                self.devices,
+                policy_file::load(self.policy.as_deref())?,
+                filter,
+            )
+        })
+    }
+}

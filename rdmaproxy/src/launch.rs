@@ -1,0 +1,112 @@
+//! Starts a worker that owes nothing to the process that started it.
+
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, anyhow};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use crate::worker::{Manifest, Mounts, Spec, handshake};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    /// Until the last mount of its view is gone.
+    WhileMounted,
+    /// The same, or until its [`Lifeline`] is dropped, also by a crash.
+    WhileHeld,
+}
+
+pub struct Launched {
+    pub manifest: Manifest,
+    pub mounts: Mounts,
+    pub lifeline: Lifeline,
+}
+
+/// A socket to the supervisor, which closes it when the worker has ended and its mounts are gone.
+pub struct Lifeline(pub UnixStream);
+
+impl Lifeline {
+    /// Ends a worker that lives [`Lifetime::WhileHeld`], and waits for the clean-up.
+    pub fn release(mut self) {
+        let _ = self.0.shutdown(Shutdown::Write);
+        let _ = self.0.read_to_end(&mut Vec::new());
+    }
+}
+
+/// `log` becomes the worker's standard error.
+pub fn launch(spec: &Spec, lifetime: Lifetime, log: Stdio) -> anyhow::Result<Launched> {
+    let (ours, theirs) = socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    let (lifeline, their_lifeline) = UnixStream::pair()?;
+    let mut supervisor = this_program("supervisor");
+    supervisor
+        .arg(&spec.instance)
+        .args((lifetime == Lifetime::WhileHeld).then_some("--held"));
+    supervisor
+        .stdin(theirs)
+        .stdout(OwnedFd::from(their_lifeline))
+        .stderr(log);
+    detach(&mut supervisor);
+    supervisor.status().context("cannot start a worker")?;
+    drop(supervisor);
+
+    handshake::send(&ours, spec, &[])?;
+    let (answer, descriptors) = handshake::receive::<Result<Manifest, String>>(&ours)
+        .context("the worker did not start")?;
+    let manifest = answer.map_err(|message| anyhow!(message))?;
+    let [view, nodes, library] = descriptors
+        .try_into()
+        .map_err(|_| anyhow!("the worker's mounts did not arrive"))?;
+    Ok(Launched {
+        manifest,
+        mounts: Mounts {
+            view,
+            nodes,
+            library,
+        },
+        lifeline: Lifeline(lifeline),
+    })
+}
+
+/// A hidden command of this very binary, even if an upgrade has replaced its file.
+pub fn this_program(command: &str) -> Command {
+    let mut program = Command::new("/proc/self/exe");
+    program
+        .arg0("rdmaproxy")
+        .arg(command)
+        .env_remove("LD_PRELOAD");
+    program
+}
+
+/// Makes the command a grandchild in a session of its own, with no descriptor but its standard ones.
+/// `exec` becomes the sandboxed program, whose `wait` must find no child of ours.
+#[allow(unsafe_code)]
+fn detach(command: &mut Command) {
+    let in_child = || {
+        rustix::process::setsid()?;
+        // SAFETY: these are async-signal-safe, and take no pointer.
+        unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            );
+            match libc::fork() {
+                -1 => Err(io::Error::last_os_error()),
+                0 => Ok(()),
+                _ => libc::_exit(0),
+            }
+        }
+    };
+    // SAFETY: the closure allocates nothing and takes no lock.
+    unsafe { command.pre_exec(in_child) };
+}

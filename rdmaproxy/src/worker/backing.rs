@@ -1,0 +1,42 @@
+//! What stands behind a granted device.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use passthrough::{HostDevice, Processes};
+use proxycore::Host;
+use sysfsfs::{Device, Uverbs};
+
+pub struct Backing {
+    /// `enum rdma_driver_id`
+    pub driver_id: u32,
+    pub host: Box<dyn Host>,
+}
+
+pub type Backend = fn(&Device, &Uverbs, &Arc<Processes>) -> anyhow::Result<Backing>;
+
+/// The host's own node.
+pub fn host_backing(
+    device: &Device,
+    uverbs: &Uverbs,
+    processes: &Arc<Processes>,
+) -> anyhow::Result<Backing> {
+    let device = device.clone();
+    let host = HostDevice {
+        path: Path::new("/dev/infiniband").join(&uverbs.name),
+        number: rustix::fs::makedev(uverbs.major, uverbs.minor),
+        is_present: Box::new(move || device.is_present()),
+        processes: Arc::clone(processes),
+    };
+    let driver_id = host.driver_id().with_context(|| {
+        format!(
+            "cannot use {} (in a container, mount the host's /dev/infiniband)",
+            host.path.display()
+        )
+    })?;
+    Ok(Backing {
+        driver_id,
+        host: Box::new(host),
+    })
+}

@@ -1,0 +1,228 @@
+//! Puts a worker together from its spec.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use cusedev::{Channel, UverbsNode};
+use passthrough::Processes;
+use proxycore::Grant;
+use proxycore::policy::Feature;
+use proxycore::schema::drivers::{self, NoSchema};
+use rustix::fs::makedev;
+use sysfsfs::{Device, Sysfs, View, ViewOptions};
+
+use super::journal::WorkerJournal;
+use super::{
+    Backend, Manifest, Mounts, NodeNumber, Spec, admission, handshake, harden, hotplug, status,
+};
+use crate::{conditions, served};
+
+/// Starts threads that serve the tenant. They must come after the worker has confined itself.
+pub type Start = Box<dyn FnOnce() -> anyhow::Result<()>>;
+
+/// What the parts of a worker share.
+pub struct Serving {
+    pub spec: Spec,
+    pub grant: Arc<Grant>,
+    pub journal: Arc<WorkerJournal>,
+    pub processes: Arc<Processes>,
+    pub devices: Vec<Device>,
+    /// What best-effort isolation leaves unguaranteed here.
+    pub waived: Vec<String>,
+}
+
+pub fn run(backend: Backend) -> anyhow::Result<()> {
+    // A thread that died alone would leave callers waiting, unkillably. With the process gone they get errors.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+
+    let launcher = std::io::stdin();
+    let (spec, _) = handshake::receive(&launcher)?;
+    match start(spec, backend) {
+        Ok(Started {
+            manifest,
+            mounts,
+            view,
+            fuse,
+        }) => {
+            let Mounts {
+                view: mount,
+                nodes,
+                library,
+            } = mounts;
+            let answer: Result<_, String> = Ok(manifest);
+            handshake::send(
+                &launcher,
+                &answer,
+                &[mount.as_fd(), nodes.as_fd(), library.as_fd()],
+            )?;
+            // Holding the view's mount would keep us alive for ever.
+            drop((mount, nodes, library));
+            Ok(sysfsfs::serve(view, fuse)?)
+        }
+        Err(error) => handshake::send(&launcher, &Err::<Manifest, _>(format!("{error:#}")), &[]),
+    }
+}
+
+struct Started {
+    manifest: Manifest,
+    mounts: Mounts,
+    view: View,
+    fuse: OwnedFd,
+}
+
+fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
+    let waived = if spec.sysfs_only {
+        Vec::new()
+    } else {
+        conditions::require_privileges()?;
+        conditions::waived(spec.policy.isolation)?
+    };
+    waived
+        .iter()
+        .for_each(|lack| tracing::warn!("isolation is best-effort: {lack}"));
+    harden::drop_capabilities()?;
+
+    let sysfs = match &spec.network {
+        Some(path) => Sysfs::of_network(
+            File::open(path)
+                .with_context(|| format!("cannot open {}", path.display()))?
+                .as_fd(),
+        )?,
+        None => Sysfs::at_or_host(spec.sysfs_root.as_deref())?,
+    };
+    let journal = Arc::new(WorkerJournal::new(&spec));
+    let grant = Grant::new(
+        &spec.policy,
+        journal.clone(),
+        rustix::param::page_size() as u64,
+    );
+    let processes = Processes::new(&grant.budget, passthrough::has_mseal())?;
+    let devices = sysfs.select(&spec.devices)?;
+    let mut serving = Serving {
+        spec,
+        grant,
+        journal,
+        processes,
+        devices,
+        waived,
+    };
+
+    let (mounts, fuse) = Mounts::new(&serving.spec.instance)?;
+    let (nodes, mut starts): (Vec<_>, Vec<_>) = if serving.spec.sysfs_only {
+        Default::default()
+    } else {
+        uverbs_nodes(&mut serving, backend)?.into_iter().unzip()
+    };
+    nodes.iter().try_for_each(|node| mounts.add_node(node))?;
+    starts.push(status::prepare(&serving)?);
+
+    let options = ViewOptions {
+        hide_counters: !serving.grant.features.has(Feature::Counters),
+        ..ViewOptions::default()
+    };
+    let view = View::new(sysfs, serving.devices.clone(), options)?;
+    let manifest = Manifest {
+        version: Manifest::VERSION,
+        instance: serving.spec.instance.clone(),
+        worker_pid: std::process::id(),
+        devices: serving
+            .devices
+            .iter()
+            .map(|device| device.name().to_owned())
+            .collect(),
+        nodes,
+        covers: view.covers(),
+        runsc_covers: view.covers_for_runsc(),
+    };
+    mounts.add_file(served::PRELOAD, cusedev::PRELOAD)?;
+    mounts.add_file(served::MANIFEST, &serde_json::to_vec(&manifest)?)?;
+
+    std::env::set_current_dir("/")?;
+    harden::confine()?;
+    starts.into_iter().try_for_each(|start| start())?;
+    if !manifest.nodes.is_empty() {
+        hotplug::watch(serving.devices, mounts.nodes.as_fd())?;
+    }
+    Ok(Started {
+        manifest,
+        mounts,
+        view,
+        fuse,
+    })
+}
+
+/// Creates a node for each device. If all were asked for, those without a schema leave the grant.
+fn uverbs_nodes(
+    serving: &mut Serving,
+    backend: Backend,
+) -> anyhow::Result<Vec<(NodeNumber, Start)>> {
+    if serving.devices.is_empty() {
+        bail!(
+            "this host has no RDMA device; load its driver, or make one with `rdma link add rxe0 type rxe netdev eth0`"
+        );
+    }
+    let mut nodes = Vec::new();
+    let mut left_out = Vec::new();
+    for device in std::mem::take(&mut serving.devices) {
+        match uverbs_node(serving, &device, backend)
+            .with_context(|| format!("cannot serve {}", device.name()))
+        {
+            Ok(node) => {
+                nodes.push(node);
+                serving.devices.push(device);
+            }
+            Err(error) if serving.spec.devices.is_empty() && error.is::<NoSchema>() => {
+                left_out.push(error)
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    if nodes.is_empty() {
+        return Err(left_out.swap_remove(0));
+    }
+    left_out
+        .iter()
+        .for_each(|error| tracing::warn!("{error:#}"));
+    Ok(nodes)
+}
+
+fn uverbs_node(
+    serving: &Serving,
+    device: &Device,
+    backend: Backend,
+) -> anyhow::Result<(NodeNumber, Start)> {
+    let Serving {
+        spec,
+        grant,
+        processes,
+        ..
+    } = serving;
+    let uverbs = device
+        .uverbs()
+        .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
+    let backing = backend(device, uverbs, processes)?;
+    let node = UverbsNode {
+        device: Arc::new(proxycore::Device {
+            name: device.name().to_owned(),
+            driver: drivers::by_id(backing.driver_id)?,
+            grant: Arc::clone(grant),
+            host: admission::guarded(backing.host, spec, processes),
+            screens: Vec::new(),
+        }),
+        sandbox: processes.clone(),
+        host_device: makedev(uverbs.major, uverbs.minor),
+    };
+    let channel = Channel::create()?;
+    let number = NodeNumber {
+        name: uverbs.name.clone(),
+        major: channel.major(),
+        minor: channel.minor(),
+    };
+    Ok((number, Box::new(move || Ok(cusedev::serve(channel, node)?))))
+}

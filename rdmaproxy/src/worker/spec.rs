@@ -1,0 +1,79 @@
+//! What a worker is asked to serve, and what it then serves.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+
+use proxycore::policy::Policy;
+use serde::{Deserialize, Serialize};
+
+/// Passes between two runs of one binary, and is never stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    /// The grant's name in logs and in `status`.
+    pub grant: String,
+    /// Unique to this worker, and the source of each of its mounts.
+    pub instance: String,
+    /// None means all.
+    pub devices: Vec<String>,
+    pub policy: Policy,
+    pub filter: Filter,
+    pub trace: bool,
+    /// A capture to serve in place of the host's `/sys`.
+    pub sysfs_root: Option<PathBuf>,
+    pub sysfs_only: bool,
+    /// The network namespace in which to look for the devices, if not the worker's own.
+    pub network: Option<PathBuf>,
+}
+
+impl Spec {
+    pub fn new(grant: String, devices: Vec<String>, policy: Policy, filter: Filter) -> Spec {
+        let instance = format!("rdmaproxy-{:016x}", RandomState::new().hash_one(0));
+        Spec {
+            grant,
+            instance,
+            devices,
+            policy,
+            filter,
+            trace: false,
+            sysfs_root: None,
+            sysfs_only: false,
+            network: None,
+        }
+    }
+}
+
+/// Who sees to it that the sandbox is denied `pidfd_getfd`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Filter {
+    /// We added the rule, or a hook found it in the spec.
+    Verified,
+    /// Nobody could. The worker requires that a caller has some filter, and cannot tell what is in it.
+    Unverified,
+    /// The operator, who runs programs against a manual mount.
+    Manual,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    pub instance: String,
+    pub worker_pid: u32,
+    pub devices: Vec<String>,
+    pub nodes: Vec<NodeNumber>,
+    /// The directories of the view to bind over a Linux sysfs, and over runsc's; relative to `/sys`.
+    pub covers: Vec<PathBuf>,
+    pub runsc_covers: Vec<PathBuf>,
+}
+
+impl Manifest {
+    pub const VERSION: u32 = 1;
+}
+
+/// One of our nodes in `/dev/infiniband`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeNumber {
+    pub name: String,
+    pub major: u32,
+    pub minor: u32,
+}
