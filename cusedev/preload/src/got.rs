@@ -159,8 +159,8 @@ impl Object {
         let Some((strings, symbols)) = self.address(DT_STRTAB).zip(self.address(DT_SYMTAB)) else {
             return;
         };
-        // SAFETY: offsets come from this object's own tables.
         let string = |offset: usize| {
+            // SAFETY: offsets come from this object's own tables.
             unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes()
         };
         let mut libraries = self

@@ -12,8 +12,8 @@ use crate::sys::{self, Outcome, number};
 const ROUNDS: usize = 8;
 
 pub fn identify(node: c_int) -> Outcome<u64> {
-    // SAFETY: a frame with no regions touches none of the caller's memory.
     with_buffer(node, |buffer| {
+        // SAFETY: a frame with no regions touches none of the caller's memory.
         unsafe { exchange(node, buffer, IDENTIFY, 0, &[]) }.map(|answer| answer.argument)
     })
 }
