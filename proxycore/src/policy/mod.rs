@@ -1,11 +1,19 @@
 //! What a grant may do, and how much of it.
 
+mod parse;
+mod size;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Errno, Failure};
 
+pub use parse::PolicyError;
+pub use size::{UNLIMITED, show_size};
+
+/// Its serde form passes between our own processes. What users write is read by [`Policy::from_toml`] and
+/// [`Policy::from_keys`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub isolation: Isolation,
@@ -21,6 +29,15 @@ pub enum Isolation {
     Strict,
     /// It is reported, and the sandbox runs anyway.
     BestEffort,
+}
+
+impl Isolation {
+    pub const fn key(self) -> &'static str {
+        match self {
+            Isolation::Strict => "strict",
+            Isolation::BestEffort => "best-effort",
+        }
+    }
 }
 
 /// An enum whose variants are the keys of one table of the policy file.
@@ -39,6 +56,10 @@ macro_rules! keyed {
                 match self {
                     $($name::$variant => $key,)*
                 }
+            }
+
+            pub fn by_key(key: &str) -> Option<$name> {
+                Self::ALL.iter().copied().find(|known| known.key() == key)
             }
         }
     };
@@ -89,6 +110,16 @@ impl Resource {
             Resource::Delegates => Some(512),
             Resource::CmIds => Some(1 << 16),
             _ => Some(1 << 20),
+        }
+    }
+
+    /// The most that a policy may set. The worker's own bounds are reckoned from these.
+    pub const fn highest_limit(self) -> u64 {
+        match self {
+            Resource::PinnedBytes => UNLIMITED,
+            Resource::OpenFiles | Resource::Delegates => 1 << 16,
+            // Device queries report them as `int`.
+            _ => i32::MAX as u64,
         }
     }
 }

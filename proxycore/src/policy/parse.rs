@@ -1,0 +1,240 @@
+//! Reads a policy as users write it.
+
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+
+use super::size::parse_size;
+use super::{Feature, Isolation, Policy, Resource};
+
+const VERSION: i64 = 1;
+const TOP_KEYS: [&str; 4] = ["version", "isolation", "limits", "features"];
+
+/// The most of a user's key or value that a message repeats.
+const QUOTED_CHARS: usize = 60;
+
+/// What is wrong with a policy, and the fix.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct PolicyError {
+    /// From 1. A policy that did not come as text has none.
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+/// An error, and the keys that lead to it.
+struct Fault<'a> {
+    path: Vec<&'a str>,
+    message: String,
+}
+
+impl Policy {
+    pub fn from_toml(text: &str) -> Result<Policy, PolicyError> {
+        let line_at = |offset| text.bytes().take(offset).filter(|b| *b == b'\n').count() + 1;
+        let table: Table = toml::from_str(text).map_err(|error| {
+            let line = error.span().map(|span| line_at(span.start));
+            let source = line.and_then(|line| text.lines().nth(line - 1));
+            PolicyError {
+                line,
+                message: explain_syntax(error.message(), source.unwrap_or_default()),
+            }
+        })?;
+        interpret(&table).map_err(|fault| PolicyError {
+            line: offset_of(text, &fault.path).map(line_at),
+            message: fault.message,
+        })
+    }
+
+    /// The same keys in another format, such as JSON.
+    pub fn from_keys<'de>(keys: impl serde::Deserializer<'de>) -> Result<Policy, PolicyError> {
+        let unplaced = |message| PolicyError {
+            line: None,
+            message,
+        };
+        let table: Table = serde::Deserialize::deserialize(keys).map_err(|error| {
+            unplaced(format!(
+                "{error}; a policy is a table of {}, without nulls",
+                TOP_KEYS.join(", ")
+            ))
+        })?;
+        interpret(&table).map_err(|fault| unplaced(fault.message))
+    }
+}
+
+fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
+    let mut policy = Policy::default();
+    // A later version's keys would only mislead, so its number is looked at first.
+    let mut entries: Vec<_> = table.iter().collect();
+    entries.sort_by_key(|(key, _)| *key != "version");
+    for (key, value) in entries {
+        let fault = |message| Fault {
+            path: vec![key],
+            message,
+        };
+        match key.as_str() {
+            "version" => check_version(value).map_err(fault)?,
+            "isolation" => policy.isolation = isolation(value).map_err(fault)?,
+            "limits" | "features" => {
+                let section = value.as_table().ok_or_else(|| {
+                    fault(format!(
+                        "{key} must be a table: write [{key}] above its keys"
+                    ))
+                })?;
+                for (inner, value) in section {
+                    set(&mut policy, key, inner, value).map_err(|message| Fault {
+                        path: vec![key, inner],
+                        message,
+                    })?;
+                }
+            }
+            _ => return Err(fault(unknown_key(key, None))),
+        }
+    }
+    Ok(policy)
+}
+
+fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(), String> {
+    match (section, Resource::by_key(key), Feature::by_key(key)) {
+        ("limits", Some(resource), _) => {
+            policy.limits.0.insert(resource, limit(resource, value)?);
+        }
+        ("features", _, Some(feature)) => {
+            let on = value
+                .as_bool()
+                .ok_or_else(|| format!("{key} must be true or false, not {}", shown(value)))?;
+            policy.features = std::mem::take(&mut policy.features).switched(feature, on);
+        }
+        _ => return Err(unknown_key(key, Some(section))),
+    }
+    Ok(())
+}
+
+fn check_version(value: &Value) -> Result<(), String> {
+    if value.as_integer() == Some(VERSION) {
+        return Ok(());
+    }
+    Err(format!(
+        "version is {}, and this rdmaproxy reads version {VERSION}; write `version = {VERSION}`, or upgrade",
+        shown(value)
+    ))
+}
+
+fn isolation(value: &Value) -> Result<Isolation, String> {
+    let word = value.as_str().map(folded).unwrap_or_default();
+    [Isolation::Strict, Isolation::BestEffort]
+        .into_iter()
+        .find(|level| folded(level.key()) == word)
+        .ok_or_else(|| {
+            format!(
+                "isolation must be \"strict\" or \"best-effort\", not {}",
+                shown(value)
+            )
+        })
+}
+
+fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
+    /// Up to here a float holds every whole number.
+    const EXACT: f64 = (1u64 << 53) as f64;
+    let key = resource.key();
+    let number = match value {
+        Value::Integer(number) => u64::try_from(*number).ok(),
+        // Templating tools write large numbers as 2.147483648e+09.
+        Value::Float(number) if number.fract() == 0.0 && (0.0..=EXACT).contains(number) => {
+            Some(*number as u64)
+        }
+        Value::String(text) if resource == Resource::PinnedBytes => {
+            return parse_size(text).map_err(|fix| format!("{key} is {}: {fix}", shown(value)));
+        }
+        Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    };
+    let highest = resource.highest_limit();
+    number.filter(|number| *number <= highest).ok_or_else(|| {
+        let wanted = match resource {
+            Resource::PinnedBytes => "a number of bytes, a size such as \"2GiB\", or \"unlimited\"",
+            _ => &format!("a whole number from 0 to {highest}"),
+        };
+        format!("{key} must be {wanted}, not {}", shown(value))
+    })
+}
+
+fn unknown_key(key: &str, section: Option<&str>) -> String {
+    let top = TOP_KEYS.map(|key| (None, key));
+    let limits = Resource::ALL.iter().map(|it| (Some("limits"), it.key()));
+    let features = Feature::ALL.iter().map(|it| (Some("features"), it.key()));
+    let known: Vec<_> = top.into_iter().chain(limits).chain(features).collect();
+
+    let wanted = folded(&clipped(key));
+    // libibverbs calls the counts `max_qp` and so on.
+    let wanted = wanted.strip_prefix("max").unwrap_or(&wanted);
+    let closest = known
+        .iter()
+        .map(|(home, key)| (strsim::jaro_winkler(wanted, &folded(key)), *home, *key))
+        .filter(|(likeness, ..)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0));
+    let fix = match closest {
+        Some((_, home, near)) if home == section => format!("did you mean {near}?"),
+        Some((_, Some(home), near)) => format!("did you mean {near}, under [{home}]?"),
+        Some((_, None, near)) => format!("did you mean {near}, above the first [table]?"),
+        None => {
+            let here = known.iter().filter(|(home, _)| *home == section);
+            let keys: Vec<_> = here.map(|(_, key)| *key).collect();
+            format!("the keys are {}", keys.join(", "))
+        }
+    };
+    let place = section.map_or(String::new(), |section| format!(" in [{section}]"));
+    format!("unknown key {:?}{place}; {fix}", clipped(key))
+}
+
+fn explain_syntax(message: &str, line: &str) -> String {
+    let value = line.split_once('=').map(|(_, value)| value);
+    let value = value
+        .and_then(|value| value.split('#').next())
+        .map(str::trim);
+    let fix = match value {
+        _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
+        _ if line.contains('\u{a0}') => "; the line has a no-break space",
+        None if line.contains(':') => "; a policy is TOML, so write `key = value`",
+        Some(word) if ["true", "false", "yes", "no", "on", "off"].contains(&&*folded(word)) => {
+            "; a switch is true or false, in lower case, and is set once"
+        }
+        Some(word) if word.contains(char::is_alphabetic) && !word.contains(['"', '\'']) => {
+            "; words and sizes go in quotes, as in \"2GiB\""
+        }
+        _ => "",
+    };
+    format!("{} in {:?}{fix}", message.trim_end(), clipped(line.trim()))
+}
+
+/// Where the last key of `path` is written.
+fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
+    let document = DeTable::parse(text).ok()?;
+    let mut table = Some(document.get_ref());
+    let mut offset = None;
+    for name in path {
+        let (key, value) = table?.iter().find(|(key, _)| key.get_ref() == name)?;
+        offset = Some(key.span().start);
+        table = DeValue::as_table(value.get_ref());
+    }
+    offset
+}
+
+/// Without what spellings of one word differ in: case, and what joins its parts.
+fn folded(word: &str) -> String {
+    word.to_lowercase().replace(['-', '_', ' '], "")
+}
+
+fn clipped(text: &str) -> String {
+    text.chars().take(QUOTED_CHARS).collect()
+}
+
+fn shown(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("{:?}", clipped(text)),
+        Value::Integer(number) => number.to_string(),
+        Value::Float(number) => format!("{number:?}"),
+        Value::Boolean(on) => on.to_string(),
+        Value::Datetime(_) => "a date".to_owned(),
+        Value::Array(_) => "a list".to_owned(),
+        Value::Table(_) => "a table".to_owned(),
+    }
+}

@@ -1,0 +1,128 @@
+//! The policy file's keys, values and messages.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use proxycore::policy::{Feature, Isolation, Policy, Resource, UNLIMITED, show_size};
+
+fn pinned(value: &str) -> Option<u64> {
+    let policy = Policy::from_toml(&format!("limits.pinned_bytes = {value}"));
+    policy.ok()?.limits.set(Resource::PinnedBytes)
+}
+
+#[test]
+fn every_key_is_read() {
+    assert_eq!(Policy::from_toml(""), Ok(Policy::default()));
+    let policy = Policy::from_toml("version = 1\nisolation = 'Best_Effort'").unwrap();
+    assert_eq!(policy.isolation, Isolation::BestEffort);
+    for resource in Resource::ALL {
+        let policy = Policy::from_toml(&format!("[limits]\n{} = 5", resource.key())).unwrap();
+        assert_eq!(Vec::from_iter(policy.limits.0), [(*resource, 5)]);
+    }
+    for feature in Feature::ALL {
+        for on in [true, false] {
+            let policy = Policy::from_toml(&format!("features.{} = {on}", feature.key())).unwrap();
+            let expected = Policy::default().features.switched(*feature, on);
+            assert_eq!(policy.features, expected);
+        }
+    }
+}
+
+#[test]
+fn sizes_are_read_as_people_write_them() {
+    for spelling in [
+        "'2GiB'",
+        "'2 GiB'",
+        "' 2gib '",
+        "'2Gi'",
+        "'2048MiB'",
+        "'2\u{a0}GiB'",
+    ] {
+        assert_eq!(pinned(spelling), Some(2 << 30), "{spelling}");
+    }
+    for spelling in [
+        "2_147_483_648",
+        "0x80000000",
+        "2.147483648e9",
+        "'2147483648'",
+    ] {
+        assert_eq!(pinned(spelling), Some(2 << 30), "{spelling}");
+    }
+    assert_eq!(pinned("'1.5 GB'"), Some(1_500_000_000));
+    assert_eq!(pinned("'.5KiB'"), Some(512));
+    assert_eq!(pinned("'Unlimited'"), Some(UNLIMITED));
+    for bad in [
+        "-1",
+        "1.5",
+        "'1.5'",
+        "'1,5GiB'",
+        "'1.2.3GiB'",
+        "''",
+        "'GiB'",
+        "'-2GiB'",
+        "nan",
+    ] {
+        assert_eq!(pinned(bad), None, "{bad}");
+    }
+    let shown = [0, 1023, 1536, 2 << 30, UNLIMITED].map(show_size);
+    assert_eq!(shown, ["0 B", "1023 B", "1.5 KiB", "2 GiB", "unlimited"]);
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_a_fix() {
+    for (text, line, fix) in [
+        (
+            "\n[limits]\npined_bytes = 1",
+            3,
+            "did you mean pinned_bytes?",
+        ),
+        ("[limits]\nmax_qp = 1", 2, "did you mean qps?"),
+        ("[limits]\nQPs = 1", 2, "did you mean qps?"),
+        ("\n[limit]\nqps = 1", 2, "did you mean limits?"),
+        ("qps = 1", 1, "qps, under [limits]?"),
+        ("[limits]\ndevx = true", 2, "devx, under [features]?"),
+        (
+            "[limits]\nisolation = 'strict'",
+            2,
+            "above the first [table]",
+        ),
+        ("[features]\nzzz = true", 2, "the keys are devx, raw_packet"),
+        ("isolation = 'loose'", 1, "\"strict\" or \"best-effort\""),
+        ("isolation = strict", 1, "go in quotes"),
+        ("isolation = “strict”", 1, "straight quotes"),
+        ("isolation: strict", 1, "key = value"),
+        ("limits = 3", 1, "must be a table"),
+        ("[limits]\npinned_bytes = 2GiB", 2, "go in quotes"),
+        ("[limits]\npinned_bytes = '2G'", 2, "GiB for powers of 1024"),
+        ("[limits]\npinned_bytes = '99999PiB'", 2, "too large"),
+        ("[limits]\n\nqps = -1", 3, "a whole number from 0"),
+        ("[limits]\ndelegates = 1000000", 2, "from 0 to"),
+        ("[limits]\nqps = 1\nqps = 2", 3, "duplicate"),
+        ("[features]\ndevx = True", 2, "in lower case"),
+        ("[features]\ndevx = 'yes'", 2, "true or false"),
+        ("future = 1\nversion = 2", 2, "reads version 1"),
+    ] {
+        let error = Policy::from_toml(text).unwrap_err();
+        assert_eq!(error.line, Some(line), "{text}: {error}");
+        assert!(error.message.contains(fix), "{text}: {error}");
+    }
+}
+
+#[test]
+fn deep_nesting_is_refused() {
+    assert!(Policy::from_toml(&format!("limits = {}", "[".repeat(100_000))).is_err());
+    assert!(Policy::from_toml(&format!("{}a = 1", "a.".repeat(100_000))).is_err());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_mistake_gives_one_short_line(
+        start in "(|limits\\.|features\\.|limits\\.pinned_bytes = |isolation = )",
+        rest in "(?s)\"?.{0,300}\"?( = 1)?",
+    ) {
+        if let Err(error) = Policy::from_toml(&format!("{start}{rest}")) {
+            prop_assert!(error.message.len() < 1000 && !error.message.contains(char::is_control));
+        }
+    }
+}
