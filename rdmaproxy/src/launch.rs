@@ -18,6 +18,21 @@ pub enum Lifetime {
     WhileMounted,
     /// The same, or until its [`Lifeline`] is dropped, also by a crash.
     WhileHeld,
+    /// As the first, and its grant's directory is cleared when the grant has no holder left.
+    WhileUsed,
+}
+
+/// Where a worker's messages go.
+pub enum Log {
+    Stream(Stdio),
+    /// The bounded file that [`crate::grants::logs::path`] names.
+    OfGrant,
+}
+
+impl From<Stdio> for Log {
+    fn from(stream: Stdio) -> Log {
+        Log::Stream(stream)
+    }
 }
 
 pub struct Launched {
@@ -38,7 +53,7 @@ impl Lifeline {
 }
 
 /// `log` becomes the worker's standard error.
-pub fn launch(spec: &Spec, lifetime: Lifetime, log: Stdio) -> anyhow::Result<Launched> {
+pub fn launch(spec: &Spec, lifetime: Lifetime, log: impl Into<Log>) -> anyhow::Result<Launched> {
     let (ours, theirs) = socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
@@ -49,11 +64,17 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: Stdio) -> anyhow::Result<Lau
     let mut supervisor = this_program("supervisor");
     supervisor
         .arg(&spec.instance)
-        .args((lifetime == Lifetime::WhileHeld).then_some("--held"));
+        .arg(format!("--grant={}", spec.grant))
+        .args((lifetime == Lifetime::WhileHeld).then_some("--held"))
+        .args((lifetime == Lifetime::WhileUsed).then_some("--used"))
+        .args((!spec.sysfs_only).then_some("--own-cgroup"));
+    match log.into() {
+        Log::Stream(stream) => supervisor.stderr(stream),
+        Log::OfGrant => supervisor.arg("--log").stderr(Stdio::null()),
+    };
     supervisor
         .stdin(theirs)
-        .stdout(OwnedFd::from(their_lifeline))
-        .stderr(log);
+        .stdout(OwnedFd::from(their_lifeline));
     detach(&mut supervisor);
     supervisor.status().context("cannot start a worker")?;
     drop(supervisor);
@@ -89,7 +110,7 @@ pub fn this_program(command: &str) -> Command {
 /// Makes the command a grandchild in a session of its own, with no descriptor but its standard ones.
 /// `exec` becomes the sandboxed program, whose `wait` must find no child of ours.
 #[allow(unsafe_code)]
-fn detach(command: &mut Command) {
+pub fn detach(command: &mut Command) {
     let in_child = || {
         rustix::process::setsid()?;
         // SAFETY: these are async-signal-safe, and take no pointer.

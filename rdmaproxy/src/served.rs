@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -72,8 +73,7 @@ impl Served {
             .into_iter()
             .zip(self.mount_points())
         {
-            fs::create_dir_all(&point)
-                .with_context(|| format!("cannot create {}", point.display()))?;
+            make_directories(&point)?;
             move_mount(
                 &mount,
                 "",
@@ -135,6 +135,20 @@ impl Served {
             .iter()
             .try_for_each(|cover| bind(&self.view().join(cover), &Path::new("/sys").join(cover)))
     }
+}
+
+/// Creates a directory and its parents so that a sandbox's user can pass through, whatever our umask.
+pub fn make_directories(path: &Path) -> anyhow::Result<()> {
+    if path.is_dir() || path.as_os_str().is_empty() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_directories)?;
+    match fs::create_dir(path) {
+        Ok(()) => fs::set_permissions(path, fs::Permissions::from_mode(0o755)),
+        Err(_) if path.is_dir() => Ok(()),
+        failure => failure,
+    }
+    .with_context(|| format!("cannot create {}", path.display()))
 }
 
 fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {

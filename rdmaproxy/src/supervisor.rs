@@ -1,17 +1,23 @@
-//! The worker's parent. However the worker ends, this removes its mounts; and it ends one that is stopped.
+//! The worker's parent. It gives the worker its cgroup and log.
+//! However the worker ends, this removes its mounts; and it ends one that is stopped.
+
+pub mod cgroup;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, waitpid};
 
+use crate::grants::{holders, logs};
 use crate::launch::this_program;
 use crate::served;
+use cgroup::Cgroups;
 
 /// A process that closes a node waits for the worker, and cannot be killed meanwhile.
 const LONGEST_STOP: Duration = Duration::from_secs(10);
@@ -20,14 +26,36 @@ const LONGEST_STOP: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 pub struct Args {
     instance: String,
+    #[arg(long)]
+    grant: String,
     /// End the worker when the lifeline closes
     #[arg(long)]
     held: bool,
+    /// Clear the grant's directory when it has no holder left
+    #[arg(long)]
+    used: bool,
+    /// Leave the launcher's cgroup
+    #[arg(long)]
+    own_cgroup: bool,
+    /// Write to the grant's log, and not to standard error
+    #[arg(long)]
+    log: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let cgroups = args.own_cgroup.then(Cgroups::of_host);
+    // Changing cgroups waits for the kernel's next grace period. Under a runtime that overlaps with the
+    // container's start. Any other launcher may exit, and have its cgroup emptied, as soon as it has its answer.
+    if !args.used
+        && let Some(cgroups) = &cgroups
+    {
+        let _ = cgroups.move_this_process();
+    }
+    let log = args.log.then(|| redirect_stderr(&args.grant)).transpose()?;
+
     // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
-    let worker = Pid::from_child(&this_program("worker").stdout(Stdio::null()).spawn()?);
+    let child = this_program("worker").stdout(Stdio::null()).spawn()?.id();
+    let worker = Pid::from_raw(child as i32).expect("a child has a pid");
     std::env::set_current_dir("/")?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let pidfd = Arc::new(pidfd_open(worker, PidfdFlags::empty())?);
@@ -36,14 +64,55 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .into_iter()
         .collect();
     endings.thread_block()?;
+    let copier = log
+        .map(|(file, pipe)| spawn(move || file.follow(pipe)))
+        .transpose()?;
     kill_after(&pidfd, move || endings.wait().is_ok())?;
     if args.held {
         let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         kill_after(&pidfd, move || lifeline.read(&mut [0]).is_ok())?;
     }
+    if let Some(cgroups) = &cgroups {
+        let moved = cgroups.move_process(child, &args.instance);
+        warn_of(moved.and_then(|()| cgroups.move_this_process()));
+    }
+    if args.used {
+        let (grant, instance) = (args.grant.clone(), args.instance.clone());
+        spawn(move || warn_of(holders::outlast(&grant, &instance)))?;
+    }
 
     wait_for_end(worker, &pidfd)?;
-    served::unmount_all(&args.instance)
+    warn_of(served::unmount_all(&args.instance));
+    if args.used {
+        warn_of(holders::abandon(&args.grant, &args.instance));
+    }
+    cgroups.iter().for_each(Cgroups::sweep);
+    if let Some(copier) = copier {
+        rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
+        let _ = copier.join();
+        logs::prune();
+    }
+    Ok(())
+}
+
+/// Makes standard error a pipe. Returns the grant's log, and the end to copy into it.
+fn redirect_stderr(grant: &str) -> anyhow::Result<(logs::LogFile, PipeReader)> {
+    let file = logs::LogFile::open(logs::path(grant))?;
+    let (reader, writer) = std::io::pipe()?;
+    rustix::stdio::dup2_stderr(writer)?;
+    Ok((file, reader))
+}
+
+fn warn_of(result: anyhow::Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("{error:#}");
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    std::thread::Builder::new()
+        .stack_size(256 << 10)
+        .spawn(work)
 }
 
 fn kill_after(
@@ -51,12 +120,10 @@ fn kill_after(
     event: impl FnOnce() -> bool + Send + 'static,
 ) -> anyhow::Result<()> {
     let worker = Arc::clone(worker);
-    std::thread::Builder::new()
-        .stack_size(64 << 10)
-        .spawn(move || {
-            event();
-            kill(&worker);
-        })?;
+    spawn(move || {
+        event();
+        kill(&worker);
+    })?;
     Ok(())
 }
 
@@ -77,7 +144,12 @@ fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<()> {
         match rustix::io::retry_on_intr(|| waitpid(Some(worker), options))? {
             Some((_, status)) if status.stopped() => stopped_since = Some(Instant::now()),
             Some((_, status)) if status.continued() => stopped_since = None,
-            Some(_) => return Ok(()),
+            Some((_, status)) => {
+                if let Some(signal) = status.terminating_signal().filter(|s| *s != libc::SIGKILL) {
+                    tracing::error!("the worker died of signal {signal}");
+                }
+                return Ok(());
+            }
             None if stopped_since.is_some_and(|since| since.elapsed() > LONGEST_STOP) => {
                 tracing::warn!(
                     "the worker has been stopped for {LONGEST_STOP:?}; ending it, so that its sandbox can exit"

@@ -1,7 +1,117 @@
-/// Not built yet
-#[derive(clap::Args)]
-pub struct Args {}
+use std::io::Write;
+use std::path::PathBuf;
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use serde_json::json;
+
+use super::options::GrantOptions;
+use crate::grants::{self, Grant, Request};
+use crate::worker::Filter;
+
+/// Keep standing grants, which containers ask for as CDI devices
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  sudo rdmaproxy grant create training --device mlx5_0
+  sudo docker run --device rdmaproxy.io/grant=training IMAGE ibv_devinfo")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Start a grant, and publish it as rdmaproxy.io/grant=NAME until it is removed or the host reboots
+    #[command(after_help = "Example:\n  sudo rdmaproxy grant create training --device mlx5_0")]
+    Create {
+        name: String,
+        #[command(flatten)]
+        grant: GrantOptions,
+        /// Where to write the CDI spec [default: /var/run/cdi]
+        #[arg(long, value_name = "DIR")]
+        cdi_dir: Option<PathBuf>,
+    },
+    /// Show the standing grants, and where their logs are
+    #[command(after_help = "Example:\n  sudo rdmaproxy grant list --json")]
+    #[command(visible_alias = "ls")]
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Withdraw a grant. Running containers keep their devices
+    #[command(after_help = "Example:\n  sudo rdmaproxy grant remove training")]
+    #[command(visible_alias = "rm")]
+    Remove { name: String },
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let text = match args.action {
+        Action::Create {
+            name,
+            grant,
+            cdi_dir,
+        } => {
+            let spec = grant.spec("grant", Filter::Verified)?;
+            let grant = grants::create(Request {
+                name,
+                devices: spec.devices,
+                policy: spec.policy,
+                filter: spec.filter,
+                trace: spec.trace,
+                cdi: true,
+                cdi_directory: cdi_dir,
+                ..Request::default()
+            })?;
+            grant.cdi_name() + "\n"
+        }
+        Action::List { json: true } => as_json(&grants::list()?)?,
+        Action::List { json: false } => as_table(&grants::list()?),
+        Action::Remove { name } => return grants::remove(&name),
+    };
+    // The work is done, whether or not anybody reads.
+    let _ = std::io::stdout().write_all(text.as_bytes());
+    Ok(())
+}
+
+fn as_json(grants: &[Grant]) -> anyhow::Result<String> {
+    let entry = |grant: &Grant| {
+        json!({
+            "name": grant.name,
+            "alive": grant.is_alive(),
+            "devices": grant.manifest.devices,
+            "isolation": grant.isolation,
+            "owner": grant.owner,
+            "cdi_device": grant.cdi_spec.as_ref().map(|_| grant.cdi_name()),
+            "cdi_spec": grant.cdi_spec,
+            "directory": grant.served.directory,
+            "worker_pid": grant.manifest.worker_pid,
+            "log": grant.log,
+        })
+    };
+    let all = json!({"version": 1, "grants": Vec::from_iter(grants.iter().map(entry))});
+    Ok(serde_json::to_string_pretty(&all)? + "\n")
+}
+
+fn as_table(grants: &[Grant]) -> String {
+    let row = |grant: &Grant| {
+        [
+            grant.name.as_str(),
+            if grant.is_alive() { "serving" } else { "dead" },
+            &grant.manifest.devices.join(","),
+            grant.owner.as_deref().unwrap_or("-"),
+            &grant.log.to_string_lossy(),
+        ]
+        .map(|cell| cell.escape_debug().to_string())
+    };
+    let heading = ["NAME", "STATE", "DEVICES", "OWNER", "LOG"].map(String::from);
+    let rows: Vec<_> = std::iter::once(heading)
+        .chain(grants.iter().map(row))
+        .collect();
+    let widths: [usize; 5] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; 5]| {
+        let cells = row.iter().zip(widths);
+        let cells = cells.map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
 }

@@ -43,12 +43,13 @@ impl Spec {
 }
 
 /// Who sees to it that the sandbox is denied `pidfd_getfd`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Filter {
     /// We added the rule, or a hook found it in the spec.
     Verified,
     /// Nobody could. The worker requires that a caller has some filter, and cannot tell what is in it.
+    #[default]
     Unverified,
     /// The operator, who runs programs against a manual mount.
     Manual,
