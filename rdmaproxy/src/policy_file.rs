@@ -152,7 +152,7 @@ mod tests {
         assert_eq!(stated.features, Policy::default().features);
         assert!(Feature::ALL.iter().all(|it| text.contains(it.key())));
         for resource in Resource::ALL {
-            let limit = stated.limits.set(*resource).expect(resource.key());
+            let limit = stated.limits.set(*resource).expect("every limit is stated");
             assert!(resource.default_limit().is_none_or(|it| it == limit));
         }
     }
