@@ -1,7 +1,54 @@
-/// Not built yet
-#[derive(clap::Args)]
-pub struct Args {}
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::time::Duration;
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use anyhow::Context;
+
+use crate::worker::status::{collect, scrape};
+
+/// Show each grant's devices, usable GID indexes, use against limits, refusals and isolation
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo rdmaproxy status
+  sudo rdmaproxy status --listen 127.0.0.1:9464")]
+pub struct Args {
+    /// Print JSON
+    #[arg(long, conflicts_with_all = ["metrics", "listen"])]
+    json: bool,
+    /// Print Prometheus metrics
+    #[arg(long)]
+    metrics: bool,
+    /// Serve the metrics at http://ADDRESS/metrics, to whoever can reach it, until a signal
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// How long workers have to answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    timeout: u64,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let patience = Duration::from_secs(args.timeout);
+    // Also before listening, so that a lack of rights shows at once.
+    let report = collect(patience)?;
+    if let Some(address) = args.listen {
+        let listener = TcpListener::bind(&address).with_context(|| {
+            format!("cannot listen on {address:?} (give a free address and port, such as 127.0.0.1:9464)")
+        })?;
+        tracing::info!("serving http://{}/metrics", listener.local_addr()?);
+        scrape::serve(&listener, patience);
+        return Ok(());
+    }
+    let text = if args.json {
+        serde_json::to_string_pretty(&report)? + "\n"
+    } else if args.metrics {
+        report.to_metrics()
+    } else {
+        report.to_string()
+    };
+    io::stdout()
+        .write_all(text.as_bytes())
+        .or_else(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => Ok(()),
+            _ => Err(error.into()),
+        })
 }

@@ -1,27 +1,77 @@
 //! Leaves the worker the least that it needs.
 
-use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+mod syscalls;
+
+use anyhow::Context;
+use proxycore::policy::{Limits, Resource};
+use rustix::process::{self, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+    set_capabilities, set_no_new_privs,
+};
 
 use crate::conditions::WORKER_CAPABILITIES;
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
 
 /// Call this before the first thread starts: capabilities are per thread. A driver honours `CAP_NET_RAW`,
 /// `CAP_IPC_LOCK` and `CAP_SYS_RAWIO`, and the worker's calls must not lend them to the sandbox.
 pub fn drop_capabilities() -> anyhow::Result<()> {
-    let needed = WORKER_CAPABILITIES
-        .iter()
-        .fold(CapabilitySet::MKNOD, |all, (bit, _)| all | *bit);
-    let kept = capabilities(None)?.effective & needed;
-    Ok(set_capabilities(
-        None,
-        CapabilitySets {
-            effective: kept,
-            permitted: kept,
-            inheritable: CapabilitySet::empty(),
-        },
-    )?)
+    for bit in 0..u64::BITS {
+        // It fails past the kernel's last capability, or without CAP_SETPCAP. `no_new_privs` covers that.
+        let _ = remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
+    }
+    set_no_new_privs(true)?;
+    keep_only(lasting_capabilities() | CapabilitySet::MKNOD)
 }
 
 /// Call this when everything is open, and before any thread that serves the tenant starts.
 pub fn confine() -> anyhow::Result<()> {
-    Ok(())
+    keep_only(lasting_capabilities())?;
+    syscalls::restrict().context("cannot install the worker's seccomp filter")
+}
+
+fn lasting_capabilities() -> CapabilitySet {
+    WORKER_CAPABILITIES.iter().map(|(bit, _)| *bit).collect()
+}
+
+fn keep_only(wanted: CapabilitySet) -> anyhow::Result<()> {
+    let kept = capabilities(None)?.effective & wanted;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, sets)?)
+}
+
+/// Sets the worker's limits to what a job that used all of its own would need. They are a backstop: the
+/// policy's limits refuse first. Thread stacks count as memory, so this bounds the threads too.
+pub fn bound_resources(limits: &Limits, devices: usize) -> anyhow::Result<()> {
+    let most = |resource| limits.in_force(resource).unwrap_or(0);
+    // One more for rdma_cm. Each has up to 64 calls under way, with their threads and buffers.
+    let nodes = devices as u64 + 1;
+    let holders = most(Resource::OpenFiles) + most(Resource::Delegates);
+    let regions = most(Resource::Mrs) + most(Resource::DevxObjects);
+
+    let descriptors = 4096 + nodes * 1024 + holders * 8;
+    let memory = 128 * MIB
+        + nodes * 96 * MIB
+        + holders * 256 * KIB
+        + most(Resource::CmIds) * KIB
+        + regions * 192;
+    set_limit(process::Resource::Nofile, descriptors)?;
+    set_limit(process::Resource::Data, memory)
+}
+
+fn set_limit(resource: process::Resource, wanted: u64) -> anyhow::Result<()> {
+    let set = |value| {
+        let (current, maximum) = (Some(value), Some(value));
+        setrlimit(resource, Rlimit { current, maximum })
+    };
+    // Raising the hard limit takes CAP_SYS_RESOURCE, and for descriptors stops at `fs.nr_open`.
+    set(wanted)
+        .or_else(|_| set(getrlimit(resource).maximum.unwrap_or(wanted)))
+        .with_context(|| format!("cannot set the worker's {resource:?} limit"))
 }

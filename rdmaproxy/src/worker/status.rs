@@ -1,8 +1,140 @@
-//! Tells `rdmaproxy status` about this worker.
+//! Tells `rdmaproxy status` about this worker: whoever connects to its socket gets one [`GrantStatus`].
 
-use super::Serving;
+mod metrics;
+mod report;
+pub mod scrape;
+mod sockets;
+mod text;
+
+use std::io::Write;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use proxycore::Grant;
+use proxycore::policy::Resource;
+use sysfsfs::Device;
+
+pub use report::{
+    DeviceStatus, GrantStatus, PortStatus, RefusalKind, Refusals, Report, Unresponsive, Usage,
+};
+pub use sockets::{clear_stale, collect};
+
+use super::journal::WorkerJournal;
+use super::serve::Start;
+use super::{Filter, Serving, Spec, harden};
+
+const WRITE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Opens what the status server needs. The closure starts it, once the worker is confined.
-pub fn prepare(_: &Serving) -> anyhow::Result<super::serve::Start> {
-    Ok(Box::new(|| Ok(())))
+pub fn prepare(serving: &Serving) -> anyhow::Result<Start> {
+    harden::bound_resources(serving.grant.budget.limits(), serving.devices.len())?;
+    let listener = match sockets::listen(&serving.spec.instance) {
+        Ok(listener) => listener,
+        // The sandbox does not depend on it.
+        Err(error) => {
+            tracing::warn!("`rdmaproxy status` will not show this grant: {error:#}");
+            return Ok(Box::new(|| Ok(())));
+        }
+    };
+    let source = Source {
+        spec: serving.spec.clone(),
+        grant: Arc::clone(&serving.grant),
+        journal: Arc::clone(&serving.journal),
+        devices: serving.devices.clone(),
+        not_guaranteed: (serving.waived.iter().cloned())
+            .chain(filter_caveat(&serving.spec))
+            .collect(),
+    };
+    Ok(Box::new(move || {
+        let thread = std::thread::Builder::new()
+            .name("status".to_owned())
+            .stack_size(256 << 10);
+        thread.spawn(move || source.serve(&listener))?;
+        Ok(())
+    }))
+}
+
+fn filter_caveat(spec: &Spec) -> Option<String> {
+    let caveat = match spec.filter {
+        _ if spec.sysfs_only => return None,
+        Filter::Verified => return None,
+        Filter::Unverified => {
+            "it is unverified that the sandbox's seccomp filter denies pidfd_getfd"
+        }
+        Filter::Manual => {
+            "only programs started by `rdmaproxy exec --mount` are denied pidfd_getfd"
+        }
+    };
+    Some(caveat.to_owned())
+}
+
+struct Source {
+    spec: Spec,
+    grant: Arc<Grant>,
+    journal: Arc<WorkerJournal>,
+    devices: Vec<Device>,
+    not_guaranteed: Vec<String>,
+}
+
+impl Source {
+    fn serve(&self, listener: &UnixListener) {
+        for connection in listener.incoming() {
+            let answered = connection.and_then(|mut connection| {
+                connection.set_write_timeout(Some(WRITE_PATIENCE))?;
+                connection.write_all(&serde_json::to_vec(&self.status())?)
+            });
+            // With no descriptor to spare, `accept` fails again at once.
+            if answered.is_err() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    fn status(&self) -> GrantStatus {
+        let budget = &self.grant.budget;
+        let usage = |resource: &Resource| {
+            let (used, limit) = (budget.used(*resource), budget.limits().in_force(*resource));
+            let limit = limit.filter(|limit| *limit != proxycore::policy::UNLIMITED);
+            (resource.key().to_owned(), Usage { used, limit })
+        };
+        let features = self.grant.features.0.iter();
+        GrantStatus {
+            name: self.spec.grant.clone(),
+            instance: self.spec.instance.clone(),
+            worker_pid: std::process::id(),
+            isolation: self.spec.policy.isolation,
+            not_guaranteed: self.not_guaranteed.clone(),
+            features: features.map(|it| it.key().to_owned()).collect(),
+            devices: self.devices.iter().map(|it| self.device(it)).collect(),
+            resources: Resource::ALL.iter().map(usage).collect(),
+            refusals: self.journal.refusals(),
+            lost_log_lines: self.journal.lost_lines(),
+        }
+    }
+
+    fn device(&self, device: &Device) -> DeviceStatus {
+        let port = |port| PortStatus {
+            port,
+            gid_indexes: filled_gids(device, port),
+        };
+        DeviceStatus {
+            name: device.name().to_owned(),
+            present: device.is_present(),
+            ports: device.ports().into_iter().map(port).collect(),
+        }
+    }
+}
+
+fn filled_gids(device: &Device, port: u32) -> Vec<u32> {
+    (0..)
+        .map_while(|index| {
+            Some((
+                index,
+                device.attribute(format!("ports/{port}/gids/{index}"))?,
+            ))
+        })
+        .filter(|(_, gid)| gid.contains(|digit| !matches!(digit, '0' | ':')))
+        .map(|(index, _)| index)
+        .collect()
 }
