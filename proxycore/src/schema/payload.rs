@@ -11,6 +11,8 @@ pub const MAX_LEN: usize = u16::MAX as usize;
 pub struct Payload {
     /// The C struct, or "" for a number or a plain buffer.
     pub name: &'static str,
+    /// That struct's size in the newest headers.
+    pub struct_size: usize,
     pub min: usize,
     /// How much of it we understand. In an input, any byte past this must be zero.
     pub size: usize,
@@ -22,6 +24,7 @@ impl Payload {
     /// Nothing, or zeros.
     pub const NONE: Payload = Payload {
         name: "",
+        struct_size: 0,
         min: 0,
         size: 0,
         max: MAX_LEN,
@@ -32,6 +35,7 @@ impl Payload {
     pub const fn bytes(min: usize, max: usize) -> Payload {
         Payload {
             name: "",
+            struct_size: 0,
             min,
             size: max,
             max,
@@ -43,6 +47,7 @@ impl Payload {
     pub const fn of(name: &'static str, size: usize) -> Payload {
         Payload {
             name,
+            struct_size: size,
             min: size,
             size,
             max: MAX_LEN,

@@ -7,50 +7,18 @@ use std::hash::Hash;
 use proxycore::Errno;
 use proxycore::policy::Resource;
 use proxycore::schema::{
-    Attr, CORE_IN, CORE_OUT, Conduct, Driver, Effect, Field, Method, Payload, Place, Role, Then,
-    UHW_IN, UHW_OUT, Verb, drivers, methods, objects,
+    Attr, CORE_IN, Effect, Field, Operation, Place, Role, Then, UHW_IN, UHW_OUT, Verb, drivers,
+    methods, objects,
 };
 
-/// A method or a command, with the payloads that the decoder gives its attributes.
-struct Operation {
-    driver: &'static Driver,
-    name: &'static str,
-    conduct: Conduct,
-    attrs: Vec<Attr>,
+trait Questions {
+    fn fields(&self) -> impl Iterator<Item = Field>;
+    fn has(&self, role: Role) -> bool;
+    fn can_run_in_a_delegate(&self) -> bool;
+    fn exposed(&self) -> Option<&'static str>;
 }
 
-impl Operation {
-    fn new(
-        driver: &'static Driver,
-        name: &'static str,
-        conduct: Conduct,
-        method: &'static Method,
-        core: [Payload; 2],
-    ) -> Operation {
-        let data = driver.data_for(conduct.verb);
-        let generic = [
-            (CORE_IN, core[0]),
-            (CORE_OUT, core[1]),
-            (UHW_IN, data.input),
-            (UHW_OUT, data.output),
-        ];
-        let attrs = driver.attrs(method).map(|attr| {
-            let resolved = generic
-                .iter()
-                .find(|(generic, _)| generic.name == attr.name);
-            resolved.map_or(*attr, |(_, payload)| Attr {
-                payload: *payload,
-                ..*attr
-            })
-        });
-        Operation {
-            driver,
-            name,
-            conduct,
-            attrs: attrs.collect(),
-        }
-    }
-
+impl Questions for Operation {
     fn fields(&self) -> impl Iterator<Item = Field> {
         self.attrs.iter().flat_map(fields)
     }
@@ -100,12 +68,6 @@ impl Operation {
     }
 }
 
-impl Debug for Operation {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} of {}", self.name, self.driver.name)
-    }
-}
-
 /// The attribute itself, as a field, and those inside it.
 fn fields(attr: &Attr) -> impl Iterator<Item = Field> + use<> {
     let whole = Field::new(attr.name, 0, attr.payload.min)
@@ -116,34 +78,8 @@ fn fields(attr: &Attr) -> impl Iterator<Item = Field> + use<> {
         .chain(attr.payload.fields.iter().copied())
 }
 
-fn of_method(driver: &'static Driver, method: &'static Method) -> Operation {
-    Operation::new(
-        driver,
-        method.name,
-        method.conduct,
-        method,
-        [Payload::NONE; 2],
-    )
-}
-
-fn of_driver(driver: &'static Driver) -> impl Iterator<Item = Operation> {
-    let commands = driver.all_commands().map(move |command| {
-        Operation::new(
-            driver,
-            command.name,
-            command.conduct,
-            &methods::INVOKE_WRITE,
-            [command.request, command.response],
-        )
-    });
-    driver
-        .all_methods()
-        .map(move |method| of_method(driver, method))
-        .chain(commands)
-}
-
 fn operations() -> impl Iterator<Item = Operation> {
-    drivers::ALL.iter().flat_map(|driver| of_driver(driver))
+    drivers::ALL.iter().flat_map(|driver| driver.operations())
 }
 
 #[track_caller]
@@ -163,7 +99,9 @@ fn no_spare_slot_can_become_an_attribute_that_matters() {
 
 #[test]
 fn a_second_optional_output_would_expose_the_source_qpn() {
-    let mut operation = of_method(drivers::ALL[0], &methods::QP_CREATE);
+    let mut operation = operations()
+        .find(|operation| operation.method.is(&methods::QP_CREATE))
+        .unwrap();
     operation.attrs.retain(|attr| {
         attr.required || attr.name.ends_with("SOURCE_QPN") || attr.name == UHW_OUT.name
     });
@@ -254,7 +192,7 @@ fn ids_are_unique() {
         assert_unique(driver.name, driver.data.iter().map(|data| data.verb as u8));
         assert_unique(
             driver.name,
-            of_driver(driver).map(|operation| operation.name),
+            driver.operations().map(|operation| operation.name),
         );
         for rule in driver.firmware {
             assert_unique(
@@ -286,7 +224,9 @@ fn nothing_that_a_driver_lists_is_out_of_reach() {
         for data in driver.data {
             assert!(
                 data.verb != Verb::Other
-                    && of_driver(driver).any(|operation| operation.conduct.verb == data.verb),
+                    && driver
+                        .operations()
+                        .any(|operation| operation.conduct.verb == data.verb),
                 "{data:?}"
             );
         }
@@ -330,7 +270,7 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
                 other.conduct.effect == Effect::Destroys(object)
                     && [None, gate].contains(&other.conduct.needs)
             };
-            assert!(of_driver(operation.driver).any(destroys), "{operation:?}");
+            assert!(operation.driver.operations().any(destroys), "{operation:?}");
             assert_eq!(
                 object.name.contains("DEVX"),
                 object.resource == Resource::DevxObjects && operation.name.contains("DEVX"),
@@ -368,7 +308,11 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
     };
     let mut twins = 0;
     for one in operations() {
-        for other in of_driver(one.driver).filter(|other| other.name != one.name) {
+        for other in one
+            .driver
+            .operations()
+            .filter(|other| other.name != one.name)
+        {
             let same_effect =
                 one.conduct.effect == other.conduct.effect && one.conduct.effect != Effect::None;
             let same_verb =

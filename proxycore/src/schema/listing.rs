@@ -1,0 +1,71 @@
+//! A driver's whole allow-list in one shape, for those who read it rather than apply it.
+
+use super::{
+    Attr, CORE_IN, CORE_OUT, Command, Conduct, Driver, Method, Payload, UHW_IN, UHW_OUT, methods,
+};
+
+/// A method or a command, with the payloads that the decoder gives its attributes.
+#[derive(Clone)]
+pub struct Operation {
+    pub driver: &'static Driver,
+    pub name: &'static str,
+    /// `INVOKE_WRITE` for a command.
+    pub method: &'static Method,
+    pub command: Option<&'static Command>,
+    pub conduct: Conduct,
+    pub attrs: Vec<Attr>,
+}
+
+impl Driver {
+    pub fn operations(&'static self) -> impl Iterator<Item = Operation> {
+        let methods = self
+            .all_methods()
+            .map(move |method| self.operation(method, None));
+        let commands = self
+            .all_commands()
+            .map(move |command| self.operation(&methods::INVOKE_WRITE, Some(command)));
+        methods.chain(commands)
+    }
+
+    fn operation(
+        &'static self,
+        method: &'static Method,
+        command: Option<&'static Command>,
+    ) -> Operation {
+        let conduct = command.map_or(method.conduct, |command| command.conduct);
+        let data = self.data_for(conduct.verb);
+        let generic = [
+            (
+                CORE_IN.name,
+                command.map_or(Payload::NONE, |command| command.request),
+            ),
+            (
+                CORE_OUT.name,
+                command.map_or(Payload::NONE, |command| command.response),
+            ),
+            (UHW_IN.name, data.input),
+            (UHW_OUT.name, data.output),
+        ];
+        let attrs = self.attrs(method).map(|attr| {
+            let resolved = generic.iter().find(|(name, _)| *name == attr.name);
+            resolved.map_or(*attr, |(_, payload)| Attr {
+                payload: *payload,
+                ..*attr
+            })
+        });
+        Operation {
+            driver: self,
+            name: command.map_or(method.name, |command| command.name),
+            method,
+            command,
+            conduct,
+            attrs: attrs.collect(),
+        }
+    }
+}
+
+impl std::fmt::Debug for Operation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {}", self.name, self.driver.name)
+    }
+}
