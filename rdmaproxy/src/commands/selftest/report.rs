@@ -1,0 +1,175 @@
+//! The two runs side by side.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::probe::Outcome;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub rdmaproxy: &'static str,
+    pub kernel: String,
+    pub libibverbs: String,
+    pub devices: Vec<Comparison>,
+}
+
+/// What one run of the checks gave. A run that died has no outcomes.
+#[derive(Serialize)]
+pub struct Run {
+    pub outcomes: Vec<Outcome>,
+    /// Its standard error, where the proxy logs its refusals.
+    pub log: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    /// The runs agree, but moved no data.
+    Inconclusive,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    device: String,
+    pub verdict: Verdict,
+    bare: Run,
+    proxied: Run,
+}
+
+impl Run {
+    fn find(&self, check: &str) -> Option<&Outcome> {
+        self.outcomes.iter().find(|outcome| outcome.check == check)
+    }
+
+    fn agrees_with(&self, other: &Outcome) -> bool {
+        self.find(&other.check)
+            .is_some_and(|own| (own.worked, &own.detail) == (other.worked, &other.detail))
+    }
+}
+
+impl Comparison {
+    pub fn new(device: String, bare: Run, proxied: Run) -> Comparison {
+        let verdict = if !bare
+            .outcomes
+            .iter()
+            .all(|outcome| proxied.agrees_with(outcome))
+        {
+            Verdict::Failed
+        } else if bare
+            .outcomes
+            .iter()
+            .any(|outcome| outcome.is_traffic && outcome.worked)
+        {
+            Verdict::Passed
+        } else {
+            Verdict::Inconclusive
+        };
+        Comparison {
+            device,
+            verdict,
+            bare,
+            proxied,
+        }
+    }
+}
+
+fn cell(outcome: Option<&Outcome>) -> String {
+    match outcome {
+        Some(outcome) if outcome.worked => {
+            format!("ok {:>8.1} ms", outcome.microseconds as f64 / 1000.0)
+        }
+        Some(_) => "error".to_owned(),
+        None => "not run".to_owned(),
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{:<32} {:<16} proxied",
+            self.device.escape_debug().to_string(),
+            "bare"
+        )?;
+        for bare in &self.bare.outcomes {
+            let proxied = self.proxied.find(&bare.check);
+            let note = match proxied {
+                _ if self.proxied.agrees_with(bare) => bare.detail.clone(),
+                Some(proxied) => format!(
+                    "DIFFERS: bare {:?}, proxied {:?}",
+                    bare.detail, proxied.detail
+                ),
+                None => "DIFFERS".to_owned(),
+            };
+            let line = format!(
+                "  {:<30} {:<16} {:<16} {note}",
+                bare.check,
+                cell(Some(bare)),
+                cell(proxied)
+            );
+            writeln!(f, "{}", line.trim_end())?;
+        }
+        for (name, run) in [("bare", &self.bare), ("proxied", &self.proxied)] {
+            for line in &run.log {
+                writeln!(f, "  {name} log: {line}")?;
+            }
+        }
+        f.write_str(match self.verdict {
+            Verdict::Passed => "PASSED: the proxy behaves as the bare device does\n",
+            Verdict::Failed => "FAILED: the proxy differs from the bare device; please attach this report to an issue\n",
+            Verdict::Inconclusive => "INCONCLUSIVE: the bare device moved no data either; check its link, or try --port and --gid-index\n",
+        })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "rdmaproxy {}, Linux {}, {}",
+            self.rdmaproxy, self.kernel, self.libibverbs
+        )?;
+        self.devices
+            .iter()
+            .try_for_each(|device| write!(f, "\n{device}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(outcomes: &[(&str, bool, &str)]) -> Run {
+        let outcomes = outcomes.iter().map(|(check, worked, detail)| Outcome {
+            check: (*check).to_owned(),
+            is_traffic: *check == "send",
+            worked: *worked,
+            detail: (*detail).to_owned(),
+            microseconds: 0,
+        });
+        Run {
+            outcomes: outcomes.collect(),
+            log: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn passing_takes_agreement_and_traffic() {
+        let verdict =
+            |bare, proxied| Comparison::new(String::new(), run(bare), run(proxied)).verdict;
+        let healthy = &[("send", true, ""), ("probe", false, "EOPNOTSUPP")][..];
+        let down = &[("send", false, "ENODEV")][..];
+        assert_eq!(verdict(healthy, healthy), Verdict::Passed);
+        assert_eq!(
+            verdict(healthy, &[("send", true, ""), ("probe", false, "EINVAL")]),
+            Verdict::Failed
+        );
+        assert_eq!(verdict(healthy, &[]), Verdict::Failed);
+        assert_eq!(verdict(down, down), Verdict::Inconclusive);
+        assert_eq!(verdict(&[], &[]), Verdict::Inconclusive);
+    }
+}

@@ -1,0 +1,45 @@
+"""`rdmaproxy selftest`"""
+
+import json
+import os
+
+from harness import run, traffic
+
+TRAFFIC = ["RC send", "RC write", "RC read", "RC send with an event", "UD send"]
+
+
+def test_it_passes_on_rxe_and_moves_data_both_ways():
+    # Each run sends four messages of 64 packets.
+    with traffic(at_least=2 * 4 * 64):
+        report = json.loads(run("rdmaproxy", "selftest", "--json").stdout)
+    (device,) = report["devices"]
+    assert (report["version"], device["device"], device["verdict"]) == (1, "rxe0", "passed")
+    for side in ("bare", "proxied"):
+        worked = [outcome["check"] for outcome in device[side]["outcomes"] if outcome["worked"]]
+        assert {"register 4 MiB", "create and resize a CQ", "shared receive queue", *TRAFFIC} <= set(worked)
+
+
+def test_a_difference_fails_it_with_the_proxys_reason(tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text("[limits]\nqps = 1\n")
+    result = run("rdmaproxy", "selftest", "--device", "rxe0", "--policy", policy, check=False)
+    assert result.status == 1 and "FAILED" in result.stdout
+    assert result.stdout.count("DIFFERS") == len(TRAFFIC) - 1
+    assert "proxied log:" in result.stdout and "qps: asked 1, used 1, limit 1" in result.stdout
+
+
+def test_agreeing_without_traffic_is_no_pass():
+    result = run("rdmaproxy", "selftest", "--port", "2", check=False)
+    assert result.status == 1 and "INCONCLUSIVE" in result.stdout
+
+
+def test_an_unknown_device_is_named():
+    result = run("rdmaproxy", "selftest", "--device", "mlx5_9", check=False)
+    assert result.status == 1 and "mlx5_9" in result.stderr and "rxe0" in result.stderr
+
+
+def test_it_says_what_to_install_without_libibverbs():
+    library = os.path.realpath("/usr/lib/x86_64-linux-gnu/libibverbs.so.1")
+    hide = f"mount --bind /dev/null {library} && exec rdmaproxy selftest"
+    result = run("unshare", "--mount", "sh", "-c", hide, check=False)
+    assert result.status == 1 and "install libibverbs1" in result.stderr
