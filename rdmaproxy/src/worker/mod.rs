@@ -4,6 +4,7 @@
 //! three mounts that are attached nowhere yet. It ends when the last mount of its view is gone, so its life
 //! is that of the sandboxes that use it, whatever becomes of the process that started it.
 
+mod addresses;
 mod admission;
 mod backing;
 pub mod handshake;
@@ -15,6 +16,7 @@ mod serve;
 mod spec;
 pub mod status;
 
+pub use addresses::{Addresses, UsableGid};
 pub use backing::{Backend, Backing, host_backing};
 pub use mounts::Mounts;
 pub use serve::{Serving, run};

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use cusedev::{Channel, UverbsNode};
 use passthrough::Processes;
-use proxycore::Grant;
 use proxycore::policy::Feature;
 use proxycore::schema::drivers::{self, NoSchema};
+use proxycore::{Grant, Screen};
 use rustix::fs::makedev;
-use sysfsfs::{Device, Sysfs, View, ViewOptions};
+use sysfsfs::{Device, ReaderNetwork, Sysfs, View, ViewOptions};
 
+use super::addresses::{self, Addresses, GidScreen};
 use super::journal::WorkerJournal;
 use super::{
     Backend, Manifest, Mounts, NodeNumber, Spec, admission, handshake, harden, hotplug, status,
@@ -29,6 +30,7 @@ pub struct Serving {
     pub journal: Arc<WorkerJournal>,
     pub processes: Arc<Processes>,
     pub devices: Vec<Device>,
+    pub addresses: Arc<Addresses>,
     /// What best-effort isolation leaves unguaranteed here.
     pub waived: Vec<String>,
 }
@@ -104,12 +106,14 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
     );
     let processes = Processes::new(&grant.budget, passthrough::has_mseal())?;
     let devices = sysfs.select(&spec.devices)?;
+    let addresses = Addresses::new(&devices, spec.network.as_deref(), &processes)?;
     let mut serving = Serving {
         spec,
         grant,
         journal,
         processes,
         devices,
+        addresses,
         waived,
     };
 
@@ -122,9 +126,11 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
     nodes.iter().try_for_each(|node| mounts.add_node(node))?;
     starts.push(status::prepare(&serving)?);
 
+    // A capture's netdevs are in no namespace of this host.
+    let is_live = serving.spec.sysfs_root.is_none();
     let options = ViewOptions {
         hide_counters: !serving.grant.features.has(Feature::Counters),
-        ..ViewOptions::default()
+        reader: is_live.then(|| serving.addresses.clone() as Arc<dyn ReaderNetwork>),
     };
     let view = View::new(sysfs, serving.devices.clone(), options)?;
     let manifest = Manifest {
@@ -201,19 +207,26 @@ fn uverbs_node(
         spec,
         grant,
         processes,
+        addresses,
         ..
     } = serving;
     let uverbs = device
         .uverbs()
         .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
     let backing = backend(device, uverbs, processes)?;
+    let mut host = admission::guarded(backing.host, spec, processes);
+    let mut screens: Vec<Box<dyn Screen>> = Vec::new();
+    if spec.sysfs_root.is_none() {
+        host = addresses::watched(host, addresses, device);
+        screens.push(Box::new(GidScreen::new(addresses, device)));
+    }
     let node = UverbsNode {
         device: Arc::new(proxycore::Device {
             name: device.name().to_owned(),
             driver: drivers::by_id(backing.driver_id)?,
             grant: Arc::clone(grant),
-            host: admission::guarded(backing.host, spec, processes),
-            screens: Vec::new(),
+            host,
+            screens,
         }),
         sandbox: processes.clone(),
         host_device: makedev(uverbs.major, uverbs.minor),
