@@ -52,6 +52,11 @@ impl Channel {
         Err(io::Error::other("the kernel refused every device number; see its log").into())
     }
 
+    /// A channel over any file that keeps messages apart, for a test to play the kernel.
+    pub fn over(file: File) -> Arc<Channel> {
+        Arc::new(Channel { file, minor: 0 })
+    }
+
     /// Whether a device could be created, without creating one.
     pub fn probe() -> Result<(), Error> {
         open().map(drop)

@@ -13,6 +13,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounde
 use proxycore::{Errno, Failure, Refusal};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs,
+};
 
 use super::tracee::{Leash, Tracee};
 use crate::sys::calls::share_memory;
@@ -47,12 +50,28 @@ impl Spawner {
         let (jobs, queue) = bounded::<Job>(1);
         // A job that cannot be started is dropped, which its owner notices.
         named("tracer-spawner").spawn(move || {
+            if shed_privileges().is_err() {
+                return;
+            }
             queue
                 .iter()
                 .for_each(|job| drop(named("tracer").spawn(job)))
         })?;
         Ok(Spawner(jobs))
     }
+}
+
+/// Capabilities are per thread, so the worker's own hardening does not reach these.
+fn shed_privileges() -> io::Result<()> {
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::KILL;
+    let kept = capabilities(None)?.effective & needed;
+    set_no_new_privs(true)?;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, sets)?)
 }
 
 /// Dropping it ends the delegate, and waits until that has been reaped.
