@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use messages::{Adopt, Identify, Map, Message, Receive};
+use messages::{Adopt, EmptyGids, Identify, Map, Message, Receive};
 use parking_lot::Mutex;
 use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
@@ -96,6 +96,11 @@ impl Node for UverbsNode {
             }),
             Receive::REQUEST => exchange(input, reply, |wrapped| {
                 self.receive(file, tenant.with_mailbox(), wrapped)
+            }),
+            EmptyGids::REQUEST => exchange(input, reply, |mut asked: EmptyGids| {
+                file.session
+                    .mark_empty_gids(caller, asked.port, &mut asked.slots)?;
+                Ok(asked)
             }),
             _ => reply.ioctl(Err(Errno::ENOTTY)),
         }

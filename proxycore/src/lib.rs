@@ -12,6 +12,7 @@ pub mod cm;
 pub mod decode;
 mod failure;
 mod frame;
+mod gids;
 mod host;
 pub mod policy;
 pub mod schema;

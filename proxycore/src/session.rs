@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use crate::account::{Inventory, Ledger};
 use crate::decode::{self, Rejected};
+use crate::gids;
 use crate::policy::{Feature, Features, Policy, Resource};
 use crate::schema::{Driver, Place, Role, Verb};
 use crate::trace::Subject;
@@ -122,6 +123,29 @@ impl Session {
         mapped
     }
 
+    /// Sets a bit for each GID slot of the port that is empty on the host, so that the preload need not ask.
+    pub fn mark_empty_gids(
+        &self,
+        caller: Caller,
+        port: u64,
+        bits: &mut [u64],
+    ) -> Result<(), Failure> {
+        // A trace is to show every call.
+        if self.device.grant.journal.traces() {
+            bits.fill(0);
+            return Ok(());
+        }
+        gids::mark_empty(self.inventory(caller), port, bits)
+    }
+
+    fn inventory(&self, caller: Caller) -> Inventory<'_> {
+        Inventory {
+            driver: self.device.driver,
+            file: &*self.file,
+            caller,
+        }
+    }
+
     fn check_mapping(&self, tenant: &dyn Tenant, mapping: &Mapping) -> Result<(), Failure> {
         const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
         const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;
@@ -196,12 +220,7 @@ impl Session {
         for screen in &self.device.screens {
             screen.before(caller, call, &*self.file)?;
         }
-        let inventory = Inventory {
-            driver: self.device.driver,
-            file: &*self.file,
-            caller,
-        };
-        let result = self.ledger.call(inventory, call);
+        let result = self.ledger.call(self.inventory(caller), call);
         if result.is_ok() {
             self.lower_maxima(call);
             for screen in &self.device.screens {

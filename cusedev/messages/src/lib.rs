@@ -85,6 +85,27 @@ plain! {
     }
 }
 
+plain! {
+    /// Asks which of a port's first 1,024 GID slots are empty.
+    pub struct EmptyGids {
+        pub port: u64,
+        /// Answer: a bit for each.
+        pub slots: [u64; 16],
+    }
+}
+
+impl EmptyGids {
+    pub fn contains(&self, index: u64) -> bool {
+        self.slots
+            .get((index / 64) as usize)
+            .is_some_and(|word| word >> (index % 64) & 1 != 0)
+    }
+}
+
+impl Message for EmptyGids {
+    const NUMBER: u32 = 0xe4;
+}
+
 impl Message for Identify {
     const NUMBER: u32 = 0xe0;
 }

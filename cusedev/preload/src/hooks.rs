@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_ulong};
 use messages::{Map, need};
 
 use crate::sys::{self, Outcome};
-use crate::{delegate, mailbox, node, tunnel};
+use crate::{delegate, gids, mailbox, node, tunnel};
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
@@ -17,7 +17,8 @@ mod libc {
 
     unsafe extern "C" {
         pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
-        // With a pointer in its signature LLVM would know this function, and call it past the PLT.
+        // With a pointer in their signatures LLVM would know these two, and call them past the PLT.
+        pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn mmap(
             at: usize,
@@ -34,6 +35,7 @@ mod libc {
 pub fn replacement(symbol: &[u8]) -> Option<usize> {
     let hook = match symbol {
         b"ioctl" => ioctl as *const (),
+        b"read" => read as *const (),
         b"write" => write as *const (),
         b"mmap" | b"mmap64" => mmap as *const (),
         _ => return None,
@@ -45,13 +47,32 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
     // SAFETY: the caller's own call.
     let plain = || from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize);
     let errno = sys::errno();
+    let is_verbs = request as u32 == RDMA_VERBS_IOCTL;
+    if is_verbs && gids::is_known_empty(descriptor, argument) {
+        return finish(errno, Err(sys::ENODATA)) as c_int;
+    }
     let outcome = match plain() {
-        outcome if request as u32 != RDMA_VERBS_IOCTL => outcome,
+        outcome if !is_verbs => outcome,
+        Err(sys::ENODATA) => {
+            // SAFETY: the request has just been read.
+            unsafe { gids::learn(descriptor, argument) };
+            Err(sys::ENODATA)
+        }
         // SAFETY: the caller vouches for the request that the argument points to.
         Err(sys::ENOTTY) => unsafe { tunnel::call(descriptor, argument) },
         outcome => meet_needs(descriptor, outcome, plain, Some((argument, 0))),
     };
     finish(errno, outcome) as c_int
+}
+
+unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isize {
+    const ASYNC_EVENT_SIZE: isize = 16;
+    // SAFETY: the caller's own call.
+    let result = unsafe { libc::read(descriptor, buffer, count) };
+    if result == ASYNC_EVENT_SIZE {
+        gids::note_event();
+    }
+    result
 }
 
 unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {

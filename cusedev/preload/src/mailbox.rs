@@ -5,8 +5,8 @@ use core::ffi::c_int;
 
 use messages::Receive;
 
-use crate::node;
 use crate::sys::{self, Outcome, number};
+use crate::{gids, node};
 
 const AF_UNIX: usize = 1;
 const SOCK_SEQPACKET: usize = 5;
@@ -32,8 +32,14 @@ pub unsafe fn call(node: c_int, address: usize, count: usize) -> Outcome {
     sys::close(theirs);
     let stored = answer.and_then(|place| {
         if place.length != 0 {
+            let descriptor = receive(ours)?;
             // SAFETY: the caller's promise.
-            unsafe { store(receive(ours)?, place.address, place.length) };
+            unsafe {
+                store(descriptor, place.address, place.length);
+                if count == 0 {
+                    gids::note_descriptor(node, address, descriptor);
+                }
+            }
         }
         Ok(count)
     });

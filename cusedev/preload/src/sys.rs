@@ -13,6 +13,7 @@ pub const EACCES: i32 = 13;
 pub const EINVAL: i32 = 22;
 pub const EMFILE: i32 = 24;
 pub const ENOTTY: i32 = 25;
+pub const ENODATA: i32 = 61;
 
 pub const O_CLOEXEC: usize = 0o2_000_000;
 pub const PROT_READ: usize = 1;
@@ -77,6 +78,15 @@ pub struct Lock(AtomicBool);
 impl Lock {
     pub const fn new() -> Lock {
         Lock(AtomicBool::new(false))
+    }
+
+    /// Does nothing if another thread has the lock.
+    pub fn try_hold<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        (!self.0.swap(true, Ordering::Acquire)).then(|| {
+            let result = work();
+            self.0.store(false, Ordering::Release);
+            result
+        })
     }
 
     pub fn hold<T>(&self, work: impl FnOnce() -> T) -> T {

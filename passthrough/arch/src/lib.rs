@@ -24,13 +24,13 @@ compile_error!("rdmaproxy runs on x86-64 and aarch64");
 pub mod number {
     use super::either;
 
+    pub const CLOCK_GETTIME: usize = either(228, 113);
     pub const CLONE: usize = either(56, 220);
     pub const CLOSE: usize = either(3, 57);
     pub const EVENTFD2: usize = either(290, 19);
     pub const EXIT: usize = either(60, 93);
     pub const FCNTL: usize = either(72, 25);
     pub const FSTAT: usize = either(5, 80);
-    pub const FUTEX: usize = either(202, 98);
     pub const IOCTL: usize = either(16, 29);
     pub const KILL: usize = either(62, 129);
     pub const MMAP: usize = either(9, 222);
@@ -38,11 +38,11 @@ pub mod number {
     pub const MSEAL: usize = 462;
     pub const MUNMAP: usize = either(11, 215);
     pub const NANOSLEEP: usize = either(35, 101);
+    pub const PPOLL: usize = either(271, 73);
     pub const PRLIMIT: usize = either(302, 261);
     pub const READ: usize = either(0, 63);
     pub const READLINKAT: usize = either(267, 78);
     pub const RECVMSG: usize = either(47, 212);
-    pub const SCHED_YIELD: usize = either(24, 124);
     pub const SIGPROCMASK: usize = either(14, 135);
     pub const SOCKETPAIR: usize = either(53, 199);
     pub const WAIT4: usize = either(61, 260);

@@ -1,0 +1,78 @@
+// Walks the GID table as UCX and perftest do, while it changes.
+//
+// flags: -libverbs -pthread
+#include "verbs.h"
+
+#include <poll.h>
+
+static int is_filled(struct ibv_context *context, int index)
+{
+    struct ibv_gid_entry entry;
+    int error = ibv_query_gid_ex(context, PORT, index, &entry, 0);
+    CHECK(error == 0 || error == ENODATA);
+    return error == 0;
+}
+
+static void walk(void)
+{
+    struct ibv_context *context = open_device();
+    struct ibv_port_attr port;
+    struct ibv_gid_entry entry;
+    CHECK(ibv_query_port(context, PORT, &port) == 0);
+    for (int index = 0; index < port.gid_tbl_len; index++)
+        if (is_filled(context, index))
+            printf("%d is filled\n", index);
+    errno = ibv_query_gid_ex(context, PORT, port.gid_tbl_len, &entry, 0);
+    report("past the end", errno == 0);
+    errno = ibv_query_gid_ex(context, PORT + 1, 9, &entry, 0);
+    report("on no port", errno == 0);
+}
+
+// How often the walk of a whole table sleeps, which a call to the worker does.
+static void sleeps(void)
+{
+    struct ibv_context *context = open_device();
+    struct rusage before, after;
+    CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
+    for (int index = 0; index < 1024; index++)
+        is_filled(context, index);
+    CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
+    printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
+}
+
+// Keeps asking for the first empty slot. As soon as an event says that it has been filled, it must be.
+static void follow(int reads_the_event)
+{
+    struct ibv_context *context = open_device();
+    struct pollfd events = {context->async_fd, POLLIN, 0};
+    int index = 0;
+    while (is_filled(context, index))
+        index++;
+    puts("waiting");
+    while (poll(&events, 1, 0) == 0)
+        is_filled(context, index);
+    if (reads_the_event) {
+        struct ibv_async_event event;
+        CHECK(ibv_get_async_event(context, &event) == 0 && event.event_type == IBV_EVENT_GID_CHANGE);
+        ibv_ack_async_event(&event);
+    }
+    CHECK(is_filled(context, index));
+}
+
+static void event_pending(void)
+{
+    follow(0);
+}
+
+static void event_read(void)
+{
+    follow(1);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct scenario scenarios[] = {
+        {"walk", walk}, {"sleeps", sleeps}, {"event-pending", event_pending}, {"event-read", event_read}, {0},
+    };
+    return run_scenario(argc, argv, scenarios);
+}
