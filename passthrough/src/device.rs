@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use proxycore::schema::Place;
@@ -21,18 +21,22 @@ pub struct HostDevice {
 }
 
 impl HostDevice {
-    /// Finds the `rdma_driver_id` without netlink: the kernel checks the id before it looks for the method.
     pub fn driver_id(&self) -> io::Result<u32> {
-        const UNUSED_OBJECT: u16 = 0xfff;
-        let file = node::open_privately(&self.path, self.number)?;
-        let accepts = |id: &u32| {
-            let answer = empty_verbs_ioctl(file.as_fd(), *id, UNUSED_OBJECT, 0);
-            answer.is_err_and(|error| error.raw_os_error() == Some(libc::EPROTONOSUPPORT))
-        };
-        (0..256)
-            .find(accepts)
-            .ok_or_else(|| io::Error::other("it does not answer the verbs ioctl"))
+        driver_id(&self.path, self.number)
     }
+}
+
+/// Finds the `rdma_driver_id` without netlink: the kernel checks the id before it looks for the method.
+pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
+    const UNUSED_OBJECT: u16 = 0xfff;
+    let file = node::open_privately(path, number)?;
+    let accepts = |id: &u32| {
+        let answer = empty_verbs_ioctl(file.as_fd(), *id, UNUSED_OBJECT, 0);
+        answer.is_err_and(|error| error.raw_os_error() == Some(libc::EPROTONOSUPPORT))
+    };
+    (0..256)
+        .find(accepts)
+        .ok_or_else(|| io::Error::other("it does not answer the verbs ioctl"))
 }
 
 impl Host for HostDevice {

@@ -15,7 +15,7 @@ mod thread;
 use proxycore::{Errno, Failure};
 
 pub use delegate::Shared;
-pub use device::HostDevice;
+pub use device::{HostDevice, driver_id};
 pub use processes::Processes;
 pub use sys::calls::{deny_pidfd_getfd, has_mseal};
 

@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
 use proxycore::wire::RDMA_VERBS_IOCTL;
-use proxycore::{Call, Caller, Charge, Errno, Failure, Frame, Mapping};
+use proxycore::{Call, Caller, Errno, Failure, Frame, Mapping};
 use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -73,12 +73,10 @@ pub(crate) struct Delegate {
     cpus: Option<CpuSet>,
     /// Replaces the caller's `RLIMIT_MEMLOCK`.
     pinned_bytes: Option<u64>,
-    _charge: Charge,
 }
 
 /// What a delegate is made from, besides its task.
 struct Parts {
-    charge: Charge,
     /// The window of an earlier delegate of the process: a sealed one can never be unmapped.
     spare: Option<Window>,
     seals: bool,
@@ -127,7 +125,6 @@ impl Delegate {
             memlock: None,
             cpus: None,
             pinned_bytes: parts.pinned_bytes,
-            _charge: parts.charge,
         };
         // A parked task must not keep the application's directory from being unmounted.
         let root = delegate.window.put_sealed(b"/\0");

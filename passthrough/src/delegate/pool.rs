@@ -188,12 +188,12 @@ impl Pool {
         if !self.may_grow(&state, process) || state.busy(process) + parked >= PER_PROCESS {
             return Ok(0);
         }
+        let charge = self.budget.charge(Resource::Delegates, 1)?;
         let spare = state
             .spare_windows
             .iter()
             .position(|(owner, _)| *owner == process);
         let parts = Parts {
-            charge: self.budget.charge(Resource::Delegates, 1)?,
             spare: spare
                 .and_then(|index| state.spare_windows.remove(index))
                 .map(|(_, window)| window),
@@ -205,7 +205,7 @@ impl Pool {
 
         let pool = Arc::downgrade(self);
         let on_end = move || Weak::upgrade(&pool).iter().for_each(|pool| pool.sweep());
-        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, on_end)?;
+        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, charge, on_end)?;
         turn.give_back(Delegate::new(caller, thread, tracer, parts)?);
         Ok(pid)
     }

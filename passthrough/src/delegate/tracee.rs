@@ -28,6 +28,8 @@ pub struct Leash {
     pub pidfd: OwnedFd,
     /// A dictated call may take long. Getting to one may not.
     pub is_in_call: AtomicBool,
+    /// By us. It may take long to die, and is of no more use meanwhile.
+    pub is_killed: AtomicBool,
 }
 
 impl Leash {
@@ -37,10 +39,12 @@ impl Leash {
             pid: number,
             pidfd,
             is_in_call: AtomicBool::new(false),
+            is_killed: AtomicBool::new(false),
         }))
     }
 
     pub fn kill(&self) {
+        self.is_killed.store(true, Ordering::Relaxed);
         // It fails only if the task is already gone.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
-use proxycore::{Errno, Failure, Refusal};
+use proxycore::{Charge, Errno, Failure, Refusal};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
 use rustix::thread::{
@@ -89,6 +89,7 @@ impl Tracer {
         spawner: &Spawner,
         caller: &Thread,
         seed: u32,
+        charge: Charge,
         on_end: impl FnOnce() + Send + 'static,
     ) -> Result<(Tracer, u64), Failure> {
         let failed = trouble("start a tracer");
@@ -106,6 +107,7 @@ impl Tracer {
             process: caller.process,
             bell: Arc::clone(&bell),
             calls: call_queue,
+            _charge: charge,
             results: result_sender,
         };
 
@@ -124,7 +126,11 @@ impl Tracer {
                 on_end();
             }
         }));
-        let unstarted = || failed(io::Error::other("no thread could be made"));
+        let unstarted = || {
+            failed(io::Error::other(
+                "no thread could be made, or the task would not stop",
+            ))
+        };
         let (leash, pid) = watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
         Ok((
             Tracer {
@@ -143,7 +149,8 @@ impl Tracer {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.results.try_recv() == Err(TryRecvError::Disconnected)
+        self.leash.is_killed.load(Ordering::Relaxed)
+            || self.results.try_recv() == Err(TryRecvError::Disconnected)
     }
 
     /// Whether the process has exited or executed another program, and left the delegate its old memory.
@@ -184,10 +191,13 @@ impl<'a> Watched<'a> {
         } = self.tracer;
         let mut arguments = [0; 6];
         arguments[..given.len()].copy_from_slice(given);
-        if calls.send((number, arguments)).is_ok() {
-            let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
-        }
-        match watch(results, leash, self.caller) {
+        let is_sent = !self.tracer.has_ended()
+            && calls.send((number, arguments)).is_ok()
+            && rustix::io::write(bell, &1u64.to_ne_bytes()).is_ok();
+        match is_sent
+            .then(|| watch(results, leash, self.caller))
+            .flatten()
+        {
             Some(negated @ -4095..0) => Ok(Err(Errno(-negated as i32))),
             Some(result) => Ok(Ok(result as u64)),
             None => {
@@ -229,6 +239,8 @@ fn watch<T>(answers: &Receiver<T>, task: &Leash, caller: Option<&Thread>) -> Opt
         }
         if last_in_call.elapsed() > PATIENCE || caller.is_some_and(Thread::is_dying) {
             task.kill();
+            // The tenant can put off a task's death. Its caller, which waits unkillably, gets a reply anyway.
+            return answers.recv_timeout(PATIENCE).ok();
         }
     }
 }
@@ -239,6 +251,8 @@ struct Desk {
     process: u32,
     bell: Arc<OwnedFd>,
     calls: Receiver<Syscall>,
+    /// Held here, so that a thread stuck on a task that will not die still counts.
+    _charge: Charge,
     results: Sender<i64>,
 }
 
