@@ -1,7 +1,108 @@
-/// Not built yet
-#[derive(clap::Args)]
-pub struct Args {}
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use serde_json::Value;
+
+use crate::oci::command_line::CommandLine;
+use crate::oci::config::Config;
+use crate::oci::host::Host;
+use crate::oci::wrapper::{Options, Wrapper};
+use crate::oci::{hooks, netdevs, seccomp};
+
+const PROFILE: &str = include_str!("../../../packaging/seccomp/rdmaproxy.json");
+
+/// Look at OCI bundles and seccomp profiles
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rdmaproxy oci rewrite ./bundle")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Print, as JSON, what `rdmaproxy runtime` would do with a bundle. Nothing is started or changed
+    #[command(after_help = "Example:\n  rdmaproxy oci rewrite --runtime runsc ./bundle")]
+    Rewrite {
+        /// A bundle's directory, or a spec's file
+        #[arg(default_value = ".")]
+        bundle: PathBuf,
+        #[command(flatten)]
+        options: Options,
+        /// Judge by the sys/ and dev/ in this directory, instead of this machine's
+        #[arg(long, value_name = "ROOT")]
+        sysfs_root: Option<PathBuf>,
+    },
+    /// Print a seccomp profile that a standing grant admits, for podman and CRI-O
+    #[command(after_help = "Examples:
+  rdmaproxy oci seccomp > rdmaproxy.json
+  rdmaproxy oci seccomp /usr/share/containers/seccomp.json > rdmaproxy.json")]
+    Seccomp {
+        /// Print this profile, less pidfd_getfd, instead of rdmaproxy's own
+        base: Option<PathBuf>,
+    },
+    #[command(hide = true)]
+    Admit { grant: String },
+    #[command(hide = true)]
+    Created {
+        #[arg(allow_hyphen_values = true)]
+        container: String,
+    },
+    #[command(hide = true)]
+    Stopped {
+        #[arg(allow_hyphen_values = true)]
+        container: String,
+    },
+    #[command(hide = true)]
+    Lend {
+        container: String,
+        process: String,
+        netdevs: Vec<String>,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.action {
+        Action::Rewrite {
+            bundle,
+            options,
+            sysfs_root,
+        } => print(&Wrapper::new(options, Host::at(sysfs_root), creating(bundle)?)?.preview()?),
+        Action::Seccomp { base: None } => print(&serde_json::from_str(PROFILE)?),
+        Action::Seccomp { base: Some(base) } => {
+            let mut profile = Config::read(&base)?.0;
+            seccomp::deny_the_call(&mut profile)?;
+            print(&profile)
+        }
+        Action::Admit { grant } => hooks::admit(&grant),
+        Action::Created { container } => hooks::created(&container),
+        Action::Stopped { container } => hooks::stopped(&container),
+        Action::Lend {
+            container,
+            process,
+            netdevs,
+        } => netdevs::lend(&container, &process, &netdevs),
+    }
+}
+
+/// The command line with which an engine would create it.
+fn creating(bundle: PathBuf) -> anyhow::Result<CommandLine> {
+    let mut line = CommandLine {
+        words: ["create", "ID"].map(OsString::from).into(),
+    };
+    let mut bundle = std::path::absolute(bundle)?;
+    if bundle.is_file() {
+        line.set_option(&["config"], &bundle);
+        bundle.pop();
+    }
+    line.set_option(&["bundle"], bundle);
+    Ok(line)
+}
+
+fn print(value: &Value) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{value:#}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => Ok(result?),
+    }
 }

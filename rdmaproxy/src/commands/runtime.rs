@@ -1,12 +1,69 @@
-/// Not built yet
-#[derive(clap::Args)]
-pub struct Args {}
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::Path;
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use serde_json::json;
+
+use crate::grants::{files, logs};
+use crate::oci::command_line::CommandLine;
+use crate::oci::host::Host;
+use crate::oci::wrapper::{Options, Wrapper};
+
+/// Run an OCI runtime, with the proxy in place of the RDMA devices that a spec lists
+///
+/// It takes runc's whole command line, and passes a spec with no RDMA device through untouched. Called as
+/// rdmaproxy-runtime it is this command; as rdmaproxy-runc, -crun or -runsc it also names the runtime.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo rdmaproxy runtime --runtime runc run --bundle ./bundle job
+  sudo podman --runtime rdmaproxy-runtime run --device /dev/infiniband/uverbs0 IMAGE ibv_devinfo")]
+pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// The runtime's own arguments
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let line = CommandLine { words: args.args };
+    Wrapper::new(args.options, Host::at(None), line.clone())
+        .and_then(Wrapper::run)
+        .inspect_err(|error| tell_engine(&line, error))
+}
+
+/// containerd and Docker look for a runtime's error in its `--log`, and not on standard error.
+fn tell_engine(line: &CommandLine, error: &anyhow::Error) {
+    let Some(Ok(mut log)) = line
+        .global("log")
+        .map(|path| files::private_file(path.as_ref()))
+    else {
+        return;
+    };
+    let (time, message) = (logs::now(), format!("rdmaproxy: {error:#}"));
+    let entry = if line
+        .global("log-format")
+        .is_some_and(|format| format == "json")
+    {
+        json!({"level": "error", "msg": message, "time": time}).to_string()
+    } else {
+        format!("time={time:?} level=error msg={message:?}")
+    };
+    let _ = log.write_all((entry + "\n").as_bytes());
 }
 
 /// The program's arguments, as clap is to see them.
-pub fn command_line() -> Vec<std::ffi::OsString> {
-    std::env::args_os().collect()
+pub fn command_line() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let program = words
+        .first()
+        .and_then(|word| Path::new(word).file_name()?.to_str());
+    let implied = match program.and_then(|name| name.strip_prefix("rdmaproxy-")) {
+        Some("runtime") => vec!["rdmaproxy", "runtime"],
+        Some(name @ ("runc" | "crun" | "runsc")) => vec!["rdmaproxy", "runtime", "--runtime", name],
+        _ => return words,
+    };
+    let implied: Vec<_> = implied.into_iter().map(OsString::from).collect();
+    words.splice(..1, implied);
+    words
 }

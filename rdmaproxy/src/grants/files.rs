@@ -1,9 +1,10 @@
 //! Locks and stored records under `/run/rdmaproxy`, which many short-lived processes share.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
@@ -21,12 +22,30 @@ pub struct Lock {
 impl Lock {
     /// Waits for as long as another holds it.
     pub fn take(name: &str) -> anyhow::Result<Lock> {
+        Lock::take_by(name, File::lock)
+    }
+
+    pub fn take_within(name: &str, patience: Duration) -> anyhow::Result<Lock> {
+        let deadline = Instant::now() + patience;
+        Lock::take_by(name, |file| {
+            loop {
+                match file.try_lock() {
+                    Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                        std::thread::sleep(Duration::from_millis(20));
+                    }
+                    outcome => return Ok(outcome?),
+                }
+            }
+        })
+    }
+
+    fn take_by(name: &str, lock: impl Fn(&File) -> io::Result<()>) -> anyhow::Result<Lock> {
         let directory = Path::new(RUN_DIRECTORY).join("locks");
         make_directories(&directory)?;
         let path = directory.join(name);
         let attempt = || -> io::Result<Option<File>> {
             let file = private_file(&path)?;
-            file.lock()?;
+            lock(&file)?;
             // The last holder has removed the file that we waited on.
             Ok((file.metadata()?.nlink() > 0).then_some(file))
         };

@@ -56,6 +56,18 @@ impl Process {
         }
     }
 
+    pub fn wait_at_most(&self, seconds: i64) {
+        if let Some(pidfd) = self.pidfd() {
+            ends_within(
+                &pidfd,
+                Some(&Timespec {
+                    tv_sec: seconds,
+                    tv_nsec: 0,
+                }),
+            );
+        }
+    }
+
     fn pidfd(&self) -> Option<OwnedFd> {
         let pid = Pid::from_raw(self.pid.try_into().ok()?)?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;

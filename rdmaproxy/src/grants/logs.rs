@@ -34,6 +34,13 @@ pub fn note(grant: &str, text: &str) {
     }
 }
 
+/// As RFC 3339 writes it.
+pub fn now() -> String {
+    let mut time = String::new();
+    let _ = SystemTime.format_time(&mut Writer::new(&mut time));
+    time
+}
+
 pub struct LogFile {
     path: PathBuf,
     /// With a shared lock, which keeps it from being pruned.
@@ -70,9 +77,9 @@ impl LogFile {
                 Err(_) => return,
             }
         }
-        let mut time = String::new();
-        let _ = SystemTime.format_time(&mut Writer::new(&mut time));
-        let _ = self.file.write_all(&[time.as_bytes(), b" ", line].concat());
+        let _ = self
+            .file
+            .write_all(&[now().as_bytes(), b" ", line].concat());
     }
 }
 

@@ -1,1 +1,48 @@
 //! OCI bundles and runtimes.
+//!
+//! The [`wrapper`] makes a [`plan`] from a bundle's [`config`], starts a worker, writes a [`rewrite`] of the
+//! config into a [`shadow`] bundle, and becomes the real [`runtime`]. The runtime calls the [`hooks`].
+
+mod admission;
+pub mod command_line;
+pub mod config;
+mod device_rules;
+mod gvisor;
+pub mod hooks;
+pub mod host;
+mod limits;
+pub mod netdevs;
+mod plan;
+mod preload;
+mod rewrite;
+mod runtime;
+pub mod seccomp;
+mod settings;
+mod shadow;
+pub mod wrapper;
+
+use std::path::Path;
+
+use anyhow::Context;
+use nix::sched::{CloneFlags, setns, unshare};
+
+/// Runs `work` on a thread that has entered a namespace, and ends with it.
+fn in_namespace<T: Send>(
+    namespace: &Path,
+    work: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
+    let enter = || -> anyhow::Result<()> {
+        // A thread that shares its root directory cannot change its mount namespace.
+        unshare(CloneFlags::CLONE_FS)?;
+        Ok(setns(std::fs::File::open(namespace)?, CloneFlags::empty())?)
+    };
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            enter().with_context(|| format!("cannot enter {}", namespace.display()))?;
+            work()
+        });
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

@@ -1,0 +1,192 @@
+//! As much of runc's, crun's and runsc's command lines as it takes to find the bundle and the container.
+//! Every word that we do not change is passed on as it came.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+const COMMANDS: &str = "create run restore exec start state kill delete ps list pause resume update \
+    events checkpoint spec features wait debug do flags help";
+
+/// The options that take the next word as their value: those before the command, then those after it.
+const VALUED_GLOBALS: &str =
+    "root log log-format log-level criu cgroup-manager debug-log platform network";
+const VALUED: &str = "bundle b config f console-socket pid-file pidfd-socket preserve-fds image-path work-path \
+    user-log process p cwd env e user u additional-gids g process-label apparmor cap c cgroup internal-pid-file \
+    pass-fd exec-fd manage-cgroups-mode empty-ns lsm-profile lsm-mount-context";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CommandLine {
+    pub words: Vec<OsString>,
+}
+
+impl CommandLine {
+    pub fn command(&self) -> Option<&str> {
+        self.words[self.command_index()?].to_str()
+    }
+
+    pub fn creates_a_container(&self) -> bool {
+        let asks_for_help = self.words.iter().any(|w| w == "--help" || w == "-h");
+        matches!(self.command(), Some("create" | "run" | "restore")) && !asks_for_help
+    }
+
+    /// The container's.
+    pub fn id(&self) -> Option<&OsStr> {
+        let mut operands = self.items().filter(|item| item.name.is_none());
+        let id = if self.creates_a_container() {
+            // The value of an option that we do not know comes before it.
+            operands.last()
+        } else {
+            operands.next()
+        };
+        id?.value
+    }
+
+    /// The words before the command.
+    pub fn globals(&self) -> &[OsString] {
+        &self.words[..self.command_index().unwrap_or(self.words.len())]
+    }
+
+    pub fn global(&self, name: &str) -> Option<&OsStr> {
+        let all = items(self.globals(), 0, VALUED_GLOBALS);
+        all.filter(|item| item.name == Some(name)).last()?.value
+    }
+
+    /// An option of the command, by any of its names.
+    pub fn option(&self, names: &[&str]) -> Option<PathBuf> {
+        Some(self.options(names).last()?.value?.into())
+    }
+
+    /// Replaces an option of the command, or adds it, under its first name.
+    pub fn set_option(&mut self, names: &[&str], value: impl Into<OsString>) {
+        let old: Vec<_> = self.options(names).map(|item| item.span).collect();
+        for span in old.into_iter().rev() {
+            self.words.drain(span);
+        }
+        let after = self.command_index().map_or(0, |index| index + 1);
+        let new = [format!("--{}", names[0]).into(), value.into()];
+        self.words.splice(after..after, new);
+    }
+
+    pub fn add_global(&mut self, flag: &str) {
+        let index = self.globals().len();
+        self.words.insert(index, flag.into());
+    }
+
+    fn command_index(&self) -> Option<usize> {
+        let is_command = |word: &OsStr| word.to_str().is_some_and(|word| has(COMMANDS, word));
+        items(&self.words, 0, VALUED_GLOBALS)
+            .find(|item| item.name.is_none() && item.value.is_some_and(is_command))
+            .map(|item| item.span.start)
+    }
+
+    fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        let after = self.command_index().map_or(self.words.len(), |at| at + 1);
+        items(&self.words, after, VALUED)
+    }
+
+    /// What follows the container's id in an `exec` belongs to the program.
+    fn options<'a>(&'a self, names: &[&str]) -> impl Iterator<Item = Item<'a>> {
+        let is_exec = self.command() == Some("exec");
+        self.items()
+            .take_while(move |item| item.name.is_some() || !is_exec)
+            .filter(|item| item.name.is_some_and(|name| names.contains(&name)))
+    }
+}
+
+/// An option, or an operand, which has no name.
+struct Item<'a> {
+    name: Option<&'a str>,
+    value: Option<&'a OsStr>,
+    span: Range<usize>,
+}
+
+fn items<'a>(
+    words: &'a [OsString],
+    mut next: usize,
+    valued: &'static str,
+) -> impl Iterator<Item = Item<'a>> {
+    std::iter::from_fn(move || {
+        let start = next;
+        let word = words.get(start)?.as_bytes();
+        next += 1;
+        let (name, mut value) = match word {
+            // crun's getopt lets a value follow a short option directly.
+            [b'-', b'b', value @ ..] if value.starts_with(b"/") || value.starts_with(b".") => {
+                (Some("b"), Some(value))
+            }
+            // Go takes one dash or two.
+            [b'-', b'-', option @ ..] | [b'-', option @ ..] => {
+                let mut halves = option.splitn(2, |byte| *byte == b'=');
+                let name = halves.next().and_then(|name| str::from_utf8(name).ok());
+                (Some(name.unwrap_or_default()), halves.next())
+            }
+            operand => (None, Some(operand)),
+        };
+        if value.is_none() && name.is_some_and(|name| has(valued, name)) && next < words.len() {
+            value = Some(words[next].as_bytes());
+            next += 1;
+        }
+        Some(Item {
+            name,
+            value: value.map(OsStr::from_bytes),
+            span: start..next,
+        })
+    })
+}
+
+fn has(list: &str, word: &str) -> bool {
+    list.split_whitespace().any(|known| known == word)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(text: &str) -> CommandLine {
+        let words = text.split(' ').map(OsString::from).collect();
+        CommandLine { words }
+    }
+
+    #[test]
+    fn the_bundle_and_the_id_are_found_in_every_spelling() {
+        for text in [
+            "create --bundle /b id",
+            "--root run --log /l --systemd-cgroup create --pid-file /p -b /b id",
+            "--rootless false --debug run id --bundle=/b",
+            "-network=none --overlay2 none create -bundle /b --new-option value id",
+            "restore -b/b id",
+        ] {
+            let mut line = line(text);
+            assert!(line.creates_a_container(), "{text}");
+            assert_eq!(line.id().unwrap(), "id", "{text}");
+            assert_eq!(line.option(&["bundle", "b"]), Some("/b".into()), "{text}");
+            line.set_option(&["bundle", "b"], "/new");
+            assert_eq!(line.option(&["bundle"]), Some("/new".into()), "{text}");
+            assert_eq!(line.options(&["bundle", "b"]).count(), 1, "{text}");
+            assert_eq!(line.id().unwrap(), "id", "{text}");
+        }
+    }
+
+    #[test]
+    fn the_program_of_an_exec_keeps_its_own_options() {
+        let line = line("--root=/r exec -e A=1 -t id ss -p run");
+        assert_eq!(line.id().unwrap(), "id");
+        assert_eq!(line.global("root").unwrap(), "/r");
+        assert_eq!(line.option(&["process", "p"]), None);
+    }
+
+    #[test]
+    fn other_lines_create_nothing() {
+        for text in [
+            "--version",
+            "features",
+            "kill create KILL",
+            "create --help",
+            "--root",
+        ] {
+            assert!(!line(text).creates_a_container(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! A runsc that has `--rdmaproxy`. It proxies verbs and makes up `/sys` itself; we give it a spec that it
+//! accepts, and say beforehand why it would not.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use sysfsfs::Device;
+
+use super::config::{Config, DEVICE_RULES, DEVICES};
+use super::host::{Host, INFINIBAND_MAJOR};
+use super::plan::{DEVICES_ANNOTATION, annotated, check_allowed};
+use super::settings::Patterns;
+use super::{device_rules, in_namespace};
+use crate::grants::NODES;
+
+pub const FLAG: &str = "--rdmaproxy";
+const VERBS_ABI: &str = "6";
+const DRIVERS: [&str; 5] = ["mlx5_core", "ice", "i40e", "idpf", "irdma"];
+
+/// runsc sets up only the devices of a pod's root container, to which no engine gives any. These are the
+/// ones that the pod asks for, and those whose netdevs CNI has put in its network namespace.
+pub fn add_pod_devices(
+    devices: &mut Vec<Device>,
+    config: &Config,
+    host: &Host,
+    network: Option<&Path>,
+    allowed: &Patterns,
+) -> anyhow::Result<()> {
+    let mut names = annotated(config, DEVICES_ANNOTATION);
+    check_allowed(&names, allowed, DEVICES_ANNOTATION, "devices")?;
+    if let Some(network) = network.filter(|_| !allowed.0.is_empty()) {
+        let attached = attached_to(host, network)?;
+        names.extend(attached.into_iter().filter(|name| allowed.matches(name)));
+    }
+    names.extend(devices.iter().map(|device| device.name().to_owned()));
+    if !names.is_empty() {
+        *devices = host.sysfs(None)?.select(&names)?;
+    }
+    Ok(())
+}
+
+fn attached_to(host: &Host, network: &Path) -> anyhow::Result<Vec<String>> {
+    let table = in_namespace(network, || {
+        Ok(std::fs::read_to_string("/proc/thread-self/net/dev")?)
+    })?;
+    let netdevs: Vec<_> = table
+        .lines()
+        .filter_map(|line| Some(line.split_once(':')?.0.trim()))
+        .collect();
+    // A namespace's sysfs shows only its own netdevs under a function, so a namesake elsewhere cannot match.
+    let is_attached = |device: &&Device| {
+        let has = |netdev| {
+            device
+                .attribute(format!("device/net/{netdev}/ifindex"))
+                .is_some()
+        };
+        netdevs.iter().any(has)
+    };
+    let devices = host.sysfs(Some(network))?.devices()?;
+    Ok(devices
+        .iter()
+        .filter(is_attached)
+        .map(|device| device.name().to_owned())
+        .collect())
+}
+
+/// Lists the devices as runsc wants them: at the host's paths, with the host's numbers.
+pub fn list_devices(config: &mut Config, host: &Host, devices: &[Device]) -> anyhow::Result<()> {
+    check_host(host)?;
+    for device in devices {
+        let uverbs = check_device(host, device)
+            .with_context(|| format!("runsc {FLAG} cannot use {}", device.name()))?;
+        config.list_mut(DEVICES)?.push(json!({
+            "path": Path::new(NODES).join(&uverbs.name),
+            "type": "c",
+            "major": uverbs.major,
+            "minor": uverbs.minor,
+            "fileMode": 0o666,
+            "uid": 0,
+            "gid": 0,
+        }));
+        let number = (uverbs.major.into(), uverbs.minor.into());
+        config
+            .list_mut(DEVICE_RULES)?
+            .push(device_rules::rule(true, number));
+    }
+    Ok(())
+}
+
+fn check_host(host: &Host) -> anyhow::Result<()> {
+    let abi = host
+        .text("/sys/class/infiniband_verbs/abi_version")
+        .unwrap_or_default();
+    ensure!(
+        abi == VERBS_ABI,
+        "runsc {FLAG} needs verbs ABI {VERBS_ABI}, and this host has {abi:?}; use Linux 5.12 or later"
+    );
+    ensure!(
+        host.text("/sys/module/ib_core/parameters/netns_mode")
+            .as_deref()
+            != Some("N"),
+        "runsc {FLAG} needs shared RDMA namespace mode; load ib_core with netns_mode=1"
+    );
+    Ok(())
+}
+
+fn check_device<'a>(host: &Host, device: &'a Device) -> anyhow::Result<&'a sysfsfs::Uverbs> {
+    const OTHERWISE: &str = "run this container under runc or crun";
+    let uverbs = device
+        .uverbs()
+        .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
+    ensure!(
+        i64::from(uverbs.major) == INFINIBAND_MAJOR,
+        "its node has the major {}, as all but a host's first 32 do, and runsc takes only {INFINIBAND_MAJOR}; {OTHERWISE}",
+        uverbs.major
+    );
+    let node = Path::new(NODES).join(&uverbs.name);
+    ensure!(
+        host.path(&node).exists(),
+        "the host has no {}; check that udev or devtmpfs made it",
+        node.display()
+    );
+    let directory = device.directory().unwrap_or_default();
+    ensure!(
+        device.pci().is_some() && directory.to_string_lossy().starts_with("devices/pci"),
+        "it is not under /sys/devices/pci*, as no soft device is; {OTHERWISE}"
+    );
+    let has_gids = |port: &u32| {
+        let gids = Path::new("sys")
+            .join(&directory)
+            .join(format!("ports/{port}/gids"));
+        host.path(gids).is_dir()
+    };
+    let ports = device.ports();
+    ensure!(
+        !ports.is_empty() && ports.iter().all(has_gids),
+        "it has no port with a GID table; {OTHERWISE}"
+    );
+    let driver = device.driver().unwrap_or_default();
+    ensure!(
+        DRIVERS.contains(&driver.as_str()),
+        "its driver is {driver:?}, and runsc knows only {}; {OTHERWISE}",
+        DRIVERS.join(", ")
+    );
+    Ok(uverbs)
+}

@@ -1,0 +1,109 @@
+//! What a runtime calls back for, with the container's state on standard input.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+
+use super::config::{self, Config};
+use super::host::Host;
+use super::shadow::{self, Shadow};
+use super::{admission, limits, netdevs, preload};
+use crate::grants::holders::{self, Process};
+use crate::grants::{self, NODES, logs};
+
+const MAX_STATE_LEN: u64 = 4 << 20;
+const GIVING_BACK_SECONDS: i64 = 30;
+
+#[derive(Deserialize)]
+struct State {
+    id: String,
+    pid: u32,
+    bundle: PathBuf,
+}
+
+impl State {
+    fn read() -> anyhow::Result<State> {
+        let input = std::io::stdin().lock().take(MAX_STATE_LEN);
+        serde_json::from_reader(input)
+            .context("this is a hook: it takes a container's state on standard input")
+    }
+}
+
+/// `createRuntime`, for a container that has a standing grant by CDI.
+pub fn admit(grant: &str) -> anyhow::Result<()> {
+    let state = State::read()?;
+    let found = grants::find(grant)?;
+    // crun shows nobody what a hook prints.
+    let note = |text: &str| logs::note(grant, &format!("container {}: {text}", state.id));
+    let warnings =
+        admit_to(&found, &state).inspect_err(|error| note(&format!("refused: {error:#}")))?;
+    warnings.iter().for_each(|warning| note(warning));
+    Ok(())
+}
+
+fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>> {
+    let name = &grant.name;
+    ensure!(
+        grant.is_alive(),
+        "the worker of the grant {name} has ended; run `rdmaproxy grant create {name}` again"
+    );
+    let config = Config::read(&state.bundle.join(config::FILE_NAME))?;
+    let mounts = config.mounts()?;
+    let on_nodes = mounts
+        .iter()
+        .rfind(|mount| config::destination(mount).starts_with(NODES));
+    ensure!(
+        on_nodes.and_then(config::bind_source) == Some(&grant.served.nodes()),
+        "another mount hides the {NODES} of the grant {name}; remove it, and put all of a container's devices in one grant"
+    );
+    if is_runsc(state.pid) {
+        return admission::judge(admission::breaches_under_runsc(&config)?, grant.isolation);
+    }
+    let host = Host::at(None);
+    let warnings = admission::judge(
+        admission::breaches(&config, &host, &host.nodes())?,
+        grant.isolation,
+    )?;
+    limits::apply(&limits::of(&config)?, state.pid)?;
+    preload::keep_image_entries(&config, &state.bundle, state.pid)?;
+    Ok(warnings)
+}
+
+/// No program of the container has run yet, so the name is the runtime's own.
+fn is_runsc(pid: u32) -> bool {
+    std::fs::read(Path::new("/proc").join(pid.to_string()).join("cmdline"))
+        .is_ok_and(|words| words.starts_with(b"runsc-sandbox\0"))
+}
+
+/// `createRuntime`, for a container of the wrapper's.
+pub fn created(name: &str) -> anyhow::Result<()> {
+    let (shadow, state) = (Shadow::named(name)?, State::read()?);
+    let set_up = || {
+        let mut record = shadow
+            .record()?
+            .context("the wrapper has no record of this container")?;
+        let container = Process::of(state.pid)?;
+        if let Some(grant) = &record.holds {
+            holders::add(grant, container)?;
+        }
+        limits::apply(&record.limits, state.pid)?;
+        if !record.netdevs.is_empty() {
+            record.lender = netdevs::start_lender(name, container, &record.netdevs)?;
+            shadow.write_record(&record)?;
+        }
+        anyhow::Ok(())
+    };
+    set_up().inspect_err(|error| logs::note(name, &format!("{error:#}")))
+}
+
+/// `poststop`, for the same. The worker and the netdevs do not depend on its being run.
+pub fn stopped(name: &str) -> anyhow::Result<()> {
+    let shadow = Shadow::named(name)?;
+    if let Some(lender) = shadow.record()?.and_then(|record| record.lender) {
+        lender.wait_at_most(GIVING_BACK_SECONDS);
+    }
+    shadow.remove()?;
+    shadow::sweep()
+}

@@ -1,0 +1,246 @@
+//! Decides what a container is to get, from its spec and the host.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
+use serde::{Deserialize, Serialize};
+use sysfsfs::Device;
+
+use super::config::{self, Config};
+use super::host::{Host, HostNode, INFINIBAND_MAJOR, KERNEL_MINORS};
+use super::runtime::{Kind, Runtime};
+use super::settings::{Patterns, Privileged, Settings};
+use super::{admission, device_rules, gvisor};
+use crate::grants::NODES;
+
+pub const DEVICES_ANNOTATION: &str = "rdmaproxy.io/devices";
+pub const NETDEVS_ANNOTATION: &str = "rdmaproxy.io/netdevs";
+
+/// containerd's, and CRI-O's and podman's.
+const POD_IDS: [&str; 2] = [
+    "io.kubernetes.cri.sandbox-id",
+    "io.kubernetes.cri-o.SandboxID",
+];
+const ROLES: [&str; 2] = [
+    "io.kubernetes.cri.container-type",
+    "io.kubernetes.cri-o.ContainerType",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// Our nodes, view and preload, on the host's kernel.
+    Proxy,
+    /// The same under a runsc that has no `--rdmaproxy`, for discovery and queries.
+    Tunnel,
+    /// runsc's own proxy.
+    Native,
+    /// No device: a pod's root container that is only lent netdevs.
+    Netdevs,
+}
+
+pub struct Plan {
+    pub mode: Mode,
+    pub kind: Kind,
+    pub devices: Vec<Device>,
+    pub host_nodes: Vec<HostNode>,
+    /// For the worker's spec.
+    pub network: Option<PathBuf>,
+    pub pod: Option<String>,
+    pub netdevs: Vec<String>,
+}
+
+impl Plan {
+    /// None if the spec is to pass through untouched. The settings are loaded only if they matter.
+    pub fn new(
+        config: &Config,
+        host: &Host,
+        runtime: &Runtime,
+        settings: impl FnOnce() -> anyhow::Result<Settings>,
+    ) -> anyhow::Result<Option<(Plan, Settings)>> {
+        let host_nodes = host.nodes();
+        let kind = runtime.kind();
+        let role = ROLES.iter().find_map(|key| config.annotation(key));
+        let (is_pod_root, is_pod_member) = (role == Some("sandbox"), role == Some("container"));
+        let requested = requested_nodes(config, &host_nodes, kind)?;
+        let mut netdevs = annotated(config, NETDEVS_ANNOTATION);
+        if is_pod_member && (requested.is_empty() || kind == Kind::Runsc) {
+            // The pod's root container has seen to them.
+            netdevs.clear();
+        }
+        let may_need_pod_devices = is_pod_root && kind == Kind::Runsc;
+        if requested.is_empty() && netdevs.is_empty() && !may_need_pod_devices {
+            return Ok(None);
+        }
+        let settings = settings()?;
+        if settings.privileged == Privileged::PassThrough && admission::is_privileged(config)? {
+            return Ok(None);
+        }
+        check_allowed(
+            &netdevs,
+            &settings.allow.netdevs,
+            NETDEVS_ANNOTATION,
+            "netdevs",
+        )?;
+
+        let joined = config.namespace("network")?.map(|namespace| namespace.path);
+        ensure!(
+            netdevs.is_empty() || joined.is_some(),
+            "the container is on the host's network, so no netdev can be moved into it; remove the annotation {NETDEVS_ANNOTATION}"
+        );
+        let known = joined.clone().flatten();
+        let (mut devices, is_elsewhere) = devices_of(&requested, host, known.as_deref())?;
+        let is_native = kind == Kind::Runsc && runtime.has_rdmaproxy();
+        if is_native && is_pod_root {
+            gvisor::add_pod_devices(
+                &mut devices,
+                config,
+                host,
+                known.as_deref(),
+                &settings.allow.devices,
+            )?;
+        }
+        let mode = match kind {
+            _ if devices.is_empty() && netdevs.is_empty() => return Ok(None),
+            _ if devices.is_empty() => Mode::Netdevs,
+            _ if is_native => Mode::Native,
+            Kind::Runsc => Mode::Tunnel,
+            _ => Mode::Proxy,
+        };
+        // Under runsc the callers are its own processes, whose namespaces say nothing.
+        let network = match (mode, joined) {
+            (Mode::Tunnel, None) => Some("/proc/self/ns/net".into()),
+            _ => known.filter(|_| is_elsewhere || mode == Mode::Tunnel),
+        };
+        let pod = POD_IDS.iter().find_map(|key| config.annotation(key));
+        let plan = Plan {
+            mode,
+            kind,
+            devices,
+            host_nodes,
+            network,
+            pod: pod.map(str::to_owned),
+            netdevs,
+        };
+        Ok(Some((plan, settings)))
+    }
+
+    pub fn device_names(&self) -> Vec<String> {
+        let names = self.devices.iter().map(Device::name);
+        names.map(str::to_owned).collect()
+    }
+}
+
+/// Whether an entry of `linux.devices` is, or claims to be, one of the host's RDMA nodes.
+pub fn is_host_node(device: &LinuxDevice, nodes: &[HostNode]) -> bool {
+    let number = (device.major(), device.minor());
+    let is_character = matches!(device.typ(), LinuxDeviceType::C | LinuxDeviceType::U);
+    let is_ours = number.0 == INFINIBAND_MAJOR && number.1 >= KERNEL_MINORS;
+    let is_known = number.0 == INFINIBAND_MAJOR || nodes.iter().any(|node| node.number == number);
+    !is_ours && (device.path().starts_with(NODES) || (is_character && is_known))
+}
+
+/// The uverbs nodes that the spec asks for.
+fn requested_nodes(
+    config: &Config,
+    nodes: &[HostNode],
+    kind: Kind,
+) -> anyhow::Result<Vec<HostNode>> {
+    let mut listed = config.devices()?;
+    listed.retain(|device| is_host_node(device, nodes));
+    let mounts = config.mounts()?;
+    let mut bound: Vec<_> = mounts.iter().filter_map(config::bind_source).collect();
+    bound.retain(|source| source.starts_with(NODES));
+    if listed.is_empty() && bound.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut numbers = Vec::new();
+    for device in &listed {
+        let (path, number) = (device.path(), (device.major(), device.minor()));
+        let claims_uverbs = path
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"uverbs"));
+        match nodes
+            .iter()
+            .find(|node| node.number == number && node.is_uverbs())
+        {
+            Some(_) => numbers.push(number),
+            None if claims_uverbs => bail!(
+                "the spec gives {path:?} the number {}:{}, which no RDMA device of this host has; \
+                 list it anew from `ls -l /dev/infiniband`",
+                number.0,
+                number.1
+            ),
+            None => {}
+        }
+    }
+    // A mount gives only what the device rules let through. One of the whole directory adds nothing to a list.
+    let rules = config.device_rules()?;
+    let is_bound = |node: &HostNode| {
+        let holds_it = |source: &&Path| {
+            *source == node.path() || (numbers.is_empty() && *source == Path::new(NODES))
+        };
+        bound.iter().any(holds_it)
+            && (kind == Kind::Runsc || device_rules::allow(&rules, node.number))
+    };
+    let is_requested =
+        |node: &&HostNode| node.is_uverbs() && (numbers.contains(&node.number) || is_bound(node));
+    let requested: Vec<_> = nodes.iter().filter(is_requested).cloned().collect();
+    if let Some(other) = listed.first().filter(|_| requested.is_empty())
+        && !admission::is_privileged(config)?
+    {
+        bail!(
+            "the spec lists {:?} but no RDMA device to use it with; add a /dev/infiniband/uverbsN, or remove it",
+            other.path()
+        );
+    }
+    Ok(requested)
+}
+
+/// Also tells whether they are in the container's network namespace alone, as they are in exclusive mode.
+fn devices_of(
+    nodes: &[HostNode],
+    host: &Host,
+    network: Option<&Path>,
+) -> anyhow::Result<(Vec<Device>, bool)> {
+    if nodes.is_empty() {
+        return Ok((Vec::new(), false));
+    }
+    if let Some(devices) = host.devices_of(nodes, None)? {
+        return Ok((devices, false));
+    }
+    let devices = host.devices_of(nodes, network)?.context(
+        "the devices are neither all in the host's network namespace nor all in the container's; \
+         move them with `rdma dev set NAME netns NS` before the container is created",
+    )?;
+    Ok((devices, true))
+}
+
+/// The names in an annotation, between commas or spaces.
+pub fn annotated(config: &Config, key: &str) -> Vec<String> {
+    let text = config.annotation(key).unwrap_or_default();
+    let names = text.split([',', ' ', '\t', '\r', '\n']);
+    let mut names: Vec<_> = names
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
+pub fn check_allowed(
+    names: &[String],
+    allowed: &Patterns,
+    annotation: &str,
+    key: &str,
+) -> anyhow::Result<()> {
+    match names.iter().find(|name| !allowed.matches(name)) {
+        None => Ok(()),
+        Some(name) => bail!(
+            "the annotation {annotation} asks for {name:?}, which this node does not allow; \
+             add it to `{key}` under [allow] in runtime.toml"
+        ),
+    }
+}

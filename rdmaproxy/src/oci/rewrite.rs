@@ -1,0 +1,239 @@
+//! Turns a spec that names the host's nodes into one that uses a grant.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType, Mount};
+use proxycore::policy::Policy;
+use serde_json::{Value, json};
+
+use super::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
+use super::host::Host;
+use super::plan::{Mode, Plan, is_host_node};
+use super::runtime::Kind;
+use super::{admission, device_rules, gvisor, limits, preload, seccomp};
+use crate::RUN_DIRECTORY;
+use crate::grants::{Bind, Edits, NODES, PRELOAD_LIST};
+use crate::served::Served;
+use crate::worker::Manifest;
+
+pub struct Rewrite<'a> {
+    plan: &'a Plan,
+    pub config: Config,
+    /// What the user should know.
+    pub notes: Vec<String>,
+    /// For the container's `/etc/ld.so.preload`.
+    pub preload_list: Option<Vec<u8>>,
+}
+
+impl<'a> Rewrite<'a> {
+    /// Does all that needs no worker, so that a spec is refused before one has been started.
+    pub fn new(
+        config: Config,
+        bundle: &Path,
+        plan: &'a Plan,
+        host: &Host,
+        policy: &Policy,
+    ) -> anyhow::Result<Self> {
+        let mut this = Rewrite {
+            plan,
+            config,
+            notes: Vec::new(),
+            preload_list: None,
+        };
+        this.anchor_paths(bundle)?;
+        if plan.mode == Mode::Netdevs {
+            return Ok(this);
+        }
+        this.remove_host_nodes()?;
+        this.remove_hiding_mounts()?;
+        let preloads = plan.mode != Mode::Native;
+        preload::set_variables(
+            this.config.list_mut("/process/env")?,
+            &plan.device_names(),
+            preloads,
+        );
+        if preloads {
+            this.preload_list = preload::merged_list(&this.config, bundle)?;
+        }
+        let breaches = if plan.mode == Mode::Proxy {
+            ensure!(
+                this.config
+                    .namespace("mount")?
+                    .is_some_and(|namespace| namespace.path.is_none()),
+                "the container has no mount namespace of its own to put the devices in; add one to linux.namespaces"
+            );
+            this.deny_by_default()?;
+            seccomp::deny_the_call(this.config.part_mut(SECCOMP)?)?;
+            admission::breaches(&this.config, host, &plan.host_nodes)?
+        } else {
+            admission::breaches_under_runsc(&this.config)?
+        };
+        this.notes
+            .extend(admission::judge(breaches, policy.isolation)?);
+        if plan.mode == Mode::Native {
+            gvisor::list_devices(&mut this.config, host, &plan.devices)?;
+            if *policy != Policy::default() {
+                this.notes.push(
+                    "runsc's own proxy applies none of the policy's limits and features".into(),
+                );
+            }
+        }
+        if !limits::of(&this.config)?.is_empty() && plan.kind == Kind::Runsc {
+            this.notes
+                .push("runsc does not apply linux.resources.rdma".into());
+        }
+        Ok(this)
+    }
+
+    /// `preload_list` is where [`Self::preload_list`] will be stored.
+    pub fn add_grant(
+        &mut self,
+        served: &Served,
+        manifest: &Manifest,
+        preload_list: PathBuf,
+    ) -> anyhow::Result<()> {
+        let covers = match self.plan.mode {
+            Mode::Tunnel => &manifest.runsc_covers,
+            _ => &manifest.covers,
+        };
+        let Edits {
+            devices, mounts, ..
+        } = Edits::new(served, manifest, covers);
+        let (view, mut rest): (Vec<_>, Vec<_>) = mounts
+            .into_iter()
+            .partition(|bind| bind.container_path.starts_with("/sys"));
+        rest.retain(|bind| bind.container_path != Path::new(PRELOAD_LIST));
+        if self.preload_list.is_some() {
+            rest.push(Bind::new(preload_list, PRELOAD_LIST));
+        }
+
+        // The view goes straight on /sys, so that the spec's own mounts below it stay on top.
+        let existing = self.config.mounts()?;
+        let sys = existing
+            .iter()
+            .rposition(|mount| config::destination(mount) == Path::new("/sys"));
+        let after = sys.map_or(existing.len(), |index| index + 1);
+        let all = self.config.list_mut(MOUNTS)?;
+        all.splice(after..after, view.iter().map(mount));
+        all.extend(rest.iter().map(mount));
+
+        let rules = self.config.device_rules()?;
+        let host_numbers = self.plan.host_nodes.iter().map(|node| node.number);
+        // Only best-effort isolation comes here with rules that are still open.
+        let open = host_numbers.filter(|_| {
+            rules
+                .iter()
+                .rfind(|rule| device_rules::is_for_all(rule))
+                .is_some_and(|rule| rule.allow())
+        });
+        let denials = open.map(|number| device_rules::rule(false, number));
+        let ours = devices
+            .iter()
+            .map(|node| device_rules::rule(true, (node.major.into(), node.minor.into())));
+        self.config
+            .list_mut(DEVICE_RULES)?
+            .extend(denials.chain(ours));
+        Ok(())
+    }
+
+    /// Ours run last, so the engine's have set up the network, and can read the bundle to the end.
+    pub fn add_hook(&mut self, stage: &str, action: &str, container: &str) -> anyhow::Result<()> {
+        let hook = json!({"path": std::env::current_exe()?, "args": ["rdmaproxy", "oci", action, container]});
+        self.config.list_mut(&format!("/hooks/{stage}"))?.push(hook);
+        Ok(())
+    }
+
+    /// The spec will be read from another directory.
+    fn anchor_paths(&mut self, bundle: &Path) -> anyhow::Result<()> {
+        *self.config.part_mut("/root/path")? = serde_json::to_value(self.config.root(bundle)?)?;
+        let mounts = self.config.mounts()?;
+        for (entry, mount) in self.config.list_mut(MOUNTS)?.iter_mut().zip(&mounts) {
+            if let Some(source) = config::bind_source(mount).filter(|source| source.is_relative()) {
+                entry["source"] = serde_json::to_value(bundle.join(source))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_host_nodes(&mut self) -> anyhow::Result<()> {
+        let nodes = &self.plan.host_nodes;
+        for device in self
+            .config
+            .remove_from(DEVICES, |device| is_host_node(device, nodes))?
+        {
+            let (path, number) = (device.path(), (device.major(), device.minor()));
+            let node = nodes.iter().find(|node| node.number == number);
+            let is_served = |name: &str| name == "rdma_cm" && self.plan.mode == Mode::Proxy;
+            match node.filter(|node| node.is_uverbs() || is_served(&node.name)) {
+                Some(node) if node.path() == *path => {}
+                Some(node) => self.notes.push(format!(
+                    "{path:?} is at {}, where libibverbs looks for it",
+                    node.path().display()
+                )),
+                None => self
+                    .notes
+                    .push(format!("{path:?} is left out: it is not proxied")),
+            }
+        }
+        let is_for_rdma =
+            |rule: &LinuxDeviceCgroup| rule.allow() && device_rules::is_for_rdma(rule, nodes);
+        self.config.remove_from(DEVICE_RULES, is_for_rdma)?;
+        Ok(())
+    }
+
+    /// Nodes that are listed but denied make libfabric drop every device, so the directory is ours alone.
+    fn remove_hiding_mounts(&mut self) -> anyhow::Result<()> {
+        let grants = Path::new(RUN_DIRECTORY).join("grants");
+        let uses_a_grant = |mount: &Mount| {
+            config::destination(mount) == Path::new(NODES)
+                && config::bind_source(mount).is_some_and(|source| source.starts_with(&grants))
+        };
+        ensure!(
+            !self.config.mounts()?.iter().any(uses_a_grant),
+            "the spec has a standing grant and also the host's own nodes; drop /dev/infiniband from its devices"
+        );
+        let hides_ours = |mount: &Mount| {
+            let destination = config::destination(mount);
+            destination.starts_with(NODES)
+                || destination
+                    .to_string_lossy()
+                    .starts_with("/sys/class/infiniband")
+                || destination == Path::new("/sys/class")
+                || config::bind_source(mount).is_some_and(|source| source.starts_with(NODES))
+        };
+        for mount in self.config.remove_from(MOUNTS, hides_ours)? {
+            let destination = mount.destination();
+            self.notes.push(format!(
+                "the mount on {destination:?} is replaced: only the granted devices show"
+            ));
+        }
+        Ok(())
+    }
+
+    /// runc denies what no rule names. crun does not, when there is no rule at all or on cgroup v1.
+    fn deny_by_default(&mut self) -> anyhow::Result<()> {
+        let rules = self.config.device_rules()?;
+        if self.plan.kind == Kind::Runc || rules.iter().any(device_rules::is_for_all) {
+            return Ok(());
+        }
+        let mut first = vec![json!({"allow": false, "access": "rwm"})];
+        if rules.is_empty() {
+            let has_number = |device: &&LinuxDevice| device.typ() != LinuxDeviceType::P;
+            for device in self.config.devices()?.iter().filter(has_number) {
+                first.push(serde_json::to_value(LinuxDeviceCgroup::from(device))?);
+            }
+        }
+        self.config.list_mut(DEVICE_RULES)?.splice(0..0, first);
+        Ok(())
+    }
+}
+
+fn mount(bind: &Bind) -> Value {
+    json!({
+        "destination": bind.container_path,
+        "type": "bind",
+        "source": bind.host_path,
+        "options": bind.options(),
+    })
+}

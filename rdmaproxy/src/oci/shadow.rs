@@ -1,0 +1,150 @@
+//! The bundle that the real runtime is given: the rewritten spec, and what our hooks need to know.
+//!
+//! The user's bundle is never written, so it may be read-only, run again, or run twice at once.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::config::{self, Config};
+use super::limits::Limits;
+use super::plan::Mode;
+use crate::RUN_DIRECTORY;
+use crate::grants::files;
+use crate::grants::holders::Process;
+
+const RECORD: &str = "rdmaproxy.json";
+const EXEC_PREFIX: &str = "exec-";
+
+pub struct Shadow {
+    /// Also the name of the container's grant, unless that is its pod's.
+    pub name: String,
+    pub directory: PathBuf,
+}
+
+/// A later version of rdmaproxy may run this container's hooks.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub bundle: PathBuf,
+    pub mode: Mode,
+    pub devices: Vec<String>,
+    /// The grant that the container is to hold, if it must outlast the runtime's `create`.
+    pub holds: Option<String>,
+    /// Those that the runtime will not apply.
+    pub limits: Limits,
+    pub netdevs: Vec<String>,
+    /// The process that will give them back.
+    pub lender: Option<Process>,
+}
+
+impl Record {
+    pub const VERSION: u32 = 1;
+}
+
+impl Shadow {
+    /// A container's id is unique only within the runtime's `--root`.
+    pub fn of(id: &OsStr, root: Option<&OsStr>) -> Shadow {
+        let parts = [id, root.unwrap_or_default()].map(OsStr::as_bytes);
+        Shadow::at(unique_name(&id.to_string_lossy(), &parts))
+    }
+
+    pub fn named(name: &str) -> anyhow::Result<Shadow> {
+        ensure!(
+            name.contains('@') && !name.contains('/'),
+            "{name:?} is no container's name"
+        );
+        Ok(Shadow::at(name.to_owned()))
+    }
+
+    fn at(name: String) -> Shadow {
+        Shadow {
+            directory: all_shadows().join(&name),
+            name,
+        }
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.directory.join(config::FILE_NAME)
+    }
+
+    pub fn preload_list(&self) -> PathBuf {
+        self.directory.join("ld.so.preload")
+    }
+
+    pub fn record(&self) -> anyhow::Result<Option<Record>> {
+        files::read_record(&self.directory.join(RECORD), Record::VERSION)
+    }
+
+    pub fn write_record(&self, record: &Record) -> anyhow::Result<()> {
+        files::replace(
+            &self.directory.join(RECORD),
+            &serde_json::to_vec(record)?,
+            0o600,
+        )
+    }
+
+    /// The spec's environment may hold secrets.
+    pub fn write_config(&self, config: &Config) -> anyhow::Result<()> {
+        files::replace(&self.config(), &serde_json::to_vec(&config.0)?, 0o600)
+    }
+
+    /// Stores a process for the runtime that this process is about to become, and removes those of earlier ones.
+    pub fn write_process(&self, process: &Config) -> anyhow::Result<PathBuf> {
+        for name in files::names_in(&self.directory)? {
+            let reader = name.strip_prefix(EXEC_PREFIX).and_then(Process::parse);
+            if reader.is_some_and(|reader| !reader.is_running()) {
+                files::remove(&self.directory.join(name))?;
+            }
+        }
+        let path = self
+            .directory
+            .join(format!("{EXEC_PREFIX}{}", Process::of(std::process::id())?));
+        files::replace(&path, &serde_json::to_vec(&process.0)?, 0o600)?;
+        Ok(path)
+    }
+
+    pub fn remove(&self) -> anyhow::Result<()> {
+        match std::fs::remove_dir_all(&self.directory) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("cannot remove {}", self.directory.display())),
+        }
+    }
+}
+
+/// Removes those whose own bundle is gone. A create that fails may run no hook.
+pub fn sweep() -> anyhow::Result<()> {
+    for shadow in files::names_in(&all_shadows())?.into_iter().map(Shadow::at) {
+        if let Ok(Some(record)) = shadow.record()
+            && !record.bundle.exists()
+        {
+            shadow.remove()?;
+        }
+    }
+    Ok(())
+}
+
+/// `LABEL@HASH`, fit to be a file's name. The hash (FNV-1a) must be the same in every version.
+pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
+    const LABEL_LEN: usize = 32;
+    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0]));
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3)
+    });
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() || c == '-' {
+            c
+        } else {
+            '_'
+        }
+    };
+    let label: String = label.chars().take(LABEL_LEN).map(plain).collect();
+    format!("{label}@{hash:016x}")
+}
+
+fn all_shadows() -> PathBuf {
+    Path::new(RUN_DIRECTORY).join("bundles")
+}

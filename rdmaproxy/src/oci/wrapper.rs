@@ -1,0 +1,323 @@
+//! What stands between an engine and the real runtime.
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use proxycore::policy::{Feature, Policy};
+use serde_json::{Value, json};
+use sysfsfs::{View, ViewOptions};
+
+use super::command_line::CommandLine;
+use super::config::{self, Config};
+use super::host::{Host, INFINIBAND_MAJOR};
+use super::plan::{Mode, Plan};
+use super::rewrite::Rewrite;
+use super::runtime::{Kind, Runtime};
+use super::settings::Settings;
+use super::shadow::{Record, Shadow, unique_name};
+use super::{gvisor, limits, preload};
+use crate::grants::{self, files, logs};
+use crate::policy_file;
+use crate::worker::{Filter, Manifest, NodeNumber, Spec};
+
+const BUNDLE: &[&str] = &["bundle", "b"];
+/// crun's.
+const CONFIG: &[&str] = &["config", "f"];
+const PROCESS: &[&str] = &["process", "p"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The real runtime: runc, crun or runsc, by name or path [default: as in runtime.toml, or runc]
+    #[arg(long, value_name = "PATH")]
+    runtime: Option<PathBuf>,
+    /// The wrapper's settings [default: /etc/rdmaproxy/runtime.toml, if that exists]
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// The policy [default: as in runtime.toml, or /etc/rdmaproxy/policy.toml if that exists]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+}
+
+pub struct Wrapper {
+    options: Options,
+    runtime: Runtime,
+    host: Host,
+    line: CommandLine,
+}
+
+/// A container that gets something from us.
+struct Job {
+    bundle: PathBuf,
+    config: Config,
+    plan: Plan,
+    policy: Policy,
+}
+
+impl Wrapper {
+    pub fn new(options: Options, host: Host, line: CommandLine) -> anyhow::Result<Wrapper> {
+        let name = match &options.runtime {
+            Some(name) => Some(name.clone()),
+            None => Settings::load(options.settings.as_deref())?.runtime,
+        };
+        Ok(Wrapper {
+            runtime: Runtime::find(name.as_deref())?,
+            options,
+            host,
+            line,
+        })
+    }
+
+    /// Becomes the runtime, so the engine's signals, descriptors and terminal are the runtime's own.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        if let Some(shadow) = self.shadow() {
+            if self.line.creates_a_container() {
+                self.create(&shadow)?;
+            } else if let Some(record) = shadow.record().unwrap_or_default() {
+                self.follow_up(&shadow, &record)?;
+            }
+        }
+        let error = Command::new(&self.runtime.path)
+            .args(&self.line.words)
+            .exec();
+        Err(error).with_context(|| format!("cannot run {}", self.runtime.path.display()))
+    }
+
+    /// What [`Self::run`] would do for a `create`. Nothing is started.
+    pub fn preview(mut self) -> anyhow::Result<Value> {
+        let shadow = self.shadow().context("no container is named")?;
+        let (mode, notes, config) = match self.job()? {
+            None => (json!("untouched"), Vec::new(), self.read_config()?.1),
+            Some(job) => {
+                let host = &self.host;
+                let (rewrite, _) =
+                    job.rewrite(host, &shadow, |name| job.imagined_manifest(host, name))?;
+                redirect(&mut self.line, &job, &shadow);
+                (json!(job.plan.mode), rewrite.notes, rewrite.config)
+            }
+        };
+        let command = std::iter::once(self.runtime.path.as_os_str())
+            .chain(self.line.words.iter().map(AsRef::as_ref));
+        let command: Vec<_> = command.map(|word| word.to_string_lossy()).collect();
+        Ok(
+            json!({"version": 1, "mode": mode, "command": command, "notes": notes, "config": config.0}),
+        )
+    }
+
+    fn shadow(&self) -> Option<Shadow> {
+        Some(Shadow::of(self.line.id()?, self.line.global("root")))
+    }
+
+    fn create(&mut self, shadow: &Shadow) -> anyhow::Result<()> {
+        if shadow.directory.exists() {
+            let id = self.line.id().unwrap_or_default();
+            ensure!(
+                !self.runtime.has_container(self.line.globals(), id),
+                "the container {id:?} exists; delete it, or choose another id"
+            );
+            shadow.remove()?;
+        }
+        let Some(job) = self.job()? else {
+            return Ok(());
+        };
+        let mut grant_name = shadow.name.clone();
+        let (rewrite, record) = job.rewrite(&self.host, shadow, |name| {
+            grant_name = name.to_owned();
+            let spec = Spec {
+                network: job.plan.network.clone(),
+                ..Spec::new(
+                    name.to_owned(),
+                    job.plan.device_names(),
+                    job.policy.clone(),
+                    Filter::Verified,
+                )
+            };
+            Ok(grants::hold(&spec, job.plan.pod.is_some())?.manifest)
+        })?;
+        shadow.write_record(&record)?;
+        if let Some(list) = &rewrite.preload_list {
+            files::replace(&shadow.preload_list(), list, 0o444)?;
+        }
+        shadow.write_config(&rewrite.config)?;
+        for note in &rewrite.notes {
+            tracing::warn!("{note}");
+            logs::note(&grant_name, note);
+        }
+        redirect(&mut self.line, &job, shadow);
+        Ok(())
+    }
+
+    /// Any other command on a container of ours.
+    fn follow_up(&mut self, shadow: &Shadow, record: &Record) -> anyhow::Result<()> {
+        if record.mode == Mode::Native {
+            self.line.add_global(gvisor::FLAG);
+        }
+        // An engine makes the process from its own spec, not from ours.
+        let is_exec = self.line.command() == Some("exec") && record.mode != Mode::Netdevs;
+        if let Some(path) = self.line.option(PROCESS).filter(|_| is_exec) {
+            let mut process = Config::read(&path)?;
+            preload::set_variables(
+                process.list_mut("/env")?,
+                &record.devices,
+                record.mode != Mode::Native,
+            );
+            self.line
+                .set_option(PROCESS, shadow.write_process(&process)?);
+        }
+        Ok(())
+    }
+
+    fn read_config(&self) -> anyhow::Result<(PathBuf, Config)> {
+        let bundle = self.line.option(BUNDLE).unwrap_or_else(|| ".".into());
+        let bundle = bundle
+            .canonicalize()
+            .with_context(|| format!("cannot open the bundle {}", bundle.display()))?;
+        let file = match self.line.option(CONFIG) {
+            Some(file) => file,
+            None => bundle.join(config::FILE_NAME),
+        };
+        Ok((bundle, Config::read(&file)?))
+    }
+
+    fn job(&self) -> anyhow::Result<Option<Job>> {
+        let (bundle, config) = self.read_config()?;
+        let settings = || Settings::load(self.options.settings.as_deref());
+        let Some((plan, settings)) = Plan::new(&config, &self.host, &self.runtime, settings)?
+        else {
+            return Ok(None);
+        };
+        let policy = policy_file::load(
+            self.options
+                .policy
+                .as_deref()
+                .or(settings.policy.as_deref()),
+        )?;
+        Ok(Some(Job {
+            bundle,
+            config,
+            plan,
+            policy,
+        }))
+    }
+}
+
+impl Job {
+    /// `serve` provides the grant of the name that it is given.
+    fn rewrite(
+        &self,
+        host: &Host,
+        shadow: &Shadow,
+        serve: impl FnOnce(&str) -> anyhow::Result<Manifest>,
+    ) -> anyhow::Result<(Rewrite<'_>, Record)> {
+        let plan = &self.plan;
+        let mut rewrite =
+            Rewrite::new(self.config.clone(), &self.bundle, plan, host, &self.policy)?;
+        let has_grant = matches!(plan.mode, Mode::Proxy | Mode::Tunnel);
+        let grant = has_grant.then(|| self.grant_name(shadow)).transpose()?;
+        // runsc binds a pod member's mounts only at `start`, and a sibling may come at any time.
+        let must_hold = plan.mode == Mode::Tunnel || plan.pod.is_some();
+        let record = Record {
+            version: Record::VERSION,
+            bundle: self.bundle.clone(),
+            mode: plan.mode,
+            devices: plan.device_names(),
+            holds: grant.clone().filter(|_| must_hold),
+            limits: match plan.kind {
+                Kind::Other => limits::of(&self.config)?,
+                Kind::Runc | Kind::Runsc => Default::default(),
+            },
+            netdevs: plan.netdevs.clone(),
+            lender: None,
+        };
+        if record.holds.is_some() || !record.limits.is_empty() || !record.netdevs.is_empty() {
+            rewrite.add_hook("createRuntime", "created", &shadow.name)?;
+        }
+        rewrite.add_hook("poststop", "stopped", &shadow.name)?;
+        if let Some(name) = &grant {
+            rewrite.add_grant(&grants::served(name), &serve(name)?, shadow.preload_list())?;
+        }
+        Ok((rewrite, record))
+    }
+
+    /// The containers of a pod that have the same devices share one. Its network namespace is part of the
+    /// name, so an annotation alone leads to no other pod's grant.
+    fn grant_name(&self, shadow: &Shadow) -> anyhow::Result<String> {
+        let Some(pod) = &self.plan.pod else {
+            return Ok(shadow.name.clone());
+        };
+        let network = self
+            .config
+            .namespace("network")?
+            .and_then(|namespace| namespace.path);
+        let network = network
+            .and_then(|path| path.metadata().ok())
+            .map_or(0, |file| file.ino());
+        let nodes = self
+            .plan
+            .devices
+            .iter()
+            .map(|device| format!("{device:?} {:?}", device.uverbs()));
+        let devices = nodes.collect::<String>();
+        let parts = [pod.as_bytes(), devices.as_bytes(), &network.to_le_bytes()];
+        Ok(unique_name(&format!("pod-{pod}"), &parts))
+    }
+
+    /// What a worker would answer, but for its nodes' minors, which it draws at random.
+    fn imagined_manifest(&self, host: &Host, name: &str) -> anyhow::Result<Manifest> {
+        let sysfs = host.sysfs(self.plan.network.as_deref())?;
+        let devices = sysfs.select(&self.plan.device_names())?;
+        let names = devices
+            .iter()
+            .filter_map(|device| Some(device.uverbs()?.name.clone()));
+        let rdma_cm = self
+            .plan
+            .host_nodes
+            .iter()
+            .filter(|node| node.name == "rdma_cm");
+        let rdma_cm = rdma_cm.filter(|_| self.policy.features.has(Feature::RdmaCm));
+        let nodes = names
+            .chain(rdma_cm.map(|node| node.name.clone()))
+            .zip(1 << 16..);
+        let nodes = nodes.map(|(name, minor)| NodeNumber {
+            name,
+            major: INFINIBAND_MAJOR as u32,
+            minor,
+        });
+        let nodes = nodes.collect();
+        let view = View::new(sysfs, devices, ViewOptions::default())?;
+        Ok(Manifest {
+            version: Manifest::VERSION,
+            instance: name.to_owned(),
+            worker_pid: 0,
+            devices: self.plan.device_names(),
+            nodes,
+            covers: view.covers(),
+            runsc_covers: view.covers_for_runsc(),
+        })
+    }
+}
+
+/// Points the command line at the shadow bundle.
+fn redirect(line: &mut CommandLine, job: &Job, shadow: &Shadow) {
+    // The runtime changes into the bundle, which would change what these mean.
+    let here = std::env::current_dir().unwrap_or_default();
+    for (name, base) in [("console-socket", &job.bundle), ("pid-file", &here)] {
+        if let Some(path) = line.option(&[name]).filter(|path| is_relative(path)) {
+            line.set_option(&[name], base.join(path));
+        }
+    }
+    if line.option(CONFIG).is_some() {
+        line.set_option(CONFIG, shadow.config());
+    }
+    line.set_option(BUNDLE, &shadow.directory);
+    if job.plan.mode == Mode::Native {
+        line.add_global(gvisor::FLAG);
+    }
+}
+
+fn is_relative(path: &Path) -> bool {
+    !matches!(path.as_os_str().as_bytes(), [] | [b'/', ..])
+}
