@@ -1,0 +1,165 @@
+"""OCI bundles and the programs that run them. Containers get this machine's /usr, read-only."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .needs import ROOT, TARGET, prepared
+from .process import Word, run
+
+# Like the engines' defaults: a list of what is allowed, and mseal is not on it.
+PROFILE = ROOT / "packaging/seccomp/rdmaproxy.json"
+RUN_DIRECTORY = Path("/run/rdmaproxy")
+PATH = "/programs:/usr/sbin:/usr/bin"
+# Each source, and where a container has it.
+BINDS = {Path("/usr"): "/usr", TARGET / "programs": "/programs"}
+
+Json = dict[str, Any]
+
+
+def make_rootfs(root: Path) -> Path:
+    """A root that is whole once BINDS are mounted in it."""
+    for directory in ("usr", "programs", "etc", "dev", "proc", "sys", "tmp"):
+        (root / directory).mkdir(parents=True)
+    for link in ("bin", "sbin", "lib", "lib64"):
+        (root / link).symlink_to(f"usr/{link}")
+    shutil.copytree("/etc/libibverbs.d", root / "etc/libibverbs.d")
+    shutil.copy("/etc/ld.so.cache", root / "etc")
+    (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    return root
+
+
+def bind(source: Word, destination: str) -> Json:
+    return {"destination": destination, "type": "bind", "source": str(source), "options": ["rbind", "ro"]}
+
+
+def base_spec(command: Iterable[Word]) -> Json:
+    """As an engine writes it: for uid 1000, with a read-only root, and on the host's network."""
+    kernel_mounts = [
+        ("/proc", "proc", []),
+        ("/dev", "tmpfs", ["nosuid", "mode=755"]),
+        ("/sys", "sysfs", ["nosuid", "noexec", "nodev", "ro"]),
+    ]
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": "rootfs", "readonly": True},
+        "process": {
+            "args": [str(word) for word in command],
+            "cwd": "/",
+            "env": [f"PATH={PATH}"],
+            "user": {"uid": 1000, "gid": 1000},
+            "capabilities": {"bounding": ["CAP_KILL"]},
+            "noNewPrivileges": True,
+        },
+        "mounts": [
+            {"destination": path, "type": kind, "source": kind, "options": options}
+            for path, kind, options in kernel_mounts
+        ]
+        + [bind(source, destination) for source, destination in BINDS.items()],
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("pid", "mount", "ipc", "uts")],
+            "devices": [],
+            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "seccomp": json.loads(PROFILE.read_text()),
+        },
+    }
+
+
+def list_device(spec: Json, path: str, major: int, minor: int) -> None:
+    """Does what `--device` does."""
+    number = {"type": "c", "major": major, "minor": minor}
+    spec["linux"]["devices"].append({"path": path, **number, "fileMode": 0o600, "uid": 0, "gid": 0})
+    spec["linux"]["resources"]["devices"].append({"allow": True, **number, "access": "rwm"})
+
+
+class Bundle:
+    """One container. Change `spec` as needed: `command` writes it."""
+
+    def __init__(self, directory: Path, runtime: str, command: Iterable[Word], nodes: Iterable[str]) -> None:
+        self.directory, self.runtime, self.id = directory, runtime, directory.name
+        self.rootfs = make_rootfs(directory / "rootfs")
+        self.spec = base_spec(command)
+        for node in nodes:
+            kind = "misc" if node == "rdma_cm" else "infiniband_verbs"
+            major, minor = Path("/sys/class", kind, node, "dev").read_text().split(":")
+            list_device(self.spec, f"/dev/infiniband/{node}", int(major), int(minor))
+        # The wrapper's, such as --policy FILE.
+        self.options: list[Word] = []
+
+    def wrapper(self, *words: Word) -> list[Word]:
+        flags = ["--network=none", "--ignore-cgroups"] if self.runtime == "runsc" else []
+        return ["rdmaproxy", "runtime", "--runtime", self.runtime, *self.options, *flags, *words]
+
+    def command(self, action: str = "run", *options: Word) -> list[Word]:
+        """The command line that runs or creates it through the wrapper."""
+        (self.directory / "config.json").write_text(json.dumps(self.spec))
+        return self.wrapper(action, *options, "--bundle", self.directory, self.id)
+
+    def pid(self) -> int:
+        return int(json.loads(run(*self.wrapper("state", self.id)).stdout)["pid"])
+
+    def delete(self) -> None:
+        run(*self.wrapper("delete", "--force", self.id), check=False)
+
+    def log(self) -> str:
+        """Of its own grant."""
+        return "".join(log.read_text() for log in (RUN_DIRECTORY / "logs").glob(f"{self.id}@*.log"))
+
+
+class Bundles:
+    """Makes bundles, in a directory that a user namespace's root can enter."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.made: list[Bundle] = []
+
+    def __call__(self, runtime: str, *command: Word, nodes: Iterable[str] = ("uverbs0",)) -> Bundle:
+        name = f"{self.directory.name.replace('_', '-')}-{len(self.made)}"
+        self.made.append(Bundle(self.directory / name, runtime, command, nodes))
+        return self.made[-1]
+
+
+@contextlib.contextmanager
+def bundles() -> Iterator[Bundles]:
+    """Afterwards, deletes the containers that are left."""
+    with tempfile.TemporaryDirectory(prefix="c") as directory:
+        Path(directory).chmod(0o755)
+        maker = Bundles(Path(directory))
+        try:
+            yield maker
+        finally:
+            for bundle in reversed(maker.made):
+                if (
+                    list((RUN_DIRECTORY / "bundles").glob(f"{bundle.id}@*"))
+                    or not bundle.spec["linux"]["devices"]
+                ):
+                    bundle.delete()
+
+
+class Podman:
+    """Debian's podman, with its state in `directory`. Mark the test `needs("podman")`."""
+
+    def __init__(self, directory: Path) -> None:
+        unpacked = prepared("podman") / "root"
+        libraries = Path("usr/lib/x86_64-linux-gnu")
+        # The guest's root is thrown away. conmon runs podman again, with no environment of ours.
+        for library in (unpacked / libraries).glob("*.so.*"):
+            if not (link := Path("/", libraries, library.name)).exists():
+                link.symlink_to(library.resolve())
+        self.default_profile = unpacked / "usr/share/containers/seccomp.json"
+        self.rootfs = make_rootfs(directory / "rootfs")
+        self.words: list[Word] = [unpacked / "usr/bin/podman", "--conmon", unpacked / "usr/bin/conmon"]
+        self.words += ["--root", directory / "storage", "--runroot", directory / "run"]
+        self.words += ["--tmpdir", directory / "tmp", "--storage-driver=vfs"]
+        self.words += ["--cgroup-manager=cgroupfs", "--events-backend=none"]
+
+    def run(self, runtime: Word, options: Iterable[Word], *command: Word) -> list[Word]:
+        """A command line, for uid 1000 on the host's network."""
+        words: list[Word] = [*self.words, "--runtime", runtime, "run", "--rm", "--network=host", "--no-hosts"]
+        words += ["--user=1000:1000", "--passwd=false", f"--env=PATH={PATH}", "--ulimit=host"]
+        words += [f"--volume={source}:{destination}:ro" for source, destination in BINDS.items()]
+        return [*words, *options, "--rootfs", self.rootfs, *command]
