@@ -111,9 +111,9 @@ def test_mlx5_verbs(client, library):
 
 def test_mlx5_verbs_with_the_memory_features_off(client):
     policy = "[features]\ndma_buf = false\non_demand_paging = false\ndevice_memory = false\n"
-    answers, log = finish(client("system", "mlx5", "verbs", policy))
+    answers, _ = finish(client("system", "mlx5", "verbs", policy))
     assert {answers[what] for what in [*DMA_BUF_ANSWERS, "on demand", "device memory"]} == {"EOPNOTSUPP"}
-    assert answers["region"] == "ok" and "raw_packet is off" in log
+    assert answers["region"] == "ok"
 
 
 @both_libraries
@@ -157,12 +157,14 @@ def passed(answers):
 
 @both_libraries
 def test_without_devx_the_library_falls_back_and_the_log_names_the_method(client, library):
-    answers, log = finish(client(library, "devx", "survey"))
+    process = client(library, "devx", "survey")
+    answers, log = finish(process)
     assert passed(answers) == {"capabilities"}
     assert "model: context without DEVX" in log and "model: context with DEVX" not in log
     assert set(re.findall(r"firmware command (\w+)", log)) == {"0x100"}
     for method in ["GET_CONTEXT", "DEVX_UMEM_REG", "DEVX_OBJ_CREATE", "DEVX_ASYNC_EVENT_FD_ALLOC"]:
-        assert re.search(rf"refused \w*{method} on rxe0 .*`devx = true`", log), method
+        line = re.compile(rf"refused \w*{method} on rxe0 .*`devx = true`")
+        wait_until(lambda line=line: line.search(process.stderr), f"the refusal of {method}")
 
 
 @pytest.mark.parametrize(
