@@ -1,1 +1,244 @@
-//! The rdma_cm node.
+//! `/dev/infiniband/rdma_cm`
+
+mod waiting;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use messages::{Identify, Message};
+use parking_lot::Mutex;
+use proxycore::cm::{self, Command, Kind, Manager, Session};
+use proxycore::decode::Rejected;
+use proxycore::{Caller, Errno, Failure, Sandbox, Subject};
+
+use crate::greeting::{Attachments, errno_of, exchange};
+use crate::tenant::LocalTenant;
+use crate::{Ioctl, Node, Reply, Waker, Write, tunnel};
+use waiting::{Request, Waiting};
+
+/// Whether a caller's descriptor is an open of this node. ENOENT if it is closed.
+pub type IsOurs = Box<dyn Fn(Caller, i32) -> Result<bool, Errno> + Send + Sync>;
+
+pub struct CmNode(Arc<Shared>);
+
+struct Shared {
+    manager: Arc<Manager>,
+    sandbox: Arc<dyn Sandbox>,
+    /// The host node's `st_rdev`.
+    host_device: u64,
+    is_ours: IsOurs,
+    files: Mutex<HashMap<u64, Arc<Open>>>,
+    next_key: AtomicU64,
+    waiting: Waiting,
+}
+
+struct Open {
+    key: u64,
+    session: Session,
+    attachments: Attachments,
+    waker: Mutex<Option<Waker>>,
+}
+
+pub struct CmFile {
+    node: Arc<Shared>,
+    open: Arc<Open>,
+}
+
+impl Drop for CmFile {
+    fn drop(&mut self) {
+        self.node.files.lock().remove(&self.open.key);
+        self.open.session.close();
+    }
+}
+
+impl CmNode {
+    pub fn new(
+        manager: Arc<Manager>,
+        sandbox: Arc<dyn Sandbox>,
+        host_device: u64,
+        is_ours: IsOurs,
+    ) -> CmNode {
+        CmNode(Arc::new(Shared {
+            manager,
+            sandbox,
+            host_device,
+            is_ours,
+            files: Mutex::default(),
+            next_key: AtomicU64::new(0),
+            waiting: Waiting::default(),
+        }))
+    }
+}
+
+impl Node for CmNode {
+    type File = CmFile;
+
+    fn open(&self, caller: Caller) -> Result<CmFile, Errno> {
+        let (node, started) = (&self.0, Instant::now());
+        let opened = node.open(caller);
+        let failure = opened.as_ref().err();
+        node.manager
+            .finish(caller, Subject::Named("open"), failure, started);
+        opened.map_err(|failure| errno_of(&failure))
+    }
+
+    fn ioctl(&self, file: &Arc<CmFile>, ioctl: Ioctl<'_>, reply: Reply) {
+        if ioctl.request != Identify::REQUEST {
+            return reply.ioctl(Err(Errno::ENOTTY));
+        }
+        exchange(ioctl.input, reply, |asked| {
+            let attachments = &file.open.attachments;
+            attachments.identify(&*self.0.sandbox, ioctl.caller, asked, self.0.host_device)
+        });
+    }
+
+    fn write(&self, file: &Arc<CmFile>, write: Write<'_>, reply: Reply) {
+        let (node, open, started) = (&self.0, &file.open, Instant::now());
+        let command = match node.decode(open, &write) {
+            Ok(command) => command,
+            Err(Rejected { operation, failure }) => {
+                let subject = Subject::Named(operation);
+                node.manager
+                    .finish(write.caller, subject, Some(&failure), started);
+                return reply.error(errno_of(&failure));
+            }
+        };
+        node.waiting.begin(open.key, reply.unique());
+        let request = Request {
+            caller: write.caller,
+            may_wait: command.kind() == Kind::GetEvent && !write.is_nonblocking,
+            command,
+            count: write.bytes.len(),
+            started,
+            reply,
+        };
+        node.attempt(open, request);
+        // An event may have come just before it was parked, or another may now be first in line.
+        node.announce(open);
+    }
+
+    fn poll(&self, file: &Arc<CmFile>, waker: Option<Waker>) -> i16 {
+        if waker.is_some() {
+            *file.open.waker.lock() = waker;
+        }
+        match file.open.session.has_event() {
+            true => libc::POLLIN | libc::POLLRDNORM,
+            false => 0,
+        }
+    }
+
+    fn interrupt(&self, unique: u64) -> bool {
+        let Some(parked) = self.0.waiting.interrupt(unique) else {
+            return false;
+        };
+        if let Some(request) = parked {
+            self.0.finish(request, Err(Errno::EINTR.into()));
+        }
+        true
+    }
+}
+
+impl Shared {
+    fn open(self: &Arc<Shared>, caller: Caller) -> Result<CmFile, Failure> {
+        let open = Arc::new(Open {
+            key: self.next_key.fetch_add(1, Ordering::Relaxed),
+            session: Session::open(&self.manager, caller)?,
+            attachments: Attachments::default(),
+            waker: Mutex::default(),
+        });
+        let (node, watched) = (Arc::clone(self), Arc::downgrade(&open));
+        open.session.watch(Arc::new(move || {
+            if let Some(open) = watched.upgrade() {
+                node.announce(&open);
+            }
+        }))?;
+        self.files.lock().insert(open.key, Arc::clone(&open));
+        Ok(CmFile {
+            node: Arc::clone(self),
+            open,
+        })
+    }
+
+    fn decode(&self, open: &Open, write: &Write<'_>) -> Result<Command, Rejected> {
+        let unread = |failure| Rejected {
+            operation: "write",
+            failure,
+        };
+        if tunnel::is_frame(write.bytes) {
+            let reason = "runsc gives the host no way to answer rdma_cm's calls; connect without it, or use runc";
+            return Err(unread(Failure::refused(Errno::EOPNOTSUPP, reason)));
+        }
+        // Even one with no pointer: the kernel, too, takes none from a set-uid program that inherited the file.
+        open.attachments
+            .require(&*self.sandbox, write.caller)
+            .map_err(unread)?;
+        cm::decode(
+            &LocalTenant::of_ioctl(&*self.sandbox, write.caller),
+            write.bytes,
+        )
+    }
+
+    /// Answers a request, or parks it until an event comes.
+    fn attempt(&self, open: &Open, mut request: Request) {
+        let tenant = LocalTenant::of_ioctl(&*self.sandbox, request.caller);
+        let result = match request.command.kind() {
+            Kind::Migrate => self
+                .source(request.caller, &request.command)
+                .and_then(|from| {
+                    let result = open
+                        .session
+                        .adopt(&tenant, &from.session, &mut request.command);
+                    self.announce(&from);
+                    result
+                }),
+            _ => open.session.perform(&tenant, &mut request.command),
+        };
+        if !request.may_wait || result != Err(Errno::EAGAIN.into()) {
+            self.finish(request, result);
+        } else if let Some(interrupted) = self.waiting.park(request) {
+            self.finish(interrupted, Err(Errno::EINTR.into()));
+        }
+    }
+
+    /// The file that an id is to leave. Nothing tells which of our files a descriptor is, so it is the one
+    /// that has the id, among those that the caller's program opened.
+    fn source(&self, caller: Caller, command: &Command) -> Result<Arc<Open>, Failure> {
+        if !(self.is_ours)(caller, command.old_descriptor())? {
+            return Err(Errno::EINVAL.into());
+        }
+        let files: Vec<_> = self.files.lock().values().cloned().collect();
+        let is_it = |open: &Arc<Open>| {
+            open.session.has_id(command.id())
+                && open.attachments.require(&*self.sandbox, caller).is_ok()
+        };
+        Ok(files.into_iter().find(is_it).ok_or(Errno::EINVAL)?)
+    }
+
+    /// Hands events to blocked callers, and wakes pollers for any that is left.
+    fn announce(&self, open: &Open) {
+        while open.session.has_event() {
+            let Some(request) = self.waiting.resume(open.key) else {
+                let waker = open.waker.lock().clone();
+                return waker.iter().for_each(Waker::wake);
+            };
+            self.attempt(open, request);
+        }
+    }
+
+    fn finish(&self, request: Request, result: Result<(), Failure>) {
+        let subject = Subject::Other(request.command.name(), &request.command);
+        self.manager.finish(
+            request.caller,
+            subject,
+            result.as_ref().err(),
+            request.started,
+        );
+        self.waiting.end(request.reply.unique());
+        match result {
+            Ok(()) => request.reply.written(request.count),
+            Err(failure) => request.reply.error(errno_of(&failure)),
+        }
+    }
+}

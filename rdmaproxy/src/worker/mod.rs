@@ -7,6 +7,7 @@
 mod addresses;
 mod admission;
 mod backing;
+mod cm;
 pub mod handshake;
 mod harden;
 mod hotplug;

@@ -16,7 +16,7 @@ use sysfsfs::{Device, ReaderNetwork, Sysfs, View, ViewOptions};
 use super::addresses::{self, Addresses, GidScreen};
 use super::journal::WorkerJournal;
 use super::{
-    Backend, Manifest, Mounts, NodeNumber, Spec, admission, handshake, harden, hotplug, status,
+    Backend, Manifest, Mounts, NodeNumber, Spec, admission, cm, handshake, harden, hotplug, status,
 };
 use crate::{conditions, served};
 
@@ -121,7 +121,8 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
     let (nodes, mut starts): (Vec<_>, Vec<_>) = if serving.spec.sysfs_only {
         Default::default()
     } else {
-        uverbs_nodes(&mut serving, backend)?.into_iter().unzip()
+        let uverbs = uverbs_nodes(&mut serving, backend)?;
+        uverbs.into_iter().chain(cm::node(&serving)?).unzip()
     };
     nodes.iter().try_for_each(|node| mounts.add_node(node))?;
     starts.push(status::prepare(&serving)?);

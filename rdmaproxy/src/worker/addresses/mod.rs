@@ -13,6 +13,7 @@ use std::net::Ipv6Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -24,6 +25,9 @@ use links::{Netdev, Port};
 pub use openers::watched;
 use ownership::{Entry, Ownership};
 pub use screen::GidScreen;
+
+/// Finding no address takes a read of every slot, and decides only the words of a message.
+const LACK_REMEMBERED_FOR: Duration = Duration::from_secs(5);
 
 /// A slot of a GID table that the sandbox can use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +70,8 @@ pub struct Addresses {
     /// Whether `default` stands for every caller. Under runsc a caller's own namespace says nothing.
     is_fixed: bool,
     devices: Vec<Granted>,
+    /// The namespace and devices that were last found to have no address in common, and when.
+    last_lack: Mutex<Option<((u64, String), Instant)>>,
 }
 
 impl Addresses {
@@ -92,6 +98,7 @@ impl Addresses {
             ownership,
             default,
             is_fixed: network.is_some(),
+            last_lack: Mutex::default(),
         }))
     }
 
@@ -119,14 +126,20 @@ impl Addresses {
     pub fn lack(&self, tid: u32, devices: &[Device]) -> Option<String> {
         let network = self.network_of(tid).ok()?;
         let has_one = |device| filled_slots(device).any(|s| self.owns_slot(&network, device, &s));
-        if devices.iter().any(has_one) {
-            return None;
-        }
         let names: Vec<_> = devices.iter().map(Device::name).collect();
+        let names = names.join(" or ");
+        let question = (network.inode, names.clone());
+        let last = self.last_lack.lock().clone();
+        if !last.is_some_and(|(asked, at)| asked == question && at.elapsed() < LACK_REMEMBERED_FOR)
+        {
+            if devices.iter().any(has_one) {
+                return None;
+            }
+            *self.last_lack.lock() = Some((question, Instant::now()));
+        }
         Some(format!(
-            "the container has no address on {}: none of its netdevs is on that device; give it a macvlan, \
-            an ipvlan or a VF of the device with an IP address, or run it in the host's network",
-            names.join(" or ")
+            "the container has no address on {names}: none of its netdevs is on that device; give it a macvlan, \
+            an ipvlan or a VF of the device with an IP address, or run it in the host's network"
         ))
     }
 

@@ -1,0 +1,310 @@
+//! From the bytes of a `write` to a checked command, and from that to what the kernel reads.
+
+use std::fmt;
+
+use super::address::Address;
+use super::event::Event;
+use super::operations::{
+    Kind, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME, OPTION_VALUE, Operation,
+    QUERY_OPTION, Response, SOURCE,
+};
+use crate::decode::Rejected;
+use crate::schema::Field;
+use crate::{Errno, Failure, Tenant};
+
+const HEADER_LEN: usize = 8;
+const NUMBER: Field = Field::new("cmd", 0, 4);
+const IN: Field = Field::new("in", 4, 2);
+const OUT: Field = Field::new("out", 6, 2);
+/// What most responses are: a new id, or a count of events.
+const WORD: Field = Field::new("", 0, 4);
+
+/// `struct ib_path_rec_data`
+const PATH_LEN: usize = 72;
+const PATH_SOURCE: std::ops::Range<usize> = 32..48;
+/// `IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL`
+const PATH_IN_USE: u64 = 0x2b;
+/// Forward, reverse and management, each with an alternate.
+const MAX_PATHS: usize = 6;
+const PATHS_HEADER_LEN: usize = 8;
+
+/// A command that has been copied out of the tenant and checked. From here on only this copy is read.
+#[derive(Clone, Debug)]
+pub struct Command {
+    operation: &'static Operation,
+    body: Vec<u8>,
+    option: Vec<u8>,
+    /// At least as long as what the kernel writes.
+    pub(super) response: Vec<u8>,
+    is_answered: bool,
+}
+
+/// Checks one `write`. It reads the tenant's memory only for the value of an option.
+pub fn decode(tenant: &dyn Tenant, bytes: &[u8]) -> Result<Command, Rejected> {
+    let unknown = |reason: String| Rejected {
+        operation: "write",
+        failure: Failure::invalid(reason),
+    };
+    let Some((header, rest)) = bytes.split_at_checked(HEADER_LEN) else {
+        return Err(unknown(format!("{} bytes are no command", bytes.len())));
+    };
+    let number = NUMBER.read(header) as u32;
+    let operation = OPERATIONS.iter().find(|known| known.number == number);
+    let operation = operation.ok_or_else(|| unknown(format!("command {number} is not known")))?;
+    check(operation, tenant, header, rest).map_err(|failure| Rejected {
+        operation: operation.name,
+        failure,
+    })
+}
+
+fn check(
+    operation: &'static Operation,
+    tenant: &dyn Tenant,
+    header: &[u8],
+    rest: &[u8],
+) -> Result<Command, Failure> {
+    let claimed = IN.read(header) as usize;
+    let size = match operation.older_size {
+        Some(older) if claimed < operation.size => older,
+        _ => operation.size,
+    };
+    if rest.len() < size.max(claimed) || claimed < operation.older_size.unwrap_or(0) {
+        return Err(Failure::invalid(format!(
+            "it takes {size} bytes, but {} follow a header that says {claimed}",
+            rest.len()
+        )));
+    }
+    let mut command = Command::blank(operation);
+    command.body = rest[..size].to_vec();
+    if command.body[operation.reserved.clone()]
+        .iter()
+        .any(|byte| *byte != 0)
+    {
+        return Err(Failure::invalid("a reserved field is not zero"));
+    }
+    if command.addresses().any(|(_, address)| address.is_none()) {
+        return Err(Failure::invalid("an address is of an unknown family"));
+    }
+    command.size_response(OUT.read(header) as usize)?;
+    if operation.kind == Kind::SetOption {
+        command.fetch_option(tenant)?;
+    }
+    Ok(command)
+}
+
+impl Command {
+    /// A command of the proxy's own.
+    pub(super) fn blank(operation: &'static Operation) -> Command {
+        Command {
+            operation,
+            body: vec![0; operation.size],
+            option: Vec::new(),
+            response: vec![0; operation.response.map_or(0, |response| response.max)],
+            is_answered: false,
+        }
+    }
+
+    fn query_option(&self) -> Option<u64> {
+        let is_query = self
+            .operation
+            .fields
+            .iter()
+            .any(|field| field.name == QUERY_OPTION.name);
+        is_query.then(|| self.get(QUERY_OPTION))
+    }
+
+    fn asks_for_paths(&self) -> bool {
+        self.query_option() == Some(1)
+    }
+
+    fn size_response(&mut self, room: usize) -> Result<(), Failure> {
+        let Some(Response { min, max, .. }) = self.operation.response else {
+            return Ok(());
+        };
+        let (min, max) = match self.query_option() {
+            Some(3..) => return Err(Failure::refused(Errno::ENOSYS, "the query is not known")),
+            _ if self.asks_for_paths() => {
+                (PATHS_HEADER_LEN, PATHS_HEADER_LEN + MAX_PATHS * PATH_LEN)
+            }
+            // The kernel does not look at the room for this one.
+            _ if self.kind() == Kind::Migrate => return Ok(()),
+            _ => (min, max),
+        };
+        if room < min {
+            let reason = format!("the response takes {min} bytes, and has room for {room}");
+            return Err(Failure::refused(Errno::ENOSPC, reason));
+        }
+        self.response = vec![0; room.min(max)];
+        Ok(())
+    }
+
+    fn fetch_option(&mut self, tenant: &dyn Tenant) -> Result<(), Failure> {
+        let len = self.get(OPTION_LEN) as usize;
+        let fits = match self.option_key() {
+            // TOS and ACK_TIMEOUT
+            (0, 0 | 3) => len == 1,
+            // REUSEADDR and AFONLY
+            (0, 1 | 2) => len == 4,
+            (1, 1) => len.is_multiple_of(PATH_LEN) && (1..=MAX_PATHS).contains(&(len / PATH_LEN)),
+            (level, name) => {
+                let reason = format!("option {name} of level {level} is not known");
+                return Err(Failure::refused(Errno::ENOSYS, reason));
+            }
+        };
+        if !fits {
+            return Err(Failure::invalid(format!(
+                "the option cannot have {len} bytes"
+            )));
+        }
+        let mut value = vec![0; len];
+        tenant.read(&mut [(self.get(OPTION_VALUE), &mut value)])?;
+        if len >= PATH_LEN {
+            // The kernel uses only this one, so only this one needs judging.
+            let used = value
+                .chunks(PATH_LEN)
+                .find(|path| WORD.read(path) == PATH_IN_USE);
+            value = used.ok_or(Errno::EINVAL)?.to_vec();
+            OPTION_LEN.write(&mut self.body, PATH_LEN as u64);
+        }
+        self.option = value;
+        Ok(())
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.operation.name
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.operation.kind
+    }
+
+    /// The id that it acts on, or for `LEAVE_MCAST` the membership.
+    pub fn id(&self) -> u32 {
+        let read = |offset| self.get(Field::new("id", offset, 4));
+        self.operation.id.map_or(0, read) as u32
+    }
+
+    /// The caller's descriptor from which `MIGRATE_ID` takes the id.
+    pub fn old_descriptor(&self) -> i32 {
+        self.get(MIGRATE_FD) as i32
+    }
+
+    /// The bytes to write to the host's file. They point into this command, and nowhere else.
+    pub fn request(&mut self) -> Vec<u8> {
+        let mut request = [&[0; HEADER_LEN][..], &self.body].concat();
+        let (header, body) = request.split_at_mut(HEADER_LEN);
+        NUMBER.write(header, self.operation.number.into());
+        IN.write(header, body.len() as u64);
+        OUT.write(header, self.response.len() as u64);
+        if let Some(pointer) = self.response_pointer() {
+            pointer.write(body, self.response.as_mut_ptr().expose_provenance() as u64);
+        }
+        if self.kind() == Kind::SetOption {
+            OPTION_VALUE.write(body, self.option.as_ptr().expose_provenance() as u64);
+        }
+        request
+    }
+
+    /// For a host that is no kernel.
+    pub fn response_mut(&mut self) -> &mut [u8] {
+        &mut self.response
+    }
+
+    pub(super) fn get(&self, field: Field) -> u64 {
+        field.read(&self.body)
+    }
+
+    pub(super) fn with(mut self, field: Field, value: u64) -> Command {
+        field.write(&mut self.body, value);
+        self
+    }
+
+    pub(super) fn with_id(self, id: u32) -> Command {
+        match self.operation.id {
+            Some(offset) => self.with(Field::new("id", offset, 4), id.into()),
+            None => self,
+        }
+    }
+
+    pub(super) fn uid(&self) -> u64 {
+        let read = |offset| self.get(Field::new("uid", offset, 8));
+        self.operation.uid.map_or(0, read)
+    }
+
+    pub(super) fn with_uid(self, uid: u64) -> Command {
+        match self.operation.uid {
+            Some(offset) => self.with(Field::new("uid", offset, 8), uid),
+            None => self,
+        }
+    }
+
+    fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<Address>)> {
+        let addresses = self.operation.addresses.iter();
+        addresses.map(|(name, offset)| (*name, Address::parse(&self.body[*offset..])))
+    }
+
+    pub(super) fn names_source(&self) -> bool {
+        self.addresses()
+            .any(|(name, address)| name == SOURCE && address.is_some_and(Address::is_specific))
+    }
+
+    pub(super) fn option_key(&self) -> (u64, u64) {
+        (self.get(OPTION_LEVEL), self.get(OPTION_NAME))
+    }
+
+    /// The source GID of the path that it sets.
+    pub(super) fn path_source(&self) -> Option<&[u8]> {
+        self.option.get(PATH_SOURCE)
+    }
+
+    pub(super) fn word(&self) -> u32 {
+        WORD.read(&self.response) as u32
+    }
+
+    pub(super) fn set_word(&mut self, value: u32) {
+        WORD.write(&mut self.response, value.into());
+    }
+
+    fn response_pointer(&self) -> Option<Field> {
+        Some(Field::new("response", self.operation.response?.pointer, 8))
+    }
+
+    /// Gives the tenant as much of the response as the kernel would.
+    pub(super) fn copy_back(&mut self, tenant: &dyn Tenant) -> Result<(), Failure> {
+        if let Some(pointer) = self.response_pointer() {
+            let mut len = self.response.len();
+            if self.asks_for_paths() {
+                let room = (len - PATHS_HEADER_LEN) / PATH_LEN;
+                len = PATHS_HEADER_LEN + room.min(self.word() as usize) * PATH_LEN;
+            }
+            tenant.write(&[(self.get(pointer), &self.response[..len])])?;
+        }
+        self.is_answered = true;
+        Ok(())
+    }
+}
+
+/// The arguments, and what it made or brought.
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let id = self.operation.id.map(|_| format!("id={}", self.id()));
+        let addresses = self
+            .addresses()
+            .filter_map(|(name, address)| Some(format!("{name}={}", address?)));
+        let fields = self.operation.fields.iter();
+        let fields = fields.map(|field| format!("{}={}", field.name, self.get(*field)));
+        let outcome = match self.kind() {
+            _ if !self.is_answered => None,
+            Kind::Create | Kind::Join => Some(format!("new_id={}", self.word())),
+            Kind::GetEvent => Some(Event(self.response.clone()).to_string()),
+            _ => None,
+        };
+        let words: Vec<_> = id
+            .into_iter()
+            .chain(addresses)
+            .chain(fields)
+            .chain(outcome)
+            .collect();
+        f.write_str(&words.join(" "))
+    }
+}

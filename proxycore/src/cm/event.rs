@@ -1,0 +1,58 @@
+//! `struct rdma_ucm_event_resp`
+
+use std::fmt;
+
+use crate::schema::Field;
+
+pub(super) const UID: Field = Field::new("uid", 0, 8);
+pub(super) const ID: Field = Field::new("id", 8, 4);
+pub(super) const KIND: Field = Field::new("event", 12, 4);
+pub(super) const STATUS: Field = Field::new("status", 16, 4);
+
+pub(super) const ADDR_RESOLVED: u64 = 0;
+pub(super) const ADDR_ERROR: u64 = 1;
+pub(super) const CONNECT_REQUEST: u64 = 4;
+pub(super) const MULTICAST_JOIN: u64 = 12;
+pub(super) const MULTICAST_ERROR: u64 = 13;
+
+const NAMES: [&str; 16] = [
+    "ADDR_RESOLVED",
+    "ADDR_ERROR",
+    "ROUTE_RESOLVED",
+    "ROUTE_ERROR",
+    "CONNECT_REQUEST",
+    "CONNECT_RESPONSE",
+    "CONNECT_ERROR",
+    "UNREACHABLE",
+    "REJECTED",
+    "ESTABLISHED",
+    "DISCONNECTED",
+    "DEVICE_REMOVAL",
+    "MULTICAST_JOIN",
+    "MULTICAST_ERROR",
+    "ADDR_CHANGE",
+    "TIMEWAIT_EXIT",
+];
+
+pub(super) struct Event(pub Vec<u8>);
+
+impl Event {
+    pub fn get(&self, field: Field) -> u64 {
+        field.read(&self.0)
+    }
+
+    pub fn set(&mut self, field: Field, value: u64) {
+        field.write(&mut self.0, value);
+    }
+
+    pub fn name(&self) -> &'static str {
+        NAMES.get(self.get(KIND) as usize).unwrap_or(&"UNKNOWN")
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (id, status) = (self.get(ID), self.get(STATUS) as i32);
+        write!(f, "event={} id={id} status={status}", self.name())
+    }
+}

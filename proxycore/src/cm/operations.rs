@@ -1,0 +1,220 @@
+//! The allowed commands, from `rdma_user_cm.h`. Offsets are from the end of the header.
+
+use std::ops::Range;
+
+use crate::schema::Field;
+
+/// What the proxy must do about a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Create,
+    Destroy,
+    /// Picks a device at once.
+    Bind,
+    /// Picks a device at once if it names a source, and else by the time of its event.
+    Resolve,
+    /// Works with no device too.
+    Listen,
+    /// Tells about the id's device, if it has one.
+    Query,
+    /// Acts on the id's device.
+    Use,
+    Accept,
+    SetOption,
+    Join,
+    Leave,
+    Migrate,
+    GetEvent,
+}
+
+#[derive(Debug)]
+pub struct Operation {
+    /// Less `RDMA_USER_CM_CMD_`.
+    pub name: &'static str,
+    pub number: u32,
+    pub kind: Kind,
+    pub(super) size: usize,
+    /// The length of its older form. The kernel reads all of any other struct, whatever the header says.
+    pub(super) older_size: Option<usize>,
+    pub(super) id: Option<usize>,
+    /// The caller's name for what the command makes, which comes back in events.
+    pub(super) uid: Option<usize>,
+    pub(super) response: Option<Response>,
+    pub(super) reserved: Range<usize>,
+    pub(super) addresses: &'static [(&'static str, usize)],
+    /// What a trace shows besides.
+    pub(super) fields: &'static [Field],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Response {
+    pub pointer: usize,
+    /// The kernel writes this much at least, and then as much as there is room for, up to `max`.
+    pub min: usize,
+    pub max: usize,
+}
+
+const fn operation(name: &'static str, number: u32, kind: Kind, size: usize) -> Operation {
+    Operation {
+        name,
+        number,
+        kind,
+        size,
+        older_size: None,
+        id: None,
+        uid: None,
+        response: None,
+        reserved: 0..0,
+        addresses: &[],
+        fields: &[],
+    }
+}
+
+impl Operation {
+    const fn or_older(mut self, size: usize) -> Operation {
+        self.older_size = Some(size);
+        self
+    }
+
+    const fn id(mut self, offset: usize) -> Operation {
+        self.id = Some(offset);
+        self
+    }
+
+    const fn uid(mut self, offset: usize) -> Operation {
+        self.uid = Some(offset);
+        self
+    }
+
+    const fn answers(mut self, pointer: usize, min: usize, max: usize) -> Operation {
+        self.response = Some(Response { pointer, min, max });
+        self
+    }
+
+    const fn reserved(mut self, bytes: Range<usize>) -> Operation {
+        self.reserved = bytes;
+        self
+    }
+
+    const fn addresses(mut self, addresses: &'static [(&'static str, usize)]) -> Operation {
+        self.addresses = addresses;
+        self
+    }
+
+    const fn with(mut self, fields: &'static [Field]) -> Operation {
+        self.fields = fields;
+        self
+    }
+}
+
+pub(super) const SOURCE: &str = "src";
+pub(super) const EVENT_LEN: usize = 336;
+pub(super) const ACCEPT_VALID: Field = Field::new("valid", 279, 1);
+pub(super) const MIGRATE_FD: Field = Field::new("fd", 12, 4);
+pub(super) const QUERY_OPTION: Field = Field::new("option", 12, 4);
+pub(super) const OPTION_VALUE: Field = Field::new("optval", 0, 8);
+pub(super) const OPTION_LEVEL: Field = Field::new("level", 12, 4);
+pub(super) const OPTION_NAME: Field = Field::new("optname", 16, 4);
+pub(super) const OPTION_LEN: Field = Field::new("optlen", 20, 4);
+
+pub(super) const DESTROY_ID: Operation = operation("DESTROY_ID", 1, Kind::Destroy, 16)
+    .answers(0, 4, 4)
+    .id(8)
+    .reserved(12..16);
+pub(super) const QUERY_ROUTE: Operation = operation("QUERY_ROUTE", 5, Kind::Query, 16)
+    .answers(0, 200, 208)
+    .id(8);
+pub(super) const GET_EVENT: Operation =
+    operation("GET_EVENT", 12, Kind::GetEvent, 8).answers(0, 324, EVENT_LEN);
+pub(super) const LEAVE_MCAST: Operation = operation("LEAVE_MCAST", 17, Kind::Leave, 16)
+    .answers(0, 4, 4)
+    .id(8)
+    .reserved(12..16);
+
+/// `GET_OPTION` is left out: no kernel has it.
+pub const OPERATIONS: &[Operation] = &[
+    operation("CREATE_ID", 0, Kind::Create, 24)
+        .uid(0)
+        .answers(8, 4, 4)
+        .reserved(19..24)
+        .with(&[Field::new("ps", 16, 2), Field::new("qp_type", 18, 1)]),
+    DESTROY_ID,
+    // It starts with a response pointer that is not used.
+    operation("BIND_IP", 2, Kind::Bind, 40)
+        .reserved(0..8)
+        .addresses(&[(SOURCE, 8)])
+        .id(36),
+    operation("RESOLVE_IP", 3, Kind::Resolve, 64)
+        .addresses(&[(SOURCE, 0), ("dst", 28)])
+        .id(56)
+        .with(&[Field::new("timeout_ms", 60, 4)]),
+    operation("RESOLVE_ROUTE", 4, Kind::Use, 8)
+        .id(0)
+        .with(&[Field::new("timeout_ms", 4, 4)]),
+    QUERY_ROUTE,
+    operation("CONNECT", 6, Kind::Use, 288)
+        .or_older(280)
+        .id(272)
+        .reserved(276..280)
+        .with(&[
+            Field::new("qp_num", 0, 4),
+            Field::new("private_data_len", 264, 1),
+        ]),
+    operation("LISTEN", 7, Kind::Listen, 8)
+        .id(0)
+        .with(&[Field::new("backlog", 4, 4)]),
+    operation("ACCEPT", 8, Kind::Accept, 296)
+        .or_older(288)
+        .uid(0)
+        .id(280)
+        .reserved(284..288)
+        .with(&[
+            Field::new("qp_num", 8, 4),
+            Field::new("private_data_len", 272, 1),
+        ]),
+    operation("REJECT", 9, Kind::Use, 264)
+        .id(0)
+        .reserved(6..8)
+        .with(&[Field::new("reason", 5, 1)]),
+    operation("DISCONNECT", 10, Kind::Use, 4).id(0),
+    operation("INIT_QP_ATTR", 11, Kind::Use, 16)
+        .answers(0, 144, 144)
+        .id(8)
+        .with(&[Field::new("qp_state", 12, 4)]),
+    GET_EVENT,
+    operation("SET_OPTION", 14, Kind::SetOption, 24)
+        .id(8)
+        .with(&[OPTION_LEVEL, OPTION_NAME, OPTION_LEN]),
+    operation("NOTIFY", 15, Kind::Use, 8)
+        .id(0)
+        .with(&[Field::new("event", 4, 4)]),
+    operation("JOIN_IP_MCAST", 16, Kind::Join, 48)
+        .answers(0, 4, 4)
+        .uid(8)
+        .addresses(&[("group", 16)])
+        .id(44),
+    LEAVE_MCAST,
+    operation("MIGRATE_ID", 18, Kind::Migrate, 16)
+        .answers(0, 4, 4)
+        .id(8)
+        .with(&[MIGRATE_FD]),
+    operation("QUERY", 19, Kind::Query, 16)
+        .answers(0, 272, 280)
+        .id(8)
+        .with(&[QUERY_OPTION]),
+    operation("BIND", 20, Kind::Bind, 136)
+        .id(0)
+        .reserved(6..8)
+        .addresses(&[(SOURCE, 8)]),
+    operation("RESOLVE_ADDR", 21, Kind::Resolve, 272)
+        .id(0)
+        .reserved(12..16)
+        .addresses(&[(SOURCE, 16), ("dst", 144)])
+        .with(&[Field::new("timeout_ms", 4, 4)]),
+    operation("JOIN_MCAST", 22, Kind::Join, 152)
+        .answers(0, 4, 4)
+        .uid(8)
+        .id(16)
+        .addresses(&[("group", 24)])
+        .with(&[Field::new("join_flags", 22, 2)]),
+];

@@ -1,0 +1,280 @@
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::policy::{Limits, Policy, Resource};
+use crate::schema::Field;
+use crate::{Caller, Errno, Failure, Grant, Journal, Refusal, Tenant, Traced};
+
+const GRANTED: u32 = 0;
+const FOREIGN: u32 = 1;
+
+/// Answers every read with one path record, and keeps the last write.
+#[derive(Default)]
+struct Memory {
+    source: u8,
+    written: RefCell<Vec<u8>>,
+}
+
+impl Tenant for Memory {
+    fn caller(&self) -> Caller {
+        Caller::default()
+    }
+
+    fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+        parts[0].1.fill(0);
+        parts[0].1[0] = 0x2b;
+        Field::new("sgid", 32, 1).write(parts[0].1, self.source.into());
+        Ok(())
+    }
+
+    fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
+        *self.written.borrow_mut() = parts[0].1.to_vec();
+        Ok(())
+    }
+
+    fn descriptor(&self, _: i32) -> Result<Option<OwnedFd>, Failure> {
+        Ok(None)
+    }
+
+    fn has_mailbox(&self) -> bool {
+        false
+    }
+}
+
+/// A kernel in which the test says where each id is.
+#[derive(Default)]
+struct Model {
+    devices: BTreeMap<u32, Option<u32>>,
+    events: VecDeque<[u32; 4]>,
+    commands: Vec<&'static str>,
+}
+
+#[derive(Clone, Default)]
+struct Kernel(Arc<Mutex<Model>>);
+
+impl Host for Kernel {
+    fn open(&self) -> Result<Arc<dyn HostFile>, Failure> {
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+impl HostFile for Kernel {
+    fn call(&self, _: Caller, command: &mut Command) -> Result<(), Failure> {
+        let model = &mut *self.0.lock();
+        model.commands.push(command.name());
+        match command.kind() {
+            Kind::Create => {
+                let number = (100..).find(|n| !model.devices.contains_key(n)).unwrap();
+                model.devices.insert(number, None);
+                command.set_word(number);
+            }
+            Kind::Destroy => drop(model.devices.remove(&command.id())),
+            Kind::Query => {
+                if let Some(device) = model.devices[&command.id()] {
+                    command.response_mut()[196] = 1;
+                    command.response_mut()[200] = device as u8;
+                }
+            }
+            Kind::GetEvent => {
+                let event = model.events.pop_front().ok_or(Errno::EAGAIN)?;
+                command.response_mut()[..16]
+                    .copy_from_slice(event.map(u32::to_le_bytes).as_flattened());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn descriptor(&self) -> i32 {
+        0
+    }
+
+    fn watch(&self, _: Arc<dyn Fn() + Send + Sync>) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+impl Scope for Kernel {
+    fn has_device(&self, index: u32) -> bool {
+        index == GRANTED
+    }
+
+    fn lack(&self, _: Caller) -> Option<String> {
+        None
+    }
+}
+
+impl Journal for Kernel {
+    fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
+
+    fn traces(&self) -> bool {
+        false
+    }
+
+    fn trace(&self, _: &Traced<'_>) {}
+}
+
+struct Rig {
+    kernel: Kernel,
+    session: Session,
+    memory: Memory,
+}
+
+impl Rig {
+    /// With room for two ids, and one made: ours is 1, and the kernel's 100.
+    fn new() -> Rig {
+        let kernel = Kernel::default();
+        let policy = Policy {
+            limits: Limits([(Resource::CmIds, 2)].into()),
+            ..Policy::default()
+        };
+        let grant = Grant::new(&policy, Arc::new(kernel.clone()), 4096);
+        let manager = Manager::new(&grant, Box::new(kernel.clone()), Box::new(kernel.clone()));
+        let rig = Rig {
+            kernel,
+            session: Session::open(&manager, Caller::default()).unwrap(),
+            memory: Memory::default(),
+        };
+        assert_eq!(rig.run("CREATE_ID", 0), Ok(1));
+        rig
+    }
+
+    /// Returns the response's first word. An option is a path.
+    fn run(&self, name: &str, id: u32) -> Result<u32, Errno> {
+        let operation = OPERATIONS.iter().find(|known| known.name == name).unwrap();
+        let mut command = Command::blank(operation).with_id(id).with_uid(7);
+        if operation.kind == Kind::SetOption {
+            command = command
+                .with(operations::OPTION_LEVEL, 1)
+                .with(operations::OPTION_NAME, 1)
+                .with(operations::OPTION_LEN, 72);
+        }
+        let mut command = decode(&self.memory, &command.request()).unwrap();
+        match self.session.perform(&self.memory, &mut command) {
+            Ok(()) => Ok(command.word()),
+            Err(Failure::Kernel(errno) | Failure::Refused(Refusal { errno, .. })) => Err(errno),
+            Err(other) => panic!("{other}"),
+        }
+    }
+
+    fn place(&self, number: u32, device: u32) {
+        self.kernel.0.lock().devices.insert(number, Some(device));
+    }
+
+    fn request(&self, number: u32, device: u32) {
+        self.place(number, device);
+        self.kernel.0.lock().events.push_back([1, 0, number, 4]);
+    }
+
+    fn numbers(&self) -> Vec<u32> {
+        self.kernel.0.lock().devices.keys().copied().collect()
+    }
+}
+
+#[test]
+fn nothing_acts_on_an_id_that_is_on_a_foreign_device() {
+    let harmless = [
+        Kind::Create,
+        Kind::Destroy,
+        Kind::Migrate,
+        Kind::Leave,
+        Kind::GetEvent,
+    ];
+    for operation in OPERATIONS
+        .iter()
+        .filter(|known| !harmless.contains(&known.kind))
+    {
+        let rig = Rig::new();
+        rig.place(100, FOREIGN);
+        rig.memory.written.take();
+        assert_eq!(
+            rig.run(operation.name, 1),
+            Err(Errno::ENODEV),
+            "{}",
+            operation.name
+        );
+        assert!(rig.memory.written.borrow().is_empty());
+        let reached = rig.kernel.0.lock().commands.contains(&operation.name);
+        assert_eq!(reached, operation.kind == Kind::Query, "{}", operation.name);
+    }
+}
+
+#[test]
+fn a_path_must_start_at_the_ids_own_gid() {
+    let mut rig = Rig::new();
+    rig.place(100, GRANTED);
+    assert_eq!(rig.run("SET_OPTION", 1), Ok(0));
+    rig.memory.source = 9;
+    assert_eq!(rig.run("SET_OPTION", 1), Err(Errno::EINVAL));
+}
+
+#[test]
+fn requests_that_are_foreign_or_past_the_limit_are_rejected_unseen() {
+    let rig = Rig::new();
+    rig.request(200, FOREIGN);
+    assert!(!rig.session.has_event());
+    rig.request(201, GRANTED);
+    rig.request(202, GRANTED);
+    assert_eq!(rig.run("ACCEPT", 201), Err(Errno::ENOENT));
+    assert_eq!(rig.run("GET_EVENT", 0), Ok(7), "the listener's uid");
+    assert_eq!(rig.run("GET_EVENT", 0), Err(Errno::EAGAIN));
+    assert_eq!(rig.numbers(), [100, 201]);
+    assert_eq!(rig.run("DESTROY_ID", 1), Ok(1), "the count of events");
+}
+
+#[test]
+fn a_listener_takes_its_unread_request_with_it() {
+    let rig = Rig::new();
+    rig.request(200, GRANTED);
+    assert!(rig.session.has_event());
+    assert_eq!(rig.run("DESTROY_ID", 1), Ok(0));
+    assert!(!rig.session.has_event());
+    assert_eq!(rig.numbers(), []);
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 4096,
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn a_decoded_command_is_whole_and_has_no_pointer_of_the_tenants(
+        number in 0u32..25,
+        claimed in prop_oneof![0u16..300, any::<u16>()],
+        room in prop_oneof![0u16..400, any::<u16>()],
+        len in 0usize..400,
+        pointers in any::<[bool; 2]>(),
+        noise in prop::collection::vec((0usize..400, prop_oneof![0u8..5, any::<u8>()]), 0..40),
+    ) {
+        const POINTER: [u8; 8] = [0xa5; 8];
+        let mut body = vec![0; 400];
+        noise.into_iter().for_each(|(at, byte)| body[at] = byte);
+        for (word, _) in body.chunks_mut(8).zip(pointers).filter(|(_, is)| *is) {
+            word.copy_from_slice(&POINTER);
+        }
+        let bytes = [&number.to_le_bytes()[..], &claimed.to_le_bytes(), &room.to_le_bytes(), &body].concat();
+        if let Ok(mut command) = decode(&Memory::default(), &bytes[..len]) {
+            let request = command.request();
+            prop_assert!(request.len() <= len && command.response.len() <= usize::from(room).max(4));
+            // Where the kernel's header has a pointer that it follows.
+            let pointer = match number {
+                0 => Some(16),
+                1 | 5 | 11 | 12 | 14 | 16..=19 | 22 => Some(8),
+                _ => None,
+            };
+            prop_assert!(pointer.is_none_or(|at| request[at..at + 8] != bytes[at..at + 8]));
+            let again = decode(&Memory::default(), &request).map(|again| again.to_string());
+            prop_assert_eq!(again.ok(), Some(command.to_string()));
+        }
+    }
+}
