@@ -1,0 +1,119 @@
+//! The configuration in force and the node's devices, both kept up to date.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use proxycore::policy::Policy;
+
+use super::config::Config;
+use super::inventory::Inventory;
+use super::offer::Offer;
+use super::pods::Allocation;
+use crate::policy_file;
+
+pub struct Node {
+    config_path: PathBuf,
+    config: Config,
+    /// Why the file is not the configuration in force.
+    rejection: Option<String>,
+    inventory: Inventory,
+}
+
+/// What a container is to get.
+pub struct Entitlement {
+    pub devices: BTreeSet<String>,
+    pub policy: Policy,
+}
+
+fn load(path: &Path) -> anyhow::Result<Config> {
+    Config::parse(&policy_file::read_text(path)?).with_context(|| path.display().to_string())
+}
+
+impl Node {
+    pub fn read(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<Node> {
+        let config = load(config_path)?;
+        config
+            .resources
+            .iter()
+            .try_for_each(|resource| resource.policy_in_force().map(drop))?;
+        let mut inventory = Inventory::new(sysfs_root.map(Path::to_owned));
+        inventory.scan()?;
+        Ok(Node {
+            config_path: config_path.to_owned(),
+            config,
+            rejection: None,
+            inventory,
+        })
+    }
+
+    /// The file is read, not watched: the kubelet updates a ConfigMap by swapping a link above it.
+    pub fn reload(&mut self) {
+        self.rejection = match load(&self.config_path) {
+            Ok(config) => {
+                if config != self.config {
+                    tracing::info!("{} has been reloaded", self.config_path.display());
+                }
+                self.config = config;
+                None
+            }
+            Err(error) => Some(format!("keeping the previous configuration: {error:#}")),
+        };
+    }
+
+    pub fn scan(&mut self) -> anyhow::Result<()> {
+        self.inventory.scan()
+    }
+
+    pub fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
+        self.config
+            .resources
+            .iter()
+            .map(|resource| Offer::new(resource, &self.inventory))
+    }
+
+    pub fn offer(&self, resource: &str) -> anyhow::Result<Offer<'_>> {
+        let found = self.config.resource(resource);
+        let found = found
+            .with_context(|| format!("{resource} is no longer in the plugin's configuration"))?;
+        Ok(Offer::new(found, &self.inventory))
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let file = self.config_path.display();
+        let mut warnings: Vec<_> = self
+            .config
+            .warnings
+            .iter()
+            .map(|warning| format!("{file}: {warning}"))
+            .collect();
+        warnings.extend(self.rejection.clone());
+        warnings.extend(self.offers().flat_map(|offer| offer.complaints()));
+        if self.inventory.nics().next().is_some() && !self.inventory.has_rdma_cm() {
+            warnings.push("rdma_ucm is not loaded, so new pods get verbs but no rdma_cm; run `modprobe rdma_ucm`".to_owned());
+        }
+        warnings
+    }
+
+    /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant.
+    pub fn entitlement(
+        &self,
+        first: &Allocation,
+        others: &[Allocation],
+    ) -> anyhow::Result<Entitlement> {
+        let offer = self.offer(&first.resource)?;
+        let mut devices = offer.devices(&first.ids)?;
+        let policy = offer.resource.policy_in_force()?;
+        for other in others {
+            let offer = self.offer(&other.resource)?;
+            ensure!(
+                offer.resource.policy_in_force()? == policy,
+                "{} and {} have different policies, and a container runs under one; ask for them in separate containers",
+                first.resource,
+                other.resource
+            );
+            devices.extend(offer.devices(&other.ids)?);
+        }
+        Ok(Entitlement { devices, policy })
+    }
+}
