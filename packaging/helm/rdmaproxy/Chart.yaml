@@ -1,0 +1,7 @@
+apiVersion: v2
+name: rdmaproxy
+description: Gives pods the RDMA devices that they ask for, without the host's driver
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [rdma, infiniband, roce, device-plugin]

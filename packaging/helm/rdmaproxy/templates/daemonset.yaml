@@ -1,0 +1,65 @@
+{{- /* packaging/kubernetes/daemonset.yaml gives the reasons. A test keeps the two alike. */ -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "rdmaproxy.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "rdmaproxy.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "rdmaproxy.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      hostPID: true
+      hostNetwork: true
+      automountServiceAccountToken: false
+      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- with get $.Values $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: device-plugin
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - device-plugin
+            - --config=/config/config.json
+            - {{ print "--install-on-host=" .Values.installDir | quote }}
+            - {{ print "--kubelet-dir=" .Values.kubeletDir | quote }}
+            - {{ print "--pod-logs-dir=" .Values.podLogsDir | quote }}
+            {{- if not .Values.cdi }}
+            - --no-cdi
+            {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SYS_ADMIN, SYS_CHROOT, SYS_NICE, SYS_PTRACE,
+                    SYS_RESOURCE]
+            seccompProfile:
+              type: Unconfined
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: config
+              mountPath: /config
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: {{ .Values.existingConfigMap | default .Release.Name | quote }}
