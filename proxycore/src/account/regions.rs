@@ -59,7 +59,8 @@ pub(super) struct Regions {
 
 struct State {
     records: HashMap<Key, Region>,
-    /// Everything charged. It exceeds the records' sum by regions whose handle was never found.
+    /// Everything charged. It exceeds the records' sum by regions whose handle was never found, as when
+    /// a tenant guesses a handle and destroys it before its registration has returned.
     pinned: Charge,
     /// Handles that a call is working on.
     held: HashSet<Key>,
@@ -196,9 +197,13 @@ impl Regions {
                 },
                 Err(_) => return (record, result),
             };
-            let pinned = &mut self.state.lock().pinned;
-            pinned.absorb(charge);
-            pinned.release(old.pinned.saturating_sub(outcome.pinned));
+            let mut state = self.state.lock();
+            state.pinned.absorb(charge);
+            state
+                .pinned
+                .release(old.pinned.saturating_sub(outcome.pinned));
+            // It was changed before its registration could record it, and now looks like another.
+            state.lost_track |= record.is_none();
             (record.map(|_| outcome), result)
         })
     }
@@ -223,6 +228,8 @@ impl Regions {
             // Giving up write access is final: a driver may pin the address again, whatever is mapped there.
             let new = Region::new(old.span, access);
             Region {
+                // Pages stay pinned even if the region is now called on-demand.
+                pinned: old.pinned.max(new.pinned),
                 pinned_writable: old.pinned_writable && new.pinned_writable,
                 ..new
             }

@@ -1,0 +1,157 @@
+//! An open node in front of the model kernel, and the commands that the tests write to it.
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use proxycore::policy::{Policy, Resource};
+use proxycore::schema::{drivers, objects};
+use proxycore::{Caller, Device, Failure, Grant, Journal, Refusal, Session, Tenant, Traced};
+
+use crate::kernel::{Kernel, PAGE};
+
+pub fn grant(limits: &str) -> Arc<Grant> {
+    let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
+    Grant::new(&policy, Arc::new(Silence), PAGE)
+}
+
+pub struct File {
+    pub kernel: Kernel,
+    grant: Arc<Grant>,
+    session: Session,
+}
+
+/// The arguments of a registration.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub start: u64,
+    pub length: u64,
+    pub access: u64,
+}
+
+impl File {
+    pub fn open(grant: &Arc<Grant>) -> Result<File, Failure> {
+        let kernel = Kernel::default();
+        let device = Arc::new(Device {
+            name: "rxe0".to_owned(),
+            driver: drivers::ALL.iter().find(|it| it.name == "rxe").unwrap(),
+            grant: grant.clone(),
+            host: Box::new(kernel.clone()),
+            screens: Vec::new(),
+        });
+        Ok(File {
+            session: Session::open(&device, Caller::default())?,
+            grant: grant.clone(),
+            kernel,
+        })
+    }
+
+    pub fn used(&self, resource: Resource) -> u64 {
+        self.grant.budget.used(resource)
+    }
+
+    /// Of a grant that has no other file.
+    #[track_caller]
+    pub fn assert_exact(&self) {
+        let count = |object: proxycore::schema::Object| self.kernel.handles(object.id).len() as u64;
+        let charged = [Resource::PinnedBytes, Resource::Mrs, Resource::Pds].map(|it| self.used(it));
+        assert_eq!(
+            charged,
+            [self.kernel.pinned(), count(objects::MR), count(objects::PD)]
+        );
+    }
+
+    /// Returns the response.
+    fn command(&self, number: u32, request: &[u8], response_len: u16) -> Result<Vec<u8>, Failure> {
+        let words = [2 + request.len() as u16 / 4, response_len / 4].map(u16::to_le_bytes);
+        let bytes = [&number.to_le_bytes(), words.as_flattened(), request].concat();
+        let response = Response::default();
+        self.session.write(&response, &bytes)?;
+        Ok(response.0.into_inner())
+    }
+
+    fn handle_from(&self, number: u32, request: &[u64], response_len: u16) -> Result<u32, Failure> {
+        let request: Vec<_> = request.iter().flat_map(|it| it.to_le_bytes()).collect();
+        let response = self.command(number, &request, response_len)?;
+        Ok(response
+            .first_chunk()
+            .map_or(0, |it| u32::from_le_bytes(*it)))
+    }
+
+    pub fn query_device(&self) -> Vec<u8> {
+        self.command(1, &[0; 8], 176).unwrap()
+    }
+
+    pub fn alloc_pd(&self) -> Result<u32, Failure> {
+        self.handle_from(3, &[0], 4)
+    }
+
+    pub fn dealloc_pd(&self, handle: u32) -> Result<(), Failure> {
+        self.command(4, &handle.to_le_bytes(), 0).map(drop)
+    }
+
+    /// Every region has the I/O address 0, so the kernel tells them apart by length alone.
+    pub fn register(&self, memory: Memory) -> Result<u32, Failure> {
+        self.handle_from(
+            9,
+            &[0, memory.start, memory.length, 0, memory.access << 32],
+            12,
+        )
+    }
+
+    pub fn reregister(&self, handle: u32, changes: u64, memory: Memory) -> Result<(), Failure> {
+        let subject = u64::from(handle) | changes << 32;
+        let request = [
+            0,
+            subject,
+            memory.start,
+            memory.length,
+            0,
+            memory.access << 32,
+        ];
+        self.handle_from(11, &request, 8).map(drop)
+    }
+
+    pub fn deregister(&self, handle: u32) -> Result<(), Failure> {
+        self.command(13, &handle.to_le_bytes(), 0).map(drop)
+    }
+}
+
+/// A tenant whose only memory is one response.
+#[derive(Default)]
+struct Response(RefCell<Vec<u8>>);
+
+impl Tenant for Response {
+    fn caller(&self) -> Caller {
+        Caller::default()
+    }
+
+    fn read(&self, _: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
+        self.0.replace(parts[0].1.to_vec());
+        Ok(())
+    }
+
+    fn descriptor(&self, _: i32) -> Result<Option<OwnedFd>, Failure> {
+        Ok(None)
+    }
+
+    fn has_mailbox(&self) -> bool {
+        false
+    }
+}
+
+struct Silence;
+
+impl Journal for Silence {
+    fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
+
+    fn traces(&self) -> bool {
+        false
+    }
+
+    fn trace(&self, _: &Traced<'_>) {}
+}

@@ -1,0 +1,189 @@
+//! A model of one uverbs file, with the lies and faults that a tenant can arrange in a delegate's outputs.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use proxycore::schema::{Effect, Role, methods};
+use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping, Refusal};
+
+pub const PAGE: u64 = 4096;
+pub const ON_DEMAND: u64 = 1 << 6;
+pub const CHANGES_TRANSLATION: u64 = 1;
+pub const CHANGES_ACCESS: u64 = 1 << 2;
+
+/// How the next call that makes or changes an object ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Twist {
+    Honest,
+    Fails,
+    ReportsHandle(u32),
+    FaultsBeforeCommit,
+    FaultsAfterCommit,
+    LostAfterCommit,
+}
+
+#[derive(Clone, Copy)]
+struct Object {
+    kind: u16,
+    length: u64,
+    iova: u64,
+    pinned: u64,
+}
+
+#[derive(Default)]
+struct State {
+    objects: BTreeMap<u32, Object>,
+    twists: VecDeque<Twist>,
+}
+
+#[derive(Clone, Default)]
+pub struct Kernel {
+    state: Arc<Mutex<State>>,
+    /// Whoever locks it keeps a call that has made an object from returning.
+    pub exit: Arc<Mutex<()>>,
+}
+
+impl Kernel {
+    pub fn twist(&self, twist: Twist) {
+        self.state.lock().twists.push_back(twist);
+    }
+
+    pub fn forget_twists(&self) {
+        self.state.lock().twists.clear();
+    }
+
+    pub fn handles(&self, kind: u16) -> Vec<u32> {
+        let state = self.state.lock();
+        let of_kind = state.objects.iter().filter(|(_, it)| it.kind == kind);
+        of_kind.map(|(handle, _)| *handle).collect()
+    }
+
+    pub fn pinned(&self) -> u64 {
+        self.state.lock().objects.values().map(|it| it.pinned).sum()
+    }
+
+    fn run(&self, call: &mut Call) -> Result<(), Failure> {
+        let subject = call.value(Role::Subject).unwrap_or(0) as u32;
+        if call.method.is(&methods::INFO_HANDLES) {
+            let handles = self.handles(call.args[0].value() as u16);
+            let listed = call.args[2].bytes.chunks_exact_mut(4).zip(handles);
+            let count = listed
+                .map(|(place, it)| place.copy_from_slice(&it.to_le_bytes()))
+                .count();
+            call.args[1].bytes = (count as u32).to_le_bytes().to_vec();
+            return Ok(());
+        }
+        let mut state = self.state.lock();
+        if call.method.is(&methods::QUERY_MR) {
+            let region = state.objects.get(&(call.args[0].value() as u32));
+            let region = region
+                .filter(|it| it.kind == call.method.object.id)
+                .ok_or(Errno::ENOENT)?;
+            answer(call, Role::RegionLength, region.length);
+            answer(call, Role::RegionIova, region.iova);
+            return Ok(());
+        }
+        match call.conduct().effect {
+            Effect::Creates(object) => {
+                let lowest_free = (0..).find(|it| !state.objects.contains_key(it)).unwrap();
+                state.commit(call, lowest_free, described(call, object.id))
+            }
+            Effect::Reregisters => {
+                let old = *state.objects.get(&subject).ok_or(Errno::ENOENT)?;
+                let moves = call.value(Role::RegionChanges).unwrap() & CHANGES_TRANSLATION != 0;
+                state.commit(
+                    call,
+                    subject,
+                    if moves {
+                        described(call, old.kind)
+                    } else {
+                        old
+                    },
+                )
+            }
+            Effect::Destroys(object) => {
+                let found = state
+                    .objects
+                    .get(&subject)
+                    .filter(|it| it.kind == object.id);
+                found.ok_or(Errno::ENOENT)?;
+                state.objects.remove(&subject);
+                Ok(())
+            }
+            // A query, of a device with no end of anything.
+            Effect::None => {
+                for output in call.args.iter_mut().filter(|arg| arg.attr.is_output()) {
+                    output.bytes.fill(0x7f);
+                    output.changed = true;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+impl State {
+    fn commit(&mut self, call: &mut Call, handle: u32, object: Object) -> Result<(), Failure> {
+        let (reported, result) = match self.twists.pop_front().unwrap_or(Twist::Honest) {
+            Twist::Fails => return Err(Errno::EINVAL.into()),
+            Twist::FaultsBeforeCommit => return Err(Errno::EFAULT.into()),
+            Twist::Honest => (handle, Ok(())),
+            Twist::ReportsHandle(other) => (other, Ok(())),
+            Twist::FaultsAfterCommit => (0, Err(Errno::EFAULT.into())),
+            Twist::LostAfterCommit => {
+                let (errno, reason) = (Errno::EIO, "the delegate was killed".to_owned());
+                (0, Err(Failure::Lost(Refusal { errno, reason })))
+            }
+        };
+        self.objects.insert(handle, object);
+        answer(call, Role::NewHandle, reported.into());
+        result
+    }
+}
+
+fn described(call: &Call, kind: u16) -> Object {
+    let value = |role| call.value(role).unwrap_or(0);
+    let (start, length) = (value(Role::RegionStart), value(Role::RegionLength));
+    let pages = (start + length).div_ceil(PAGE) - start / PAGE;
+    let pins = value(Role::RegionAccess) & ON_DEMAND == 0;
+    Object {
+        kind,
+        length,
+        iova: value(Role::RegionIova),
+        pinned: if pins { pages * PAGE } else { 0 },
+    }
+}
+
+fn answer(call: &mut Call, role: Role, value: u64) {
+    for arg in &mut call.args {
+        let field = arg.fields().find(|field| field.role == role);
+        if let Some(field) = field {
+            field.write(&mut arg.bytes, value);
+            arg.changed = true;
+        }
+    }
+}
+
+impl Host for Kernel {
+    fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl HostFile for Kernel {
+    fn call(&self, _: Caller, call: &mut Call) -> Result<(), Failure> {
+        // Lets other threads in at the worst moments.
+        std::thread::yield_now();
+        let result = self.run(call);
+        std::thread::yield_now();
+        if matches!(call.conduct().effect, Effect::Creates(_)) {
+            drop(self.exit.lock());
+        }
+        result
+    }
+
+    fn map(&self, _: Caller, _: Mapping) -> Result<u64, Failure> {
+        Err(Errno::ENODEV.into())
+    }
+}
