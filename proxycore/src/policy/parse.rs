@@ -109,7 +109,7 @@ fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(
 }
 
 fn check_version(value: &Value) -> Result<(), String> {
-    if value.as_integer() == Some(VERSION) {
+    if value.as_integer().or_else(|| value.as_str()?.parse().ok()) == Some(VERSION) {
         return Ok(());
     }
     Err(format!(

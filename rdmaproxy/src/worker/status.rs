@@ -20,6 +20,7 @@ pub use report::{
 };
 pub use sockets::{clear_stale, collect};
 
+use super::addresses::Addresses;
 use super::journal::WorkerJournal;
 use super::serve::Start;
 use super::{Filter, Serving, Spec, harden};
@@ -42,6 +43,7 @@ pub fn prepare(serving: &Serving) -> anyhow::Result<Start> {
         grant: Arc::clone(&serving.grant),
         journal: Arc::clone(&serving.journal),
         devices: serving.devices.clone(),
+        addresses: Arc::clone(&serving.addresses),
         not_guaranteed: (serving.waived.iter().cloned())
             .chain(filter_caveat(&serving.spec))
             .collect(),
@@ -74,6 +76,7 @@ struct Source {
     grant: Arc<Grant>,
     journal: Arc<WorkerJournal>,
     devices: Vec<Device>,
+    addresses: Arc<Addresses>,
     not_guaranteed: Vec<String>,
 }
 
@@ -114,9 +117,13 @@ impl Source {
     }
 
     fn device(&self, device: &Device) -> DeviceStatus {
-        let port = |port| PortStatus {
-            port,
-            gid_indexes: filled_gids(device, port),
+        let usable = self.addresses.usable(device);
+        let port = |port| {
+            let on_port = usable.iter().filter(|gid| gid.port == port);
+            PortStatus {
+                port,
+                gid_indexes: on_port.map(|gid| gid.index).collect(),
+            }
         };
         DeviceStatus {
             name: device.name().to_owned(),
@@ -124,17 +131,4 @@ impl Source {
             ports: device.ports().into_iter().map(port).collect(),
         }
     }
-}
-
-fn filled_gids(device: &Device, port: u32) -> Vec<u32> {
-    (0..)
-        .map_while(|index| {
-            Some((
-                index,
-                device.attribute(format!("ports/{port}/gids/{index}"))?,
-            ))
-        })
-        .filter(|(_, gid)| gid.contains(|digit| !matches!(digit, '0' | ':')))
-        .map(|(index, _)| index)
-        .collect()
 }
