@@ -1,0 +1,146 @@
+//! Plays the kernel's end of `/dev/cuse` to a uverbs node. Every request must get exactly its own answer.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cusedev::{Channel, UverbsNode};
+use messages::{Adopt, Identify, Map, Message, Receive};
+use proxycore::policy::Resource;
+use proxycore::schema::Driver;
+use proxycore::wire::RDMA_VERBS_IOCTL;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
+
+use super::choices::Choices;
+use super::model::{Memory, Model};
+use super::requests;
+
+const OPEN: u32 = 14;
+const READ: u32 = 15;
+const WRITE: u32 = 16;
+const RELEASE: u32 = 18;
+const INTERRUPT: u32 = 36;
+const IOCTL: u32 = 39;
+const POLL: u32 = 40;
+
+const MAX_BODY: usize = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Connection {
+    socket: UnixStream,
+    unique: u64,
+    opened: Vec<u64>,
+}
+
+impl Connection {
+    fn request(&mut self, opcode: u32, pid: u8, body: &[u8]) {
+        self.unique += 2;
+        let body = &body[..body.len().min(MAX_BODY)];
+        let len = 40 + body.len() as u64;
+        let header = words(&[len | u64::from(opcode) << 32, self.unique, 0, 0, pid.into()]);
+        self.socket.write_all(&[&header, body].concat()).unwrap();
+        if opcode == INTERRUPT {
+            return;
+        }
+        let mut answer = [0; 24];
+        let (_, len) = recv(&self.socket, &mut answer, RecvFlags::TRUNC).expect("an answer");
+        let [first, unique, handle] =
+            [0, 1, 2].map(|at| u64::from_le_bytes(answer.as_chunks().0[at]));
+        let error = (first >> 32) as i32;
+        assert_eq!((first as u32 as usize, unique), (len, self.unique));
+        assert!(error == 0 || ((-511..0).contains(&error) && len == 16));
+        if opcode == OPEN && error == 0 {
+            self.opened.push(handle);
+        }
+    }
+}
+
+fn words(all: &[u64]) -> Vec<u8> {
+    all.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+pub fn cuse(input: &[u8]) -> usize {
+    let mut choices = Choices(input);
+    let model = Model::new(&mut choices);
+    let memory = Arc::new(Memory::default());
+    let (ours, theirs) = socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+    .unwrap();
+    let node = UverbsNode {
+        device: model.device.clone(),
+        sandbox: memory.clone(),
+        host_device: 0,
+    };
+    cusedev::serve(Channel::over(theirs.into()), node).unwrap();
+    let mut connection = Connection {
+        socket: ours.into(),
+        unique: 0,
+        opened: Vec::new(),
+    };
+    connection.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+
+    connection.request(OPEN, 1, &[0; 8]);
+    choices.repeat(|choices| {
+        let file = choices.among(&connection.opened);
+        let (opcode, mut body) = any_request(choices, model.device.driver, file, &memory);
+        choices.damage(&mut body);
+        connection.request(opcode, choices.among(&[1, 1, 1, 2]), &body);
+    });
+    for file in connection.opened.clone() {
+        connection.request(RELEASE, 1, &words(&[file, 0, 0]));
+    }
+    // The thread that sent the last answer may hold its file for a moment longer.
+    let (budget, deadline) = (&model.device.grant.budget, Instant::now() + PATIENCE);
+    while budget.used(Resource::OpenFiles) > 0 && Instant::now() < deadline {
+        std::thread::yield_now();
+    }
+    model.finish()
+}
+
+fn any_request(
+    choices: &mut Choices<'_>,
+    driver: &Driver,
+    file: u64,
+    memory: &Memory,
+) -> (u32, Vec<u8>) {
+    let ioctl = |request: u32, input: &[u8]| {
+        let head = words(&[file, u64::from(request) << 32, 0, input.len() as u64]);
+        (IOCTL, [&head, input].concat())
+    };
+    let transfer = |opcode, size: u64, bytes: &[u8]| {
+        (opcode, [&words(&[file, 0, size, 0, 0]), bytes].concat())
+    };
+    match choices.byte() % 8 {
+        0 | 1 => {
+            let mut memory = memory.0.lock();
+            *memory = requests::ioctl(choices, driver);
+            ioctl(RDMA_VERBS_IOCTL, &memory[..memory.len().min(24)])
+        }
+        2 => transfer(WRITE, 0, &requests::write(choices, driver)),
+        3 => {
+            let frame = [words(&[messages::tunnel::MAGIC]), choices.sparse(24)].concat();
+            transfer(WRITE, 0, &frame)
+        }
+        4 => transfer(READ, choices.number(), &[]),
+        5 | 6 => {
+            let known = [
+                Identify::REQUEST,
+                Adopt::REQUEST,
+                Map::REQUEST,
+                Receive::REQUEST,
+            ];
+            let request = choices.among(&known);
+            ioctl(request, &choices.sparse(request as usize >> 16 & 0x3fff))
+        }
+        _ => {
+            let other = choices.byte().into();
+            let opcode = choices.among(&[OPEN, RELEASE, INTERRUPT, POLL, other]);
+            (opcode, [words(&[file]), choices.sparse(32)].concat())
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Drives each decoder from a string of bytes, and panics if anything is wrong with the outcome.
+//!
+//! libFuzzer calls these, and so do the property tests in `proxycore/tests/decoders.rs`. Each returns how many
+//! requests got through, by which those tests know that their inputs reach past the first check.
+
+mod choices;
+mod cuse;
+mod model;
+mod requests;
+mod verbs;
+
+pub use cuse::cuse;
+pub use verbs::{ioctl, tunnel, write};
