@@ -1,0 +1,89 @@
+"""Looks at a grant from outside: by `rdmaproxy status`, in /proc, and from the kernel's side."""
+
+import contextlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .process import Process, run
+
+TRACING = Path("/sys/kernel/tracing")
+
+
+def scaled(usual: int, full: int) -> int:
+    """The size of a heavy loop: the full one with FULL_LOAD=1."""
+    return full if os.environ.get("FULL_LOAD") == "1" else usual
+
+
+def write_policy(directory: Path, text: str) -> Path:
+    path = directory / "policy.toml"
+    path.write_text(text)
+    return path
+
+
+def answers(output: str) -> dict[str, str]:
+    """The `what: outcome` lines of a test program."""
+    return dict(line.split(": ") for line in output.splitlines() if ": " in line)
+
+
+def status(timeout: int = 60) -> Any:
+    return json.loads(run("rdmaproxy", "status", "--json", "--timeout", timeout).stdout)
+
+
+def grant_of(process: Process) -> Any:
+    """The status of the grant of an `rdmaproxy exec`."""
+    (grant,) = (grant for grant in status()["grants"] if grant["name"] == f"exec-{process.pid}")
+    return grant
+
+
+def in_use(grant: Any) -> dict[str, int]:
+    return {key: usage["used"] for key, usage in grant["resources"].items() if usage["used"]}
+
+
+def task_status(task: Path) -> dict[str, str]:
+    lines = (line.partition(":") for line in (task / "status").read_text().splitlines())
+    return {name: value.strip() for name, _, value in lines}
+
+
+def threads_of(pid: int) -> list[dict[str, str]]:
+    found = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            found.append(task_status(task))
+    return found
+
+
+def descriptors_of(pid: int) -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def _append(path: Path, command: str) -> None:
+    """Python's own append mode seeks, which these files refuse, and truncating one clears it."""
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+    try:
+        os.write(fd, command.encode())
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def qp_types_at_the_driver() -> Iterator[Counter[int]]:
+    """After the block, the counter holds how often rxe was asked for each type of queue pair."""
+    if not os.path.ismount(TRACING):
+        run("mount", "-t", "tracefs", "tracefs", TRACING)
+    event, histogram = TRACING / "events/rdmaproxy/qp", "hist:keys=type"
+    seen: Counter[int] = Counter()
+    # 76 is the offset of qp_type in struct ib_qp_init_attr.
+    _append(TRACING / "kprobe_events", "p:rdmaproxy/qp rxe_create_qp type=+76($arg2):u32")
+    _append(event / "trigger", histogram)
+    try:
+        yield seen
+        rows = re.findall(r"type: +(\d+) } hitcount: +(\d+)", (event / "hist").read_text())
+        seen.update({int(kind): int(count) for kind, count in rows})
+    finally:
+        _append(event / "trigger", "!" + histogram)
+        _append(TRACING / "kprobe_events", "-:rdmaproxy/qp")
