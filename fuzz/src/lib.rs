@@ -4,10 +4,12 @@
 //! requests got through, by which those tests know that their inputs reach past the first check.
 
 mod choices;
+mod cm;
 mod cuse;
 mod model;
 mod requests;
 mod verbs;
 
+pub use cm::rdma_cm;
 pub use cuse::cuse;
 pub use verbs::{ioctl, tunnel, write};

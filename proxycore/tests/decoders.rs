@@ -49,3 +49,8 @@ fn tunnel() {
 fn cuse() {
     survives(1000, drive::cuse);
 }
+
+#[test]
+fn rdma_cm() {
+    survives(5000, drive::rdma_cm);
+}
