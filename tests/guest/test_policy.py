@@ -88,5 +88,5 @@ def test_best_effort_carries_traffic_and_says_what_it_lacks(tmp_path):
     (lack,) = grant["not_guaranteed"]
     assert (grant["isolation"], "mseal" in lack) == ("best-effort", True)
     assert lack in process.stderr
-    assert f"not guaranteed  {lack}" in run("rdmaproxy", "status").stdout
+    assert f"not guaranteed  {lack}" in run("rdmaproxy", "status", "--timeout", 60).stdout
     process.wait()

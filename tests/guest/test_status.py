@@ -36,15 +36,14 @@ def test_json_and_text_show_use_against_limits(holder):
     (kind,) = grant["refusals"]["kinds"]
     assert (kind["method"], kind["errno"], kind["count"]) == ("QP_CREATE", "ENOMEM", 1)
 
-    text = run("rdmaproxy", "status").stdout
-    print(text)
+    text = run("rdmaproxy", "status", "--timeout", 60).stdout
     for line in ["rxe0, port 1 with GID indexes 0 1", "1 MiB of 2 GiB", "1 x QP_CREATE on rxe0, ENOMEM: qps"]:
         assert line in text
 
 
 def test_metrics_are_printed_and_served(holder):
     own = f'grant="exec-{holder.pid}",worker="{grant_of(holder)["worker_pid"]}"'
-    printed = run("rdmaproxy", "status", "--metrics").stdout
+    printed = run("rdmaproxy", "status", "--metrics", "--timeout", 60).stdout
     assert {
         f'rdmaproxy_grant_info{{{own},isolation="strict"}} 1',
         f'rdmaproxy_usable_gid_info{{{own},device="rxe0",port="1",index="1"}} 1',
@@ -53,7 +52,7 @@ def test_metrics_are_printed_and_served(holder):
         f'rdmaproxy_method_refusals_total{{{own},device="rxe0",method="QP_CREATE",errno="ENOMEM"}} 1',
     } <= set(printed.splitlines())
 
-    server = start("rdmaproxy", "status", "--listen", "127.0.0.1:0")
+    server = start("rdmaproxy", "status", "--listen", "127.0.0.1:0", "--timeout", 60)
     server.wait_for_output("/metrics")
     port = int(re.search(r":(\d+)/metrics", server.stderr)[1])
 
