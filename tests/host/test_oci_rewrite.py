@@ -214,6 +214,8 @@ def test_an_older_runsc_gets_the_view_and_no_way_to_the_hosts_nodes(case):
     result = case.rewritten("runsc")
     assert result["mode"] == "tunnel" and "--rdmaproxy" not in result["command"]
     assert {"/sys/class/infiniband", "/dev/infiniband"} <= set(destinations(result["config"]))
+    writable = [mount for mount in result["config"]["mounts"] if "ro" not in mount["options"]]
+    assert destinations({"mounts": writable})[:3] == ["/proc", "/dev", "/dev/infiniband/uverbs1"]
     case.spec["mounts"].append(bind("/dev", "/host/dev"))
     assert "leads to the host's own RDMA nodes" in case.refusal("runsc")
 

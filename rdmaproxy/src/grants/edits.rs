@@ -78,7 +78,7 @@ impl Bind {
 
     /// In a user namespace, a bind that is made read-only must repeat the restrictions of its source.
     pub fn options(&self) -> Vec<&'static str> {
-        let is_at = |path| self.container_path == Path::new(path);
+        let is_at = |path| self.container_path.starts_with(path);
         let wanted = [
             ("ro", self.read_only),
             ("nodev", !is_at(NODES)),

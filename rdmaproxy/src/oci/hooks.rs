@@ -58,9 +58,10 @@ fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>>
         on_nodes.and_then(config::bind_source) == Some(&grant.served.nodes()),
         "another mount hides the {NODES} of the grant {name}; remove it, and put all of a container's devices in one grant"
     );
-    if is_runsc(state.pid) {
-        return admission::judge(admission::breaches_under_runsc(&config)?, grant.isolation);
-    }
+    ensure!(
+        !is_runsc(state.pid),
+        "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
+    );
     let host = Host::at(None);
     let warnings = admission::judge(
         admission::breaches(&config, &host, &host.nodes())?,

@@ -108,6 +108,14 @@ impl<'a> Rewrite<'a> {
             rest.push(Bind::new(preload_list, PRELOAD_LIST));
         }
 
+        if self.plan.mode == Mode::Tunnel {
+            // runsc opens nothing for writing in a read-only mount, not even a device.
+            rest.extend(devices.iter().map(|node| Bind {
+                read_only: false,
+                ..Bind::new(node.host_path.clone(), &node.container_path)
+            }));
+        }
+
         // The view goes straight on /sys, so that the spec's own mounts below it stay on top.
         let existing = self.config.mounts()?;
         let sys = existing
