@@ -1,0 +1,222 @@
+"""The runtime wrapper, in front of runc and crun."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import containers, pingpong, run, start, wait_until, workers
+from harness.containers import RUN_DIRECTORY, bind
+
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
+both = pytest.mark.parametrize("runtime", ["runc", "crun"])
+
+PRELOAD = "/dev/rdmaproxy/librdmaproxy-preload.so"
+# A PID 1 that reaps nothing, and ends when the program's output does.
+UNREAPED = ["bash", "-c", 'exec cat < <(exec "$@")', "-"]
+# Prints the errno of a system call that is given no valid argument.
+ERRNO_OF = "perl -e 'syscall({}, -1, -1, -1); print $!+0, qq(\\n)'"
+PIDFD_GETFD, MSEAL = ERRNO_OF.format(438), ERRNO_OF.format(462)
+
+
+@pytest.fixture
+def bundle(leaves_nothing):
+    with containers.bundles() as make:
+        yield make
+    wait_until(lambda: not list(RUN_DIRECTORY.glob("grants/*@*")), "the grants' directories to go")
+    assert not list(RUN_DIRECTORY.glob("bundles/*"))
+
+
+def waiting(container):
+    """Starts a container whose command is `sh`, and returns once that reads its input."""
+    process = start(*container.command())
+    process.write("echo ready\n")
+    process.wait_for_output("ready")
+    return process
+
+
+def in_user_namespace(container):
+    linux = container.spec["linux"]
+    linux["namespaces"].append({"type": "user"})
+    linux["uidMappings"] = linux["gidMappings"] = [{"containerID": 0, "hostID": 100_000, "size": 65_536}]
+    # Only the owner of a network namespace may mount its sysfs.
+    container.spec["mounts"][2] = bind("/sys", "/sys")
+    os.chown(container.rootfs / "etc", 100_000, 100_000)
+
+
+@both
+def test_pingpong_between_two_containers(bundle, runtime):
+    def server(*command):
+        return bundle(runtime, *UNREAPED, *command).command()
+
+    def client(*command):
+        container = bundle(runtime, *command)
+        in_user_namespace(container)
+        return container.command()
+
+    pingpong(server, client, "-e")
+
+
+@both
+def test_what_a_container_sees(bundle, runtime, add_rxe):
+    other = add_rxe()
+    script = f"""ls /dev/infiniband /sys/class/infiniband; ibv_devices; echo "$RDMAPROXY_DEVICES $LD_PRELOAD"
+        cat /etc/ld.so.preload; echo mseal $({MSEAL}); echo getfd $({PIDFD_GETFD})
+        true </host/infiniband/uverbs0; true </host/infiniband/{other.uverbs}; true >/dev/infiniband/new
+        env -i ibv_devinfo"""
+    container = bundle(runtime, "bash", "-c", script, nodes=[other.uverbs])
+    container.spec["mounts"] += [bind("/dev/infiniband", "/dev/infiniband"), bind("/dev", "/host")]
+    container.spec["process"]["env"].append("LD_PRELOAD=libm.so.6")
+    container.spec["linux"]["seccomp"]["syscalls"][0]["names"].append("pidfd_getfd")
+    (container.rootfs / "etc/ld.so.preload").write_text("libanl.so.1")
+    command = container.command()
+    written = (container.directory / "config.json").read_bytes()
+
+    result = run(*command)
+    assert "rxe0" not in result.stdout and "uverbs0" not in result.stdout
+    assert f"{other.name} libm.so.6:{PRELOAD}\nlibanl.so.1\n{PRELOAD}\nmseal 38\ngetfd 38\n" in result.stdout
+    assert f"hca_id:\t{other.name}" in result.stdout
+    assert result.stderr.count("Operation not permitted") == 2, result
+    assert "new: Read-only file system" in result.stderr
+    for said in (result.stderr, container.log()):
+        assert 'the mount on "/dev/infiniband" is replaced' in said
+    assert (container.directory / "config.json").read_bytes() == written
+
+
+@both
+def test_exec_and_rdma_limits(bundle, runtime, tmp_path):
+    container = bundle(runtime, "sh")
+    del container.spec["linux"]["seccomp"]
+    container.spec["linux"]["cgroupsPath"] = f"/{container.id}"
+    container.spec["linux"]["resources"]["rdma"] = {"rxe0": {"hcaHandles": 1, "hcaObjects": 50}}
+    process = waiting(container)
+    assert "rxe0 hca_handle=1 hca_object=50" in Path("/sys/fs/cgroup", container.id, "rdma.max").read_text()
+
+    # As an engine does it: from the spec that it wrote.
+    script = f"echo $RDMAPROXY_DEVICES $({PIDFD_GETFD}); ibv_devinfo"
+    spec = tmp_path / "process.json"
+    spec.write_text(json.dumps(container.spec["process"] | {"args": ["sh", "-c", script]}))
+    in_container = container.wrapper("exec", "--process", spec, container.id)
+    assert run(*in_container).stdout.startswith("rxe0 1\nhca_id:\trxe0")
+
+    process.write("ibv_asyncwatch &\n")
+    process.wait_for_output("async event FD")
+    assert "Failed to open device" in run(*in_container, check=False).stderr
+    process.wait()
+
+
+def test_a_refusal_logs_container_device_and_reason(bundle, tmp_path):
+    container = bundle("crun", "ibv_rc_pingpong", "-g", 1)
+    (tmp_path / "policy.toml").write_text("[limits]\npds = 0\n")
+    container.options = ["--policy", tmp_path / "policy.toml"]
+    assert run(*container.command(), check=False).status != 0
+    line = wait_until(container.log, "the log").splitlines()[-1]
+    assert all(word in line for word in (container.id, "rxe0", "pds")), line
+
+
+def test_a_pods_containers_share_a_grant_that_ends_with_the_last(bundle):
+    before = workers()
+    first, second, stranger = (bundle("crun", "sh") for _ in range(3))
+    for container, pod in ((first, "a"), (second, "a"), (stranger, "b")):
+        container.spec["annotations"] = {
+            "io.kubernetes.cri.container-type": "container",
+            "io.kubernetes.cri.sandbox-id": pod,
+        }
+    processes = [waiting(first), waiting(second)]
+    shared = workers() - before
+    assert len(shared) == 1
+    processes.append(waiting(stranger))
+    assert len(workers() - before) == 2
+
+    processes[0].wait()
+    processes[1].write("ibv_devinfo\n")
+    assert "hca_id" in processes[1].wait().stdout
+    wait_until(lambda: not workers() & shared, "the pod's worker to end")
+    processes[2].wait()
+
+
+def test_failures_leave_nothing_that_blocks_the_next_start(bundle):
+    before = workers()
+
+    def all_is_gone():
+        return workers() <= before and "/run/rdmaproxy/grants" not in Path("/proc/mounts").read_text()
+
+    container = bundle("crun", "sh")
+    container.spec["mounts"].append(bind("/no/such/source", "/tmp"))
+    assert run(*container.command("create"), check=False).status != 0
+    wait_until(all_is_gone, "a failed create to be cleared")
+    container.spec["mounts"].pop()
+
+    # The runtime is killed, and later its container.
+    process = waiting(container)
+    pid = container.pid()
+    assert "exists" in run(*container.command(), check=False).stderr
+    process.signal(signal.SIGKILL)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(all_is_gone, "a killed container to be cleared")
+    container.delete()
+
+    # The worker and its supervisor are killed at once, and leave stale mounts.
+    process = waiting(container)
+    (worker,) = workers() - before
+    supervisor = int(Path(f"/proc/{worker}/stat").read_text().split()[3])
+    for pid in (supervisor, worker):
+        os.kill(pid, signal.SIGKILL)
+    process.wait()
+    assert not all_is_gone()
+    container.spec["process"]["args"] = ["ibv_devinfo"]
+    assert "hca_id" in run(*container.command()).stdout
+    wait_until(all_is_gone, "the stale mounts to be cleared")
+
+
+def test_a_spec_without_rdma_is_untouched(bundle):
+    result = run(
+        *bundle("crun", "sh", "-c", "env; cat /proc/mounts; exit 7", nodes=[]).command(), check=False
+    )
+    assert result.status == 7 and "rdmaproxy" not in result.stdout.lower().replace(str(containers.ROOT), "")
+
+
+def test_a_refusal_reaches_the_engines_log_and_starts_nothing(bundle, tmp_path):
+    container = bundle("runc", "true")
+    container.spec["linux"]["resources"]["devices"].append({"allow": True, "access": "rwm"})
+    container.options = ["--log", tmp_path / "log.json", "--log-format", "json"]
+    before = workers()
+    assert run(*container.command("create"), check=False).status == 1
+    assert "drop --privileged" in json.loads((tmp_path / "log.json").read_text())["msg"]
+    assert workers() <= before
+
+
+@pytest.fixture
+def netdev():
+    run(
+        "sh",
+        "-ec",
+        """ip link add lent0 mtu 4200 up type dummy
+        ip address add 198.51.100.2/24 dev lent0; ip address add 2001:db8::2/64 dev lent0 nodad
+        ip route add 203.0.113.0/24 via 198.51.100.1; ip route add 2001:db8:1::/64 via 2001:db8::1 table 7""",
+    )
+    yield "lent0"
+    run("ip", "link", "delete", "lent0")
+
+
+@pytest.mark.parametrize("runtime", ["crun"])
+def test_a_netdev_is_lent_and_given_back(bundle, runtime, netdev, tmp_path):
+    def configuration(*prefix):
+        script = f"ip -br address show {netdev} scope global; ip route show table all dev {netdev} proto boot"
+        return run(*prefix, "sh", "-c", f"{script}; ip link show {netdev} | grep -o 'UP.*mtu [0-9]*'").stdout
+
+    before = configuration()
+    assert all(part in before for part in ("198.51.100.2/24", "203.0.113.0/24", "table 7", "4200"))
+    container = bundle(runtime, "true")
+    container.spec["linux"]["namespaces"].append({"type": "network"})
+    container.spec["annotations"] = {"rdmaproxy.io/netdevs": netdev}
+    (tmp_path / "runtime.toml").write_text('[allow]\nnetdevs = ["lent*"]\n')
+    container.options = ["--settings", tmp_path / "runtime.toml"]
+
+    run(*container.command("create"))
+    assert not Path("/sys/class/net", netdev).exists()
+    assert configuration("nsenter", "--net", "--target", container.pid()) == before
+    container.delete()
+    assert configuration() == before
