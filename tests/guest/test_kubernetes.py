@@ -1,0 +1,180 @@
+"""The device plugin, run from the shipped DaemonSet by a real kubelet on containerd."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+
+from harness import TARGET, Rxe, listening, run, traffic, wait_until, workers
+from harness.kubelet import WORK, kubernetes_node, replace_file, shipped
+
+# It has NICs on a NUMA node. The limit is for a kubelet under emulation on a busy host.
+pytestmark = [pytest.mark.machine("numa"), pytest.mark.needs("kubelet"), pytest.mark.timeout(1200)]
+
+CONFIG_FILE = WORK / "config/config.json"
+CONFIG = {
+    "periodicUpdateInterval": 300,
+    "configList": [
+        {"resourceName": "hca", "rdmaHcaMax": 20, "devices": ["eth0"]},
+        {"resourceName": "late", "rdmaHcaMax": 2, "selectors": {"ifNames": ["d2"]}},
+        {
+            "resourceName": "nic",
+            "resourcePrefix": "example.com",
+            "perDevice": True,
+            "selectors": {"linkTypes": ["ether"]},
+        },
+        {
+            "resourceName": "limited",
+            "rdmaHcaMax": 1,
+            "selectors": {"vendors": ["8086"], "drivers": ["e1000e"]},
+            "policy": {"limits": {"pds": 0}},
+        },
+    ],
+}
+PLUGIN = "device-plugin"
+LINKS = Path("/run/rdmaproxy/kubelet")
+# It waits for events: two ends that poll would starve their workers.
+PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 50 -c -e"
+SHOW = (
+    "cd /sys/class/infiniband; echo sys *; cd /dev/infiniband; echo dev uverbs*;"
+    "echo verbs $(ibv_devices | grep -o 'rxe[0-9]' | sort); echo user $(id -u);"
+)
+
+
+def container(script, limits=None, name="main"):
+    example = shipped("example-pod")["spec"]["containers"][0]
+    resources = {"limits": limits or example["resources"]["limits"]}
+    return example | {"name": name, "command": ["sh", "-c", script], "resources": resources}
+
+
+def spec(*containers, **fields):
+    """That of the example pod: not root, no capabilities, the runtime's seccomp profile."""
+    return shipped("example-pod")["spec"] | {"containers": list(containers)} | fields
+
+
+def grant_of(pod):
+    """Its name and its worker's pid."""
+    for link in LINKS.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            record = json.loads((link / "grant.json").read_text())
+            if record["owner"] == f"kubelet default/{pod.full_name}/main":
+                return link.resolve().name, record["manifest"]["worker_pid"]
+    return None
+
+
+@pytest.fixture(scope="module")
+def devices():
+    """rxe0 is on NUMA node 1, rxe1 on none, and rxe3 on node 0."""
+    numa_node = Path("/sys/class/net/eth1/device").resolve().parent / "numa_node"
+    numa_node.write_text("0")
+    run("ip", "link", "set", "eth1", "up")
+    run("rdma", "link", "add", "rxe3", "type", "rxe", "netdev", "eth1")
+    second = Rxe.add(1)
+    yield
+    second.remove()
+    run("rdma", "link", "delete", "rxe3")
+    run("ip", "link", "set", "eth1", "down")
+    numa_node.write_text("1")
+
+
+@pytest.fixture(scope="module")
+def node(devices):
+    workers_before = workers()
+    try:
+        with kubernetes_node() as node:
+            yield node
+    finally:
+        for grant in Path("/run/rdmaproxy/grants").glob("pod-*"):
+            run("rdmaproxy", "grant", "remove", grant.name)
+        run("rm", "-rf", LINKS, "/opt/rdmaproxy", *Path("/var/run/cdi").glob("rdmaproxy.io-allocation_*"))
+    wait_until(lambda: workers() <= workers_before, "the workers to end")
+
+
+@pytest.fixture(scope="module")
+def plugin(node):
+    CONFIG_FILE.parent.mkdir()
+    CONFIG_FILE.write_text(json.dumps(CONFIG))
+    template = shipped("daemonset")["spec"]["template"]["spec"]
+    template["containers"][0]["command"] = ["/build/rdmaproxy"]
+    pod = node.add("rdmaproxy", template, {"/config": CONFIG_FILE.parent, "/build": TARGET / "debug"})
+    counts = {"rdma/hca": 20, "rdma/limited": 1, "example.com/nic": 3}
+    node.wait_for(lambda: {name: len(node.healthy(name)) for name in counts} == counts, "the resources")
+    return pod
+
+
+@pytest.fixture(scope="module")
+def server(node, plugin):
+    """After one ping-pong it runs traffic to itself, for as long as the tests last."""
+    script = f"{SHOW} echo env $RDMAPROXY_DEVICES; {PINGPONG}; echo status $?; exec steady_traffic"
+    return node.add("server", spec(container(script)))
+
+
+@pytest.fixture(scope="module")
+def client(node, server):
+    """Every container costs seconds here, so this pod has several parts to play."""
+    node.wait_for(listening, "the server to listen")
+    main = container(
+        f"{SHOW} {PINGPONG} 127.0.0.1; echo status $?; exec sleep inf", {"rdma/hca": 1, "example.com/nic": 3}
+    )
+    init = container("ibv_devinfo -d rxe0; echo status $?", name="init")
+    with traffic(100):
+        pod = node.add("client", spec(main, initContainers=[init]))
+        pod.wait_for_log("status")
+    return pod
+
+
+def assert_steady(server):
+    """It is still making rounds. It would have exited for good at the first failure."""
+    rounds = server.log().count("round")
+    server.node.wait_for(
+        lambda: server.log().count("round") > rounds + 1 or "failed" in server.log(), "traffic"
+    )
+    assert "failed" not in server.log() and server.log().count("round 1\n") == 1, server.log()
+
+
+def test_a_non_root_pod_sees_only_its_device(server):
+    assert "sys rxe0\ndev uverbs0\nverbs rxe0\nuser 1000\nenv rxe0\n" in server.wait_for_log("env ")
+
+
+def test_two_pods_talk(server, client):
+    for log in (pod.wait_for_log("status") for pod in (server, client)):
+        assert "50 iters in" in log and "invalid data" not in log and "status 0" in log, log
+
+
+def test_an_init_container_and_a_container_with_two_resources(client):
+    assert "status 0" in client.log("init")
+    assert "sys rxe0 rxe1 rxe3\ndev uverbs0 uverbs1 uverbs2\nverbs rxe0 rxe1 rxe3\n" in client.log()
+
+
+def test_the_kubelet_learns_numa_nodes_0_1_and_none(node, client):
+    [entry] = (
+        each for each in node.checkpoint()["PodDeviceEntries"] if each["ResourceName"] == "example.com/nic"
+    )
+    assert entry["DeviceIDs"] == {"0": ["rxe3/0"], "1": ["rxe0/0"], "-1": ["rxe1/0"]}
+
+
+def test_deleting_a_pod_removes_its_worker(node, server, client):
+    _, worker = grant_of(client)
+    assert worker in workers()
+    client.delete()
+    node.wait_for(lambda: worker not in workers() and not grant_of(client), "its worker to end")
+    assert_steady(server)
+
+
+def test_a_pod_without_seccomp_is_told_what_to_set(node, plugin):
+    pod = node.add(
+        "unconfined", spec(container("ibv_devinfo; echo status $?"), securityContext={"runAsUser": 1000})
+    )
+    pod.wait_for_log("set securityContext.seccompProfile.type to RuntimeDefault")
+    assert "hca_id" not in pod.wait_for_log("status")
+    pod.delete()
+
+
+def test_a_bad_reload_keeps_the_configuration_and_a_good_one_replaces_it(node, plugin):
+    replace_file(CONFIG_FILE, json.dumps({"configList": [CONFIG["configList"][0] | {"rdmaHcaMax": -1}]}))
+    plugin.wait_for_log("keeping the previous configuration: ./config.json: configList[0].rdmaHcaMax", PLUGIN)
+    assert len(node.healthy("rdma/hca")) == 20 and len(node.healthy("example.com/nic")) == 3
+    added = {"resourceName": "added", "rdmaHcaMax": 2, "devices": ["eth0"]}
+    replace_file(CONFIG_FILE, json.dumps({"configList": [*CONFIG["configList"], added]}))
+    node.wait_for(lambda: node.healthy("rdma/added") == {"0", "1"}, "the new resource")
