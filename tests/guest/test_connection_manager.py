@@ -77,7 +77,7 @@ def test_perftest():
 def test_calls_end_as_on_the_bare_device():
     script = "set -e; for each in waiting migration multicast bad-calls fork; do cm_calls $each; done"
     on_bare = run("sh", "-c", script).stdout
-    assert "non-blocking: EAGAIN\nsignal: EINTR\nbad buffer: EFAULT\ndelivered: 0\n" in on_bare
+    assert "non-blocking: EAGAIN\nsignal: EINTR\nwith SA_RESTART: ok\nbad buffer: EFAULT\n" in on_bare
     result = run(*proxied("sh", "-c", script, trace=True))
     assert result.stdout == on_bare
     assert re.search(r"rdma_cm RESOLVE_ADDR\(id=\d+ src=none dst=192\.0\.2\.1:1 .*\) = ok", result.stderr)

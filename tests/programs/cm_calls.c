@@ -1,5 +1,6 @@
 // rdma_cm without librdmacm, which would hide a foreign device by itself and prove nothing.
-// flags: -pthread
+// It links libibverbs only so that the preload hooks its writes, as it does those of librdmacm.
+// flags: -pthread -Wl,--no-as-needed -libverbs
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -226,6 +227,14 @@ static void ignore(int signal)
     (void)signal;
 }
 
+static int restarted_channel;
+
+static void cause_an_event(int signal)
+{
+    (void)signal;
+    CHECK(resolve(restarted_channel, create_id(restarted_channel), ip(RXE0, 1)));
+}
+
 static void waiting(void)
 {
     int channel = open_channel(), epoll = epoll_create1(0);
@@ -238,6 +247,11 @@ static void waiting(void)
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 200000}, {0, 200000}}, NULL) == 0);
     report("signal", get_event(channel, &event));
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL) == 0);
+
+    restarted_channel = channel;
+    CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = cause_an_event, .sa_flags = SA_RESTART}, NULL) == 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 200000}}, NULL) == 0);
+    report("with SA_RESTART", get_event(channel, &event));
 
     pthread_t threads[4];
     for (int i = 0; i < 4; i++)

@@ -156,6 +156,12 @@ impl Object {
     /// # Safety
     /// Each replacement must be a function of the same type as its symbol.
     unsafe fn patch(&self, replacement: Replacement) {
+        // A vDSO has no slots to write, and gVisor's is linked at an address that `address` would misread.
+        const PF_W: u32 = 2;
+        let is_data = |segment: &Segment| segment.kind == PT_LOAD && segment.flags & PF_W != 0;
+        if !self.segments().iter().any(is_data) {
+            return;
+        }
         let Some((strings, symbols)) = self.address(DT_STRTAB).zip(self.address(DT_SYMTAB)) else {
             return;
         };

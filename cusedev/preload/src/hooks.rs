@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_ulong};
 use messages::{Map, need};
 
 use crate::sys::{self, Outcome};
-use crate::{delegate, gids, mailbox, node, tunnel};
+use crate::{delegate, gids, mailbox, node, signals, tunnel};
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
@@ -77,7 +77,13 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isi
 
 unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {
     // SAFETY: the caller's own call.
-    let plain = || from_c(unsafe { libc::write(descriptor, buffer, count) });
+    let once = || from_c(unsafe { libc::write(descriptor, buffer, count) });
+    let plain = || loop {
+        match once() {
+            Err(sys::EINTR) if node::is_ours(descriptor) && signals::all_restart() => {}
+            outcome => break outcome,
+        }
+    };
     let errno = sys::errno();
     finish(
         errno,

@@ -13,6 +13,7 @@ mod got;
 mod hooks;
 mod mailbox;
 mod node;
+mod signals;
 mod stat;
 mod sys;
 mod tunnel;

@@ -43,6 +43,7 @@ pub mod number {
     pub const READ: usize = either(0, 63);
     pub const READLINKAT: usize = either(267, 78);
     pub const RECVMSG: usize = either(47, 212);
+    pub const SIGACTION: usize = either(13, 134);
     pub const SIGPROCMASK: usize = either(14, 135);
     pub const SOCKETPAIR: usize = either(53, 199);
     pub const WAIT4: usize = either(61, 260);
