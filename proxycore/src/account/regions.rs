@@ -2,7 +2,8 @@
 //!
 //! A new handle comes back through the tenant's memory, so it is only a hint. A region is recorded under
 //! the handle that the *kernel* shows to have its length and address and that no record has yet. Two
-//! registrations that the kernel could not tell apart take turns.
+//! registrations that the kernel could not tell apart take turns. Of a dma-buf or of device memory, drivers
+//! report what they like, so such a registration takes turns with every other.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ const CHANGES_ACCESS: u64 = 1 << 2;
 /// An object id and a handle.
 type Key = (u16, u32);
 
-/// What the kernel can tell a region by: for an MR its length and I/O address, for other types nothing.
+/// What the kernel can tell a region by: for an MR of the caller's memory its length and I/O address.
 type Looks = (u16, Option<(u64, u64)>);
 
 #[derive(Clone, Copy, Default)]
@@ -95,16 +96,12 @@ impl Regions {
     ) -> Result<(), Failure> {
         let value = |role| call.value(role).unwrap_or(0);
         let region = Region::new(self.span(call), value(Role::RegionAccess));
-        let extent =
-            (object == objects::MR).then(|| (value(Role::RegionLength), value(Role::RegionIova)));
+        let extent = (object == objects::MR && start_of(call).is_some())
+            .then(|| (value(Role::RegionLength), value(Role::RegionIova)));
         let looks = (object.id, extent);
         let charge = self.budget.charge(Resource::PinnedBytes, region.pinned)?;
 
-        let mut state = self.state.lock();
-        self.turn_over
-            .wait_while(&mut state, |state| !state.registering.insert(looks));
-        drop(state);
-
+        self.await_turn(looks);
         let result = inventory.file.call(inventory.caller, call);
         if result
             .as_ref()
@@ -113,7 +110,7 @@ impl Regions {
         {
             let hint = call
                 .value(Role::NewHandle)
-                .filter(|_| result.is_ok() && extent.is_some());
+                .filter(|_| result.is_ok() && object == objects::MR);
             self.state.lock().pinned.absorb(charge);
             let may_exist = self.record(inventory, object, extent, hint, region);
             if !may_exist && result.is_err() {
@@ -123,6 +120,19 @@ impl Regions {
         self.state.lock().registering.remove(&looks);
         self.turn_over.notify_all();
         result
+    }
+
+    fn await_turn(&self, looks: Looks) {
+        let faceless = (looks.0, None);
+        let mut state = self.state.lock();
+        self.turn_over.wait_while(&mut state, |state| {
+            state.registering.contains(&faceless) || !state.registering.insert(looks)
+        });
+        // It has shut out newcomers, and now outwaits those that came before it.
+        self.turn_over.wait_while(&mut state, |state| {
+            let is_rival = |other: &Looks| other.0 == looks.0 && *other != looks;
+            looks == faceless && state.registering.iter().any(is_rival)
+        });
     }
 
     /// Finds the new region's handle and records it. False if the kernel has no such region.
@@ -136,8 +146,9 @@ impl Regions {
     ) -> bool {
         let claim = |handle: u32| {
             self.holding((object.id, handle), |record| {
+                let shows = |shown| extent.is_none_or(|extent| extent == shown);
                 let fits = record.is_none()
-                    && extent.is_none_or(|extent| inventory.extent(handle) == Some(extent));
+                    && (object != objects::MR || inventory.extent(handle).is_some_and(shows));
                 let recorded = fits && !self.state.lock().lost_track;
                 (if recorded { Some(region) } else { record }, fits)
             })
@@ -263,7 +274,7 @@ impl Regions {
 
     /// The size of the pages that the call names, as the kernel will count them.
     fn span(&self, call: &Call) -> u64 {
-        let Some(start) = call.value(Role::RegionStart) else {
+        let Some(start) = start_of(call) else {
             return 0;
         };
         let length = call.value(Role::RegionLength).unwrap_or(0);
@@ -273,6 +284,12 @@ impl Regions {
             .and_then(|end| end.checked_next_multiple_of(self.page_size));
         end.map_or(0, |end| end - (start - start % self.page_size))
     }
+}
+
+/// The address in the caller's memory. Beside a descriptor it is an offset into that.
+fn start_of(call: &Call) -> Option<u64> {
+    call.value(Role::RegionStart)
+        .filter(|_| call.find(Role::Descriptor).is_none())
 }
 
 fn subject(call: &Call) -> Result<u32, Failure> {

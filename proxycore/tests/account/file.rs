@@ -5,10 +5,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use proxycore::policy::{Policy, Resource};
-use proxycore::schema::{drivers, objects};
+use proxycore::schema::{Attr, Role, drivers, methods, objects};
+use proxycore::wire::{IoctlAttr, IoctlHeader};
 use proxycore::{Caller, Device, Failure, Grant, Journal, Refusal, Session, Tenant, Traced};
+use zerocopy::IntoBytes;
 
 use crate::kernel::{Kernel, PAGE};
+
+const RXE: u32 = 14;
 
 pub fn grant(limits: &str) -> Arc<Grant> {
     let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
@@ -34,7 +38,7 @@ impl File {
         let kernel = Kernel::default();
         let device = Arc::new(Device {
             name: "rxe0".to_owned(),
-            driver: drivers::ALL.iter().find(|it| it.name == "rxe").unwrap(),
+            driver: drivers::by_id(RXE).unwrap(),
             grant: grant.clone(),
             host: Box::new(kernel.clone()),
             screens: Vec::new(),
@@ -112,12 +116,30 @@ impl File {
         self.handle_from(11, &request, 8).map(drop)
     }
 
+    pub fn register_dma_buf(&self, length: u64) -> Result<(), Failure> {
+        let (driver, method) = (drivers::by_id(RXE).unwrap(), &methods::REG_DMABUF_MR);
+        let slot = |attr: &Attr| IoctlAttr {
+            attr_id: attr.id,
+            len: attr.payload.min as u16,
+            data: if attr.role == Role::RegionLength {
+                length
+            } else {
+                0
+            },
+            ..IoctlAttr::default()
+        };
+        let slots: Vec<_> = method.attrs.iter().map(slot).collect();
+        let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
+        let tenant = Response(slots.as_bytes().to_vec().into());
+        self.session.ioctl(&tenant, 0, &header).map(drop)
+    }
+
     pub fn deregister(&self, handle: u32) -> Result<(), Failure> {
         self.command(13, &handle.to_le_bytes(), 0).map(drop)
     }
 }
 
-/// A tenant whose only memory is one response.
+/// A tenant whose only memory is one response, or before that the attributes of one ioctl.
 #[derive(Default)]
 struct Response(RefCell<Vec<u8>>);
 
@@ -126,7 +148,11 @@ impl Tenant for Response {
         Caller::default()
     }
 
-    fn read(&self, _: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+    fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+        let slots = self.0.borrow();
+        if parts[0].1.len() == slots.len() {
+            parts[0].1.copy_from_slice(&slots);
+        }
         Ok(())
     }
 

@@ -144,6 +144,15 @@ impl State {
 
 fn described(call: &Call, kind: u16) -> Object {
     let value = |role| call.value(role).unwrap_or(0);
+    if call.find(Role::Descriptor).is_some() {
+        // As a driver that does not report a dma-buf's own length.
+        return Object {
+            kind,
+            length: PAGE,
+            iova: 0,
+            pinned: 0,
+        };
+    }
     let (start, length) = (value(Role::RegionStart), value(Role::RegionLength));
     let pages = (start + length).div_ceil(PAGE) - start / PAGE;
     let pins = value(Role::RegionAccess) & ON_DEMAND == 0;

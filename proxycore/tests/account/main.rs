@@ -93,6 +93,17 @@ fn a_forged_handle_does_not_move_a_charge_to_a_smaller_region() {
 }
 
 #[test]
+fn a_dma_buf_cannot_be_passed_off_as_a_pinned_region() {
+    let file = open("");
+    file.register_dma_buf(50 * PAGE).unwrap();
+    let dma_buf = file.kernel.handles(MR.id)[0];
+    file.kernel.twist(Twist::ReportsHandle(dma_buf));
+    file.register(pages(1, WRITE)).unwrap();
+    file.deregister(dma_buf).unwrap();
+    assert_eq!(file.used(Resource::PinnedBytes), PAGE);
+}
+
+#[test]
 fn a_call_that_commits_and_then_fails_is_charged() {
     for twist in [Twist::FaultsAfterCommit, Twist::LostAfterCommit] {
         let file = open("mrs = 1");
