@@ -60,10 +60,13 @@ pub struct Write<'a> {
 struct Server<N: Node> {
     channel: Arc<Channel>,
     node: N,
-    files: RwLock<HashMap<u64, Arc<N::File>>>,
+    files: RwLock<HashMap<u64, Arc<Slot<N::File>>>>,
     next_file: AtomicU64,
     threads: Mutex<Threads>,
 }
+
+/// Locked for reading during a request, so that a close waits for a thread that has replied and not yet let go.
+type Slot<F> = RwLock<Option<Arc<F>>>;
 
 struct Threads {
     all: usize,
@@ -131,14 +134,14 @@ impl<N: Node> Server<N> {
             wire::INTERRUPT => reply().error(Errno::EAGAIN),
             wire::OPEN => self.open(caller, reply()),
             wire::RELEASE => {
-                let file = self.files.write().remove(&subject);
-                drop(file);
+                let slot = self.files.write().remove(&subject);
+                drop(slot.and_then(|slot| slot.write().take()));
                 reply().bytes(&[]);
             }
             opcode => {
-                let file = self.files.read().get(&subject).cloned();
-                match file {
-                    Some(file) => self.on_file(&file, opcode, caller, body, reply()),
+                let slot = self.files.read().get(&subject).cloned().unwrap_or_default();
+                match &*slot.read() {
+                    Some(file) => self.on_file(file, opcode, caller, body, reply()),
                     None => reply().error(Errno::EBADF),
                 }
             }
@@ -149,7 +152,9 @@ impl<N: Node> Server<N> {
         match self.node.open(caller) {
             Ok(file) => {
                 let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
-                self.files.write().insert(fh, Arc::new(file));
+                self.files
+                    .write()
+                    .insert(fh, Arc::new(RwLock::new(Some(Arc::new(file)))));
                 reply.bytes(
                     OpenOut {
                         fh,

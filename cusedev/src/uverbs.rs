@@ -21,6 +21,8 @@ pub struct UverbsNode {
     pub sandbox: Arc<dyn Sandbox>,
     /// The host node's `st_rdev`.
     pub host_device: u64,
+    /// Only for runsc. The worker makes a tunnelled context itself, outside the sandbox's rdma cgroup.
+    pub tunnel: bool,
 }
 
 pub struct UverbsFile {
@@ -107,7 +109,7 @@ impl Node for UverbsNode {
     }
 
     fn write(&self, file: &Arc<UverbsFile>, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
-        let result = if tunnel::is_frame(bytes) {
+        let result = if self.tunnel && tunnel::is_frame(bytes) {
             tunnel::answer(&file.session, caller, self.host_device, bytes)
                 .map(|answer| *file.unread.lock() = Some(answer))
         } else {

@@ -72,6 +72,7 @@ pub fn cuse(input: &[u8]) -> usize {
     )
     .unwrap();
     let node = UverbsNode {
+        tunnel: true,
         device: model.device.clone(),
         sandbox: memory.clone(),
         host_device: 0,

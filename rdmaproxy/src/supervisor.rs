@@ -83,6 +83,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
     wait_for_end(worker, &pidfd)?;
     warn_of(served::unmount_all(&args.instance));
+    crate::worker::status::clear_stale();
     if args.used {
         warn_of(holders::abandon(&args.grant, &args.instance));
     }

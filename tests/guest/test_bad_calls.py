@@ -14,6 +14,7 @@ ERRNOS = {
         "handle": "ENOENT",
         "written command": "EOPNOTSUPP",
     },
+    "tunnel": {"frame": "EINVAL"},
     "truncated": {
         "header cut by the end of memory": "EFAULT",
         "attributes cut by the end of memory": "EFAULT",

@@ -158,6 +158,18 @@ static void foreign_descriptor(void)
     check_traffic_on(context, ibv_create_comp_channel(context));
 }
 
+// Only under runsc may the worker make a context itself: it would escape the rdma cgroup.
+static void tunnel_frame(void)
+{
+    struct {
+        char magic[8];
+        uint64_t argument;
+        uint32_t kind, rest[3];
+    } identify = {{'r', 'd', 'm', 'a', 't', 'u', 'n', 'l'}, .kind = 1};
+    begin();
+    report_and_go_on("frame", write(context->cmd_fd, &identify, sizeof identify) >= 0);
+}
+
 int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
@@ -165,6 +177,7 @@ int main(int argc, char **argv)
         {"truncated", truncated},
         {"bad-pointer", bad_pointer},
         {"foreign-descriptor", foreign_descriptor},
+        {"tunnel", tunnel_frame},
         {0},
     };
     return run_scenario(argc, argv, scenarios);

@@ -128,6 +128,7 @@ impl Wrapper {
             grant_name = name.to_owned();
             let spec = Spec {
                 network: job.plan.network.clone(),
+                tunnel: job.plan.mode == Mode::Tunnel,
                 ..Spec::new(
                     name.to_owned(),
                     job.plan.device_names(),

@@ -151,6 +151,7 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
     mounts.add_file(served::MANIFEST, &serde_json::to_vec(&manifest)?)?;
 
     std::env::set_current_dir("/")?;
+    harden::bound_resources(serving.grant.budget.limits(), serving.devices.len())?;
     harden::confine()?;
     starts.into_iter().try_for_each(|start| start())?;
     if !manifest.nodes.is_empty() {
@@ -231,6 +232,7 @@ fn uverbs_node(
         }),
         sandbox: processes.clone(),
         host_device: makedev(uverbs.major, uverbs.minor),
+        tunnel: spec.tunnel,
     };
     let channel = Channel::create()?;
     let number = NodeNumber {

@@ -23,6 +23,8 @@ pub struct Spec {
     pub sysfs_only: bool,
     /// The network namespace in which to look for the devices, if not the worker's own.
     pub network: Option<PathBuf>,
+    /// Whether the nodes take tunnelled calls, for runsc.
+    pub tunnel: bool,
 }
 
 impl Spec {
@@ -38,6 +40,7 @@ impl Spec {
             sysfs_root: None,
             sysfs_only: false,
             network: None,
+            tunnel: false,
         }
     }
 }

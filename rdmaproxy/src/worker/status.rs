@@ -23,13 +23,12 @@ pub use sockets::{clear_stale, collect};
 use super::addresses::Addresses;
 use super::journal::WorkerJournal;
 use super::serve::Start;
-use super::{Filter, Serving, Spec, harden};
+use super::{Filter, Serving, Spec};
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Opens what the status server needs. The closure starts it, once the worker is confined.
 pub fn prepare(serving: &Serving) -> anyhow::Result<Start> {
-    harden::bound_resources(serving.grant.budget.limits(), serving.devices.len())?;
     let listener = match sockets::listen(&serving.spec.instance) {
         Ok(listener) => listener,
         // The sandbox does not depend on it.

@@ -220,6 +220,11 @@ fn filled_slots(device: &Device) -> impl Iterator<Item = UsableGid> {
     device.ports().into_iter().flat_map(move |port| {
         (0..)
             .map_while(move |index| Some((index, gid_at(device, port, index)?)))
+            // The kernel fills the lowest free slot, so a long run of empty ones ends the search.
+            .scan(0, |gap, (index, gid)| {
+                *gap = if gid.is_unspecified() { *gap + 1 } else { 0 };
+                (*gap <= 64).then_some((index, gid))
+            })
             .filter_map(move |(index, gid)| filled(device, port, index, gid))
     })
 }
