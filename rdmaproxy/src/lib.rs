@@ -6,6 +6,7 @@
 
 pub mod commands;
 pub mod conditions;
+mod doctor;
 pub mod grants;
 pub mod kubelet;
 pub mod launch;
@@ -13,6 +14,7 @@ mod log;
 pub mod oci;
 pub mod policy_file;
 pub mod served;
+mod shell;
 pub mod supervisor;
 pub mod worker;
 

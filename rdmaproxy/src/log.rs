@@ -28,7 +28,7 @@ where
 }
 
 /// Text with its control characters escaped, so that a name in it cannot forge a line.
-struct OneLine<'a>(&'a str);
+pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

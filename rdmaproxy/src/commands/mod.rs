@@ -4,6 +4,7 @@ mod device_plugin;
 mod doctor;
 mod exec;
 mod grant;
+mod manual;
 mod mount;
 mod oci;
 mod options;
@@ -14,6 +15,7 @@ mod snapshot;
 mod status;
 mod topology;
 
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use crate::{supervisor, worker};
@@ -41,6 +43,7 @@ enum Command {
     Topology(topology::Args),
     Schema(schema::Args),
     Snapshot(snapshot::Args),
+    Manual(manual::Args),
     #[command(hide = true)]
     Supervisor(supervisor::Args),
     #[command(hide = true)]
@@ -50,6 +53,14 @@ enum Command {
 /// Lets a command return either nothing or an exit status.
 fn status_of(result: anyhow::Result<impl std::process::Termination>) -> anyhow::Result<ExitCode> {
     result.map(std::process::Termination::report)
+}
+
+/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 impl Cli {
@@ -67,6 +78,7 @@ impl Cli {
             Command::Topology(args) => status_of(topology::run(args)),
             Command::Schema(args) => status_of(schema::run(args)),
             Command::Snapshot(args) => status_of(snapshot::run(args)),
+            Command::Manual(args) => status_of(manual::run(args)),
             Command::Supervisor(args) => status_of(supervisor::run(args)),
             Command::Worker => status_of(worker::run(backing)),
         }

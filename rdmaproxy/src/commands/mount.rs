@@ -1,6 +1,6 @@
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
@@ -14,6 +14,7 @@ use sysfsfs::{Sysfs, View, ViewOptions};
 use super::options::GrantOptions;
 use crate::launch::{Launched, Lifetime, launch};
 use crate::served::Served;
+use crate::shell::quoted;
 use crate::worker::{Filter, Spec};
 
 /// Serve DIR/sys and DIR/dev/infiniband until a signal
@@ -111,7 +112,7 @@ fn block_endings() -> anyhow::Result<SigSet> {
 }
 
 fn announce(spec: &Spec, served: &Served, devices: &[String]) {
-    let directory = quoted(&served.directory);
+    let directory = quoted(&served.directory.to_string_lossy());
     let devices = if devices.is_empty() {
         "no RDMA device".to_owned()
     } else {
@@ -128,7 +129,7 @@ fn announce(spec: &Spec, served: &Served, devices: &[String]) {
         let program = std::env::current_exe().unwrap_or_else(|_| "rdmaproxy".into());
         format!(
             "{sudo}{} exec --mount {directory} -- ibv_devinfo",
-            quoted(&program)
+            quoted(&program.to_string_lossy())
         )
     };
     // With nobody reading, the mount is of use all the same.
@@ -136,17 +137,4 @@ fn announce(spec: &Spec, served: &Served, devices: &[String]) {
         std::io::stdout(),
         "Serving {devices} at {directory} until Ctrl-C. Run a program against it from another terminal:\n\n  {example}\n"
     );
-}
-
-/// A path as one word for a shell.
-fn quoted(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    let is_plain = text
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
-    if is_plain {
-        text.into_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
 }

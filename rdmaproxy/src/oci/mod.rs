@@ -26,6 +26,8 @@ use std::path::Path;
 use anyhow::Context;
 use nix::sched::{CloneFlags, setns, unshare};
 
+pub use runtime::Runtime;
+
 /// Runs `work` on a thread that has entered a namespace, and ends with it.
 fn in_namespace<T: Send>(
     namespace: &Path,
