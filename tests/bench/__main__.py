@@ -1,0 +1,89 @@
+"""Runs the parts in alternating rounds, and reports medians with their spread."""
+
+import argparse
+import json
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from .parts import PARTS, Side, idle_worker, mounted
+
+# By figure: what it is, and its unit.
+TITLES = {
+    "empty": ("An ioctl that does nothing", "µs"),
+    "query_port": ("Query a port", "µs"),
+    "register_4k": ("Register and deregister 4 KiB", "µs"),
+    "register_256m": ("Register and deregister 256 MiB", "µs"),
+    "among_100": ("The same for 4 KiB, among 100 live regions", "µs"),
+    "among_10000": ("The same for 4 KiB, among 10,000", "µs"),
+    "one_thread": ("32 registrations of 32 MiB, in one thread", "µs"),
+    "eight_threads": ("The same in eight threads", "µs"),
+    "send": ("From doorbell to completion", "µs"),
+    "send_while_registering": ("The same while 400 MiB are being registered", "µs"),
+    "bandwidth": ("`ib_write_bw`, 64 KiB", "MB/s"),
+    "latency": ("`ib_write_lat`, 2 bytes, median", "µs"),
+    "startup": ("`ib_write_bw -R`, start to finish, 5 messages", "ms"),
+    "allreduce": ("Two-rank MPI allreduce, start to finish", "ms"),
+    "container": ("`runc run` of `true`, with the wrapper", "ms"),
+    "preload": ("Starting `/bin/true`, with the preload", "ms"),
+}
+
+
+def summary(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def cell(figure: dict[str, float], digits: int) -> str:
+    median, least, most = (f"{figure[key]:,.{digits}f}" for key in ("median", "least", "most"))
+    return f"{median} ({least} to {most})"
+
+
+def measure(parts: list[str], rounds: int) -> dict[str, dict[str, list[float]]]:
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with mounted() as mount:
+        sides = [("bare", Side(None)), ("proxied", Side(mount))]
+        for part in parts:
+            print(f"==> {part}", file=sys.stderr, flush=True)
+            # Fills the guest's file cache and the emulator's, which would count against the first side.
+            PARTS[part](sides[1][1])
+            for number in range(rounds):
+                for label, side in reversed(sides) if number % 2 else sides:
+                    for name, value in PARTS[part](side).items():
+                        samples[name][label].append(value)
+    return samples
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    parser.add_argument("--json", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument("parts", nargs="*")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no part is called {', '.join(unknown)}; there are {', '.join(PARTS)}")
+
+    results = {}
+    table = ["| Work | Unit | Bare | Proxied | Ratio |", "|---|---|---|---|---|"]
+    for name, sides in measure(args.parts or list(PARTS), args.rounds).items():
+        ratios = [proxied / bare for bare, proxied in zip(sides["bare"], sides["proxied"], strict=True)]
+        bare, proxied, ratio = summary(sides["bare"]), summary(sides["proxied"]), summary(ratios)
+        title, unit = TITLES[name]
+        results[name] = {"unit": unit, "bare": bare, "proxied": proxied, "ratio": ratio}
+        digits = 0 if bare["median"] >= 100 else 1
+        table.append(
+            f"| {title} | {unit} | {cell(bare, digits)} | {cell(proxied, digits)} | {cell(ratio, 2)} |"
+        )
+
+    idle = idle_worker()
+    print(*table, sep="\n")
+    print(
+        f"\nAn idle worker has {idle['resident_mib']:.1f} MiB resident, {idle['private_mib']:.1f} MiB of it its own,",
+        f"and used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",
+    )
+    report = {"version": 1, "rounds": args.rounds, "figures": results, "idle_worker": idle}
+    args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""The measurements. Each gives figures by name, for one side of one round."""
+
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import ADDRESS, Word, cm_listening, pair, run, start, wait_until, workers
+from harness.containers import bundles
+
+Figures = dict[str, float]
+PERFTEST = ["-d", "rxe0", "-F"]
+
+
+class Side:
+    """The bare device, or a running mount. No worker's start is in a figure, unless that is its point."""
+
+    def __init__(self, mount: Path | None) -> None:
+        self.mount = mount
+
+    def __call__(self, *command: Word) -> list[Word]:
+        return ["rdmaproxy", "exec", "--mount", self.mount, "--", *command] if self.mount else list(command)
+
+    def timed(self, *command: Word) -> list[Word]:
+        """A command that also prints how long it ran inside the sandbox."""
+        return self("bash", "-c", 's=$EPOCHREALTIME; "$@" && echo "ran $s $EPOCHREALTIME"', "bash", *command)
+
+
+@contextmanager
+def mounted() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as directory:
+        server = start("rdmaproxy", "mount", directory)
+        server.wait_for_output("Serving")
+        try:
+            yield Path(directory)
+        finally:
+            server.signal(15)
+            server.wait()
+
+
+def milliseconds_in(output: str) -> float:
+    ((begin, end),) = re.findall(r"^ran (\S+) (\S+)$", output, re.MULTILINE)
+    return (float(end) - float(begin)) * 1e3
+
+
+def verbs(part: str) -> Callable[[Side], Figures]:
+    def measure(side: Side) -> Figures:
+        lines = re.findall(r"^(\w+) ([\d.]+)$", run(*side("bench", part)).stdout, re.MULTILINE)
+        return {name: float(value) for name, value in lines}
+
+    return measure
+
+
+def perftest(side: Side, column: int, *command: Word) -> float:
+    command = (*command, *PERFTEST, "-x", 1)
+    _, client = pair(side(*command), side(*command, "127.0.0.1"))
+    (results,) = re.findall(r"^ *\d+ +\d+ +\d.*", client.stdout, re.MULTILINE)
+    return float(results.split()[column])
+
+
+def bandwidth(side: Side) -> Figures:
+    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 500)}
+
+
+def latency(side: Side) -> Figures:
+    return {"latency": perftest(side, 4, "ib_write_lat", "-s", 2, "-n", 300)}
+
+
+def startup(side: Side) -> Figures:
+    command: list[Word] = ["ib_write_bw", *PERFTEST, "-R", "-n", 5, "-s", 64]
+    _, client = pair(side(*command), side.timed(*command, ADDRESS), cm_listening)
+    return {"startup": milliseconds_in(client.stdout)}
+
+
+def allreduce(side: Side) -> Figures:
+    choices = {"pml": "ucx", "btl": "self", "osc": "pt2pt", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
+    env = {f"OMPI_MCA_{name}": value for name, value in choices.items()}
+    env |= {"UCX_TLS": "rc_verbs,ud_verbs,self", "UCX_NET_DEVICES": "rxe0:1"}
+    env |= {"UCX_UD_VERBS_ETH_DGID_CHECK": "n"}
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+    return {"allreduce": milliseconds_in(run(*side.timed(*mpirun, "mpi_allreduce"), env=env).stdout)}
+
+
+def container(side: Side) -> Figures:
+    with bundles() as make:
+        bundle = make("runc", "true")
+        command = bundle.command()
+        if not side.mount:
+            command = ["runc", "run", "--bundle", bundle.directory, bundle.id]
+        begin = time.monotonic()
+        run(*command)
+        return {"container": (time.monotonic() - begin) * 1e3}
+
+
+def preload(side: Side) -> Figures:
+    env = {"LD_PRELOAD": str(side.mount / "lib/librdmaproxy-preload.so")} if side.mount else {}
+    times = []
+    for _ in range(40):
+        begin = time.monotonic()
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], env), 0)
+        times.append(time.monotonic() - begin)
+    return {"preload": statistics.median(times) * 1e3}
+
+
+def idle_worker() -> Figures:
+    """A worker whose device has been opened and closed: its memory, and its CPU time over five seconds."""
+    others = workers()
+    with mounted() as mount:
+        run(*Side(mount)("ibv_devinfo"))
+        (worker,) = workers() - others
+        wait_until(lambda: not delegates(worker), "the delegate to end")
+
+        def ticks() -> int:
+            return sum(map(int, Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+        before = ticks()
+        time.sleep(5)
+        memory = dict(re.findall(r"^(\w+):\s+(\d+) kB", Path(f"/proc/{worker}/status").read_text(), re.M))
+        return {
+            "resident_mib": int(memory["VmRSS"]) / 1024,
+            "private_mib": int(memory["RssAnon"]) / 1024,
+            "cpu_ms": (ticks() - before) * 1e3 / os.sysconf("SC_CLK_TCK"),
+        }
+
+
+def delegates(worker: int) -> bool:
+    return any(name.read_text() == "tracer\n" for name in Path(f"/proc/{worker}/task").glob("*/comm"))
+
+
+PARTS: dict[str, Callable[[Side], Figures]] = {
+    **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
+    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, container, preload)},
+}
