@@ -78,8 +78,8 @@ def main() -> None:
     idle = idle_worker()
     print(*table, sep="\n")
     print(
-        f"\nAn idle worker has {idle['resident_mib']:.1f} MiB resident, {idle['private_mib']:.1f} MiB of it its own,",
-        f"and used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",
+        f"\nAn idle worker has {idle['resident_mib']:.1f} MiB resident,",
+        f"{idle['private_mib']:.1f} MiB of it its own, and used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",
     )
     report = {"version": 1, "rounds": args.rounds, "figures": results, "idle_worker": idle}
     args.json.write_text(json.dumps(report, indent=2) + "\n")
