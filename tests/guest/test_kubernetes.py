@@ -178,3 +178,22 @@ def test_a_bad_reload_keeps_the_configuration_and_a_good_one_replaces_it(node, p
     added = {"resourceName": "added", "rdmaHcaMax": 2, "devices": ["eth0"]}
     replace_file(CONFIG_FILE, json.dumps({"configList": [*CONFIG["configList"], added]}))
     node.wait_for(lambda: node.healthy("rdma/added") == {"0", "1"}, "the new resource")
+
+
+def test_health_follows_hot_plug_and_the_port(node, plugin, request):
+    def wait_for_units(*units):
+        node.wait_for(lambda: node.healthy("rdma/late") == set(units), f"the healthy units to be {units}")
+
+    wait_for_units()
+    late = Rxe.add(2)
+    request.addfinalizer(late.remove)
+    wait_for_units("0", "1")
+    run("ip", "link", "set", late.netdev, "down")
+    wait_for_units()
+    run("ip", "link", "set", late.netdev, "up")
+    wait_for_units("0", "1")
+    run("rdma", "link", "delete", late.name)
+    wait_for_units()
+    plugin.wait_for_log(f"rdma/late: {late.name} has left the host", PLUGIN)
+    run("rdma", "link", "add", late.name, "type", "rxe", "netdev", late.netdev)
+    wait_for_units("0", "1")
