@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,10 @@ def grant_of(pod):
             if record["owner"] == f"kubelet default/{pod.full_name}/main":
                 return link.resolve().name, record["manifest"]["worker_pid"]
     return None
+
+
+def plugin_pid():
+    return int(run("pgrep", "-f", "^/opt/rdmaproxy/bin/rdmaproxy device-plugin").stdout)
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +203,54 @@ def test_health_follows_hot_plug_and_the_port(node, plugin, request):
     plugin.wait_for_log(f"rdma/late: {late.name} has left the host", PLUGIN)
     run("rdma", "link", "add", late.name, "type", "rxe", "netdev", late.netdev)
     wait_for_units("0", "1")
+
+
+@pytest.fixture(scope="module")
+def latecomer(node, plugin, server):
+    """A pod that starts after the plugin was killed, and then the kubelet twice, while traffic ran."""
+    assert_steady(server)
+    grant = grant_of(server)
+    killed = plugin_pid()
+    os.kill(killed, signal.SIGKILL)
+    plugin.wait_for_log("rdma/hca: registered", PLUGIN, restarts=1)
+    assert plugin_pid() != killed
+    for _ in range(2):
+        node.restart_kubelet()
+        node.wait_for(lambda: len(node.healthy("rdma/hca")) == 20, "the new kubelet to have the units")
+    node.wait_for(lambda: node.healthy("rdma/limited"), "the new kubelet to have all resources")
+
+    script = f"ibv_devinfo; echo status $?; {PINGPONG}; exec sleep 86399"
+    pod = node.add("latecomer", spec(container(script, {"rdma/limited": 1}), restartPolicy="Always"))
+    pod.wait_for_log("status")
+    assert grant_of(server) == grant
+    return pod
+
+
+def test_traffic_outlasts_the_plugin_and_the_kubelet_and_a_new_pod_starts(server, latecomer):
+    assert "status 0" in latecomer.log()
+    assert_steady(server)
+
+
+def test_a_resource_has_its_own_policy(latecomer):
+    latecomer.wait_for_log("Couldn't allocate PD")
+    latecomer.wait_for_log("pds")
+
+
+def test_a_container_starts_again_after_its_grant_and_rdma_ucm_have_gone(node, plugin, server, latecomer):
+    """As after a reboot, the kubelet repeats an old answer and calls no Allocate."""
+    server.delete()
+    name, worker = grant_of(latecomer)
+    run("rdmaproxy", "grant", "remove", name)
+    node.wait_for(lambda: run("rmmod", "rdma_ucm", check=False).status == 0, "rdma_ucm to be unused")
+    try:
+        plugin.wait_for_log("run `modprobe rdma_ucm`", PLUGIN, restarts=1)
+        sleeper = wait_until(
+            lambda: run("pgrep", "-fx", "sleep 86399", check=False).stdout, "its last command"
+        )
+        os.kill(int(sleeper), signal.SIGKILL)
+        assert "status 0" in latecomer.wait_for_log("status", restarts=1)
+        assert grant_of(latecomer)[1] != worker
+        assert len(node.healthy("rdma/hca")) == 20
+    finally:
+        run("modprobe", "rdma_ucm")
+        Path("/dev/infiniband/rdma_cm").chmod(0o666)
