@@ -111,11 +111,12 @@ def test_another_grants_node_and_worker_are_out_of_reach(add_rxe):
     device, nodes_before = add_rxe(), cuse_nodes()
     other = start(*proxied("load", "stream", devices=[device.name], user="1001"))
     other.wait_for_output(".")
-    (node,) = cuse_nodes() - nodes_before
+    uverbs, rdma_cm = cuse_nodes() - nodes_before
     worker = grant_of(other)["worker_pid"]
     (socket,) = Path("/run/rdmaproxy/workers").glob(f"*.{worker}.sock")
     paths = [
-        f"/dev/{node}",
+        f"/dev/{uverbs}",
+        f"/dev/{rdma_cm}",
         f"/dev/infiniband/{device.uverbs}",
         f"/proc/{other.pid}/root/dev/infiniband/{device.uverbs}",
         f"/proc/{worker}/root/dev/infiniband/{device.uverbs}",
