@@ -1,5 +1,4 @@
 use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -101,8 +100,5 @@ fn creating(bundle: PathBuf) -> anyhow::Result<CommandLine> {
 }
 
 fn print(value: &Value) -> anyhow::Result<()> {
-    match writeln!(std::io::stdout(), "{value:#}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
+    super::print(&format!("{value:#}\n"))
 }

@@ -1,7 +1,5 @@
 //! `rdmaproxy schema`: the allow-list, as text or JSON.
 
-use std::io::{self, Write};
-
 use clap::builder::PossibleValuesParser;
 use proxycore::schema::{
     Attr, Driver, Effect, Field, FirmwareRule, Kind, Operation, Payload, Place, Role, Rule, Then,
@@ -43,10 +41,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     } else {
         wanted.map(driver_text).collect::<Vec<_>>().join("\n\n")
     };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
+    super::print(&(text + "\n"))
 }
 
 fn driver_text(driver: &'static Driver) -> String {

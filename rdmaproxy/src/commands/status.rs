@@ -1,4 +1,3 @@
-use std::io::{self, Write};
 use std::net::TcpListener;
 use std::time::Duration;
 
@@ -45,10 +44,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     } else {
         report.to_string()
     };
-    io::stdout()
-        .write_all(text.as_bytes())
-        .or_else(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe => Ok(()),
-            _ => Err(error.into()),
-        })
+    super::print(&text)
 }

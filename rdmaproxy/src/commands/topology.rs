@@ -1,4 +1,3 @@
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use sysfsfs::Sysfs;
@@ -30,8 +29,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     } else {
         topology.to_string()
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
+    super::print(&text)
 }
