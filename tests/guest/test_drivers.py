@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import conda_env, prepared, proxied, run, start, wait_until, workers
+from harness.inspection import requests_served
 
 pytestmark = pytest.mark.needs("model")
 
@@ -129,6 +130,22 @@ def test_the_calls_of_nccl(client, library):
     assert answers == expected
     assert "model: region of 1048576 bytes, access 0x100007" in log, "relaxed ordering was lost"
     assert "model: doorbell: 2 posted" in log
+
+
+def test_a_million_posts_and_polls_send_no_request(client):
+    others = workers()
+    process = client("system", "mlx5", "million-posts")
+    process.wait_for_output("waiting")
+    (worker,) = workers() - others
+    before = requests_served(worker)
+    process.write("\n")
+    process.wait_for_output("posted")
+    assert requests_served(worker) == before
+    process.write("\n")
+    process.wait_for_output("destroyed")
+    assert requests_served(worker) >= before + 3, "requests are not being counted"
+    process.write("\n")
+    assert "model: doorbell: 16960 posted" in finish(process)[1], "a million, in 16 bits"
 
 
 def test_data_direct_is_denied_so_that_nccl_goes_on(client):

@@ -61,6 +61,11 @@ def descriptors_of(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def requests_served(worker: int) -> int:
+    """An upper bound, by the kernel's count: the worker takes each request with one `read`."""
+    return int(answers(Path(f"/proc/{worker}/io").read_text())["syscr"])
+
+
 def _append(path: Path, command: str) -> None:
     """Python's own append mode seeks, which these files refuse, and truncating one clears it."""
     fd = os.open(path, os.O_WRONLY | os.O_APPEND)

@@ -207,6 +207,38 @@ static void nccl(void)
     close_with_pd();
 }
 
+// A NIC would write each completion. Here the program does, so that its send queue drains.
+static void million_posts(void)
+{
+    open_with_pd();
+    struct ibv_cq *cq = ibv_create_cq(context, 512, NULL, NULL, 0);
+    struct ibv_qp *qp = new_qp(IBV_QPT_RC, cq, NULL);
+    struct ibv_mr *mr = ibv_reg_mr(pd, map_memory(MIB, 0), MIB, READ_WRITE);
+    struct mlx5dv_cq queue = {0};
+    CHECK(qp && mr && mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {cq, &queue}}, MLX5DV_OBJ_CQ) == 0);
+    to_init(qp);
+    to_rts(qp);
+
+    wait_for_test();
+    for (uint32_t post = 0; post < 1000000; post++) {
+        struct ibv_wc completion;
+        post_write(qp, mr, IBV_WR_RDMA_WRITE);
+        ((struct mlx5_cqe64 *)queue.buf)[post % queue.cqe_cnt] = (struct mlx5_cqe64){
+            .sop_drop_qpn = htobe32(MLX5_OPCODE_RDMA_WRITE << 24 | qp->qp_num),
+            .wqe_counter = htobe16(post),
+            .op_own = MLX5_CQE_REQ << 4 | (post / queue.cqe_cnt & 1),
+        };
+        CHECK(ibv_poll_cq(cq, 1, &completion) == 1 && completion.status == IBV_WC_SUCCESS);
+    }
+    puts("posted");
+    wait_for_test();
+
+    CHECK(ibv_destroy_qp(qp) == 0 && ibv_destroy_cq(cq) == 0 && ibv_dereg_mr(mr) == 0);
+    puts("destroyed");
+    wait_for_test();
+    close_with_pd();
+}
+
 static void data_direct(void)
 {
     open_with_pd();
@@ -251,6 +283,7 @@ int main(int argc, char **argv)
     static const struct scenario scenarios[] = {
         {"verbs", verbs},
         {"nccl", nccl},
+        {"million-posts", million_posts},
         {"data-direct", data_direct},
 #ifdef NEWEST
         {"newest", newest},
