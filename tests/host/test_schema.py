@@ -10,7 +10,7 @@ from harness import prepared, run, unavailable
 
 HEADERS = """ib_user_verbs.h ib_user_ioctl_cmds.h ib_user_ioctl_verbs.h rdma_user_ioctl_cmds.h mlx5-abi.h
     mlx5_user_ioctl_cmds.h mlx5_user_ioctl_verbs.h efa-abi.h irdma-abi.h bnxt_re-abi.h rdma_user_rxe.h
-    siw-abi.h""".split()
+    siw-abi.h rdma_user_cm.h""".split()
 EXTENDED = 1 << 31
 
 # No package has headers with these yet. The tests against the model send them from the real library.
@@ -86,6 +86,8 @@ def payload_claims(payload, newest):
 def uapi_claims(newest):
     for driver in schema()["drivers"]:
         yield f"RDMA_DRIVER_{driver['name'].upper()} == {driver['id']}"
+    for command in schema()["rdma_cm"]:
+        yield f"{command['name']} == {command['id']}"
     for operation in operations():
         assert bool(operation["id"] & EXTENDED) == ("_EX_CMD_" in operation["name"])
         yield f"{operation['name']} == {operation['id'] & ~EXTENDED}"
@@ -212,6 +214,7 @@ def test_the_text_names_every_operation_and_its_switch():
     text = run("rdmaproxy", "schema").stdout
     assert all(f"  {operation['name']} " in text for operation in operations())
     assert re.search(r"MLX5_IB_METHOD_DEVX_UMEM_REG +delegate, counts as devx_objects, needs devx", text)
+    assert "  RDMA_USER_CM_CMD_MIGRATE_ID\n" in text
     assert "0x904 MLX5_CMD_OP_CREATE_SQ, needs raw_packet" in text
 
 

@@ -71,6 +71,10 @@ const fn operation(name: &'static str, number: u32, kind: Kind, size: usize) -> 
 }
 
 impl Operation {
+    pub fn kernel_name(&self) -> String {
+        format!("RDMA_USER_CM_CMD_{}", self.name)
+    }
+
     const fn or_older(mut self, size: usize) -> Operation {
         self.older_size = Some(size);
         self

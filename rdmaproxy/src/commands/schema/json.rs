@@ -1,0 +1,156 @@
+//! The allow-list for a program: every attribute, length and field.
+
+use proxycore::cm;
+use proxycore::schema::{
+    Attr, Driver, Effect, Field, FirmwareRule, Kind, Operation, Payload, Place, Role, Rule, Then,
+    When,
+};
+use serde_json::{Value, json};
+
+use super::place;
+
+const VERSION: u32 = 1;
+
+pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> Value {
+    let command = |operation: &cm::Operation| json!({ "name": operation.kernel_name(), "id": operation.number });
+    json!({
+        "version": VERSION,
+        "drivers": Value::from_iter(drivers.map(driver_json)),
+        "rdma_cm": Value::from_iter(cm::OPERATIONS.iter().map(command)),
+    })
+}
+
+fn driver_json(driver: &'static Driver) -> Value {
+    json!({
+        "name": driver.name,
+        "id": driver.id,
+        "operations": Value::from_iter(driver.operations().map(operation_json)),
+        "firmware": Value::from_iter(driver.firmware.iter().map(firmware_json)),
+    })
+}
+
+fn operation_json(operation: Operation) -> Value {
+    let Operation {
+        name,
+        method,
+        command,
+        conduct,
+        attrs,
+        ..
+    } = operation;
+    let counts_as = match conduct.effect {
+        Effect::Creates(object) => Some(object.resource.key()),
+        _ => None,
+    };
+    json!({
+        "name": name,
+        "kind": if command.is_some() { "command" } else { "method" },
+        "id": command.map_or(method.id.into(), |command| command.number),
+        "object": { "name": method.object.name, "id": method.object.id },
+        "runs_in": place(conduct.place),
+        "counts_as": counts_as,
+        "needs": conduct.needs.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
+        "attributes": Value::from_iter(attrs.iter().map(attr_json)),
+    })
+}
+
+fn attr_json(attr: &Attr) -> Value {
+    let (kind, variants) = match attr.kind {
+        Kind::In => ("input", &[][..]),
+        Kind::Enum(variants) => ("choice", variants),
+        Kind::Out => ("output", &[][..]),
+        Kind::Word => ("word", &[][..]),
+        Kind::NewWord => ("new_word", &[][..]),
+    };
+    json!({
+        "name": attr.name,
+        "id": attr.id,
+        "kind": kind,
+        "required": attr.required,
+        "role": role_key(attr.role),
+        "rules": Value::from_iter(attr.rules.iter().map(rule_json)),
+        "payload": payload_json(&attr.payload),
+        "variants": Value::from_iter(variants.iter().map(payload_json)),
+    })
+}
+
+fn payload_json(payload: &Payload) -> Value {
+    json!({
+        "struct": c_name(payload.name),
+        "min": payload.min,
+        "size": payload.struct_size,
+        "known": payload.size,
+        "max": payload.max,
+        "fields": Value::from_iter(payload.fields.iter().map(field_json)),
+    })
+}
+
+fn field_json(field: &Field) -> Value {
+    json!({
+        "name": field.name,
+        "offset": field.offset,
+        "size": field.size,
+        "role": role_key(field.role),
+        "only_if": field.only_if.map(|(offset, value)| json!({ "offset": offset, "equals": value })),
+        "rules": Value::from_iter(field.rules.iter().map(rule_json)),
+    })
+}
+
+fn role_key(role: Role) -> &'static str {
+    match role {
+        Role::Plain | Role::Bits => "plain",
+        Role::Subject => "subject",
+        Role::NewHandle => "new_handle",
+        Role::Descriptor => "descriptor",
+        Role::NewDescriptor => "new_descriptor",
+        Role::Address => "address",
+        Role::OutPointer(_) => "out_pointer",
+        Role::RegionStart => "region_start",
+        Role::RegionLength => "region_length",
+        Role::RegionIova => "region_iova",
+        Role::RegionAccess => "region_access",
+        Role::RegionChanges => "region_changes",
+        Role::Maximum(_) => "maximum",
+    }
+}
+
+/// Values are hexadecimal strings, since many readers of JSON would round a 64-bit mask.
+fn rule_json(rule: &Rule) -> Value {
+    let (when, values) = match rule.when {
+        When::Always => ("always", vec![]),
+        When::Equals(value) => ("equals", vec![value]),
+        When::AnyBit(mask) => ("any_bit", vec![mask]),
+        When::NoneOf(values) => ("none_of", values.to_vec()),
+    };
+    let (then, what) = match rule.then {
+        Then::Needs(feature) => ("needs", feature.key().to_owned()),
+        Then::Refuse(errno) => ("refuse", errno.to_string()),
+        Then::Delegate => ("runs_in", place(Place::Delegate).to_owned()),
+    };
+    json!({ "when": when, "values": Value::from_iter(values.iter().map(|value| format!("{value:#x}"))), then: what })
+}
+
+fn firmware_json(rule: &FirmwareRule) -> Value {
+    let named = |values: &[(&'static str, u32)]| {
+        Value::from_iter(
+            values
+                .iter()
+                .map(|(name, value)| json!({ "name": c_name(name), "value": value })),
+        )
+    };
+    let allowed = rule
+        .allowed
+        .iter()
+        .map(|allowed| json!({ "needs": allowed.needs, "values": named(allowed.values) }));
+    let field = rule.field;
+    json!({
+        "methods": rule.methods,
+        "opcodes": named(rule.opcodes),
+        "field": { "struct": field.layout, "name": field.name, "bit_offset": field.offset, "bits": field.width },
+        "allowed": Value::from_iter(allowed),
+    })
+}
+
+fn c_name(name: &str) -> Option<&str> {
+    Some(name).filter(|name| !name.is_empty())
+}

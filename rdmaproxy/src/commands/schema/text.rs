@@ -1,0 +1,121 @@
+//! The allow-list for a reader: each call, and what is special about it.
+
+use proxycore::cm;
+use proxycore::policy::Feature;
+use proxycore::schema::{Driver, Effect, FirmwareRule, Role, Rule, Then, When};
+
+use super::place;
+
+pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> String {
+    let sections: Vec<_> = drivers.map(driver_text).chain([cm_text()]).collect();
+    sections.join("\n\n")
+}
+
+fn cm_text() -> String {
+    let (count, feature) = (cm::OPERATIONS.len(), Feature::RdmaCm.key());
+    let mut lines = vec![format!("{}: {count} commands, needs {feature}", cm::NODE)];
+    lines.extend(
+        cm::OPERATIONS
+            .iter()
+            .map(|operation| format!("  {}", operation.kernel_name())),
+    );
+    lines.join("\n")
+}
+
+fn driver_text(driver: &'static Driver) -> String {
+    let (methods, commands) = (driver.all_methods().count(), driver.all_commands().count());
+    let mut lines = vec![format!(
+        "{}: {methods} methods, {commands} commands",
+        driver.name
+    )];
+    for operation in driver.operations() {
+        let mut notes = vec![place(operation.conduct.place).to_owned()];
+        if let Effect::Creates(object) = operation.conduct.effect {
+            notes.push(format!("counts as {}", object.resource.key()));
+        }
+        if let Some((feature, errno)) = operation.conduct.needs {
+            notes.push(format!("needs {}, else {errno}", feature.key()));
+        }
+        lines.push(format!("  {:<52} {}", operation.name, notes.join(", ")));
+        for attr in &operation.attrs {
+            let inside = attr.payload.fields.iter().map(|field| {
+                (
+                    format!("{}.{}", attr.name, field.name),
+                    field.role,
+                    field.rules,
+                )
+            });
+            for (name, role, rules) in [(attr.name.to_owned(), attr.role, attr.rules)]
+                .into_iter()
+                .chain(inside)
+            {
+                let notes = role_text(role)
+                    .map(str::to_owned)
+                    .into_iter()
+                    .chain(rules.iter().map(rule_text));
+                lines.extend(notes.map(|note| format!("      {name}: {note}")));
+            }
+        }
+    }
+    lines.extend(driver.firmware.iter().flat_map(firmware_text));
+    lines.join("\n")
+}
+
+/// The roles that reach past the call itself.
+fn role_text(role: Role) -> Option<&'static str> {
+    match role {
+        Role::Descriptor => Some("a descriptor of the caller's"),
+        Role::NewDescriptor => Some("a new descriptor"),
+        Role::Address => Some("the caller's memory"),
+        Role::RegionStart => Some("the caller's memory, counts as pinned_bytes"),
+        Role::OutPointer(_) => Some("a pointer, redirected"),
+        _ => None,
+    }
+}
+
+fn rule_text(rule: &Rule) -> String {
+    let then = match rule.then {
+        Then::Needs(feature) => format!("needs {}", feature.key()),
+        Then::Refuse(errno) => format!("refused with {errno}"),
+        Then::Delegate => "runs in the delegate".to_owned(),
+    };
+    match rule.when {
+        When::Always => then,
+        When::Equals(value) => format!("{then} if {value}"),
+        When::AnyBit(u64::MAX) => format!("{then} unless zero"),
+        When::AnyBit(mask) if mask.count_zeros() < mask.count_ones() => {
+            format!("{then} if it has a bit outside {:#x}", !mask)
+        }
+        When::AnyBit(mask) => format!("{then} if it has a bit of {mask:#x}"),
+        When::NoneOf(values) => format!("{then} unless one of {values:?}"),
+    }
+}
+
+fn firmware_text(rule: &FirmwareRule) -> Vec<String> {
+    let scope: Vec<_> = rule
+        .methods
+        .iter()
+        .copied()
+        .chain(rule.opcodes.iter().map(|(name, _)| *name))
+        .collect();
+    let scope = if scope.is_empty() {
+        "any command".to_owned()
+    } else {
+        scope.join(", ")
+    };
+    let mut lines = vec![format!("  firmware {} in {scope}", rule.field.name)];
+    for allowed in rule.allowed {
+        let needs: String = allowed
+            .needs
+            .iter()
+            .map(|feature| format!(", needs {}", feature.key()))
+            .collect();
+        for (name, value) in allowed.values {
+            lines.push(format!(
+                "      {}{needs}",
+                format!("{value:#x} {name}").trim_end()
+            ));
+        }
+    }
+    lines
+}
