@@ -16,6 +16,9 @@ use outlet::{Line, Outlet};
 const MAX_KINDS: usize = 256;
 const MAX_REASON_CHARS: usize = 512;
 
+/// Libraries try a refused call in several forms: libmlx5 asks for DEVX three times at every open.
+const REPEAT_WITHIN: Duration = Duration::from_secs(1);
+
 /// Each kind has its own rate, so that a flood of one does not hide the first of another.
 const KIND_RATE: Rate = Rate {
     burst: 10,
@@ -73,7 +76,7 @@ impl Journal for WorkerJournal {
             method,
             errno: errno.0,
         };
-        let unlogged = self.book.lock().enter(kind, &reason, Instant::now());
+        let unlogged = (self.book.lock()).enter(kind, caller.tid, &reason, Instant::now());
         let more = match unlogged {
             None => return,
             Some(0) => String::new(),
@@ -117,6 +120,8 @@ struct Tally {
     count: u64,
     unlogged: u64,
     last_reason: String,
+    /// For which thread, and when.
+    last_logged: Option<(u32, Instant)>,
     pace: Pace,
 }
 
@@ -130,7 +135,7 @@ struct Book {
 
 impl Book {
     /// Counts a refusal. If it is to be logged, returns how many of its kind were not since the last.
-    fn enter(&mut self, kind: Kind, reason: &str, now: Instant) -> Option<u64> {
+    fn enter(&mut self, kind: Kind, tid: u32, reason: &str, now: Instant) -> Option<u64> {
         self.total += 1;
         let tally = if self.kinds.len() < MAX_KINDS || self.kinds.contains_key(&kind) {
             self.kinds.entry(kind).or_default()
@@ -138,8 +143,12 @@ impl Book {
             &mut self.other_kinds
         };
         tally.count += 1;
+        let is_repeat = tally.last_reason == reason
+            && (tally.last_logged)
+                .is_some_and(|(last, at)| last == tid && now < at + REPEAT_WITHIN);
         reason.clone_into(&mut tally.last_reason);
-        if tally.pace.admits(KIND_RATE, now) && self.pace.admits(GRANT_RATE, now) {
+        if !is_repeat && tally.pace.admits(KIND_RATE, now) && self.pace.admits(GRANT_RATE, now) {
+            tally.last_logged = Some((tid, now));
             return Some(std::mem::take(&mut tally.unlogged));
         }
         tally.unlogged += 1;
@@ -184,20 +193,33 @@ mod tests {
     #[test]
     fn a_flood_is_counted_in_full_and_hides_no_other_kind() {
         let (mut book, now) = (Book::default(), Instant::now());
-        let logged = (0..1000).filter_map(|_| book.enter(kind(1), "", now));
+        let logged = (0..1000).filter_map(|tid| book.enter(kind(1), tid, "", now));
         assert_eq!(logged.count(), 10);
-        assert_eq!(book.enter(kind(2), "", now), Some(0));
+        assert_eq!(book.enter(kind(2), 1, "", now), Some(0));
         let later = now + KIND_RATE.interval;
-        assert_eq!(book.enter(kind(1), "last", later), Some(990));
-        assert_eq!(book.enter(kind(1), "last", later), None);
+        assert_eq!(book.enter(kind(1), 1, "last", later), Some(990));
+        assert_eq!(book.enter(kind(1), 1, "last", later), None);
         let tally = &book.kinds[&kind(1)];
         assert_eq!((tally.count, &*tally.last_reason), (1002, "last"));
     }
 
     #[test]
+    fn a_thread_that_repeats_itself_is_logged_once_a_second() {
+        let (mut book, now) = (Book::default(), Instant::now());
+        assert_eq!(book.enter(kind(1), 1, "DEVX", now), Some(0));
+        assert_eq!(book.enter(kind(1), 1, "DEVX", now), None);
+        assert_eq!(book.enter(kind(1), 2, "DEVX", now), Some(1));
+        assert_eq!(book.enter(kind(1), 2, "other", now), Some(0));
+        assert_eq!(
+            book.enter(kind(1), 2, "other", now + REPEAT_WITHIN),
+            Some(0)
+        );
+    }
+
+    #[test]
     fn many_kinds_are_bounded_in_memory_and_in_lines() {
         let (mut book, now) = (Book::default(), Instant::now());
-        let logged = (0..5000).filter_map(|errno| book.enter(kind(errno), "", now));
+        let logged = (0..5000).filter_map(|errno| book.enter(kind(errno), 1, "", now));
         assert_eq!(logged.count(), GRANT_RATE.burst as usize);
         assert_eq!((book.total, book.kinds.len()), (5000, MAX_KINDS));
     }
