@@ -57,11 +57,6 @@ impl Channel {
         Arc::new(Channel { file, minor: 0 })
     }
 
-    /// Whether a device could be created, without creating one.
-    pub fn probe() -> Result<(), Error> {
-        open().map(drop)
-    }
-
     pub fn major(&self) -> u32 {
         NODE_MAJOR
     }

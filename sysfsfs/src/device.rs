@@ -158,12 +158,6 @@ impl Device {
         value.filter(|_| self.is_present())
     }
 
-    /// A file below the uverbs directory, such as `abi_version` (the driver's), trimmed.
-    pub fn uverbs_attribute(&self, name: &str) -> Option<String> {
-        let value = self.0.tree.text(self.0.verbs.as_ref()?.path.join(name));
-        value.filter(|_| self.is_present())
-    }
-
     /// As printed: `0002:c903:00f9:bfa0` is `0x0002_c903_00f9_bfa0`.
     pub fn node_guid(&self) -> Option<u64> {
         u64::from_str_radix(&self.attribute("node_guid")?.replace(':', ""), 16).ok()
