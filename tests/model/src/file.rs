@@ -65,8 +65,8 @@ pub struct Qp {
     pub events: u64,
     /// The mapping offset of its doorbell page.
     pub doorbell: u64,
-    /// The caller's addresses of the send queue and of the doorbell record.
-    pub rings: Option<(u64, u64)>,
+    /// The send queue's address in the caller, its entries, and the address of the doorbell record.
+    pub rings: Option<(u64, u64, u64)>,
 }
 
 /// Something that may be mapped.

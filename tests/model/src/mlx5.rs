@@ -151,7 +151,7 @@ impl Driver for Mlx5 {
         file.pin_buffer(request, 15, buffer, receive_bytes + send_entries * 64)?;
         file.pin_buffer(request, 0x1002, record_address, 8)?;
         qp.doorbell = doorbell_page(file, field(&wish, 36, 4))?;
-        qp.rings = Some((buffer + receive_bytes, record_address));
+        qp.rings = Some((buffer + receive_bytes, send_entries, record_address));
         request.answer(&record(40, &[(4, 4, ECE)]))
     }
 
@@ -166,10 +166,10 @@ impl Driver for Mlx5 {
         let page = file.page(qp.doorbell)?;
         let mut registers = page[0x800..].chunks(256).map(|register| &register[..8]);
         let rung = registers.find(|bell| bell[4..7] == number.to_be_bytes()[5..]);
-        if let (Some(bell), Some((queue, record))) = (rung, qp.rings) {
+        if let (Some(bell), Some((queue, entries, record))) = (rung, qp.rings) {
             let posted = u32::from_be_bytes(file.read_caller(caller, record + 4)?);
             let index = u16::from_be_bytes([bell[1], bell[2]]);
-            if file.read_caller::<8>(caller, queue + 64 * u64::from(index))? != bell {
+            if file.read_caller::<8>(caller, queue + 64 * (u64::from(index) % entries))? != bell {
                 return Err(violation(
                     "the doorbell is for a request that is not in the queue",
                 ));
