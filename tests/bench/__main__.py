@@ -25,7 +25,8 @@ TITLES = {
     "latency": ("`ib_write_lat`, 2 bytes, median", "µs"),
     "startup": ("`ib_write_bw -R`, start to finish, 5 messages", "ms"),
     "allreduce": ("Two-rank MPI allreduce, start to finish", "ms"),
-    "container": ("`runc run` of `true`, with the wrapper", "ms"),
+    "runc": ("A container's start under runc, with the wrapper", "ms"),
+    "podman": ("The same under podman", "ms"),
     "preload": ("Starting `/bin/true`, with the preload", "ms"),
 }
 
@@ -45,8 +46,9 @@ def measure(parts: list[str], rounds: int) -> dict[str, dict[str, list[float]]]:
         sides = [("bare", Side(None)), ("proxied", Side(mount))]
         for part in parts:
             print(f"==> {part}", file=sys.stderr, flush=True)
-            # Fills the guest's file cache and the emulator's, which would count against the first side.
-            PARTS[part](sides[1][1])
+            # Fills the guest's file cache and the emulator's, which would count against the first round.
+            for _, side in sides:
+                PARTS[part](side)
             for number in range(rounds):
                 for label, side in reversed(sides) if number % 2 else sides:
                     for name, value in PARTS[part](side).items():
@@ -78,8 +80,10 @@ def main() -> None:
     idle = idle_worker()
     print(*table, sep="\n")
     print(
-        f"\nAn idle worker has {idle['resident_mib']:.1f} MiB resident,",
-        f"{idle['private_mib']:.1f} MiB of it its own, and used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",
+        f"\nAn idle worker has {idle['private_mib']:.1f} MiB of its own,",
+        f"{idle['proportional_mib']:.1f} MiB with its share of the program's pages,",
+        f"and {idle['resident_mib']:.1f} MiB with all of them.",
+        f"It used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",
     )
     report = {"version": 1, "rounds": args.rounds, "figures": results, "idle_worker": idle}
     args.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -1,7 +1,9 @@
 """The measurements. Each gives figures by name, for one side of one round."""
 
+import functools
 import os
 import re
+import shutil
 import statistics
 import tempfile
 import time
@@ -10,10 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness import ADDRESS, Word, cm_listening, pair, run, start, wait_until, workers
-from harness.containers import bundles
+from harness.containers import Podman, bundles
 
 Figures = dict[str, float]
 PERFTEST = ["-d", "rxe0", "-F"]
+NOW = ["date", "+%s.%N"]
 
 
 class Side:
@@ -67,7 +70,7 @@ def bandwidth(side: Side) -> Figures:
 
 
 def latency(side: Side) -> Figures:
-    return {"latency": perftest(side, 4, "ib_write_lat", "-s", 2, "-n", 300)}
+    return {"latency": perftest(side, 4, "ib_write_lat", "-s", 2, "-n", 1000)}
 
 
 def startup(side: Side) -> Figures:
@@ -85,15 +88,33 @@ def allreduce(side: Side) -> Figures:
     return {"allreduce": milliseconds_in(run(*side.timed(*mpirun, "mpi_allreduce"), env=env).stdout)}
 
 
-def container(side: Side) -> Figures:
+def milliseconds_to_start(command: list[Word]) -> float:
+    """The container's program must be NOW."""
+    begin = time.time()
+    return (float(run(*command).stdout) - begin) * 1e3
+
+
+def runc(side: Side) -> Figures:
     with bundles() as make:
-        bundle = make("runc", "true")
-        command = bundle.command()
-        if not side.mount:
-            command = ["runc", "run", "--bundle", bundle.directory, bundle.id]
-        begin = time.monotonic()
-        run(*command)
-        return {"container": (time.monotonic() - begin) * 1e3}
+        bundle = make("runc", *NOW)
+        wrapped = bundle.command()
+        plain: list[Word] = ["runc", "run", "--bundle", bundle.directory, bundle.id]
+        return {"runc": milliseconds_to_start(wrapped if side.mount else plain)}
+
+
+def podman(side: Side) -> Figures:
+    engine, wrapper = podman_and_wrapper()
+    command = engine.run(wrapper if side.mount else "runc", ["--device=/dev/infiniband/uverbs0"], *NOW)
+    return {"podman": milliseconds_to_start(command)}
+
+
+@functools.cache
+def podman_and_wrapper() -> tuple[Podman, Path]:
+    directory = Path(tempfile.mkdtemp())
+    directory.chmod(0o755)
+    wrapper = directory / "rdmaproxy-runc"
+    wrapper.symlink_to(shutil.which("rdmaproxy") or "rdmaproxy")
+    return Podman(directory), wrapper
 
 
 def preload(side: Side) -> Figures:
@@ -119,10 +140,12 @@ def idle_worker() -> Figures:
 
         before = ticks()
         time.sleep(5)
-        memory = dict(re.findall(r"^(\w+):\s+(\d+) kB", Path(f"/proc/{worker}/status").read_text(), re.M))
+        rollup = Path(f"/proc/{worker}/smaps_rollup").read_text()
+        memory = dict(re.findall(r"^(\w+):\s+(\d+) kB", rollup, re.MULTILINE))
         return {
-            "resident_mib": int(memory["VmRSS"]) / 1024,
-            "private_mib": int(memory["RssAnon"]) / 1024,
+            "resident_mib": int(memory["Rss"]) / 1024,
+            "proportional_mib": int(memory["Pss"]) / 1024,
+            "private_mib": int(memory["Anonymous"]) / 1024,
             "cpu_ms": (ticks() - before) * 1e3 / os.sysconf("SC_CLK_TCK"),
         }
 
@@ -133,5 +156,5 @@ def delegates(worker: int) -> bool:
 
 PARTS: dict[str, Callable[[Side], Figures]] = {
     **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
-    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, container, preload)},
+    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, runc, podman, preload)},
 }

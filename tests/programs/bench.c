@@ -79,7 +79,7 @@ static void calls(void)
 static void large(void)
 {
     struct buffer buffer = touched(256 * MIB);
-    printf("register_256m %.1f\n", median(register_once, &buffer, 7));
+    printf("register_256m %.1f\n", median(register_once, &buffer, 31));
 }
 
 static void objects(void)
