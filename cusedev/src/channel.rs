@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use messages::{NODE_MAJOR, NODE_MINORS};
@@ -10,6 +11,7 @@ use proxycore::Errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::intake::Intake;
 use crate::wire::{self, InHeader, InitOut, IoctlOut, OutHeader, WriteOut};
 
 const MAX_WRITE: usize = messages::tunnel::MAX_LEN;
@@ -68,10 +70,17 @@ impl Channel {
     /// Answers `CUSE_INIT`. False if the number was taken.
     fn register(&self) -> io::Result<bool> {
         let mut buffer = vec![0; BUFFER_LEN];
-        let (header, _) = self.receive(&mut buffer)?;
-        if header.opcode != wire::CUSE_INIT {
+        let len = self.take(&mut buffer)?.unwrap_or(0);
+        let Ok((
+            header @ InHeader {
+                opcode: wire::CUSE_INIT,
+                ..
+            },
+            _,
+        )) = InHeader::read_from_prefix(&buffer[..len])
+        else {
             return Err(io::Error::other("/dev/cuse does not speak CUSE"));
-        }
+        };
         // No unrestricted ioctls: their retries would cost a round trip per level of pointers.
         let init = InitOut {
             major: 7,
@@ -90,14 +99,18 @@ impl Channel {
         Ok(!polled[0].revents().contains(PollFlags::ERR))
     }
 
-    pub(crate) fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<(InHeader, &'a [u8])> {
-        let len = loop {
-            match (&self.file).read(buffer) {
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EINTR | libc::ENOENT)) => {}
-                other => break other?,
+    /// Reads a request, and returns its length. Once the file does not block, `None` if there is none.
+    pub(crate) fn take(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+        use rustix::io::Errno;
+        loop {
+            match rustix::io::read(&self.file, &mut *buffer) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(len) => return Ok(Some(len)),
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR | Errno::NOENT) => {}
+                Err(errno) => return Err(errno.into()),
             }
-        };
-        InHeader::read_from_prefix(&buffer[..len]).map_err(|_| io::ErrorKind::UnexpectedEof.into())
+        }
     }
 
     fn send(&self, unique: u64, error: i32, [first, second]: [&[u8]; 2]) -> io::Result<()> {
@@ -106,6 +119,12 @@ impl Channel {
         (&self.file)
             .write_vectored(&[header.as_bytes(), first, second].map(IoSlice::new))
             .map(drop)
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }
 
@@ -126,11 +145,14 @@ fn open() -> Result<File, Error> {
 pub struct Reply {
     channel: Option<Arc<Channel>>,
     unique: u64,
+    /// Claimed just before the answer, which the caller's next request can follow at once.
+    intake: Option<Arc<Intake>>,
 }
 
 impl Reply {
-    pub(crate) fn new(channel: &Arc<Channel>, unique: u64) -> Reply {
+    pub(crate) fn new(channel: &Arc<Channel>, unique: u64, intake: Option<Arc<Intake>>) -> Reply {
         Reply {
+            intake,
             channel: Some(Arc::clone(channel)),
             unique,
         }
@@ -188,6 +210,9 @@ impl Reply {
 
     fn send(&mut self, error: i32, parts: [&[u8]; 2]) {
         if let Some(channel) = self.channel.take() {
+            self.intake
+                .iter()
+                .for_each(|intake| intake.claim(self.unique));
             // It fails only when the request is gone: aborted, or the caller's buffer was bad.
             let _ = channel.send(self.unique, error, parts);
         }

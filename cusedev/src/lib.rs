@@ -6,6 +6,8 @@
 mod channel;
 pub mod cm;
 mod greeting;
+mod intake;
+mod packed;
 mod server;
 mod tenant;
 pub mod tunnel;

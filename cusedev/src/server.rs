@@ -10,6 +10,7 @@ use proxycore::{Caller, Errno};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::channel::{BUFFER_LEN, Channel, Reply, Waker};
+use crate::intake::Intake;
 use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn};
 
 /// Past this many calls at once on one node, the rest wait in the kernel, where they can be killed.
@@ -20,6 +21,9 @@ const MAX_IDLE_THREADS: usize = 2;
 pub trait Node: Send + Sync + 'static {
     /// One open of the node. It is dropped at the last close, before the closer goes on.
     type File: Send + Sync;
+
+    /// Whether each reply is the last thing that the call which was given it does.
+    const REPLIES_LAST: bool = false;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
@@ -59,6 +63,7 @@ pub struct Write<'a> {
 
 struct Server<N: Node> {
     channel: Arc<Channel>,
+    intake: Arc<Intake>,
     node: N,
     files: RwLock<HashMap<u64, Arc<Slot<N::File>>>>,
     next_file: AtomicU64,
@@ -77,6 +82,7 @@ struct Threads {
 pub fn serve<N: Node>(channel: Arc<Channel>, node: N) -> io::Result<()> {
     let threads = Mutex::new(Threads { all: 1, idle: 1 });
     Arc::new(Server {
+        intake: Arc::new(Intake::new(&channel)?),
         channel,
         node,
         files: RwLock::default(),
@@ -98,11 +104,24 @@ impl<N: Node> Server<N> {
 
     fn work(self: Arc<Self>) {
         let mut buffer = vec![0; BUFFER_LEN];
-        while let Ok((header, body)) = self.channel.receive(&mut buffer) {
+        let mut is_watcher = false;
+        while let Ok(len) = self
+            .intake
+            .next(&mut buffer, std::mem::take(&mut is_watcher))
+        {
+            let Ok((header, body)) = InHeader::read_from_prefix(&buffer[..len]) else {
+                continue;
+            };
             self.leave_one_idle();
             self.dispatch(&header, body);
+            if !N::REPLIES_LAST {
+                self.intake.claim(header.unique);
+            }
+            is_watcher = self.intake.is_claimed_by(header.unique);
             let mut threads = self.threads.lock();
-            if threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS {
+            if !is_watcher
+                && threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS
+            {
                 threads.all -= 1;
                 return;
             }
@@ -128,7 +147,13 @@ impl<N: Node> Server<N> {
         };
         // Every body but OPEN's starts with a file handle, or for INTERRUPT a request.
         let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
-        let reply = || Reply::new(&self.channel, header.unique);
+        let reply = || {
+            Reply::new(
+                &self.channel,
+                header.unique,
+                N::REPLIES_LAST.then(|| Arc::clone(&self.intake)),
+            )
+        };
         match header.opcode {
             wire::INTERRUPT if self.node.interrupt(subject) => {}
             wire::INTERRUPT => reply().error(Errno::EAGAIN),

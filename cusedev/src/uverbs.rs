@@ -3,13 +3,15 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use messages::{Adopt, EmptyGids, Identify, Map, Message, Receive};
+use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
 use parking_lot::Mutex;
+use proxycore::doorbells::{self, Start};
 use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::greeting::{Attachments, errno_of, exchange};
+use crate::packed::PackedTenant;
 use crate::tenant::LocalTenant;
 use crate::{Ioctl, Node, Reply, Write, tunnel};
 
@@ -34,6 +36,8 @@ pub struct UverbsFile {
 
 impl Node for UverbsNode {
     type File = UverbsFile;
+
+    const REPLIES_LAST: bool = true;
 
     fn open(&self, caller: Caller) -> Result<UverbsFile, Errno> {
         let session = Session::open(&self.device, caller).map_err(|failure| errno_of(&failure))?;
@@ -66,6 +70,14 @@ impl Node for UverbsNode {
                         .map_err(|failure| errno_of(&failure)),
                 );
             }
+            Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
+                let (address, mut header) = (packed.argument, [0; size_of::<IoctlHeader>()]);
+                let tenant = PackedTenant::new(&tenant, &mut packed);
+                let result = (tenant.read(&mut [(address, &mut header)]))
+                    .and_then(|()| self.verbs_ioctl(file, &tenant, address, &header));
+                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |()| 0);
+                Ok(packed)
+            }),
             Identify::REQUEST => {
                 exchange(input, reply, |asked| {
                     file.attachments
@@ -76,6 +88,7 @@ impl Node for UverbsNode {
                 let adopted = self.reported(caller, "delegate", sandbox.adopt(caller, pid));
                 adopted.map(|pid| Adopt { pid })
             }),
+            Ring::REQUEST => exchange(input, reply, |ring| start_ringer(file, caller, ring)),
             Map::REQUEST => exchange(input, reply, |map: Map| {
                 let Map {
                     address,
@@ -102,6 +115,9 @@ impl Node for UverbsNode {
             EmptyGids::REQUEST => exchange(input, reply, |mut asked: EmptyGids| {
                 file.session
                     .mark_empty_gids(caller, asked.port, &mut asked.slots)?;
+                let name = self.device.name.bytes().chain(std::iter::repeat(0));
+                (asked.device.as_flattened_mut().iter_mut().zip(name))
+                    .for_each(|(place, byte)| *place = byte);
                 Ok(asked)
             }),
             _ => reply.ioctl(Err(Errno::ENOTTY)),
@@ -138,7 +154,7 @@ impl UverbsNode {
     fn verbs_ioctl(
         &self,
         file: &UverbsFile,
-        tenant: &LocalTenant<'_>,
+        tenant: &dyn Tenant,
         address: u64,
         input: &[u8],
     ) -> Result<(), Failure> {
@@ -206,4 +222,22 @@ impl UverbsNode {
                 .report(caller, &self.device.name, operation, failure)
         })
     }
+}
+
+fn start_ringer(file: &UverbsFile, caller: Caller, ring: Ring) -> Result<Ring, Failure> {
+    let start = Start {
+        seed: ring.pid,
+        entry: ring.entry,
+        stack: ring.stack,
+        state: ring.state,
+    };
+    let ringer = file.session.ringer(caller, start)?;
+    Ok(Ring {
+        pid: ringer.pid,
+        descriptor: ringer.descriptor.into(),
+        requests: ringer.requests,
+        stride: doorbells::STRIDE,
+        count: doorbells::COUNT,
+        ..ring
+    })
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cusedev::{Channel, UverbsNode};
-use messages::{Adopt, Identify, Map, Message, Receive};
+use messages::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
 use proxycore::wire::RDMA_VERBS_IOCTL;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
+use zerocopy::IntoBytes;
 
 use super::choices::Choices;
 use super::model::{Memory, Model};
@@ -117,7 +118,20 @@ fn any_request(
         (opcode, [&words(&[file, 0, size, 0, 0]), bytes].concat())
     };
     match choices.byte() % 8 {
-        0 | 1 => {
+        0 => {
+            let mut memory = memory.0.lock();
+            *memory = requests::ioctl(choices, driver);
+            let mut packed = Packed {
+                length: choices.number() as u32,
+                ..Packed::default()
+            };
+            let places = packed.bytes.as_flattened_mut().iter_mut();
+            places
+                .zip(&*memory)
+                .for_each(|(place, byte)| *place = *byte);
+            ioctl(Packed::REQUEST, packed.as_bytes())
+        }
+        1 => {
             let mut memory = memory.0.lock();
             *memory = requests::ioctl(choices, driver);
             ioctl(RDMA_VERBS_IOCTL, &memory[..memory.len().min(24)])
@@ -134,6 +148,8 @@ fn any_request(
                 Adopt::REQUEST,
                 Map::REQUEST,
                 Receive::REQUEST,
+                Ring::REQUEST,
+                Packed::REQUEST,
             ];
             let request = choices.among(&known);
             ioctl(request, &choices.sparse(request as usize >> 16 & 0x3fff))

@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use proxycore::schema::Place;
+use proxycore::doorbells::{Ringer, Start};
+use proxycore::schema::{Driver, Place};
 use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping};
 
 use crate::sys::calls::empty_verbs_ioctl;
@@ -83,5 +84,9 @@ impl HostFile for OpenDevice {
 
     fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
         self.processes.map(caller, &self.file, mapping)
+    }
+
+    fn ringer(&self, caller: Caller, driver: &Driver, start: Start) -> Result<Ringer, Failure> {
+        self.processes.ringer(caller, &self.file, driver, start)
     }
 }

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use parking_lot::Mutex;
+use proxycore::doorbells::{Ringer, Start};
+use proxycore::schema::Driver;
 use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, Sandbox};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
@@ -89,6 +91,17 @@ impl Processes {
         self.pool.with_delegate(caller, &thread, |delegate| {
             delegate.map(&thread, file, mapping)
         })
+    }
+
+    pub(crate) fn ringer(
+        &self,
+        caller: Caller,
+        file: &Shared,
+        driver: &Driver,
+        start: Start,
+    ) -> Result<Ringer, Failure> {
+        self.pool
+            .add_ringer(caller, &*self.threads.get(caller)?, file, driver, start)
     }
 
     /// One line of the caller's `/proc/PID/status`.

@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 
-use rustix::fs::{AtFlags, Mode, OFlags, open, openat, statat};
+use rustix::fs::{AtFlags, Mode, OFlags, open, openat, readlinkat_raw, statat};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::capabilities;
 
@@ -14,11 +14,13 @@ use rustix::thread::capabilities;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Standing {
     capabilities: u64,
-    user_namespace: u64,
-    network_namespace: u64,
+    namespaces: [Namespace; 2],
     cgroups: Vec<u8>,
     security_label: Vec<u8>,
 }
+
+/// The text of a link such as `ns/net`, which holds the namespace's number.
+type Namespace = [u8; 32];
 
 /// Its descriptors stay with the task, and fail once that is gone, even if the number is used again.
 #[derive(Debug)]
@@ -26,6 +28,8 @@ pub struct Thread {
     pub tid: u32,
     pub process: u32,
     directory: OwnedFd,
+    /// The links to its user and network namespaces. Reading one is cheaper than following it.
+    namespaces: [OwnedFd; 2],
     cgroups: Option<File>,
     security_label: Option<File>,
 }
@@ -41,7 +45,10 @@ impl Thread {
     pub fn open(tid: u32) -> io::Result<Thread> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = open(format!("/proc/{tid}"), flags, Mode::empty())?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let link = |name| openat(&directory, name, flags, Mode::empty());
         let mut thread = Thread {
+            namespaces: [link("ns/user")?, link("ns/net")?],
             tid,
             process: 0,
             directory,
@@ -59,7 +66,7 @@ impl Thread {
     }
 
     pub fn exists(&self) -> bool {
-        statat(&self.directory, "stat", AtFlags::empty()).is_ok()
+        text_of(&self.namespaces[0]).is_ok()
     }
 
     pub fn file(&self, name: &str) -> io::Result<File> {
@@ -109,8 +116,7 @@ impl Thread {
         let optional = |file: &Option<File>| file.as_ref().map_or(Ok(Vec::new()), contents);
         Ok(Standing {
             capabilities: capabilities(Some(pid(self.tid)?))?.effective.bits(),
-            user_namespace: self.namespace("ns/user")?,
-            network_namespace: self.namespace("ns/net")?,
+            namespaces: [text_of(&self.namespaces[0])?, text_of(&self.namespaces[1])?],
             cgroups: optional(&self.cgroups)?,
             security_label: optional(&self.security_label)?,
         })
@@ -149,8 +155,14 @@ impl Thread {
     }
 }
 
+fn text_of(link: &OwnedFd) -> io::Result<Namespace> {
+    let mut text = Namespace::default();
+    readlinkat_raw(link, c"", &mut text)?;
+    Ok(text)
+}
+
 fn contents(file: &File) -> io::Result<Vec<u8>> {
-    let mut bytes = [0; 8192];
-    let len = file.read_at(&mut bytes, 0)?;
-    Ok(bytes[..len].to_vec())
+    let mut room = [MaybeUninit::uninit(); 8192];
+    let (bytes, _) = rustix::io::pread(file, &mut room, 0)?;
+    Ok(bytes.to_vec())
 }

@@ -2,7 +2,9 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use crate::{Call, Failure, Refusal, Traced};
+use crate::doorbells::{Ringer, Start};
+use crate::schema::Driver;
+use crate::{Call, Errno, Failure, Refusal, Traced};
 
 /// The thread that made a request, as the kernel names it to the worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +73,11 @@ pub trait HostFile: Send + Sync {
 
     /// Maps the file into the caller, and returns the address.
     fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure>;
+
+    /// Starts a task in the caller's address space that can send this file the [`crate::doorbells`] alone.
+    fn ringer(&self, _: Caller, _: &Driver, _: Start) -> Result<Ringer, Failure> {
+        Err(Errno::EOPNOTSUPP.into())
+    }
 }
 
 /// The arguments of `mmap`, less the descriptor.

@@ -10,6 +10,7 @@ mod account;
 mod call;
 pub mod cm;
 pub mod decode;
+pub mod doorbells;
 mod failure;
 mod frame;
 mod gids;

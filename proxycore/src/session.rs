@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use crate::account::{Inventory, Ledger};
 use crate::decode::{self, Rejected};
+use crate::doorbells::{self, Ringer, Start};
 use crate::gids;
 use crate::policy::{Feature, Features, Policy, Resource};
 use crate::schema::{Driver, Place, Role, Verb};
@@ -136,6 +137,15 @@ impl Session {
             return Ok(());
         }
         gids::mark_empty(self.inventory(caller), port, bits)
+    }
+
+    /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
+    pub fn ringer(&self, caller: Caller, start: Start) -> Result<Ringer, Failure> {
+        let Device { driver, grant, .. } = &*self.device;
+        if grant.journal.traces() || !doorbells::suit(driver) {
+            return Err(Errno::EOPNOTSUPP.into());
+        }
+        self.file.ringer(caller, driver, start)
     }
 
     fn inventory(&self, caller: Caller) -> Inventory<'_> {

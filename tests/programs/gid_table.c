@@ -34,8 +34,10 @@ static void sleeps(void)
     struct ibv_context *context = open_device();
     struct rusage before, after;
     CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
-    for (int index = 0; index < 1024; index++)
+    for (int index = 0; index < 1024; index++) {
+        CHECK(is_filled(context, GID_INDEX));
         is_filled(context, index);
+    }
     CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
     printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
 }
@@ -59,6 +61,21 @@ static void follow(int reads_the_event)
     CHECK(is_filled(context, index));
 }
 
+// Asks as perftest does for one filled slot between the empty ones, until an event says that it is gone.
+static void emptied(void)
+{
+    struct ibv_context *context = open_device();
+    struct pollfd events = {context->async_fd, POLLIN, 0};
+    union ibv_gid first, gid;
+    CHECK(ibv_query_gid(context, PORT, 2, &first) == 0 && is_filled(context, 2));
+    puts("waiting");
+    while (poll(&events, 1, 0) == 0) {
+        CHECK(!is_filled(context, 100) && ibv_query_gid(context, PORT, 2, &gid) == 0);
+        CHECK(memcmp(&gid, &first, sizeof gid) == 0 || gid.global.interface_id == 0);
+    }
+    CHECK(!is_filled(context, 2));
+}
+
 static void event_pending(void)
 {
     follow(0);
@@ -72,7 +89,12 @@ static void event_read(void)
 int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
-        {"walk", walk}, {"sleeps", sleeps}, {"event-pending", event_pending}, {"event-read", event_read}, {0},
+        {"walk", walk},
+        {"sleeps", sleeps},
+        {"event-pending", event_pending},
+        {"event-read", event_read},
+        {"emptied", emptied},
+        {0},
     };
     return run_scenario(argc, argv, scenarios);
 }

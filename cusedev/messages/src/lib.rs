@@ -62,6 +62,22 @@ plain! {
 }
 
 plain! {
+    /// Offers a child as [`Adopt`] does, for a task that rings this node's doorbells.
+    pub struct Ring {
+        pub pid: u64,
+        /// Where the task starts, and its second argument. The 32 bits there are cleared when it ends.
+        pub entry: u64,
+        pub stack: u64,
+        pub state: u64,
+        /// Answer: the task's arguments for `RDMA_VERBS_IOCTL`. There is a request for each QP handle.
+        pub descriptor: i64,
+        pub requests: u64,
+        pub stride: u64,
+        pub count: u64,
+    }
+}
+
+plain! {
     /// `mmap`, which CUSE lacks.
     pub struct Map {
         /// Answer: where it was mapped.
@@ -70,6 +86,21 @@ plain! {
         pub offset: u64,
         pub protection: i32,
         pub flags: i32,
+    }
+}
+
+plain! {
+    /// `RDMA_VERBS_IOCTL`, with a copy of the memory around its argument.
+    pub struct Packed {
+        pub argument: u64,
+        /// Where the copy was taken, and how many of the bytes it fills.
+        pub address: u64,
+        pub length: u32,
+        /// Answer: the call's error, or 0. A failed call can have outputs too.
+        pub errno: i32,
+        /// Answer: where each run of bytes that must be copied back starts and ends.
+        pub changed: [[u16; 2]; 8],
+        pub bytes: [[u8; 32]; 30],
     }
 }
 
@@ -91,6 +122,8 @@ plain! {
         pub port: u64,
         /// Answer: a bit for each.
         pub slots: [u64; 16],
+        /// Answer: the device's name, and zeros.
+        pub device: [[u8; 32]; 2],
     }
 }
 
@@ -120,4 +153,12 @@ impl Message for Map {
 
 impl Message for Receive {
     const NUMBER: u32 = 0xe3;
+}
+
+impl Message for Ring {
+    const NUMBER: u32 = 0xe5;
+}
+
+impl Message for Packed {
+    const NUMBER: u32 = 0xe6;
 }

@@ -23,15 +23,20 @@ static PATIENCE: [i64; 2] = [60, 0];
 static CHILDREN: [AtomicUsize; 32] = [const { AtomicUsize::new(0) }; 32];
 
 pub fn spawn(node: c_int) -> Outcome<()> {
+    offer(|pid| node::send(node, Adopt { pid }).map(|answer| answer.pid))
+}
+
+/// `send` gets the pid of a task to clone from, and returns that of the clone.
+pub fn offer(send: impl FnOnce(u64) -> Outcome<u64>) -> Outcome<()> {
     reap_ended();
     let seed = clone_with_signals_blocked()?;
-    let adopted = node::send(node, Adopt { pid: seed as u64 });
+    let adopted = send(seed as u64);
     // SAFETY: neither takes a pointer. The pid is still ours, since nothing has reaped it.
     unsafe {
         let _ = sys::call(number::KILL, [seed, SIGKILL]);
         while sys::call(number::WAIT4, [seed, 0, WCLONE]) == Err(sys::EINTR) {}
     }
-    let delegate = adopted?.pid as usize;
+    let delegate = adopted? as usize;
     CHILDREN.iter().any(|slot| {
         slot.compare_exchange(0, delegate, Ordering::Relaxed, Ordering::Relaxed)
             .is_ok()

@@ -1,8 +1,8 @@
-//! Answers queries for empty GID slots without the worker. UCX and perftest walk the whole table, many times.
+//! Answers a walk of the GID table without the worker. UCX and perftest walk all of it, many times.
 //!
-//! After one such answer from the worker we ask which slots are empty on the host. Every change to the
-//! table queues an event on the context's own event file, so that knowledge is used only while no event is
-//! pending there and none has been read since. Filled slots always go to the worker, which judges them.
+//! When the worker has found one slot empty, we ask which others are on the host. Every change to the table
+//! queues an event on the context's own event file, so that knowledge is used only while no event is pending
+//! there and none has been read since. The worker judges a filled slot, and we repeat only its last answer.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -11,26 +11,48 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use messages::EmptyGids;
 
 use crate::node;
-use crate::sys::{self, number};
+use crate::sys::{self, Outcome, number};
 
 /// Bounds the harm of an event that was read where we cannot see it, such as in another process.
 const LIFE_NS: u64 = 100_000_000;
-
-/// No page is smaller.
-const PAGE: usize = 4096;
 
 /// A node's descriptor in the high half, and its context's event file in the low.
 static EVENT_FILES: [AtomicU64; 64] = [const { AtomicU64::new(u64::MAX) }; 64];
 
 static EVENTS_READ: AtomicU32 = AtomicU32::new(0);
 
+/// `struct ib_uverbs_gid_entry`
+type Entry = [u64; 4];
+
+/// A header, and four attributes of two words each.
+type Request = [u64; 11];
+
+#[derive(Clone, Copy)]
+struct Query {
+    request: usize,
+    port: u64,
+    index: u64,
+    entry: usize,
+}
+
+/// A thread and an index. Threads may be in different network namespaces, and so get different answers.
+type Asked = (usize, u64);
+
 struct Knowledge {
     node: c_int,
-    /// Where the last request lay. One in the same page can be read without a fault.
-    page: usize,
     events_read: u32,
     expires: u64,
     empty: EmptyGids,
+    last_filled: Option<(Asked, Entry)>,
+}
+
+impl Knowledge {
+    fn is_current(&self) -> bool {
+        // In this order, so that an event that another thread is reading shows in one or the other.
+        now() <= self.expires
+            && is_quiet(self.node)
+            && EVENTS_READ.load(Ordering::SeqCst) == self.events_read
+    }
 }
 
 struct Shared(sys::Lock, UnsafeCell<Option<Knowledge>>);
@@ -64,42 +86,81 @@ pub fn note_event() {
     EVENTS_READ.fetch_add(1, Ordering::SeqCst);
 }
 
-/// Whether `request` asks for a slot that is known to be empty.
-pub fn is_known_empty(node: c_int, request: usize) -> bool {
-    let check = |known: &mut Option<Knowledge>| {
-        let known = known.as_ref().filter(|known| known.node == node)?;
-        if request % PAGE > PAGE - size_of::<Request>()
-            || request / PAGE != known.page
-            || now() > known.expires
+/// Makes a verbs call by `ask`, unless it is a query whose answer is known.
+pub fn call(node: c_int, request: usize, ask: impl FnOnce() -> Outcome) -> Outcome {
+    let Some(query) = Query::at(request) else {
+        return ask();
+    };
+    let recalled = with_knowledge(|known| {
+        let known = known.as_ref()?;
+        let applies = (known.node, known.empty.port) == (node, query.port) && known.is_current();
+        applies.then_some((
+            known.expires,
+            known.empty.contains(query.index),
+            known.last_filled,
+        ))
+    });
+    match recalled {
+        Some((_, true, _)) => Err(sys::ENODATA),
+        Some((_, _, Some((last, entry))))
+            if last == query.asked() && sys::is_on_stack(query.entry) =>
         {
-            return None;
+            query.answer(entry)
         }
-        // SAFETY: the worker read a request from this page a moment ago.
-        let (port, index) = unsafe { slot_asked_for(request) }?;
-        let is_empty = port == known.empty.port && known.empty.contains(index);
-        // In this order, so that an event that another thread is reading shows in one or the other.
-        (is_empty && is_quiet(node) && EVENTS_READ.load(Ordering::SeqCst) == known.events_read)
-            .then_some(())
+        Some((expires, ..)) => ask().inspect(|_| remember(query, expires)),
+        None => ask().inspect_err(|errno| {
+            if *errno == sys::ENODATA {
+                learn(node, query.port);
+            }
+        }),
+    }
+}
+
+/// Whether this is the path of a file in `gid_attrs` that is known to be an empty slot's.
+pub fn is_attribute_of_empty_slot(path: &[u8]) -> bool {
+    let Some(rest) = path.strip_prefix(b"/sys/class/infiniband/") else {
+        return false;
+    };
+    let number = |text: &[u8]| {
+        let is_plain = matches!(text, [b'0'] | [b'1'..=b'9', ..]);
+        core::str::from_utf8(text)
+            .ok()
+            .filter(|_| is_plain)?
+            .parse::<u64>()
+            .ok()
+    };
+    let mut names = rest.split(|byte| *byte == b'/');
+    let [
+        Some(device),
+        Some(b"ports"),
+        Some(port),
+        Some(b"gid_attrs"),
+        Some(b"types" | b"ndevs"),
+        Some(index),
+        None,
+    ] = core::array::from_fn(|_| names.next())
+    else {
+        return false;
+    };
+    let check = |known: &mut Option<Knowledge>| {
+        let known = known.as_ref()?;
+        let name = known
+            .empty
+            .device
+            .as_flattened()
+            .split(|byte| *byte == 0)
+            .next()?;
+        let is_empty = (name, known.empty.port) == (device, number(port)?)
+            && known.empty.contains(number(index)?);
+        (is_empty && known.is_current()).then_some(())
     };
     with_knowledge(check).is_some()
 }
 
-/// Call this when the worker has answered `request` with ENODATA.
-///
-/// # Safety
-/// `request` must be readable.
-pub unsafe fn learn(node: c_int, request: usize) {
+fn learn(node: c_int, port: u64) {
     with_knowledge(|known| {
-        // SAFETY: the caller's promise.
-        let (port, _) = unsafe { slot_asked_for(request) }?;
         let (events_read, start) = (EVENTS_READ.load(Ordering::SeqCst), now());
-        let is_current = |known: &Knowledge| {
-            (known.node, known.empty.port, known.events_read) == (node, port, events_read)
-                && start <= known.expires
-        };
-        if let Some(known) = known.as_mut().filter(|known| is_current(known)) {
-            known.page = request / PAGE;
-        } else if is_quiet(node) && node::is_ours(node) {
+        if is_quiet(node) && node::is_ours(node) {
             let empty = node::send(
                 node,
                 EmptyGids {
@@ -110,53 +171,84 @@ pub unsafe fn learn(node: c_int, request: usize) {
             .ok()?;
             *known = Some(Knowledge {
                 node,
-                page: request / PAGE,
                 events_read,
                 expires: start + LIFE_NS,
                 empty,
+                last_filled: None,
             });
         }
         Some(())
     });
 }
 
-/// A header, and four attributes of two words each.
-type Request = [u64; 11];
+/// `expires` names the knowledge that was current before the query was sent.
+fn remember(query: Query, expires: u64) {
+    with_knowledge(|known| {
+        // A worker that traces calls no slot empty, and wants to see every query.
+        let known = known
+            .as_mut()
+            .filter(|known| known.expires == expires && known.empty.slots != [0; 16])?;
+        // SAFETY: it has just been filled.
+        let entry = unsafe { (query.entry as *const Entry).read_unaligned() };
+        known.last_filled = Some((query.asked(), entry));
+        Some(())
+    });
+}
 
-/// The port and the index, if this is `QUERY_GID_ENTRY` exactly as libibverbs sends it.
-///
-/// # Safety
-/// The request must be readable for the length that it states.
-unsafe fn slot_asked_for(request: usize) -> Option<(u64, u64)> {
-    /// Length 88, object 0, method 6, four attributes.
-    const HEADER: u64 = 88 | 6 << 32 | 4 << 48;
-    let mandatory = |id: u64, len: u64| id | len << 16 | 1 << 32;
-    // SAFETY: the caller's promise.
-    let words = unsafe {
-        if (request as *const u64).read_unaligned() != HEADER {
-            return None;
+impl Query {
+    /// Recognises `QUERY_GID_ENTRY` exactly as libibverbs sends it.
+    fn at(request: usize) -> Option<Query> {
+        /// Length 88, object 0, method 6, four attributes.
+        const HEADER: u64 = 88 | 6 << 32 | 4 << 48;
+        let mandatory = |id: u64, len: u64| id | len << 16 | 1 << 32;
+        // SAFETY: our caller's frame, which holds all of a request that says it is so long.
+        let words = unsafe {
+            if !sys::is_on_stack(request) || (request as *const u64).read_unaligned() != HEADER {
+                return None;
+            }
+            (request as *const Request).read_unaligned()
+        };
+        let [
+            _,
+            _,
+            _,
+            port_slot,
+            port,
+            index_slot,
+            index,
+            flags_slot,
+            flags,
+            entry_slot,
+            entry,
+        ] = words;
+        let is_usual = port_slot == mandatory(0, 8)
+            && index_slot == mandatory(1, 8)
+            && flags_slot == mandatory(2, 4)
+            && flags as u32 == 0
+            && entry_slot == mandatory(3, 32);
+        is_usual.then_some(Query {
+            request,
+            port,
+            index,
+            entry: entry as usize,
+        })
+    }
+
+    fn asked(self) -> Asked {
+        (sys::thread(), self.index)
+    }
+
+    /// Does what the kernel does. The entry must be on the stack.
+    fn answer(self, entry: Entry) -> Outcome {
+        const VALID_OUTPUT: u64 = 2 << 32;
+        let slot = (self.request as *mut u64).wrapping_add(9);
+        // SAFETY: both places are in our callers' frames.
+        unsafe {
+            (self.entry as *mut Entry).write_unaligned(entry);
+            slot.write_unaligned(slot.read_unaligned() | VALID_OUTPUT);
         }
-        (request as *const Request).read_unaligned()
-    };
-    let [
-        _,
-        _,
-        _,
-        port_slot,
-        port,
-        index_slot,
-        index,
-        flags_slot,
-        flags,
-        entry_slot,
-        _,
-    ] = words;
-    let is_usual = port_slot == mandatory(0, 8)
-        && index_slot == mandatory(1, 8)
-        && flags_slot == mandatory(2, 4)
-        && flags as u32 == 0
-        && entry_slot == mandatory(3, 32);
-    is_usual.then_some((port, index))
+        Ok(0)
+    }
 }
 
 fn slot_of(node: c_int) -> &'static AtomicU64 {
@@ -180,15 +272,13 @@ fn is_quiet(node: c_int) -> bool {
     pair >> 32 == node as u64 && ready() == Ok(0)
 }
 
+/// Through libc, which needs no system call for it.
 fn now() -> u64 {
-    const CLOCK_MONOTONIC: usize = 1;
-    let mut time = [0u64; 2];
-    // SAFETY: the kernel writes a `struct timespec`.
-    let _ = unsafe {
-        sys::call(
-            number::CLOCK_GETTIME,
-            [CLOCK_MONOTONIC, &raw mut time as usize],
-        )
-    };
+    const CLOCK_MONOTONIC_COARSE: c_int = 6;
+    unsafe extern "C" {
+        safe fn clock_gettime(clock: c_int, time: &mut [u64; 2]) -> c_int;
+    }
+    let mut time = [0; 2];
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &mut time);
     time[0] * 1_000_000_000 + time[1]
 }

@@ -1,4 +1,4 @@
-//! Redirects imports of libibverbs and of the objects that link it.
+//! Redirects imports of libibverbs, of the objects that link it, and of UCX.
 //!
 //! Exporting `mmap` instead would not do: UCX overwrites the code of whatever exports it.
 
@@ -61,7 +61,15 @@ struct Symbol {
     size: usize,
 }
 
-type Replacement = fn(&[u8]) -> Option<usize>;
+#[derive(Clone, Copy)]
+pub enum Importer {
+    /// libibverbs, or an object that links it.
+    Verbs,
+    /// UCX's library of services.
+    Ucs,
+}
+
+type Replacement = fn(Importer, &[u8]) -> Option<usize>;
 
 unsafe extern "C" {
     fn dl_iterate_phdr(
@@ -169,14 +177,16 @@ impl Object {
             // SAFETY: offsets come from this object's own tables.
             unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes()
         };
-        let mut libraries = self
-            .dynamic()
-            .filter(|[tag, _]| [DT_NEEDED, DT_SONAME].contains(tag));
-        if !libraries.any(|[_, name]| string(name).starts_with(b"libibverbs"))
-            || !self.is_relocated()
-        {
+        let importer = self.dynamic().find_map(|[tag, name]| match tag {
+            DT_NEEDED | DT_SONAME if string(name).starts_with(b"libibverbs") => {
+                Some(Importer::Verbs)
+            }
+            DT_SONAME if string(name).starts_with(b"libucs.") => Some(Importer::Ucs),
+            _ => None,
+        });
+        let Some(importer) = importer.filter(|_| self.is_relocated()) else {
             return;
-        }
+        };
         let tables = [
             self.relocations(DT_JMPREL, DT_PLTRELSZ),
             self.relocations(DT_RELA, DT_RELASZ),
@@ -189,7 +199,7 @@ impl Object {
             // SAFETY: the index comes from this object's own tables.
             let symbol = unsafe { &*(symbols as *const Symbol).add(relocation.symbol as usize) };
             if let Some(hook) =
-                replacement(string(symbol.name as usize)).filter(|_| symbol.section == 0)
+                replacement(importer, string(symbol.name as usize)).filter(|_| symbol.section == 0)
             {
                 self.store(self.slot(relocation), hook);
             }

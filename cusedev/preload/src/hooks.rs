@@ -1,13 +1,12 @@
-//! What libibverbs calls in place of libc. Each hook calls libc first, where UCX may have put its own.
+//! What libibverbs calls in place of libc. A call that is made goes through libc, where UCX may have put its own.
 
-use core::ffi::{c_int, c_ulong};
+use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
 use messages::{Map, need};
 
-use crate::sys::{self, Outcome};
-use crate::{delegate, gids, mailbox, node, signals, tunnel};
-
-const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+use crate::got::Importer;
+use crate::sys::{self, Outcome, number};
+use crate::{delegate, doorbell, gids, mailbox, node, packed, signals, tunnel};
 
 /// Other threads may take the delegate that this one spawned, but the pool is soon full, and then calls wait.
 const ATTEMPTS: usize = 64;
@@ -17,7 +16,8 @@ mod libc {
 
     unsafe extern "C" {
         pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
-        // With a pointer in their signatures LLVM would know these two, and call them past the PLT.
+        // With a pointer in their signatures LLVM would know these, and call them past the PLT.
+        pub fn open(path: usize, flags: c_int, ...) -> c_int;
         pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn mmap(
@@ -32,37 +32,51 @@ mod libc {
 }
 
 /// The hook for a symbol.
-pub fn replacement(symbol: &[u8]) -> Option<usize> {
-    let hook = match symbol {
-        b"ioctl" => ioctl as *const (),
-        b"read" => read as *const (),
-        b"write" => write as *const (),
-        b"mmap" | b"mmap64" => mmap as *const (),
+pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
+    let hook = match (importer, symbol) {
+        (Importer::Verbs, b"ioctl") => ioctl as *const (),
+        (Importer::Verbs, b"read") => read as *const (),
+        (Importer::Verbs, b"write") => write as *const (),
+        (Importer::Verbs, b"mmap" | b"mmap64") => mmap as *const (),
+        (Importer::Ucs, b"open" | b"open64") => open as *const (),
         _ => return None,
     };
     Some(hook as usize)
 }
 
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize) -> c_int {
-    // SAFETY: the caller's own call.
-    let plain = || from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize);
-    let errno = sys::errno();
-    let is_verbs = request as u32 == RDMA_VERBS_IOCTL;
-    if is_verbs && gids::is_known_empty(descriptor, argument) {
-        return finish(errno, Err(sys::ENODATA)) as c_int;
-    }
-    let outcome = match plain() {
-        outcome if !is_verbs => outcome,
-        Err(sys::ENODATA) => {
-            // SAFETY: the request has just been read.
-            unsafe { gids::learn(descriptor, argument) };
-            Err(sys::ENODATA)
-        }
+    let send = |request, argument: usize| {
+        // SAFETY: the caller's own call, or a message that stands for it.
+        from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize)
+    };
+    let plain = || packed::call(argument, send);
+    let ask = || match plain() {
         // SAFETY: the caller vouches for the request that the argument points to.
         Err(sys::ENOTTY) => unsafe { tunnel::call(descriptor, argument) },
         outcome => meet_needs(descriptor, outcome, plain, Some((argument, 0))),
     };
+    let errno = sys::errno();
+    let outcome = if request as u32 == sys::RDMA_VERBS_IOCTL {
+        gids::call(descriptor, argument, || {
+            doorbell::other_call(descriptor, ask)
+        })
+    } else {
+        send(request, argument)
+    };
     finish(errno, outcome) as c_int
+}
+
+/// UCX reads the type of every GID slot from `/sys`. An empty slot's file opens and fails every `read` with
+/// EINVAL, and so does an epoll descriptor, which needs no worker.
+unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    let only_reads = flags as usize & !sys::O_CLOEXEC == 0 && !path.is_null();
+    // SAFETY: the caller's own call, whose path is a C string.
+    unsafe {
+        if only_reads && gids::is_attribute_of_empty_slot(CStr::from_ptr(path).to_bytes()) {
+            return sys::to_c(sys::call(number::EPOLL_CREATE1, [flags as usize])) as c_int;
+        }
+        libc::open(path as usize, flags, mode)
+    }
 }
 
 unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isize {
@@ -84,11 +98,12 @@ unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> is
             outcome => break outcome,
         }
     };
+    let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
     let errno = sys::errno();
-    finish(
-        errno,
-        meet_needs(descriptor, plain(), plain, Some((buffer, count))),
-    )
+    // SAFETY: only a context of libibverbs has a ringer, and the library passes it no bad buffer.
+    finish(errno, unsafe {
+        doorbell::write(descriptor, buffer, count, ask)
+    })
 }
 
 unsafe extern "C" fn mmap(

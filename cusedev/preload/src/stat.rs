@@ -4,7 +4,7 @@ use core::ffi::c_int;
 
 use crate::node::{self, Status};
 use crate::sys::{self, number};
-use crate::{got, hooks, tunnel};
+use crate::{doorbell, got, hooks, tunnel};
 
 /// # Safety
 /// As for libc's.
@@ -34,6 +34,7 @@ fn meet(descriptor: c_int, status: &mut Status) {
     };
     if let Ok(device) = host_device {
         status.set_device(device);
+        doorbell::forget(descriptor);
         got::patch(hooks::replacement);
     }
 }

@@ -15,6 +15,8 @@ pub const EMFILE: i32 = 24;
 pub const ENOTTY: i32 = 25;
 pub const ENODATA: i32 = 61;
 
+pub const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+
 pub const O_CLOEXEC: usize = 0o2_000_000;
 pub const PROT_READ: usize = 1;
 pub const PROT_WRITE: usize = 2;
@@ -49,6 +51,35 @@ pub fn outcome(raw: isize) -> Outcome {
 pub fn close(descriptor: c_int) {
     // SAFETY: takes no pointer.
     let _ = unsafe { call(number::CLOSE, [descriptor as usize]) };
+}
+
+pub fn map_zeros(length: usize) -> Outcome {
+    const PRIVATE_ANONYMOUS: usize = 0x22;
+    // SAFETY: a new mapping, wherever there is room.
+    unsafe {
+        call(
+            number::MMAP,
+            [
+                0,
+                length,
+                PROT_READ | PROT_WRITE,
+                PRIVATE_ANONYMOUS,
+                usize::MAX,
+            ],
+        )
+    }
+}
+
+/// Whether it is in the nearest frames of our callers, and so can be read and written without a fault.
+#[inline(always)]
+pub fn is_on_stack(address: usize) -> bool {
+    let here = 0u8;
+    address.wrapping_sub(&raw const here as usize) < 4096
+}
+
+/// A number that no other running thread has.
+pub fn thread() -> usize {
+    __errno_location() as usize
 }
 
 pub fn errno() -> i32 {

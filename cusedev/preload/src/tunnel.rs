@@ -78,28 +78,15 @@ unsafe fn conclude(answer: &Frame) -> Outcome {
 
 /// Lends `work` [`MAX_LEN`] bytes, and the node: an answer belongs to the frame written last.
 fn with_buffer<T>(node: c_int, work: impl FnOnce(*mut u8) -> Outcome<T>) -> Outcome<T> {
-    const PRIVATE_ANONYMOUS: usize = 0x22;
     static LOCK: sys::Lock = sys::Lock::new();
     if !is_in_our_directory(node) {
         return Err(sys::ENOTTY);
     }
-    // SAFETY: a new mapping, which nothing uses once `work` has returned.
-    unsafe {
-        let buffer = sys::call(
-            number::MMAP,
-            [
-                0,
-                MAX_LEN,
-                sys::PROT_READ | sys::PROT_WRITE,
-                PRIVATE_ANONYMOUS,
-                usize::MAX,
-                0,
-            ],
-        )?;
-        let outcome = LOCK.hold(|| work(buffer as *mut u8));
-        let _ = sys::call(number::MUNMAP, [buffer, MAX_LEN]);
-        outcome
-    }
+    let buffer = sys::map_zeros(MAX_LEN)?;
+    let outcome = LOCK.hold(|| work(buffer as *mut u8));
+    // SAFETY: nothing uses it once `work` has returned.
+    let _ = unsafe { sys::call(number::MUNMAP, [buffer, MAX_LEN]) };
+    outcome
 }
 
 /// Under runsc the number says nothing, and a frame must not be written to some other device.

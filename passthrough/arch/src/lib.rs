@@ -24,15 +24,17 @@ compile_error!("rdmaproxy runs on x86-64 and aarch64");
 pub mod number {
     use super::either;
 
-    pub const CLOCK_GETTIME: usize = either(228, 113);
     pub const CLONE: usize = either(56, 220);
     pub const CLOSE: usize = either(3, 57);
+    pub const EPOLL_CREATE1: usize = either(291, 20);
     pub const EVENTFD2: usize = either(290, 19);
     pub const EXIT: usize = either(60, 93);
     pub const FCNTL: usize = either(72, 25);
     pub const FSTAT: usize = either(5, 80);
+    pub const FUTEX: usize = either(202, 98);
     pub const IOCTL: usize = either(16, 29);
     pub const KILL: usize = either(62, 129);
+    pub const MADVISE: usize = either(28, 233);
     pub const MMAP: usize = either(9, 222);
     pub const MPROTECT: usize = either(10, 226);
     pub const MSEAL: usize = 462;
@@ -65,12 +67,17 @@ pub const GOT_RELOCATIONS: [u32; 2] = either([6, 7], [1025, 1026]);
 /// `AUDIT_ARCH_*` of a native system call.
 pub const AUDIT_ARCH: u32 = either(0xc000_003e, 0xc000_00b7);
 
+/// What a call pushes on a stack that was aligned to 16 bytes.
+pub const RETURN_ADDRESS_SIZE: usize = either(8, 0);
+
 /// The `NT_PRSTATUS` register set, as an array of words.
 pub mod registers {
     use super::either;
 
     pub const COUNT: usize = either(27, 34);
     pub const ARGUMENTS: [usize; 6] = either([14, 13, 12, 7, 9, 8], [0, 1, 2, 3, 4, 5]);
+    pub const PROGRAM_COUNTER: usize = either(16, 32);
+    pub const STACK_POINTER: usize = either(19, 31);
 
     /// Where a tracer changes the number of the system call that is being entered.
     #[derive(Clone, Copy)]

@@ -1,6 +1,7 @@
 //! A task that shares an application's address space, and makes only the system calls that we dictate.
 
 mod pool;
+mod ringer;
 mod table;
 mod tracee;
 mod tracer;
@@ -99,8 +100,8 @@ impl Delegate {
             &[0, u32::MAX.into(), 0],
             "close its descriptors",
         )?;
-        // Out of the reach of job control. It fails only for a group leader, which a new task is not.
-        task.must(libc::SYS_setsid, &[], "leave the terminal")?;
+        // Out of the reach of job control. A session of its own would be scheduled apart from the application.
+        task.must(libc::SYS_setpgid, &[], "leave the process group")?;
         let spare = parts
             .spare
             .filter(|window| window.is_in_place(task, &own, parts.seals));

@@ -5,12 +5,14 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex};
+use proxycore::doorbells::{Ringer, Start};
 use proxycore::policy::Resource;
-use proxycore::{Budget, Caller, Failure, Need};
+use proxycore::schema::Driver;
+use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
 
 use super::tracee::not_a_seed;
 use super::tracer::{Spawner, Tracer};
-use super::{Delegate, Parts, Window};
+use super::{Delegate, Parts, Shared, Window};
 use crate::processes::Threads;
 use crate::sys::calls::share_memory;
 use crate::thread::Thread;
@@ -35,12 +37,19 @@ struct State {
     idle: HashMap<u32, Vec<Delegate>>,
     /// How many are in a call, or being made or ended.
     busy: HashMap<u32, usize>,
+    ringers: Vec<(u32, Delegate)>,
     spare_windows: VecDeque<(u32, Window)>,
 }
 
 impl State {
     fn busy(&self, process: u32) -> usize {
         self.busy.get(&process).copied().unwrap_or(0)
+    }
+
+    fn take_window(&mut self, process: u32) -> Option<Window> {
+        let spare = &mut self.spare_windows;
+        let index = spare.iter().position(|(owner, _)| *owner == process)?;
+        spare.remove(index).map(|(_, window)| window)
     }
 }
 
@@ -73,10 +82,7 @@ impl<'a> Turn<'a> {
     }
 
     fn retire(self, delegate: Delegate) {
-        let window = delegate.end();
-        let spare = &mut self.pool.state.lock().spare_windows;
-        spare.truncate(SPARE_WINDOWS - 1);
-        spare.push_front((self.process, window));
+        self.pool.retire(self.process, delegate);
     }
 }
 
@@ -154,13 +160,15 @@ impl Pool {
 
     /// With no delegate at all the answer is yes, so that [`Pool::adopt`] can say which limit is in the way.
     fn may_grow(&self, state: &State, process: u32) -> bool {
-        let limit = self
-            .budget
+        let busy = state.busy(process);
+        busy == 0 || (busy < PER_PROCESS && self.budget.used(Resource::Delegates) < self.limit())
+    }
+
+    fn limit(&self) -> u64 {
+        self.budget
             .limits()
             .in_force(Resource::Delegates)
-            .unwrap_or(u64::MAX);
-        let busy = state.busy(process);
-        busy == 0 || (busy < PER_PROCESS && self.budget.used(Resource::Delegates) < limit)
+            .unwrap_or(u64::MAX)
     }
 
     pub fn adopt(
@@ -169,14 +177,7 @@ impl Pool {
         thread: &Thread,
         offered: u64,
     ) -> Result<u64, Failure> {
-        let process = thread.process;
-        let seed = thread
-            .child(offered)
-            .map_err(trouble("list the caller's children"))?;
-        let seed = seed
-            .filter(|seed| share_memory(thread.tid, *seed))
-            .ok_or_else(not_a_seed)?;
-
+        let (process, seed) = (thread.process, seed_of(thread, offered)?);
         let mut state = self.state.lock();
         let parked = state
             .idle
@@ -189,28 +190,65 @@ impl Pool {
             return Ok(0);
         }
         let charge = self.budget.charge(Resource::Delegates, 1)?;
-        let spare = state
-            .spare_windows
-            .iter()
-            .position(|(owner, _)| *owner == process);
-        let parts = Parts {
-            spare: spare
-                .and_then(|index| state.spare_windows.remove(index))
-                .map(|(_, window)| window),
-            seals: self.seals,
-            pinned_bytes: self.budget.limits().set(Resource::PinnedBytes),
-        };
         let turn = Turn::new(self, &mut state, process);
         drop(state);
 
-        let pool = Arc::downgrade(self);
-        let on_end = move || Weak::upgrade(&pool).iter().for_each(|pool| pool.sweep());
-        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, charge, on_end)?;
-        turn.give_back(Delegate::new(caller, thread, tracer, parts)?);
+        let (delegate, pid) = self.make(caller, thread, seed, charge)?;
+        turn.give_back(delegate);
         Ok(pid)
     }
 
-    /// Deals with the idle delegates that have ended or that hold a closed file.
+    pub fn add_ringer(
+        self: &Arc<Pool>,
+        caller: Caller,
+        thread: &Thread,
+        file: &Shared,
+        driver: &Driver,
+        start: Start,
+    ) -> Result<Ringer, Failure> {
+        // A program works without a ringer, and not without a delegate.
+        if self.budget.used(Resource::Delegates) >= self.limit() / 2 {
+            return Err(Errno::EAGAIN.into());
+        }
+        let seed = seed_of(thread, start.seed)?;
+        let charge = self.budget.charge(Resource::Delegates, 1)?;
+        let (mut delegate, pid) = self.make(caller, thread, seed, charge)?;
+        let (descriptor, requests) = delegate.become_ringer(thread, file, driver, start)?;
+        self.state.lock().ringers.push((thread.process, delegate));
+        Ok(Ringer {
+            pid,
+            descriptor,
+            requests,
+        })
+    }
+
+    /// Also returns its pid in the sandbox.
+    fn make(
+        self: &Arc<Pool>,
+        caller: Caller,
+        thread: &Thread,
+        seed: u32,
+        charge: Charge,
+    ) -> Result<(Delegate, u64), Failure> {
+        let parts = Parts {
+            spare: self.state.lock().take_window(thread.process),
+            seals: self.seals,
+            pinned_bytes: self.budget.limits().set(Resource::PinnedBytes),
+        };
+        let pool = Arc::downgrade(self);
+        let on_end = move || Weak::upgrade(&pool).iter().for_each(|pool| pool.sweep());
+        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, charge, on_end)?;
+        Ok((Delegate::new(caller, thread, tracer, parts)?, pid))
+    }
+
+    fn retire(&self, process: u32, delegate: Delegate) {
+        let window = delegate.end();
+        let spare = &mut self.state.lock().spare_windows;
+        spare.truncate(SPARE_WINDOWS - 1);
+        spare.push_front((process, window));
+    }
+
+    /// Deals with the ringers and idle delegates that have ended or that hold a closed file.
     pub fn sweep(&self) {
         let mut state = self.state.lock();
         let is_due =
@@ -226,8 +264,15 @@ impl Pool {
             .into_iter()
             .map(|(process, delegate)| (Turn::new(self, &mut state, process), delegate))
             .collect();
+        let ringers: Vec<_> = state
+            .ringers
+            .extract_if(.., |(_, ringer)| is_due(ringer))
+            .collect();
         drop(state);
 
+        for (process, ringer) in ringers {
+            self.retire(process, ringer);
+        }
         for (turn, delegate) in due {
             // Its memory holds mappings of the file, so the host is clean only once it has gone.
             if delegate.tracer.is_abandoned() {
@@ -243,4 +288,14 @@ impl Pool {
             .spare_windows
             .retain(|(process, _)| is_alive(*process));
     }
+}
+
+/// Our number for the child that the thread offers.
+fn seed_of(thread: &Thread, offered: u64) -> Result<u32, Failure> {
+    let child = thread
+        .child(offered)
+        .map_err(trouble("list the caller's children"))?;
+    child
+        .filter(|seed| share_memory(thread.tid, *seed))
+        .ok_or_else(not_a_seed)
 }

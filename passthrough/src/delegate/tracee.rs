@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use proxycore::doorbells::Start;
 use proxycore::{Errno, Failure};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -54,6 +55,7 @@ impl Leash {
 pub struct Tracee {
     pub leash: Arc<Leash>,
     is_running: bool,
+    is_released: bool,
     is_reaped: bool,
     child: Option<Task>,
 }
@@ -80,6 +82,7 @@ impl Tracee {
         let tracee = Tracee {
             leash: seed,
             is_running: false,
+            is_released: false,
             is_reaped: false,
             child: None,
         };
@@ -111,6 +114,7 @@ impl Tracee {
         let fresh = leash.map(|leash| Tracee {
             leash,
             is_running: true,
+            is_released: false,
             is_reaped: false,
             child: None,
         });
@@ -134,9 +138,60 @@ impl Tracee {
 
     /// The result or the negated errno; `None` if the task ended or misbehaved.
     pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Option<i64> {
-        let task = Task(self.leash.pid);
+        let (task, mut stops) = (Task(self.leash.pid), 0);
         let mut is_ours = false;
+        loop {
+            match self.next_edge(&mut stops)? {
+                Edge::Entry { is_native: false } => return None,
+                Edge::Entry { is_native: true } => {
+                    task.overwrite(number, arguments).ok()?;
+                    is_ours = true;
+                    self.leash.is_in_call.store(true, Ordering::Relaxed);
+                }
+                Edge::Exit { result } => {
+                    self.leash.is_in_call.store(false, Ordering::Relaxed);
+                    if std::mem::take(&mut is_ours) && !RESTARTS.contains(&result) {
+                        return Some(result);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets it run the tenant's code from now on, under its seccomp filters.
+    pub fn release(&mut self, start: Start) -> Option<()> {
+        let mut stops = 0;
+        // It is past the exit of our last call, so anything else would be a call that we did not dictate.
+        if self.next_edge(&mut stops)? != (Edge::Entry { is_native: true }) {
+            return None;
+        }
+        Task(self.leash.pid)
+            .release(start.entry, start.stack, start.state)
+            .ok()?;
+        self.is_released = true;
+        Some(())
+    }
+
+    /// Undoes a signal's stopping of a released task. False if it has ended.
+    pub fn keep_going(&mut self) -> bool {
+        let task = Task(self.leash.pid);
         for _ in 0..MAX_STRAY_STOPS {
+            match self.is_released.then(|| task.glance()).flatten() {
+                None => return true,
+                Some(Stop::Ended) => {
+                    self.is_reaped = true;
+                    return false;
+                }
+                Some(_) => drop(task.run_on()),
+            }
+        }
+        false
+    }
+
+    fn next_edge(&mut self, stops: &mut usize) -> Option<Edge> {
+        let task = Task(self.leash.pid);
+        while *stops < MAX_STRAY_STOPS && !self.is_released {
+            *stops += 1;
             self.resume();
             self.is_running = false;
             match task.wait() {
@@ -146,20 +201,7 @@ impl Tracee {
                 }
                 Stop::Cloned => self.child = Some(task.new_child().ok()?),
                 Stop::Other => {}
-                Stop::Syscall => match task.edge().ok()? {
-                    Edge::Entry { is_native: false } => return None,
-                    Edge::Entry { is_native: true } => {
-                        task.overwrite(number, arguments).ok()?;
-                        is_ours = true;
-                        self.leash.is_in_call.store(true, Ordering::Relaxed);
-                    }
-                    Edge::Exit { result } => {
-                        self.leash.is_in_call.store(false, Ordering::Relaxed);
-                        if std::mem::take(&mut is_ours) && !RESTARTS.contains(&result) {
-                            return Some(result);
-                        }
-                    }
-                },
+                Stop::Syscall => return task.edge().ok(),
             }
         }
         None
@@ -167,7 +209,7 @@ impl Tracee {
 
     /// Lets it go on to its next entry, where it will stop and wait.
     pub fn resume(&mut self) {
-        if !self.is_running {
+        if !self.is_running && !self.is_released {
             // If it has been killed, the next wait says so.
             let _ = Task(self.leash.pid).resume();
             self.is_running = true;

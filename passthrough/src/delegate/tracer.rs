@@ -3,6 +3,7 @@
 //! These threads can have no seccomp filter, so they do as little as possible: they see no byte of the
 //! tenant's, only numbers.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -10,11 +11,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
+use proxycore::doorbells::Start;
 use proxycore::{Charge, Errno, Failure, Refusal};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{
-    CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs,
+    CapabilitySet, CapabilitySets, CpuSet, capabilities, gettid, sched_getcpu, sched_setaffinity,
+    set_capabilities, set_no_new_privs,
 };
 
 use super::tracee::{Leash, Tracee};
@@ -28,6 +31,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How often a waiting caller is checked for a fatal signal.
 const GLANCE: Duration = Duration::from_millis(250);
 
+/// How often a caller's thread yields before it sleeps for a result.
+const YIELDS: usize = 128;
+
 /// How soon an `exec` that closed no node is noticed. Nothing announces it.
 const EXEC_CHECK: Timespec = Timespec {
     tv_sec: 2,
@@ -35,7 +41,11 @@ const EXEC_CHECK: Timespec = Timespec {
 };
 
 type Job = Box<dyn FnOnce() + Send>;
-type Syscall = (i64, [u64; 6]);
+
+enum Order {
+    Syscall(i64, [u64; 6]),
+    Release(Start),
+}
 
 /// Starts tracer threads. They descend from a thread that was made before the worker filtered itself.
 pub struct Spawner(Sender<Job>);
@@ -78,7 +88,9 @@ fn shed_privileges() -> io::Result<()> {
 pub struct Tracer {
     leash: Arc<Leash>,
     process: u32,
-    calls: Sender<Syscall>,
+    thread: Pid,
+    cpu: Cell<Option<usize>>,
+    calls: Sender<Order>,
     bell: Arc<OwnedFd>,
     results: Receiver<i64>,
 }
@@ -118,7 +130,7 @@ impl Tracer {
             let _ = announce.send(
                 cloned
                     .as_ref()
-                    .map(|(task, pid)| (Arc::clone(&task.leash), *pid))
+                    .map(|(task, pid)| (Arc::clone(&task.leash), *pid, gettid()))
                     .map_err(Failure::clone),
             );
             if let Ok((task, _)) = cloned {
@@ -131,10 +143,13 @@ impl Tracer {
                 "no thread could be made, or the task would not stop",
             ))
         };
-        let (leash, pid) = watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
+        let (leash, pid, thread) =
+            watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
         Ok((
             Tracer {
                 leash,
+                thread,
+                cpu: Cell::new(None),
                 process: caller.process,
                 calls,
                 bell,
@@ -156,6 +171,17 @@ impl Tracer {
     /// Whether the process has exited or executed another program, and left the delegate its old memory.
     pub fn is_abandoned(&self) -> bool {
         is_abandoned(self.process, self.leash.pid)
+    }
+
+    /// Keeps the tracer thread on this CPU. Left to the scheduler it takes the application's, which is idle,
+    /// and then has to make way for the delegate.
+    fn bring_here(&self) {
+        let cpu = sched_getcpu();
+        if self.cpu.replace(Some(cpu)) != Some(cpu) && cpu < CpuSet::MAX_CPU && !self.has_ended() {
+            let mut here = CpuSet::new();
+            here.set(cpu);
+            let _ = sched_setaffinity(Some(self.thread), &here);
+        }
     }
 
     /// For system calls on behalf of `caller`. If that is killed, so is the delegate.
@@ -182,6 +208,17 @@ pub struct Watched<'a> {
 impl<'a> Watched<'a> {
     /// The outer error means that the delegate is gone.
     pub fn syscall(self, number: i64, given: &[u64]) -> Result<Result<u64, Errno>, Failure> {
+        let mut arguments = [0; 6];
+        arguments[..given.len()].copy_from_slice(given);
+        self.order(Order::Syscall(number, arguments))
+    }
+
+    /// Lets it run the tenant's code, under its seccomp filters. It makes no more calls for us.
+    pub fn release(self, start: Start) -> Result<(), Failure> {
+        self.order(Order::Release(start)).map(drop)
+    }
+
+    fn order(self, order: Order) -> Result<Result<u64, Errno>, Failure> {
         let Tracer {
             leash,
             calls,
@@ -189,11 +226,14 @@ impl<'a> Watched<'a> {
             results,
             ..
         } = self.tracer;
-        let mut arguments = [0; 6];
-        arguments[..given.len()].copy_from_slice(given);
+        self.tracer.bring_here();
         let is_sent = !self.tracer.has_ended()
-            && calls.send((number, arguments)).is_ok()
+            && calls.send(order).is_ok()
             && rustix::io::write(bell, &1u64.to_ne_bytes()).is_ok();
+        // Most calls take less time than sleeping and waking. Yielding lends the tracer this CPU.
+        for _ in (0..YIELDS).take_while(|_| is_sent && results.is_empty()) {
+            std::thread::yield_now();
+        }
         match is_sent
             .then(|| watch(results, leash, self.caller))
             .flatten()
@@ -250,7 +290,7 @@ struct Desk {
     owner: OwnedFd,
     process: u32,
     bell: Arc<OwnedFd>,
-    calls: Receiver<Syscall>,
+    calls: Receiver<Order>,
     /// Held here, so that a thread stuck on a task that will not die still counts.
     _charge: Charge,
     results: Sender<i64>,
@@ -259,8 +299,12 @@ struct Desk {
 impl Desk {
     /// `task` is reaped before `results` closes, which is how others learn of it.
     fn serve(self, mut task: Tracee) {
-        while let Some((number, arguments)) = self.next_call(&task.leash) {
-            let Some(result) = task.syscall(number, arguments) else {
+        while let Some(order) = self.next_order(&mut task) {
+            let result = match order {
+                Order::Syscall(number, arguments) => task.syscall(number, arguments),
+                Order::Release(start) => task.release(start).map(|()| 0),
+            };
+            let Some(result) = result else {
                 break;
             };
             let _ = self.results.send(result);
@@ -270,13 +314,14 @@ impl Desk {
     }
 
     /// `None` once the delegate has been killed or its process has left it.
-    fn next_call(&self, task: &Leash) -> Option<Syscall> {
+    fn next_order(&self, task: &mut Tracee) -> Option<Order> {
         loop {
-            let mut polled = [&*self.bell, &task.pidfd, &self.owner]
+            let mut polled = [&*self.bell, &task.leash.pidfd, &self.owner]
                 .map(|source| PollFd::new(source, PollFlags::IN));
             let ready = poll(&mut polled, Some(&EXEC_CHECK));
             let [rung, killed, exited] = polled.map(|source| !source.revents().is_empty());
-            if killed || exited || (ready == Ok(0) && is_abandoned(self.process, task.pid)) {
+            let mut is_lost = || is_abandoned(self.process, task.leash.pid) || !task.keep_going();
+            if killed || exited || (ready == Ok(0) && is_lost()) {
                 return None;
             }
             if rung {

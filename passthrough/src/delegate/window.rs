@@ -168,6 +168,11 @@ impl Window {
         self.boundary() - bytes.len() as u64
     }
 
+    /// Puts bytes at [`Window::address`].
+    pub fn put_first(&mut self, bytes: &[u8]) {
+        self.sealed.mapping.write(0, bytes);
+    }
+
     pub fn load(&mut self, frame: &Frame) {
         self.put_sealed(&frame.sealed);
         self.open.mapping.write(0, &frame.open);

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number};
+use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, STACK_POINTER};
 
 use super::check;
 
@@ -14,6 +14,7 @@ const SETSIGMASK: u32 = 0x420b;
 const GET_SYSCALL_INFO: u32 = 0x420e;
 const SETOPTIONS: u32 = 0x4200;
 const GETEVENTMSG: u32 = 0x4201;
+const CONTINUE: u32 = 7;
 const DETACH: u32 = 17;
 const SYSCALL: u32 = 24;
 
@@ -57,7 +58,7 @@ impl Task {
     }
 
     fn plain(self, request: u32, data: usize) -> io::Result<()> {
-        debug_assert!([SEIZE, INTERRUPT, SETOPTIONS, DETACH, SYSCALL].contains(&request));
+        debug_assert!([SEIZE, INTERRUPT, SETOPTIONS, CONTINUE, DETACH, SYSCALL].contains(&request));
         // SAFETY: these requests take no pointer.
         unsafe { self.request(request, 0, data) }
     }
@@ -98,22 +99,53 @@ impl Task {
         self.plain(SYSCALL, 0)
     }
 
+    /// At the entry of a system call: puts it back under its seccomp filters, and lets it run from `entry`
+    /// with no more stops at system calls. It still dies with us.
+    pub fn release(self, entry: u64, stack: u64, second_argument: u64) -> io::Result<()> {
+        self.plain(SETOPTIONS, libc::PTRACE_O_EXITKILL as usize)?;
+        // A call's result takes the place of its first argument on aarch64.
+        self.overwrite(libc::SYS_getpid, [0, second_argument, 0, 0, 0, 0])?;
+        let mut registers = [0u64; COUNT];
+        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+        registers[PROGRAM_COUNTER] = entry;
+        registers[STACK_POINTER] = stack;
+        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)?;
+        self.run_on()
+    }
+
+    /// Lets a released task go on, delivering no signal.
+    pub fn run_on(self) -> io::Result<()> {
+        self.plain(CONTINUE, 0)
+    }
+
     /// Reaps it if it has ended.
     pub fn wait(self) -> Stop {
+        self.wait_with(0).unwrap_or(Stop::Ended)
+    }
+
+    /// As [`Task::wait`], or `None` at once if it runs.
+    pub fn glance(self) -> Option<Stop> {
+        self.wait_with(libc::WNOHANG)
+    }
+
+    fn wait_with(self, flags: i32) -> Option<Stop> {
         let mut status = 0;
-        // SAFETY: the kernel writes one int.
-        let mut wait = || unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL) };
-        while let Err(error) = check(wait().into()) {
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Stop::Ended;
+        loop {
+            // SAFETY: the kernel writes one int.
+            let found = unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL | flags) };
+            match check(found.into()) {
+                Ok(0) => return None,
+                Ok(_) => break,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(_) => return Some(Stop::Ended),
             }
         }
-        match (libc::WIFSTOPPED(status), status >> 16) {
+        Some(match (libc::WIFSTOPPED(status), status >> 16) {
             (false, _) => Stop::Ended,
             (true, libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK) => Stop::Cloned,
             (true, 0) if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::Syscall,
             (true, _) => Stop::Other,
-        }
+        })
     }
 
     /// After [`Stop::Cloned`].

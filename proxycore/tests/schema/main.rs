@@ -1,6 +1,7 @@
 //! The allow-list: what must hold of every table, and what each driver's lets through.
 
 mod devx;
+mod doorbells;
 mod gates;
 mod request;
 mod tables;

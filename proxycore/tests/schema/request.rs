@@ -178,7 +178,7 @@ impl Request {
 }
 
 /// An address space that starts at zero, in which every descriptor is open.
-struct Memory(Vec<u8>);
+pub struct Memory(pub Vec<u8>);
 
 impl Tenant for Memory {
     fn caller(&self) -> Caller {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use proxycore::doorbells::{Ringer, Start};
+use proxycore::schema::Driver;
 use proxycore::{Call, Caller, Failure, Host, HostFile, Mapping};
 use sysfsfs::Device;
 
@@ -53,5 +55,9 @@ impl HostFile for WatchedFile {
 
     fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
         self.file.map(caller, mapping)
+    }
+
+    fn ringer(&self, caller: Caller, driver: &Driver, start: Start) -> Result<Ringer, Failure> {
+        self.file.ringer(caller, driver, start)
     }
 }

@@ -1,0 +1,114 @@
+//! Decides which of a node's threads reads its next request.
+//!
+//! Waking a thread costs as much as a query, and calls come in bursts. So the thread that has just answered
+//! watches for a moment, and the others are woken only while it is busy or has given up.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+
+use crate::Channel;
+
+/// How often a watcher looks. A count, so that it is a few wake-ups' worth of time on any machine.
+const LOOKS: usize = 128;
+/// Watching in vain may have kept the caller from this CPU. Each time, more chances are passed up.
+const MOST_PASSED_UP: u32 = 32;
+
+const NOBODY: u64 = u64::MAX;
+
+#[derive(Debug)]
+pub(crate) struct Intake {
+    channel: Arc<Channel>,
+    /// Idle threads sleep here, and the last to come is woken first. It fires once for each arming.
+    sleepers: OwnedFd,
+    /// The request that the watcher served last.
+    watcher: AtomicU64,
+    to_pass_up: AtomicU32,
+    penalty: AtomicU32,
+}
+
+impl Intake {
+    pub fn new(channel: &Arc<Channel>) -> io::Result<Intake> {
+        rustix::io::ioctl_fionbio(channel, true)?;
+        let intake = Intake {
+            channel: Arc::clone(channel),
+            sleepers: epoll::create(CreateFlags::CLOEXEC)?,
+            watcher: AtomicU64::new(NOBODY),
+            to_pass_up: AtomicU32::new(0),
+            penalty: AtomicU32::new(0),
+        };
+        intake.enlist().map(|()| intake)
+    }
+
+    /// Makes the thread that serves this request the watcher, unless there is one. It must go on to
+    /// [`Intake::next`] without delay: from here on no sleeper is woken.
+    pub fn claim(&self, unique: u64) {
+        let passes_up = self
+            .to_pass_up
+            .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        if passes_up.is_err()
+            && self
+                .watcher
+                .compare_exchange(NOBODY, unique, SeqCst, SeqCst)
+                .is_ok()
+        {
+            // FUSE does not say why it wakes, so an empty set of events would not keep the sleepers asleep.
+            let _ = epoll::delete(&self.sleepers, &self.channel);
+        }
+    }
+
+    pub fn is_claimed_by(&self, unique: u64) -> bool {
+        self.watcher.load(SeqCst) == unique
+    }
+
+    /// Waits for a request and returns its length. After an error, the next sleeper wakes and gets it too.
+    pub fn next(&self, buffer: &mut [u8], is_watcher: bool) -> io::Result<usize> {
+        if is_watcher && let Some(len) = self.watch(buffer)? {
+            return Ok(len);
+        }
+        loop {
+            let mut event = [MaybeUninit::uninit()];
+            rustix::io::retry_on_intr(|| epoll::wait(&self.sleepers, &mut event, None).map(drop))?;
+            let taken = self.channel.take(buffer);
+            if let Some(len) = self.arm().and(taken)? {
+                return Ok(len);
+            }
+        }
+    }
+
+    fn watch(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+        let taken = (0..LOOKS).find_map(|_| self.channel.take(buffer).transpose());
+        let penalty = match taken {
+            Some(_) => 0,
+            None => (2 * self.penalty.load(Relaxed) + 1).min(2 * MOST_PASSED_UP),
+        };
+        self.penalty.store(penalty, Relaxed);
+        self.to_pass_up.store(penalty / 2, Relaxed);
+        // Without it no request would be read again, and callers would wait unkillably.
+        self.enlist()
+            .expect("the kernel has memory for one epoll item");
+        self.watcher.store(NOBODY, SeqCst);
+        taken.transpose()
+    }
+
+    /// Has the next request wake one sleeper.
+    fn arm(&self) -> io::Result<()> {
+        let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
+        match epoll::modify(&self.sleepers, &self.channel, data, once) {
+            // There is a watcher, who will do it.
+            Err(Errno::NOENT) => Ok(()),
+            armed => Ok(armed?),
+        }
+    }
+
+    fn enlist(&self) -> io::Result<()> {
+        let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
+        Ok(epoll::add(&self.sleepers, &self.channel, data, once)?)
+    }
+}

@@ -1,0 +1,81 @@
+//! The worker's end of [`Packed`].
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use messages::Packed;
+use proxycore::{Caller, Failure, Tenant};
+
+/// A tenant that has sent a piece of its memory along. Only the rest is reached through `outer`.
+pub struct PackedTenant<'a> {
+    outer: &'a dyn Tenant,
+    packed: RefCell<&'a mut Packed>,
+}
+
+impl<'a> PackedTenant<'a> {
+    pub fn new(outer: &'a dyn Tenant, packed: &'a mut Packed) -> PackedTenant<'a> {
+        packed.changed = Default::default();
+        PackedTenant {
+            outer,
+            packed: RefCell::new(packed),
+        }
+    }
+}
+
+/// Where the piece holds all of these bytes.
+fn place_of(packed: &Packed, address: u64, len: usize) -> Option<Range<usize>> {
+    let start = usize::try_from(address.checked_sub(packed.address)?).ok()?;
+    let sent = size_of_val(&packed.bytes).min(packed.length as usize);
+    Some(start..start.checked_add(len).filter(|end| *end <= sent)?)
+}
+
+impl Tenant for PackedTenant<'_> {
+    fn caller(&self) -> Caller {
+        self.outer.caller()
+    }
+
+    fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
+        let packed = self.packed.borrow();
+        let mut elsewhere = Vec::new();
+        for (address, buffer) in parts {
+            match place_of(&packed, *address, buffer.len()) {
+                Some(place) => buffer.copy_from_slice(&packed.bytes.as_flattened()[place]),
+                None => elsewhere.push((*address, &mut **buffer)),
+            }
+        }
+        if elsewhere.is_empty() {
+            Ok(())
+        } else {
+            self.outer.read(&mut elsewhere)
+        }
+    }
+
+    fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
+        let packed = &mut **self.packed.borrow_mut();
+        let mut elsewhere = Vec::new();
+        for &(address, bytes) in parts {
+            let place = place_of(packed, address, bytes.len());
+            match place.zip(packed.changed.iter_mut().find(|[start, end]| start == end)) {
+                Some((place, note)) => {
+                    *note = [place.start as u16, place.end as u16];
+                    packed.bytes.as_flattened_mut()[place].copy_from_slice(bytes);
+                }
+                None => elsewhere.push((address, bytes)),
+            }
+        }
+        if elsewhere.is_empty() {
+            Ok(())
+        } else {
+            self.outer.write(&elsewhere)
+        }
+    }
+
+    fn descriptor(&self, number: i32) -> Result<Option<OwnedFd>, Failure> {
+        self.outer.descriptor(number)
+    }
+
+    fn has_mailbox(&self) -> bool {
+        self.outer.has_mailbox()
+    }
+}
