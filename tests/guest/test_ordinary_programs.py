@@ -143,7 +143,8 @@ def test_huge_pages(launch):
 
 def test_under_strace(launch, tmp_path):
     expect_output(start(*launch("strace", "-f", "-o", tmp_path / "log", "lifecycle", "fork")))
-    assert "RDMA_VERBS_IOCTL" in (tmp_path / "log").read_text()
+    packed = "_IOC(_IOC_READ|_IOC_WRITE, 0x1b, 0xe6,"
+    assert (packed if launch is proxied else "RDMA_VERBS_IOCTL") in (tmp_path / "log").read_text()
 
 
 def test_under_gdb(launch):
