@@ -1,5 +1,4 @@
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -83,7 +82,7 @@ fn check(node: &Node) -> anyhow::Result<()> {
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));
     for offer in node.offers() {
-        writeln!(std::io::stdout(), "{}", offer.summary().escape_debug())?;
+        super::print(&format!("{}\n", offer.summary().escape_debug()))?;
     }
     Ok(())
 }

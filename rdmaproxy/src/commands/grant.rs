@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::path::PathBuf;
 
 use serde_json::json;
@@ -67,9 +66,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Action::List { json: false } => as_table(&grants::list()?),
         Action::Remove { name } => return grants::remove(&name),
     };
-    // The work is done, whether or not anybody reads.
-    let _ = std::io::stdout().write_all(text.as_bytes());
-    Ok(())
+    super::print(&text)
 }
 
 fn as_json(grants: &[Grant]) -> anyhow::Result<String> {

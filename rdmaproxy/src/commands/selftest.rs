@@ -5,7 +5,7 @@ mod probe;
 mod report;
 mod verbs;
 
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -77,7 +77,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     } else {
         report.to_string()
     };
-    io::stdout().write_all(text.as_bytes())?;
+    super::print(&text)?;
     let troubled = report
         .devices
         .iter()
