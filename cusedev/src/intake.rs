@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::Errno;
 
 use crate::Channel;
 
@@ -21,10 +20,13 @@ const LOOKS: usize = 128;
 const MOST_PASSED_UP: u32 = 32;
 
 const NOBODY: u64 = u64::MAX;
+const NO_DATA: EventData = EventData::new_u64(0);
 
 #[derive(Debug)]
 pub(crate) struct Intake {
     channel: Arc<Channel>,
+    /// Readable when the channel is. FUSE does not say why it wakes, and so would wake a disarmed set too.
+    requests: OwnedFd,
     /// Idle threads sleep here, and the last to come is woken first. It fires once for each arming.
     sleepers: OwnedFd,
     /// The request that the watcher served last.
@@ -36,14 +38,25 @@ pub(crate) struct Intake {
 impl Intake {
     pub fn new(channel: &Arc<Channel>) -> io::Result<Intake> {
         rustix::io::ioctl_fionbio(channel, true)?;
-        let intake = Intake {
+        let (requests, sleepers) = (
+            epoll::create(CreateFlags::CLOEXEC)?,
+            epoll::create(CreateFlags::CLOEXEC)?,
+        );
+        epoll::add(&requests, channel, NO_DATA, EventFlags::IN)?;
+        epoll::add(
+            &sleepers,
+            &requests,
+            NO_DATA,
+            EventFlags::IN | EventFlags::ONESHOT,
+        )?;
+        Ok(Intake {
             channel: Arc::clone(channel),
-            sleepers: epoll::create(CreateFlags::CLOEXEC)?,
+            requests,
+            sleepers,
             watcher: AtomicU64::new(NOBODY),
             to_pass_up: AtomicU32::new(0),
             penalty: AtomicU32::new(0),
-        };
-        intake.enlist().map(|()| intake)
+        })
     }
 
     /// Makes the thread that serves this request the watcher, unless there is one. It must go on to
@@ -58,8 +71,8 @@ impl Intake {
                 .compare_exchange(NOBODY, unique, SeqCst, SeqCst)
                 .is_ok()
         {
-            // FUSE does not say why it wakes, so an empty set of events would not keep the sleepers asleep.
-            let _ = epoll::delete(&self.sleepers, &self.channel);
+            // If this fails, a sleeper takes the request.
+            let _ = self.arm(EventFlags::empty());
         }
     }
 
@@ -76,7 +89,7 @@ impl Intake {
             let mut event = [MaybeUninit::uninit()];
             rustix::io::retry_on_intr(|| epoll::wait(&self.sleepers, &mut event, None).map(drop))?;
             let taken = self.channel.take(buffer);
-            if let Some(len) = self.arm().and(taken)? {
+            if let Some(len) = self.arm(EventFlags::IN).and(taken)? {
                 return Ok(len);
             }
         }
@@ -90,25 +103,19 @@ impl Intake {
         };
         self.penalty.store(penalty, Relaxed);
         self.to_pass_up.store(penalty / 2, Relaxed);
-        // Without it no request would be read again, and callers would wait unkillably.
-        self.enlist()
-            .expect("the kernel has memory for one epoll item");
+        let armed = self.arm(EventFlags::IN);
         self.watcher.store(NOBODY, SeqCst);
-        taken.transpose()
+        armed.and(taken.transpose())
     }
 
-    /// Has the next request wake one sleeper.
-    fn arm(&self) -> io::Result<()> {
-        let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
-        match epoll::modify(&self.sleepers, &self.channel, data, once) {
-            // There is a watcher, who will do it.
-            Err(Errno::NOENT) => Ok(()),
-            armed => Ok(armed?),
-        }
-    }
-
-    fn enlist(&self) -> io::Result<()> {
-        let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
-        Ok(epoll::add(&self.sleepers, &self.channel, data, once)?)
+    /// With `IN`, the next request wakes one sleeper. With no events, none does.
+    fn arm(&self, events: EventFlags) -> io::Result<()> {
+        let events = events | EventFlags::ONESHOT;
+        Ok(epoll::modify(
+            &self.sleepers,
+            &self.requests,
+            NO_DATA,
+            events,
+        )?)
     }
 }
