@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import ADDRESS, Word, cm_listening, pair, run, start, wait_until, workers
+from harness import ADDRESS, Word, pair, perftest_by_cm, run, start, wait_until, workers
 from harness.containers import Podman, bundles
 
 Figures = dict[str, float]
@@ -75,7 +75,7 @@ def latency(side: Side) -> Figures:
 
 def startup(side: Side) -> Figures:
     command: list[Word] = ["ib_write_bw", *PERFTEST, "-R", "-n", 5, "-s", 64]
-    _, client = pair(side(*command), side.timed(*command, ADDRESS), cm_listening)
+    client = perftest_by_cm(side(*command), side.timed(*command, ADDRESS))
     return {"startup": milliseconds_in(client.stdout)}
 
 

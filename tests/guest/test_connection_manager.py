@@ -11,6 +11,7 @@ from harness import (
     bare,
     cm_listening,
     pair,
+    perftest_by_cm,
     pingpong,
     proxied,
     run,
@@ -70,7 +71,7 @@ def test_synchronous_wildcard_listener():
 def test_perftest():
     command = ["ib_write_bw", "-d", "rxe0", "-F", "-n", 100, "-s", 4096, "-R"]
     with traffic(100):
-        _, client = pair(proxied(*command), proxied(*command, ADDRESS), cm_listening)
+        client = perftest_by_cm(proxied(*command), proxied(*command, ADDRESS))
     assert re.search(r"^ *4096 +100 +\d", client.stdout, re.MULTILINE), "no line of results"
 
 

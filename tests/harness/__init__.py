@@ -3,7 +3,18 @@
 from .needs import ROOT, TARGET, conda_env, prepared, shared_dir, unavailable
 from .process import Process, Result, Word, children, run, start, wait_until
 from .proxy import Launch, bare, cuse_nodes, proxied, workers
-from .rdma import ADDRESS, Rxe, cm_listening, listening, pair, pingpong, resources, sent_packets, traffic
+from .rdma import (
+    ADDRESS,
+    Rxe,
+    cm_listening,
+    listening,
+    pair,
+    perftest_by_cm,
+    pingpong,
+    resources,
+    sent_packets,
+    traffic,
+)
 
 __all__ = [
     "ADDRESS",
@@ -21,6 +32,7 @@ __all__ = [
     "cuse_nodes",
     "listening",
     "pair",
+    "perftest_by_cm",
     "pingpong",
     "prepared",
     "proxied",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,23 @@ def pair(
     process.wait_for(ready, "the server to listen", timeout)
     result = run(*client, env=env, timeout=timeout)
     return process.wait(timeout=timeout), result
+
+
+def perftest_by_cm(server: Sequence[Word], client: Sequence[Word]) -> Result:
+    """Gives the client's result. With -R it connects a second time, without waiting for the server to listen
+    again. Losing that race, as it can on the bare device, is the one failure that is tried again."""
+    for attempts_left in reversed(range(4)):
+        listener = start(*server)
+        listener.wait_for(cm_listening, "the server to listen")
+        connector = start(*client)
+        if "REJECTED; error: 8" not in connector.wait(check=False).stderr or not attempts_left:
+            break
+        listener.signal(signal.SIGKILL)
+        listener.wait(check=False)
+        wait_until(lambda: not cm_listening(), "the server to be gone")
+    result = connector.wait()
+    listener.wait()
+    return result
 
 
 def pingpong(
