@@ -66,7 +66,7 @@ def perftest(side: Side, column: int, *command: Word) -> float:
 
 
 def bandwidth(side: Side) -> Figures:
-    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 500)}
+    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 2500)}
 
 
 def latency(side: Side) -> Figures:
@@ -91,7 +91,12 @@ def allreduce(side: Side) -> Figures:
 def milliseconds_to_start(command: list[Word]) -> float:
     """The container's program must be NOW."""
     begin = time.time()
-    return (float(run(*command).stdout) - begin) * 1e3
+    process = start(*command)
+    # Polling for the output would slow the start down, and podman lingers for 20 s in this guest.
+    time.sleep(3)
+    process.wait_for(lambda: process.stdout, "the container's program")
+    process.signal(9)
+    return (float(process.stdout) - begin) * 1e3
 
 
 def runc(side: Side) -> Figures:
@@ -156,5 +161,5 @@ def delegates(worker: int) -> bool:
 
 PARTS: dict[str, Callable[[Side], Figures]] = {
     **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
-    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, runc, podman, preload)},
+    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, preload, runc, podman)},
 }
