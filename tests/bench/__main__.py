@@ -7,6 +7,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from harness.process import end_since, started_count
+
 from .parts import PARTS, Side, idle_worker, mounted
 
 # By figure: what it is, and its unit.
@@ -44,6 +46,7 @@ def measure(parts: list[str], rounds: int) -> dict[str, dict[str, list[float]]]:
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with mounted() as mount:
         sides = [("bare", Side(None)), ("proxied", Side(mount))]
+        kept = started_count()
         for part in parts:
             print(f"==> {part}", file=sys.stderr, flush=True)
             # Fills the guest's file cache and the emulator's, which would count against the first round.
@@ -53,6 +56,7 @@ def measure(parts: list[str], rounds: int) -> dict[str, dict[str, list[float]]]:
                 for label, side in reversed(sides) if number % 2 else sides:
                     for name, value in PARTS[part](side).items():
                         samples[name][label].append(value)
+                    end_since(kept)
     return samples
 
 
