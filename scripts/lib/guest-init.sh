@@ -50,6 +50,8 @@ link set lo up
 address add 192.0.2.1/24 dev $netdev
 link set $netdev up
 END
+# Under emulation the kernel boots on one CPU: see scripts/guest.
+echo 1 >/sys/devices/system/cpu/cpu1/online
 rdma link add rxe0 type rxe netdev $netdev
 port=/sys/class/infiniband/rxe0/ports/1
 until [[ $(<$port/state) == *ACTIVE && $(<$port/gids/1) == *:c000:0201 ]]; do sleep 0.1; done
@@ -67,6 +69,7 @@ else
     copiers+=($!)
 fi
 cd "$ROOT"
+: >$control/begun
 status=0
 setsid -w env -i "${environment[@]}" "${command[@]}" </dev/null >&3 2>&4 3>&- 4>&- || status=$?
 exec 3>&- 4>&-

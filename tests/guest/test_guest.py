@@ -20,6 +20,10 @@ def test_default_kernel_has_cuse_and_mseal():
     assert has_mseal()
 
 
+def test_both_cpus_run():
+    assert Path("/sys/devices/system/cpu/online").read_text() == "0-1\n"
+
+
 def test_further_devices_carry_traffic(add_rxe):
     pingpong(bare, bare, device=add_rxe().name, rounds=5)
 
