@@ -19,12 +19,15 @@ pub(crate) struct Disk {
     root: OwnedFd,
     resolve: ResolveFlags,
     is_sysfs: bool,
+    /// Nothing is mounted in it, or ever will be.
+    is_detached: bool,
 }
 
 impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Self::new(fs::open(path, flags, Mode::empty())?, ResolveFlags::empty())
+        let root = fs::open(path, flags, Mode::empty())?;
+        Self::new(root, ResolveFlags::empty(), false)
     }
 
     /// A new, unattached sysfs of a network namespace. It does not keep the namespace alive.
@@ -41,7 +44,7 @@ impl Disk {
             let mounter = thread::Builder::new().spawn_scoped(scope, mount_inside)?;
             io::Result::Ok(mounter.join().unwrap_or(Err(Errno::IO))?)
         })?;
-        Ok(Self::new(root, ResolveFlags::NO_XDEV)?)
+        Ok(Self::new(root, ResolveFlags::NO_XDEV, true)?)
     }
 
     /// The same tree without what is mounted in it, now or later: cgroups, debugfs, and above
@@ -51,21 +54,27 @@ impl Disk {
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_EMPTY_PATH;
         // Without the privilege to look under them, mount points read as empty directories.
-        let root = mount::open_tree(&self.root, "", flags)
-            .or_else(|_| rustix::io::fcntl_dupfd_cloexec(&self.root, 0))?;
-        Self::new(root, ResolveFlags::NO_XDEV)
+        let (root, is_detached) = match mount::open_tree(&self.root, "", flags) {
+            Ok(clone) => (clone, true),
+            Err(_) => (
+                rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?,
+                self.is_detached,
+            ),
+        };
+        Self::new(root, ResolveFlags::NO_XDEV, is_detached)
     }
 
-    fn new(root: OwnedFd, resolve: ResolveFlags) -> Result<Self> {
+    fn new(root: OwnedFd, resolve: ResolveFlags, is_detached: bool) -> Result<Self> {
         let is_sysfs = fs::fstatfs(&root)?.f_type == SYSFS_MAGIC;
         let resolve = resolve | ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let disk = Self {
             root,
             resolve,
             is_sysfs,
+            is_detached,
         };
         // Fail here, not with an empty tree, where openat2 is missing or filtered out.
-        disk.metadata(Path::new(""))?;
+        disk.open_inside(Path::new(""), OFlags::PATH)?;
         Ok(disk)
     }
 
@@ -95,18 +104,33 @@ impl Disk {
         matches!(open(path), Err(Errno::XDEV)) && path.parent().is_some_and(|up| open(up).is_ok())
     }
 
+    /// Whether one call on the path is as safe as opening it first, which takes three. No link of a
+    /// detached sysfs leads out of it, and none takes a directory's place.
+    fn needs_no_opening(&self, path: &Path) -> bool {
+        let path = path.as_os_str().as_bytes();
+        let may_leave = path.starts_with(b"/") || path.windows(2).any(|pair| pair == b"..");
+        self.is_sysfs && self.is_detached && !may_leave
+    }
+
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
-        match self.open_content(path, OFlags::PATH) {
+        if self.needs_no_opening(path) {
+            return metadata_at(&self.root, path);
+        }
+        match self.open_inside(path, OFlags::PATH) {
             Ok(file) => metadata_of(file),
-            Err(Errno::NOENT) if self.is_mount_point(path) => {
+            Err(Errno::XDEV) if self.is_mount_point(path) => {
                 Ok(Metadata::public(Kind::Directory, 0, 0))
             }
+            Err(Errno::XDEV) => Err(Errno::NOENT),
             Err(errno) => Err(errno),
         }
     }
 
     pub fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        let text = fs::readlinkat(self.open_content(path, OFlags::PATH)?, "", Vec::new())?;
+        let text = match self.needs_no_opening(path) {
+            true => fs::readlinkat(&self.root, path, Vec::new())?,
+            false => fs::readlinkat(self.open_content(path, OFlags::PATH)?, "", Vec::new())?,
+        };
         Ok(OsString::from_vec(text.into_bytes()).into())
     }
 
@@ -159,10 +183,14 @@ fn kind_of(file_type: FileType) -> Option<Kind> {
 }
 
 fn metadata_of(file: impl AsFd) -> Result<Metadata> {
+    metadata_at(file, Path::new(""))
+}
+
+fn metadata_at(directory: impl AsFd, path: &Path) -> Result<Metadata> {
     let status = fs::statx(
-        file,
-        "",
-        AtFlags::EMPTY_PATH,
+        directory,
+        path,
+        AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT,
         StatxFlags::BASIC_STATS | StatxFlags::BTIME,
     )?;
     Ok(Metadata {

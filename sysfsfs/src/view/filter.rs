@@ -13,7 +13,11 @@ impl View {
     /// Call this after reading from `path`. A grant never comes back, so what passes then was
     /// not read from a device that took a granted one's name.
     pub(super) fn shows(&self, reader: &Reader, path: &Path) -> bool {
-        gates(path)
+        self.passes_all(reader, &gates(path))
+    }
+
+    pub(super) fn passes_all(&self, reader: &Reader, gates: &[(Gate, &Path)]) -> bool {
+        gates
             .iter()
             .all(|(gate, guarded)| self.passes(reader, gate, guarded))
     }
@@ -31,9 +35,9 @@ impl View {
         })
     }
 
-    /// The tree that holds `path` for this reader.
-    pub(super) fn tree_for<'a>(&'a self, reader: &'a Reader, path: &Path) -> &'a Tree {
-        let in_netdev = gates(path).iter().any(|(gate, _)| *gate == Gate::Netdev);
+    /// The tree that holds what is behind these gates, for this reader.
+    pub(super) fn tree_for<'a>(&'a self, reader: &'a Reader, gates: &[(Gate, &Path)]) -> &'a Tree {
+        let in_netdev = gates.iter().any(|(gate, _)| *gate == Gate::Netdev);
         in_netdev
             .then(|| self.network_of(reader))
             .flatten()

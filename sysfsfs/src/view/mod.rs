@@ -125,9 +125,10 @@ impl View {
     }
 
     pub fn lookup(&self, reader: &Reader, path: &Path) -> Result<Node> {
-        let tree = self.tree_for(reader, path);
+        let on_the_way = gates(path);
+        let tree = self.tree_for(reader, &on_the_way);
         let metadata = tree.metadata(path);
-        if !self.shows(reader, path) {
+        if !self.passes_all(reader, &on_the_way) {
             return Err(Errno::NOENT);
         }
         let Metadata {
@@ -146,9 +147,9 @@ impl View {
             size,
             links,
             link_text: None,
-            is_volatile: gates(path)
+            is_volatile: on_the_way
                 .last()
-                .is_some_and(|(gate, guarded)| gate.is_volatile() && guarded == path),
+                .is_some_and(|(gate, guarded)| gate.is_volatile() && *guarded == path),
         };
         match kind {
             // Some readers take a size of 0 at its word.
@@ -168,7 +169,7 @@ impl View {
 
     /// The name, kind and inode number of each entry, in the host's order.
     pub fn list(&self, reader: &Reader, directory: &Path) -> Result<Vec<(OsString, Kind, u64)>> {
-        let tree = self.tree_for(reader, &directory.join("any-entry"));
+        let tree = self.tree_for(reader, &gates(&directory.join("any-entry")));
         let entries = tree.list(directory);
         if !self.shows(reader, directory) {
             return Err(Errno::NOENT);
@@ -224,12 +225,13 @@ impl View {
         } else {
             (offset, size)
         };
-        let result = self.tree_for(reader, path).read(path, start, length);
+        let on_the_way = gates(path);
+        let result = self.tree_for(reader, &on_the_way).read(path, start, length);
         let is_gone = match &result {
             Ok((_, inode)) => self.number(path, Kind::File, *inode) != number,
             Err(errno) => *errno == Errno::NOENT,
         };
-        if is_gone || !self.shows(reader, path) {
+        if is_gone || !self.passes_all(reader, &on_the_way) {
             return Err(Errno::NODEV);
         }
         let (value, _) = result?;

@@ -1,6 +1,6 @@
 //! Which parts of a path decide whether it is shown. This is text alone; `filter` asks the tree.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::names::is_rdma_class;
 
@@ -36,13 +36,12 @@ impl Gate {
 }
 
 /// The gates on the way to `path`, from the top down, each with the directory it guards.
-pub(super) fn gates(path: &Path) -> Vec<(Gate, PathBuf)> {
-    let names: Vec<_> = path
-        .iter()
-        .map(|name| name.to_str().unwrap_or(""))
-        .collect();
+pub(super) fn gates(path: &Path) -> Vec<(Gate, &Path)> {
+    let mut names = Vec::with_capacity(16);
+    names.extend(path.iter().map(|name| name.to_str().unwrap_or("")));
     let mut gates = Vec::new();
-    let mut add = |gate, index: usize| gates.push((gate, path.iter().take(index + 1).collect()));
+    let guarded = |index: usize| path.ancestors().nth(names.len() - 1 - index);
+    let mut add = |gate, index| gates.push((gate, guarded(index).unwrap_or(path)));
     match names[..] {
         ["module", module, ..] if PEER_MEMORY_MODULES.contains(&module) => add(Gate::Never, 1),
         ["kernel", "mm", "memory_peers", _, ..] => add(Gate::Never, 3),
