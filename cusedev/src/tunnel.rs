@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 
 use messages::tunnel::{CALL, DONE, Frame, IDENTIFY, MAGIC, MAX_LEN, MAX_REGIONS, Region, WANTS};
-use proxycore::wire::IoctlHeader;
 use proxycore::{Caller, Errno, Failure, Need, Session, Tenant};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -44,10 +43,7 @@ pub fn answer(
         regions,
         answer: RefCell::default(),
     };
-    let mut header = IoctlHeader::default();
-    let result = tenant
-        .read(&mut [(frame.argument, header.as_mut_bytes())])
-        .and_then(|()| session.ioctl(&tenant, frame.argument, &header));
+    let result = session.ioctl_at(&tenant, frame.argument);
     let (regions, body) = tenant.answer.into_inner();
     let frame = match result {
         Ok(None) => done,

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use proxycore::doorbells::{self, Start};
 use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use crate::greeting::{Attachments, errno_of, exchange};
 use crate::packed::PackedTenant;
@@ -63,19 +63,22 @@ impl Node for UverbsNode {
         let tenant = LocalTenant::of_ioctl(sandbox, caller);
         match request {
             RDMA_VERBS_IOCTL => {
-                let result = self.verbs_ioctl(file, &tenant, address, input);
+                let result = self.attach_first(file, caller).and_then(|()| {
+                    let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
+                    file.session.ioctl(&tenant, address, &header)
+                });
                 reply.ioctl(
                     result
-                        .map(|()| &[][..])
+                        .map(|_| &[][..])
                         .map_err(|failure| errno_of(&failure)),
                 );
             }
             Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
-                let (address, mut header) = (packed.argument, [0; size_of::<IoctlHeader>()]);
+                let address = packed.argument;
                 let tenant = PackedTenant::new(&tenant, &mut packed);
-                let result = (tenant.read(&mut [(address, &mut header)]))
-                    .and_then(|()| self.verbs_ioctl(file, &tenant, address, &header));
-                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |()| 0);
+                let result = (self.attach_first(file, caller))
+                    .and_then(|()| file.session.ioctl_at(&tenant, address));
+                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |_| 0);
                 Ok(packed)
             }),
             Identify::REQUEST => {
@@ -151,23 +154,13 @@ impl Node for UverbsNode {
 }
 
 impl UverbsNode {
-    fn verbs_ioctl(
-        &self,
-        file: &UverbsFile,
-        tenant: &dyn Tenant,
-        address: u64,
-        input: &[u8],
-    ) -> Result<(), Failure> {
-        // A program with no preload sends no `Identify`.
-        if file.attachments.is_empty() {
-            self.reported(
-                tenant.caller(),
-                "ioctl",
-                file.attachments.attach(&*self.sandbox, tenant.caller()),
-            )?;
+    /// A program with no preload sends no `Identify`.
+    fn attach_first(&self, file: &UverbsFile, caller: Caller) -> Result<(), Failure> {
+        if !file.attachments.is_empty() {
+            return Ok(());
         }
-        let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
-        file.session.ioctl(tenant, address, &header).map(drop)
+        let attached = file.attachments.attach(&*self.sandbox, caller);
+        self.reported(caller, "ioctl", attached)
     }
 
     fn receive(
@@ -183,11 +176,7 @@ impl UverbsNode {
             self.sandbox.mailbox(caller, wrapped.mailbox as i32),
         )?;
         let handover = match wrapped.length {
-            0 => {
-                let mut header = IoctlHeader::default();
-                tenant.read(&mut [(wrapped.address, header.as_mut_bytes())])?;
-                file.session.ioctl(&tenant, wrapped.address, &header)?
-            }
+            0 => file.session.ioctl_at(&tenant, wrapped.address)?,
             1..=MAX_WRAPPED_WRITE => {
                 let mut bytes = vec![0; wrapped.length as usize];
                 tenant.read(&mut [(wrapped.address, &mut bytes)])?;

@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use zerocopy::IntoBytes;
+
 use crate::account::{Inventory, Ledger};
 use crate::decode::{self, Rejected};
 use crate::doorbells::{self, Ringer, Start};
@@ -102,6 +104,13 @@ impl Session {
         self.serve(tenant, |driver, features| {
             decode::ioctl(driver, features, tenant, address, header)
         })
+    }
+
+    /// The same, for a caller that has not sent the header along.
+    pub fn ioctl_at(&self, tenant: &dyn Tenant, address: u64) -> Result<Option<Handover>, Failure> {
+        let mut header = IoctlHeader::default();
+        tenant.read(&mut [(address, header.as_mut_bytes())])?;
+        self.ioctl(tenant, address, &header)
     }
 
     pub fn write(&self, tenant: &dyn Tenant, bytes: &[u8]) -> Result<Option<Handover>, Failure> {
