@@ -29,7 +29,7 @@ def test_steady_traffic_sends_no_request():
 
 
 def test_a_trace_shows_every_doorbell():
-    assert run(*proxied("ringer", "steady", trace=True)).stderr.count("POST_SEND") == 240
+    assert run(*proxied("ringer", "steady", trace=True)).stderr.count("POST_SEND") == 300
 
 
 def test_a_ringer_does_not_take_the_last_delegate(tmp_path):

@@ -8,7 +8,7 @@
 #include "guard.h"
 
 #define RING _IOWR(0x1b, 0xe5, struct ring)
-#define ENOUGH 40
+#define ENOUGH 100
 
 struct link {
     struct ibv_context *context;

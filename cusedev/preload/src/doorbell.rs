@@ -22,7 +22,8 @@ static EPOCH: AtomicU32 = AtomicU32::new(1);
 
 /// A program that rings now and then between other calls would gain nothing from a ringer.
 static STREAK: AtomicU32 = AtomicU32::new(0);
-static STREAK_NEEDED: AtomicU32 = AtomicU32::new(16);
+/// Making a ringer takes about as long as this many doorbells do through the worker.
+static STREAK_NEEDED: AtomicU32 = AtomicU32::new(64);
 
 /// Makes a `write` by `plain`, unless it is a doorbell that a ringer can take.
 ///
