@@ -1,15 +1,18 @@
 //! Starts a worker that owes nothing to the process that started it.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, anyhow};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
+use crate::fork::{self, Fork};
+use crate::supervisor;
 use crate::worker::{Manifest, Mounts, Spec, handshake};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,16 +26,12 @@ pub enum Lifetime {
 }
 
 /// Where a worker's messages go.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Log {
-    Stream(Stdio),
-    /// The bounded file that [`crate::grants::logs::path`] names.
+    /// To the launcher's standard error.
+    Shared,
+    /// To the bounded file that [`crate::grants::logs::path`] names.
     OfGrant,
-}
-
-impl From<Stdio> for Log {
-    fn from(stream: Stdio) -> Log {
-        Log::Stream(stream)
-    }
 }
 
 pub struct Launched {
@@ -52,8 +51,7 @@ impl Lifeline {
     }
 }
 
-/// `log` becomes the worker's standard error.
-pub fn launch(spec: &Spec, lifetime: Lifetime, log: impl Into<Log>) -> anyhow::Result<Launched> {
+pub fn launch(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<Launched> {
     let (ours, theirs) = socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
@@ -61,23 +59,15 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: impl Into<Log>) -> anyhow::R
         None,
     )?;
     let (lifeline, their_lifeline) = UnixStream::pair()?;
-    let mut supervisor = this_program("supervisor");
-    supervisor
-        .arg(&spec.instance)
-        .arg(format!("--grant={}", spec.grant))
-        .args((lifetime == Lifetime::WhileHeld).then_some("--held"))
-        .args((lifetime == Lifetime::WhileUsed).then_some("--used"))
-        .args((!spec.sysfs_only).then_some("--own-cgroup"));
-    match log.into() {
-        Log::Stream(stream) => supervisor.stderr(stream),
-        Log::OfGrant => supervisor.arg("--log").stderr(Stdio::null()),
+    let args = supervisor::Args {
+        instance: spec.instance.clone(),
+        grant: spec.grant.clone(),
+        held: lifetime == Lifetime::WhileHeld,
+        used: lifetime == Lifetime::WhileUsed,
+        own_cgroup: !spec.sysfs_only,
+        log: log == Log::OfGrant,
     };
-    supervisor
-        .stdin(theirs)
-        .stdout(OwnedFd::from(their_lifeline));
-    detach(&mut supervisor);
-    supervisor.status().context("cannot start a worker")?;
-    drop(supervisor);
+    start_supervisor(args, theirs, their_lifeline.into()).context("cannot start a worker")?;
 
     handshake::send(&ours, spec, &[])?;
     let (answer, descriptors) = handshake::receive::<Result<Manifest, String>>(&ours)
@@ -95,6 +85,26 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: impl Into<Log>) -> anyhow::R
         },
         lifeline: Lifeline(lifeline),
     })
+}
+
+fn start_supervisor(args: supervisor::Args, stdin: OwnedFd, stdout: OwnedFd) -> io::Result<()> {
+    let stderr = match args.log {
+        true => File::options().write(true).open("/dev/null")?.into(),
+        false => io::stderr().as_fd().try_clone_to_owned()?,
+    };
+    if fork::is_possible() {
+        let copy = Fork {
+            role: "supervisor",
+            stdin: stdin.as_fd(),
+            stdout: stdout.as_fd(),
+            stderr: stderr.as_fd(),
+        };
+        return copy.detached(|| supervisor::run(args));
+    }
+    let mut command = this_program("supervisor");
+    command.args(args.words());
+    detach(command.stdin(stdin).stdout(stdout).stderr(stderr));
+    command.status().map(drop)
 }
 
 /// A hidden command of this very binary, even if an upgrade has replaced its file.

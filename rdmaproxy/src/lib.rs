@@ -7,6 +7,7 @@
 pub mod commands;
 pub mod conditions;
 mod doctor;
+mod fork;
 pub mod grants;
 pub mod kubelet;
 pub mod launch;
@@ -26,11 +27,11 @@ use clap::Parser;
 pub const RUN_DIRECTORY: &str = "/run/rdmaproxy";
 
 /// The whole program. A test can put a model in place of the host's devices.
-pub fn main(backing: worker::Backend) -> ExitCode {
+pub fn main(backend: worker::Backend) -> ExitCode {
     log::init();
+    worker::BACKEND.get_or_init(|| backend);
     let cli = commands::Cli::parse_from(commands::runtime::command_line());
-    cli.run(backing).unwrap_or_else(|error| {
-        log::line(format_args!("rdmaproxy: {error:#}"));
-        ExitCode::FAILURE
-    })
+    cli.run()
+        .inspect_err(log::failure)
+        .unwrap_or(ExitCode::FAILURE)
 }

@@ -57,6 +57,11 @@ pub fn init() {
         .init();
 }
 
+/// Says why a process ends.
+pub fn failure(error: &anyhow::Error) {
+    line(format_args!("rdmaproxy: {error:#}"));
+}
+
 /// Writes a line in one piece, since threads and the sandboxed program share the stream.
 pub fn line(text: fmt::Arguments<'_>) {
     // With standard error closed there is nobody to tell.

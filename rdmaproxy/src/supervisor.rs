@@ -6,7 +6,6 @@ pub mod cgroup;
 use std::fs::File;
 use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::Stdio;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -14,8 +13,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, waitpid};
 
+use crate::fork::Fork;
 use crate::grants::{holders, logs};
-use crate::launch::this_program;
 use crate::served;
 use cgroup::Cgroups;
 
@@ -25,21 +24,38 @@ const LONGEST_STOP: Duration = Duration::from_secs(10);
 /// Standard input is the worker's socket, and standard output the launcher's lifeline.
 #[derive(clap::Args)]
 pub struct Args {
-    instance: String,
+    pub instance: String,
     #[arg(long)]
-    grant: String,
+    pub grant: String,
     /// End the worker when the lifeline closes
     #[arg(long)]
-    held: bool,
+    pub held: bool,
     /// Clear the grant's directory when it has no holder left
     #[arg(long)]
-    used: bool,
+    pub used: bool,
     /// Leave the launcher's cgroup
     #[arg(long)]
-    own_cgroup: bool,
+    pub own_cgroup: bool,
     /// Write to the grant's log, and not to standard error
     #[arg(long)]
-    log: bool,
+    pub log: bool,
+}
+
+impl Args {
+    /// As a command line.
+    pub fn words(&self) -> Vec<String> {
+        let flags = [
+            ("--held", self.held),
+            ("--used", self.used),
+            ("--own-cgroup", self.own_cgroup),
+            ("--log", self.log),
+        ];
+        let set = flags.into_iter().filter(|(_, is_set)| *is_set);
+        [self.instance.clone(), format!("--grant={}", self.grant)]
+            .into_iter()
+            .chain(set.map(|(flag, _)| flag.to_owned()))
+            .collect()
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -54,10 +70,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let log = args.log.then(|| redirect_stderr(&args.grant)).transpose()?;
 
     // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
-    let child = this_program("worker").stdout(Stdio::null()).spawn()?.id();
-    let worker = Pid::from_raw(child as i32).expect("a child has a pid");
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    let copy = Fork {
+        role: "worker",
+        stdin: rustix::stdio::stdin(),
+        stdout: null.as_fd(),
+        stderr: rustix::stdio::stderr(),
+    };
+    let worker = copy.child(crate::worker::run)?;
     std::env::set_current_dir("/")?;
-    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    rustix::stdio::dup2_stdin(&null)?;
     let pidfd = Arc::new(pidfd_open(worker, PidfdFlags::empty())?);
 
     let endings: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
@@ -73,7 +95,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         kill_after(&pidfd, move || lifeline.read(&mut [0]).is_ok())?;
     }
     if let Some(cgroups) = &cgroups {
-        let moved = cgroups.move_process(child, &args.instance);
+        let moved = cgroups.move_process(worker.as_raw_pid() as u32, &args.instance);
         warn_of(moved.and_then(|()| cgroups.move_this_process()));
     }
     if args.used {
@@ -89,7 +111,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     cgroups.iter().for_each(Cgroups::sweep);
     if let Some(copier) = copier {
-        rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
+        rustix::stdio::dup2_stderr(&null)?;
         let _ = copier.join();
         logs::prune();
     }

@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, unshare};
@@ -10,7 +10,7 @@ use nix::unistd::{Group, Uid, User};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
 use super::options::GrantOptions;
-use crate::launch::{Lifetime, launch};
+use crate::launch::{Lifetime, Log, launch};
 use crate::served::{DEVICES_VARIABLE, Served};
 use crate::worker::{Filter, Mounts};
 use crate::{RUN_DIRECTORY, conditions};
@@ -53,7 +53,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             launch(
                 &args.grant.spec("exec", Filter::Verified)?,
                 Lifetime::WhileMounted,
-                Stdio::inherit(),
+                Log::Shared,
             )?
             .mounts
         }

@@ -18,7 +18,7 @@ mod topology;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use crate::{supervisor, worker};
+use crate::supervisor;
 
 /// Gives a sandbox the RDMA devices it was granted, without the host's driver
 #[derive(clap::Parser)]
@@ -46,8 +46,6 @@ enum Command {
     Manual(manual::Args),
     #[command(hide = true)]
     Supervisor(supervisor::Args),
-    #[command(hide = true)]
-    Worker,
 }
 
 /// Lets a command return either nothing or an exit status.
@@ -64,7 +62,7 @@ fn print(text: &str) -> anyhow::Result<()> {
 }
 
 impl Cli {
-    pub fn run(self, backing: worker::Backend) -> anyhow::Result<ExitCode> {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
         match self.command {
             Command::Exec(args) => status_of(exec::run(args)),
             Command::Mount(args) => status_of(mount::run(args)),
@@ -80,7 +78,6 @@ impl Cli {
             Command::Snapshot(args) => status_of(snapshot::run(args)),
             Command::Manual(args) => status_of(manual::run(args)),
             Command::Supervisor(args) => status_of(supervisor::run(args)),
-            Command::Worker => status_of(worker::run(backing)),
         }
     }
 }

@@ -1,7 +1,6 @@
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::{SigSet, Signal};
@@ -12,7 +11,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use sysfsfs::{Sysfs, View, ViewOptions};
 
 use super::options::GrantOptions;
-use crate::launch::{Launched, Lifetime, launch};
+use crate::launch::{Launched, Lifetime, Log, launch};
 use crate::served::Served;
 use crate::shell::quoted;
 use crate::worker::{Filter, Spec};
@@ -60,7 +59,7 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
         manifest,
         mounts,
         lifeline,
-    } = launch(spec, Lifetime::WhileHeld, Stdio::inherit())?;
+    } = launch(spec, Lifetime::WhileHeld, Log::Shared)?;
     let signals = SignalFd::new(&block_endings()?)?;
     let outcome = served.attach(mounts).and_then(|()| {
         announce(spec, served, &manifest.devices);

@@ -18,6 +18,7 @@ mod spec;
 pub mod status;
 
 pub use addresses::{Addresses, UsableGid};
+pub(crate) use backing::BACKEND;
 pub use backing::{Backend, Backing, host_backing};
 pub use mounts::Mounts;
 pub use serve::{Serving, run};

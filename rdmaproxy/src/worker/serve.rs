@@ -16,7 +16,7 @@ use sysfsfs::{Device, ReaderNetwork, Sysfs, View, ViewOptions};
 use super::addresses::{self, Addresses, GidScreen};
 use super::journal::WorkerJournal;
 use super::{
-    Backend, Manifest, Mounts, NodeNumber, Spec, admission, cm, handshake, harden, hotplug, status,
+    BACKEND, Manifest, Mounts, NodeNumber, Spec, admission, cm, handshake, harden, hotplug, status,
 };
 use crate::{conditions, served};
 
@@ -35,7 +35,7 @@ pub struct Serving {
     pub waived: Vec<String>,
 }
 
-pub fn run(backend: Backend) -> anyhow::Result<()> {
+pub fn run() -> anyhow::Result<()> {
     // A thread that died alone would leave callers waiting, unkillably. With the process gone they get errors.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -43,9 +43,12 @@ pub fn run(backend: Backend) -> anyhow::Result<()> {
         std::process::abort();
     }));
 
+    // A huge page would hold 2 MiB for a stack that needs a few KiB.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
+
     let launcher = std::io::stdin();
     let (spec, _) = handshake::receive(&launcher)?;
-    match start(spec, backend) {
+    match start(spec) {
         Ok(Started {
             manifest,
             mounts,
@@ -78,7 +81,7 @@ struct Started {
     fuse: OwnedFd,
 }
 
-fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
+fn start(spec: Spec) -> anyhow::Result<Started> {
     let waived = if spec.sysfs_only {
         Vec::new()
     } else {
@@ -121,7 +124,7 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
     let (nodes, mut starts): (Vec<_>, Vec<_>) = if serving.spec.sysfs_only {
         Default::default()
     } else {
-        let uverbs = uverbs_nodes(&mut serving, backend)?;
+        let uverbs = uverbs_nodes(&mut serving)?;
         uverbs.into_iter().chain(cm::node(&serving)?).unzip()
     };
     nodes.iter().try_for_each(|node| mounts.add_node(node))?;
@@ -166,10 +169,7 @@ fn start(spec: Spec, backend: Backend) -> anyhow::Result<Started> {
 }
 
 /// Creates a node for each device. If all were asked for, those without a schema leave the grant.
-fn uverbs_nodes(
-    serving: &mut Serving,
-    backend: Backend,
-) -> anyhow::Result<Vec<(NodeNumber, Start)>> {
+fn uverbs_nodes(serving: &mut Serving) -> anyhow::Result<Vec<(NodeNumber, Start)>> {
     if serving.devices.is_empty() {
         bail!(
             "this host has no RDMA device; load its driver, or make one with `rdma link add rxe0 type rxe netdev eth0`"
@@ -178,7 +178,7 @@ fn uverbs_nodes(
     let mut nodes = Vec::new();
     let mut left_out = Vec::new();
     for device in std::mem::take(&mut serving.devices) {
-        match uverbs_node(serving, &device, backend)
+        match uverbs_node(serving, &device)
             .with_context(|| format!("cannot serve {}", device.name()))
         {
             Ok(node) => {
@@ -200,11 +200,7 @@ fn uverbs_nodes(
     Ok(nodes)
 }
 
-fn uverbs_node(
-    serving: &Serving,
-    device: &Device,
-    backend: Backend,
-) -> anyhow::Result<(NodeNumber, Start)> {
+fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber, Start)> {
     let Serving {
         spec,
         grant,
@@ -215,6 +211,7 @@ fn uverbs_node(
     let uverbs = device
         .uverbs()
         .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
+    let backend = BACKEND.get().context("the program has chosen no backend")?;
     let backing = backend(device, uverbs, processes)?;
     let mut host = admission::guarded(backing.host, spec, processes);
     let mut screens: Vec<Box<dyn Screen>> = Vec::new();
