@@ -23,6 +23,21 @@ pub(crate) struct Disk {
     is_detached: bool,
 }
 
+pub(crate) struct OpenFile {
+    file: OwnedFd,
+    pub inode: u64,
+}
+
+impl OpenFile {
+    pub fn read(&self, offset: u64, size: usize) -> Result<Vec<u8>> {
+        let mut value = vec![0; size];
+        let length =
+            rustix::io::retry_on_intr(|| rustix::io::pread(&self.file, &mut value[..], offset))?;
+        value.truncate(length);
+        Ok(value)
+    }
+}
+
 impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -134,17 +149,19 @@ impl Disk {
         Ok(OsString::from_vec(text.into_bytes()).into())
     }
 
-    pub fn read(&self, path: &Path, offset: u64, size: usize) -> Result<(Vec<u8>, u64)> {
+    pub fn open_file(&self, path: &Path) -> Result<OpenFile> {
         // A capture may hold a device node or a pipe, which even opening can disturb.
         if !self.is_sysfs && self.metadata(path)?.kind != Kind::File {
             return Err(Errno::ISDIR);
         }
         let file = self.open_content(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
-        let mut value = vec![0; size];
-        let length =
-            rustix::io::retry_on_intr(|| rustix::io::pread(&file, &mut value[..], offset))?;
-        value.truncate(length);
-        Ok((value, metadata_of(file)?.identity.inode))
+        let inode = metadata_of(&file)?.identity.inode;
+        Ok(OpenFile { file, inode })
+    }
+
+    pub fn read(&self, path: &Path, offset: u64, size: usize) -> Result<(Vec<u8>, u64)> {
+        let file = self.open_file(path)?;
+        Ok((file.read(offset, size)?, file.inode))
     }
 
     pub fn list(&self, path: &Path) -> Result<Vec<Entry>> {

@@ -10,7 +10,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::io::{Errno, Result};
 
-pub(crate) use disk::Disk;
+pub(crate) use disk::{Disk, OpenFile};
 pub(crate) use memory::{Content, Memory};
 
 use crate::names::{link_target, natural_key};

@@ -4,6 +4,7 @@
 mod covers;
 mod filter;
 mod networks;
+mod open_files;
 mod rules;
 
 use std::cell::OnceCell;
@@ -21,6 +22,7 @@ use crate::pci::PciAddress;
 use crate::tree::{ATTRIBUTE_SIZE, Identity, Kind, Metadata, Tree, slice};
 use crate::{Device, Error, Sysfs};
 use networks::Networks;
+use open_files::OpenFiles;
 use rules::{GidSlot, gates, member_gate};
 
 /// What Linux gives a reader without `CAP_SYS_ADMIN` of a PCI function's `config`.
@@ -85,6 +87,7 @@ pub struct View {
     options: ViewOptions,
     /// A capture has none.
     networks: Option<Networks>,
+    open_files: OpenFiles,
 }
 
 /// Paths are relative to `/sys` and pass through no link.
@@ -117,6 +120,7 @@ impl View {
             granted,
             options,
             networks,
+            open_files: OpenFiles::default(),
         })
     }
 
@@ -226,7 +230,13 @@ impl View {
             (offset, size)
         };
         let on_the_way = gates(path);
-        let result = self.tree_for(reader, &on_the_way).read(path, start, length);
+        let tree = self.tree_for(reader, &on_the_way);
+        // A netdev's file is another for each network namespace.
+        let is_common = std::ptr::eq(tree, &self.tree) && self.is_live();
+        let result = match tree.disk.as_ref().filter(|_| is_common && start == 0) {
+            Some(disk) => self.open_files.read(disk, path, number, length),
+            None => tree.read(path, start, length),
+        };
         let is_gone = match &result {
             Ok((_, inode)) => self.number(path, Kind::File, *inode) != number,
             Err(errno) => *errno == Errno::NOENT,
