@@ -15,9 +15,10 @@
 //! which is harmless only if no attribute left out of the call matters: `UHW_IN` is therefore sent even
 //! when empty, and a schema test holds every method to the rest of that rule.
 
+use std::borrow::Cow;
 use std::mem::offset_of;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::schema::{Kind, Place, UHW_IN, UHW_OUT};
 use crate::wire::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
@@ -64,7 +65,9 @@ impl Frame {
     /// Lays `call` out around the address `boundary`. `numbers` are those of [`Call::descriptors`] in the
     /// task that will make the call.
     pub fn new(call: &Call, boundary: u64, numbers: &[i32]) -> Frame {
-        let (inputs, outputs) = order(call);
+        let order = order(call);
+        let (inputs, outputs) =
+            order.split_at(order.partition_point(|index| !call.args[*index].attr.is_output()));
         let straddles = outputs
             .first()
             .is_some_and(|index| !call.args[*index].attr.required);
@@ -87,26 +90,29 @@ impl Frame {
         let inputs_len: usize = staged_inputs.map(|arg| padded(arg.bytes.len())).sum();
         let start = boundary - (inputs_len + table_len - open_slots) as u64;
 
+        let buffers = outputs.iter().map(|index| &call.args[*index].bytes);
+        let outputs_len: usize = buffers.map(|bytes| padded(bytes.len())).sum();
+
         let mut frame = Frame {
             sealed: Vec::with_capacity(inputs_len + table_len),
-            open: vec![0; open_slots.next_multiple_of(8)],
+            open: Vec::with_capacity(open_slots.next_multiple_of(8) + outputs_len),
             address: start + inputs_len as u64,
-            outputs: Vec::new(),
+            outputs: Vec::with_capacity(outputs.len()),
         };
-        let mut table =
-            IoctlHeader::new(call.driver.id, call.method.object.id, call.method.id, count)
-                .as_bytes()
-                .to_vec();
+        frame.open.resize(open_slots.next_multiple_of(8), 0);
+        let mut table = Vec::with_capacity(table_len);
+        let header = IoctlHeader::new(call.driver.id, call.method.object.id, call.method.id, count);
+        table.extend(header.as_bytes());
         let mut numbers = numbers.iter();
-        for index in inputs {
+        for &index in inputs {
             let arg = &call.args[index];
-            let mut bytes = arg.bytes.clone();
+            let mut bytes = Cow::from(&arg.bytes);
             for ((field, _), number) in arg.descriptors.iter().zip(&mut numbers) {
-                field.write(&mut bytes, *number as u64);
+                field.write(bytes.to_mut(), *number as u64);
             }
             for (nested, (field, staged)) in arg.nested.iter().enumerate() {
                 let offset = stage(&mut frame.open, staged);
-                field.write(&mut bytes, boundary + offset as u64);
+                field.write(bytes.to_mut(), boundary + offset as u64);
                 frame.outputs.push(Output::Nested {
                     arg: index,
                     index: nested,
@@ -114,8 +120,9 @@ impl Frame {
                 });
             }
             let data = if is_inline(arg) {
-                bytes.resize(INLINE_LEN, 0);
-                u64::read_from_bytes(&bytes).unwrap_or_default()
+                let mut word = [0; INLINE_LEN];
+                word[..bytes.len()].copy_from_slice(&bytes);
+                u64::from_ne_bytes(word)
             } else {
                 start + stage(&mut frame.sealed, &bytes) as u64
             };
@@ -124,7 +131,7 @@ impl Frame {
         if pads {
             table.extend(slot(&Arg::new(&UHW_IN, Vec::new()), 0).as_bytes());
         }
-        for (position, index) in outputs.into_iter().enumerate() {
+        for (position, &index) in outputs.iter().enumerate() {
             let arg = &call.args[index];
             let within = |field: usize| position * SLOT + field - sealed_part;
             let (bytes, data) = match arg.attr.kind {
@@ -168,17 +175,14 @@ impl Frame {
     }
 }
 
-/// The indexes of the inputs, and of the outputs with the one to straddle first.
-fn order(call: &Call) -> (Vec<usize>, Vec<usize>) {
-    let (mut outputs, inputs): (Vec<usize>, Vec<usize>) =
-        (0..call.args.len()).partition(|index| call.args[*index].attr.is_output());
-    outputs.sort_by_key(|index| {
-        (
-            call.args[*index].attr.required,
-            !call.args[*index].is(&UHW_OUT),
-        )
+/// The indexes of the inputs, and then of the outputs with the one to straddle first.
+fn order(call: &Call) -> Vec<usize> {
+    let mut indexes: Vec<_> = (0..call.args.len()).collect();
+    indexes.sort_by_key(|index| {
+        let arg = &call.args[*index];
+        (arg.attr.is_output()).then(|| (arg.attr.required, !arg.is(&UHW_OUT)))
     });
-    (inputs, outputs)
+    indexes
 }
 
 fn is_inline(input: &Arg) -> bool {

@@ -17,7 +17,7 @@ pub fn ioctl(
     header: &IoctlHeader,
 ) -> Result<Call, Rejected> {
     let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
-    let mut call = Call::new(driver, method, Vec::new());
+    let mut call = Call::new(driver, method, Vec::with_capacity(header.num_attrs.into()));
     let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
     match complete(
         &mut call,
