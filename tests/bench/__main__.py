@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.process import end_since, started_count
 
-from .parts import PARTS, Side, idle_worker, mounted
+from .parts import PARTS, TURNS, Side, idle_worker, mounted
 
 # By figure: what it is, and its unit.
 TITLES = {
@@ -42,21 +42,39 @@ def cell(figure: dict[str, float], digits: int) -> str:
     return f"{median} ({least} to {most})"
 
 
-def measure(parts: list[str], rounds: int) -> dict[str, dict[str, list[float]]]:
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+Samples = dict[str, dict[str, list[float]]]
+
+
+def new_samples() -> Samples:
+    """By figure, and then by side."""
+    return defaultdict(lambda: defaultdict(list))
+
+
+def one_round(part: str, sides: list[tuple[str, Side]]) -> Samples:
+    """Reverses `sides` after each turn, so that neither is always first."""
+    samples, kept = new_samples(), started_count()
+    for _ in range(TURNS.get(part, 1)):
+        for label, side in sides:
+            for name, value in PARTS[part](side).items():
+                samples[name][label].append(value)
+            end_since(kept)
+        sides.reverse()
+    return samples
+
+
+def measure(parts: list[str], rounds: int) -> Samples:
+    samples = new_samples()
     with mounted() as mount:
         sides = [("bare", Side(None)), ("proxied", Side(mount))]
-        kept = started_count()
         for part in parts:
             print(f"==> {part}", file=sys.stderr, flush=True)
             # Fills the guest's file cache and the emulator's, which would count against the first round.
             for _, side in sides:
                 PARTS[part](side)
-            for number in range(rounds):
-                for label, side in reversed(sides) if number % 2 else sides:
-                    for name, value in PARTS[part](side).items():
-                        samples[name][label].append(value)
-                    end_since(kept)
+            for _ in range(rounds):
+                for name, figure in one_round(part, sides).items():
+                    for label, values in figure.items():
+                        samples[name][label].append(statistics.median(values))
     return samples
 
 

@@ -66,7 +66,7 @@ def perftest(side: Side, column: int, *command: Word) -> float:
 
 
 def bandwidth(side: Side) -> Figures:
-    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 2500)}
+    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 1500)}
 
 
 def latency(side: Side) -> Figures:
@@ -88,12 +88,12 @@ def allreduce(side: Side) -> Figures:
     return {"allreduce": milliseconds_in(run(*side.timed(*mpirun, "mpi_allreduce"), env=env).stdout)}
 
 
-def milliseconds_to_start(command: list[Word]) -> float:
+def milliseconds_to_start(command: list[Word], at_most: float) -> float:
     """The container's program must be NOW."""
     begin = time.time()
     process = start(*command)
     # Polling for the output would slow the start down, and podman lingers for 20 s in this guest.
-    time.sleep(3)
+    time.sleep(at_most)
     process.wait_for(lambda: process.stdout, "the container's program")
     process.signal(9)
     return (float(process.stdout) - begin) * 1e3
@@ -104,13 +104,13 @@ def runc(side: Side) -> Figures:
         bundle = make("runc", *NOW)
         wrapped = bundle.command()
         plain: list[Word] = ["runc", "run", "--bundle", bundle.directory, bundle.id]
-        return {"runc": milliseconds_to_start(wrapped if side.mount else plain)}
+        return {"runc": milliseconds_to_start(wrapped if side.mount else plain, 1)}
 
 
 def podman(side: Side) -> Figures:
     engine, wrapper = podman_and_wrapper()
     command = engine.run(wrapper if side.mount else "runc", ["--device=/dev/infiniband/uverbs0"], *NOW)
-    return {"podman": milliseconds_to_start(command)}
+    return {"podman": milliseconds_to_start(command, 2.5)}
 
 
 @functools.cache
@@ -124,12 +124,9 @@ def podman_and_wrapper() -> tuple[Podman, Path]:
 
 def preload(side: Side) -> Figures:
     env = {"LD_PRELOAD": str(side.mount / "lib/librdmaproxy-preload.so")} if side.mount else {}
-    times = []
-    for _ in range(40):
-        begin = time.monotonic()
-        os.waitpid(os.posix_spawn("/bin/true", ["true"], env), 0)
-        times.append(time.monotonic() - begin)
-    return {"preload": statistics.median(times) * 1e3}
+    begin = time.monotonic()
+    os.waitpid(os.posix_spawn("/bin/true", ["true"], env), 0)
+    return {"preload": (time.monotonic() - begin) * 1e3}
 
 
 def idle_worker() -> Figures:
@@ -163,3 +160,6 @@ PARTS: dict[str, Callable[[Side], Figures]] = {
     **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
     **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, preload, runc, podman)},
 }
+
+# How often the two sides take turns within a round, where that is not once. The machine's speed wanders.
+TURNS = {"large": 2, "bandwidth": 2, "latency": 3, "allreduce": 2, "preload": 100, "runc": 2, "podman": 2}
