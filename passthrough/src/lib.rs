@@ -3,6 +3,7 @@
 //! [`Processes`] is the worker's reach into a sandbox, and [`HostDevice`] one of the host's uverbs nodes.
 //! All `unsafe` is under `sys`.
 
+mod bpf;
 pub mod cm;
 mod delegate;
 mod device;

@@ -1,7 +1,9 @@
 """A program that keeps sending rings rxe's doorbell without the worker (tests/programs/ringer.c)."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +52,14 @@ def test_closing_the_device_ends_its_ringer():
     process.wait_for_output("waiting")
     assert in_use(grant_of(process)) == {"delegates": 1}
     process.wait()
+
+
+def test_a_ringer_has_a_short_slice_and_the_programs_priority():
+    process = start(*proxied("nice", "-n", 5, "ringer", "steady"))
+    process.wait_for_output("waiting")
+    ringer = children(process.pid)[-1]
+    assert re.search(r"^se.slice +: +100000$", Path(f"/proc/{ringer}/sched").read_text(), re.MULTILINE)
+    assert os.getpriority(os.PRIO_PROCESS, ringer) == 5
 
 
 def test_doorbells_fail_once_the_worker_is_dead():

@@ -3,17 +3,19 @@
 //! A ringer is not stopped at its system calls, and runs whatever code the tenant likes. It is held by a
 //! seccomp filter instead, which lets it sleep, exit, and send one of the requests in its sealed window.
 
-use libc::{
-    BPF_ABS, BPF_ALU, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_SUB, BPF_W,
-};
+use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, BPF_SUB};
 use proxycore::doorbells::{self, COUNT, STRIDE, Start};
 use proxycore::schema::Driver;
 use proxycore::wire::RDMA_VERBS_IOCTL;
 use proxycore::{Errno, Failure};
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::{Delegate, Shared};
+use crate::bpf::{
+    ALLOW, ARCHITECTURE, ARGUMENTS, DENY, NUMBER, Step, compute, load, require, when,
+};
+use crate::sys::calls::shorten_slice;
 use crate::thread::{Thread, pid};
 
 impl Delegate {
@@ -54,77 +56,34 @@ impl Delegate {
         if let (Ok(anywhere), Ok(own)) = (sched_getaffinity(None), pid(task.pid())) {
             let _ = sched_setaffinity(Some(own), &anywhere);
         }
+        // It works without, and then waits longer behind a program that polls.
+        let _ = shorten_slice(task.pid());
         task.release(start)?;
         Ok((descriptor, requests))
     }
 }
 
-/// `struct sock_filter`
-#[derive(Clone, Copy, IntoBytes, Immutable)]
-#[repr(C)]
-struct Step {
-    code: u16,
-    skip_if_true: u8,
-    skip_if_false: u8,
-    operand: u32,
-}
-
 /// `None` if the requests cross a multiple of 4 GiB, since a filter reckons in 32 bits.
 fn filter(descriptor: i32, requests: u64) -> Option<Vec<Step>> {
-    // Offsets in `struct seccomp_data`.
-    const NUMBER: u32 = 0;
-    const ARCHITECTURE: u32 = 4;
-    const ARGUMENTS: [u32; 3] = [16, 24, 32];
     const LEN: u32 = (COUNT * STRIDE) as u32;
-
-    let step = |code: u32, operand, [skip_if_true, skip_if_false]: [u8; 2]| Step {
-        code: code as u16,
-        skip_if_true,
-        skip_if_false,
-        operand,
-    };
-    let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, [0, 0]);
-    let allow = step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, [0, 0]);
-    let deny = step(
-        BPF_RET | BPF_K,
-        libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
-        [0, 0],
-    );
-    let when =
-        |test, operand, verdict| vec![step(BPF_JMP | test | BPF_K, operand, [0, 1]), verdict];
-    let require = |offset, value| {
-        vec![
-            load(offset),
-            step(BPF_JMP | BPF_JEQ | BPF_K, value, [1, 0]),
-            deny,
-        ]
-    };
     let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as u32;
-    let only_to_wait = [require(ARGUMENTS[1], wait), vec![allow]].concat();
+    let only_to_wait = [require(ARGUMENTS[1], wait), vec![ALLOW]].concat();
 
     (requests as u32).checked_add(LEN)?;
     let parts = [
         require(ARCHITECTURE, arch::AUDIT_ARCH),
         vec![load(NUMBER)],
-        when(BPF_JEQ, libc::SYS_exit as u32, allow),
-        vec![step(
-            BPF_JMP | BPF_JEQ | BPF_K,
-            libc::SYS_futex as u32,
-            [0, only_to_wait.len() as u8],
-        )],
-        only_to_wait,
+        when(BPF_JEQ, libc::SYS_exit as u32, &[ALLOW]),
+        when(BPF_JEQ, libc::SYS_futex as u32, &only_to_wait),
         require(NUMBER, libc::SYS_ioctl as u32),
         // The kernel takes the low half of these two.
         require(ARGUMENTS[0], descriptor as u32),
         require(ARGUMENTS[1], RDMA_VERBS_IOCTL),
         require(ARGUMENTS[2] + 4, (requests >> 32) as u32),
-        vec![
-            load(ARGUMENTS[2]),
-            step(BPF_ALU | BPF_SUB | BPF_K, requests as u32, [0, 0]),
-        ],
-        when(BPF_JGE, LEN, deny),
-        when(BPF_JSET, STRIDE as u32 - 1, deny),
-        vec![allow],
+        vec![load(ARGUMENTS[2]), compute(BPF_SUB, requests as u32)],
+        when(BPF_JGE, LEN, &[DENY]),
+        when(BPF_JSET, STRIDE as u32 - 1, &[DENY]),
+        vec![ALLOW],
     ];
     Some(parts.concat())
 }

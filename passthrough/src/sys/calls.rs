@@ -9,6 +9,7 @@ use proxycore::{Call, Frame};
 
 use super::check;
 use super::memory::Mapping;
+use crate::bpf::{ALLOW, DENY, NUMBER, compute, load, when};
 
 const KCMP_FILE: i32 = 0;
 const KCMP_VM: i32 = 1;
@@ -54,6 +55,20 @@ pub fn soft_limit(task: u32, resource: i32) -> io::Result<u64> {
     // SAFETY: the kernel writes two words.
     check(unsafe { libc::syscall(libc::SYS_prlimit64, task, resource, 0usize, &raw mut limit) })?;
     Ok(limit[0])
+}
+
+/// From Linux 6.12, a task with a short slice runs sooner when it wakes. Its share of the CPU stays.
+pub fn shorten_slice(task: u32) -> io::Result<()> {
+    const SHORTEST_NS: u64 = 100_000;
+    // `struct sched_attr`, whose fourth word is the slice.
+    let mut attributes = [0u64; 6];
+    let size = size_of_val(&attributes);
+    // SAFETY: the kernel writes no more than the size given.
+    check(unsafe { libc::syscall(libc::SYS_sched_getattr, task, &raw mut attributes, size, 0) })?;
+    attributes[3] = SHORTEST_NS;
+    // SAFETY: the kernel reads as much as it has just written.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, task, &raw const attributes, 0) })
+        .map(drop)
 }
 
 /// Makes a mount refuse to open device nodes.
@@ -115,29 +130,17 @@ pub fn verbs_call(file: BorrowedFd<'_>, call: &mut Call, staging: &mut Mapping) 
 /// Denies `pidfd_getfd` to this thread and all that descends from it. With `CAP_SYS_ADMIN` that needs no
 /// `no_new_privs`, so set-uid programs go on working.
 pub fn deny_pidfd_getfd() -> io::Result<()> {
-    use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
     const X32_BIT: u32 = 1 << 30;
-    let step = |code: u32, k: u32, jf: u8| libc::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
     // The call has one number in every ABI, so the architecture needs no check.
     let mut filter = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_ALU | BPF_AND | BPF_K, !X32_BIT, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_pidfd_getfd as u32, 1),
-        step(
-            BPF_RET | BPF_K,
-            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
-            0,
-        ),
-        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-    ];
+        vec![load(NUMBER), compute(libc::BPF_AND, !X32_BIT)],
+        when(libc::BPF_JEQ, libc::SYS_pidfd_getfd as u32, &[DENY]),
+        vec![ALLOW],
+    ]
+    .concat();
     let program = libc::sock_fprog {
         len: filter.len() as u16,
-        filter: filter.as_mut_ptr(),
+        filter: filter.as_mut_ptr().cast(),
     };
     let (mode, flags) = (
         libc::SECCOMP_SET_MODE_FILTER,
