@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::ForkResult;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
@@ -48,7 +48,7 @@ impl Fork<'_> {
         dup2_stdout(self.stdout)?;
         dup2_stderr(self.stderr)?;
         close_other_descriptors()?;
-        SigSet::empty().thread_set_mask()?;
+        reset_signals()?;
         // A name is a courtesy.
         let _ = rename(self.role);
         work()
@@ -78,6 +78,14 @@ fn close_other_descriptors() -> io::Result<()> {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// With `SIGCHLD` ignored, a supervisor would not learn how its worker ended, nor a tracer that a task stopped.
+#[allow(unsafe_code)]
+fn reset_signals() -> nix::Result<()> {
+    // SAFETY: no handler is installed.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    SigSet::empty().thread_set_mask()
 }
 
 /// Overwrites the command line, as far as it has room.

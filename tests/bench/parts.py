@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator

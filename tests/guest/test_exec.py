@@ -63,6 +63,23 @@ def test_nothing_is_left_after_a_kill(victim):
     assert Path("/proc/self/mounts").read_text() == mounts
 
 
+def test_the_worker_and_its_supervisor_keep_nothing_of_their_launchers(tmp_path):
+    before = workers()
+    holding = ["sh", "-c", 'exec env --ignore-signal=CHLD --block-signal=USR1 "$@" 7>"$0"', tmp_path / "held"]
+    process = start(*holding, *proxied("descriptors", "nothing-hidden"))
+    process.wait_for_output("waiting")
+    (pid,) = workers() - before
+    for role in ("worker", "supervisor"):
+        directory = Path(f"/proc/{pid}")
+        status = dict(re.findall(r"^(\w+):\t(.*)", (directory / "status").read_text(), re.MULTILINE))
+        assert status["Name"] == f"rdma-{role}"
+        assert (directory / "cmdline").read_text().rstrip("\0") == f"rdmaproxy\0{role}"
+        assert not int(status["SigIgn"], 16) & 1 << (signal.SIGCHLD - 1)
+        assert not int(status["SigBlk"], 16) & 1 << (signal.SIGUSR1 - 1)
+        assert tmp_path / "held" not in [link.resolve() for link in (directory / "fd").iterdir()]
+        pid = status["PPid"]
+
+
 def expect_error(command, cause, fix):
     result = run(*command, check=False)
     assert result.status != 0

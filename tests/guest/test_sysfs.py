@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import pingpong, proxied, run, start, wait_until
+from harness import pingpong, proxied, run, start, wait_until, workers
 
 EMPTY_GID = "0000:0000:0000:0000:0000:0000:0000:0000\n"
 PORT = "class/infiniband/rxe0/ports/1"
@@ -67,6 +67,15 @@ def test_port_state_and_counters_are_live_through_held_files(add_rxe):
         before = int(os.pread(sent.fileno(), 64, 0))
         pingpong(proxied, proxied, rounds=10)
         assert int(os.pread(sent.fileno(), 64, 0)) >= before + 20
+
+
+def test_the_worker_keeps_a_bounded_number_of_files_open():
+    before = workers()
+    slots = sandbox_sys() / PORT / "gids"
+    (worker,) = workers() - before
+    held = len(names(f"/proc/{worker}/fd"))
+    assert {(slots / str(index)).read_text() for index in range(100, 400)} == {EMPTY_GID}
+    assert len(names(f"/proc/{worker}/fd")) - held == 256
 
 
 def test_a_grant_follows_a_rename_and_ends_with_its_device(add_rxe):
