@@ -161,4 +161,13 @@ PARTS: dict[str, Callable[[Side], Figures]] = {
 }
 
 # How often the two sides take turns within a round, where that is not once. The machine's speed wanders.
-TURNS = {"large": 2, "bandwidth": 2, "latency": 3, "allreduce": 2, "preload": 100, "runc": 2, "podman": 2}
+TURNS = {
+    "calls": 2,
+    "large": 2,
+    "bandwidth": 2,
+    "latency": 3,
+    "allreduce": 2,
+    "preload": 100,
+    "runc": 2,
+    "podman": 2,
+}
