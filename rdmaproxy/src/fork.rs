@@ -12,6 +12,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use crate::log;
+use crate::proc_stat::{self, ARGUMENTS_END, ARGUMENTS_START};
 
 /// A copy has no descriptor but its standard ones.
 pub struct Fork<'a> {
@@ -80,7 +81,7 @@ fn close_other_descriptors() -> io::Result<()> {
     }
 }
 
-/// With `SIGCHLD` ignored, a supervisor would not learn how its worker ended, nor a tracer that a task stopped.
+/// With `SIGCHLD` ignored, a supervisor would not learn how its worker ended.
 #[allow(unsafe_code)]
 fn reset_signals() -> nix::Result<()> {
     // SAFETY: no handler is installed.
@@ -90,14 +91,8 @@ fn reset_signals() -> nix::Result<()> {
 
 /// Overwrites the command line, as far as it has room.
 fn rename(role: &str) -> anyhow::Result<()> {
-    const ARGUMENTS_AFTER_NAME: usize = 45;
     rustix::thread::set_name(&std::ffi::CString::new(format!("rdma-{role}"))?)?;
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    let fields = stat.rsplit(')').take(1).flat_map(str::split_whitespace);
-    let mut bounds = fields
-        .skip(ARGUMENTS_AFTER_NAME)
-        .flat_map(str::parse::<u64>);
-    if let Some((start, end)) = bounds.next().zip(bounds.next()) {
+    if let Some([start, end]) = proc_stat::read("self", [ARGUMENTS_START, ARGUMENTS_END]) {
         let mut line = format!("rdmaproxy\0{role}").into_bytes();
         line.resize(end.saturating_sub(start + 1) as usize, 0);
         let memory = File::options().write(true).open("/proc/self/mem")?;

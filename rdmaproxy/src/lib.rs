@@ -14,6 +14,7 @@ pub mod launch;
 mod log;
 pub mod oci;
 pub mod policy_file;
+mod proc_stat;
 pub mod served;
 mod shell;
 pub mod supervisor;

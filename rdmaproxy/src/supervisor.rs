@@ -69,7 +69,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let log = args.log.then(|| redirect_stderr(&args.grant)).transpose()?;
 
-    // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
     let null = File::options().read(true).write(true).open("/dev/null")?;
     let copy = Fork {
         role: "worker",
@@ -77,6 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         stdout: null.as_fd(),
         stderr: rustix::stdio::stderr(),
     };
+    // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
     let worker = copy.child(crate::worker::run)?;
     std::env::set_current_dir("/")?;
     rustix::stdio::dup2_stdin(&null)?;

@@ -87,12 +87,12 @@ def allreduce(side: Side) -> Figures:
     return {"allreduce": milliseconds_in(run(*side.timed(*mpirun, "mpi_allreduce"), env=env).stdout)}
 
 
-def milliseconds_to_start(command: list[Word], at_most: float) -> float:
+def milliseconds_to_start(command: list[Word], pause: float) -> float:
     """The container's program must be NOW."""
     begin = time.time()
     process = start(*command)
     # Polling for the output would slow the start down, and podman lingers for 20 s in this guest.
-    time.sleep(at_most)
+    time.sleep(pause)
     process.wait_for(lambda: process.stdout, "the container's program")
     process.signal(9)
     return (float(process.stdout) - begin) * 1e3

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import cuse_nodes, proxied, run, start, wait_until, workers
+from harness.inspection import task_status
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -71,7 +72,7 @@ def test_the_worker_and_its_supervisor_keep_nothing_of_their_launchers(tmp_path)
     (pid,) = workers() - before
     for role in ("worker", "supervisor"):
         directory = Path(f"/proc/{pid}")
-        status = dict(re.findall(r"^(\w+):\t(.*)", (directory / "status").read_text(), re.MULTILINE))
+        status = task_status(directory)
         assert status["Name"] == f"rdma-{role}"
         assert (directory / "cmdline").read_text().rstrip("\0") == f"rdmaproxy\0{role}"
         assert not int(status["SigIgn"], 16) & 1 << (signal.SIGCHLD - 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import pingpong, proxied, run, start, wait_until, workers
+from harness.inspection import descriptors_of
 
 EMPTY_GID = "0000:0000:0000:0000:0000:0000:0000:0000\n"
 PORT = "class/infiniband/rxe0/ports/1"
@@ -73,9 +74,9 @@ def test_the_worker_keeps_a_bounded_number_of_files_open():
     before = workers()
     slots = sandbox_sys() / PORT / "gids"
     (worker,) = workers() - before
-    held = len(names(f"/proc/{worker}/fd"))
+    held = descriptors_of(worker)
     assert {(slots / str(index)).read_text() for index in range(100, 400)} == {EMPTY_GID}
-    assert len(names(f"/proc/{worker}/fd")) - held == 256
+    assert descriptors_of(worker) - held == 256
 
 
 def test_a_grant_follows_a_rename_and_ends_with_its_device(add_rxe):

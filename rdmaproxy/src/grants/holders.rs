@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::Record;
 use super::{clear, files, lock, served};
+use crate::proc_stat;
 use crate::served::make_directories;
 
 /// One process, and never a later one with its number.
@@ -26,13 +27,8 @@ pub struct Process {
 
 impl Process {
     pub fn of(pid: u32) -> anyhow::Result<Process> {
-        const START_TIME_AFTER_NAME: usize = 19;
-        let started = fs::read(format!("/proc/{pid}/stat")).ok().and_then(|stat| {
-            let stat = String::from_utf8_lossy(&stat);
-            let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-            fields.nth(START_TIME_AFTER_NAME)?.parse().ok()
-        });
-        let started = started.with_context(|| format!("process {pid} has ended"))?;
+        let [started] = proc_stat::read(&pid.to_string(), [proc_stat::START_TIME])
+            .with_context(|| format!("process {pid} has ended"))?;
         Ok(Process { pid, started })
     }
 
