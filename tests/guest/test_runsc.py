@@ -4,7 +4,7 @@ import pytest
 
 from harness import containers, run, start, wait_until
 
-pytestmark = pytest.mark.usefixtures("leaves_nothing")
+pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
 
 QUERIES = "ibv_devices; ibv_devinfo -v; ibstat"
 TREES = """cd /sys; readlink -f bus/pci/devices/*

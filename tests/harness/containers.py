@@ -89,10 +89,12 @@ class Bundle:
             list_device(self.spec, f"/dev/infiniband/{node}", int(major), int(minor))
         # The wrapper's, such as --policy FILE.
         self.options: list[Word] = []
+        # The runtime's file, and its own global flags. Mark a test that uses runsc `needs("runsc")`.
+        self.program: Word = prepared("runsc") / "runsc" if runtime == "runsc" else runtime
+        self.flags: list[Word] = ["--network=none", "--ignore-cgroups"] if runtime == "runsc" else []
 
     def wrapper(self, *words: Word) -> list[Word]:
-        flags = ["--network=none", "--ignore-cgroups"] if self.runtime == "runsc" else []
-        return ["rdmaproxy", "runtime", "--runtime", self.runtime, *self.options, *flags, *words]
+        return ["rdmaproxy", "runtime", "--runtime", self.program, *self.options, *self.flags, *words]
 
     def command(self, action: str = "run", *options: Word) -> list[Word]:
         """The command line that runs or creates it through the wrapper."""

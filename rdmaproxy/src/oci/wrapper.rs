@@ -22,7 +22,7 @@ use super::shadow::{Record, Shadow, unique_name};
 use super::{gvisor, limits, preload};
 use crate::grants::{self, files, logs};
 use crate::policy_file;
-use crate::worker::{Filter, Manifest, NodeNumber, Spec};
+use crate::worker::{Filter, Gvisor, Manifest, NodeNumber, Spec};
 
 const BUNDLE: &[&str] = &["bundle", "b"];
 /// crun's.
@@ -128,7 +128,8 @@ impl Wrapper {
             grant_name = name.to_owned();
             let spec = Spec {
                 network: job.plan.network.clone(),
-                tunnel: job.plan.mode == Mode::Tunnel,
+                gvisor: (job.plan.mode == Mode::Tunnel)
+                    .then_some(Gvisor::Systrap { memlock: None }),
                 ..Spec::new(
                     name.to_owned(),
                     job.plan.device_names(),

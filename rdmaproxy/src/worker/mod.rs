@@ -22,4 +22,4 @@ pub(crate) use backing::BACKEND;
 pub use backing::{Backend, Backing, host_backing};
 pub use mounts::Mounts;
 pub use serve::{Serving, run};
-pub use spec::{Filter, Manifest, NodeNumber, Spec};
+pub use spec::{Filter, Gvisor, Manifest, NodeNumber, Spec};

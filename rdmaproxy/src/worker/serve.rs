@@ -229,7 +229,7 @@ fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber
         }),
         sandbox: processes.clone(),
         host_device: makedev(uverbs.major, uverbs.minor),
-        tunnel: spec.tunnel,
+        tunnel: spec.gvisor.is_some(),
     };
     let channel = Channel::create()?;
     let number = NodeNumber {

@@ -23,8 +23,20 @@ pub struct Spec {
     pub sysfs_only: bool,
     /// The network namespace in which to look for the devices, if not the worker's own.
     pub network: Option<PathBuf>,
-    /// Whether the nodes take tunnelled calls, for runsc.
-    pub tunnel: bool,
+    /// Set if the sandbox is gVisor's, whose calls arrive through the tunnel.
+    pub gvisor: Option<Gvisor>,
+}
+
+/// What a worker can do for a gVisor sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Gvisor {
+    /// Everything, through delegates in the systrap platform's stub processes.
+    Systrap {
+        /// The `RLIMIT_MEMLOCK` of each program, unless the policy sets `pinned_bytes`. `None` is no limit.
+        memlock: Option<u64>,
+    },
+    /// Discovery and queries. `reason` tells the user why no data can move, and what to change.
+    Queries { reason: String },
 }
 
 impl Spec {
@@ -40,7 +52,7 @@ impl Spec {
             sysfs_root: None,
             sysfs_only: false,
             network: None,
-            tunnel: false,
+            gvisor: None,
         }
     }
 }
