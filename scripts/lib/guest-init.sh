@@ -50,7 +50,10 @@ link set lo up
 address add 192.0.2.1/24 dev $netdev
 link set $netdev up
 END
-# Under emulation the kernel boots on one CPU: see scripts/guest.
+# The first memory cgroup makes the kernel patch its allocator, which under emulation can crash a second CPU.
+# So one is made, and kept, while the kernel still runs on the one CPU that it boots on: see scripts/guest.
+echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/first-memory-cgroup
 echo 1 >/sys/devices/system/cpu/cpu1/online
 rdma link add rxe0 type rxe netdev $netdev
 port=/sys/class/infiniband/rxe0/ports/1

@@ -24,6 +24,10 @@ def test_both_cpus_run():
     assert Path("/sys/devices/system/cpu/online").read_text() == "0-1\n"
 
 
+def test_a_memory_cgroup_exists_before_any_container_makes_one():
+    assert Path("/sys/fs/cgroup/first-memory-cgroup/memory.current").exists()
+
+
 def test_further_devices_carry_traffic(add_rxe):
     pingpong(bare, bare, device=add_rxe().name, rounds=5)
 
