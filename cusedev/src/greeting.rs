@@ -11,8 +11,8 @@ use crate::Reply;
 
 /// The programs in which pointers inside a `write` are followed.
 ///
-/// A `write` is not proof of intent: under runsc its caller is the sentry, and a set-uid program can be
-/// given the descriptor as its standard error. An ioctl is. Forks of an attached program count as attached.
+/// A `write` is not proof of intent: a set-uid program can be given the descriptor as its standard
+/// error. An ioctl is. Forks of an attached program count as attached.
 #[derive(Default)]
 pub struct Attachments(Mutex<VecDeque<Image>>);
 
@@ -21,13 +21,20 @@ impl Attachments {
     const KEPT: usize = 16;
 
     pub fn attach(&self, sandbox: &dyn Sandbox, caller: Caller) -> Result<(), Failure> {
-        let image = sandbox.image(caller)?;
+        self.add(sandbox.image(caller)?);
+        Ok(())
+    }
+
+    pub fn add(&self, image: Image) {
         let mut images = self.0.lock();
         if !images.contains(&image) {
             images.truncate(Attachments::KEPT - 1);
             images.push_front(image);
         }
-        Ok(())
+    }
+
+    pub fn contains(&self, image: &Image) -> bool {
+        self.0.lock().contains(image)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -35,8 +42,7 @@ impl Attachments {
     }
 
     pub fn require(&self, sandbox: &dyn Sandbox, caller: Caller) -> Result<(), Failure> {
-        let image = sandbox.image(caller)?;
-        if self.0.lock().contains(&image) {
+        if self.contains(&sandbox.image(caller)?) {
             Ok(())
         } else {
             Err(Failure::Needs(Need::Attachment))
@@ -83,6 +89,6 @@ pub fn errno_of(failure: &Failure) -> Errno {
         Failure::Needs(Need::Delegate) => Errno(need::DELEGATE),
         Failure::Needs(Need::Mailbox) => Errno(need::MAILBOX),
         Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),
-        Failure::Needs(Need::Memory) => Errno::EFAULT,
+        Failure::Needs(Need::Memory) => Errno(need::MEMORY),
     }
 }

@@ -17,6 +17,10 @@ use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn}
 const MAX_THREADS: usize = 64;
 const MAX_IDLE_THREADS: usize = 2;
 
+/// What `poll` says of a device that has no such operation.
+pub(crate) const ALWAYS_READY: i16 =
+    libc::POLLIN | libc::POLLOUT | libc::POLLRDNORM | libc::POLLWRNORM;
+
 /// What a character device does. Calls may block: another thread takes the next request.
 pub trait Node: Send + Sync + 'static {
     /// One open of the node. It is dropped at the last close, before the closer goes on.
@@ -37,7 +41,7 @@ pub trait Node: Send + Sync + 'static {
 
     /// The events that are ready. With a waker, the caller is about to sleep.
     fn poll(&self, _file: &Arc<Self::File>, _waker: Option<Waker>) -> i16 {
-        libc::POLLIN | libc::POLLOUT | libc::POLLRDNORM | libc::POLLWRNORM
+        ALWAYS_READY
     }
 
     /// The caller of that request has a signal. This can come before the request, or after its reply.
@@ -144,6 +148,7 @@ impl<N: Node> Server<N> {
             tid: header.pid,
             uid: header.uid,
             gid: header.gid,
+            program: None,
         };
         // Every body but OPEN's starts with a file handle, or for INTERRUPT a request.
         let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);

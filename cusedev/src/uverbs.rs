@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
-use parking_lot::Mutex;
 use proxycore::doorbells::{self, Start};
 use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
@@ -13,7 +12,7 @@ use zerocopy::FromBytes;
 use crate::greeting::{Attachments, errno_of, exchange};
 use crate::packed::PackedTenant;
 use crate::tenant::LocalTenant;
-use crate::{Ioctl, Node, Reply, Write, tunnel};
+use crate::{Ioctl, Node, Reply, Write};
 
 /// No command that makes a descriptor is longer.
 const MAX_WRAPPED_WRITE: u64 = 4096;
@@ -23,15 +22,11 @@ pub struct UverbsNode {
     pub sandbox: Arc<dyn Sandbox>,
     /// The host node's `st_rdev`.
     pub host_device: u64,
-    /// Only for runsc. The worker makes a tunnelled context itself, outside the sandbox's rdma cgroup.
-    pub tunnel: bool,
 }
 
 pub struct UverbsFile {
     session: Session,
     attachments: Attachments,
-    /// The answer to the last tunnelled frame.
-    unread: Mutex<Option<Vec<u8>>>,
 }
 
 impl Node for UverbsNode {
@@ -44,7 +39,6 @@ impl Node for UverbsNode {
         Ok(UverbsFile {
             session,
             attachments: Attachments::default(),
-            unread: Mutex::default(),
         })
     }
 
@@ -92,68 +86,41 @@ impl Node for UverbsNode {
                 adopted.map(|pid| Adopt { pid })
             }),
             Ring::REQUEST => exchange(input, reply, |ring| start_ringer(file, caller, ring)),
-            Map::REQUEST => exchange(input, reply, |map: Map| {
-                let Map {
-                    address,
-                    length,
-                    offset,
-                    protection,
-                    flags,
-                } = map;
-                let address = file.session.map(
-                    &tenant,
-                    Mapping {
-                        address,
-                        length,
-                        protection,
-                        flags,
-                        offset,
-                    },
-                )?;
-                Ok(Map { address, ..map })
-            }),
+            Map::REQUEST => exchange(input, reply, |asked| map(&file.session, &tenant, asked)),
             Receive::REQUEST => exchange(input, reply, |wrapped| {
                 self.receive(file, tenant.with_mailbox(), wrapped)
             }),
-            EmptyGids::REQUEST => exchange(input, reply, |mut asked: EmptyGids| {
-                file.session
-                    .mark_empty_gids(caller, asked.port, &mut asked.slots)?;
-                let name = self.device.name.bytes().chain(std::iter::repeat(0));
-                (asked.device.as_flattened_mut().iter_mut().zip(name))
-                    .for_each(|(place, byte)| *place = byte);
-                Ok(asked)
+            EmptyGids::REQUEST => exchange(input, reply, |asked| {
+                self.empty_gids(&file.session, caller, asked)
             }),
             _ => reply.ioctl(Err(Errno::ENOTTY)),
         }
     }
 
     fn write(&self, file: &Arc<UverbsFile>, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
-        let result = if self.tunnel && tunnel::is_frame(bytes) {
-            tunnel::answer(&file.session, caller, self.host_device, bytes)
-                .map(|answer| *file.unread.lock() = Some(answer))
-        } else {
-            let tenant = LocalTenant::of_write(&*self.sandbox, caller, &file.attachments);
-            file.session
-                .write(&tenant, bytes)
-                .map(drop)
-                .map_err(|failure| errno_of(&failure))
-        };
-        match result {
-            Ok(()) => reply.written(bytes.len()),
-            Err(errno) => reply.error(errno),
-        }
-    }
-
-    fn read(&self, file: &Arc<UverbsFile>, most: usize, reply: Reply) {
-        let unread = file.unread.lock().take();
-        match unread {
-            Some(answer) if answer.len() <= most => reply.bytes(&answer),
-            _ => reply.error(Errno::EINVAL),
+        let tenant = LocalTenant::of_write(&*self.sandbox, caller, &file.attachments);
+        match file.session.write(&tenant, bytes) {
+            Ok(_) => reply.written(bytes.len()),
+            Err(failure) => reply.error(errno_of(&failure)),
         }
     }
 }
 
 impl UverbsNode {
+    /// Answers an [`EmptyGids`].
+    pub(crate) fn empty_gids(
+        &self,
+        session: &Session,
+        caller: Caller,
+        mut asked: EmptyGids,
+    ) -> Result<EmptyGids, Failure> {
+        session.mark_empty_gids(caller, asked.port, &mut asked.slots)?;
+        let name = self.device.name.bytes().chain(std::iter::repeat(0));
+        (asked.device.as_flattened_mut().iter_mut().zip(name))
+            .for_each(|(place, byte)| *place = byte);
+        Ok(asked)
+    }
+
     /// A program with no preload sends no `Identify`.
     fn attach_first(&self, file: &UverbsFile, caller: Caller) -> Result<(), Failure> {
         if !file.attachments.is_empty() {
@@ -211,6 +178,19 @@ impl UverbsNode {
                 .report(caller, &self.device.name, operation, failure)
         })
     }
+}
+
+/// Answers a [`Map`].
+pub(crate) fn map(session: &Session, tenant: &dyn Tenant, map: Map) -> Result<Map, Failure> {
+    let mapping = Mapping {
+        address: map.address,
+        length: map.length,
+        protection: map.protection,
+        flags: map.flags,
+        offset: map.offset,
+    };
+    let address = session.map(tenant, mapping)?;
+    Ok(Map { address, ..map })
 }
 
 fn start_ringer(file: &UverbsFile, caller: Caller, ring: Ring) -> Result<Ring, Failure> {

@@ -73,7 +73,6 @@ pub fn cuse(input: &[u8]) -> usize {
     )
     .unwrap();
     let node = UverbsNode {
-        tunnel: true,
         device: model.device.clone(),
         sandbox: memory.clone(),
         host_device: 0,

@@ -8,8 +8,10 @@ mod cm;
 mod cuse;
 mod model;
 mod requests;
+mod tunnel;
 mod verbs;
 
 pub use cm::rdma_cm;
 pub use cuse::cuse;
-pub use verbs::{ioctl, tunnel, write};
+pub use tunnel::tunnel;
+pub use verbs::{ioctl, write};

@@ -8,10 +8,13 @@ pub mod cm;
 mod delegate;
 mod device;
 mod direct;
+pub mod gvisor;
+mod maps;
 pub mod node;
 mod processes;
 mod sys;
 mod thread;
+mod watcher;
 
 use proxycore::{Errno, Failure};
 
@@ -19,6 +22,7 @@ pub use delegate::Shared;
 pub use device::{HostDevice, driver_id};
 pub use processes::Processes;
 pub use sys::calls::{deny_pidfd_getfd, has_mseal};
+pub use watcher::Watcher;
 
 /// A system call of the worker's own that should have worked.
 fn trouble<E: Into<std::io::Error>>(doing: &'static str) -> impl Fn(E) -> Failure {

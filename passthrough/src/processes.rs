@@ -10,16 +10,17 @@ use std::sync::Arc;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use parking_lot::Mutex;
 use proxycore::doorbells::{Ringer, Start};
-use proxycore::schema::Driver;
-use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, Sandbox};
+use proxycore::schema::{Driver, Place, Role, Verb};
+use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, Programs, Sandbox};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::delegate::{self, Pool, Shared};
+use crate::gvisor::{self, Gvisor, Platform};
 use crate::thread::Thread;
-use crate::{errno_of, trouble};
+use crate::{Watcher, direct, errno_of, trouble};
 
 /// The threads that called last, so that `/proc` is not searched on every call.
 #[derive(Default)]
@@ -57,19 +58,38 @@ pub struct Processes {
     threads: Arc<Threads>,
     pool: Arc<Pool>,
     own_network: File,
+    watcher: Arc<Watcher>,
+    gvisor: Option<Arc<gvisor::Sandbox>>,
 }
 
 impl Processes {
     /// Call this before any seccomp filter is installed: it starts the thread that the tracers descend from.
     /// Without `seals`, which needs `mseal`, a racing thread of the tenant can replace the window.
-    pub fn new(budget: &Arc<Budget>, seals: bool) -> io::Result<Arc<Processes>> {
+    pub fn new(
+        budget: &Arc<Budget>,
+        seals: bool,
+        gvisor: Option<Gvisor>,
+    ) -> io::Result<Arc<Processes>> {
         let threads = Arc::<Threads>::default();
-        let pool = Pool::new(budget, seals, &threads)?;
+        let pool = Pool::new(budget, seals, gvisor.is_some(), &threads)?;
+        let watcher = Watcher::new()?;
         Ok(Arc::new(Processes {
+            gvisor: gvisor.map(|config| gvisor::Sandbox::new(config, &pool, &watcher)),
             threads,
             pool,
             own_network: File::open("/proc/thread-self/ns/net")?,
+            watcher,
         }))
+    }
+
+    /// What waits for the host's event files. Its thread must be started.
+    pub fn watcher(&self) -> &Arc<Watcher> {
+        &self.watcher
+    }
+
+    /// The sandbox's programs, if it is gVisor's.
+    pub fn programs(&self) -> Option<Arc<dyn Programs>> {
+        Some(Arc::new(gvisor::Handle(self.gvisor.clone()?)))
     }
 
     /// Makes a file one that delegates can be given.
@@ -79,6 +99,15 @@ impl Processes {
 
     /// Makes a call on `file` from a task that stands in for the caller.
     pub fn call(&self, caller: Caller, file: &Shared, call: &mut Call) -> Result<(), Failure> {
+        if let Some(sandbox) = &self.gvisor {
+            if matches!(sandbox.config.platform, Platform::Other(_)) && serves_queries(call) {
+                call.place = Place::Worker;
+                return direct::call(file.as_fd(), call);
+            }
+            let stub = &sandbox.program_of(caller)?.stub;
+            return (self.pool)
+                .with_stub_delegate(stub, |delegate| delegate.call(&stub.thread, file, call));
+        }
         let thread = self.threads.get(caller)?;
         self.pool.with_delegate(caller, &thread, |delegate| {
             delegate.call(&thread, file, call)
@@ -87,6 +116,16 @@ impl Processes {
 
     /// Maps `file` into the caller.
     pub fn map(&self, caller: Caller, file: &Shared, mapping: Mapping) -> Result<u64, Failure> {
+        if let Some(sandbox) = &self.gvisor {
+            let program = sandbox.program_of(caller)?;
+            let (stub, mapping) = (
+                &program.stub,
+                into_placeholder(mapping, program.stub.reserved.start)?,
+            );
+            file.add_mapper(Arc::downgrade(&program) as _);
+            return (self.pool)
+                .with_stub_delegate(stub, |delegate| delegate.map(&stub.thread, file, mapping));
+        }
         let thread = self.threads.get(caller)?;
         self.pool.with_delegate(caller, &thread, |delegate| {
             delegate.map(&thread, file, mapping)
@@ -123,6 +162,11 @@ impl Processes {
     /// Runs `work` with this thread in the caller's network namespace.
     pub fn in_network_of<T>(&self, caller: Caller, work: impl FnOnce() -> T) -> Result<T, Failure> {
         let failed = trouble("enter the caller's network namespace");
+        if let Some(sandbox) = &self.gvisor {
+            return self
+                .in_network(&sandbox.config.network, work)
+                .map_err(failed);
+        }
         let theirs = self.threads.get(caller)?.file("ns/net").map_err(&failed)?;
         self.in_network(&theirs, work).map_err(failed)
     }
@@ -141,6 +185,27 @@ impl Processes {
         enter(&self.own_network).expect("a thread can return to the worker's network namespace");
         Ok(result)
     }
+}
+
+/// Whether a call is one that a program must make before it can query a device, and names no memory. Where
+/// there can be no delegate the worker makes these, outside the sandbox's rdma cgroup.
+fn serves_queries(call: &Call) -> bool {
+    matches!(call.conduct().verb, Verb::GetContext | Verb::AllocPd)
+        && call.find(Role::Address).is_none()
+}
+
+/// Places a mapping where the preload has had the sentry reserve room, and where the stub has nothing.
+/// Replacing memory could take a window, or a pinned page without the sentry's knowledge.
+fn into_placeholder(mapping: Mapping, application_end: u64) -> Result<Mapping, Failure> {
+    if mapping.address.saturating_add(mapping.length) > application_end {
+        return Err(Failure::invalid(
+            "the address is not one of the application's",
+        ));
+    }
+    Ok(Mapping {
+        flags: mapping.flags & !libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE,
+        ..mapping
+    })
 }
 
 impl Sandbox for Processes {

@@ -130,6 +130,22 @@ impl Thread {
             .or_else(|_| pidfd_open(process, PidfdFlags::empty()))?)
     }
 
+    /// The children of all threads of its process. Each thread's come oldest first.
+    pub fn children(&self) -> io::Result<Vec<u32>> {
+        let mut children = Vec::new();
+        for task in std::fs::read_dir(format!("/proc/{}/task", self.process))? {
+            // A thread may end meanwhile.
+            let listing =
+                std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
+            children.extend(
+                listing
+                    .split_whitespace()
+                    .filter_map(|pid| pid.parse::<u32>().ok()),
+            );
+        }
+        Ok(children)
+    }
+
     /// Our number for the child that this thread knows as `theirs`. No other process can be named.
     pub fn child(&self, theirs: u64) -> io::Result<Option<u32>> {
         /// It was cloned a moment ago, and the newest come last.

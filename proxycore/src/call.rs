@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::schema::{
     Attr, CORE_IN, CORE_OUT, Command, Conduct, Driver, Field, Kind, Method, Payload, Place, Role,
-    WRITE_CMD, methods,
+    UHW_IN, WRITE_CMD, methods,
 };
 
 #[derive(Debug)]
@@ -158,6 +158,16 @@ impl Call {
         self.find(role).map(|(arg, field)| field.read(&arg.bytes))
     }
 
+    /// Overwrites the first field with this role.
+    pub fn set(&mut self, role: Role, value: u64) {
+        for arg in &mut self.args {
+            let field = arg.fields().find(|field| field.role == role);
+            if let Some(field) = field {
+                return field.write(&mut arg.bytes, value);
+            }
+        }
+    }
+
     /// The descriptors that the kernel will look up, in the order that [`Frame::new`](crate::Frame::new)
     /// wants their numbers.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -166,6 +176,26 @@ impl Call {
                 .iter()
                 .map(|(_, descriptor)| descriptor.as_fd())
         })
+    }
+
+    /// The address and length of each queue buffer that the kernel will pin, the queue's own first.
+    pub fn queue_buffers(&self) -> Vec<(u64, u64)> {
+        let of_driver = self.driver.data_for(self.conduct().verb).buffers;
+        let mut buffers = of_driver.map_or_else(Vec::new, |buffers| buffers(self));
+        for arg in self.args.iter().filter(|arg| !arg.is(&UHW_IN)) {
+            let own = |role| {
+                Some(
+                    arg.fields()
+                        .find(|field| field.role == role)?
+                        .read(&arg.bytes),
+                )
+            };
+            let apart = || self.args.iter().find(|arg| arg.attr.role == Role::Length);
+            let length = || own(Role::Length).or_else(|| apart().map(Arg::value));
+            buffers.extend(own(Role::Address).and_then(|start| Some((start, length()?))));
+        }
+        buffers.retain(|(start, length)| *start != 0 && *length != 0);
+        buffers
     }
 
     pub fn makes_descriptor(&self) -> bool {

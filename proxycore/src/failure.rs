@@ -56,7 +56,7 @@ pub enum Need {
     Mailbox,
     /// An ioctl from this address space, before pointers in a `write` are followed.
     Attachment,
-    /// In the tunnel, copies of the memory that the request points to.
+    /// In the tunnel, copies of the memory that the request points to, or a touch of the pages to be pinned.
     Memory,
 }
 

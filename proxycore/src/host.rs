@@ -1,6 +1,8 @@
 //! What this crate needs from the outside: the tenant, the kernel, and somewhere to report.
 
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use crate::doorbells::{Ringer, Start};
 use crate::schema::Driver;
@@ -12,6 +14,9 @@ pub struct Caller {
     pub tid: u32,
     pub uid: u32,
     pub gid: u32,
+    /// Under gVisor that thread is the sentry's, and this is the worker's number for the application's
+    /// address space, once it has been found.
+    pub program: Option<u64>,
 }
 
 /// The caller's side of one request. Nothing read through it is believed.
@@ -29,10 +34,26 @@ pub trait Tenant {
     /// Whether a descriptor that the call makes can be delivered.
     fn has_mailbox(&self) -> bool;
 
-    /// False under runsc, whose applications have no address space on the host.
-    fn can_delegate(&self) -> bool {
-        true
+    /// Watches pages that a call is about to pin, if they could be given to another process while pinned.
+    /// Linux keeps a pinned page out of use by itself, and gVisor's sentry does not.
+    fn watch(&self, _pages: Range<u64>, _on_loss: OnLoss) -> Result<Option<Watch>, Failure> {
+        Ok(None)
     }
+}
+
+/// Dropping it ends the watch. The pages must be unpinned by then.
+pub type Watch = Box<dyn Send + Sync>;
+
+/// Called when watched pages are being taken from the program. It must unpin them before it returns.
+pub type OnLoss = Arc<dyn Fn(Loss) + Send + Sync>;
+
+/// Why watched pages are being taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The program goes on without them.
+    Unmapped,
+    /// The program has exited, or executed another.
+    Ended,
 }
 
 /// Tells one run of a program, and its forks, from whatever any of them executes later.
@@ -59,6 +80,41 @@ pub trait Sandbox: Send + Sync {
 
     /// Makes a delegate from the caller's child. Both pids are as the caller sees them; 0 if none was needed.
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
+}
+
+/// The secret by which a process in a gVisor sandbox names its address space.
+pub type Token = [u64; 2];
+
+/// The worker's reach into a gVisor sandbox, whose requests all come from the sentry.
+pub trait Programs: Send + Sync {
+    /// Finds the address space that has the token's page of the marker file mapped at `address`.
+    fn attach(&self, caller: Caller, token: Token, address: u64) -> Result<(), Failure>;
+
+    /// The attached program with this token. Its lost pages are not dealt with until the result is dropped.
+    fn enter(&self, token: Token) -> Option<Box<dyn Program>>;
+
+    /// Has `on_ready` called, on another thread, whenever an event file of the host's becomes readable.
+    fn watch_file(&self, file: BorrowedFd<'_>, on_ready: OnReady) -> Result<Watch, Failure>;
+
+    /// False on a platform whose programs cannot be attached.
+    fn can_attach(&self) -> bool;
+}
+
+/// Called when a file may have become readable.
+pub type OnReady = Arc<dyn Fn() + Send + Sync>;
+
+/// One address space of a gVisor sandbox, from its first delegated call to its exit or `exec`.
+pub trait Program {
+    /// For [`Caller::program`].
+    fn id(&self) -> u64;
+
+    /// Watches pages that are about to be pinned. It fails with [`Need::Memory`](crate::Need::Memory) if
+    /// the program must touch them first.
+    fn watch(&self, pages: Range<u64>, is_touched: bool, on_loss: OnLoss)
+    -> Result<Watch, Failure>;
+
+    /// Takes up to `most` of the ranges whose watch has ended.
+    fn take_unpinned(&self, most: usize) -> Vec<Range<u64>>;
 }
 
 /// One granted device.
@@ -102,6 +158,9 @@ pub trait Screen: Send + Sync {
 pub trait Journal: Send + Sync {
     /// `operation` is a name from the schema, never the tenant's text.
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal);
+
+    /// Reports that a running program has lost a region or a context, because its memory went.
+    fn revoked(&self, _device: &str, _what: &str) {}
 
     /// Whether [`Journal::trace`] is worth calling.
     fn traces(&self) -> bool;

@@ -9,6 +9,7 @@
 mod account;
 mod call;
 pub mod cm;
+mod context;
 pub mod decode;
 pub mod doorbells;
 mod failure;
@@ -25,6 +26,9 @@ pub use account::{Budget, Charge};
 pub use call::{Arg, Call};
 pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::Frame;
-pub use host::{Caller, Host, HostFile, Image, Journal, Mapping, Sandbox, Screen, Tenant};
+pub use host::{
+    Caller, Host, HostFile, Image, Journal, Loss, Mapping, OnLoss, OnReady, Program, Programs,
+    Sandbox, Screen, Tenant, Token, Watch,
+};
 pub use session::{Device, Grant, Handover, Session};
 pub use trace::{Subject, Traced, short_name};

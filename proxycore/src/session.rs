@@ -6,17 +6,18 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use crate::account::{Inventory, Ledger};
+use crate::account::Owner;
+use crate::context::Context;
 use crate::decode::{self, Rejected};
 use crate::doorbells::{self, Ringer, Start};
 use crate::gids;
-use crate::policy::{Feature, Features, Policy, Resource};
-use crate::schema::{Driver, Place, Role, Verb};
+use crate::policy::{Features, Policy, Resource};
+use crate::schema::{Driver, Role};
 use crate::trace::Subject;
 use crate::wire::IoctlHeader;
 use crate::{
-    Budget, Call, Caller, Charge, Errno, Failure, Host, HostFile, Journal, Mapping, Need, Screen,
-    Tenant, Traced,
+    Budget, Call, Caller, Charge, Errno, Failure, Host, Journal, Mapping, Need, Screen, Tenant,
+    Traced,
 };
 
 /// What all the nodes of a grant share.
@@ -63,25 +64,27 @@ pub struct Handover {
     pub width: usize,
 }
 
+/// One open of a uverbs node. Dropping it closes the host's file.
 pub struct Session {
     device: Arc<Device>,
-    // In this order: nothing is given back before the file is closed.
-    file: Box<dyn HostFile>,
-    ledger: Ledger,
+    context: Arc<Context>,
     _open_file: Charge,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.context.close();
+    }
 }
 
 impl Session {
     pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Session, Failure> {
-        let Grant {
-            budget, page_size, ..
-        } = &*device.grant;
         let started = device.start();
-        let opened = budget.charge(Resource::OpenFiles, 1).and_then(|charge| {
+        let charge = device.grant.budget.charge(Resource::OpenFiles, 1);
+        let opened = charge.and_then(|charge| {
             Ok(Session {
                 device: Arc::clone(device),
-                file: device.host.open(caller)?,
-                ledger: Ledger::new(budget, *page_size),
+                context: Context::open(device, caller)?,
                 _open_file: charge,
             })
         });
@@ -122,8 +125,8 @@ impl Session {
     pub fn map(&self, tenant: &dyn Tenant, mapping: Mapping) -> Result<u64, Failure> {
         let started = self.device.start();
         let mapped = self
-            .check_mapping(tenant, &mapping)
-            .and_then(|()| self.file.map(tenant.caller(), mapping));
+            .check_mapping(&mapping)
+            .and_then(|()| self.context.lock()?.file.map(tenant.caller(), mapping));
         self.device.finish(
             tenant.caller(),
             Subject::Mapping(&mapping),
@@ -145,7 +148,7 @@ impl Session {
             bits.fill(0);
             return Ok(());
         }
-        gids::mark_empty(self.inventory(caller), port, bits)
+        gids::mark_empty(self.context.lock()?.inventory(caller), port, bits)
     }
 
     /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
@@ -154,23 +157,12 @@ impl Session {
         if grant.journal.traces() || !doorbells::suit(driver) {
             return Err(Errno::EOPNOTSUPP.into());
         }
-        self.file.ringer(caller, driver, start)
+        self.context.lock()?.file.ringer(caller, driver, start)
     }
 
-    fn inventory(&self, caller: Caller) -> Inventory<'_> {
-        Inventory {
-            driver: self.device.driver,
-            file: &*self.file,
-            caller,
-        }
-    }
-
-    fn check_mapping(&self, tenant: &dyn Tenant, mapping: &Mapping) -> Result<(), Failure> {
+    fn check_mapping(&self, mapping: &Mapping) -> Result<(), Failure> {
         const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
         const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;
-        if !tenant.can_delegate() {
-            return Err(no_address_space());
-        }
         if mapping.flags & !(libc::MAP_SHARED_VALIDATE | PLACEMENT | HINTS) != 0 {
             return Err(Failure::invalid(format!(
                 "mapping flags {:#x} are not allowed",
@@ -196,16 +188,7 @@ impl Session {
     ) -> Result<Option<Handover>, Failure> {
         let device = &*self.device;
         let started = device.start();
-        let decoded = if tenant.can_delegate() {
-            decode(device.driver, &device.grant.features)
-        } else {
-            // The worker will make the context, and DEVX would get the worker's rights for good.
-            decode(
-                device.driver,
-                &device.grant.features.clone().switched(Feature::Devx, false),
-            )
-        };
-        match decoded {
+        match decode(device.driver, &device.grant.features) {
             Ok(mut call) => {
                 let result = self.perform(tenant, &mut call);
                 device.finish(
@@ -233,13 +216,14 @@ impl Session {
         if call.makes_descriptor() && !tenant.has_mailbox() {
             return Err(Failure::Needs(Need::Mailbox));
         }
-        if call.place == Place::Delegate && !tenant.can_delegate() {
-            call.place = place_without_delegate(call)?;
-        }
+        let open = self.context.lock()?;
         for screen in &self.device.screens {
-            screen.before(caller, call, &*self.file)?;
+            screen.before(caller, call, &*open.file)?;
         }
-        let result = self.ledger.call(self.inventory(caller), call);
+        let watcher =
+            |pages, owner: &Owner| tenant.watch(pages, self.context.on_loss(caller, owner));
+        let result = open.ledger.call(open.inventory(caller), &watcher, call);
+        drop(open);
         if result.is_ok() {
             self.lower_maxima(call);
             for screen in &self.device.screens {
@@ -297,22 +281,6 @@ impl Device {
             });
         }
     }
-}
-
-/// With no address space to delegate to, the worker makes the context and the objects that need no memory.
-fn place_without_delegate(call: &Call) -> Result<Place, Failure> {
-    let pins = call.find(Role::Address).is_some();
-    match call.conduct().verb {
-        Verb::GetContext | Verb::AllocPd if !pins => Ok(Place::Worker),
-        _ => Err(no_address_space()),
-    }
-}
-
-fn no_address_space() -> Failure {
-    Failure::refused(
-        Errno::EOPNOTSUPP,
-        "this runsc gives the host no way to pin or map an application's memory; use a runsc that has --rdmaproxy",
-    )
 }
 
 /// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.

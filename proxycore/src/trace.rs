@@ -153,9 +153,14 @@ fn value(field: &Field, arg: &Arg) -> String {
     match field.role {
         Role::NewDescriptor => "new".to_owned(),
         Role::Descriptor => (value as i32).to_string(),
-        Role::Plain | Role::Subject | Role::NewHandle | Role::RegionLength | Role::Maximum(_) => {
-            value.to_string()
-        }
+        Role::Plain
+        | Role::Subject
+        | Role::NewHandle
+        | Role::Length
+        | Role::Entries
+        | Role::Sges
+        | Role::RegionLength
+        | Role::Maximum(_) => value.to_string(),
         _ => format!("{value:#x}"),
     }
 }

@@ -2,6 +2,7 @@
 //! However the worker ends, this removes its mounts; and it ends one that is stopped.
 
 pub mod cgroup;
+mod sentries;
 
 use std::fs::File;
 use std::io::{PipeReader, Read};
@@ -104,6 +105,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
 
     wait_for_end(worker, &pidfd)?;
+    if args.used {
+        warn_of(sentries::end_those_in_use(&args.grant, &args.instance));
+    }
     warn_of(served::unmount_all(&args.instance));
     crate::worker::status::clear_stale();
     if args.used {

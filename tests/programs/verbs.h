@@ -92,6 +92,9 @@ static inline void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
     struct ibv_qp_attr attr = {
         .qp_state = IBV_QPS_INIT,
         .port_num = PORT,
+        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+        .max_rd_atomic = 1,
+        .max_dest_rd_atomic = 1,
         .path_mtu = IBV_MTU_1024,
         .dest_qp_num = peer->qp_num,
         .min_rnr_timer = 12,
@@ -118,7 +121,7 @@ static inline void connect_endpoints(struct endpoint one, struct endpoint other)
     connect_to(other.qp, one.qp);
 }
 
-static inline void await_completion(struct ibv_cq *cq)
+static inline enum ibv_wc_status next_completion(struct ibv_cq *cq)
 {
     struct ibv_wc completion;
     time_t deadline = time(NULL) + 60;
@@ -127,7 +130,13 @@ static inline void await_completion(struct ibv_cq *cq)
         CHECK(time(NULL) < deadline);
         usleep(500);
     }
-    CHECK(count == 1 && completion.status == IBV_WC_SUCCESS);
+    CHECK(count == 1);
+    return completion.status;
+}
+
+static inline void await_completion(struct ibv_cq *cq)
+{
+    CHECK(next_completion(cq) == IBV_WC_SUCCESS);
 }
 
 // A message is the last bytes of an endpoint's region.

@@ -13,12 +13,20 @@ pub const NODE_MINORS: core::ops::Range<u32> = 1 << 16..1 << 20;
 
 /// Errors that no verbs call gives. Each asks the preload for something, after which it repeats the call.
 pub mod need {
-    /// ENOANO: send [`Adopt`](crate::Adopt).
+    /// ENOANO: send [`Adopt`](crate::Adopt), or in the tunnel [`ATTACH`](crate::tunnel::ATTACH).
     pub const DELEGATE: i32 = 55;
-    /// EXFULL: repeat it inside [`Receive`](crate::Receive).
+    /// EXFULL: repeat it inside [`Receive`](crate::Receive), or in the tunnel with an event file.
     pub const MAILBOX: i32 = 54;
     /// EUNATCH: send [`Identify`](crate::Identify) with `attach`.
     pub const ATTACHMENT: i32 = 49;
+    /// EL2NSYNC: this node takes only the frames of [`tunnel`](crate::tunnel).
+    pub const FRAME: i32 = 45;
+    /// EBADE: do what the regions of the tunnel's answer ask for.
+    pub const MEMORY: i32 = 52;
+    /// EBADR: too many answers of the tunnel have not been read yet, so wait a moment.
+    pub const ROOM: i32 = 53;
+    /// EBADSLT: rdma_cm has no event, and the tunnel does not wait for one.
+    pub const EVENT: i32 = 57;
 }
 
 /// The argument of an ioctl. The worker's answer overwrites it.

@@ -72,7 +72,7 @@ pub fn forget(descriptor: c_int) {
 ///
 /// # Safety
 /// `buffer` must be readable for `count` bytes.
-unsafe fn rung_by(buffer: usize, count: usize) -> Option<usize> {
+pub unsafe fn rung_by(buffer: usize, count: usize) -> Option<usize> {
     /// Command 28, with 8 words in and 1 out.
     const HEADER: [u32; 2] = [28, 8 | 1 << 16];
     const SEND_WR_SIZES: core::ops::RangeInclusive<u32> = 56..=4096;

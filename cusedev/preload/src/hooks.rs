@@ -18,6 +18,8 @@ mod libc {
         pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
         // With a pointer in their signatures LLVM would know these, and call them past the PLT.
         pub fn open(path: usize, flags: c_int, ...) -> c_int;
+        pub fn poll(polled: usize, count: c_ulong, timeout: c_int) -> c_int;
+        pub fn munmap(at: usize, length: usize) -> c_int;
         pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn mmap(
@@ -50,10 +52,12 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
         from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize)
     };
     let plain = || packed::call(argument, send);
-    let ask = || match plain() {
-        // SAFETY: the caller vouches for the request that the argument points to.
-        Err(sys::ENOTTY) => unsafe { tunnel::call(descriptor, argument) },
-        outcome => meet_needs(descriptor, outcome, plain, Some((argument, 0))),
+    let ask = || {
+        if tunnel::is_in_use() && (tunnel::was_node(descriptor) || node::is_ours(descriptor)) {
+            // SAFETY: the caller vouches for the request that the argument points to.
+            return unsafe { tunnel::verbs_ioctl(descriptor, argument) };
+        }
+        meet_needs(descriptor, plain(), plain, Some((argument, 0)))
     };
     let errno = sys::errno();
     let outcome = if request as u32 == sys::RDMA_VERBS_IOCTL {
@@ -92,18 +96,59 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isi
 unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {
     // SAFETY: the caller's own call.
     let once = || from_c(unsafe { libc::write(descriptor, buffer, count) });
-    let plain = || loop {
-        match once() {
-            Err(sys::EINTR) if node::is_ours(descriptor) && signals::all_restart() => {}
-            outcome => break outcome,
-        }
-    };
-    let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
     let errno = sys::errno();
+    if tunnel::is_in_use() {
+        // SAFETY: the caller's own call.
+        return finish(errno, unsafe {
+            write_in_gvisor(descriptor, buffer, count, once)
+        });
+    }
+    let plain = || restarting(descriptor, once);
+    let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
     // SAFETY: only a context of libibverbs has a ringer, and the library passes it no bad buffer.
     finish(errno, unsafe {
         doorbell::write(descriptor, buffer, count, ask)
     })
+}
+
+/// A frame must never be written to some other file. So all but a doorbell go by `plain` first, which a
+/// node of ours turns down.
+///
+/// # Safety
+/// As for libc's `write`, on a node of the host.
+unsafe fn write_in_gvisor(
+    descriptor: c_int,
+    buffer: usize,
+    count: usize,
+    plain: impl Fn() -> Outcome,
+) -> Outcome {
+    const POLLIN: u64 = 1;
+    // SAFETY: libibverbs passes a node no bad buffer.
+    if !(tunnel::was_node(descriptor) && unsafe { doorbell::rung_by(buffer, count) }.is_some()) {
+        match plain() {
+            Err(need::FRAME) if tunnel::was_node(descriptor) || node::is_ours(descriptor) => {}
+            outcome => return outcome,
+        }
+    }
+    // Through libc, where the thread can be cancelled as it could in the write.
+    let wait = || {
+        // A `struct pollfd`.
+        let mut polled = descriptor as u64 | POLLIN << 32;
+        // SAFETY: the pointer is to one such struct.
+        from_c(unsafe { libc::poll(&raw mut polled as usize, 1, -1) } as isize)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { tunnel::write(descriptor, buffer, count, || restarting(descriptor, wait)) }
+}
+
+/// Repeats a wait on one of our nodes after a signal, if the kernel would have.
+fn restarting(descriptor: c_int, once: impl Fn() -> Outcome) -> Outcome {
+    loop {
+        match once() {
+            Err(sys::EINTR) if node::is_ours(descriptor) && signals::all_restart() => {}
+            outcome => break outcome,
+        }
+    }
 }
 
 unsafe extern "C" fn mmap(
@@ -115,22 +160,36 @@ unsafe extern "C" fn mmap(
     offset: i64,
 ) -> isize {
     let errno = sys::errno();
-    // SAFETY: the caller's own call.
-    let outcome =
-        match from_c(unsafe { libc::mmap(at, length, protection, flags, descriptor, offset) }) {
-            Err(sys::ENODEV) if node::is_ours(descriptor) => {
-                let map = Map {
-                    address: at as u64,
-                    length: length as u64,
-                    offset: offset as u64,
-                    protection,
-                    flags,
-                };
-                let ask = || node::send(descriptor, map).map(|answer| answer.address as usize);
-                meet_needs(descriptor, ask(), ask, None)
-            }
-            outcome => outcome,
+    let plain = |flags, offset| {
+        // SAFETY: the caller's own call, or a placeholder for it.
+        from_c(unsafe { libc::mmap(at, length, protection, flags, descriptor, offset) })
+    };
+    let ask = |address: usize| {
+        let map = Map {
+            address: address as u64,
+            length: length as u64,
+            offset: offset as u64,
+            protection,
+            flags,
         };
+        node::send(descriptor, map).map(|answer| answer.address as usize)
+    };
+    if tunnel::is_in_use() && descriptor >= 0 && node::is_ours(descriptor) {
+        // The sentry books a mapping of our node, which it can never make in the stub. So it leaves the
+        // delegate's mapping there alone until it unmaps the range, and any touch after that is a SIGSEGV.
+        let placeholder = plain(flags | sys::MAP_POPULATE, tunnel::PLACEHOLDER_OFFSET);
+        // SAFETY: the placeholder is ours, and nothing uses it yet.
+        let undo = |address| unsafe { libc::munmap(address, length) };
+        let mapped =
+            placeholder.and_then(|address| ask(address).inspect_err(|_| _ = undo(address)));
+        return finish(errno, mapped);
+    }
+    let outcome = match plain(flags, offset) {
+        Err(sys::ENODEV) if node::is_ours(descriptor) => {
+            meet_needs(descriptor, ask(at), || ask(at), None)
+        }
+        outcome => outcome,
+    };
     finish(errno, outcome)
 }
 

@@ -1,6 +1,6 @@
 //! The library that lets unmodified verbs programs use a proxied node.
 //!
-//! It exports only the `fstat` family, and has no constructor. When a program calls `fstat` on one of our
+//! It exports only the `fstat` family, and at load only registers its fork handlers. When a program calls `fstat` on one of our
 //! nodes, as libibverbs does on opening it, the library reports the host's device number and hooks
 //! `ioctl`, `read`, `write` and `mmap` in libibverbs and in whatever links it, and `open` in UCX. It links
 //! to no libc, and names no symbol version, so any libc can load it. Security never relies on it.

@@ -49,7 +49,7 @@ pub unsafe fn call(node: c_int, address: usize, count: usize) -> Outcome {
 
 /// # Safety
 /// `address` must be writable for `width` bytes, which is 4 or 8.
-pub unsafe fn store(descriptor: c_int, address: u64, width: u64) {
+unsafe fn store(descriptor: c_int, address: u64, width: u64) {
     // SAFETY: the caller's promise.
     unsafe {
         if width == 8 {

@@ -5,6 +5,7 @@ use core::ffi::c_int;
 use messages::{Identify, Message, NODE_MAJOR, NODE_MINORS};
 
 use crate::sys::{self, Outcome, number};
+use crate::tunnel;
 
 /// A `struct stat`.
 #[repr(transparent)]
@@ -40,14 +41,46 @@ pub fn is_our_number(device: u64) -> bool {
     major == NODE_MAJOR.into() && NODE_MINORS.contains(&(minor as u32))
 }
 
+/// Some versions of runsc report 0:0 for every device that they pass through, so there the path decides.
 pub fn is_ours(descriptor: c_int) -> bool {
-    Status::of(descriptor)
+    let device = Status::of(descriptor)
         .ok()
-        .and_then(|status| status.device())
-        .is_some_and(is_our_number)
+        .and_then(|status| status.device());
+    device.is_some_and(|device| {
+        is_our_number(device) || (device == 0 && is_in_our_directory(descriptor))
+    })
+}
+
+fn is_in_our_directory(node: c_int) -> bool {
+    const DIRECTORY: &[u8] = b"/dev/infiniband/";
+    const LINKS: &[u8] = b"/proc/self/fd/";
+    let mut path = [0u8; 32];
+    let digits = (0..node.checked_ilog10().unwrap_or(0) + 1).rev();
+    let number =
+        digits.map(|place| b'0' + (node.checked_div(10_i32.pow(place)).unwrap_or(0) % 10) as u8);
+    path.iter_mut()
+        .zip(LINKS.iter().copied().chain(number))
+        .for_each(|(slot, byte)| *slot = byte);
+    let mut target = [0u8; DIRECTORY.len()];
+    // SAFETY: the path ends in a zero, and the kernel cuts the target to the buffer.
+    let read = unsafe {
+        sys::call(
+            number::READLINKAT,
+            [
+                0,
+                path.as_ptr() as usize,
+                &raw mut target as usize,
+                target.len(),
+            ],
+        )
+    };
+    read.is_ok() && target == DIRECTORY
 }
 
 pub fn send<M: Message>(node: c_int, mut message: M) -> Outcome<M> {
+    if tunnel::is_in_use() {
+        return tunnel::send(node, message);
+    }
     // SAFETY: the request's number carries the size of the message, and the kernel copies that much.
     unsafe {
         sys::call(

@@ -23,7 +23,7 @@ pub fn call(argument: usize, ioctl: impl Fn(c_ulong, usize) -> Outcome) -> Outco
     packed.address = piece.start as u64;
     packed.length = piece.len() as u32;
     match ioctl(Packed::REQUEST.into(), &raw mut packed as usize) {
-        // The host's own node, or runsc.
+        // The host's own node.
         Err(sys::ENOTTY) => return plain(),
         sent => sent?,
     };
@@ -45,7 +45,7 @@ pub fn call(argument: usize, ioctl: impl Fn(c_ulong, usize) -> Outcome) -> Outco
 }
 
 /// The part of the stack that holds the request, and as many of its buffers as fit in `most` bytes.
-fn piece_around(request: usize, most: usize) -> Option<Range<usize>> {
+pub fn piece_around(request: usize, most: usize) -> Option<Range<usize>> {
     const HEADER: usize = 24;
     const SLOT: usize = 16;
     // SAFETY: our caller's frame. A request starts with its length.

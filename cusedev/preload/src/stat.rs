@@ -28,9 +28,9 @@ pub unsafe extern "C" fn fstat(descriptor: c_int, status: *mut Status) -> c_int 
 
 #[cold]
 fn meet(descriptor: c_int, status: &mut Status) {
-    let host_device = match node::identify(descriptor) {
-        Err(sys::ENOTTY) => tunnel::identify(descriptor),
-        answer => answer,
+    let host_device = match (!tunnel::is_in_use()).then(|| node::identify(descriptor)) {
+        None | Some(Err(sys::ENOTTY)) => tunnel::identify(descriptor),
+        Some(answer) => answer,
     };
     if let Ok(device) = host_device {
         status.set_device(device);

@@ -1,6 +1,7 @@
 //! System calls that go past libc, so that they leave `errno` alone and are no cancellation points.
 
-use core::ffi::c_int;
+use core::ffi::{CStr, c_int};
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 pub use arch::number;
@@ -8,6 +9,7 @@ pub use arch::number;
 pub const EINTR: i32 = 4;
 pub const EIO: i32 = 5;
 pub const EAGAIN: i32 = 11;
+pub const EFAULT: i32 = 14;
 pub const ENODEV: i32 = 19;
 pub const EACCES: i32 = 13;
 pub const EINVAL: i32 = 22;
@@ -17,9 +19,21 @@ pub const ENODATA: i32 = 61;
 
 pub const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
+pub const O_RDONLY: usize = 0;
+pub const O_RDWR: usize = 2;
 pub const O_CLOEXEC: usize = 0o2_000_000;
 pub const PROT_READ: usize = 1;
 pub const PROT_WRITE: usize = 2;
+pub const PROT_EXEC: usize = 4;
+pub const MAP_SHARED: c_int = 1;
+pub const MAP_POPULATE: c_int = 0x8000;
+pub const MREMAP_MAYMOVE: usize = 1;
+pub const MREMAP_FIXED: usize = 2;
+pub const MADV_DONTFORK: usize = 10;
+pub const MADV_DOFORK: usize = 11;
+
+/// Every page size is a multiple of this.
+pub const SMALLEST_PAGE: usize = 4096;
 
 /// A result, or an errno.
 pub type Outcome<T = usize> = Result<T, i32>;
@@ -51,6 +65,51 @@ pub fn outcome(raw: isize) -> Outcome {
 pub fn close(descriptor: c_int) {
     // SAFETY: takes no pointer.
     let _ = unsafe { call(number::CLOSE, [descriptor as usize]) };
+}
+
+/// Opens a file, to be closed on `exec`.
+pub fn open(path: &CStr, access: usize) -> Outcome<c_int> {
+    // SAFETY: the path is a C string. It is absolute, so the directory does not matter.
+    unsafe {
+        call(
+            number::OPENAT,
+            [0, path.as_ptr() as usize, access | O_CLOEXEC],
+        )
+    }
+    .map(|file| file as c_int)
+}
+
+pub fn is_nonblocking(descriptor: c_int) -> bool {
+    const F_GETFL: usize = 3;
+    const O_NONBLOCK: usize = 0o4000;
+    // SAFETY: takes no pointer.
+    unsafe { call(number::FCNTL, [descriptor as usize, F_GETFL]) }
+        .is_ok_and(|flags| flags & O_NONBLOCK != 0)
+}
+
+pub fn process() -> usize {
+    // SAFETY: takes no argument.
+    unsafe { call(number::GETPID, []) }.unwrap_or(0)
+}
+
+/// Sleeps for a millisecond.
+pub fn pause() {
+    const MILLISECOND: [i64; 2] = [0, 1_000_000];
+    // SAFETY: the pointer is to a constant.
+    let _ = unsafe { call(number::NANOSLEEP, [MILLISECOND.as_ptr() as usize]) };
+}
+
+/// `advice` is one of those above, which say only what a fork inherits.
+pub fn advise(pages: &Range<usize>, advice: usize) -> Outcome {
+    // SAFETY: no such advice changes this process's memory.
+    unsafe { call(number::MADVISE, [pages.start, pages.len(), advice]) }
+}
+
+/// # Safety
+/// Nothing may use the memory afterwards.
+pub unsafe fn unmap(address: usize, length: usize) {
+    // SAFETY: the caller's promise.
+    let _ = unsafe { call(number::MUNMAP, [address, length]) };
 }
 
 pub fn map_zeros(length: usize) -> Outcome {
@@ -121,13 +180,11 @@ impl Lock {
     }
 
     pub fn hold<T>(&self, work: impl FnOnce() -> T) -> T {
-        const MILLISECOND: [i64; 2] = [0, 1_000_000];
         for _ in 0..10_000 {
             if !self.0.swap(true, Ordering::Acquire) {
                 break;
             }
-            // SAFETY: the pointer is to a constant.
-            let _ = unsafe { call(number::NANOSLEEP, [MILLISECOND.as_ptr() as usize]) };
+            pause();
         }
         let result = work();
         self.0.store(false, Ordering::Release);

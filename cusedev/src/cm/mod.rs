@@ -1,5 +1,6 @@
 //! `/dev/infiniband/rdma_cm`
 
+mod tunnel;
 mod waiting;
 
 use std::collections::HashMap;
@@ -11,11 +12,11 @@ use messages::{Identify, Message};
 use parking_lot::Mutex;
 use proxycore::cm::{self, Command, Kind, Manager, Session};
 use proxycore::decode::Rejected;
-use proxycore::{Caller, Errno, Failure, Sandbox, Subject};
+use proxycore::{Caller, Errno, Failure, Image, Sandbox, Subject, Tenant};
 
 use crate::greeting::{Attachments, errno_of, exchange};
 use crate::tenant::LocalTenant;
-use crate::{Ioctl, Node, Reply, Waker, Write, tunnel};
+use crate::{Ioctl, Node, Reply, Waker, Write};
 use waiting::{Request, Waiting};
 
 /// Whether a caller's descriptor is an open of this node. ENOENT if it is closed.
@@ -39,6 +40,18 @@ struct Open {
     session: Session,
     attachments: Attachments,
     waker: Mutex<Option<Waker>>,
+}
+
+impl Open {
+    fn poll(&self, waker: Option<Waker>) -> i16 {
+        if waker.is_some() {
+            *self.waker.lock() = waker;
+        }
+        match self.session.has_event() {
+            true => libc::POLLIN | libc::POLLRDNORM,
+            false => 0,
+        }
+    }
 }
 
 pub struct CmFile {
@@ -120,13 +133,7 @@ impl Node for CmNode {
     }
 
     fn poll(&self, file: &Arc<CmFile>, waker: Option<Waker>) -> i16 {
-        if waker.is_some() {
-            *file.open.waker.lock() = waker;
-        }
-        match file.open.session.has_event() {
-            true => libc::POLLIN | libc::POLLRDNORM,
-            false => 0,
-        }
+        file.open.poll(waker)
     }
 
     fn interrupt(&self, unique: u64) -> bool {
@@ -166,10 +173,6 @@ impl Shared {
             operation: "write",
             failure,
         };
-        if tunnel::is_frame(write.bytes) {
-            let reason = "runsc gives the host no way to answer rdma_cm's calls; connect without it, or use runc";
-            return Err(unread(Failure::refused(Errno::EOPNOTSUPP, reason)));
-        }
         // Even one with no pointer: the kernel, too, takes none from a set-uid program that inherited the file.
         open.attachments
             .require(&*self.sandbox, write.caller)
@@ -183,18 +186,13 @@ impl Shared {
     /// Answers a request, or parks it until an event comes.
     fn attempt(&self, open: &Open, mut request: Request) {
         let tenant = LocalTenant::of_ioctl(&*self.sandbox, request.caller);
-        let result = match request.command.kind() {
-            Kind::Migrate => self
-                .source(request.caller, &request.command)
-                .and_then(|from| {
-                    let result = open
-                        .session
-                        .adopt(&tenant, &from.session, &mut request.command);
-                    self.announce(&from);
-                    result
-                }),
-            _ => open.session.perform(&tenant, &mut request.command),
-        };
+        let caller = request.caller;
+        let result = self.perform(open, &tenant, &mut request.command, |command| {
+            if !(self.is_ours)(caller, command.old_descriptor())? {
+                return Err(Errno::EINVAL.into());
+            }
+            self.sandbox.image(caller)
+        });
         if !request.may_wait || result != Err(Errno::EAGAIN.into()) {
             self.finish(request, result);
         } else if let Some(interrupted) = self.waiting.park(request) {
@@ -202,18 +200,30 @@ impl Shared {
         }
     }
 
+    /// Runs a command, and waits for no event. `program` names the caller's, if an id is to be migrated.
+    fn perform(
+        &self,
+        open: &Open,
+        tenant: &dyn Tenant,
+        command: &mut Command,
+        program: impl FnOnce(&Command) -> Result<Image, Failure>,
+    ) -> Result<(), Failure> {
+        if command.kind() != Kind::Migrate {
+            return open.session.perform(tenant, command);
+        }
+        let from = self.source(&program(command)?, command.id())?;
+        let result = open.session.adopt(tenant, &from.session, command);
+        self.announce(&from);
+        result
+    }
+
     /// The file that an id is to leave. Nothing tells which of our files a descriptor is, so it is the one
     /// that has the id, among those that the caller's program opened.
-    fn source(&self, caller: Caller, command: &Command) -> Result<Arc<Open>, Failure> {
-        if !(self.is_ours)(caller, command.old_descriptor())? {
-            return Err(Errno::EINVAL.into());
-        }
+    fn source(&self, program: &Image, id: u32) -> Result<Arc<Open>, Errno> {
         let files: Vec<_> = self.files.lock().values().cloned().collect();
-        let is_it = |open: &Arc<Open>| {
-            open.session.has_id(command.id())
-                && open.attachments.require(&*self.sandbox, caller).is_ok()
-        };
-        Ok(files.into_iter().find(is_it).ok_or(Errno::EINVAL)?)
+        let is_it =
+            |open: &Arc<Open>| open.attachments.contains(program) && open.session.has_id(id);
+        files.into_iter().find(is_it).ok_or(Errno::EINVAL)
     }
 
     /// Hands events to blocked callers, and wakes pollers for any that is left.

@@ -4,18 +4,13 @@
 //! So all threads that open or use these files must descend from one thread, with no change of
 //! capabilities in between. Entering a network namespace is no such change.
 
-use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use proxycore::cm::{Command, Host, HostFile, Kind};
-use proxycore::{Caller, Errno, Failure};
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use proxycore::{Caller, Errno, Failure, OnReady, Watch};
 use rustix::fs::{AtFlags, CWD, FileType, OFlags, StatxFlags, fcntl_setfl, statx};
 
 use crate::{Processes, errno_of, node, trouble};
@@ -25,29 +20,17 @@ pub struct HostCm {
     /// The node's `st_rdev`.
     number: u64,
     processes: Arc<Processes>,
-    watcher: Arc<Watcher>,
 }
 
 impl HostCm {
-    /// Fails if the node cannot be opened. Events are noticed once the watcher is started.
-    pub fn new(
-        path: PathBuf,
-        number: u64,
-        processes: &Arc<Processes>,
-    ) -> io::Result<(HostCm, Arc<Watcher>)> {
+    /// Fails if the node cannot be opened.
+    pub fn new(path: PathBuf, number: u64, processes: &Arc<Processes>) -> io::Result<HostCm> {
         node::open_privately(&path, number)?;
-        let watcher = Arc::new(Watcher {
-            epoll: epoll::create(CreateFlags::CLOEXEC)?,
-            callbacks: Mutex::default(),
-            next_key: AtomicU64::new(0),
-        });
-        let host = HostCm {
+        Ok(HostCm {
             path,
             number,
             processes: Arc::clone(processes),
-            watcher: Arc::clone(&watcher),
-        };
-        Ok((host, watcher))
+        })
     }
 }
 
@@ -58,18 +41,16 @@ impl Host for HostCm {
         fcntl_setfl(&file, OFlags::NONBLOCK).map_err(trouble("make rdma_cm non-blocking"))?;
         Ok(Arc::new(OpenCm {
             file,
-            key: self.watcher.next_key.fetch_add(1, Ordering::Relaxed),
             processes: Arc::clone(&self.processes),
-            watcher: Arc::clone(&self.watcher),
+            watch: OnceLock::new(),
         }))
     }
 }
 
 struct OpenCm {
     file: OwnedFd,
-    key: u64,
     processes: Arc<Processes>,
-    watcher: Arc<Watcher>,
+    watch: OnceLock<Watch>,
 }
 
 impl HostFile for OpenCm {
@@ -88,54 +69,13 @@ impl HostFile for OpenCm {
         self.file.as_raw_fd()
     }
 
-    fn watch(&self, on_event: Callback) -> Result<(), Failure> {
-        self.watcher.callbacks.lock().insert(self.key, on_event);
-        let (key, flags) = (
-            EventData::new_u64(self.key),
-            EventFlags::IN | EventFlags::ET,
-        );
-        epoll::add(&self.watcher.epoll, &self.file, key, flags).map_err(trouble("watch rdma_cm"))
-    }
-}
-
-impl Drop for OpenCm {
-    fn drop(&mut self) {
-        self.watcher.callbacks.lock().remove(&self.key);
-    }
-}
-
-type Callback = Arc<dyn Fn() + Send + Sync>;
-
-/// The one thread that waits for the events of all of a grant's files.
-pub struct Watcher {
-    epoll: OwnedFd,
-    callbacks: Mutex<HashMap<u64, Callback>>,
-    next_key: AtomicU64,
-}
-
-impl Watcher {
-    pub fn start(self: Arc<Watcher>) -> io::Result<()> {
-        let thread = std::thread::Builder::new().name("cm-events".to_owned());
-        thread
-            .stack_size(256 << 10)
-            .spawn(move || self.run())
-            .map(drop)
-    }
-
-    fn run(&self) {
-        let mut events = Vec::with_capacity(16);
-        loop {
-            rustix::io::retry_on_intr(|| {
-                epoll::wait(&self.epoll, spare_capacity(&mut events), None)
-            })
-            .expect("waiting on our own epoll cannot fail");
-            for event in events.drain(..) {
-                let callback = self.callbacks.lock().get(&event.data.u64()).cloned();
-                if let Some(callback) = callback {
-                    callback();
-                }
-            }
-        }
+    fn watch(&self, on_event: OnReady) -> Result<(), Failure> {
+        let watch = self
+            .processes
+            .watcher()
+            .watch(self.file.as_fd(), on_event)?;
+        let _ = self.watch.set(watch);
+        Ok(())
     }
 }
 

@@ -2,25 +2,30 @@
 
 mod pool;
 mod ringer;
+mod stub;
 mod table;
 mod tracee;
 mod tracer;
 mod window;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
 use proxycore::wire::RDMA_VERBS_IOCTL;
 use proxycore::{Call, Caller, Errno, Failure, Frame, Mapping};
 use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use zerocopy::IntoBytes;
 
 pub(crate) use pool::Pool;
+pub(crate) use stub::{Stub, unknown_layout};
 use table::Table;
 pub(crate) use table::send_descriptors;
-use tracer::{Tracer, Watched};
+use tracer::{Origin, Tracer, Watched};
 use window::Window;
 
 use crate::sys::calls::soft_limit;
@@ -32,7 +37,16 @@ pub struct Shared {
     file: OwnedFd,
     /// Delegates hold weak references to it.
     life: Option<Arc<()>>,
+    /// Each delegate that has the file holds a strong one.
+    holders: Arc<()>,
+    /// The gVisor programs into which the file has been mapped.
+    mappers: Mutex<Vec<Weak<dyn Mapper>>>,
     pool: Arc<Pool>,
+}
+
+/// An address space whose mappings of a file must be removed before the file can really close.
+pub(crate) trait Mapper: Send + Sync {
+    fn unmap_file(&self, file: BorrowedFd<'_>);
 }
 
 impl Shared {
@@ -40,8 +54,16 @@ impl Shared {
         Shared {
             file,
             life: Some(Arc::new(())),
+            holders: Arc::new(()),
+            mappers: Mutex::default(),
             pool: Arc::clone(pool),
         }
+    }
+
+    pub(crate) fn add_mapper(&self, mapper: Weak<dyn Mapper>) {
+        let mut mappers = self.mappers.lock();
+        mappers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&mapper));
+        mappers.push(mapper);
     }
 
     fn life(&self) -> Weak<()> {
@@ -57,8 +79,12 @@ impl AsFd for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        for mapper in self.mappers.get_mut().iter().filter_map(Weak::upgrade) {
+            mapper.unmap_file(self.file.as_fd());
+        }
         self.life = None;
         self.pool.sweep();
+        self.pool.await_release(&self.holders);
     }
 }
 
@@ -66,9 +92,8 @@ pub(crate) struct Delegate {
     tracer: Tracer,
     table: Table,
     window: Window,
-    /// The caller's file system ids, and the delegate's own standing, when it was made.
-    ids: (u32, u32),
-    standing: Standing,
+    /// The caller's file system ids, and the delegate's own standing, when it was made. A stub's never change.
+    credentials: Option<((u32, u32), Standing)>,
     /// As last set.
     memlock: Option<u64>,
     cpus: Option<CpuSet>,
@@ -82,6 +107,7 @@ struct Parts {
     spare: Option<Window>,
     seals: bool,
     pinned_bytes: Option<u64>,
+    stub: Option<Arc<Stub>>,
 }
 
 impl Delegate {
@@ -107,25 +133,29 @@ impl Delegate {
             .filter(|window| window.is_in_place(task, &own, parts.seals));
         let address = match &spare {
             Some(window) => window.address(),
-            None => Window::reserve(task)?,
+            None => Window::reserve(task, parts.stub.as_deref())?,
         };
         let mut table = Table::new(task, Window::boundary_of(address))?;
         let window = match spare {
             Some(window) => window,
             None => Window::new(task, &own, &mut table, address, parts.seals)?,
         };
-        let standing = own
-            .standing()
-            .map_err(trouble("read a delegate's credentials"))?;
+        let credentials = match parts.stub {
+            Some(_) => None,
+            None => {
+                let standing = own.standing();
+                let standing = standing.map_err(trouble("read a delegate's credentials"))?;
+                Some(((caller.uid, caller.gid), standing))
+            }
+        };
         let mut delegate = Delegate {
             tracer,
             table,
             window,
-            ids: (caller.uid, caller.gid),
-            standing,
+            credentials,
             memlock: None,
             cpus: None,
-            pinned_bytes: parts.pinned_bytes,
+            pinned_bytes: (parts.pinned_bytes).or(parts.stub.as_ref().map(|stub| stub.memlock)),
         };
         // A parked task must not keep the application's directory from being unmounted.
         let root = delegate.window.put_sealed(b"/\0");
@@ -133,11 +163,46 @@ impl Delegate {
             .tracer
             .watched(Some(thread))
             .syscall(libc::SYS_chdir, &[root])?;
+        if parts.stub.is_some() {
+            delegate.drop_capabilities(thread)?;
+        }
         Ok(delegate)
     }
 
-    fn stands_for(&self, caller: Caller, standing: &Standing) -> bool {
-        self.ids == (caller.uid, caller.gid) && self.standing == *standing
+    /// A stub has the sentry's capabilities, which the application was not granted.
+    fn drop_capabilities(&mut self, thread: &Thread) -> Result<(), Failure> {
+        const VERSION_3: u32 = 0x2008_0522;
+        // A `cap_user_header_t` for the task itself, and two empty `cap_user_data_t`.
+        let header = self
+            .window
+            .put_sealed([VERSION_3, 0, 0, 0, 0, 0, 0, 0].as_bytes());
+        let task = self.tracer.watched(Some(thread));
+        task.must(
+            libc::SYS_capset,
+            &[header, header + 8],
+            "drop its capabilities",
+        )
+        .map(drop)
+    }
+
+    fn stands_for(&self, caller: Caller, standing: Option<&Standing>) -> bool {
+        (self.credentials.as_ref())
+            .is_none_or(|(ids, own)| *ids == (caller.uid, caller.gid) && Some(own) == standing)
+    }
+
+    /// The half of its window that the kernel writes to.
+    pub fn output_pages(&self) -> Range<u64> {
+        self.window.boundary()..self.window.address() + Window::SIZE
+    }
+
+    pub fn unmap(&mut self, pages: &Range<u64>) -> Result<(), Failure> {
+        let task = self.tracer.watched(None);
+        task.must(
+            libc::SYS_munmap,
+            &[pages.start, pages.end - pages.start],
+            "unmap",
+        )
+        .map(drop)
     }
 
     pub fn call(&mut self, caller: &Thread, file: &Shared, call: &mut Call) -> Result<(), Failure> {

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use proxycore::doorbells::{Ringer, Start};
@@ -12,7 +13,7 @@ use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
 
 use super::tracee::not_a_seed;
 use super::tracer::{Spawner, Tracer};
-use super::{Delegate, Parts, Shared, Window};
+use super::{Delegate, Origin, Parts, Shared, Stub, Window};
 use crate::processes::Threads;
 use crate::sys::calls::share_memory;
 use crate::thread::Thread;
@@ -26,7 +27,9 @@ const SPARE_WINDOWS: usize = 64;
 pub(crate) struct Pool {
     budget: Arc<Budget>,
     seals: bool,
-    spawner: Spawner,
+    /// Whether its delegates are in gVisor's stubs.
+    serves_stubs: bool,
+    pub spawner: Spawner,
     threads: Arc<Threads>,
     state: Mutex<State>,
     returned: Condvar,
@@ -98,11 +101,17 @@ impl Drop for Turn<'_> {
 }
 
 impl Pool {
-    pub fn new(budget: &Arc<Budget>, seals: bool, threads: &Arc<Threads>) -> io::Result<Arc<Pool>> {
+    pub fn new(
+        budget: &Arc<Budget>,
+        seals: bool,
+        serves_stubs: bool,
+        threads: &Arc<Threads>,
+    ) -> io::Result<Arc<Pool>> {
         let (budget, threads) = (Arc::clone(budget), Arc::clone(threads));
         Ok(Arc::new(Pool {
             budget,
-            seals,
+            seals: seals && !serves_stubs,
+            serves_stubs,
             spawner: Spawner::new()?,
             threads,
             state: Mutex::default(),
@@ -123,9 +132,54 @@ impl Pool {
         result
     }
 
+    /// Runs `work` with a delegate in a stub, which this makes if none is free.
+    pub fn with_stub_delegate<T>(
+        self: &Arc<Pool>,
+        stub: &Arc<Stub>,
+        work: impl FnOnce(&mut Delegate) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let (caller, thread) = (Caller::default(), &stub.thread);
+        let (turn, mut delegate) = loop {
+            match self.take(caller, thread) {
+                Err(Failure::Needs(Need::Delegate)) => {}
+                taken => break taken?,
+            }
+            if let Some((turn, delegate, _)) =
+                self.grow(caller, thread, Origin::Stub(Arc::clone(stub)))?
+            {
+                break (turn, delegate);
+            }
+        };
+        let result = work(&mut delegate);
+        turn.give_back(delegate);
+        result
+    }
+
+    /// Ends the delegates of a stub whose program has ended, and forgets its windows.
+    pub fn end_stub(&self, stub: &Stub) {
+        let (process, mut state) = (stub.thread.process, self.state.lock());
+        loop {
+            match state.idle.remove(&process).filter(|idle| !idle.is_empty()) {
+                Some(idle) => parking_lot::MutexGuard::unlocked(&mut state, || drop(idle)),
+                None if state.busy(process) > 0 => self.returned.wait(&mut state),
+                None => return state.spare_windows.retain(|(owner, _)| *owner != process),
+            }
+        }
+    }
+
+    /// Under gVisor, waits until no delegate has a closed file: its pinned pages may be given away next.
+    pub fn await_release(&self, holders: &Arc<()>) {
+        let mut state = self.state.lock();
+        while self.serves_stubs && Arc::strong_count(holders) > 1 {
+            self.returned
+                .wait_for(&mut state, Duration::from_millis(10));
+        }
+    }
+
     fn take(&self, caller: Caller, thread: &Thread) -> Result<(Turn<'_>, Delegate), Failure> {
-        let standing = thread
-            .standing()
+        let standing = (!self.serves_stubs)
+            .then(|| thread.standing())
+            .transpose()
             .map_err(trouble("read the caller's credentials"))?;
         let process = thread.process;
         let mut state = self.state.lock();
@@ -135,9 +189,9 @@ impl Pool {
             let is_here = |delegate: &Delegate| {
                 !delegate.tracer.has_ended() && share_memory(thread.tid, delegate.tracer.pid())
             };
-            let fits = idle
-                .iter()
-                .rposition(|delegate| delegate.stands_for(caller, &standing) && is_here(delegate));
+            let fits = idle.iter().rposition(|delegate| {
+                delegate.stands_for(caller, standing.as_ref()) && is_here(delegate)
+            });
             let outdated = || {
                 idle.iter()
                     .position(|delegate| !(delegate.table.is_paging() && is_here(delegate)))
@@ -177,7 +231,22 @@ impl Pool {
         thread: &Thread,
         offered: u64,
     ) -> Result<u64, Failure> {
-        let (process, seed) = (thread.process, seed_of(thread, offered)?);
+        let origin = Origin::Offered(seed_of(thread, offered)?);
+        let Some((turn, delegate, pid)) = self.grow(caller, thread, origin)? else {
+            return Ok(0);
+        };
+        turn.give_back(delegate);
+        Ok(pid)
+    }
+
+    /// Makes one more delegate for a process, unless it has enough. Also returns its pid in the sandbox.
+    fn grow(
+        self: &Arc<Pool>,
+        caller: Caller,
+        thread: &Thread,
+        origin: Origin,
+    ) -> Result<Option<(Turn<'_>, Delegate, u64)>, Failure> {
+        let process = thread.process;
         let mut state = self.state.lock();
         let parked = state
             .idle
@@ -187,15 +256,14 @@ impl Pool {
             .filter(|idle| !idle.table.is_paging())
             .count();
         if !self.may_grow(&state, process) || state.busy(process) + parked >= PER_PROCESS {
-            return Ok(0);
+            return Ok(None);
         }
         let charge = self.budget.charge(Resource::Delegates, 1)?;
         let turn = Turn::new(self, &mut state, process);
         drop(state);
 
-        let (delegate, pid) = self.make(caller, thread, seed, charge)?;
-        turn.give_back(delegate);
-        Ok(pid)
+        let (delegate, pid) = self.make(caller, thread, origin, charge)?;
+        Ok(Some((turn, delegate, pid)))
     }
 
     pub fn add_ringer(
@@ -212,7 +280,7 @@ impl Pool {
         }
         let seed = seed_of(thread, start.seed)?;
         let charge = self.budget.charge(Resource::Delegates, 1)?;
-        let (mut delegate, pid) = self.make(caller, thread, seed, charge)?;
+        let (mut delegate, pid) = self.make(caller, thread, Origin::Offered(seed), charge)?;
         let (descriptor, requests) = delegate.become_ringer(thread, file, driver, start)?;
         self.state.lock().ringers.push((thread.process, delegate));
         Ok(Ringer {
@@ -227,17 +295,21 @@ impl Pool {
         self: &Arc<Pool>,
         caller: Caller,
         thread: &Thread,
-        seed: u32,
+        origin: Origin,
         charge: Charge,
     ) -> Result<(Delegate, u64), Failure> {
         let parts = Parts {
             spare: self.state.lock().take_window(thread.process),
             seals: self.seals,
             pinned_bytes: self.budget.limits().set(Resource::PinnedBytes),
+            stub: match &origin {
+                Origin::Stub(stub) => Some(Arc::clone(stub)),
+                Origin::Offered(_) => None,
+            },
         };
         let pool = Arc::downgrade(self);
         let on_end = move || Weak::upgrade(&pool).iter().for_each(|pool| pool.sweep());
-        let (tracer, pid) = Tracer::start(&self.spawner, thread, seed, charge, on_end)?;
+        let (tracer, pid) = Tracer::start(&self.spawner, thread, origin, charge, on_end)?;
         Ok((Delegate::new(caller, thread, tracer, parts)?, pid))
     }
 

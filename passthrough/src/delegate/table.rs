@@ -6,7 +6,7 @@
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use proxycore::Failure;
@@ -34,6 +34,8 @@ enum Slot {
     Lent,
     Kept {
         life: Weak<()>,
+        /// Counts the delegates that have the file.
+        _holder: Arc<()>,
         /// On-demand paging faults fail once the task that registered the region is gone.
         is_paging: bool,
     },
@@ -84,6 +86,7 @@ impl Table {
         let number = self.lend(task, &[file.as_fd()])?[0];
         self.slots[number as usize] = Slot::Kept {
             life,
+            _holder: Arc::clone(&file.holders),
             is_paging: false,
         };
         Ok(number)

@@ -12,6 +12,7 @@ use proxycore::doorbells::Start;
 use proxycore::{Errno, Failure};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use super::Stub;
 use crate::sys::calls::share_memory;
 use crate::sys::ptrace::{Edge, Stop, Task};
 use crate::thread::pid;
@@ -20,7 +21,7 @@ use crate::thread::pid;
 const MAX_STRAY_STOPS: usize = 256;
 
 /// `ERESTARTSYS` to `ERESTART_RESTARTBLOCK`: a stop signal, which cannot be blocked, cut the call short.
-const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+pub const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 
 /// What other threads may know of a task, and do to it.
 #[derive(Debug)]
@@ -58,9 +59,30 @@ pub struct Tracee {
     is_released: bool,
     is_reaped: bool,
     child: Option<Task>,
+    /// In a stub, the system call instruction to go back to. The preload's task has a loop of its own.
+    instruction: Option<u64>,
 }
 
 impl Tracee {
+    fn new(leash: Arc<Leash>, instruction: Option<u64>) -> Tracee {
+        Tracee {
+            leash,
+            is_running: true,
+            is_released: false,
+            is_reaped: false,
+            child: None,
+            instruction,
+        }
+    }
+
+    /// Has a stub's thread clone a task, and returns that with its pid as the stub sees it.
+    pub fn clone_in(stub: &Stub) -> Result<(Tracee, u64), Failure> {
+        // No exit signal: the stub's own threads have SIGKILL, which `CLONE_PARENT` would hand on.
+        let (result, child) =
+            stub.inject(libc::SYS_clone, [libc::CLONE_VM as u64, 0, 0, 0, 0, 0])?;
+        Tracee::cloned(Some(result), child, Some(stub.instruction))
+    }
+
     /// Takes over the task that the preload made.
     pub fn seize(seed: Arc<Leash>, caller: u32) -> Result<Tracee, Failure> {
         let task = Task(seed.pid);
@@ -79,13 +101,8 @@ impl Tracee {
             let _ = task.detach();
             return Err(not_a_seed());
         }
-        let tracee = Tracee {
-            leash: seed,
-            is_running: false,
-            is_released: false,
-            is_reaped: false,
-            child: None,
-        };
+        let mut tracee = Tracee::new(seed, None);
+        tracee.is_running = false;
         task.take_over().map_err(|error| {
             let reason = format!(
                 "cannot suspend a delegate's seccomp filter ({error}); the worker needs CAP_SYS_ADMIN, \
@@ -103,21 +120,17 @@ impl Tracee {
             libc::SYS_clone,
             [(libc::CLONE_VM | libc::CLONE_PARENT) as u64, 0, 0, 0, 0, 0],
         );
+        Tracee::cloned(result, self.child.take(), None)
+    }
+
+    fn cloned(
+        result: Option<i64>,
+        child: Option<Task>,
+        instruction: Option<u64>,
+    ) -> Result<(Tracee, u64), Failure> {
         // It is traced from birth, so its number stays its own until we reap it.
-        let leash = self
-            .child
-            .take()
-            .map(|child| Leash::new(child.0))
-            .transpose()
-            .ok()
-            .flatten();
-        let fresh = leash.map(|leash| Tracee {
-            leash,
-            is_running: true,
-            is_released: false,
-            is_reaped: false,
-            child: None,
-        });
+        let leash = child.and_then(|child| Leash::new(child.0).ok());
+        let fresh = leash.map(|leash| Tracee::new(leash, instruction));
         match (fresh, result) {
             (Some(fresh), Some(pid)) if pid > 0 => Ok((fresh, pid as u64)),
             (_, Some(negated @ -4095..=-1)) => {
@@ -150,6 +163,7 @@ impl Tracee {
                 }
                 Edge::Exit { result } => {
                     self.leash.is_in_call.store(false, Ordering::Relaxed);
+                    self.go_back()?;
                     if std::mem::take(&mut is_ours) && !RESTARTS.contains(&result) {
                         return Some(result);
                     }
@@ -200,11 +214,18 @@ impl Tracee {
                     return None;
                 }
                 Stop::Cloned => self.child = Some(task.new_child().ok()?),
-                Stop::Other => {}
+                Stop::Signal(_) | Stop::Other => self.go_back()?,
                 Stop::Syscall => return task.edge().ok(),
             }
         }
         None
+    }
+
+    /// Keeps a task in a stub from running on into the stub's own code.
+    fn go_back(&self) -> Option<()> {
+        let task = Task(self.leash.pid);
+        self.instruction
+            .map_or(Some(()), |address| task.jump(address).ok())
     }
 
     /// Lets it go on to its next entry, where it will stop and wait.

@@ -20,6 +20,7 @@ use rustix::thread::{
     set_capabilities, set_no_new_privs,
 };
 
+use super::Stub;
 use super::tracee::{Leash, Tracee};
 use crate::sys::calls::share_memory;
 use crate::thread::{Thread, pid};
@@ -47,6 +48,15 @@ enum Order {
     Release(Start),
 }
 
+/// Where a delegate's task comes from.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    /// It is cloned from a child that the preload offers, by our number for that.
+    Offered(u32),
+    /// It is cloned from a thread of gVisor's stub.
+    Stub(Arc<Stub>),
+}
+
 /// Starts tracer threads. They descend from a thread that was made before the worker filtered itself.
 pub struct Spawner(Sender<Job>);
 
@@ -69,6 +79,27 @@ impl Spawner {
         })?;
         Ok(Spawner(jobs))
     }
+
+    /// Has a stub's thread make one system call, and returns the result or the negated errno.
+    pub fn inject(
+        &self,
+        stub: &Arc<Stub>,
+        number: i64,
+        arguments: [u64; 6],
+    ) -> Result<i64, Failure> {
+        let leash = Leash::new(stub.thread.tid).map_err(trouble("find a stub's thread"))?;
+        let ((answer, answers), stub) = (bounded(1), Arc::clone(stub));
+        let _ = (self.0).send(Box::new(move || {
+            drop(answer.send(stub.inject(number, arguments)))
+        }));
+        Ok(watch(&answers, &leash, None).ok_or_else(unstarted)??.0)
+    }
+}
+
+fn unstarted() -> Failure {
+    trouble("start a tracer")(io::Error::other(
+        "no thread could be made, or the task would not stop",
+    ))
 }
 
 /// Capabilities are per thread, so the worker's own hardening does not reach these.
@@ -96,15 +127,19 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// Clones a delegate from `seed`. Also returns its pid in the sandbox. `on_end` runs when it is gone.
+    /// Clones a delegate. Also returns its pid in the sandbox. `on_end` runs when it is gone.
     pub fn start(
         spawner: &Spawner,
         caller: &Thread,
-        seed: u32,
+        origin: Origin,
         charge: Charge,
         on_end: impl FnOnce() + Send + 'static,
     ) -> Result<(Tracer, u64), Failure> {
         let failed = trouble("start a tracer");
+        let seed = match &origin {
+            Origin::Offered(seed) => *seed,
+            Origin::Stub(stub) => stub.thread.tid,
+        };
         let seed = Leash::new(seed).map_err(|_| super::tracee::not_a_seed())?;
         let owner = pid(caller.process)
             .and_then(|process| Ok(pidfd_open(process, PidfdFlags::empty())?))
@@ -125,24 +160,30 @@ impl Tracer {
 
         let (tid, held) = (caller.tid, Arc::clone(&seed));
         let _ = spawner.0.send(Box::new(move || {
-            // The seed is dropped, and so reaped, before anything is announced.
-            let cloned = Tracee::seize(held, tid).and_then(|mut seed| seed.clone_fresh());
+            let cloned = match &origin {
+                // The seed is dropped, and so reaped, before anything is announced.
+                Origin::Offered(_) => {
+                    Tracee::seize(held, tid).and_then(|mut seed| seed.clone_fresh())
+                }
+                Origin::Stub(stub) => Tracee::clone_in(stub),
+            };
             let _ = announce.send(
                 cloned
                     .as_ref()
                     .map(|(task, pid)| (Arc::clone(&task.leash), *pid, gettid()))
                     .map_err(Failure::clone),
             );
-            if let Ok((task, _)) = cloned {
+            if let Ok((task, pid)) = cloned {
                 desk.serve(task);
+                if let Origin::Stub(stub) = &origin {
+                    // Nobody in a stub waits for children.
+                    let options = (libc::WNOHANG | libc::__WALL) as u64;
+                    let _ = stub.inject(libc::SYS_wait4, [pid, 0, options, 0, 0, 0]);
+                }
+                drop(desk);
                 on_end();
             }
         }));
-        let unstarted = || {
-            failed(io::Error::other(
-                "no thread could be made, or the task would not stop",
-            ))
-        };
         let (leash, pid, thread) =
             watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
         Ok((
@@ -297,8 +338,8 @@ struct Desk {
 }
 
 impl Desk {
-    /// `task` is reaped before `results` closes, which is how others learn of it.
-    fn serve(self, mut task: Tracee) {
+    /// Reaps `task` at its end. Others learn of that when the desk is dropped, which closes `results`.
+    fn serve(&self, mut task: Tracee) {
         while let Some(order) = self.next_order(&mut task) {
             let result = match order {
                 Order::Syscall(number, arguments) => task.syscall(number, arguments),

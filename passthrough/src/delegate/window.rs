@@ -1,7 +1,8 @@
 //! The memory in the application's address space from which the kernel reads a delegated call.
 //!
 //! It is two memfds side by side. The first is sealed against every writer but the worker's own mapping;
-//! the second takes the kernel's outputs, and is believed in nothing. `mseal` keeps both where they are.
+//! the second takes the kernel's outputs, and is believed in nothing. `mseal` keeps both where they are;
+//! in gVisor's stub they lie where the application cannot map.
 
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,7 +12,7 @@ use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, major, memfd_create, minor,
 };
 
-use super::{Table, Watched};
+use super::{Stub, Table, Watched, unknown_layout};
 use crate::sys::memory::Mapping;
 use crate::thread::Thread;
 use crate::trouble;
@@ -52,17 +53,38 @@ impl Half {
 }
 
 impl Window {
+    pub const SIZE: u64 = 2 * HALF;
+
     /// Finds room for a window. Until that is mapped, the room serves as scratch memory.
-    pub fn reserve(task: Watched<'_>) -> Result<u64, Failure> {
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
-        task.must(
-            libc::SYS_mmap,
-            &[0, 2 * HALF, protection as u64, flags as u64, u64::MAX, 0],
-            "make room for its window",
-        )
+    pub fn reserve(task: Watched<'_>, stub: Option<&Stub>) -> Result<u64, Failure> {
+        let arguments = |address, placement: i32| {
+            let protection = libc::PROT_READ | libc::PROT_WRITE;
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement;
+            [
+                address,
+                Window::SIZE,
+                protection as u64,
+                flags as u64,
+                u64::MAX,
+                0,
+            ]
+        };
+        let Some(stub) = stub else {
+            return task.must(libc::SYS_mmap, &arguments(0, 0), "make room for its window");
+        };
+        // An attachment that failed may have left a window behind.
+        for address in std::iter::from_fn(|| stub.next_window()).take(64) {
+            if task
+                .syscall(
+                    libc::SYS_mmap,
+                    &arguments(address, libc::MAP_FIXED_NOREPLACE),
+                )?
+                .is_ok()
+            {
+                return Ok(address);
+            }
+        }
+        Err(unknown_layout("there is no room for another window"))
     }
 
     pub fn new(

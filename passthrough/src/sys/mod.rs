@@ -5,6 +5,7 @@
 pub mod calls;
 pub mod memory;
 pub mod ptrace;
+pub mod userfault;
 
 use std::io;
 

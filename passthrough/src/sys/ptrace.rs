@@ -10,6 +10,7 @@ const GETREGSET: u32 = 0x4204;
 const SETREGSET: u32 = 0x4205;
 const SEIZE: u32 = 0x4206;
 const INTERRUPT: u32 = 0x4207;
+const GETSIGMASK: u32 = 0x420a;
 const SETSIGMASK: u32 = 0x420b;
 const GET_SYSCALL_INFO: u32 = 0x420e;
 const SETOPTIONS: u32 = 0x4200;
@@ -25,7 +26,9 @@ const NT_PRSTATUS: usize = 1;
 pub enum Stop {
     Syscall,
     Cloned,
-    /// A signal, which is suppressed by resuming, or job control.
+    /// A signal is about to be delivered. Resuming suppresses it.
+    Signal(i32),
+    /// An interrupt, or job control.
     Other,
     Ended,
 }
@@ -35,6 +38,12 @@ pub enum Stop {
 pub enum Edge {
     Entry { is_native: bool },
     Exit { result: i64 },
+}
+
+/// What an injected system call changes in a task.
+pub struct Saved {
+    registers: [u64; COUNT],
+    signal_mask: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,15 +92,45 @@ impl Task {
             | libc::PTRACE_O_EXITKILL
             | libc::PTRACE_O_SUSPEND_SECCOMP;
         self.plain(SETOPTIONS, options as usize)?;
-        let all_signals = u64::MAX;
-        // SAFETY: the kernel reads one word.
-        unsafe {
-            self.request(
-                SETSIGMASK,
-                size_of::<u64>(),
-                &raw const all_signals as usize,
-            )
+        self.signal_mask(SETSIGMASK, &mut { u64::MAX })
+    }
+
+    fn signal_mask(self, request: u32, mask: &mut u64) -> io::Result<()> {
+        // SAFETY: the kernel reads or writes one word.
+        unsafe { self.request(request, size_of::<u64>(), &raw mut *mask as usize) }
+    }
+
+    /// After [`Stop::Signal`]: delivers the signal, and has the task stop again before its handler runs.
+    pub fn deliver_and_stop(self, signal: i32) -> io::Result<()> {
+        self.plain(INTERRUPT, 0)?;
+        self.plain(CONTINUE, signal as usize)
+    }
+
+    pub fn save(self) -> io::Result<Saved> {
+        let mut saved = Saved {
+            registers: [0; COUNT],
+            signal_mask: 0,
+        };
+        self.registers(GETREGSET, NT_PRSTATUS, &mut saved.registers)?;
+        self.signal_mask(GETSIGMASK, &mut saved.signal_mask)?;
+        Ok(saved)
+    }
+
+    /// On detaching, the kernel then restarts a system call that the stop had cut short.
+    pub fn restore(self, mut saved: Saved) -> io::Result<()> {
+        self.registers(SETREGSET, NT_PRSTATUS, &mut saved.registers)?;
+        self.signal_mask(SETSIGMASK, &mut saved.signal_mask)
+    }
+
+    /// Has the task go on at `address`, and restart no system call.
+    pub fn jump(self, address: u64) -> io::Result<()> {
+        let mut registers = [0u64; COUNT];
+        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+        registers[PROGRAM_COUNTER] = address;
+        if let Number::Word(index) = NUMBER {
+            registers[index] = u64::MAX;
         }
+        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)
     }
 
     /// Lets it run to the next edge of a system call, delivering no signal.
@@ -144,6 +183,7 @@ impl Task {
             (false, _) => Stop::Ended,
             (true, libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK) => Stop::Cloned,
             (true, 0) if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            (true, 0) => Stop::Signal(libc::WSTOPSIG(status)),
             (true, _) => Stop::Other,
         })
     }

@@ -84,6 +84,14 @@ impl Charge {
         self.amount += std::mem::take(&mut other.amount);
     }
 
+    /// Moves up to `amount` into a charge of its own.
+    pub fn split(&mut self, amount: u64) -> Charge {
+        let mut part = self.budget.nothing(self.resource);
+        part.amount = amount.min(self.amount);
+        self.amount -= part.amount;
+        part
+    }
+
     /// Gives back up to `amount`.
     pub fn release(&mut self, amount: u64) {
         let amount = amount.min(self.amount);

@@ -1,7 +1,7 @@
 //! Asks the kernel what an open file holds. The answers land in the worker's own memory.
 
 use crate::schema::{Driver, MAX_LEN, Object, Role, methods};
-use crate::{Arg, Call, Caller, HostFile};
+use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inventory<'a> {
@@ -33,6 +33,14 @@ impl Inventory<'_> {
                 .map(u32::from_le_bytes)
                 .collect()
         })
+    }
+
+    /// Deregisters a memory region.
+    pub fn deregister(&self, handle: u32) -> Result<(), Failure> {
+        const DEREG_MR: u32 = 13;
+        let command = self.driver.command(DEREG_MR).ok_or(Errno::EOPNOTSUPP)?;
+        let mut call = Call::of_command(self.driver, command, handle.to_le_bytes().into());
+        self.file.call(self.caller, &mut call)
     }
 
     /// The length and the I/O address of a memory region.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::regions::Regions;
-use super::{Budget, Charge, Inventory};
+use super::{Budget, Charge, Inventory, Owner, Watcher};
+use crate::schema::objects::MR;
 use crate::schema::{Effect, Object, Role};
 use crate::{Call, Failure};
 
@@ -34,17 +35,25 @@ impl Ledger {
     }
 
     /// Makes the call, if the limits allow it, and books its effect.
-    pub fn call(&self, inventory: Inventory<'_>, call: &mut Call) -> Result<(), Failure> {
-        let plain = |call: &mut Call| inventory.file.call(inventory.caller, call);
+    pub fn call(
+        &self,
+        inventory: Inventory<'_>,
+        watcher: Watcher<'_>,
+        call: &mut Call,
+    ) -> Result<(), Failure> {
+        if !self.regions.translate(call)? {
+            return Ok(());
+        }
         match call.conduct().effect {
-            Effect::None => plain(call),
-            Effect::Reregisters => self.regions.reregister(inventory, call),
+            Effect::None => inventory.file.call(inventory.caller, call),
+            Effect::Reregisters => self.regions.reregister(inventory, watcher, call),
+            Effect::Resizes(object) => self.regions.resize(inventory, watcher, object, call),
             Effect::Creates(object) => {
                 let charge = self.budget.charge(object.resource, 1)?;
                 self.begin(object);
                 let result = match call.find(Role::RegionLength) {
-                    Some(_) => self.regions.register(inventory, object, call),
-                    None => plain(call),
+                    Some(_) => self.regions.register(inventory, watcher, object, call),
+                    None => self.regions.create_queue(inventory, watcher, object, call),
                 };
                 let doubt = result.as_ref().is_err_and(Failure::may_have_committed);
                 self.end(inventory, object, doubt, |objects| {
@@ -63,6 +72,19 @@ impl Ledger {
                 result
             }
         }
+    }
+
+    /// Deregisters the region that owns lost pages. Returns how many bytes that unpinned, or `None` if only
+    /// closing the file will unpin them.
+    pub fn revoke(&self, inventory: Inventory<'_>, owner: &Owner) -> Option<u64> {
+        self.begin(MR);
+        let take_charge = || match self.tallies.lock().get_mut(&MR.id) {
+            Some(tally) => tally.objects.split(1),
+            None => self.budget.nothing(MR.resource),
+        };
+        let unpinned = self.regions.revoke(inventory, owner, take_charge);
+        self.end(inventory, MR, false, |_| {});
+        unpinned
     }
 
     fn begin(&self, object: Object) {

@@ -78,7 +78,7 @@ impl Attr {
         Attr::new(name, id, Kind::Word, Payload::bytes(0, 0))
     }
 
-    /// The handle of the object that the call destroys.
+    /// The handle of the object that the call is about.
     pub const fn subject(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Subject)
     }

@@ -1,8 +1,10 @@
 //! What a driver adds to the core's allow-list.
 
-use super::{Attr, Check, Command, FirmwareRule, Method, Payload, Verb, commands, methods};
+use super::{
+    Attr, Check, Command, Field, FirmwareRule, Method, Payload, Role, Verb, commands, methods,
+};
 use crate::policy::Features;
-use crate::{Failure, Mapping};
+use crate::{Call, Failure, Mapping};
 
 /// A driver's request and response (`UHW_IN`, `UHW_OUT`) for one verb. Drivers read and write without
 /// looking at the lengths, so the minimums here are what keeps them inside the buffers.
@@ -12,7 +14,12 @@ pub struct DriverData {
     pub input: Payload,
     pub output: Payload,
     pub check: Option<Check>,
+    /// Works out which memory the driver pins for the addresses in `input`.
+    pub buffers: Option<Buffers>,
 }
+
+/// Returns the address and length of each buffer, with the queue's own first.
+pub type Buffers = fn(&Call) -> Vec<(u64, u64)>;
 
 impl DriverData {
     pub const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
@@ -21,12 +28,20 @@ impl DriverData {
             input,
             output,
             check: None,
+            buffers: None,
         }
     }
 
     /// For a verb whose request has no part of the driver's.
     pub const fn answer(verb: Verb, output: Payload) -> DriverData {
         DriverData::new(verb, Payload::NONE, output)
+    }
+
+    pub const fn pinning(self, buffers: Buffers) -> DriverData {
+        DriverData {
+            buffers: Some(buffers),
+            ..self
+        }
     }
 
     pub const fn checked(self, check: Check) -> DriverData {
@@ -105,6 +120,13 @@ impl Driver {
 
     pub fn command(&self, number: u32) -> Option<&'static Command> {
         self.all_commands().find(|command| command.number == number)
+    }
+
+    /// Whether the schema says how much memory the driver pins for every address that it takes.
+    pub fn sizes_its_buffers(&self) -> bool {
+        let is_address = |field: &Field| field.role == Role::Address;
+        (self.data.iter())
+            .all(|data| data.buffers.is_some() || !data.input.fields.iter().any(is_address))
     }
 
     pub fn data_for(&self, verb: Verb) -> DriverData {

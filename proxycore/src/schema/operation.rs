@@ -41,6 +41,8 @@ pub enum Effect {
     Creates(Object),
     Destroys(Object),
     Reregisters,
+    /// Gives a queue a new buffer.
+    Resizes(Object),
 }
 
 /// One name for the method and the commands that do the same thing. Driver data is listed by it.

@@ -155,7 +155,7 @@ pub enum Role {
     Plain,
     /// Plain, and better read in hexadecimal.
     Bits,
-    /// The handle of the object that the call destroys or changes.
+    /// The handle of the object that the call destroys or changes, or of the region that it queries.
     Subject,
     /// The handle of the object that the call made.
     NewHandle,
@@ -165,6 +165,12 @@ pub enum Role {
     NewDescriptor,
     /// Caller's memory that the kernel pins. It sends the call to the delegate.
     Address,
+    /// The length of the memory at the [`Role::Address`] beside it.
+    Length,
+    /// How many entries a new queue must hold. A driver sizes the queue's buffer by it.
+    Entries,
+    /// How many SGEs each entry of a new SRQ must hold.
+    Sges,
     /// The kernel writes this many bytes through the pointer. It is redirected to a staged buffer.
     OutPointer(usize),
     /// Like [`Role::Address`], and charged to the grant's pinned bytes.

@@ -53,5 +53,5 @@ pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with
     Field::new("addr", 16, 8)
         .is(Role::Address)
         .only_if(0, BUFFER_TYPE_VA),
-    Field::new("length", 24, 8),
+    Field::new("length", 24, 8).is(Role::Length),
 ]);

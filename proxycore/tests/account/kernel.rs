@@ -112,7 +112,7 @@ impl Kernel {
                 Ok(())
             }
             // A query, of a device with no end of anything.
-            Effect::None => {
+            Effect::None | Effect::Resizes(_) => {
                 for output in call.args.iter_mut().filter(|arg| arg.attr.is_output()) {
                     output.bytes.fill(0x7f);
                     output.changed = true;

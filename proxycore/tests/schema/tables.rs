@@ -260,7 +260,10 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
         );
         assert_eq!(
             operation.has(Role::Subject),
-            matches!(effect, Effect::Destroys(_) | Effect::Reregisters),
+            matches!(
+                effect,
+                Effect::Destroys(_) | Effect::Reregisters | Effect::Resizes(_)
+            ) || ["UVERBS_METHOD_QUERY_MR", "EFA_IB_METHOD_MR_QUERY"].contains(&operation.name),
             "{operation:?}"
         );
         if let Effect::Creates(object) = effect {

@@ -64,6 +64,12 @@ impl Process {
         }
     }
 
+    pub fn kill(&self) {
+        if let Some(pidfd) = self.pidfd() {
+            let _ = rustix::process::pidfd_send_signal(pidfd, rustix::process::Signal::KILL);
+        }
+    }
+
     fn pidfd(&self) -> Option<OwnedFd> {
         let pid = Pid::from_raw(self.pid.try_into().ok()?)?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
@@ -97,6 +103,18 @@ pub(super) fn register(name: &str, holder: Process) -> anyhow::Result<()> {
     make_directories(&directory(name))?;
     let path = directory(name).join(holder.to_string());
     fs::write(&path, "").with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// The holders of a grant, unless another worker than `instance` serves it by now.
+pub fn all(name: &str, instance: &str) -> anyhow::Result<Vec<Process>> {
+    if has_successor(name, instance) {
+        return Ok(Vec::new());
+    }
+    let entries = files::names_in(&directory(name))?;
+    Ok(entries
+        .iter()
+        .filter_map(|entry| Process::parse(entry))
+        .collect())
 }
 
 /// Waits until no holder is left, and clears the grant.

@@ -46,7 +46,7 @@ pub fn node(serving: &Serving) -> anyhow::Result<Option<(NodeNumber, Start)>> {
             host.with_context(|| format!("cannot use {}", path.display()))?,
         ))
     });
-    let (host_device, (host, watcher)) = match opened {
+    let (host_device, host) = match opened {
         Ok(opened) => opened,
         Err(error) => {
             tracing::warn!("programs that use librdmacm will not work: {error:#}");
@@ -65,13 +65,7 @@ pub fn node(serving: &Serving) -> anyhow::Result<Option<(NodeNumber, Start)>> {
         host_device,
         Box::new(move |caller, number| Ok(device_behind(caller, number)? == Some((major, minor)))),
     );
-    // Both from one thread, so that they share the credentials with which the host's files are opened.
-    let start = move || {
-        watcher.start()?;
-        Ok(cusedev::serve(channel, node)?)
-    };
-    let name = NODE.to_owned();
-    Ok(Some((NodeNumber { name, major, minor }, Box::new(start))))
+    Ok(Some(serving.node(NODE, channel, node)))
 }
 
 fn host_number() -> anyhow::Result<u64> {

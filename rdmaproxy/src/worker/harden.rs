@@ -3,6 +3,7 @@
 mod syscalls;
 
 use anyhow::Context;
+use passthrough::gvisor::MAX_WATCHES;
 use proxycore::policy::{Limits, Resource};
 use rustix::process::{self, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{
@@ -48,10 +49,14 @@ fn keep_only(wanted: CapabilitySet) -> anyhow::Result<()> {
 
 /// Sets the worker's limits to what a job that used all of its own would need. They are a backstop: the
 /// policy's limits refuse first. Thread stacks count as memory, so this bounds the threads too.
-pub fn bound_resources(limits: &Limits, devices: usize) -> anyhow::Result<()> {
+pub fn bound_resources(limits: &Limits, devices: usize, is_gvisor: bool) -> anyhow::Result<()> {
     let most = |resource| limits.in_force(resource).unwrap_or(0);
-    // One more for rdma_cm. Each has up to 64 calls under way, with their threads and buffers.
-    let nodes = devices as u64 + 1;
+    // One more for rdma_cm, and under gVisor for events. Each has up to 64 calls under way, with their
+    // threads and buffers.
+    let nodes = devices as u64 + 1 + u64::from(is_gvisor);
+    // Each program has a thread that watches its pinned buffers.
+    let watching =
+        u64::from(is_gvisor) * (most(Resource::Delegates) * 512 * KIB + MAX_WATCHES * 512);
     let holders = most(Resource::OpenFiles) + most(Resource::Delegates);
     let regions = most(Resource::Mrs) + most(Resource::DevxObjects);
 
@@ -60,7 +65,8 @@ pub fn bound_resources(limits: &Limits, devices: usize) -> anyhow::Result<()> {
         + nodes * 96 * MIB
         + holders * 256 * KIB
         + most(Resource::CmIds) * KIB
-        + regions * 192;
+        + regions * 192
+        + watching;
     set_limit(process::Resource::Nofile, descriptors)?;
     set_limit(process::Resource::Data, memory)
 }

@@ -88,6 +88,22 @@ impl Journal for WorkerJournal {
         )));
     }
 
+    fn revoked(&self, device: &str, what: &str) {
+        // It is no refusal: a registration cache unmaps memory before it deregisters that.
+        if self.traces
+            || self
+                .book
+                .lock()
+                .revocations
+                .admits(KIND_RATE, Instant::now())
+        {
+            self.outlet.send(Line::Warning(format!(
+                "{}: on {device}, {what}",
+                self.grant
+            )));
+        }
+    }
+
     fn traces(&self) -> bool {
         self.traces
     }
@@ -130,6 +146,7 @@ struct Book {
     total: u64,
     kinds: BTreeMap<Kind, Tally>,
     other_kinds: Tally,
+    revocations: Pace,
     pace: Pace,
 }
 

@@ -8,6 +8,7 @@ mod addresses;
 mod admission;
 mod backing;
 mod cm;
+mod gvisor;
 pub mod handshake;
 mod harden;
 mod hotplug;

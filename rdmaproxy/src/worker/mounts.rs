@@ -69,7 +69,7 @@ impl Mounts {
         .with_context(|| format!("cannot create the node {name}"))
     }
 
-    pub(super) fn add_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<()> {
+    pub(super) fn add_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<File> {
         let mode = Mode::from_raw_mode(0o444);
         let file = openat(
             &self.library,
@@ -78,9 +78,10 @@ impl Mounts {
             mode,
         )?;
         rustix::fs::fchmod(&file, mode)?;
-        File::from(file)
-            .write_all(contents)
-            .with_context(|| format!("cannot write {name}"))
+        let mut file = File::from(file);
+        file.write_all(contents)
+            .with_context(|| format!("cannot write {name}"))?;
+        Ok(file)
     }
 }
 

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use cusedev::{Channel, UverbsNode};
+use cusedev::tunnel::Endpoint;
+use cusedev::{Channel, Node, UverbsNode};
 use passthrough::Processes;
 use proxycore::policy::Feature;
 use proxycore::schema::drivers::{self, NoSchema};
@@ -14,6 +15,7 @@ use rustix::fs::makedev;
 use sysfsfs::{Device, ReaderNetwork, Sysfs, View, ViewOptions};
 
 use super::addresses::{self, Addresses, GidScreen};
+use super::gvisor::{self, Tunnel};
 use super::journal::WorkerJournal;
 use super::{
     BACKEND, Manifest, Mounts, NodeNumber, Spec, admission, cm, handshake, harden, hotplug, status,
@@ -31,6 +33,8 @@ pub struct Serving {
     pub processes: Arc<Processes>,
     pub devices: Vec<Device>,
     pub addresses: Arc<Addresses>,
+    /// Set if the sandbox is gVisor's.
+    pub(super) tunnel: Option<Tunnel>,
     /// What best-effort isolation leaves unguaranteed here.
     pub waived: Vec<String>,
 }
@@ -86,7 +90,11 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
         Vec::new()
     } else {
         conditions::require_privileges()?;
-        conditions::waived(spec.policy.isolation)?
+        match spec.gvisor {
+            // A window in a stub needs no `mseal`.
+            Some(_) => Vec::new(),
+            None => conditions::waived(spec.policy.isolation)?,
+        }
     };
     waived
         .iter()
@@ -103,14 +111,17 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
     };
     let journal = Arc::new(WorkerJournal::new(&spec));
     let grant = Grant::new(
-        &spec.policy,
+        &gvisor::narrowed(&spec),
         journal.clone(),
         rustix::param::page_size() as u64,
     );
-    let processes = Processes::new(&grant.budget, passthrough::has_mseal())?;
+    let (mounts, fuse) = Mounts::new(&spec.instance)?;
+    let sandbox = gvisor::sandbox(&spec, &mounts)?;
+    let processes = Processes::new(&grant.budget, passthrough::has_mseal(), sandbox)?;
     let devices = sysfs.select(&spec.devices)?;
     let addresses = Addresses::new(&devices, spec.network.as_deref(), &processes)?;
     let mut serving = Serving {
+        tunnel: Tunnel::new(&processes, &grant),
         spec,
         grant,
         journal,
@@ -120,12 +131,20 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
         waived,
     };
 
-    let (mounts, fuse) = Mounts::new(&serving.spec.instance)?;
     let (nodes, mut starts): (Vec<_>, Vec<_>) = if serving.spec.sysfs_only {
         Default::default()
     } else {
         let uverbs = uverbs_nodes(&mut serving)?;
-        uverbs.into_iter().chain(cm::node(&serving)?).unzip()
+        let events = serving
+            .tunnel
+            .as_ref()
+            .map(Tunnel::events_node)
+            .transpose()?;
+        uverbs
+            .into_iter()
+            .chain(cm::node(&serving)?)
+            .chain(events)
+            .unzip()
     };
     nodes.iter().try_for_each(|node| mounts.add_node(node))?;
     starts.push(status::prepare(&serving)?);
@@ -154,8 +173,16 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
     mounts.add_file(served::MANIFEST, &serde_json::to_vec(&manifest)?)?;
 
     std::env::set_current_dir("/")?;
-    harden::bound_resources(serving.grant.budget.limits(), serving.devices.len())?;
+    harden::bound_resources(
+        serving.grant.budget.limits(),
+        serving.devices.len(),
+        serving.tunnel.is_some(),
+    )?;
     harden::confine()?;
+    // From this thread, as the nodes' are, so that all share the credentials that open the host's rdma_cm.
+    if !manifest.nodes.is_empty() {
+        Arc::clone(serving.processes.watcher()).start()?;
+    }
     starts.into_iter().try_for_each(|start| start())?;
     if !manifest.nodes.is_empty() {
         hotplug::watch(serving.devices, mounts.nodes.as_fd())?;
@@ -219,23 +246,47 @@ fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber
         host = addresses::watched(host, addresses, device);
         screens.push(Box::new(GidScreen::new(addresses, device)));
     }
+    let driver = drivers::by_id(backing.driver_id)?;
+    gvisor::check_driver(spec, driver)?;
     let node = UverbsNode {
         device: Arc::new(proxycore::Device {
             name: device.name().to_owned(),
-            driver: drivers::by_id(backing.driver_id)?,
+            driver,
             grant: Arc::clone(grant),
             host,
             screens,
         }),
         sandbox: processes.clone(),
         host_device: makedev(uverbs.major, uverbs.minor),
-        tunnel: spec.gvisor.is_some(),
     };
-    let channel = Channel::create()?;
+    Ok(serving.node(&uverbs.name, Channel::create()?, node))
+}
+
+impl Serving {
+    /// Prepares to serve a node, behind the tunnel if the sandbox is gVisor's.
+    pub(super) fn node(
+        &self,
+        name: &str,
+        channel: Arc<Channel>,
+        node: impl Node + Endpoint,
+    ) -> (NodeNumber, Start) {
+        match &self.tunnel {
+            Some(tunnel) => on_channel(name, channel, tunnel.node(node)),
+            None => on_channel(name, channel, node),
+        }
+    }
+}
+
+/// Prepares to serve a node as it is.
+pub(super) fn on_channel(
+    name: &str,
+    channel: Arc<Channel>,
+    node: impl Node,
+) -> (NodeNumber, Start) {
     let number = NodeNumber {
-        name: uverbs.name.clone(),
+        name: name.to_owned(),
         major: channel.major(),
         minor: channel.minor(),
     };
-    Ok((number, Box::new(move || Ok(cusedev::serve(channel, node)?))))
+    (number, Box::new(move || Ok(cusedev::serve(channel, node)?)))
 }

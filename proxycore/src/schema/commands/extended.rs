@@ -32,7 +32,7 @@ pub(super) const ALL: &[Command] = &[
         18,
         Conduct::creates(CQ).verb(Verb::CreateCq),
         Payload::of("ib_uverbs_ex_create_cq", 32).with(&[
-            Field::new("cqe", 8, 4),
+            Field::new("cqe", 8, 4).is(Role::Entries),
             Field::new("comp_channel", 16, 4).is(Role::Descriptor),
             Field::new("flags", 24, 4).is(Role::Bits),
         ]),

@@ -249,7 +249,7 @@ pub(super) const ALL: &[Command] = &[
         18,
         Conduct::creates(CQ).verb(Verb::CreateCq),
         Payload::of("ib_uverbs_create_cq", 32).with(&[
-            Field::new("cqe", 16, 4),
+            Field::new("cqe", 16, 4).is(Role::Entries),
             Field::new("comp_channel", 24, 4).is(Role::Descriptor),
         ]),
     )
@@ -261,9 +261,14 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_RESIZE_CQ",
         19,
-        Conduct::WORKER.verb(Verb::ResizeCq),
-        Payload::of("ib_uverbs_resize_cq", 16)
-            .with(&[Field::new("cq_handle", 8, 4), Field::new("cqe", 12, 4)]),
+        Conduct {
+            effect: Effect::Resizes(CQ),
+            ..Conduct::WORKER.verb(Verb::ResizeCq)
+        },
+        Payload::of("ib_uverbs_resize_cq", 16).with(&[
+            Field::new("cq_handle", 8, 4).is(Role::Subject),
+            Field::new("cqe", 12, 4).is(Role::Entries),
+        ]),
     )
     .answers(Payload::of("ib_uverbs_resize_cq_resp", 8).with(&[Field::new("cqe", 0, 4)]))
     .and_driver_data(),
@@ -317,8 +322,11 @@ pub(super) const ALL: &[Command] = &[
         "IB_USER_VERBS_CMD_CREATE_SRQ",
         32,
         Conduct::creates(SRQ).verb(Verb::CreateSrq),
-        Payload::of("ib_uverbs_create_srq", 32)
-            .with(&[Field::new("pd_handle", 16, 4), Field::new("max_wr", 20, 4)]),
+        Payload::of("ib_uverbs_create_srq", 32).with(&[
+            Field::new("pd_handle", 16, 4),
+            Field::new("max_wr", 20, 4).is(Role::Entries),
+            Field::new("max_sge", 24, 4).is(Role::Sges),
+        ]),
     )
     .answers(SRQ_CREATED)
     .and_driver_data(),
@@ -377,6 +385,8 @@ pub(super) const ALL: &[Command] = &[
         Payload::of("ib_uverbs_create_xsrq", 48).with(&[
             Field::new("srq_type", 16, 4),
             Field::new("pd_handle", 20, 4),
+            Field::new("max_wr", 24, 4).is(Role::Entries),
+            Field::new("max_sge", 28, 4).is(Role::Sges),
         ]),
     )
     .answers(SRQ_CREATED)

@@ -49,7 +49,7 @@ const MR_QUERY: Method = Method::new(
     0x1000,
     Conduct::WORKER,
     &[
-        Attr::handle("EFA_IB_ATTR_QUERY_MR_HANDLE", 0x1000),
+        Attr::subject("EFA_IB_ATTR_QUERY_MR_HANDLE", 0x1000),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY", 0x1001, 2),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_RECV_IC_ID", 0x1002, 2),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_RDMA_READ_IC_ID", 0x1003, 2),

@@ -49,7 +49,7 @@ pub const QUERY_MR: Method = Method::new(
     3,
     Conduct::WORKER,
     &[
-        Attr::handle("UVERBS_ATTR_QUERY_MR_HANDLE", 0),
+        Attr::subject("UVERBS_ATTR_QUERY_MR_HANDLE", 0),
         Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LKEY", 1, 4),
         Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_RKEY", 2, 4),
         Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LENGTH", 3, 8).is(Role::RegionLength),

@@ -10,7 +10,7 @@ pub const CQ_CREATE: Method = Method::new(
     Conduct::creates(CQ).verb(Verb::CreateCq),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_CQ_HANDLE", 0),
-        Attr::number("UVERBS_ATTR_CREATE_CQ_CQE", 1, 4),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_CQE", 1, 4).is(Role::Entries),
         Attr::number("UVERBS_ATTR_CREATE_CQ_USER_HANDLE", 2, 8).is(Role::Bits),
         Attr::descriptor("UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL", 3).optional(),
         Attr::number("UVERBS_ATTR_CREATE_CQ_COMP_VECTOR", 4, 4),
@@ -20,7 +20,9 @@ pub const CQ_CREATE: Method = Method::new(
         Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_VA", 8, 8)
             .is(Role::Address)
             .optional(),
-        Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH", 9, 8).optional(),
+        Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH", 9, 8)
+            .is(Role::Length)
+            .optional(),
         Attr::dma_buf("UVERBS_ATTR_CREATE_CQ_BUFFER_FD", 10),
         Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET", 11, 8).optional(),
         Attr::buffer("UVERBS_ATTR_CREATE_CQ_BUF_UMEM", 12),
@@ -83,8 +85,8 @@ pub const SRQ_CREATE: Method = Method::new(
         Attr::handle("UVERBS_ATTR_CREATE_SRQ_XRCD_HANDLE", 2).optional(),
         Attr::handle("UVERBS_ATTR_CREATE_SRQ_CQ_HANDLE", 3).optional(),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_USER_HANDLE", 4, 8).is(Role::Bits),
-        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_WR", 5, 4),
-        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_SGE", 6, 4),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_WR", 5, 4).is(Role::Entries),
+        Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_SGE", 6, 4).is(Role::Sges),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_LIMIT", 7, 4),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_NUM_TAGS", 8, 4).optional(),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_TYPE", 9, 8),

@@ -1,5 +1,6 @@
 //! The driver's part of each verb. Queues and doorbell records are the caller's memory, and are pinned.
 
+use super::buffers;
 use crate::policy::{Feature, Features};
 use crate::schema::commands::QP_CREATE_MASK;
 use crate::schema::methods::QP_INDIRECTION_TABLE;
@@ -7,8 +8,16 @@ use crate::schema::{CORE_IN, DriverData, Field, Payload, Role, Rule, UHW_IN, Ver
 use crate::wire::COMMAND_EXTENDED;
 use crate::{Call, Errno, Failure};
 
-const BUFFER: Field = Field::address("buf_addr", 0);
-const DOORBELL: Field = Field::address("db_addr", 8);
+pub(super) const BUFFER: Field = Field::address("buf_addr", 0);
+pub(super) const DOORBELL: Field = Field::address("db_addr", 8);
+pub(super) const SEND_BUFFER: Field = Field::address("sq_buf_addr", 40);
+pub(super) const CQE_SIZE: Field = Field::new("cqe_size", 16, 4);
+pub(super) const RESIZED_CQE_SIZE: Field = Field::new("cqe_size", 8, 2);
+pub(super) const QP_SEND_COUNT: Field = Field::new("sq_wqe_count", 16, 4);
+pub(super) const QP_RECEIVE_COUNT: Field = Field::new("rq_wqe_count", 20, 4);
+pub(super) const QP_RECEIVE_SHIFT: Field = Field::new("rq_wqe_shift", 24, 4);
+pub(super) const WQ_COUNT: Field = Field::new("rq_wqe_count", 16, 4);
+pub(super) const WQ_SHIFT: Field = Field::new("rq_wqe_shift", 20, 4);
 
 const UCTX_DEVX: u64 = 1;
 
@@ -30,8 +39,11 @@ pub const CONTEXT_RESPONSE: Payload = Payload::of("mlx5_ib_alloc_ucontext_resp",
 const QP: Payload = Payload::up_to("mlx5_ib_create_qp", 56).with(&[
     BUFFER,
     DOORBELL,
+    QP_SEND_COUNT,
+    QP_RECEIVE_COUNT,
+    QP_RECEIVE_SHIFT,
     QP_FLAGS,
-    Field::address("sq_buf_addr", 40),
+    SEND_BUFFER,
     Field::new("ece_options", 48, 4).is(Role::Bits),
 ]);
 const QP_FLAGS: Field = Field::new("flags", 28, 4).is(Role::Bits);
@@ -57,6 +69,7 @@ pub const ALL: &[DriverData] = &[
         Payload::up_to("mlx5_ib_create_cq", 32).with(&[
             BUFFER,
             DOORBELL,
+            CQE_SIZE,
             Field::new("flags", 22, 2)
                 .is(Role::Bits)
                 .ruled(&[Rule::only_bits(0b111)]),
@@ -64,18 +77,21 @@ pub const ALL: &[DriverData] = &[
         Payload::of("mlx5_ib_create_cq_resp", 8)
             .at_least(4)
             .with(&[Field::new("cqn", 0, 4)]),
-    ),
+    )
+    .pinning(buffers::of_cq),
     DriverData::new(
         Verb::ResizeCq,
-        Payload::of("mlx5_ib_resize_cq", 16).with(&[BUFFER]),
+        Payload::of("mlx5_ib_resize_cq", 16).with(&[BUFFER, RESIZED_CQE_SIZE]),
         Payload::NONE,
-    ),
+    )
+    .pinning(buffers::of_resized_cq),
     DriverData::new(
         Verb::CreateQp,
         QP.and_array(),
         Payload::up_to("mlx5_ib_create_qp_resp", 40),
     )
-    .checked(check_qp),
+    .checked(check_qp)
+    .pinning(buffers::of_qp),
     DriverData::new(
         Verb::ModifyQp,
         Payload::up_to("mlx5_ib_modify_qp", 16).with(&[
@@ -89,12 +105,14 @@ pub const ALL: &[DriverData] = &[
         Verb::CreateSrq,
         Payload::up_to("mlx5_ib_create_srq", 32).with(&[BUFFER, DOORBELL]),
         Payload::up_to("mlx5_ib_create_srq_resp", 8).with(&[Field::new("srqn", 0, 4)]),
-    ),
+    )
+    .pinning(buffers::of_srq),
     DriverData::new(
         Verb::CreateWq,
-        Payload::up_to("mlx5_ib_create_wq", 48).with(&[BUFFER, DOORBELL]),
+        Payload::up_to("mlx5_ib_create_wq", 48).with(&[BUFFER, DOORBELL, WQ_COUNT, WQ_SHIFT]),
         Payload::up_to("mlx5_ib_create_wq_resp", 8),
-    ),
+    )
+    .pinning(buffers::of_wq),
     DriverData::new(
         Verb::ModifyWq,
         Payload::up_to("mlx5_ib_modify_wq", 8),
@@ -108,16 +126,20 @@ pub const ALL: &[DriverData] = &[
 ];
 
 /// A QP with an indirection table has another request, `mlx5_ib_create_qp_rss`, which names no memory.
-fn check_qp(call: &Call, features: &Features) -> Result<(), Failure> {
-    const RSS_SIZE: usize = 152;
-    const KNOWN_FLAGS: u64 = 0xfff;
-    let has_table = match call.command {
+pub(super) fn has_indirection_table(call: &Call) -> bool {
+    match call.command {
         Some(command) => {
             command.number & COMMAND_EXTENDED != 0
                 && QP_CREATE_MASK.read(call.bytes(&CORE_IN)) & 1 != 0
         }
         None => call.arg(&QP_INDIRECTION_TABLE).is_some(),
-    };
+    }
+}
+
+fn check_qp(call: &Call, features: &Features) -> Result<(), Failure> {
+    const RSS_SIZE: usize = 152;
+    const KNOWN_FLAGS: u64 = 0xfff;
+    let has_table = has_indirection_table(call);
     let request = call.bytes(&UHW_IN);
     if has_table {
         features.require(Feature::RawPacket, Errno::EOPNOTSUPP)?;

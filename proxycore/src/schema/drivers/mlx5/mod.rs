@@ -1,5 +1,6 @@
 //! NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
 
+mod buffers;
 mod data;
 mod devx;
 mod firmware;

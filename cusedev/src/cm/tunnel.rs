@@ -1,0 +1,77 @@
+//! `/dev/infiniband/rdma_cm` behind the tunnel.
+//!
+//! No write waits for an event here: the sentry holds up the program's page faults for as long as one lasts.
+//! The preload waits in `poll` instead.
+
+use std::time::Instant;
+
+use messages::need;
+use proxycore::cm::{self, Kind};
+use proxycore::decode::Rejected;
+use proxycore::{Caller, Errno, Failure, Handover, Image, Subject, Tenant};
+use zerocopy::IntoBytes;
+
+use super::{CmFile, CmNode};
+use crate::tunnel::{Endpoint, Tunnelled};
+use crate::{Node, Waker};
+
+impl Endpoint for CmNode {
+    type File = CmFile;
+
+    fn open(&self, caller: Caller) -> Result<CmFile, Errno> {
+        Node::open(self, caller)
+    }
+
+    fn host_device(&self) -> u64 {
+        self.0.host_device
+    }
+
+    fn ioctl(
+        &self,
+        _: &CmFile,
+        _: &Tunnelled<'_>,
+        _: u32,
+        _: u64,
+    ) -> Result<Option<Handover>, Failure> {
+        Err(Errno::ENOTTY.into())
+    }
+
+    fn write(
+        &self,
+        file: &CmFile,
+        tenant: &Tunnelled<'_>,
+        bytes: &[u8],
+    ) -> Result<Option<Handover>, Failure> {
+        let (node, open, caller, started) = (&self.0, &file.open, tenant.caller(), Instant::now());
+        let mut command =
+            cm::decode(tenant, bytes).map_err(|Rejected { operation, failure }| {
+                node.manager
+                    .finish(caller, Subject::Named(operation), Some(&failure), started);
+                failure
+            })?;
+        let program = Image(tenant.token().as_bytes().to_vec());
+        open.attachments.add(program.clone());
+        let result = node.perform(open, tenant, &mut command, |_| Ok(program));
+        if command.kind() == Kind::GetEvent && result == Err(Errno::EAGAIN.into()) {
+            return Err(Errno(need::EVENT).into());
+        }
+        let subject = Subject::Other(command.name(), &command);
+        node.manager
+            .finish(caller, subject, result.as_ref().err(), started);
+        node.announce(open);
+        result.map(|()| None)
+    }
+
+    fn poll(&self, file: &CmFile, waker: Option<Waker>) -> i16 {
+        file.open.poll(waker)
+    }
+
+    fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {
+        self.0.manager.finish(
+            caller,
+            Subject::Named(operation),
+            Some(failure),
+            Instant::now(),
+        );
+    }
+}

@@ -1,0 +1,169 @@
+//! Plays the preload under gVisor, and the sentry that takes pinned pages away.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
+use cusedev::{Node, UverbsNode};
+use messages::tunnel::{
+    Answer, BYTES, Frame, IOCTL, Key, MAGIC, Region, SEND, TICKETS, WRITE, answer_room,
+};
+use parking_lot::Mutex;
+use proxycore::wire::RDMA_VERBS_IOCTL;
+use proxycore::{
+    Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Session, Token, Watch,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::choices::Choices;
+use super::model::{Memory, Model};
+use super::requests;
+
+/// A sandbox of one program, which is attached from the start.
+#[derive(Clone, Default)]
+struct Sentry {
+    watches: Arc<Mutex<Vec<Weak<OnLoss>>>>,
+}
+
+impl Programs for Sentry {
+    fn attach(&self, _: Caller, _: Token, _: u64) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    fn enter(&self, _: Token) -> Option<Box<dyn Program>> {
+        Some(Box::new(self.clone()))
+    }
+
+    fn watch_file(&self, _: BorrowedFd<'_>, _: OnReady) -> Result<Watch, Failure> {
+        Ok(Box::new(()))
+    }
+
+    fn can_attach(&self) -> bool {
+        true
+    }
+}
+
+impl Program for Sentry {
+    fn id(&self) -> u64 {
+        0
+    }
+
+    fn watch(
+        &self,
+        pages: Range<u64>,
+        is_touched: bool,
+        on_loss: OnLoss,
+    ) -> Result<Watch, Failure> {
+        assert!(pages.start < pages.end && (pages.start | pages.end).is_multiple_of(4096));
+        if !is_touched {
+            return Err(Failure::Needs(Need::Memory));
+        }
+        let watch = Arc::new(on_loss);
+        self.watches.lock().push(Arc::downgrade(&watch));
+        Ok(Box::new(watch))
+    }
+
+    fn take_unpinned(&self, _: usize) -> Vec<Range<u64>> {
+        Vec::new()
+    }
+}
+
+impl Sentry {
+    /// Takes the pages of the oldest watch. Whatever pinned them must be gone afterwards.
+    fn take_pages(&self) {
+        let oldest = self.watches.lock().iter().find_map(Weak::upgrade);
+        if let Some(watch) = oldest {
+            watch(Loss::Unmapped);
+            assert_eq!(Arc::strong_count(&watch), 1, "lost pages are still pinned");
+        }
+    }
+}
+
+pub fn tunnel(input: &[u8]) -> usize {
+    let mut choices = Choices(input);
+    let (model, sentry) = (Model::new(&mut choices), Sentry::default());
+    let node = TunnelNode {
+        endpoint: UverbsNode {
+            device: model.device.clone(),
+            sandbox: Arc::new(Memory::default()),
+            host_device: 0,
+        },
+        programs: Arc::new(sentry.clone()),
+        events: EventsNode::new(&model.device.grant),
+    };
+    let file = node.open(Caller::default()).unwrap();
+    choices.repeat(|choices| {
+        let (kind, memory) = match choices.byte() % 4 {
+            0 => (WRITE, requests::write(choices, model.device.driver)),
+            _ => (IOCTL, requests::ioctl(choices, model.device.driver)),
+        };
+        call(choices, &node, &file, kind, &memory);
+        if choices.rarely() {
+            sentry.take_pages();
+        }
+    });
+    drop(file);
+    assert!(
+        sentry
+            .watches
+            .lock()
+            .iter()
+            .all(|watch| watch.strong_count() == 0)
+    );
+    model.finish()
+}
+
+/// Sends the frame again with whatever the worker asks for.
+fn call(
+    choices: &mut Choices<'_>,
+    node: &TunnelNode<UverbsNode>,
+    file: &TunnelFile<Session>,
+    kind: u32,
+    memory: &[u8],
+) -> Option<()> {
+    let key = Key {
+        magic: MAGIC,
+        token: [1, 2],
+    };
+    let mut frame = Frame {
+        kind,
+        request: RDMA_VERBS_IOCTL,
+        length: memory.len() as u64,
+        ..Frame::default()
+    };
+    let (mut regions, mut copies) = (Vec::new(), Vec::new());
+    for _ in 0..8 {
+        let mut bytes = [key.as_bytes(), frame.as_bytes(), &regions, &copies].concat();
+        choices.damage(&mut bytes);
+        let count = node.take_frame(file, Caller::default(), &bytes).ok();
+        let ticket = count.filter(|count| *count != bytes.len())?;
+        assert!((1..TICKETS).contains(&ticket));
+        let room = answer_room(bytes.len());
+        let answer = node.take_answer(file, room + ticket).unwrap();
+        assert!(answer.len() <= room);
+        let (head, mut rest) = Answer::read_from_prefix(&answer).unwrap();
+        for _ in 0..head.regions {
+            let region;
+            (region, rest) = Region::read_from_prefix(rest).unwrap();
+            match region.kind {
+                BYTES => rest = &rest[region.length as usize..],
+                SEND => {
+                    copies.extend(
+                        memory
+                            .get(region.address as usize..)?
+                            .get(..region.length as usize)?,
+                    );
+                    regions.extend(region.as_bytes());
+                    frame.regions += 1;
+                }
+                _ => frame.is_touched = 1,
+            }
+        }
+        assert!(rest.is_empty());
+        if head.errno != messages::need::MEMORY {
+            break;
+        }
+    }
+    Some(())
+}

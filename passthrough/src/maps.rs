@@ -1,0 +1,89 @@
+//! `/proc/PID/maps`
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use rustix::fs::{fstat, makedev};
+
+use crate::thread::Thread;
+
+/// A file's device and inode numbers.
+pub type FileId = (u64, u64);
+
+pub fn file_id(file: impl AsFd) -> io::Result<FileId> {
+    let status = fstat(file)?;
+    Ok((status.st_dev, status.st_ino))
+}
+
+/// One mapping of an address space.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vma {
+    pub pages: Range<u64>,
+    /// Such as `rw-s`.
+    pub permissions: [u8; 4],
+    pub offset: u64,
+    pub file: FileId,
+    /// Whether the file has the name of a window's memfd.
+    pub is_window: bool,
+}
+
+impl Vma {
+    /// The mappings of a task, in the order of their addresses.
+    pub fn all_of(task: &Thread) -> io::Result<Vec<Vma>> {
+        let text = task.read("maps")?;
+        let lines = String::from_utf8_lossy(&text);
+        let parsed: Option<_> = lines.lines().map(Vma::parse).collect();
+        parsed.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    pub fn parse(line: &str) -> Option<Vma> {
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let permissions = fields.next()?.as_bytes().try_into().ok()?;
+        let offset = hex(fields.next()?)?;
+        let (major, minor) = fields.next()?.split_once(':')?;
+        let device = makedev(hex(major)? as u32, hex(minor)? as u32);
+        Some(Vma {
+            pages: hex(start)?..hex(end)?,
+            permissions,
+            offset,
+            file: (device, fields.next()?.parse().ok()?),
+            is_window: fields.next()?.trim_start().starts_with("/memfd:rdmaproxy-"),
+        })
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.permissions[1] == b'w'
+    }
+
+    /// Whether the two have the same pages wherever their addresses overlap.
+    pub fn agrees_with(&self, other: &Vma) -> bool {
+        let origin = |vma: &Vma| (vma.file, vma.offset.wrapping_sub(vma.pages.start));
+        origin(self) == origin(other)
+    }
+
+    /// The path in `/proc/PID` that leads to its file.
+    pub fn link(pages: &Range<u64>) -> String {
+        format!("map_files/{:x}-{:x}", pages.start, pages.end)
+    }
+}
+
+/// Those of the sorted `vmas` that overlap `pages`.
+pub fn overlapping<'a>(vmas: &'a [Vma], pages: &Range<u64>) -> &'a [Vma] {
+    let from = &vmas[vmas.partition_point(|vma| vma.pages.end <= pages.start)..];
+    &from[..from.partition_point(|vma| vma.pages.start < pages.end)]
+}
+
+/// The parts of `pages` that none of the sorted `vmas` covers.
+pub fn holes<'a>(vmas: impl IntoIterator<Item = &'a Vma>, pages: &Range<u64>) -> Vec<Range<u64>> {
+    let (mut holes, mut next) = (Vec::new(), pages.start);
+    for vma in vmas {
+        holes.push(next..vma.pages.start.min(pages.end));
+        next = next.max(vma.pages.end);
+    }
+    holes.push(next..pages.end);
+    holes.retain(|hole| !hole.is_empty());
+    holes
+}

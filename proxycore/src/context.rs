@@ -1,0 +1,94 @@
+//! The host's file behind an open node, and how it gives up pages that a gVisor program has lost.
+//!
+//! A region is deregistered. A queue cannot be taken from under its context, so the whole file is closed.
+
+use std::sync::Arc;
+
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+
+use crate::account::{Inventory, Ledger, Owner};
+use crate::schema::Driver;
+use crate::{Caller, Device, Errno, Failure, HostFile, Loss, OnLoss};
+
+const CLOSED: &str = "the context was closed, because memory that its device was using was unmapped, \
+    protected or moved; destroy a queue before its buffer is freed";
+
+pub(crate) struct Context {
+    device: Arc<Device>,
+    /// Locked for reading during each call. `None` once the file is closed.
+    open: RwLock<Option<Open>>,
+}
+
+/// The fields are dropped in this order: nothing is given back, and no watch ends, before the file is closed.
+pub(crate) struct Open {
+    pub file: Box<dyn HostFile>,
+    pub ledger: Ledger,
+    driver: &'static Driver,
+}
+
+impl Open {
+    pub fn inventory(&self, caller: Caller) -> Inventory<'_> {
+        Inventory {
+            driver: self.driver,
+            file: &*self.file,
+            caller,
+        }
+    }
+}
+
+impl Context {
+    pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Arc<Context>, Failure> {
+        let open = Open {
+            file: device.host.open(caller)?,
+            ledger: Ledger::new(&device.grant.budget, device.grant.page_size),
+            driver: device.driver,
+        };
+        Ok(Arc::new(Context {
+            device: Arc::clone(device),
+            open: RwLock::new(Some(open)),
+        }))
+    }
+
+    /// Keeps the file open for one call.
+    pub fn lock(&self) -> Result<MappedRwLockReadGuard<'_, Open>, Failure> {
+        RwLockReadGuard::try_map(self.open.read(), Option::as_ref)
+            .map_err(|_| Failure::refused(Errno::EIO, CLOSED))
+    }
+
+    /// Closes the file under the lock, so that whoever finds it closed knows that nothing is pinned.
+    pub fn close(&self) {
+        *self.open.write() = None;
+    }
+
+    /// What to do when the pages of `owner` are lost.
+    pub fn on_loss(self: &Arc<Context>, caller: Caller, owner: &Owner) -> OnLoss {
+        let (context, owner) = (Arc::downgrade(self), Arc::downgrade(owner));
+        Arc::new(move |loss| {
+            if let Some((context, owner)) = context.upgrade().zip(owner.upgrade()) {
+                context.revoke(caller, &owner, loss);
+            }
+        })
+    }
+
+    fn revoke(&self, caller: Caller, owner: &Owner, loss: Loss) {
+        let Ok(open) = self.lock() else {
+            return;
+        };
+        let unpinned = open.ledger.revoke(open.inventory(caller), owner);
+        drop(open);
+        let what = match unpinned {
+            Some(0) => return,
+            Some(bytes) => format!(
+                "a region of {bytes} bytes was revoked, because its memory was unmapped, protected or moved; \
+                 its keys no longer work"
+            ),
+            None => {
+                self.close();
+                CLOSED.to_owned()
+            }
+        };
+        if loss == Loss::Unmapped {
+            self.device.grant.journal.revoked(&self.device.name, &what);
+        }
+    }
+}

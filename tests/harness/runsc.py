@@ -1,0 +1,81 @@
+"""A gVisor sandbox that outlives the commands run in it, and its processes on the host."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .containers import Bundle, Bundles, bind, bundles
+from .inspection import status, task_status, write_policy
+from .needs import ROOT, TARGET
+from .process import Word, end_since, run, start, started_count
+
+
+class Sandbox:
+    """runsc on the host's network, for uid 1000, with rxe0 and rdma_cm. Mark the test `needs("runsc")`.
+
+    Calling it gives the command line that runs a command inside, so it serves as a `Launch`.
+    """
+
+    __name__ = "runsc"
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self.sentry = bundle.pid()
+
+    @classmethod
+    def start(cls, make: Bundles, policy: str = "", *flags: str, memlock: int | None = None) -> "Sandbox":
+        bundle = make("runsc", "sleep", "infinity", nodes=["uverbs0", "rdma_cm"])
+        bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
+        bundle.options = ["--policy", write_policy(bundle.directory, policy)]
+        if memlock:
+            bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "soft": memlock, "hard": memlock}]
+        # Open MPI wants its settings, a name for the user, and somewhere to write.
+        for name in ("openmpi", "alternatives"):
+            shutil.copytree(Path("/etc", name), bundle.rootfs / "etc" / name, symlinks=True)
+        (bundle.rootfs / "etc/passwd").write_text("user:x:1000:1000::/tmp:/bin/sh\n")
+        bundle.spec["process"]["env"].append("HOME=/tmp")
+        bundle.spec["hostname"] = "localhost"
+        bundle.spec["mounts"] += [
+            {"destination": path, "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777"]}
+            for path in ("/tmp", "/dev/shm")
+        ]
+        cache = Path(os.environ["XDG_CACHE_HOME"], "rdmaproxy")
+        bundle.spec["mounts"] += [bind(path, str(path)) for path in (ROOT / "tests", TARGET / "needs", cache)]
+        start(*bundle.command("create")).wait()
+        run(*bundle.wrapper("start", bundle.id))
+        return cls(bundle)
+
+    def __call__(self, *command: Word) -> list[Word]:
+        return self.bundle.wrapper("exec", self.bundle.id, *command)
+
+    def grant(self) -> Any:
+        """What `rdmaproxy status` says of its grant."""
+        (grant,) = (grant for grant in status()["grants"] if grant["name"].startswith(f"{self.bundle.id}@"))
+        return grant
+
+    def tasks(self) -> dict[int, dict[str, str]]:
+        """The status of each of the host's processes in the sandbox: the sentry, its stubs, and delegates."""
+        namespace, found = os.readlink(f"/proc/{self.sentry}/ns/pid"), {}
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/ns/pid") == namespace:
+                    found[int(pid)] = task_status(Path("/proc", pid))
+        return found
+
+    def delegates(self) -> list[int]:
+        return [pid for pid, task in self.tasks().items() if task["TracerPid"] != "0"]
+
+    def zombies(self) -> list[int]:
+        return [pid for pid, task in self.tasks().items() if task["State"].startswith("Z")]
+
+
+@contextlib.contextmanager
+def sandboxes(count: int) -> Iterator[list[Sandbox]]:
+    """Sandboxes for the tests of one file to share."""
+    started_before = started_count()
+    with bundles() as make:
+        yield [Sandbox.start(make) for _ in range(count)]
+    end_since(started_before)
