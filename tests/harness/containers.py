@@ -9,16 +9,33 @@ from pathlib import Path
 from typing import Any
 
 from .needs import ROOT, TARGET, prepared
-from .process import Word, run
+from .process import Process, Word, run, start
 
 # Like the engines' defaults: a list of what is allowed, and mseal is not on it.
 PROFILE = ROOT / "packaging/seccomp/rdmaproxy.json"
 RUN_DIRECTORY = Path("/run/rdmaproxy")
+POD_ROLE, POD_ID = "io.kubernetes.cri.container-type", "io.kubernetes.cri.sandbox-id"
 PATH = "/programs:/usr/sbin:/usr/bin"
 # Each source, and where a container has it.
 BINDS = {Path("/usr"): "/usr", TARGET / "programs": "/programs"}
 
+# What each runsc lists of the flags that the wrapper looks for, with their defaults.
+RUNSC_FLAGS = {"runsc-2022": {"platform": '"ptrace"', "rdmaproxy-not": "false"}}
+RUNSC_FLAGS["runsc-2024"] = {"platform": '"systrap"', "app-huge-pages": "true", "overlay2": "root:self"}
+RUNSC_FLAGS["runsc-2026"] = RUNSC_FLAGS["runsc-2024"] | {"rdmaproxy": "false", "character-device-policy": "0"}
+
 Json = dict[str, Any]
+
+
+def fake_runtime(directory: Path, kind: str) -> Path:
+    """A script that prints its arguments. `kind` is runc, crun, or a key of RUNSC_FLAGS, which it lists."""
+    path = directory / kind / kind.partition("-")[0]
+    path.parent.mkdir(exist_ok=True)
+    flags = RUNSC_FLAGS.get(kind, {}).items()
+    listing = "".join(f"  -{name}\n    \tdoes that (default {default})\n" for name, default in flags)
+    path.write_text(f"""#!/bin/sh\nif [ "$1" = flags ]; then echo '{listing}' >&2; else echo "$@"; fi\n""")
+    path.chmod(0o755)
+    return path
 
 
 def make_rootfs(root: Path) -> Path:
@@ -101,6 +118,22 @@ class Bundle:
         (self.directory / "config.json").write_text(json.dumps(self.spec))
         return self.wrapper(action, *options, "--bundle", self.directory, self.id)
 
+    def join_network(self, path: Word | None = None) -> None:
+        """Gives it the network namespace at `path`, or else a new one."""
+        self.spec["linux"]["namespaces"].append({"type": "network"} | ({"path": str(path)} if path else {}))
+
+    def launch(self) -> Process:
+        """Creates and starts it, as an engine does. The result has its output, which runsc takes from `start`
+        for a pod's member, and from `create` otherwise."""
+        created = start(*self.command("create"))
+        created.wait()
+        started = start(*self.wrapper("start", self.id))
+        started.wait()
+        return started if self.runtime == "runsc" and self.is_pod_member() else created
+
+    def is_pod_member(self) -> bool:
+        return bool(self.spec.get("annotations", {}).get(POD_ROLE) == "container")
+
     def pid(self) -> int:
         return int(json.loads(run(*self.wrapper("state", self.id)).stdout)["pid"])
 
@@ -123,6 +156,19 @@ class Bundles:
         name = f"{self.directory.name.replace('_', '-')}-{len(self.made)}"
         self.made.append(Bundle(self.directory / name, runtime, command, nodes))
         return self.made[-1]
+
+    def pod_root(self, runtime: str) -> Bundle:
+        """A pause container, which lists no device."""
+        root = self(runtime, "sleep", "infinity", nodes=[])
+        root.spec["annotations"] = {POD_ROLE: "sandbox", POD_ID: root.id}
+        return root
+
+    def member(self, root: Bundle, *command: Word, nodes: Iterable[str] = ("uverbs0",)) -> Bundle:
+        """A container of the root's pod, with the same runtime, options and flags."""
+        member = self(root.runtime, *command, nodes=nodes)
+        member.spec["annotations"] = {POD_ROLE: "container", POD_ID: root.id}
+        member.program, member.options, member.flags = root.program, root.options, root.flags
+        return member
 
 
 @contextlib.contextmanager

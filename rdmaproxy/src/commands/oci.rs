@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::oci::command_line::CommandLine;
 use crate::oci::config::Config;
 use crate::oci::host::Host;
+use crate::oci::runsc::{addresses, nodev};
 use crate::oci::wrapper::{Options, Wrapper};
 use crate::oci::{hooks, netdevs, seccomp};
 
@@ -22,7 +23,9 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Print, as JSON, what `rdmaproxy runtime` would do with a bundle. Nothing is started or changed
-    #[command(after_help = "Example:\n  rdmaproxy oci rewrite --runtime runsc ./bundle")]
+    #[command(
+        after_help = "Example:\n  rdmaproxy oci rewrite --runtime runsc ./bundle -- --platform=kvm"
+    )]
     Rewrite {
         /// A bundle's directory, or a spec's file
         #[arg(default_value = ".")]
@@ -32,6 +35,9 @@ enum Action {
         /// Judge by the sys/ and dev/ in this directory, instead of this machine's
         #[arg(long, value_name = "ROOT")]
         sysfs_root: Option<PathBuf>,
+        /// The runtime's global flags
+        #[arg(last = true)]
+        flags: Vec<OsString>,
     },
     /// Print a seccomp profile that a standing grant admits, for podman and CRI-O
     #[command(after_help = "Examples:
@@ -57,7 +63,19 @@ enum Action {
     Lend {
         container: String,
         process: String,
+        network: PathBuf,
         netdevs: Vec<String>,
+    },
+    #[command(hide = true)]
+    KeepAddresses {
+        container: String,
+        runsc: String,
+        gofer: Option<String>,
+    },
+    #[command(hide = true)]
+    Nodev {
+        root: PathBuf,
+        exceptions: Vec<PathBuf>,
     },
 }
 
@@ -67,7 +85,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             bundle,
             options,
             sysfs_root,
-        } => print(&Wrapper::new(options, Host::at(sysfs_root), creating(bundle)?)?.preview()?),
+            flags,
+        } => {
+            let line = creating(bundle, flags)?;
+            print(&Wrapper::new(options, Host::at(sysfs_root), line)?.preview()?)
+        }
         Action::Seccomp { base: None } => print(&serde_json::from_str(PROFILE)?),
         Action::Seccomp { base: Some(base) } => {
             let mut profile = Config::read(&base)?.0;
@@ -80,16 +102,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Action::Lend {
             container,
             process,
+            network,
             netdevs,
-        } => netdevs::lend(&container, &process, &netdevs),
+        } => netdevs::lend(&container, &process, &network, &netdevs),
+        Action::KeepAddresses {
+            container,
+            runsc,
+            gofer,
+        } => addresses::keep(&container, &runsc, gofer.as_deref()),
+        Action::Nodev { root, exceptions } => nodev::apply(&root, &exceptions),
     }
 }
 
 /// The command line with which an engine would create it.
-fn creating(bundle: PathBuf) -> anyhow::Result<CommandLine> {
-    let mut line = CommandLine {
-        words: ["create", "ID"].map(OsString::from).into(),
-    };
+fn creating(bundle: PathBuf, mut words: Vec<OsString>) -> anyhow::Result<CommandLine> {
+    words.extend(["create", "ID"].map(OsString::from));
+    let mut line = CommandLine { words };
     let mut bundle = std::path::absolute(bundle)?;
     if bundle.is_file() {
         line.set_option(&["config"], &bundle);

@@ -7,16 +7,12 @@ use super::{Finding, exists, setting};
 use crate::conditions;
 
 pub fn findings(policy: &Policy) -> Vec<Finding> {
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
     let privileges = match conditions::require_privileges() {
         Ok(()) => Finding::ok("privileges", "this process can start workers"),
         Err(error) => Finding::of_error("privileges", &error, "sudo rdmaproxy doctor"),
     };
     vec![
-        kernel(&release),
+        kernel(&release()),
         tracing(),
         privileges,
         module("fuse", "/sys/class/misc/fuse"),
@@ -33,11 +29,22 @@ pub fn findings(policy: &Policy) -> Vec<Finding> {
     ]
 }
 
-fn kernel(release: &str) -> Finding {
+/// The running kernel's, such as `6.12.1-amd64`.
+pub fn release() -> String {
+    let system = rustix::system::uname();
+    system.release().to_string_lossy().into_owned()
+}
+
+/// Whether a kernel's release is that version or a later one.
+pub fn is_at_least(release: &str, major: u32, minor: u32) -> bool {
     let mut numbers = release
         .split(|c: char| !c.is_ascii_digit())
         .map(|number| number.parse().unwrap_or(0u32));
-    if (numbers.next(), numbers.next()) >= (Some(5), Some(12)) {
+    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
+}
+
+fn kernel(release: &str) -> Finding {
+    if is_at_least(release, 5, 12) {
         Finding::ok("kernel", format!("Linux {release}"))
     } else {
         Finding::failure(

@@ -10,11 +10,14 @@ const COMMANDS: &str = "create run restore exec start state kill delete ps list 
     events checkpoint spec features wait debug do flags help";
 
 /// The options that take the next word as their value: those before the command, then those after it.
-const VALUED_GLOBALS: &str =
-    "root log log-format log-level criu cgroup-manager debug-log platform network";
+const VALUED_GLOBALS: &str = "root log log-format log-level criu cgroup-manager debug-log platform network \
+    overlay2 host-settings character-device-policy EXPERIMENTAL-xdp";
 const VALUED: &str = "bundle b config f console-socket pid-file pidfd-socket preserve-fds image-path work-path \
     user-log process p cwd env e user u additional-gids g process-label apparmor cap c cgroup internal-pid-file \
     pass-fd exec-fd manage-cgroups-mode empty-ns lsm-profile lsm-mount-context";
+
+/// The names of the option that gives the bundle.
+pub const BUNDLE: &[&str] = &["bundle", "b"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CommandLine {
@@ -53,6 +56,18 @@ impl CommandLine {
         all.filter(|item| item.name == Some(name)).last()?.value
     }
 
+    /// The value of a global flag of runsc's. As in Go, one that stands alone is `true`.
+    pub fn global_flag(&self, name: &str) -> Option<&str> {
+        let all = items(self.globals(), 0, VALUED_GLOBALS);
+        let last = all.filter(|item| item.name == Some(name)).last()?;
+        last.value.map_or(Some("true"), OsStr::to_str)
+    }
+
+    /// The bundle's directory, which may be relative.
+    pub fn bundle(&self) -> PathBuf {
+        self.option(BUNDLE).unwrap_or_else(|| ".".into())
+    }
+
     /// An option of the command, by any of its names.
     pub fn option(&self, names: &[&str]) -> Option<PathBuf> {
         Some(self.options(names).last()?.value?.into())
@@ -69,9 +84,13 @@ impl CommandLine {
         self.words.splice(after..after, new);
     }
 
+    /// Adds a global flag, such as `--name=value`, unless the user has given it a value.
     pub fn add_global(&mut self, flag: &str) {
-        let index = self.globals().len();
-        self.words.insert(index, flag.into());
+        let name = flag.trim_start_matches('-').split('=').next();
+        if name.and_then(|name| self.global_flag(name)).is_none() {
+            let index = self.globals().len();
+            self.words.insert(index, flag.into());
+        }
     }
 
     fn command_index(&self) -> Option<usize> {

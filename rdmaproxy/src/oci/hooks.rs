@@ -1,6 +1,7 @@
 //! What a runtime calls back for, with the container's state on standard input.
 
 use std::io::Read;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -8,6 +9,7 @@ use serde::Deserialize;
 
 use super::config::{self, Config};
 use super::host::Host;
+use super::runsc::addresses::{self, Stage};
 use super::shadow::{self, Shadow};
 use super::{admission, limits, netdevs, preload};
 use crate::grants::holders::{self, Process};
@@ -90,9 +92,20 @@ pub fn created(name: &str) -> anyhow::Result<()> {
             holders::add(grant, container)?;
         }
         limits::apply(&record.limits, state.pid)?;
+        let mut network = PathBuf::from(format!("/proc/{}/ns/net", state.pid));
+        if let Some(sandbox) = &mut record.sandbox {
+            // With `--network=none`, runsc's process is not in the namespace that the spec names.
+            network = sandbox.network.get_or_insert(network).clone();
+        }
         if !record.netdevs.is_empty() {
-            record.lender = netdevs::start_lender(name, container, &record.netdevs)?;
-            shadow.write_record(&record)?;
+            record.lender = netdevs::start_lender(name, container, &network, &record.netdevs)?;
+        }
+        if let Some(Stage::AtStart { gofer }) = &mut record.addresses {
+            *gofer = addresses::find_gofer();
+        }
+        shadow.write_record(&record)?;
+        if let Some(Stage::AfterHooks) = record.addresses {
+            addresses::start_keeping(&shadow, parent_id(), addresses::find_gofer())?;
         }
         anyhow::Ok(())
     };
@@ -102,8 +115,16 @@ pub fn created(name: &str) -> anyhow::Result<()> {
 /// `poststop`, for the same. The worker and the netdevs do not depend on its being run.
 pub fn stopped(name: &str) -> anyhow::Result<()> {
     let shadow = Shadow::named(name)?;
-    if let Some(lender) = shadow.record()?.and_then(|record| record.lender) {
-        lender.wait_at_most(GIVING_BACK_SECONDS);
+    if let Some(record) = shadow.record()? {
+        let sandbox = record.sandbox.filter(|_| record.addresses.is_some());
+        if let Some(network) = sandbox.and_then(|sandbox| sandbox.network)
+            && let Err(error) = addresses::remove_filters(name, &network)
+        {
+            logs::note(name, &format!("cannot remove the tc filters: {error:#}"));
+        }
+        if let Some(lender) = record.lender {
+            lender.wait_at_most(GIVING_BACK_SECONDS);
+        }
     }
     shadow.remove()?;
     shadow::sweep()

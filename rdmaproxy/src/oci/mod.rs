@@ -7,7 +7,7 @@ mod admission;
 pub mod command_line;
 pub mod config;
 mod device_rules;
-mod gvisor;
+mod helper;
 pub mod hooks;
 pub mod host;
 mod limits;
@@ -15,9 +15,10 @@ pub mod netdevs;
 mod plan;
 mod preload;
 mod rewrite;
+pub mod runsc;
 mod runtime;
 pub mod seccomp;
-mod settings;
+pub mod settings;
 mod shadow;
 pub mod wrapper;
 
@@ -26,7 +27,7 @@ use std::path::Path;
 use anyhow::Context;
 use nix::sched::{CloneFlags, setns, unshare};
 
-pub use runtime::Runtime;
+pub use runtime::{Kind, Runtime};
 
 /// Runs `work` on a thread that has entered a namespace, and ends with it.
 fn in_namespace<T: Send>(

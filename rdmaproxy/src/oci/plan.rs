@@ -7,11 +7,14 @@ use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 use serde::{Deserialize, Serialize};
 use sysfsfs::Device;
 
+use super::command_line::CommandLine;
 use super::config::{self, Config};
 use super::host::{Host, HostNode, INFINIBAND_MAJOR, KERNEL_MINORS};
+use super::runsc::flags::{Flags, KnownFlags};
 use super::runtime::{Kind, Runtime};
 use super::settings::{Patterns, Privileged, Settings};
-use super::{admission, device_rules, gvisor};
+use super::shadow::Shadow;
+use super::{admission, device_rules, runsc};
 use crate::grants::NODES;
 
 pub const DEVICES_ANNOTATION: &str = "rdmaproxy.io/devices";
@@ -32,12 +35,31 @@ const ROLES: [&str; 2] = [
 pub enum Mode {
     /// Our nodes, view and preload, on the host's kernel.
     Proxy,
-    /// The same under a runsc that has no `--rdmaproxy`, for discovery and queries.
+    /// The same under runsc, where the preload carries each call over `write` and `read`.
     Tunnel,
     /// runsc's own proxy.
     Native,
-    /// No device: a pod's root container that is only lent netdevs.
+    /// No device: a container that is only lent netdevs.
     Netdevs,
+    /// No device: the root container of a runsc pod, whose sandbox is made ready for members that have some.
+    PodRoot,
+}
+
+impl Mode {
+    /// Whether the container itself gets a device.
+    pub fn has_devices(self) -> bool {
+        !matches!(self, Mode::Netdevs | Mode::PodRoot)
+    }
+}
+
+/// A container's place in a pod.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It is in none.
+    Alone,
+    /// The pause container, which is created first.
+    PodRoot,
+    Member,
 }
 
 pub struct Plan {
@@ -49,6 +71,8 @@ pub struct Plan {
     pub network: Option<PathBuf>,
     pub pod: Option<String>,
     pub netdevs: Vec<String>,
+    /// Set under runsc.
+    pub runsc: Option<runsc::Setup>,
 }
 
 impl Plan {
@@ -57,20 +81,24 @@ impl Plan {
         config: &Config,
         host: &Host,
         runtime: &Runtime,
+        line: &CommandLine,
         settings: impl FnOnce() -> anyhow::Result<Settings>,
     ) -> anyhow::Result<Option<(Plan, Settings)>> {
         let host_nodes = host.nodes();
         let kind = runtime.kind();
-        let role = ROLES.iter().find_map(|key| config.annotation(key));
-        let (is_pod_root, is_pod_member) = (role == Some("sandbox"), role == Some("container"));
+        let role = match ROLES.iter().find_map(|key| config.annotation(key)) {
+            Some("sandbox") => Role::PodRoot,
+            Some("container") => Role::Member,
+            _ => Role::Alone,
+        };
         let requested = requested_nodes(config, &host_nodes, kind)?;
         let mut netdevs = annotated(config, NETDEVS_ANNOTATION);
-        if is_pod_member && (requested.is_empty() || kind == Kind::Runsc) {
+        if role == Role::Member && (requested.is_empty() || kind == Kind::Runsc) {
             // The pod's root container has seen to them.
             netdevs.clear();
         }
-        let may_need_pod_devices = is_pod_root && kind == Kind::Runsc;
-        if requested.is_empty() && netdevs.is_empty() && !may_need_pod_devices {
+        let is_runsc_pod = role == Role::PodRoot && kind == Kind::Runsc;
+        if requested.is_empty() && netdevs.is_empty() && !is_runsc_pod {
             return Ok(None);
         }
         let settings = settings()?;
@@ -89,31 +117,43 @@ impl Plan {
             netdevs.is_empty() || joined.is_some(),
             "the container is on the host's network, so no netdev can be moved into it; remove the annotation {NETDEVS_ANNOTATION}"
         );
-        let known = joined.clone().flatten();
+        let known = joined.flatten();
         let (mut devices, is_elsewhere) = devices_of(&requested, host, known.as_deref())?;
-        let is_native = kind == Kind::Runsc && runtime.has_rdmaproxy();
-        if is_native && is_pod_root {
-            gvisor::add_pod_devices(
-                &mut devices,
-                config,
+        let pod = match role {
+            // To runsc, a pod's id is that of its root container.
+            Role::PodRoot if kind == Kind::Runsc => line.id().and_then(|id| id.to_str()),
+            Role::Alone if kind == Kind::Runsc => None,
+            _ => POD_IDS.iter().find_map(|key| config.annotation(key)),
+        };
+        let set_up = || {
+            let root = pod.map(AsRef::as_ref).or(line.id()).unwrap_or_default();
+            let known = KnownFlags::of(runtime);
+            let request = runsc::Request {
+                flags: Flags {
+                    known,
+                    line,
+                    config,
+                },
                 host,
-                known.as_deref(),
-                &settings.allow.devices,
-            )?;
-        }
-        let mode = match kind {
-            _ if devices.is_empty() && netdevs.is_empty() => return Ok(None),
-            _ if devices.is_empty() => Mode::Netdevs,
-            _ if is_native => Mode::Native,
-            Kind::Runsc => Mode::Tunnel,
-            _ => Mode::Proxy,
+                settings: &settings,
+                role,
+                root: Shadow::of(root, line.global("root")),
+            };
+            request.set_up(&mut devices)
         };
-        // Under runsc the callers are its own processes, whose namespaces say nothing.
-        let network = match (mode, joined) {
-            (Mode::Tunnel, None) => Some("/proc/self/ns/net".into()),
-            _ => known.filter(|_| is_elsewhere || mode == Mode::Tunnel),
+        let runsc = (kind == Kind::Runsc).then(set_up).transpose()?;
+        let mode = match &runsc {
+            _ if devices.is_empty() && !netdevs.is_empty() => Mode::Netdevs,
+            _ if devices.is_empty() => Mode::PodRoot,
+            Some(setup) if setup.sandbox.is_native => Mode::Native,
+            Some(_) => Mode::Tunnel,
+            None => Mode::Proxy,
         };
-        let pod = POD_IDS.iter().find_map(|key| config.annotation(key));
+        let network = match &runsc {
+            // Under runsc the callers are its own processes, whose namespaces say nothing.
+            Some(setup) => setup.sandbox.network.clone(),
+            None => known.filter(|_| is_elsewhere),
+        };
         let plan = Plan {
             mode,
             kind,
@@ -122,6 +162,7 @@ impl Plan {
             network,
             pod: pod.map(str::to_owned),
             netdevs,
+            runsc,
         };
         Ok(Some((plan, settings)))
     }

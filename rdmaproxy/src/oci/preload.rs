@@ -125,7 +125,8 @@ fn read_list(top: &Path, below: &Path) -> anyhow::Result<Option<Vec<u8>>> {
     Ok(Some(list))
 }
 
-fn open_in(top: &Path, below: &Path) -> Result<OwnedFd, Errno> {
+/// Opens a path below `top` as a place, with `top` as the root of its links.
+pub fn open_in(top: &Path, below: &Path) -> Result<OwnedFd, Errno> {
     const ATTEMPTS: usize = 64;
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let top = open(top, flags, Mode::empty())?;

@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 use super::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
 use super::host::Host;
 use super::plan::{Mode, Plan, is_host_node};
+use super::runsc::native;
 use super::runtime::Kind;
-use super::{admission, device_rules, gvisor, limits, preload, seccomp};
+use super::{admission, device_rules, limits, preload, seccomp};
 use crate::RUN_DIRECTORY;
 use crate::grants::{Bind, Edits, NODES, PRELOAD_LIST};
 use crate::served::Served;
-use crate::worker::Manifest;
+use crate::worker::{Manifest, NodeNumber};
 
 pub struct Rewrite<'a> {
     plan: &'a Plan,
@@ -38,11 +39,13 @@ impl<'a> Rewrite<'a> {
         let mut this = Rewrite {
             plan,
             config,
-            notes: Vec::new(),
+            notes: (plan.runsc.iter())
+                .flat_map(|setup| setup.notes.clone())
+                .collect(),
             preload_list: None,
         };
         this.anchor_paths(bundle)?;
-        if plan.mode == Mode::Netdevs {
+        if !plan.mode.has_devices() {
             return Ok(this);
         }
         this.remove_host_nodes()?;
@@ -67,17 +70,16 @@ impl<'a> Rewrite<'a> {
             seccomp::deny_the_call(this.config.part_mut(SECCOMP)?)?;
             admission::breaches(&this.config, host, &plan.host_nodes)?
         } else {
-            admission::breaches_under_runsc(&this.config)?
+            let mut found = admission::breaches_under_runsc(&this.config)?;
+            found.extend(plan.runsc.iter().flat_map(|setup| setup.breaches.clone()));
+            found
         };
         this.notes
             .extend(admission::judge(breaches, policy.isolation)?);
-        if plan.mode == Mode::Native {
-            gvisor::list_devices(&mut this.config, host, &plan.devices)?;
-            if *policy != Policy::default() {
-                this.notes.push(
-                    "runsc's own proxy applies none of the policy's limits and features".into(),
-                );
-            }
+        if let Some(setup) = plan.runsc.as_ref().filter(|_| plan.mode == Mode::Native) {
+            native::list_devices(&mut this.config, host, &plan.devices)?;
+            let because = setup.native_because.as_deref();
+            this.notes.extend(native::check_policy(policy, because)?);
         }
         if !limits::of(&this.config)?.is_empty() && plan.kind == Kind::Runsc {
             this.notes
@@ -146,10 +148,26 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Ours run last, so the engine's have set up the network, and can read the bundle to the end.
-    pub fn add_hook(&mut self, stage: &str, action: &str, container: &str) -> anyhow::Result<()> {
-        let hook = json!({"path": std::env::current_exe()?, "args": ["rdmaproxy", "oci", action, container]});
+    pub fn add_hook(&mut self, stage: &str, words: &[&str]) -> anyhow::Result<()> {
+        let args = [&["rdmaproxy", "oci"], words].concat();
+        let hook = json!({"path": std::env::current_exe()?, "args": args});
         self.config.list_mut(&format!("/hooks/{stage}"))?.push(hook);
         Ok(())
+    }
+
+    /// Adds the hook that closes every host device to a runsc sandbox but our `nodes`, if runsc needs it.
+    pub fn add_nodev_hook(&mut self, nodes: &[NodeNumber]) -> anyhow::Result<()> {
+        let Some(others) = (self.plan.runsc.as_ref()).and_then(|setup| setup.nodev.as_ref()) else {
+            return Ok(());
+        };
+        let ours = nodes.iter().map(|node| Path::new(NODES).join(&node.name));
+        let others = others.iter().filter(|path| !path.starts_with(NODES));
+        let root = self.config.get("/root/path")?;
+        let paths = [root].into_iter().chain(ours).chain(others.cloned());
+        let paths: Vec<PathBuf> = paths.collect();
+        let paths = paths.iter().filter_map(|path| path.to_str());
+        let words: Vec<_> = ["nodev", "--"].into_iter().chain(paths).collect();
+        self.add_hook("createContainer", &words)
     }
 
     /// The spec will be read from another directory.
@@ -172,7 +190,7 @@ impl<'a> Rewrite<'a> {
         {
             let (path, number) = (device.path(), (device.major(), device.minor()));
             let node = nodes.iter().find(|node| node.number == number);
-            let is_served = |name: &str| name == "rdma_cm" && self.plan.mode == Mode::Proxy;
+            let is_served = |name: &str| name == "rdma_cm" && self.plan.mode != Mode::Native;
             match node.filter(|node| node.is_uverbs() || is_served(&node.name)) {
                 Some(node) if node.path() == *path => {}
                 Some(node) => self.notes.push(format!(

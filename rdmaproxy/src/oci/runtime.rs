@@ -60,15 +60,6 @@ impl Runtime {
             .unwrap_or(Kind::Other)
     }
 
-    /// Whether this runsc has a proxy of its own.
-    pub fn has_rdmaproxy(&self) -> bool {
-        let is_the_flag = |line: &str| {
-            let first = line.split_whitespace().next().unwrap_or_default();
-            first == "-rdmaproxy" || first == "--rdmaproxy"
-        };
-        self.answer_to("flags").lines().any(is_the_flag)
-    }
-
     pub fn has_container(&self, globals: &[OsString], id: &std::ffi::OsStr) -> bool {
         let mut state = Command::new(&self.path);
         state.args(globals).arg("state").arg(id);
@@ -76,7 +67,7 @@ impl Runtime {
     }
 
     /// What it prints for one argument. That is kept until its file changes: runsc is slow to start.
-    fn answer_to(&self, argument: &str) -> String {
+    pub fn answer_to(&self, argument: &str) -> String {
         let kept = Path::new(RUN_DIRECTORY).join("runtimes").join(format!(
             "{}{argument}",
             identity(&self.path).unwrap_or_default()

@@ -17,7 +17,19 @@ pub struct Settings {
     pub runtime: Option<PathBuf>,
     pub policy: Option<PathBuf>,
     pub privileged: Privileged,
+    pub runsc_proxy: RunscProxy,
     pub allow: Allow,
+}
+
+/// Whose proxy carries a gVisor sandbox's verbs.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum RunscProxy {
+    /// Ours, unless the sandbox has NVIDIA GPUs or is not on systrap.
+    #[default]
+    Auto,
+    Rdmaproxy,
+    Runsc,
 }
 
 /// What becomes of a container that has every device and `CAP_SYS_ADMIN`.
@@ -112,6 +124,7 @@ mod tests {
                 "line 2: unknown field `runtme`, expected one of",
             ),
             ("privileged = 'yes'", "expected `check` or `pass-through`"),
+            ("runsc_proxy = 'own'", "`auto`, `rdmaproxy`, `runsc`"),
             ("version = 2", "reads only `version = 1`"),
             ("allow.netdevs = ['eth0, eth1']", "one name to a string"),
         ] {

@@ -10,8 +10,10 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::config::{self, Config};
+use super::host::Host;
 use super::limits::Limits;
 use super::plan::Mode;
+use super::runsc::{Sandbox, addresses};
 use crate::RUN_DIRECTORY;
 use crate::grants::files;
 use crate::grants::holders::Process;
@@ -39,6 +41,13 @@ pub struct Record {
     pub netdevs: Vec<String>,
     /// The process that will give them back.
     pub lender: Option<Process>,
+    /// Under runsc, the sandbox that the container is in.
+    pub sandbox: Option<Sandbox>,
+    /// Global flags for every command of the runtime's on this container.
+    #[serde(default)]
+    pub flags: Vec<String>,
+    /// Set if runsc takes the addresses off the links when it starts this container.
+    pub addresses: Option<addresses::Stage>,
 }
 
 impl Record {
@@ -79,6 +88,11 @@ impl Shadow {
         files::read_record(&self.directory.join(RECORD), Record::VERSION)
     }
 
+    /// The record on a host that may be a copy of another's files.
+    pub fn record_on(&self, host: &Host) -> anyhow::Result<Option<Record>> {
+        files::read_record(&host.path(self.directory.join(RECORD)), Record::VERSION)
+    }
+
     pub fn write_record(&self, record: &Record) -> anyhow::Result<()> {
         files::replace(
             &self.directory.join(RECORD),
@@ -117,23 +131,26 @@ impl Shadow {
 
 /// Removes those whose own bundle is gone. A create that fails may run no hook.
 pub fn sweep() -> anyhow::Result<()> {
-    for shadow in files::names_in(&all_shadows())?.into_iter().map(Shadow::at) {
-        if let Ok(Some(record)) = shadow.record()
-            && !record.bundle.exists()
-        {
+    for (shadow, record) in all()? {
+        if !record.bundle.exists() {
             shadow.remove()?;
         }
     }
     Ok(())
 }
 
-/// `LABEL@HASH`, fit to be a file's name. The hash (FNV-1a) must be the same in every version.
+/// Every shadow bundle whose record can be read.
+pub fn all() -> anyhow::Result<impl Iterator<Item = (Shadow, Record)>> {
+    let shadows = files::names_in(&all_shadows())?.into_iter().map(Shadow::at);
+    Ok(shadows.filter_map(|shadow| {
+        let record = shadow.record().ok()??;
+        Some((shadow, record))
+    }))
+}
+
+/// `LABEL@HASH`, fit to be a file's name.
 pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
     const LABEL_LEN: usize = 32;
-    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0]));
-    let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-        (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3)
-    });
     let plain = |c: char| {
         if c.is_ascii_alphanumeric() || c == '-' {
             c
@@ -142,7 +159,15 @@ pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
         }
     };
     let label: String = label.chars().take(LABEL_LEN).map(plain).collect();
-    format!("{label}@{hash:016x}")
+    format!("{label}@{:016x}", hash(parts))
+}
+
+/// FNV-1a, which unlike the standard library's hash is the same in every version.
+pub fn hash(parts: &[&[u8]]) -> u64 {
+    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0]));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3)
+    })
 }
 
 fn all_shadows() -> PathBuf {

@@ -11,20 +11,21 @@ use proxycore::policy::{Feature, Policy};
 use serde_json::{Value, json};
 use sysfsfs::{View, ViewOptions};
 
-use super::command_line::CommandLine;
+use super::command_line::{BUNDLE, CommandLine};
 use super::config::{self, Config};
 use super::host::{Host, INFINIBAND_MAJOR};
 use super::plan::{Mode, Plan};
 use super::rewrite::Rewrite;
+use super::runsc::addresses::{self, Stage};
+use super::runsc::native;
 use super::runtime::{Kind, Runtime};
 use super::settings::Settings;
-use super::shadow::{Record, Shadow, unique_name};
-use super::{gvisor, limits, preload};
+use super::shadow::{self, Record, Shadow, unique_name};
+use super::{limits, preload};
 use crate::grants::{self, files, logs};
 use crate::policy_file;
-use crate::worker::{Filter, Gvisor, Manifest, NodeNumber, Spec};
+use crate::worker::{Filter, Manifest, NodeNumber, Spec};
 
-const BUNDLE: &[&str] = &["bundle", "b"];
 /// crun's.
 const CONFIG: &[&str] = &["config", "f"];
 const PROCESS: &[&str] = &["process", "p"];
@@ -55,6 +56,8 @@ struct Job {
     config: Config,
     plan: Plan,
     policy: Policy,
+    /// Whether the runtime starts it without a separate `start`.
+    starts_at_once: bool,
 }
 
 impl Wrapper {
@@ -74,10 +77,11 @@ impl Wrapper {
     /// Becomes the runtime, so the engine's signals, descriptors and terminal are the runtime's own.
     pub fn run(mut self) -> anyhow::Result<()> {
         if let Some(shadow) = self.shadow() {
-            if self.line.creates_a_container() {
-                self.create(&shadow)?;
-            } else if let Some(record) = shadow.record().unwrap_or_default() {
-                self.follow_up(&shadow, &record)?;
+            match shadow.record().unwrap_or_default() {
+                Some(record) if !self.creates(&record) => self.follow_up(&shadow, record)?,
+                _ if self.line.creates_a_container() => self.create(&shadow)?,
+                _ if self.line.command() == Some("checkpoint") => refuse_checkpoint(&shadow.name)?,
+                _ => {}
             }
         }
         let error = Command::new(&self.runtime.path)
@@ -111,6 +115,17 @@ impl Wrapper {
         Some(Shadow::of(self.line.id()?, self.line.global("root")))
     }
 
+    /// Whether the command makes a new container of a recorded one's id. runsc also restores into one that exists.
+    fn creates(&self, record: &Record) -> bool {
+        let restores_into_it = || {
+            let id = self.line.id().unwrap_or_default();
+            self.line.command() == Some("restore")
+                && record.sandbox.is_some()
+                && self.runtime.has_container(self.line.globals(), id)
+        };
+        self.line.creates_a_container() && !restores_into_it()
+    }
+
     fn create(&mut self, shadow: &Shadow) -> anyhow::Result<()> {
         if shadow.directory.exists() {
             let id = self.line.id().unwrap_or_default();
@@ -123,13 +138,13 @@ impl Wrapper {
         let Some(job) = self.job()? else {
             return Ok(());
         };
+        self.refuse_restore(job.plan.mode)?;
         let mut grant_name = shadow.name.clone();
         let (rewrite, record) = job.rewrite(&self.host, shadow, |name| {
             grant_name = name.to_owned();
             let spec = Spec {
                 network: job.plan.network.clone(),
-                gvisor: (job.plan.mode == Mode::Tunnel)
-                    .then_some(Gvisor::Systrap { memlock: None }),
+                gvisor: (job.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
                 ..Spec::new(
                     name.to_owned(),
                     job.plan.device_names(),
@@ -153,12 +168,28 @@ impl Wrapper {
     }
 
     /// Any other command on a container of ours.
-    fn follow_up(&mut self, shadow: &Shadow, record: &Record) -> anyhow::Result<()> {
+    fn follow_up(&mut self, shadow: &Shadow, mut record: Record) -> anyhow::Result<()> {
         if record.mode == Mode::Native {
-            self.line.add_global(gvisor::FLAG);
+            self.line.add_global(native::FLAG);
+        }
+        for flag in &record.flags {
+            self.line.add_global(flag);
+        }
+        self.refuse_restore(record.mode)?;
+        match (self.line.command(), record.addresses) {
+            (Some("checkpoint"), _) => {
+                let sandbox = record.sandbox.as_ref();
+                refuse_checkpoint(sandbox.map_or(&shadow.name, |sandbox| &sandbox.root))?;
+            }
+            (Some("start" | "restore"), Some(Stage::AtStart { gofer })) => {
+                addresses::start_keeping(shadow, std::process::id(), gofer)?;
+                record.addresses = Some(Stage::Started);
+                shadow.write_record(&record)?;
+            }
+            _ => {}
         }
         // An engine makes the process from its own spec, not from ours.
-        let is_exec = self.line.command() == Some("exec") && record.mode != Mode::Netdevs;
+        let is_exec = self.line.command() == Some("exec") && record.mode.has_devices();
         if let Some(path) = self.line.option(PROCESS).filter(|_| is_exec) {
             let mut process = Config::read(&path)?;
             preload::set_variables(
@@ -172,8 +203,16 @@ impl Wrapper {
         Ok(())
     }
 
+    fn refuse_restore(&self, mode: Mode) -> anyhow::Result<()> {
+        ensure!(
+            self.line.command() != Some("restore") || mode != Mode::Tunnel,
+            "runsc cannot restore a container with RDMA devices: their state is in no checkpoint; start it anew"
+        );
+        Ok(())
+    }
+
     fn read_config(&self) -> anyhow::Result<(PathBuf, Config)> {
-        let bundle = self.line.option(BUNDLE).unwrap_or_else(|| ".".into());
+        let bundle = self.line.bundle();
         let bundle = bundle
             .canonicalize()
             .with_context(|| format!("cannot open the bundle {}", bundle.display()))?;
@@ -187,21 +226,25 @@ impl Wrapper {
     fn job(&self) -> anyhow::Result<Option<Job>> {
         let (bundle, config) = self.read_config()?;
         let settings = || Settings::load(self.options.settings.as_deref());
-        let Some((plan, settings)) = Plan::new(&config, &self.host, &self.runtime, settings)?
-        else {
+        let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
+        let Some((plan, settings)) = planned else {
             return Ok(None);
         };
-        let policy = policy_file::load(
-            self.options
-                .policy
-                .as_deref()
-                .or(settings.policy.as_deref()),
-        )?;
+        let policy = match plan.mode.has_devices() {
+            true => policy_file::load(
+                self.options
+                    .policy
+                    .as_deref()
+                    .or(settings.policy.as_deref()),
+            )?,
+            false => Policy::default(),
+        };
         Ok(Some(Job {
             bundle,
             config,
             plan,
             policy,
+            starts_at_once: self.line.command() != Some("create"),
         }))
     }
 }
@@ -221,6 +264,11 @@ impl Job {
         let grant = has_grant.then(|| self.grant_name(shadow)).transpose()?;
         // runsc binds a pod member's mounts only at `start`, and a sibling may come at any time.
         let must_hold = plan.mode == Mode::Tunnel || plan.pod.is_some();
+        let runsc = plan.runsc.as_ref();
+        let stage = match self.starts_at_once {
+            true => Stage::AfterHooks,
+            false => Stage::AtStart { gofer: None },
+        };
         let record = Record {
             version: Record::VERSION,
             bundle: self.bundle.clone(),
@@ -233,37 +281,48 @@ impl Job {
             },
             netdevs: plan.netdevs.clone(),
             lender: None,
+            sandbox: runsc.map(|setup| setup.sandbox.clone()),
+            flags: runsc.map(|setup| setup.flags.clone()).unwrap_or_default(),
+            addresses: (runsc.filter(|setup| setup.takes_addresses)).map(|_| stage),
         };
-        if record.holds.is_some() || !record.limits.is_empty() || !record.netdevs.is_empty() {
-            rewrite.add_hook("createRuntime", "created", &shadow.name)?;
+        if record.holds.is_some()
+            || record.sandbox.is_some()
+            || !record.limits.is_empty()
+            || !record.netdevs.is_empty()
+        {
+            rewrite.add_hook("createRuntime", &["created", &shadow.name])?;
         }
-        rewrite.add_hook("poststop", "stopped", &shadow.name)?;
+        rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
+        let mut nodes = Vec::new();
         if let Some(name) = &grant {
-            rewrite.add_grant(&grants::served(name), &serve(name)?, shadow.preload_list())?;
+            let manifest = serve(name)?;
+            rewrite.add_grant(&grants::served(name), &manifest, shadow.preload_list())?;
+            nodes = manifest.nodes;
         }
+        rewrite.add_nodev_hook(&nodes)?;
         Ok((rewrite, record))
     }
 
-    /// The containers of a pod that have the same devices share one. Its network namespace is part of the
-    /// name, so an annotation alone leads to no other pod's grant.
+    /// The containers of a pod that have the same devices share one. The pod's gVisor sandbox, or else its
+    /// network namespace, is part of the name, so an annotation alone leads to no other pod's grant.
     fn grant_name(&self, shadow: &Shadow) -> anyhow::Result<String> {
         let Some(pod) = &self.plan.pod else {
             return Ok(shadow.name.clone());
         };
-        let network = self
-            .config
-            .namespace("network")?
-            .and_then(|namespace| namespace.path);
-        let network = network
-            .and_then(|path| path.metadata().ok())
-            .map_or(0, |file| file.ino());
+        let joined = self.config.namespace("network")?;
+        let network = joined.and_then(|namespace| namespace.path?.metadata().ok());
+        let network = network.map_or(0, |file| file.ino()).to_le_bytes();
+        let sandbox = match &self.plan.runsc {
+            Some(setup) => setup.sandbox.root.as_bytes(),
+            None => &network,
+        };
         let nodes = self
             .plan
             .devices
             .iter()
             .map(|device| format!("{device:?} {:?}", device.uverbs()));
         let devices = nodes.collect::<String>();
-        let parts = [pod.as_bytes(), devices.as_bytes(), &network.to_le_bytes()];
+        let parts = [pod.as_bytes(), devices.as_bytes(), sandbox];
         Ok(unique_name(&format!("pod-{pod}"), &parts))
     }
 
@@ -315,9 +374,23 @@ fn redirect(line: &mut CommandLine, job: &Job, shadow: &Shadow) {
         line.set_option(CONFIG, shadow.config());
     }
     line.set_option(BUNDLE, &shadow.directory);
-    if job.plan.mode == Mode::Native {
-        line.add_global(gvisor::FLAG);
+    for flag in job.plan.runsc.iter().flat_map(|setup| &setup.flags) {
+        line.add_global(flag);
     }
+}
+
+/// runsc saves a whole sandbox, so this fails if any container under that `root` uses our proxy.
+fn refuse_checkpoint(root: &str) -> anyhow::Result<()> {
+    let is_in_it = |shadow: &Shadow, record: &Record| {
+        shadow.name == root || (record.sandbox.as_ref()).is_some_and(|sandbox| sandbox.root == root)
+    };
+    ensure!(
+        !shadow::all()?
+            .any(|(shadow, record)| record.mode == Mode::Tunnel && is_in_it(&shadow, &record)),
+        "runsc cannot checkpoint a sandbox with RDMA devices: their state is in the host's kernel; \
+         delete the containers that have them first"
+    );
+    Ok(())
 }
 
 fn is_relative(path: &Path) -> bool {

@@ -1,7 +1,7 @@
 //! A netdev's configuration, which the kernel drops when it changes network namespaces.
 
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
@@ -20,17 +20,34 @@ use crate::oci::in_namespace;
 /// One network namespace, which this keeps alive.
 pub struct Network {
     namespace: File,
-    netlink: Handle,
+    pub(super) netlink: Handle,
 }
 
+/// A netdev, with its addresses and routes.
 #[derive(Clone)]
 pub struct Link {
     pub name: String,
     pub index: u32,
-    is_up: bool,
+    pub is_up: bool,
     mtu: Option<u32>,
     addresses: Vec<AddressMessage>,
     routes: Vec<RouteMessage>,
+}
+
+impl Link {
+    /// Its IP addresses, as GIDs.
+    pub fn gids(&self) -> impl Iterator<Item = Ipv6Addr> {
+        let attributes = self
+            .addresses
+            .iter()
+            .flat_map(|address| &address.attributes);
+        attributes.filter_map(|attribute| match attribute {
+            AddressAttribute::Local(IpAddr::V4(address)) => Some(address.to_ipv6_mapped()),
+            AddressAttribute::Local(IpAddr::V6(address))
+            | AddressAttribute::Address(IpAddr::V6(address)) => Some(*address),
+            _ => None,
+        })
+    }
 }
 
 impl Network {
@@ -57,12 +74,36 @@ impl Network {
         let Some(link) = self.find(name).await? else {
             return Ok(None);
         };
-        let index = link.header.index;
-        let addresses = self.netlink.address().get().set_link_index_filter(index);
-        let mut addresses: Vec<_> = addresses.execute().try_collect().await?;
-        addresses.retain(|AddressMessage { header, .. }| {
+        let mut link = self.read(name.to_owned(), &link).await?;
+        link.addresses.retain(|AddressMessage { header, .. }| {
             header.family == AddressFamily::Inet || header.scope != AddressScope::Link
         });
+        Ok(Some(link))
+    }
+
+    /// Every link but the loopback one, with its link-local addresses too.
+    pub async fn describe_all(&self) -> anyhow::Result<Vec<Link>> {
+        let messages: Vec<_> = self.netlink.link().get().execute().try_collect().await?;
+        let mut links = Vec::new();
+        for link in messages {
+            let name = link
+                .attributes
+                .iter()
+                .find_map(|attribute| match attribute {
+                    LinkAttribute::IfName(name) => Some(name.clone()),
+                    _ => None,
+                });
+            if let Some(name) = name.filter(|_| !link.header.flags.contains(LinkFlags::Loopback)) {
+                links.push(self.read(name, &link).await?);
+            }
+        }
+        Ok(links)
+    }
+
+    async fn read(&self, name: String, link: &LinkMessage) -> anyhow::Result<Link> {
+        let index = link.header.index;
+        let addresses = self.netlink.address().get().set_link_index_filter(index);
+        let addresses = addresses.execute().try_collect().await?;
         let mut routes = Vec::new();
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             let mut all = RouteMessage::default();
@@ -87,8 +128,8 @@ impl Network {
                 .iter()
                 .any(|attribute| matches!(attribute, RouteAttribute::Gateway(_)))
         });
-        Ok(Some(Link {
-            name: name.to_owned(),
+        Ok(Link {
+            name,
             index,
             is_up: link.header.flags.contains(LinkFlags::Up),
             mtu: link
@@ -100,7 +141,7 @@ impl Network {
                 }),
             addresses,
             routes,
-        }))
+        })
     }
 
     /// Moves the netdev that has `index` here, and gives it the link's name there.
@@ -178,7 +219,10 @@ fn rerouted(mut route: RouteMessage, index: u32) -> RouteMessage {
     route
 }
 
-fn unless_present(outcome: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
+/// Takes EEXIST for success.
+pub(super) fn unless_present(
+    outcome: Result<(), rtnetlink::Error>,
+) -> Result<(), rtnetlink::Error> {
     outcome.or_else(|error| {
         if is_errno(&error, libc::EEXIST) {
             Ok(())

@@ -4,62 +4,46 @@
 //! the container ends. A hook could not: a runtime that fails or is killed runs none, and the kernel
 //! destroys a virtual netdev with its namespace.
 
-mod link;
+mod filter;
+pub mod link;
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::process::Stdio;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 
+use super::helper::{self, answer, block_on};
 use crate::grants::files::Lock;
 use crate::grants::holders::Process;
 use crate::grants::logs;
-use crate::launch::{detach, this_program};
 use crate::supervisor::cgroup::Cgroups;
 use link::{Link, Network};
 
 /// For the lender of a container that has just ended.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The lender's answer: itself, unless the netdevs were all there already.
-type Answer = Result<Option<Process>, String>;
-
-/// Returns once the netdevs are in place.
+/// Returns once the netdevs are in `network`, with the lender, unless they were all there already.
 pub fn start_lender(
     name: &str,
     container: Process,
+    network: &Path,
     netdevs: &[String],
 ) -> anyhow::Result<Option<Process>> {
-    let (mut answers, theirs) = std::io::pipe()?;
-    let mut lender = this_program("oci");
-    lender
-        .args(["lend", "--", name, &container.to_string()])
-        .args(netdevs);
-    lender
-        .stdin(Stdio::null())
-        .stdout(theirs)
-        .stderr(Stdio::null())
-        .current_dir("/");
-    detach(&mut lender);
-    lender.status().context("cannot start a lender")?;
-    drop(lender);
-    let mut text = Vec::new();
-    answers.read_to_end(&mut text)?;
-    let answer: Answer = serde_json::from_slice(&text).context("the lender of the netdevs died")?;
-    answer.map_err(|message| anyhow!(message))
+    let words = [
+        name.to_owned(),
+        container.to_string(),
+        network.display().to_string(),
+    ];
+    helper::start("lend", &[&words, netdevs].concat())
 }
 
 /// The lender.
-pub fn lend(name: &str, container: &str, netdevs: &[String]) -> anyhow::Result<()> {
+pub fn lend(name: &str, container: &str, network: &Path, netdevs: &[String]) -> anyhow::Result<()> {
     let container = Process::parse(container).context("no container is named")?;
     let _ = Cgroups::of_host().move_this_process();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_io()
-        .build()?;
-    runtime.block_on(async {
-        let mut lending = match Lending::new(container) {
+    let answer = answer::<Option<Process>>;
+    block_on(async {
+        let mut lending = match Lending::new(network) {
             Ok(lending) => lending,
             Err(error) => return answer(Err(error)),
         };
@@ -80,15 +64,6 @@ pub fn lend(name: &str, container: &str, netdevs: &[String]) -> anyhow::Result<(
     })
 }
 
-/// Closes standard output too, which the hook waits for.
-fn answer(outcome: anyhow::Result<Option<Process>>) -> anyhow::Result<()> {
-    let answer: Answer = outcome.map_err(|error| format!("{error:#}"));
-    let mut output = std::io::stdout();
-    output.write_all(&serde_json::to_vec(&answer)?)?;
-    output.flush()?;
-    Ok(rustix::stdio::dup2_stdout(File::open("/dev/null")?)?)
-}
-
 struct Lending {
     host: Network,
     container: Network,
@@ -104,10 +79,10 @@ struct Loan {
 }
 
 impl Lending {
-    fn new(container: Process) -> anyhow::Result<Lending> {
+    fn new(network: &Path) -> anyhow::Result<Lending> {
         Ok(Lending {
             host: Network::open("/proc/self/ns/net".as_ref())?,
-            container: Network::open(format!("/proc/{}/ns/net", container.pid).as_ref())?,
+            container: Network::open(network)?,
             loans: Vec::new(),
         })
     }

@@ -1,22 +1,24 @@
-//! A runsc that has `--rdmaproxy`. It proxies verbs and makes up `/sys` itself; we give it a spec that it
+//! runsc's own proxy, `--rdmaproxy`. It proxies verbs and makes up `/sys` itself; we give it a spec that it
 //! accepts, and say beforehand why it would not.
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use proxycore::policy::{Policy, Resource, UNLIMITED};
 use serde_json::json;
 use sysfsfs::Device;
 
-use super::config::{Config, DEVICE_RULES, DEVICES};
-use super::host::{Host, INFINIBAND_MAJOR};
-use super::plan::{DEVICES_ANNOTATION, annotated, check_allowed};
-use super::settings::Patterns;
-use super::{device_rules, in_namespace};
 use crate::grants::NODES;
+use crate::oci::config::{Config, DEVICE_RULES, DEVICES};
+use crate::oci::host::{Host, INFINIBAND_MAJOR};
+use crate::oci::plan::{DEVICES_ANNOTATION, annotated, check_allowed};
+use crate::oci::settings::Settings;
+use crate::oci::{device_rules, in_namespace};
 
+/// The flag that turns it on.
 pub const FLAG: &str = "--rdmaproxy";
 const VERBS_ABI: &str = "6";
-const DRIVERS: [&str; 5] = ["mlx5_core", "ice", "i40e", "idpf", "irdma"];
+const DRIVERS: [&str; 6] = ["mlx5_core", "efa", "ice", "i40e", "idpf", "irdma"];
 
 /// runsc sets up only the devices of a pod's root container, to which no engine gives any. These are the
 /// ones that the pod asks for, and those whose netdevs CNI has put in its network namespace.
@@ -24,13 +26,14 @@ pub fn add_pod_devices(
     devices: &mut Vec<Device>,
     config: &Config,
     host: &Host,
-    network: Option<&Path>,
-    allowed: &Patterns,
+    settings: &Settings,
 ) -> anyhow::Result<()> {
+    let allowed = &settings.allow.devices;
+    let network = config.namespace("network")?.and_then(|joined| joined.path);
     let mut names = annotated(config, DEVICES_ANNOTATION);
     check_allowed(&names, allowed, DEVICES_ANNOTATION, "devices")?;
     if let Some(network) = network.filter(|_| !allowed.0.is_empty()) {
-        let attached = attached_to(host, network)?;
+        let attached = attached_to(host, &network)?;
         names.extend(attached.into_iter().filter(|name| allowed.matches(name)));
     }
     names.extend(devices.iter().map(|device| device.name().to_owned()));
@@ -88,6 +91,24 @@ pub fn list_devices(config: &mut Config, host: &Host, devices: &[Device]) -> any
     Ok(())
 }
 
+/// Refuses a policy with limits, which runsc's proxy would drop, if it was chosen for the user `because` of
+/// something. Otherwise returns what the user should know.
+pub fn check_policy(policy: &Policy, because: Option<&str>) -> anyhow::Result<Option<String>> {
+    // runsc's proxy has no delegates to limit.
+    let limits = (policy.limits.0.iter())
+        .filter(|(resource, limit)| **resource != Resource::Delegates && **limit != UNLIMITED);
+    let keys: Vec<_> = limits.map(|(resource, _)| resource.key()).collect();
+    if let Some(because) = because.filter(|_| !keys.is_empty()) {
+        bail!(
+            "{because}, which takes runsc's own proxy, and that would drop the policy's limits on {}; in runtime.toml, set \
+             `runsc_proxy = \"runsc\"` to run without them, or `runsc_proxy = \"rdmaproxy\"` to keep them",
+            keys.join(", ")
+        );
+    }
+    Ok((*policy != Policy::default())
+        .then(|| "runsc's own proxy applies none of the policy's limits and features".to_owned()))
+}
+
 fn check_host(host: &Host) -> anyhow::Result<()> {
     let abi = host
         .text("/sys/class/infiniband_verbs/abi_version")
@@ -106,7 +127,8 @@ fn check_host(host: &Host) -> anyhow::Result<()> {
 }
 
 fn check_device<'a>(host: &Host, device: &'a Device) -> anyhow::Result<&'a sysfsfs::Uverbs> {
-    const OTHERWISE: &str = "run this container under runc or crun";
+    const OTHERWISE: &str =
+        "use rdmaproxy's own proxy, with --platform=systrap and --rdmaproxy=false";
     let uverbs = device
         .uverbs()
         .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
