@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from harness import containers, run, start, wait_until
+from harness import containers, run, start, traffic, wait_until
 from harness.inspection import write_policy
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
 
 # On Linux 6.12, runsc 20240729 takes every network namespace for the host's, and refuses --network=sandbox.
 netstack = pytest.mark.kernel("6.1")
+each_kind = pytest.mark.parametrize("kind", [pytest.param("sandbox", marks=netstack), "host", "none"])
 
 NAMESPACE = "/run/netns/pod"
 POD, POD_V6, PEER, PEER_V6 = "198.18.1.2", "2001:db8::2", "198.18.1.3", "2001:db8::3"
@@ -84,12 +85,32 @@ def on_network(container, kind, path=NAMESPACE):
     return container
 
 
-@pytest.mark.parametrize("kind", [pytest.param("sandbox", marks=netstack), "host", "none"])
+@each_kind
 def test_the_first_program_has_the_gids_of_its_namespace(bundle, device, kind):
     before = configuration()
     container = on_network(bundle("runsc", "bash", "-c", LIST_GIDS, nodes=[device.uverbs]), kind)
     assert gids_in(run(*container.command()).stdout) == GIDS
     assert (configuration(), filters()) == (before, "") and "GIDs" not in container.log()
+
+
+@each_kind
+def test_traffic_flows_from_the_pods_own_address(bundle, device, kind):
+    # Soft-RoCE looks every route up in the host's namespace, by the link's index and address. A twin of the
+    # link there lets it deliver packets from the pod's address to itself; none can leave the namespace.
+    ip("link add twin index 77 up type dummy", f"address add {POD}/32 dev twin")
+    rping = f"rping -a {POD} -C 10 -V -v"
+    container = bundle(
+        "runsc", "sh", "-c", f"{rping} -s & read go; {rping} -c && wait $!", nodes=[device.uverbs]
+    )
+    try:
+        with traffic(at_least=40, device=device.name):
+            process = start(*on_network(container, kind).command())
+            listeners = ["nsenter", f"--net={NAMESPACE}", "rdma", "resource", "show", "cm_id"]
+            process.wait_for(lambda: "LISTEN" in run(*listeners).stdout, "the server to listen")
+            process.write("go\n")
+            assert process.wait().stdout.count("ping data: rdma-ping-9:") == 2
+    finally:
+        ip("link delete twin")
 
 
 @netstack

@@ -3,7 +3,9 @@
 import json
 import os
 
-from harness import run, traffic
+import pytest
+
+from harness import prepared, run, traffic
 
 TRAFFIC = ["RC send", "RC write", "RC read", "RC send with an event", "UD send"]
 
@@ -17,6 +19,36 @@ def test_it_passes_on_rxe_and_moves_data_both_ways():
     for side in ("bare", "proxied"):
         worked = [outcome["check"] for outcome in device[side]["outcomes"] if outcome["worked"]]
         assert {"register 4 MiB", "create and resize a CQ", "shared receive queue", *TRAFFIC} <= set(worked)
+
+
+def checks_in(runtime, *flags):
+    """The verdict, the checks that worked in the runtime's container, and its log."""
+    result = run("rdmaproxy", "selftest", "--json", "--runtime", runtime, *flags, check=False, timeout=200)
+    report = json.loads(result.stdout)
+    (device,) = report["devices"]
+    assert report["runtime"].startswith(f"{os.path.basename(runtime)} version")
+    assert (result.status == 0) == (device["verdict"] == "passed")
+    worked = {outcome["check"] for outcome in device["proxied"]["outcomes"] if outcome["worked"]}
+    return device["verdict"], worked, "\n".join(device["proxied"]["log"])
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_it_passes_in_a_container(runtime, leaves_nothing):
+    verdict, worked, log = checks_in(runtime)
+    assert verdict == "passed" and set(TRAFFIC) <= worked, log
+
+
+@pytest.mark.needs("runsc")
+def test_under_runsc_it_also_checks_what_the_proxy_assumes(leaves_nothing):
+    verdict, worked, log = checks_in(prepared("runsc") / "runsc")
+    assert verdict == "passed", log
+    assert {*TRAFFIC, "RC write after a fork", "no write to an unmapped region"} <= worked
+
+
+@pytest.mark.needs("runsc")
+def test_a_runsc_that_moves_no_data_fails_it_with_the_reason(leaves_nothing):
+    verdict, worked, log = checks_in(prepared("runsc") / "runsc", "--", "--platform=ptrace")
+    assert verdict == "failed" and "query device" in worked and "--platform=systrap" in log
 
 
 def test_a_difference_fails_it_with_the_proxys_reason(tmp_path):

@@ -1,27 +1,6 @@
 # shellcheck shell=bash
-# A runsc that has the systrap platform. Debian 12's own is too old, so there it is unpacked from backports,
-# through package lists of its own: the machine's apt configuration stays as it is.
+# A runsc that has the systrap platform.
 
-unpack_runsc() {
-    local work mirror
-    if dpkg --compare-versions "$(dpkg-query -W -f '${Version}' runsc)" ge 0.0~20240729; then
-        mkdir -p "$1/usr/bin"
-        cp /usr/bin/runsc "$1/usr/bin/"
-        return
-    fi
-    work=$(mktemp -d)
-    mkdir "$work/lists"
-    # shellcheck disable=SC2016 # apt expands it.
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' 'Label: Debian' | sed -n 1p)
-    [[ -n $mirror ]] || die "this distribution's runsc is older than 20240729, and it has no bookworm-backports"
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bookworm-backports main" >"$work/sources.list"
-    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
-        -o "Dir::State::Lists=$work/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$work")
-    retry quietly "${apt[@]}" update
-    (cd "$work" && retry quietly "${apt[@]}" download runsc)
-    dpkg-deb -x "$work"/runsc_*.deb "$1"
-    rm -rf "$work"
-}
-
-cached "$CACHE/runsc-systrap" unpack_runsc
-ln -sfn "$CACHE/runsc-systrap/usr/bin/runsc" "$OUT/runsc"
+. "$ROOT/scripts/lib/runsc.sh"
+need_runsc
+ln -sfn "$RUNSC" "$OUT/runsc"

@@ -1,10 +1,13 @@
-//! `rdmaproxy selftest`: the same checks on the bare device and behind `rdmaproxy exec`.
+//! `rdmaproxy selftest`: the same checks on the bare device and behind the proxy.
 
 mod abi;
+mod container;
+mod memory;
 mod probe;
 mod report;
 mod verbs;
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -12,6 +15,8 @@ use std::{env, fs};
 
 use anyhow::{Context, ensure};
 
+use crate::oci::{Kind, Runtime};
+use container::Container;
 use report::{Comparison, Report, Run, Verdict};
 use verbs::Library;
 
@@ -24,7 +29,8 @@ const JSON_VERSION: u32 = 1;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sudo rdmaproxy selftest
-  sudo rdmaproxy selftest --device mlx5_0 --gid-index 3 --json")]
+  sudo rdmaproxy selftest --device mlx5_0 --gid-index 3 --json
+  sudo rdmaproxy selftest --runtime ./runsc -- --platform=systrap")]
 pub struct Args {
     /// Test only this device; may be repeated
     #[arg(long, value_name = "NAME")]
@@ -32,6 +38,10 @@ pub struct Args {
     /// The policy for the proxied run, as for `exec`
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Run the proxied checks in a container of this runtime: runsc, runc or crun, by name or path. Under
+    /// runsc, also check what the proxy assumes of gVisor's memory
+    #[arg(long, value_name = "PATH")]
+    runtime: Option<PathBuf>,
     /// Use this port instead of the first that is active
     #[arg(long, value_name = "NUMBER")]
     port: Option<u8>,
@@ -44,21 +54,25 @@ pub struct Args {
     /// Be one of the two runs
     #[arg(long, value_name = "NAME", hide = true)]
     probe: Option<String>,
+    /// The proxied run is under runsc
+    #[arg(long, hide = true)]
+    gvisor: bool,
+    /// The runtime's global flags
+    #[arg(last = true, requires = "runtime")]
+    flags: Vec<OsString>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let library = Library::load()?;
     if let Some(device) = &args.probe {
-        let outcomes = probe::run(&library, device, args.port, args.gid_index);
+        let outcomes = probe::run(&library, device, args.port, args.gid_index, args.gvisor);
         return Ok(serde_json::to_writer(io::stdout(), &outcomes)?);
     }
-    let compare = |device: String| {
-        let (bare, proxied) = (
-            run_probe(&args, &device, false)?,
-            run_probe(&args, &device, true)?,
-        );
-        anyhow::Ok(Comparison::new(device, bare, proxied))
-    };
+    let runtime = args
+        .runtime
+        .as_deref()
+        .map(|name| Runtime::find(Some(name)));
+    let runtime = runtime.transpose()?;
     let report = Report {
         version: JSON_VERSION,
         rdmaproxy: env!("CARGO_PKG_VERSION"),
@@ -67,9 +81,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             .to_string_lossy()
             .into_owned(),
         libibverbs: loaded_file().unwrap_or_else(|| "libibverbs".to_owned()),
+        runtime: runtime.as_ref().map(Runtime::version),
         devices: chosen(&library, &args.device)?
             .into_iter()
-            .map(compare)
+            .map(|device| compare(&args, runtime.as_ref(), device))
             .collect::<Result<_, _>>()?,
     };
     let text = if args.json {
@@ -118,24 +133,43 @@ fn loaded_file() -> Option<String> {
 }
 
 /// Each run is a process of its own, so that one which crashes is reported too.
-fn run_probe(args: &Args, device: &str, proxied: bool) -> anyhow::Result<Run> {
+fn compare(args: &Args, runtime: Option<&Runtime>, device: String) -> anyhow::Result<Comparison> {
     let own = env::current_exe().context("cannot find this program's file")?;
-    let mut command = Command::new(&own);
-    if proxied {
-        command.args(["exec", &format!("--device={device}")]);
-        if let Some(policy) = &args.policy {
-            command.arg("--policy").arg(policy);
-        }
-        command.arg("--").arg(&own);
+    let mut probe = vec!["selftest".to_owned(), format!("--probe={device}")];
+    probe.extend(args.port.map(|port| format!("--port={port}")));
+    probe.extend(args.gid_index.map(|index| format!("--gid-index={index}")));
+    if runtime.is_some_and(|runtime| runtime.kind() == Kind::Runsc) {
+        probe.push("--gvisor".to_owned());
     }
-    command.args(["selftest", &format!("--probe={device}")]);
-    command.args(args.port.map(|port| format!("--port={port}")));
-    command.args(args.gid_index.map(|index| format!("--gid-index={index}")));
+    let bare = run_probe(Command::new(&own).args(&probe))?;
+
+    let mut command = Command::new(&own);
+    command.arg(if runtime.is_some() { "runtime" } else { "exec" });
+    if let Some(policy) = &args.policy {
+        command.arg("--policy").arg(policy);
+    }
+    let Some(runtime) = runtime else {
+        command.args([&format!("--device={device}"), "--"]);
+        let proxied = run_probe(command.arg(&own).args(&probe))?;
+        return Ok(Comparison::new(device, bare, proxied));
+    };
+    let container = Container::new(&device, &probe)?;
+    command.arg("--runtime").arg(&runtime.path);
+    container.add_arguments(&mut command, runtime, &args.flags);
+    let mut proxied = run_probe(&mut command)?;
+    proxied.log.extend(container.log().lines().map(printable));
+    Ok(Comparison::new(device, bare, proxied))
+}
+
+fn printable(line: &str) -> String {
+    line.replace(char::is_control, " ")
+}
+
+fn run_probe(command: &mut Command) -> anyhow::Result<Run> {
     let output = command
         .stdin(Stdio::null())
         .output()
         .context("cannot run the checks")?;
-    let printable = |line: &str| line.replace(char::is_control, " ");
     let mut log: Vec<_> = String::from_utf8_lossy(&output.stderr)
         .lines()
         .map(printable)

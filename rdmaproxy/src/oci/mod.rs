@@ -19,7 +19,7 @@ pub mod runsc;
 mod runtime;
 pub mod seccomp;
 pub mod settings;
-mod shadow;
+pub mod shadow;
 pub mod wrapper;
 
 use std::path::Path;

@@ -56,8 +56,14 @@ impl Runtime {
         };
         let by_file = self.path.file_name().and_then(|name| named(name.to_str()?));
         by_file
-            .or_else(|| named(self.answer_to("--version").split(' ').next()?))
+            .or_else(|| named(self.version().split(' ').next()?))
             .unwrap_or(Kind::Other)
+    }
+
+    /// The first line of its `--version`, which starts with its name.
+    pub fn version(&self) -> String {
+        let answer = self.answer_to("--version");
+        answer.lines().next().unwrap_or_default().to_owned()
     }
 
     pub fn has_container(&self, globals: &[OsString], id: &std::ffi::OsStr) -> bool {

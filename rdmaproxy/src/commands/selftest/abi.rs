@@ -16,6 +16,9 @@ pub const WR_RDMA_WRITE: u32 = 0;
 pub const WR_SEND: u32 = 2;
 pub const WR_RDMA_READ: u32 = 4;
 
+/// `IBV_WC_REM_ACCESS_ERR`
+pub const WC_REMOTE_ACCESS_ERROR: u32 = 10;
+
 pub const PORT_ACTIVE: u32 = 4;
 pub const LINK_LAYER_ETHERNET: u8 = 2;
 

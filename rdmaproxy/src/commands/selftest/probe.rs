@@ -1,6 +1,8 @@
-//! The checks. They run once on the bare device and once in a sandbox, and cannot tell which.
+//! The checks. They run once on the bare device and once in a sandbox. Under runsc, the sandbox has
+//! two more, of what the proxy assumes of gVisor.
 
 use std::net::Ipv6Addr;
+use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,11 +11,15 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::abi::{self, changes};
-use super::verbs::{Context, Cq, Library, Pd, Qp, Target};
+use super::memory::{Pages, write_on_both_sides_of_a_fork};
+use super::verbs::{Context, Cq, Library, Pd, Qp, Region, Target};
+use crate::grants::PRELOAD;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const READ_WRITE: u32 = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE_AND_READ;
 const QKEY: u32 = 0x1111;
+/// Of a message on a connection.
+const LENGTH: usize = 64 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
@@ -68,11 +74,13 @@ impl Outcomes {
     }
 }
 
+/// Runs the checks on one device. `is_for_gvisor` is set for both runs if the proxied one is under runsc.
 pub fn run(
     library: &Library,
     device: &str,
     port: Option<u8>,
     gid_index: Option<u8>,
+    is_for_gvisor: bool,
 ) -> Vec<Outcome> {
     let mut outcomes = Outcomes::default();
     if let Some(context) = outcomes.make("open", || library.open(device)) {
@@ -84,16 +92,25 @@ pub fn run(
         });
         if let Some(pd) = outcomes.make("protection domain", || context.pd()) {
             check_objects(&mut outcomes, &pd);
+            // The proxy offers neither under runsc.
+            if !is_for_gvisor {
+                check_other_memory(&mut outcomes, &pd);
+            }
             outcomes.make("create and resize a CQ", || context.cq(false)?.resize(1024));
             if let Some(route) = route {
-                check_traffic(
-                    &mut outcomes,
-                    &Loopback {
-                        context: &context,
-                        pd: &pd,
-                        route,
-                    },
-                );
+                let loopback = Loopback {
+                    context: &context,
+                    pd: &pd,
+                    route,
+                };
+                check_traffic(&mut outcomes, &loopback);
+                // Only a container behind our own proxy has the preload there.
+                if is_for_gvisor && Path::new(PRELOAD).exists() {
+                    outcomes.traffic("RC write after a fork", || loopback.after_a_fork());
+                    outcomes.make("no write to an unmapped region", || {
+                        loopback.after_an_unmap()
+                    });
+                }
             }
         }
     }
@@ -188,10 +205,17 @@ fn check_objects(outcomes: &mut Outcomes, pd: &Pd<'_>) {
             "register with relaxed ordering",
             READ_WRITE | abi::ACCESS_RELAXED_ORDERING,
         ),
-        ("register on demand", READ_WRITE | abi::ACCESS_ON_DEMAND),
     ] {
         outcomes.make(check, || pd.register(&memory, access));
     }
+    outcomes.make("shared receive queue", || pd.srq());
+}
+
+fn check_other_memory(outcomes: &mut Outcomes, pd: &Pd<'_>) {
+    let memory = filled(4 << 20, |_| 0);
+    outcomes.make("register on demand", || {
+        pd.register(&memory, READ_WRITE | abi::ACCESS_ON_DEMAND)
+    });
     outcomes.gather("dma-buf probe", || {
         match pd
             .probe_dma_buf()
@@ -203,7 +227,6 @@ fn check_objects(outcomes: &mut Outcomes, pd: &Pd<'_>) {
             Ok(()) => bail!("descriptor -1 was accepted"),
         }
     });
-    outcomes.make("shared receive queue", || pd.srq());
 }
 
 fn check_traffic(outcomes: &mut Outcomes, loopback: &Loopback<'_>) {
@@ -224,15 +247,11 @@ struct Loopback<'a> {
 
 impl Loopback<'_> {
     fn connected(&self, opcode: u32, with_event: bool) -> Result<()> {
-        const LENGTH: usize = 64 << 10;
         let (source, sink) = (filled(LENGTH, pattern), filled(LENGTH, |_| 0));
         let register = |memory| self.pd.register(memory, READ_WRITE).context("register");
         let (source, sink) = (register(&source)?, register(&sink)?);
         let cq = self.context.cq(with_event).context("create a CQ")?;
-        let qp = || self.pd.qp(abi::QPT_RC, &cq).context("create a QP");
-        let (near, far) = (qp()?, qp()?);
-        self.connect(&near, far.number())?;
-        self.connect(&far, near.number())?;
+        let (near, far) = self.connection(&cq)?;
         let events = with_event.then(|| cq.arm()).transpose().context("arm")?;
         match opcode {
             abi::WR_SEND => far
@@ -252,6 +271,53 @@ impl Loopback<'_> {
         }
         complete(&cq, if opcode == abi::WR_SEND { 2 } else { 1 })?;
         arrived(sink.memory)
+    }
+
+    /// gVisor moves a parent to copies of its pages when it writes after a fork, unless the preload prevents it.
+    fn after_a_fork(&self) -> Result<()> {
+        let (source, sink) = (filled(LENGTH, |_| 0), filled(LENGTH, |_| 0));
+        let register = |memory| self.pd.register(memory, READ_WRITE).context("register");
+        let (source, sink) = (register(&source)?, register(&sink)?);
+        write_on_both_sides_of_a_fork(source.memory, pattern)?;
+        let status = self.write(&source, &sink)?;
+        ensure!(status == 0, "a work request ended with status {status}");
+        arrived(sink.memory)
+    }
+
+    /// gVisor reuses unmapped pages whether or not they are pinned, so the worker must have revoked their key.
+    fn after_an_unmap(&self) -> Result<()> {
+        let (source, pages) = (filled(LENGTH, pattern), Pages::new(LENGTH)?);
+        let register = |memory| self.pd.register(memory, READ_WRITE).context("register");
+        let (source, sink) = (register(&source)?, register(pages.bytes())?);
+        ensure!(
+            self.write(&source, &sink)? == 0,
+            "the region took no write while it was mapped"
+        );
+        pages.replace();
+        let status = self.write(&source, &sink)?;
+        ensure!(
+            status == abi::WC_REMOTE_ACCESS_ERROR,
+            "the write ended with status {status}, so the device may still reach the pages"
+        );
+        Ok(())
+    }
+
+    /// The status of one RDMA write, on a new connection.
+    fn write(&self, source: &Region<'_>, sink: &Region<'_>) -> Result<u32> {
+        let cq = self.context.cq(false).context("create a CQ")?;
+        let (near, _far) = self.connection(&cq)?;
+        near.send(abi::WR_RDMA_WRITE, source, Target::Memory(sink))
+            .context("post")?;
+        next_status(&cq)
+    }
+
+    /// Two RC queue pairs, connected to each other.
+    fn connection<'b>(&'b self, cq: &'b Cq<'b>) -> Result<(Qp<'b>, Qp<'b>)> {
+        let qp = || self.pd.qp(abi::QPT_RC, cq).context("create a QP");
+        let (near, far) = (qp()?, qp()?);
+        self.connect(&near, far.number())?;
+        self.connect(&far, near.number())?;
+        Ok((near, far))
     }
 
     fn datagram(&self) -> Result<()> {
@@ -336,17 +402,23 @@ impl Loopback<'_> {
     }
 }
 
-fn complete(cq: &Cq<'_>, mut count: usize) -> Result<()> {
-    let started = Instant::now();
-    while count > 0 {
-        match cq.poll()? {
-            Some(0) => count -= 1,
-            Some(status) => bail!("a work request ended with status {status}"),
-            None => std::thread::yield_now(),
-        }
-        ensure!(started.elapsed() < PATIENCE, "no completion came");
+fn complete(cq: &Cq<'_>, count: usize) -> Result<()> {
+    for _ in 0..count {
+        let status = next_status(cq)?;
+        ensure!(status == 0, "a work request ended with status {status}");
     }
     Ok(())
+}
+
+fn next_status(cq: &Cq<'_>) -> Result<u32> {
+    let started = Instant::now();
+    loop {
+        if let Some(status) = cq.poll()? {
+            return Ok(status);
+        }
+        ensure!(started.elapsed() < PATIENCE, "no completion came");
+        std::thread::yield_now();
+    }
 }
 
 fn pattern(index: usize) -> u8 {

@@ -12,6 +12,8 @@ pub struct Report {
     pub rdmaproxy: &'static str,
     pub kernel: String,
     pub libibverbs: String,
+    /// The version of the runtime that ran the proxied checks, if one did.
+    pub runtime: Option<String>,
     pub devices: Vec<Comparison>,
 }
 
@@ -45,6 +47,12 @@ impl Run {
         self.outcomes.iter().find(|outcome| outcome.check == check)
     }
 
+    /// The checks that the other run does not have.
+    fn beyond<'a>(&'a self, other: &Run) -> impl Iterator<Item = &'a Outcome> {
+        let is_new = |outcome: &&Outcome| other.find(&outcome.check).is_none();
+        self.outcomes.iter().filter(is_new)
+    }
+
     fn agrees_with(&self, other: &Outcome) -> bool {
         self.find(&other.check)
             .is_some_and(|own| (own.worked, &own.detail) == (other.worked, &other.detail))
@@ -57,6 +65,7 @@ impl Comparison {
             .outcomes
             .iter()
             .all(|outcome| proxied.agrees_with(outcome))
+            || proxied.beyond(&bare).any(|outcome| !outcome.worked)
         {
             Verdict::Failed
         } else if bare
@@ -113,6 +122,11 @@ impl fmt::Display for Comparison {
             );
             writeln!(f, "{}", line.trim_end())?;
         }
+        for proxied in self.proxied.beyond(&self.bare) {
+            let (check, result) = (&proxied.check, cell(Some(proxied)));
+            let line = format!("  {check:<30} {:<16} {result:<16} {}", "", proxied.detail);
+            writeln!(f, "{}", line.trim_end())?;
+        }
         for (name, run) in [("bare", &self.bare), ("proxied", &self.proxied)] {
             for line in &run.log {
                 writeln!(f, "  {name} log: {line}")?;
@@ -133,6 +147,9 @@ impl fmt::Display for Report {
             "rdmaproxy {}, Linux {}, {}",
             self.rdmaproxy, self.kernel, self.libibverbs
         )?;
+        if let Some(runtime) = &self.runtime {
+            writeln!(f, "{runtime}")?;
+        }
         self.devices
             .iter()
             .try_for_each(|device| write!(f, "\n{device}"))
@@ -169,6 +186,12 @@ mod tests {
             Verdict::Failed
         );
         assert_eq!(verdict(healthy, &[]), Verdict::Failed);
+        let sends = &healthy[..1];
+        assert_eq!(verdict(sends, healthy), Verdict::Failed);
+        assert_eq!(
+            verdict(sends, &[sends[0], ("fork", true, "")]),
+            Verdict::Passed
+        );
         assert_eq!(verdict(down, down), Verdict::Inconclusive);
         assert_eq!(verdict(&[], &[]), Verdict::Inconclusive);
     }
