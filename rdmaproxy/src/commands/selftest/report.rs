@@ -189,7 +189,7 @@ mod tests {
         let sends = &healthy[..1];
         assert_eq!(verdict(sends, healthy), Verdict::Failed);
         assert_eq!(
-            verdict(sends, &[sends[0], ("fork", true, "")]),
+            verdict(sends, &[("send", true, ""), ("fork", true, "")]),
             Verdict::Passed
         );
         assert_eq!(verdict(down, down), Verdict::Inconclusive);
