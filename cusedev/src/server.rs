@@ -29,6 +29,10 @@ pub trait Node: Send + Sync + 'static {
     /// Whether each reply is the last thing that the call which was given it does.
     const REPLIES_LAST: bool = false;
 
+    /// Whether an open that is only for reading is refused. gVisor opens each node so for itself, keeps it
+    /// for good, and would use up the grant's `open_files`. If that fails it makes do with `O_PATH`.
+    const NEEDS_WRITE_ACCESS: bool = false;
+
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
     fn ioctl(&self, file: &Arc<Self::File>, request: Ioctl<'_>, reply: Reply);
@@ -150,7 +154,7 @@ impl<N: Node> Server<N> {
             gid: header.gid,
             program: None,
         };
-        // Every body but OPEN's starts with a file handle, or for INTERRUPT a request.
+        // A body starts with a file handle; for INTERRUPT with a request, and for OPEN with its flags.
         let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
         let reply = || {
             Reply::new(
@@ -162,6 +166,9 @@ impl<N: Node> Server<N> {
         match header.opcode {
             wire::INTERRUPT if self.node.interrupt(subject) => {}
             wire::INTERRUPT => reply().error(Errno::EAGAIN),
+            wire::OPEN if N::NEEDS_WRITE_ACCESS && subject as i32 & libc::O_ACCMODE == libc::O_RDONLY => {
+                reply().error(Errno::EACCES)
+            }
             wire::OPEN => self.open(caller, reply()),
             wire::RELEASE => {
                 let slot = self.files.write().remove(&subject);

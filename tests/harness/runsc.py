@@ -58,12 +58,15 @@ class Sandbox:
 
     def tasks(self) -> dict[int, dict[str, str]]:
         """The status of each of the host's processes in the sandbox: the sentry, its stubs, and delegates."""
-        namespace, found = os.readlink(f"/proc/{self.sentry}/ns/pid"), {}
+        everyone = {}
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/ns/pid") == namespace:
-                    found[int(pid)] = task_status(Path("/proc", pid))
-        return found
+                everyone[int(pid)] = task_status(Path("/proc", pid))
+
+        def is_inside(pid: int) -> bool:
+            return pid == self.sentry or (pid in everyone and is_inside(int(everyone[pid]["PPid"])))
+
+        return {pid: task for pid, task in everyone.items() if is_inside(pid)}
 
     def delegates(self) -> list[int]:
         return [pid for pid, task in self.tasks().items() if task["TracerPid"] != "0"]
