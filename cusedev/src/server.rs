@@ -29,9 +29,9 @@ pub trait Node: Send + Sync + 'static {
     /// Whether each reply is the last thing that the call which was given it does.
     const REPLIES_LAST: bool = false;
 
-    /// Whether an open that is only for reading is refused. gVisor opens each node so for itself, keeps it
+    /// Whether an open with `O_RDONLY | O_NONBLOCK` is refused. gVisor opens each node so for itself, keeps it
     /// for good, and would use up the grant's `open_files`. If that fails it makes do with `O_PATH`.
-    const NEEDS_WRITE_ACCESS: bool = false;
+    const REFUSES_CONTROL_OPEN: bool = false;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
@@ -166,7 +166,11 @@ impl<N: Node> Server<N> {
         match header.opcode {
             wire::INTERRUPT if self.node.interrupt(subject) => {}
             wire::INTERRUPT => reply().error(Errno::EAGAIN),
-            wire::OPEN if N::NEEDS_WRITE_ACCESS && subject as i32 & libc::O_ACCMODE == libc::O_RDONLY => {
+            wire::OPEN
+                if N::REFUSES_CONTROL_OPEN
+                    && subject as i32 & (libc::O_ACCMODE | libc::O_NONBLOCK)
+                        == libc::O_RDONLY | libc::O_NONBLOCK =>
+            {
                 reply().error(Errno::EACCES)
             }
             wire::OPEN => self.open(caller, reply()),

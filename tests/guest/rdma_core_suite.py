@@ -1,6 +1,6 @@
-"""Runs rdma-core's own tests, and writes each one's outcome by name.
+"""Runs rdma-core's own tests, and prints each one's outcome by name, as JSON on the last line.
 
-Usage: python3 rdma_core_suite.py SUITE_DIR OUTPUT.json
+Usage: python3 rdma_core_suite.py SUITE_DIR
 """
 
 import json
@@ -9,7 +9,7 @@ import sys
 import unittest
 from pathlib import Path
 
-suite_dir, output = map(Path, sys.argv[1:])
+suite_dir = Path(sys.argv[1])
 sys.path[:0] = [str(suite_dir.parent), str(suite_dir)]
 sys.argv[1:] = ["--dev", "rxe0", "--gid", "1"]
 __import__("args_parser").parser.parse_args()
@@ -34,4 +34,4 @@ unittest.defaultTestLoader.loadTestsFromModule(__import__("tests")).run(result)
 outcomes = {test.id(): "passed" for test in result.passed}
 outcomes |= {test.id(): f"skipped: {reason}" for test, reason in result.skipped}
 outcomes |= {test.id(): f"failed: {trace}" for test, trace in result.failures + result.errors}
-output.write_text(json.dumps(outcomes))
+print(f"\n{json.dumps(outcomes)}")

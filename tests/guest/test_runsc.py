@@ -1,6 +1,7 @@
 """What a gVisor sandbox sees, what it may hold, and what the host holds after it."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def test_isolation_is_strict_without_mseal(make):
     sandbox = Sandbox.start(make)
     pingpong(sandbox, sandbox, "-e")
     assert run(*sandbox("pinned", "write-to-unmapped")).stdout == "done\n"
-    assert sandbox.grant()["isolation"] == {"level": "strict", "unguaranteed": []}
+    assert (sandbox.grant()["isolation"], sandbox.grant()["not_guaranteed"]) == ("strict", [])
 
 
 def test_a_sentry_with_no_access_to_the_hosts_files_carries_traffic(make):
@@ -70,12 +71,19 @@ def test_only_delegates_hold_the_hosts_files_and_they_have_no_capability(make):
     holders = run("sh", "-c", "stat -Lc '%r %n' /proc/[0-9]*/fd/* 2>/dev/null; true").stdout.splitlines()
     holders = {int(line.split("/")[2]) for line in holders if int(line.split()[0]) in host_nodes}
     delegates, tasks = sandbox.delegates(), sandbox.tasks()
-    assert holders - {sandbox.grant()["pid"]} <= set(delegates) and len(holders) >= 3
+    assert holders - {sandbox.grant()["worker_pid"]} <= set(delegates) and len(holders) >= 3
     assert int(tasks[sandbox.sentry]["CapEff"], 16)
     for pid in delegates:
         assert int(tasks[pid]["CapPrm"], 16) == 0
         # A socket and the host's file, and none of the sentry's.
         assert descriptors_of(pid) <= 2
+
+
+def test_a_trace_goes_to_the_grants_log(make):
+    bundle = make("runsc", "lifecycle", "traffic")
+    bundle.options = ["--trace"]
+    run(*bundle.command())
+    assert {"REG_MR", "QP_CREATE", "POST_SEND"} <= set(re.findall(r"[A-Z_]+", bundle.log()))
 
 
 def test_limits_hold(make):
@@ -107,7 +115,7 @@ def test_a_kill_ends_the_sandbox_and_leaves_nothing(make, victim):
     sandbox, before = Sandbox.start(make), resources()
     holding(sandbox)
     tasks, (delegate,) = sandbox.tasks(), sandbox.delegates()
-    pids = {"sentry": sandbox.sentry, "worker": sandbox.grant()["pid"], "stub": int(tasks[delegate]["PPid"])}
+    pids = {"sentry": sandbox.sentry, "worker": sandbox.grant()["worker_pid"], "stub": int(tasks[delegate]["PPid"])}
     os.kill(pids[victim], signal.SIGKILL)
     wait_until(lambda: all(map(has_ended, tasks)) and resources() == before, "the host to hold nothing")
     if victim == "sentry":
@@ -119,7 +127,7 @@ def test_a_kill_ends_the_sandbox_and_leaves_nothing(make, victim):
 def test_without_worker_and_supervisor_the_sentry_frees_no_pinned_page(make):
     sandbox = Sandbox.start(make)
     program, _ = holding(sandbox)
-    worker = sandbox.grant()["pid"]
+    worker = sandbox.grant()["worker_pid"]
     supervisor = int(task_status(Path(f"/proc/{worker}"))["PPid"])
     os.kill(supervisor, signal.SIGKILL)
     os.kill(worker, signal.SIGKILL)
@@ -155,7 +163,7 @@ def test_a_reused_stub_carries_nothing_over(make):
 @pytest.mark.timeout(900)
 def test_200_programs_in_turn_and_16_at_once_leave_memory_flat_and_no_zombie(make):
     sandbox = Sandbox.start(make)
-    worker = sandbox.grant()["pid"]
+    worker = sandbox.grant()["worker_pid"]
 
     def use(script):
         output = run(*sandbox("bash", "-c", script), timeout=600).stdout

@@ -141,7 +141,7 @@ impl<E: Endpoint> Node for TunnelNode<E> {
     type File = TunnelFile<E::File>;
 
     const REPLIES_LAST: bool = true;
-    const NEEDS_WRITE_ACCESS: bool = true;
+    const REFUSES_CONTROL_OPEN: bool = true;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno> {
         Ok(TunnelFile {

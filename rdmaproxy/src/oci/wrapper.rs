@@ -41,6 +41,9 @@ pub struct Options {
     /// The policy [default: as in runtime.toml, or /etc/rdmaproxy/policy.toml if that exists]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Write every call, decoded, to the grant's log in /run/rdmaproxy/logs
+    #[arg(long)]
+    trace: bool,
 }
 
 pub struct Wrapper {
@@ -143,6 +146,7 @@ impl Wrapper {
         let (rewrite, record) = job.rewrite(&self.host, shadow, |name| {
             grant_name = name.to_owned();
             let spec = Spec {
+                trace: self.options.trace,
                 network: job.plan.network.clone(),
                 gvisor: (job.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
                 ..Spec::new(
