@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.process import end_since, started_count
 
-from .parts import PARTS, TURNS, Side, idle_worker, mounted
+from .parts import GVISOR, PARTS, TURNS, Side, idle_worker, mounted
 
 # By figure: what it is, and its unit.
 TITLES = {
@@ -88,21 +88,22 @@ def main() -> None:
         parser.error(f"no part is called {', '.join(unknown)}; there are {', '.join(PARTS)}")
 
     results = {}
-    table = ["| Work | Unit | Bare | Proxied | Ratio |", "|---|---|---|---|---|"]
+    tables = defaultdict(list)
     for name, sides in measure(args.parts or list(PARTS), args.rounds).items():
         ratios = [proxied / bare for bare, proxied in zip(sides["bare"], sides["proxied"], strict=True)]
         bare, proxied, ratio = summary(sides["bare"]), summary(sides["proxied"]), summary(ratios)
-        title, unit = TITLES[name]
+        title, unit = TITLES[name.removeprefix(GVISOR)]
         results[name] = {"unit": unit, "bare": bare, "proxied": proxied, "ratio": ratio}
         digits = 0 if bare["median"] >= 100 else 1
-        table.append(
+        tables["runc | runsc" if name.startswith(GVISOR) else "Bare | Proxied"].append(
             f"| {title} | {unit} | {cell(bare, digits)} | {cell(proxied, digits)} | {cell(ratio, 2)} |"
         )
 
     idle = idle_worker()
-    print(*table, sep="\n")
+    for sides_named, rows in tables.items():
+        print(f"| Work | Unit | {sides_named} | Ratio |", "|---|---|---|---|---|", *rows, "", sep="\n")
     print(
-        f"\nAn idle worker has {idle['private_mib']:.1f} MiB of its own,",
+        f"An idle worker has {idle['private_mib']:.1f} MiB of its own,",
         f"{idle['proportional_mib']:.1f} MiB with its share of the program's pages,",
         f"and {idle['resident_mib']:.1f} MiB with all of them.",
         f"It used {idle['cpu_ms']:.0f} ms of CPU in 5 s.",

@@ -16,6 +16,8 @@ from harness.containers import Podman, bundles
 Figures = dict[str, float]
 PERFTEST = ["-d", "rxe0", "-F"]
 NOW = ["date", "+%s.%N"]
+# Starts the name of each figure that sets runsc beside runc.
+GVISOR = "gvisor_"
 
 
 class Side:
@@ -49,12 +51,20 @@ def milliseconds_in(output: str) -> float:
     return (float(end) - float(begin)) * 1e3
 
 
-def verbs(part: str) -> Callable[[Side], Figures]:
-    def measure(side: Side) -> Figures:
-        lines = re.findall(r"^(\w+) ([\d.]+)$", run(*side("bench", part)).stdout, re.MULTILINE)
-        return {name: float(value) for name, value in lines}
+def figures_of(command: list[Word], prefix: str = "") -> Figures:
+    lines = re.findall(r"^(\w+) ([\d.]+)$", run(*command).stdout, re.MULTILINE)
+    return {prefix + name: float(value) for name, value in lines}
 
-    return measure
+
+def verbs(part: str) -> Callable[[Side], Figures]:
+    return lambda side: figures_of(side("bench", part))
+
+
+def gvisor(side: Side) -> Figures:
+    """Both sides use the wrapper: runc takes the bare device's place, and runsc the mount's."""
+    with bundles() as make:
+        bundle = make("runsc" if side.mount else "runc", "bench", "calls-and-posts")
+        return figures_of(bundle.command(), GVISOR)
 
 
 def perftest(side: Side, column: int, *command: Word) -> float:
@@ -157,7 +167,7 @@ def delegates(worker: int) -> bool:
 
 PARTS: dict[str, Callable[[Side], Figures]] = {
     **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
-    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, preload, runc, podman)},
+    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, preload, runc, podman, gvisor)},
 }
 
 # How often the two sides take turns within a round, where that is not once. The machine's speed wanders.

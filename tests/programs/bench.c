@@ -161,10 +161,19 @@ static void doorbell(void)
     pthread_join(thread, NULL);
 }
 
+static void calls_and_posts(void)
+{
+    struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
+    connect_endpoints(ends[0], ends[1]);
+    calls();
+    printf("send %.1f\n", median(send_nothing, ends, 1000));
+}
+
 int main(int argc, char **argv)
 {
     static const struct scenario parts[] = {
-        {"calls", calls}, {"large", large}, {"objects", objects}, {"threads", threads}, {"doorbell", doorbell}, {0},
+        {"calls", calls}, {"large", large}, {"objects", objects}, {"threads", threads}, {"doorbell", doorbell},
+        {"calls-and-posts", calls_and_posts}, {0},
     };
     context = open_device();
     CHECK(pd = ibv_alloc_pd(context));

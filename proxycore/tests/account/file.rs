@@ -1,18 +1,23 @@
 //! An open node in front of the model kernel, and the commands that the tests write to it.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use proxycore::policy::{Policy, Resource};
 use proxycore::schema::{Attr, Role, drivers, methods, objects};
 use proxycore::wire::{IoctlAttr, IoctlHeader};
-use proxycore::{Caller, Device, Failure, Grant, Journal, Refusal, Session, Tenant, Traced};
+use proxycore::{
+    Caller, Device, Failure, Grant, Journal, OnLoss, Refusal, Session, Tenant, Traced, Watch,
+};
 use zerocopy::IntoBytes;
 
 use crate::kernel::{Kernel, PAGE};
+use crate::sentry::Sentry;
 
 const RXE: u32 = 14;
+pub const MLX5: u32 = 1;
 
 pub fn grant(limits: &str) -> Arc<Grant> {
     let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
@@ -23,6 +28,8 @@ pub struct File {
     pub kernel: Kernel,
     grant: Arc<Grant>,
     session: Session,
+    /// Set if the tenant is a gVisor program.
+    pub sentry: Option<Sentry>,
 }
 
 /// The arguments of a registration.
@@ -35,10 +42,14 @@ pub struct Memory {
 
 impl File {
     pub fn open(grant: &Arc<Grant>) -> Result<File, Failure> {
+        File::with_driver(grant, RXE)
+    }
+
+    pub fn with_driver(grant: &Arc<Grant>, id: u32) -> Result<File, Failure> {
         let kernel = Kernel::default();
         let device = Arc::new(Device {
             name: "rxe0".to_owned(),
-            driver: drivers::by_id(RXE).unwrap(),
+            driver: drivers::by_id(id).unwrap(),
             grant: grant.clone(),
             host: Box::new(kernel.clone()),
             screens: Vec::new(),
@@ -47,6 +58,7 @@ impl File {
             session: Session::open(&device, Caller::default())?,
             grant: grant.clone(),
             kernel,
+            sentry: None,
         })
     }
 
@@ -69,7 +81,7 @@ impl File {
     fn command(&self, number: u32, request: &[u8], response_len: u16) -> Result<Vec<u8>, Failure> {
         let words = [2 + request.len() as u16 / 4, response_len / 4].map(u16::to_le_bytes);
         let bytes = [&number.to_le_bytes(), words.as_flattened(), request].concat();
-        let response = Response::default();
+        let response = Response(RefCell::default(), self.sentry.clone());
         self.session.write(&response, &bytes)?;
         Ok(response.0.into_inner())
     }
@@ -130,8 +142,27 @@ impl File {
         };
         let slots: Vec<_> = method.attrs.iter().map(slot).collect();
         let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
-        let tenant = Response(slots.as_bytes().to_vec().into());
+        let tenant = Response(slots.as_bytes().to_vec().into(), None);
         self.session.ioctl(&tenant, 0, &header).map(drop)
+    }
+
+    /// An mlx5 CQ of 64-byte entries.
+    pub fn create_cq(&self, entries: u64, buffer: u64, doorbell: u64) -> Result<u32, Failure> {
+        let no_channel = u64::from(u32::MAX);
+        self.handle_from(
+            18,
+            &[0, 0, entries, no_channel, buffer, doorbell, 64, 0],
+            16,
+        )
+    }
+
+    pub fn resize_cq(&self, handle: u32, entries: u64, buffer: u64) -> Result<(), Failure> {
+        self.handle_from(19, &[0, u64::from(handle) | entries << 32, buffer, 64], 8)
+            .map(drop)
+    }
+
+    pub fn destroy_cq(&self, handle: u32) -> Result<(), Failure> {
+        self.handle_from(20, &[0, handle.into()], 8).map(drop)
     }
 
     pub fn deregister(&self, handle: u32) -> Result<(), Failure> {
@@ -140,12 +171,18 @@ impl File {
 }
 
 /// A tenant whose only memory is one response, or before that the attributes of one ioctl.
-#[derive(Default)]
-struct Response(RefCell<Vec<u8>>);
+struct Response(RefCell<Vec<u8>>, Option<Sentry>);
 
 impl Tenant for Response {
     fn caller(&self) -> Caller {
-        Caller::default()
+        Caller {
+            program: self.1.as_ref().map(|_| 1),
+            ..Caller::default()
+        }
+    }
+
+    fn watch(&self, pages: Range<u64>, on_loss: OnLoss) -> Result<Option<Watch>, Failure> {
+        Ok(self.1.as_ref().map(|sentry| sentry.watch(pages, on_loss)))
     }
 
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {

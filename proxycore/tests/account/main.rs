@@ -2,6 +2,9 @@
 
 mod file;
 mod kernel;
+mod queues;
+mod revocation;
+mod sentry;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -5,6 +5,9 @@
 //! registrations that the kernel could not tell apart take turns. Of a dma-buf or of device memory, drivers
 //! report what they like, so such a registration takes turns with every other.
 
+mod queues;
+mod reregistration;
+
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,9 +21,6 @@ use crate::policy::Resource;
 use crate::schema::rules::{ACCESS_ON_DEMAND, ACCESS_WRITABLE};
 use crate::schema::{Effect, Object, Role, objects};
 use crate::{Call, Errno, Failure};
-
-const CHANGES_TRANSLATION: u64 = 1;
-const CHANGES_ACCESS: u64 = 1 << 2;
 
 /// An object id and a handle.
 pub(super) type Key = (u16, u32);
@@ -117,60 +117,6 @@ impl Regions {
         let charge = self.budget.charge(Resource::PinnedBytes, region.pinned)?;
         let watches = Watched::start(watcher, &pages)?;
         self.create(inventory, call, (object, extent), region, charge, watches)
-    }
-
-    /// Makes a queue, or any other object that is no region.
-    pub fn create_queue(
-        &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        object: Object,
-        call: &mut Call,
-    ) -> Result<(), Failure> {
-        let pages = self.queue_pages(call);
-        // A new queue is known by being the only one without a record, so all of its kind must have one.
-        let is_recorded = [objects::CQ, objects::QP, objects::SRQ, objects::WQ].contains(&object)
-            && inventory
-                .driver
-                .data
-                .iter()
-                .any(|data| data.buffers.is_some());
-        if pages.is_empty() && !is_recorded {
-            return inventory.file.call(inventory.caller, call);
-        }
-        // A resize replaces the first buffer of the driver's request. Attributes name theirs in any order.
-        let has_buffer_attr = call.find(Role::Length).is_some();
-        let queue = Region {
-            span: size_of_all(&pages[..pages.len().min((!has_buffer_attr).into())]),
-            pinned: size_of_all(&pages),
-            ..Region::default()
-        };
-        let charge = self.budget.charge(Resource::PinnedBytes, queue.pinned)?;
-        let watches = Watched::start(watcher, &pages)?;
-        // Finding the handle takes a list of all. Where a false one could gain nothing, the hint will do.
-        let must_be_sure = inventory.caller.program.is_some()
-            || self.budget.limits().set(Resource::PinnedBytes).is_some();
-        if is_recorded && must_be_sure {
-            return self.create(inventory, call, (object, None), queue, charge, watches);
-        }
-        let result = inventory.file.call(inventory.caller, call);
-        if result
-            .as_ref()
-            .err()
-            .is_none_or(Failure::may_have_committed)
-        {
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
-            state.watches.add(None, watches);
-            drop(state);
-            let hint = call.value(Role::NewHandle).filter(|_| result.is_ok());
-            if let Some(handle) = hint.filter(|_| !must_be_sure) {
-                self.holding((object.id, handle as u32), |record| {
-                    (record.or(Some(queue)), ())
-                });
-            }
-        }
-        result
     }
 
     /// Makes an object that pins memory, and records it under the handle that the kernel shows.
@@ -348,136 +294,6 @@ impl Regions {
         Ok(true)
     }
 
-    /// Gives a queue a new buffer. The kernel unpins the old one only if it succeeds.
-    pub fn resize(
-        &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        object: Object,
-        call: &mut Call,
-    ) -> Result<(), Failure> {
-        let (key, pages) = ((object.id, subject(call)?), self.queue_pages(call));
-        let span = size_of_all(&pages);
-        let charge = self.budget.charge(Resource::PinnedBytes, span)?;
-        let watches = Watched::start(watcher, &pages)?;
-        self.holding(key, |record| {
-            let result = inventory.file.call(inventory.caller, call);
-            if result
-                .as_ref()
-                .is_err_and(|failure| !failure.may_have_committed())
-            {
-                return (record, result);
-            }
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
-            let Some(old) = record.filter(|_| result.is_ok()) else {
-                state.watches.add(None, watches);
-                return (record, result);
-            };
-            state.pinned.release(old.span);
-            if old.span != 0 {
-                state.watches.remove_first(key);
-            }
-            state.watches.add(Some(key), watches);
-            let pinned = old.pinned - old.span + span;
-            (
-                Some(Region {
-                    span,
-                    pinned,
-                    ..old
-                }),
-                result,
-            )
-        })
-    }
-
-    pub fn reregister(
-        &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        call: &mut Call,
-    ) -> Result<(), Failure> {
-        let key = (objects::MR.id, subject(call)?);
-        let moves = call.value(Role::RegionChanges).unwrap_or(0) & CHANGES_TRANSLATION != 0;
-        let pages = if moves {
-            self.region_pages(call)
-        } else {
-            Vec::new()
-        };
-        let (program, watches) = (inventory.caller.program, Watched::start(watcher, &pages)?);
-        self.holding(key, |record| {
-            let old = record.unwrap_or_default();
-            // A driver may pin the same addresses again, in the caller, where nobody would watch them.
-            if !moves && program.is_some() && old.program != program {
-                let reason =
-                    "under gVisor only the process that registered a region can change it in place";
-                return (record, Err(Failure::invalid(reason)));
-            }
-            let (new, charge) = match self.plan(old, call) {
-                Ok((new, charge)) => (Region { program, ..new }, charge),
-                Err(failure) => return (record, Err(failure)),
-            };
-            let result = inventory.file.call(inventory.caller, call);
-            let outcome = match &result {
-                Ok(()) => new,
-                Err(failure) if failure.may_have_committed() => Region {
-                    span: old.span.max(new.span),
-                    access: old.access & new.access,
-                    pinned: old.pinned.max(new.pinned),
-                    pinned_writable: old.pinned_writable && new.pinned_writable,
-                    program: old.program.filter(|_| old.program == program),
-                },
-                Err(_) => return (record, result),
-            };
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
-            state
-                .pinned
-                .release(old.pinned.saturating_sub(outcome.pinned));
-            if moves && result.is_ok() {
-                state.watches.remove(key);
-            }
-            let is_known = result.is_ok() && record.is_some();
-            state.watches.add(is_known.then_some(key), watches);
-            // It was changed before its registration could record it, and now looks like another.
-            state.lost_track |= record.is_none();
-            (record.map(|_| outcome), result)
-        })
-    }
-
-    /// What a region will be after a re-registration, and the charge for its growth.
-    fn plan(&self, old: Region, call: &Call) -> Result<(Region, Charge), Failure> {
-        let changes = call.value(Role::RegionChanges).unwrap_or(0);
-        let access = call
-            .value(Role::RegionAccess)
-            .filter(|_| changes & CHANGES_ACCESS != 0)
-            .unwrap_or(old.access);
-        let new = if changes & CHANGES_TRANSLATION != 0 {
-            Region::new(size_of_all(&self.region_pages(call)), access)
-        } else if changes & CHANGES_ACCESS != 0
-            && access & ACCESS_WRITABLE != 0
-            && !old.pinned_writable
-        {
-            // Some drivers would keep the pages and only change the rights: a way to write to the window.
-            let reason = "a region registered without write access cannot be given it in place; register it again";
-            return Err(Failure::refused(Errno::EACCES, reason));
-        } else {
-            // Giving up write access is final: a driver may pin the address again, whatever is mapped there.
-            let new = Region::new(old.span, access);
-            Region {
-                // Pages stay pinned even if the region is now called on-demand.
-                pinned: old.pinned.max(new.pinned),
-                pinned_writable: old.pinned_writable && new.pinned_writable,
-                ..new
-            }
-        };
-        Ok((
-            new,
-            self.budget
-                .charge(Resource::PinnedBytes, new.pinned.saturating_sub(old.pinned))?,
-        ))
-    }
-
     /// Runs `work` with the handle to itself. It gets the handle's record, and returns the new one.
     fn holding<T>(&self, key: Key, work: impl FnOnce(Option<Region>) -> (Option<Region>, T)) -> T {
         let mut state = self.state.lock();
@@ -502,10 +318,6 @@ impl Regions {
     fn region_pages(&self, call: &Call) -> Vec<Range<u64>> {
         let length = call.value(Role::RegionLength).unwrap_or(0);
         self.pages(start_of(call).map(|start| (start, length)))
-    }
-
-    fn queue_pages(&self, call: &Call) -> Vec<Range<u64>> {
-        self.pages(call.queue_buffers())
     }
 
     /// Rounds buffers to whole pages. The kernel refuses a range that wraps, so that pins nothing.
