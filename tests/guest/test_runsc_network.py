@@ -170,6 +170,14 @@ def test_a_link_that_carries_no_gid_is_left_to_runsc(bundle):
     assert POD in addresses and "203.0.113.2" not in addresses
 
 
+def test_a_new_namespace_has_none_of_the_hosts_addresses(bundle, device):
+    script = f"{LIST_GIDS}; timeout 20 rping -s -a {PEER}"
+    container = on_network(bundle("runsc", "bash", "-c", script, nodes=[device.uverbs]), "host", path=None)
+    result = run(*container.command(), check=False)
+    assert gids_in(result.stdout) == set() and "rdma_bind_addr" in result.stderr
+    assert "/run/rdmaproxy/bundles" not in Path("/proc/mounts").read_text()
+
+
 @pytest.mark.parametrize(
     ("kind", "path"), [pytest.param("sandbox", None, marks=netstack), ("none", NAMESPACE)]
 )
@@ -177,7 +185,9 @@ def test_a_lent_netdev_keeps_its_gids(bundle, device, kind, path, tmp_path):
     ip("-n pod link delete net1", f"link add lent0 link {device.netdev} up type macvlan")
     ip(f"address add {POD}/24 dev lent0", f"address add {POD_V6}/64 dev lent0 nodad")
     (tmp_path / "runtime.toml").write_text('allow.netdevs = ["lent0"]')
-    container = bundle("runsc", "bash", "-c", LIST_GIDS, nodes=[device.uverbs])
+    # With `-d`, rping says when it has bound its address.
+    script = f"{LIST_GIDS}; grep -m1 'rdma_bind_addr successful' < <(stdbuf -oL rping -s -d -a {POD})"
+    container = bundle("runsc", "bash", "-c", script, nodes=[device.uverbs])
     container.spec["annotations"] = {"rdmaproxy.io/netdevs": "lent0"}
     container.options = ["--settings", tmp_path / "runtime.toml"]
     assert gids_in(run(*on_network(container, kind, path).command()).stdout) == GIDS

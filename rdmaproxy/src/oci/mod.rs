@@ -39,13 +39,14 @@ fn in_namespace<T: Send>(
         unshare(CloneFlags::CLONE_FS)?;
         Ok(setns(std::fs::File::open(namespace)?, CloneFlags::empty())?)
     };
-    std::thread::scope(|scope| {
-        let thread = scope.spawn(|| {
-            enter().with_context(|| format!("cannot enter {}", namespace.display()))?;
-            work()
-        });
-        thread
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    on_a_thread(|| {
+        enter().with_context(|| format!("cannot enter {}", namespace.display()))?;
+        work()
     })
+}
+
+/// Runs `work` on a thread of its own, whose namespaces it may change.
+fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -69,6 +69,8 @@ pub struct Plan {
     pub host_nodes: Vec<HostNode>,
     /// For the worker's spec.
     pub network: Option<PathBuf>,
+    /// Set if the wrapper makes the spec's new network namespace, since the worker needs it before runsc runs.
+    pub new_network: Option<PathBuf>,
     pub pod: Option<String>,
     pub netdevs: Vec<String>,
     /// Set under runsc.
@@ -141,7 +143,7 @@ impl Plan {
             };
             request.set_up(&mut devices)
         };
-        let runsc = (kind == Kind::Runsc).then(set_up).transpose()?;
+        let mut runsc = (kind == Kind::Runsc).then(set_up).transpose()?;
         let mode = match &runsc {
             _ if devices.is_empty() && !netdevs.is_empty() => Mode::Netdevs,
             _ if devices.is_empty() => Mode::PodRoot,
@@ -149,6 +151,14 @@ impl Plan {
             Some(_) => Mode::Tunnel,
             None => Mode::Proxy,
         };
+        let mut new_network = None;
+        if let Some(setup) = runsc.as_mut().filter(|_| mode == Mode::Tunnel)
+            && setup.sandbox.network.is_none()
+        {
+            let shadow = Shadow::of(line.id().unwrap_or_default(), line.global("root"));
+            new_network = Some(shadow.network());
+            setup.sandbox.network.clone_from(&new_network);
+        }
         let network = match &runsc {
             // Under runsc the callers are its own processes, whose namespaces say nothing.
             Some(setup) => setup.sandbox.network.clone(),
@@ -160,6 +170,7 @@ impl Plan {
             devices,
             host_nodes,
             network,
+            new_network,
             pod: pod.map(str::to_owned),
             netdevs,
             runsc,

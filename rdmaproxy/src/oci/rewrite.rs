@@ -48,6 +48,12 @@ impl<'a> Rewrite<'a> {
         if !plan.mode.has_devices() {
             return Ok(this);
         }
+        if let Some(path) = &plan.new_network {
+            let namespaces = this.config.list_mut("/linux/namespaces")?.iter_mut();
+            for namespace in namespaces.filter(|namespace| namespace["type"] == "network") {
+                namespace["path"] = serde_json::to_value(path)?;
+            }
+        }
         this.remove_host_nodes()?;
         this.remove_hiding_mounts()?;
         let preloads = plan.mode != Mode::Native;

@@ -7,11 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde::{Deserialize, Serialize};
 
 use super::config::{self, Config};
 use super::host::Host;
 use super::limits::Limits;
+use super::on_a_thread;
 use super::plan::Mode;
 use super::runsc::{Sandbox, addresses};
 use crate::RUN_DIRECTORY;
@@ -84,6 +87,22 @@ impl Shadow {
         self.directory.join("ld.so.preload")
     }
 
+    /// Where [`Self::make_network`] keeps its namespace.
+    pub fn network(&self) -> PathBuf {
+        self.directory.join("netns")
+    }
+
+    /// Makes a network namespace for the container, which lasts as long as this bundle.
+    pub fn make_network(&self) -> anyhow::Result<()> {
+        let path = self.network();
+        files::replace(&path, b"", 0o400)?;
+        let made = on_a_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            anyhow::Ok(mount_bind("/proc/thread-self/ns/net", &path)?)
+        });
+        made.context("cannot make the container's network namespace")
+    }
+
     pub fn record(&self) -> anyhow::Result<Option<Record>> {
         files::read_record(&self.directory.join(RECORD), Record::VERSION)
     }
@@ -122,6 +141,7 @@ impl Shadow {
     }
 
     pub fn remove(&self) -> anyhow::Result<()> {
+        let _ = unmount(self.network(), UnmountFlags::DETACH);
         match std::fs::remove_dir_all(&self.directory) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             result => result.with_context(|| format!("cannot remove {}", self.directory.display())),

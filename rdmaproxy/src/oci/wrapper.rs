@@ -142,9 +142,20 @@ impl Wrapper {
             return Ok(());
         };
         self.refuse_restore(job.plan.mode)?;
+        self.prepare(&job, shadow)
+            .inspect_err(|_| drop(shadow.remove()))?;
+        redirect(&mut self.line, &job, shadow);
+        Ok(())
+    }
+
+    /// Starts the worker, and fills the shadow bundle.
+    fn prepare(&self, job: &Job, shadow: &Shadow) -> anyhow::Result<()> {
         let mut grant_name = shadow.name.clone();
         let (rewrite, record) = job.rewrite(&self.host, shadow, |name| {
             grant_name = name.to_owned();
+            if job.plan.new_network.is_some() {
+                shadow.make_network()?;
+            }
             let spec = Spec {
                 trace: self.options.trace,
                 network: job.plan.network.clone(),
@@ -167,7 +178,6 @@ impl Wrapper {
             tracing::warn!("{note}");
             logs::note(&grant_name, note);
         }
-        redirect(&mut self.line, &job, shadow);
         Ok(())
     }
 
