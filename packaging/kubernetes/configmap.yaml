@@ -10,7 +10,7 @@ data:
       "configList": [
         {
           "resourceName": "hca",
-          "rdmaHcaMax": 64,
+          "rdmaHcaMax": 63,
           "selectors": {"vendors": ["15b3"]},
           "policy": {"limits": {"pinned_bytes": "16GiB"}}
         }

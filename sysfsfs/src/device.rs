@@ -1,4 +1,5 @@
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -190,13 +191,35 @@ impl Device {
         self.attribute(format!("ports/{port}/link_layer"))
     }
 
+    /// The number of slots in a port's GID table.
+    pub fn gid_table_len(&self, port: u32) -> u32 {
+        let Some(directory) = self.directory() else {
+            return 0;
+        };
+        let slots = self
+            .0
+            .tree
+            .list(&directory.join(format!("ports/{port}/gids")));
+        slots.map_or(0, |slots| slots.len() as u32)
+    }
+
+    /// A slot of a port's GID table: `::` if it is empty, and `None` past the end of the table.
+    pub fn gid(&self, port: u32, index: u32) -> Option<Ipv6Addr> {
+        let text = self.attribute(format!("ports/{port}/gids/{index}"))?;
+        text.parse().ok()
+    }
+
+    /// The netdevs of the device's function or subfunction that are in this tree's network namespace.
+    pub fn own_netdevs(&self) -> Vec<String> {
+        self.parent_directory()
+            .map(|path| self.0.tree.names(path.join("net")))
+            .unwrap_or_default()
+    }
+
     /// The netdevs of the device's function, and those that its ports run on (a bond, or the
     /// netdev under a soft device).
     pub fn netdevs(&self) -> Vec<String> {
-        let of_function = self
-            .parent_directory()
-            .map(|path| self.0.tree.names(path.join("net")));
-        let mut netdevs = of_function.unwrap_or_default();
+        let mut netdevs = self.own_netdevs();
         netdevs.extend(self.underlying_netdevs());
         netdevs.sort_by_cached_key(|name| natural_key(name));
         netdevs.dedup();
@@ -206,6 +229,31 @@ impl Device {
     /// The function that the device, or its subfunction, belongs to. Soft devices have none.
     pub fn pci(&self) -> Option<PciFunction> {
         PciFunction::enclosing(&self.0.tree, &self.parent_directory()?)
+    }
+
+    /// Whether the device's parent is a part of a PCI function, such as an mlx5 scalable function.
+    pub fn is_subfunction(&self) -> bool {
+        let both = self.pci().zip(self.parent_directory());
+        both.is_some_and(|(function, parent)| function.directory() != parent)
+    }
+
+    /// Whether it is a software device on a netdev, such as rxe or siw.
+    pub fn is_soft(&self) -> bool {
+        self.parent_directory().is_none() || self.attribute("parent").is_some()
+    }
+
+    /// Whether it serves only fabric management, as the `smi` device of a multi-plane card does.
+    /// The kernel makes a uverbs node for the card's other device, and never for this one.
+    pub fn is_management_only(&self) -> bool {
+        let has_a_node = |parent: PathBuf| {
+            let nodes = self.0.tree.names(parent.join("infiniband_verbs"));
+            let is_anothers = |node: &String| {
+                let directory = parent.join("infiniband_verbs").join(node);
+                owner_name(&self.0.tree, &directory).is_some_and(|owner| owner != self.name())
+            };
+            nodes.iter().any(is_anothers)
+        };
+        self.0.verbs.is_none() && self.parent_directory().is_some_and(has_a_node)
     }
 
     /// The function that carries the traffic: [`Self::pci`], or that of a soft device's netdev.

@@ -20,6 +20,8 @@ pub enum Error {
          or add a soft device with `rdma link add rxe0 type rxe netdev NETDEV`"
     )]
     NoDevices(String),
+    #[error("{0:?} serves only fabric management, and has no verbs: name its card's other device")]
+    ManagementOnly(String),
     #[error("cannot mount the sysfs of a network namespace (this needs CAP_SYS_ADMIN): {0}")]
     Namespace(io::Error),
     #[error(

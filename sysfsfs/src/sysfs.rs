@@ -83,6 +83,7 @@ impl Sysfs {
     }
 
     /// The named devices, each once and in natural order. No names means all.
+    /// Management-only devices cannot be selected, since no program could open them.
     pub fn select(&self, names: &[String]) -> Result<Vec<Device>, Error> {
         let mut devices = self.devices()?;
         let exists = |name: &str| devices.iter().any(|device| device.name() == name);
@@ -97,7 +98,13 @@ impl Sysfs {
                 Error::UnknownDevice { name, known }
             });
         }
-        devices.retain(|device| names.is_empty() || names.iter().any(|name| name == device.name()));
+        devices.retain(|device| match names {
+            [] => !device.is_management_only(),
+            _ => names.iter().any(|name| name == device.name()),
+        });
+        if let Some(device) = devices.iter().find(|device| device.is_management_only()) {
+            return Err(Error::ManagementOnly(device.name().to_owned()));
+        }
         Ok(devices)
     }
 }

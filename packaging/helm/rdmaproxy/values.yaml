@@ -12,7 +12,7 @@ existingConfigMap: ""
 config:
   configList:
     - resourceName: hca
-      rdmaHcaMax: 64
+      rdmaHcaMax: 63
       selectors:
         vendors: ["15b3"]
       policy:

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::kubelet::{Node, Plugin, Settings, StandingGrants, move_to_host};
+use crate::kubelet::{Grants, Node, Plugin, Settings, StandingGrants, move_to_host};
 use crate::{RUN_DIRECTORY, conditions};
 
 /// Offer RDMA devices to Kubernetes pods
@@ -45,7 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let node = Node::read(&args.config, args.sysfs_root.as_deref())?;
     if args.check {
-        return check(&node);
+        return check(&node, args.sysfs_root.is_none());
     }
     conditions::require_privileges()?;
     let settings = Settings {
@@ -77,12 +77,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })
 }
 
-fn check(node: &Node) -> anyhow::Result<()> {
+fn check(node: &Node, is_this_machine: bool) -> anyhow::Result<()> {
     node.warnings()
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));
-    for offer in node.offers() {
-        super::print(&format!("{}\n", offer.summary().escape_debug()))?;
+    // A capture says nothing about its machine's kernel.
+    let check_node = |policy: &_| match is_this_machine {
+        true => StandingGrants { cdi: false }.check_node(policy),
+        false => Ok(()),
+    };
+    for listing in node.listings(check_node) {
+        super::print(&format!("{}\n", listing.summary.escape_debug()))?;
     }
     Ok(())
 }

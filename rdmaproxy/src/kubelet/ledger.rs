@@ -25,6 +25,7 @@ pub struct Running {
     pub directory: PathBuf,
     pub log: PathBuf,
     pub container: Option<Container>,
+    pub devices: Vec<String>,
 }
 
 /// Starts and ends grants. Tests on a machine without CUSE put a model here.
@@ -59,6 +60,8 @@ pub struct Ledger {
     links: BTreeMap<String, Link>,
     /// By the grant's name.
     relays: BTreeMap<String, Relay>,
+    /// By the grant's name.
+    devices: BTreeMap<String, Vec<String>>,
     _lock: File,
 }
 
@@ -109,6 +112,10 @@ impl Ledger {
             grace: settings.grace,
             links,
             relays: running.iter().map(relay).collect(),
+            devices: running
+                .into_iter()
+                .map(|grant| (grant.name, grant.devices))
+                .collect(),
             _lock: lock,
         };
         ledger.end_unlinked();
@@ -117,6 +124,16 @@ impl Ledger {
 
     pub fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
         self.grants.check_node(policy)
+    }
+
+    /// The devices of the grants that are now behind these allocations.
+    pub fn devices_of<'a>(
+        &self,
+        allocations: impl Iterator<Item = &'a Allocation>,
+    ) -> BTreeSet<String> {
+        let links = allocations.filter_map(|allocation| self.links.get(&allocation.name()));
+        let grants = links.filter_map(|link| self.devices.get(link.grant.as_ref()?));
+        grants.flatten().cloned().collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -140,6 +157,8 @@ impl Ledger {
         }
         self.relays
             .insert(grant.name.clone(), Relay::from_start(&grant));
+        self.devices
+            .insert(grant.name.clone(), grant.devices.clone());
         let linked = others
             .iter()
             .try_for_each(|other| self.link(other, &grant).map(drop));
@@ -199,6 +218,7 @@ impl Ledger {
     fn end_unlinked(&mut self) {
         self.relay_logs();
         let linked: BTreeSet<_> = self.links.values().flat_map(|link| &link.grant).collect();
+        self.devices.retain(|grant, _| linked.contains(grant));
         self.relays.retain(|grant, _| {
             let stays = linked.contains(grant);
             if !stays && let Err(error) = self.grants.end(grant) {

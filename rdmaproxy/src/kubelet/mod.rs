@@ -19,12 +19,13 @@ mod plugin;
 mod pods;
 mod preference;
 mod relay;
+mod schemas;
 mod selectors;
 mod standing;
 
 pub use host::move_to_host;
 pub use ledger::{Grants, Running};
-pub use node::{Entitlement, Node};
+pub use node::{Entitlement, Listing, Node};
 pub use plugin::{Plugin, Settings};
 pub use pods::Container;
 pub use standing::StandingGrants;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use proxycore::policy::Policy;
 
+use super::api;
 use super::config::Config;
 use super::inventory::Inventory;
 use super::offer::Offer;
@@ -24,6 +25,13 @@ pub struct Node {
 pub struct Entitlement {
     pub devices: BTreeSet<String>,
     pub policy: Policy,
+}
+
+/// What the kubelet and the operator are told about a resource.
+pub struct Listing {
+    pub resource: String,
+    pub units: Vec<api::Device>,
+    pub summary: String,
 }
 
 fn load(path: &Path) -> anyhow::Result<Config> {
@@ -65,18 +73,46 @@ impl Node {
         self.inventory.scan()
     }
 
-    pub fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
+    fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
         self.config
             .resources
             .iter()
-            .map(|resource| Offer::new(resource, &self.inventory))
+            .map(|resource| Offer::new(resource, &self.inventory, &BTreeSet::new()))
     }
 
     pub fn offer(&self, resource: &str) -> anyhow::Result<Offer<'_>> {
+        self.offer_to(resource, &BTreeSet::new())
+    }
+
+    fn offer_to(&self, resource: &str, allocated: &BTreeSet<String>) -> anyhow::Result<Offer<'_>> {
         let found = self.config.resource(resource);
         let found = found
             .with_context(|| format!("{resource} is no longer in the plugin's configuration"))?;
-        Ok(Offer::new(found, &self.inventory))
+        Ok(Offer::new(found, &self.inventory, allocated))
+    }
+
+    /// The units of each resource, and a line for the operator. All are unhealthy if `check_node` refuses the
+    /// resource's policy: a pod whose `Allocate` fails is lost, and its successor would be sent here again.
+    pub fn listings(&self, check_node: impl Fn(&Policy) -> anyhow::Result<()>) -> Vec<Listing> {
+        let listing = |offer: Offer<'_>| {
+            let (resource, mut units) = (offer.resource.name.clone(), offer.units());
+            let policy = offer.resource.policy_in_force();
+            let summary = match policy.and_then(|policy| check_node(&policy)) {
+                Err(error) if !units.is_empty() => {
+                    units
+                        .iter_mut()
+                        .for_each(|unit| unit.health = api::UNHEALTHY.to_owned());
+                    format!("{resource} is unhealthy: {error:#}")
+                }
+                _ => offer.summary(),
+            };
+            Listing {
+                resource,
+                units,
+                summary,
+            }
+        };
+        self.offers().map(listing).collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -89,6 +125,9 @@ impl Node {
             .collect();
         warnings.extend(self.rejection.clone());
         warnings.extend(self.offers().flat_map(|offer| offer.complaints()));
+        for offer in self.offers() {
+            warnings.extend(offer.overcommitments());
+        }
         if self.inventory.nics().next().is_some() && !self.inventory.has_rdma_cm() {
             warnings.push("rdma_ucm is not loaded, so new pods get verbs but no rdma_cm; run `modprobe rdma_ucm`".to_owned());
         }
@@ -96,16 +135,18 @@ impl Node {
     }
 
     /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant.
+    /// `allocated` has the devices of the grants that they have had so far.
     pub fn entitlement(
         &self,
         first: &Allocation,
         others: &[Allocation],
+        allocated: &BTreeSet<String>,
     ) -> anyhow::Result<Entitlement> {
-        let offer = self.offer(&first.resource)?;
+        let offer = self.offer_to(&first.resource, allocated)?;
         let mut devices = offer.devices(&first.ids)?;
         let policy = offer.resource.policy_in_force()?;
         for other in others {
-            let offer = self.offer(&other.resource)?;
+            let offer = self.offer_to(&other.resource, allocated)?;
             ensure!(
                 offer.resource.policy_in_force()? == policy,
                 "{} and {} have different policies, and a container runs under one; ask for them in separate containers",

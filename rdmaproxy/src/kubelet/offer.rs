@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 
 use super::api;
 use super::config::Resource;
-use super::inventory::{Inventory, Nic, State};
+use super::inventory::{Inventory, Nic, SLOTS_PER_ADDRESS, State};
 
 pub struct Offer<'a> {
     pub resource: &'a Resource,
@@ -14,14 +14,26 @@ pub struct Offer<'a> {
 }
 
 impl<'a> Offer<'a> {
-    pub fn new(resource: &'a Resource, inventory: &'a Inventory) -> Self {
-        let nics = inventory
-            .nics()
-            .filter(|nic| resource.selectors.matches(nic));
+    /// `allocated` is as in [`super::selectors::Selectors::select`].
+    pub fn new(
+        resource: &'a Resource,
+        inventory: &'a Inventory,
+        allocated: &BTreeSet<String>,
+    ) -> Self {
+        let all: Vec<_> = inventory.nics().collect();
         Offer {
             resource,
-            nics: nics.collect(),
+            nics: resource.selectors.select(&all, allocated),
         }
+    }
+
+    /// The devices that the units stand for. A shared unit does without those that cannot be granted.
+    fn members(&self) -> Vec<&'a Nic> {
+        let mut nics = self.nics.clone();
+        if !self.resource.per_device && nics.iter().any(|nic| nic.state.can_be_granted()) {
+            nics.retain(|nic| nic.state.can_be_granted());
+        }
+        nics
     }
 
     /// Shared units have the other plugin's ids, so that the kubelet goes on counting pods that it gave them to.
@@ -37,8 +49,9 @@ impl<'a> Offer<'a> {
         } else if self.nics.is_empty() {
             Vec::new()
         } else {
+            let members = self.members();
             numbers
-                .map(|number| self.unit(number.to_string(), &self.nics))
+                .map(|number| self.unit(number.to_string(), &members))
                 .collect()
         }
     }
@@ -120,6 +133,22 @@ impl<'a> Offer<'a> {
         ))
     }
 
+    /// A warning for each RoCE device whose GID table could fill up before the units are all taken.
+    pub fn overcommitments(&self) -> impl Iterator<Item = String> {
+        self.nics.iter().filter_map(|nic| {
+            // A pod's netdev has its address, and a link-local one.
+            let pods = nic.gid_slots? / (2 * SLOTS_PER_ADDRESS);
+            let Resource { name, units, .. } = self.resource;
+            (*units > pods.max(1)).then(|| {
+                format!(
+                    "{name}: the GID table of {} may hold the addresses of only {pods} pods, not {units}; \
+                    lower rdmaHcaMax, unless the pods use the host's network",
+                    nic.name
+                )
+            })
+        })
+    }
+
     /// One line for the operator.
     pub fn summary(&self) -> String {
         let units = self.units();
@@ -131,7 +160,7 @@ impl<'a> Offer<'a> {
             Some(node) => format!("{} (NUMA node {node})", nic.name),
             None => nic.name.clone(),
         };
-        let names: Vec<_> = self.nics.iter().map(describe).collect();
+        let names: Vec<_> = self.members().iter().map(describe).collect();
         let devices = match (names.is_empty(), self.resource.per_device) {
             (true, _) => String::new(),
             (false, true) => format!(", each one of {}", names.join(", ")),

@@ -91,20 +91,9 @@ impl Plugin {
         node.reload();
         let mut lines = Vec::from_iter(node.scan().err().map(|error| format!("{error:#}")));
         let mut offered = BTreeMap::new();
-        for offer in node.offers() {
-            let (name, mut units) = (&offer.resource.name, offer.units());
-            let policy = offer.resource.policy_in_force();
-            // A pod whose `Allocate` fails is lost, and its successor would be sent here again.
-            match policy.and_then(|policy| self.ledger.lock().check_node(&policy)) {
-                Err(error) if !units.is_empty() => {
-                    units
-                        .iter_mut()
-                        .for_each(|unit| unit.health = api::UNHEALTHY.to_owned());
-                    lines.push(format!("{name} is unhealthy: {error:#}"));
-                }
-                _ => lines.push(offer.summary()),
-            }
-            offered.insert(name.clone(), units);
+        for listing in node.listings(|policy| self.ledger.lock().check_node(policy)) {
+            lines.push(listing.summary);
+            offered.insert(listing.resource, listing.units);
         }
         lines.extend(node.warnings());
         (offered, lines)
@@ -200,9 +189,17 @@ impl Plugin {
         });
         let mut node = self.node.lock();
         others.retain(|other| other != allocation && node.offer(&other.resource).is_ok());
+        // At `Allocate` there is no container yet, and the units' last grant was another pod's.
+        let allocated = match container {
+            Some(_) => self
+                .ledger
+                .lock()
+                .devices_of(others.iter().chain([allocation])),
+            None => BTreeSet::new(),
+        };
         let entitlement = node
             .scan()
-            .and_then(|()| node.entitlement(allocation, &others));
+            .and_then(|()| node.entitlement(allocation, &others, &allocated));
         drop(node);
         let answer = entitlement.and_then(|entitlement| {
             self.ledger

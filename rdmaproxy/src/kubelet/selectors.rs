@@ -1,8 +1,10 @@
 //! Which devices belong to a resource.
 
+use std::collections::BTreeSet;
+
 use super::config::VITAL_KEYS;
 use super::fields::Field;
-use super::inventory::Nic;
+use super::inventory::{Kind, Nic};
 
 /// Each has a list of values, of which a device must have one.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,13 +77,54 @@ impl Selectors {
         self.0.is_empty()
     }
 
-    pub fn matches(&self, nic: &Nic) -> bool {
-        self.0.iter().all(|(key, wanted)| {
-            key.values_of(nic)
-                .iter()
-                .any(|value| wanted.contains(value))
-        })
+    /// The devices that the shared plugin would select, and those that are asked for by name. If that is none,
+    /// the matching ones that it cannot see: soft devices, and InfiniBand ports without IPoIB.
+    ///
+    /// `allocated` has the devices that a starting container was allocated. A network plugin may since have moved
+    /// their netdevs into its pod, and they are then judged by their other properties.
+    pub fn select<'a>(&self, all: &[&'a Nic], allocated: &BTreeSet<String>) -> Vec<&'a Nic> {
+        let has_moved = |nic: &Nic| nic.netdevs.is_empty() && allocated.contains(&nic.name);
+        let matches = |nic: &&Nic| {
+            let is_excused = |key| key == Key::IfNames && has_moved(nic);
+            let mut keys = self.0.iter();
+            keys.all(|(key, wanted)| {
+                is_excused(*key)
+                    || key
+                        .values_of(nic)
+                        .iter()
+                        .any(|value| wanted.contains(value))
+            })
+        };
+        let is_plain_match = |nic: &&Nic| match nic.kind {
+            _ if self.has(Key::RdmaDevices) => true,
+            // The shared plugin reads the link type from the netdev.
+            Kind::Function => {
+                !self.has(Key::LinkTypes) || !nic.netdevs.is_empty() || has_moved(nic)
+            }
+            Kind::Subfunction => self.has(Key::IfNames),
+            Kind::Soft => self.has(Key::IfNames) && !shares_a_netdev_with_a_card(nic, all),
+        };
+        // A RoCE port with no netdev on the node has been given to a pod.
+        let is_fallback = |nic: &&Nic| match nic.kind {
+            Kind::Function => !nic.link_layers.iter().any(|layer| layer == "Ethernet"),
+            Kind::Subfunction => false,
+            Kind::Soft => true,
+        };
+        let matching = all.iter().copied().filter(matches);
+        let (plain, mut others): (Vec<_>, Vec<_>) = matching.partition(is_plain_match);
+        others.retain(is_fallback);
+        if plain.is_empty() { others } else { plain }
     }
+
+    fn has(&self, key: Key) -> bool {
+        self.0.iter().any(|(used, _)| *used == key)
+    }
+}
+
+fn shares_a_netdev_with_a_card(soft: &Nic, all: &[&Nic]) -> bool {
+    let cards = all.iter().filter(|nic| nic.kind != Kind::Soft);
+    let mut netdevs = cards.flat_map(|card| &card.netdevs);
+    netdevs.any(|netdev| soft.netdevs.contains(netdev))
 }
 
 impl Key {

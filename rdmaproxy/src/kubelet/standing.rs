@@ -132,6 +132,7 @@ fn running(grant: Grant) -> Running {
         name: grant.name,
         directory: grant.served.directory,
         log: grant.log,
+        devices: grant.manifest.devices,
         container: owner
             .split_once(' ')
             .and_then(|(_, container)| Container::parse(container)),

@@ -18,6 +18,7 @@ mod serve;
 mod spec;
 pub mod status;
 
+pub(crate) use addresses::Links;
 pub use addresses::{Addresses, UsableGid};
 pub(crate) use backing::BACKEND;
 pub use backing::{Backend, Backing, host_backing};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::machine::Machine;
 
 /// Standard output and standard error, or else the error.
-fn check(machine: &Machine, text: impl AsRef<[u8]>) -> Result<(String, String), String> {
+pub fn check(machine: &Machine, text: impl AsRef<[u8]>) -> Result<(String, String), String> {
     std::fs::write(machine.root().join("config.json"), text).unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_rdmaproxy"))
         .args([
@@ -31,7 +31,7 @@ fn check(machine: &Machine, text: impl AsRef<[u8]>) -> Result<(String, String), 
 }
 
 /// One resource, with `changes` to its keys.
-fn config(changes: Value) -> String {
+pub fn config(changes: Value) -> String {
     let mut resource =
         json!({"resourceName": "hca", "rdmaHcaMax": 2, "selectors": {"ifNames": ["ib0"]}});
     resource

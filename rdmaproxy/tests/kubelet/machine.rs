@@ -100,6 +100,51 @@ impl Machine {
         );
     }
 
+    /// Binds a card to another driver.
+    pub fn set_driver(&self, number: u8, driver: &str) {
+        let link = self.path(&format!("{}/driver", Self::function(number)));
+        fs::remove_file(&link).unwrap();
+        symlink(format!("../../bus/pci/drivers/{driver}"), link).unwrap();
+    }
+
+    /// Writes a file of a card's port.
+    pub fn write_port(&self, number: u8, file: &str, text: &str) {
+        let function = Self::function(number);
+        self.write(
+            &format!("{function}/infiniband/mlx5_{number}/ports/1/{file}"),
+            text,
+        );
+    }
+
+    /// Moves a card's netdev into a pod, where it is called `net1`.
+    pub fn move_netdev(&self, number: u8) {
+        self.remove(&format!("{}/net/ib{number}", Self::function(number)));
+        self.write_port(number, "gid_attrs/ndevs/0", "net1");
+    }
+
+    /// Adds `mlx5_50` on `sf0`, a subfunction of the card.
+    pub fn add_subfunction(&self, number: u8) {
+        let parent = format!("{}/mlx5_core.sf.2", Self::function(number));
+        self.write(&format!("{parent}/net/sf0/type"), "32");
+        self.add_device(
+            &parent,
+            "mlx5_50",
+            50,
+            &[("ports/1/link_layer", "InfiniBand")],
+        );
+    }
+
+    /// Adds `smi0` to the card. It has no uverbs node.
+    pub fn add_management_device(&self, number: u8) {
+        let device = format!("{}/infiniband/smi0", Self::function(number));
+        self.write(&format!("{device}/ports/1/state"), "4: ACTIVE");
+        symlink(
+            format!("../../{device}"),
+            self.path("class/infiniband/smi0"),
+        )
+        .unwrap();
+    }
+
     fn add_device(&self, parent: &str, name: &str, number: u8, files: &[(&str, &str)]) {
         let verbs = format!("infiniband_verbs/uverbs{number}");
         self.write(&format!("{parent}/{verbs}/ibdev"), name);
@@ -126,12 +171,6 @@ impl Machine {
     }
 
     pub fn set_port(&self, number: u8, state: &str) {
-        self.write(
-            &format!(
-                "{}/infiniband/mlx5_{number}/ports/1/state",
-                Self::function(number)
-            ),
-            state,
-        );
+        self.write_port(number, "state", state);
     }
 }

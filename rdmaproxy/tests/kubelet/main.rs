@@ -6,3 +6,4 @@ mod grants;
 mod machine;
 mod model;
 mod resources;
+mod selection;

@@ -63,6 +63,7 @@ impl Records {
             directory: self.root.join(&grant.name),
             log: self.root.join(format!("{}.log", grant.name)),
             container: grant.container.clone(),
+            devices: grant.devices.split(',').map(str::to_owned).collect(),
         }
     }
 }

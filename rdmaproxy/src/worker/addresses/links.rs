@@ -25,10 +25,13 @@ mod nldev {
     const CLIENT: u16 = 5 << 10;
     pub const GET: u16 = CLIENT | 1;
     pub const PORT_GET: u16 = CLIENT | 5;
+    pub const GET_CHARDEV: u16 = CLIENT | 15;
     pub const DEV_INDEX: u16 = 1;
     pub const DEV_NAME: u16 = 2;
     pub const PORT_INDEX: u16 = 3;
     pub const NDEV_INDEX: u16 = 50;
+    pub const CHARDEV_TYPE: u16 = 69;
+    pub const UVERBS_DRIVER_ID: u16 = 73;
 }
 
 /// How a GID names its netdev: by index in a query, and by name in sysfs.
@@ -128,6 +131,19 @@ impl Links {
             .iter()
             .find(|device| attribute(device, nldev::DEV_NAME).map(text) == Some(name.as_bytes()))
             .and_then(|device| number(attribute(device, nldev::DEV_INDEX)?)))
+    }
+
+    /// The `rdma_driver_id` of a device that has a uverbs node.
+    pub fn driver_id(&self, name: &str) -> io::Result<Option<u32>> {
+        let Some(index) = self.device_index(name)? else {
+            return Ok(None);
+        };
+        let attributes = [
+            (nldev::DEV_INDEX, &index.to_ne_bytes()[..]),
+            (nldev::CHARDEV_TYPE, b"uverbs\0"),
+        ];
+        let answer = self.rdma.get(Query(nldev::GET_CHARDEV, &[], &attributes))?;
+        Ok(attribute(&answer, nldev::UVERBS_DRIVER_ID).and_then(number))
     }
 
     /// The index of the port's own netdev, which the kernel tells only the namespace that has it.

@@ -21,6 +21,7 @@ use passthrough::Processes;
 use serde::{Deserialize, Serialize};
 use sysfsfs::{Device, ReaderNetwork};
 
+pub use links::Links;
 use links::{Netdev, Port};
 pub use openers::watched;
 use ownership::{Entry, Ownership};
