@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import pingpong, run, start, wait_until, workers
+from harness import containers, pingpong, run, start, wait_until, workers
 from harness.containers import PROFILE, RUN_DIRECTORY, Podman
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
@@ -90,6 +90,44 @@ def test_a_grant_outlives_its_launchers_cgroup_and_binary(removes_job, tmp_path)
     assert not Path(hook["path"]).exists()
     sandbox.write("ibv_devinfo\n")
     assert "hca_id" in sandbox.wait().stdout
+
+
+def open_as_another_user(directory):
+    node = directory / "dev/infiniband/uverbs0"
+    assert node.is_char_device()
+    return run("setpriv", "--reuid=1234", "--regid=1234", "--clear-groups", "head", "-c0", node, check=False)
+
+
+def test_a_user_of_the_host_cannot_open_a_standing_grant(removes_job):
+    run("rdmaproxy", "grant", "create", "job")
+    directory = Path(listed()["job"]["directory"])
+    assert "Permission denied" in open_as_another_user(directory).stderr
+    inside = run("rdmaproxy", "exec", "--mount", directory, "--user", 1234, "--", "ibv_devinfo")
+    assert "hca_id" in inside.stdout
+
+
+def test_a_user_of_the_host_cannot_open_a_pods_grant():
+    with containers.bundles() as bundle:
+        container = bundle("runc", "sh", "-c", "echo ready; exec cat")
+        # A pod's grant stays in its directory, for the pod's later containers.
+        container.spec["annotations"] = {"io.kubernetes.cri.sandbox-id": "1234"}
+        process = start(*container.command())
+        process.wait_for_output("ready")
+        (directory,) = RUN_DIRECTORY.glob("grants/pod-1234@*")
+        assert "Permission denied" in open_as_another_user(directory).stderr
+        process.wait()
+    wait_until(lambda: not directory.exists(), "the grant to end")
+
+
+@pytest.mark.needs("runsc")
+def test_runsc_reaches_its_grant_from_a_user_namespace():
+    with containers.bundles() as bundle:
+        container = bundle("runsc", "ibv_devices")
+        linux = container.spec["linux"]
+        linux["namespaces"] += [{"type": "user"}, {"type": "network"}]
+        linux["uidMappings"] = linux["gidMappings"] = [{"containerID": 0, "hostID": 100_000, "size": 65_536}]
+        run("chown", "-R", "100000:100000", container.rootfs)
+        assert "rxe0" in run(*container.command()).stdout
 
 
 def test_a_dead_grant_is_listed_and_replaced(removes_job):

@@ -11,13 +11,16 @@ mod hook_binary;
 pub mod logs;
 mod record;
 
+use std::fs::{DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use oci_spec::runtime::LinuxIdMapping;
 use proxycore::policy::{Isolation, Policy};
 
 use crate::launch::{Launched, Lifetime, Log, launch};
-use crate::served::Served;
+use crate::served::{Served, make_directories};
 use crate::worker::{Filter, Manifest, Spec};
 use crate::{RUN_DIRECTORY, conditions};
 pub use edits::{Bind, DeviceNode, Edits, NODES, PRELOAD, PRELOAD_LIST};
@@ -86,6 +89,18 @@ impl Grant {
         Edits::new(&self.served, &self.manifest, &self.manifest.covers)
     }
 
+    /// Lets the root of a container's user namespace, by its group, pass through the grant's directory.
+    /// runsc binds a container's mounts as that user, where runc and crun open them as the host's root.
+    pub fn open_to_root_of(&self, gid_mappings: &[LinuxIdMapping]) -> anyhow::Result<()> {
+        let Some(root) = gid_mappings.iter().find(|range| range.container_id() == 0) else {
+            return Ok(());
+        };
+        let directory = &self.served.directory;
+        chown(directory, None, Some(root.host_id()))
+            .and_then(|()| std::fs::set_permissions(directory, Permissions::from_mode(0o710)))
+            .with_context(|| format!("cannot change the group of {}", directory.display()))
+    }
+
     pub fn worker(&self) -> Process {
         self.worker
     }
@@ -101,7 +116,7 @@ pub fn create(request: Request) -> anyhow::Result<Grant> {
         !read(name)?.is_some_and(|grant| grant.is_alive()),
         "the grant {name} exists; choose another name, or run `rdmaproxy grant remove {name}`"
     );
-    clear(name)?;
+    make_directory(name)?;
     let spec = Spec {
         trace: request.trace,
         network: request.network,
@@ -158,7 +173,7 @@ pub fn hold(spec: &Spec, is_shared: bool) -> anyhow::Result<Grant> {
         holders::register(name, this_process)?;
         return Ok(grant);
     }
-    clear(name)?;
+    make_directory(name)?;
     holders::register(name, this_process)
         .and_then(|()| start(spec, Lifetime::WhileUsed, None, None))
         .inspect_err(|_| drop(clear(name)))
@@ -187,6 +202,18 @@ fn start(
     record.write(name)?;
     served(name).attach(mounts)?;
     Ok(Grant::of(name, record))
+}
+
+/// Gives a grant an empty directory that only root can enter. The nodes in it are open to all, for the sake of a
+/// container's users, so the directory is what keeps the host's users out. The caller holds the grant's lock.
+fn make_directory(name: &str) -> anyhow::Result<()> {
+    clear(name)?;
+    make_directories(&all_grants())?;
+    let directory = served(name).directory;
+    DirBuilder::new()
+        .mode(0o700)
+        .create(&directory)
+        .with_context(|| format!("cannot create {}", directory.display()))
 }
 
 /// Removes all traces of a grant but its log. The caller holds its lock.

@@ -167,7 +167,9 @@ impl Wrapper {
                     Filter::Verified,
                 )
             };
-            Ok(grants::hold(&spec, job.plan.pod.is_some())?.manifest)
+            let grant = grants::hold(&spec, job.plan.pod.is_some())?;
+            grant.open_to_root_of(&job.config.list("/linux/gidMappings")?)?;
+            Ok(grant.manifest)
         })?;
         shadow.write_record(&record)?;
         if let Some(list) = &rewrite.preload_list {
