@@ -85,7 +85,7 @@ def test_best_effort_carries_traffic_and_says_what_it_lacks(tmp_path):
     process = start(*launch("load", "stream"))
     process.wait_for(lambda: "." in process.stdout, "traffic")
     grant = grant_of(process)
-    (lack,) = grant["not_guaranteed"]
+    lack, _of_exec = grant["not_guaranteed"]
     assert (grant["isolation"], "mseal" in lack) == ("best-effort", True)
     assert lack in process.stderr
     assert f"not guaranteed  {lack}" in run("rdmaproxy", "status", "--timeout", 60).stdout

@@ -3,6 +3,7 @@
 import http.client
 import os
 import re
+import signal
 import socket
 from pathlib import Path
 
@@ -26,7 +27,6 @@ def holder(tmp_path):
 
 def test_json_and_text_show_use_against_limits(holder):
     grant = grant_of(holder)
-    assert (grant["isolation"], grant["not_guaranteed"]) == ("strict", [])
     assert grant["devices"] == [
         {"name": "rxe0", "present": True, "ports": [{"port": 1, "gid_indexes": [0, 1]}]}
     ]
@@ -41,11 +41,26 @@ def test_json_and_text_show_use_against_limits(holder):
         assert line in text
 
 
+def test_only_a_grant_that_confines_its_programs_is_called_strict(holder, tmp_path, request):
+    mount = start("rdmaproxy", "mount", tmp_path / "served")
+    wait_until((tmp_path / "served/lib/manifest.json").exists, "the mounts")
+    run("rdmaproxy", "grant", "create", "standing")
+    request.addfinalizer(lambda: run("rdmaproxy", "grant", "remove", "standing"))
+
+    grants = {grant["name"]: grant for grant in status()["grants"]}
+    assert (grants["standing"]["isolation"], grants["standing"]["not_guaranteed"]) == ("strict", [])
+    for name in (f"exec-{holder.pid}", f"mount-{mount.pid}"):
+        assert grants[name]["isolation"] == "best-effort"
+        assert any("can open the host's own nodes" in lack for lack in grants[name]["not_guaranteed"])
+    mount.signal(signal.SIGTERM)
+    mount.wait()
+
+
 def test_metrics_are_printed_and_served(holder):
     own = f'grant="exec-{holder.pid}",worker="{grant_of(holder)["worker_pid"]}"'
     printed = run("rdmaproxy", "status", "--metrics", "--timeout", 60).stdout
     assert {
-        f'rdmaproxy_grant_info{{{own},isolation="strict"}} 1',
+        f'rdmaproxy_grant_info{{{own},isolation="best-effort"}} 1',
         f'rdmaproxy_usable_gid_info{{{own},device="rxe0",port="1",index="1"}} 1',
         f'rdmaproxy_resource_used{{{own},resource="pinned_bytes"}} 1048576',
         f'rdmaproxy_resource_limit{{{own},resource="qps"}} 1',

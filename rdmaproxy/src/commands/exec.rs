@@ -19,6 +19,7 @@ use crate::{RUN_DIRECTORY, conditions};
 ///
 /// The command gets our nodes at /dev/infiniband, our view in /sys and the preload, in a mount namespace
 /// of its own. It replaces this process, so its exit status, signals and terminal are its own.
+/// It is no container: root, or a user with a process outside, can still reach the host's own nodes.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sudo rdmaproxy exec --device mlx5_0 -- ibv_devinfo
@@ -51,7 +52,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         None => {
             launch(
-                &args.grant.spec("exec", Filter::Verified)?,
+                &args.grant.spec("exec", Filter::Exec)?,
                 Lifetime::WhileMounted,
                 Log::Shared,
             )?

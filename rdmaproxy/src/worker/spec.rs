@@ -66,6 +66,8 @@ pub enum Filter {
     /// Nobody could. The worker requires that a caller has some filter, and cannot tell what is in it.
     #[default]
     Unverified,
+    /// `rdmaproxy exec`, which adds the rule but leaves its command in the host's pid namespace and cgroup.
+    Exec,
     /// The operator, who runs programs against a manual mount.
     Manual,
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use proxycore::Grant;
-use proxycore::policy::Resource;
+use proxycore::policy::{Isolation, Resource};
 use sysfsfs::Device;
 
 pub use report::{
@@ -44,7 +44,7 @@ pub fn prepare(serving: &Serving) -> anyhow::Result<Start> {
         devices: serving.devices.clone(),
         addresses: Arc::clone(&serving.addresses),
         not_guaranteed: (serving.waived.iter().cloned())
-            .chain(filter_caveat(&serving.spec))
+            .chain(sandbox_caveat(&serving.spec))
             .collect(),
     };
     Ok(Box::new(move || {
@@ -56,15 +56,21 @@ pub fn prepare(serving: &Serving) -> anyhow::Result<Start> {
     }))
 }
 
-fn filter_caveat(spec: &Spec) -> Option<String> {
+/// What the way in which the sandbox was made leaves unguaranteed.
+fn sandbox_caveat(spec: &Spec) -> Option<String> {
     let caveat = match spec.filter {
         _ if spec.sysfs_only => return None,
         Filter::Verified => return None,
         Filter::Unverified => {
             "it is unverified that the sandbox's seccomp filter denies pidfd_getfd"
         }
+        Filter::Exec => {
+            "`rdmaproxy exec` makes no container, so root, or a user with a process outside it, can open the host's \
+            own nodes; run an untrusted program in a container"
+        }
         Filter::Manual => {
-            "only programs started by `rdmaproxy exec --mount` are denied pidfd_getfd"
+            "`rdmaproxy mount` confines no program, so one that uses it can open the host's own nodes or call \
+            pidfd_getfd; run an untrusted program in a container"
         }
     };
     Some(caveat.to_owned())
@@ -105,7 +111,10 @@ impl Source {
             name: self.spec.grant.clone(),
             instance: self.spec.instance.clone(),
             worker_pid: std::process::id(),
-            isolation: self.spec.policy.isolation,
+            isolation: match self.not_guaranteed.is_empty() {
+                true => self.spec.policy.isolation,
+                false => Isolation::BestEffort,
+            },
             not_guaranteed: self.not_guaranteed.clone(),
             features: features.map(|it| it.key().to_owned()).collect(),
             devices: self.devices.iter().map(|it| self.device(it)).collect(),
