@@ -18,6 +18,7 @@ from harness import (
     traffic,
     wait_until,
 )
+from harness.inspection import grant_of
 
 WAYS = ["entry", "table", "sysfs", "handle", "qp", "alternate"]
 NO_ADDRESS = "the container has no address on"
@@ -107,6 +108,56 @@ def test_the_table_follows_a_netdev_that_moves(pods, add_namespace):
         await_gid(pods, 2, f"198.18.1.{10 + len(rounds)}")
         watcher.write("\n")
         expect(*indexes)
+
+
+def test_a_slot_is_no_source_from_the_moment_its_netdev_has_left(pods, add_namespace):
+    # Started beforehand, so that little time passes between the two listings.
+    editors = {name: start("ip", "-n", name, "-batch", "-") for name in ("a", add_namespace("c"))}
+    watcher = start(*proxied(*within("a", "gid_slots", pods.name, "handle")))
+    watcher.wait_for_output("handle: 2\n")
+
+    def edit(namespace, *lines):
+        editor = editors[namespace]
+        done = editor.stdout.count("LOOPBACK")
+        editor.write("\n".join([*lines, "link show lo\n"]))
+        editor.wait_for(lambda: editor.stdout.count("LOOPBACK") > done, "ip to finish")
+
+    def sources_after_moving(source, target):
+        edit(source, f"link set net1 netns {target}")
+        await_gid(pods, 2, None)
+        edit(
+            target, "link set net1 addrgenmode none", "address add 198.18.1.2/24 dev net1", "link set net1 up"
+        )
+        await_gid(pods, 2, "198.18.1.2")
+        listings = watcher.stdout.count("\n")
+        watcher.write("\n")
+        watcher.wait_for(lambda: watcher.stdout.count("\n") > listings, "a listing")
+        return watcher.stdout.splitlines()[-1]
+
+    for _ in range(3):
+        assert sources_after_moving("a", "c") == "handle:"
+        assert sources_after_moving("c", "a") == "handle: 2"
+
+
+def test_status_finds_a_gid_behind_a_long_run_of_empty_slots(add_rxe, add_namespace, tmp_path):
+    device = add_rxe()
+
+    def change_neighbours(action):
+        lines = (f"address {action} 198.19.0.{n}/32 dev {device.netdev}\n" for n in range(1, 71))
+        (tmp_path / "batch").write_text("".join(lines))
+        run("ip", "-batch", tmp_path / "batch")
+
+    change_neighbours("add")
+    await_gid(device, 71, "198.19.0.70")
+    ip(f"link add net1 link {device.netdev} netns {add_namespace('a')} type macvlan")
+    bring_up("a", "198.18.1.2")
+    await_gid(device, 72, "198.18.1.2")
+    change_neighbours("delete")
+    await_gid(device, 71, None)
+
+    pod = start(*within("a", *proxied("sh", "-c", "echo ready; exec cat", devices=[device.name])))
+    pod.wait_for_output("ready")
+    assert grant_of(pod)["devices"][0]["ports"] == [{"port": 1, "gid_indexes": [72]}]
 
 
 @pytest.mark.parametrize("link", ["type dummy", "link under type macvlan"], ids=["dummy", "stacked"])

@@ -6,7 +6,7 @@
 
 #define SLOTS 8
 
-static const char *name;
+static const char *name, *only_way;
 static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
@@ -109,6 +109,8 @@ static int as_alternate_source(int index)
 
 static void list(const char *way, int (*has)(int))
 {
+    if (only_way && strcmp(way, only_way) != 0)
+        return;
     printf("%s:", way);
     for (int index = 0; index < SLOTS; index++)
         if (has(index))
@@ -116,11 +118,12 @@ static void list(const char *way, int (*has)(int))
     puts("");
 }
 
-// Again after each line of input.
+// gid_slots DEVICE [WAY]. Again after each line of input.
 int main(int argc, char **argv)
 {
-    CHECK(argc == 2);
+    CHECK(argc == 2 || argc == 3);
     name = argv[1];
+    only_way = argv[2];
     for (struct ibv_device **device = ibv_get_device_list(NULL); device && *device; device++)
         if (strcmp(ibv_get_device_name(*device), name) == 0)
             context = ibv_open_device(*device);

@@ -24,7 +24,7 @@ use sysfsfs::{Device, ReaderNetwork};
 pub use links::Links;
 use links::{Netdev, Port};
 pub use openers::watched;
-use ownership::{Entry, Ownership};
+use ownership::{Entry, Owned, Ownership};
 pub use screen::GidScreen;
 
 /// Finding no address takes a read of every slot, and decides only the words of a message.
@@ -46,13 +46,19 @@ pub struct UsableGid {
 struct Network {
     file: File,
     inode: u64,
+    /// The GIDs that were found to be its own.
+    owned: Mutex<Option<Owned>>,
 }
 
 impl Network {
     fn open(path: impl AsRef<Path>) -> io::Result<Arc<Network>> {
         let file = File::open(path)?;
         let inode = file.metadata()?.ino();
-        Ok(Arc::new(Network { file, inode }))
+        Ok(Arc::new(Network {
+            file,
+            inode,
+            owned: Mutex::default(),
+        }))
     }
 }
 
@@ -151,10 +157,19 @@ impl Addresses {
     /// The thread waits for our answer, so its id is still its own.
     fn network_of(&self, tid: u32) -> io::Result<Arc<Network>> {
         if self.is_fixed {
-            Ok(Arc::clone(&self.default))
-        } else {
-            Network::open(format!("/proc/{tid}/ns/net"))
+            return Ok(Arc::clone(&self.default));
         }
+        let network = Network::open(format!("/proc/{tid}/ns/net"))?;
+        // The one that is already held for this namespace remembers its GIDs.
+        let is_same = |held: &Arc<Network>| held.inode == network.inode;
+        let opener = |granted: &Granted| {
+            let openers = granted.openers.lock();
+            openers.iter().filter_map(Weak::upgrade).find(is_same)
+        };
+        let held = Some(Arc::clone(&self.default))
+            .filter(is_same)
+            .or_else(|| self.devices.iter().find_map(opener));
+        Ok(held.unwrap_or(network))
     }
 
     fn owns_slot(&self, network: &Network, device: &Device, slot: &UsableGid) -> bool {
@@ -182,7 +197,9 @@ impl Addresses {
 
 impl ReaderNetwork for Addresses {
     fn sees_gid(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool {
-        let slot = gid_at(device, port, index).and_then(|gid| filled(device, port, index, gid));
+        let slot = device
+            .gid(port, index)
+            .and_then(|gid| filled(device, port, index, gid));
         slot.is_some_and(|slot| {
             slot.netdev.is_none()
                 || self
@@ -192,12 +209,6 @@ impl ReaderNetwork for Addresses {
     }
 }
 
-/// `None` past the end of the table.
-fn gid_at(device: &Device, port: u32, index: u32) -> Option<Ipv6Addr> {
-    let text = device.attribute(format!("ports/{port}/gids/{index}"))?;
-    text.parse().ok()
-}
-
 fn filled(device: &Device, port: u32, index: u32, gid: Ipv6Addr) -> Option<UsableGid> {
     if gid.is_unspecified() {
         return None;
@@ -205,9 +216,8 @@ fn filled(device: &Device, port: u32, index: u32, gid: Ipv6Addr) -> Option<Usabl
     let attribute = |name| device.attribute(format!("ports/{port}/gid_attrs/{name}/{index}"));
     let netdev = attribute("ndevs");
     // A RoCE slot always has one, so it was just removed. iWARP's table has a single slot.
-    let is_roce = || {
-        device.link_layer(port).as_deref() == Some("Ethernet") && gid_at(device, port, 1).is_some()
-    };
+    let is_roce =
+        || device.link_layer(port).as_deref() == Some("Ethernet") && device.gid(port, 1).is_some();
     (netdev.is_some() || !is_roce()).then(|| UsableGid {
         port,
         index,
@@ -217,15 +227,11 @@ fn filled(device: &Device, port: u32, index: u32, gid: Ipv6Addr) -> Option<Usabl
     })
 }
 
+/// Reads every slot, since addresses that leave make gaps of any length.
 fn filled_slots(device: &Device) -> impl Iterator<Item = UsableGid> {
     device.ports().into_iter().flat_map(move |port| {
         (0..)
-            .map_while(move |index| Some((index, gid_at(device, port, index)?)))
-            // The kernel fills the lowest free slot, so a long run of empty ones ends the search.
-            .scan(0, |gap, (index, gid)| {
-                *gap = if gid.is_unspecified() { *gap + 1 } else { 0 };
-                (*gap <= 64).then_some((index, gid))
-            })
+            .map_while(move |index| Some((index, device.gid(port, index)?)))
             .filter_map(move |(index, gid)| filled(device, port, index, gid))
     })
 }

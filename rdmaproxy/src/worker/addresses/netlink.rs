@@ -7,7 +7,7 @@ use rtnetlink::packet_core::{
     DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
     NlasIterator,
 };
-use rtnetlink::sys::Socket;
+use rtnetlink::sys::{Socket, SocketAddr};
 
 const HEADER_LEN: usize = 16;
 /// The most that the kernel puts in one datagram.
@@ -61,6 +61,30 @@ impl Netlink {
             }
         }
         Err(io::Error::other("the netlink dump is too long"))
+    }
+}
+
+/// Tells whether a link or an address has changed in the network namespace that its thread was in.
+/// The kernel sends its notice before the call that made the change returns.
+pub struct Changes(Socket);
+
+impl Changes {
+    /// Starts to watch this thread's namespace, and keeps that alive.
+    pub fn watch() -> io::Result<Changes> {
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        let mut socket = Socket::new(libc::NETLINK_ROUTE as isize)?;
+        // One notice is enough, so the kernel may drop the rest.
+        socket.set_rx_buf_sz(0)?;
+        socket.bind(&SocketAddr::new(0, groups as u32))?;
+        Ok(Changes(socket))
+    }
+
+    /// Whether anything has changed since [`Self::watch`]. An error counts as a change.
+    pub fn any(&self) -> bool {
+        let peeked = self
+            .0
+            .recv(&mut &mut [0][..], libc::MSG_DONTWAIT | libc::MSG_PEEK);
+        !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 }
 

@@ -3,23 +3,20 @@
 //! The kernel gives that netdev's index and name, and not its namespace. A tenant can make a link with any
 //! index, name and address, so the link must also stand on the GID's port, which only the host can arrange.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use passthrough::Processes;
 
 use super::Network;
 use super::links::{Link, Links, Lower, Netdev, Port};
+use super::netlink::Changes;
 
 /// A tenant decides how deep and wide its links are stacked.
 const MAX_LINKS_VISITED: usize = 32;
-/// Spares a job that makes thousands of QPs or address handles a search for each.
-const REMEMBERED_FOR: Duration = Duration::from_millis(500);
 const MAX_REMEMBERED: usize = 256;
 
 /// A filled slot of a GID table.
@@ -30,12 +27,17 @@ pub struct Entry {
     pub netdev: Netdev,
 }
 
+/// The entries that were found to be a namespace's own since its links and addresses last changed.
+/// It spares a job that makes thousands of QPs or address handles a search for each.
+pub struct Owned {
+    entries: HashSet<Entry>,
+    changes: Changes,
+}
+
 pub struct Ownership {
     processes: Arc<Processes>,
     /// Where a tenant's link may have its lower link: the worker's namespace, and the host's.
     homes: Vec<File>,
-    /// When each was last found to be in the namespace with that inode number.
-    owned: Mutex<HashMap<(u64, Entry), Instant>>,
 }
 
 impl Ownership {
@@ -44,7 +46,6 @@ impl Ownership {
         Ownership {
             processes: Arc::clone(processes),
             homes: homes.into_iter().flatten().collect(),
-            owned: Mutex::default(),
         }
     }
 
@@ -54,23 +55,29 @@ impl Ownership {
 
     /// False too if it cannot be found out.
     pub fn holds(&self, network: &Network, entry: Entry) -> bool {
-        let key = (network.inode, entry);
-        let found = self.owned.lock().get(&key).copied();
-        if found.is_some_and(|at| at.elapsed() < REMEMBERED_FOR) {
-            return true;
+        self.recall_or_search(network, &entry)
+            .unwrap_or_else(|error| {
+                tracing::debug!(?entry, %error, "found no netdev for a GID");
+                false
+            })
+    }
+
+    fn recall_or_search(&self, network: &Network, entry: &Entry) -> io::Result<bool> {
+        let mut remembered = network.owned.lock();
+        let is_valid = |owned: &Owned| !owned.changes.any() && owned.entries.len() < MAX_REMEMBERED;
+        let owned = match remembered.take().filter(is_valid) {
+            Some(owned) => owned,
+            // Watching starts before the search, so that no change falls between the two.
+            None => Owned {
+                entries: HashSet::new(),
+                changes: self.processes.in_network(&network.file, Changes::watch)??,
+            },
+        };
+        let entries = &mut remembered.insert(owned).entries;
+        if !entries.contains(entry) && self.search(network, entry)? {
+            entries.insert(entry.clone());
         }
-        let is_owned = self.search(network, &key.1).unwrap_or_else(|error| {
-            tracing::debug!(entry = ?key.1, %error, "found no netdev for a GID");
-            false
-        });
-        if is_owned {
-            let mut owned = self.owned.lock();
-            if owned.len() >= MAX_REMEMBERED {
-                owned.clear();
-            }
-            owned.insert(key, Instant::now());
-        }
-        is_owned
+        Ok(entries.contains(entry))
     }
 
     fn search(&self, network: &Network, entry: &Entry) -> io::Result<bool> {
