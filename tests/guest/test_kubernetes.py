@@ -177,6 +177,29 @@ def test_a_pod_without_seccomp_is_told_what_to_set(node, plugin):
     pod.delete()
 
 
+def test_without_cdi_a_containers_spec_is_checked_as_the_hook_would(node, plugin):
+    def trying(name, wrapper="", **context):
+        made = container(f"{wrapper} ibv_devinfo; echo status $?", name=name)
+        return made | {"securityContext": made["securityContext"] | context}
+
+    capable = spec(
+        trying("tracer", capabilities={"add": ["SYS_PTRACE"]}),
+        trying("admin", capabilities={"add": ["SYS_ADMIN"]}),
+        trying("own-filter", "/programs/without_netlink", seccompProfile={"type": "Unconfined"}),
+    )
+    pods = [node.add("capable", capable), node.add("host-pid", spec(trying("main"), hostPID=True))]
+    for pod, name, reason in [
+        (pods[0], "tracer", "allows pidfd_getfd"),
+        (pods[0], "admin", "CAP_SYS_ADMIN"),
+        (pods[0], "own-filter", "allows pidfd_getfd"),
+        (pods[1], "main", "shares a pid namespace"),
+    ]:
+        assert "hca_id" not in pod.wait_for_log("status", name), name
+        pod.wait_for_log(reason, name)
+    for pod in pods:
+        pod.delete()
+
+
 def test_a_bad_reload_keeps_the_configuration_and_a_good_one_replaces_it(node, plugin):
     replace_file(CONFIG_FILE, json.dumps({"configList": [CONFIG["configList"][0] | {"rdmaHcaMax": -1}]}))
     plugin.wait_for_log("keeping the previous configuration: ./config.json: configList[0].rdmaHcaMax", PLUGIN)

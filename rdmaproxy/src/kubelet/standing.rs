@@ -63,7 +63,7 @@ impl Grants for StandingGrants {
             devices: entitlement.devices.into_iter().collect(),
             policy: entitlement.policy,
             // We cannot know whether the runtime will run the hook.
-            filter: Filter::Unverified,
+            filter: Filter::CheckedAtOpen,
             owner: Some(
                 container.map_or(OWNER.to_owned(), |container| format!("{OWNER} {container}")),
             ),

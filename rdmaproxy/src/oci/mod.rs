@@ -3,7 +3,7 @@
 //! The [`wrapper`] makes a [`plan`] from a bundle's [`config`], starts a worker, writes a [`rewrite`] of the
 //! config into a [`shadow`] bundle, and becomes the real [`runtime`]. The runtime calls the [`hooks`].
 
-mod admission;
+pub mod admission;
 pub mod command_line;
 pub mod config;
 mod device_rules;

@@ -1,37 +1,75 @@
-//! Keeps a sandbox that has no seccomp filter at all from opening a node.
+//! Checks a container's spec when it first opens a device, as the CDI hook does before it starts.
+//! The device plugin's grants need this, since a runtime without CDI runs no hook.
 
-use std::sync::Arc;
+mod container;
 
-use passthrough::Processes;
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use parking_lot::Mutex;
 use proxycore::policy::Isolation;
 use proxycore::{Caller, Errno, Failure, Host, HostFile};
 
 use super::{Filter, Spec};
+use crate::oci::config::{Config, SECCOMP};
+use crate::oci::{self, admission, seccomp};
+use container::Container;
 
-struct FilteredOnly {
+/// How a pod gets a seccomp profile that passes.
+const POD_FIX: &str = "in a pod, set securityContext.seccompProfile.type to RuntimeDefault, and do not add SYS_PTRACE";
+
+/// A device that only admitted containers can open.
+struct Guarded {
     host: Box<dyn Host>,
-    processes: Arc<Processes>,
+    isolation: Isolation,
+    /// The ids of the containers that have been let in. `None` stands for any that was not found.
+    admitted: Mutex<BTreeSet<Option<String>>>,
 }
 
 /// `host`, behind the check that the spec calls for.
-pub fn guarded(host: Box<dyn Host>, spec: &Spec, processes: &Arc<Processes>) -> Box<dyn Host> {
-    match (spec.filter, spec.policy.isolation) {
-        (Filter::Unverified, Isolation::Strict) => Box::new(FilteredOnly {
+pub fn guarded(host: Box<dyn Host>, spec: &Spec) -> Box<dyn Host> {
+    match spec.filter {
+        Filter::CheckedAtOpen => Box::new(Guarded {
             host,
-            processes: Arc::clone(processes),
+            isolation: spec.policy.isolation,
+            admitted: Mutex::default(),
         }),
         _ => host,
     }
 }
 
-impl Host for FilteredOnly {
-    fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
-        const MODE_FILTER: &str = "2";
-        if self.processes.status(caller, "Seccomp")? != MODE_FILTER {
-            let reason = "the container has no seccomp filter, so it could take the host's device with pidfd_getfd; \
-                set securityContext.seccompProfile.type to RuntimeDefault, or `isolation = \"best-effort\"` in the policy";
-            return Err(Failure::refused(Errno::EPERM, reason));
+impl Guarded {
+    fn admit(&self, caller: Caller) -> anyhow::Result<()> {
+        let container = Container::of(caller.tid);
+        let id = container.as_ref().map(|container| container.id.clone());
+        if self.admitted.lock().contains(&id) {
+            return Ok(());
         }
+        let breaches = container
+            .context("its OCI spec was not found; run it with containerd or CRI-O")
+            .and_then(|container| breaches(&Config::read(&container.spec)?))
+            .unwrap_or_else(|error| vec![format!("{error:#}")]);
+        for warning in admission::judge(breaches, self.isolation)? {
+            tracing::warn!("{warning}");
+        }
+        self.admitted.lock().insert(id);
+        Ok(())
+    }
+}
+
+fn breaches(config: &Config) -> anyhow::Result<Vec<String>> {
+    let host = oci::host::Host::at(None);
+    let mut found = admission::breaches(config, &host, &host.nodes())?;
+    if !found.is_empty() && !config.part(SECCOMP)?.is_some_and(seccomp::denies_the_call) {
+        found.push(POD_FIX.to_owned());
+    }
+    Ok(found)
+}
+
+impl Host for Guarded {
+    fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
+        self.admit(caller)
+            .map_err(|error| Failure::refused(Errno::EPERM, format!("{error:#}")))?;
         self.host.open(caller)
     }
 }

@@ -240,7 +240,7 @@ fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber
         .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
     let backend = BACKEND.get().context("the program has chosen no backend")?;
     let backing = backend(device, uverbs, processes)?;
-    let mut host = admission::guarded(backing.host, spec, processes);
+    let mut host = admission::guarded(backing.host, spec);
     let mut screens: Vec<Box<dyn Screen>> = Vec::new();
     if spec.sysfs_root.is_none() {
         host = addresses::watched(host, addresses, device);

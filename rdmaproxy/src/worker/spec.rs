@@ -63,9 +63,9 @@ impl Spec {
 pub enum Filter {
     /// We added the rule, or a hook found it in the spec.
     Verified,
-    /// Nobody could. The worker requires that a caller has some filter, and cannot tell what is in it.
+    /// The worker, which reads a container's spec at its first open.
     #[default]
-    Unverified,
+    CheckedAtOpen,
     /// `rdmaproxy exec`, which adds the rule but leaves its command in the host's pid namespace and cgroup.
     Exec,
     /// The operator, who runs programs against a manual mount.

@@ -61,8 +61,9 @@ fn sandbox_caveat(spec: &Spec) -> Option<String> {
     let caveat = match spec.filter {
         _ if spec.sysfs_only => return None,
         Filter::Verified => return None,
-        Filter::Unverified => {
-            "it is unverified that the sandbox's seccomp filter denies pidfd_getfd"
+        Filter::CheckedAtOpen if spec.policy.isolation == Isolation::Strict => return None,
+        Filter::CheckedAtOpen => {
+            "a container whose spec breaks isolation is let in; the grant's log says if one was"
         }
         Filter::Exec => {
             "`rdmaproxy exec` makes no container, so root, or a user with a process outside it, can open the host's \
