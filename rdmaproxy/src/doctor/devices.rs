@@ -9,7 +9,7 @@ use sysfsfs::{Device, Sysfs};
 use super::{Finding, Level, exists, setting};
 
 pub fn findings() -> Vec<Finding> {
-    let devices = match Sysfs::host().and_then(|sysfs| sysfs.devices()) {
+    let devices = match Sysfs::host().and_then(|sysfs| sysfs.select(&[])) {
         Ok(devices) => devices,
         Err(error) => {
             return vec![Finding::of_error(
