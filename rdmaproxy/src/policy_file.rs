@@ -56,7 +56,8 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
         .replace('\r', "\n"))
 }
 
-fn decode(bytes: &[u8]) -> anyhow::Result<String> {
+/// Text in UTF-8 or UTF-16. A byte order mark stays at its start.
+pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
     // Without a mark, UTF-16 shows by the zero half of its first, ASCII, character.
     let unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] => bail!("it is not text in UTF-8; save it as UTF-8"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -105,6 +106,121 @@ def test_exec_and_rdma_limits(bundle, runtime, tmp_path):
     process.wait_for_output("async event FD")
     assert "Failed to open device" in run(*in_container, check=False).stderr
     process.wait()
+
+
+@both
+@pytest.mark.parametrize("source", ["file", "stdin"])
+def test_an_update_leaves_the_device_rules_alone(bundle, runtime, source, tmp_path):
+    container = bundle(runtime, "sh")
+    container.spec["linux"]["cgroupsPath"] = f"/{container.id}"
+    container.spec["mounts"].append(bind("/dev", "/tmp"))
+    process = waiting(container)
+    # As an engine does it: from the spec that it wrote.
+    resources = json.dumps(container.spec["linux"]["resources"] | {"pids": {"limit": 77}})
+    (tmp_path / "resources.json").write_text(resources)
+    option = ["--resources", tmp_path / "resources.json"] if source == "file" else ["-r", "-"]
+    update = start(*container.wrapper("update", *option, container.id))
+    update.write(resources)
+    update.wait()
+    assert Path("/sys/fs/cgroup", container.id, "pids.max").read_text() == "77\n"
+    process.write("ibv_devinfo; cat /tmp/infiniband/uverbs0\n")
+    result = process.wait(check=False)
+    assert "hca_id" in result.stdout and "Operation not permitted" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/sys/devices", "/sys/devices/virtual", "/sys/devices/virtual/infiniband", "/sys/bus/../devices/"],
+)
+def test_a_volume_of_the_hosts_sysfs_shows_no_other_device(bundle, add_rxe, path):
+    add_rxe()
+    container = bundle("crun", "ls", "/sys/devices/virtual/infiniband", "/sys/class/infiniband/rxe0/ports")
+    container.spec["mounts"].append(bind(path, path))
+    listed = run(*container.command()).stdout.split()
+    assert "rxe0" in listed and "1" in listed and "rxe1" not in listed
+
+
+@pytest.fixture
+def admit(leaves_nothing, tmp_path):
+    """Gives what a standing grant's hook says of a spec that uses the grant, once `change` has edited it."""
+
+    def said(change):
+        spec = containers.base_spec(["true"])
+        served = RUN_DIRECTORY / "grants/job"
+        spec["mounts"].append(bind(served / "dev/infiniband", "/dev/infiniband"))
+        spec["mounts"].append(bind(served / "sys/devices/virtual", "/sys/devices/virtual"))
+        change(spec)
+        (tmp_path / "config.json").write_text(json.dumps(spec))
+        hook = start("rdmaproxy", "oci", "admit", "job")
+        hook.write(json.dumps({"id": "x", "pid": os.getpid(), "bundle": str(tmp_path)}))
+        return hook.wait(check=False).stderr
+
+    containers.make_rootfs(tmp_path / "rootfs")
+    run("rdmaproxy", "grant", "create", "job")
+    assert said(lambda spec: None) == ""
+    yield said
+    run("rdmaproxy", "grant", "remove", "job")
+
+
+def test_a_standing_grant_refuses_a_volume_over_its_view(admit):
+    for path in ("/sys/devices", "/sys/devices/virtual/infiniband"):
+        said = admit(lambda spec, path=path: spec["mounts"].append(bind(path, path)))
+        assert f'mount on "{path}" shows the host\'s other devices' in said
+
+
+def test_yama_is_no_substitute_for_a_seccomp_profile(admit):
+    # Yama does not bind a process that makes a user namespace.
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    before = scope.read_text()
+    scope.write_text("2")
+    try:
+        assert "allows pidfd_getfd" in admit(lambda spec: spec["linux"].pop("seccomp"))
+    finally:
+        scope.write_text(before)
+
+
+@pytest.fixture
+def settings():
+    path = Path("/etc/rdmaproxy/runtime.toml")
+    path.parent.mkdir(exist_ok=True)
+    yield path
+    path.unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("nodes", [["uverbs0"], []], ids=["rdma", "plain"])
+def test_a_container_keeps_the_runtime_that_created_it(bundle, settings, nodes):
+    def wrapper(*words):
+        return ["rdmaproxy", "runtime", *words]
+
+    def records():
+        return list(RUN_DIRECTORY.glob(f"creators/{container.id}@*"))
+
+    settings.write_text(f'runtime = "{shutil.which("crun")}"')
+    container = bundle("crun", "sleep", "infinity", nodes=nodes)
+    container.command()
+    run(*wrapper("run", "--detach", "--bundle", container.directory, container.id))
+    for text in ('runtme = "crun"', 'runtime = "absent"', 'runtime = "runc"'):
+        settings.write_text(text)
+        assert run(*wrapper("exec", container.id, "echo", "in")).stdout == "in\n"
+    again = run(*wrapper("create", "--bundle", container.directory, container.id), check=False)
+    assert "exists" in again.stderr
+    run(*wrapper("kill", container.id, "KILL"))
+    run(*wrapper("delete", "-f", container.id))
+    assert run("crun", "state", container.id, check=False).status != 0
+
+    # The next container clears the record away.
+    assert records()
+    other = bundle("runc", "true", nodes=[])
+    other.command()
+    run(*wrapper("run", "--bundle", other.directory, other.id))
+    assert not records()
+
+
+@pytest.mark.parametrize("text", ['runtme = "crun"', 'runtime = "absent"'])
+def test_doctor_names_a_wrong_runtime_toml(settings, text):
+    settings.write_text(text)
+    result = run("rdmaproxy", "doctor", check=False)
+    assert result.status == 1 and str(settings) in result.stdout
 
 
 def test_a_refusal_logs_container_device_and_reason(bundle, tmp_path):

@@ -119,6 +119,30 @@ def test_a_malformed_bundle_is_left_as_it_was(case, text):
     assert (bundle / "config.json").read_text() == text and len(list(bundle.iterdir())) == 2
 
 
+@pytest.mark.parametrize(
+    ("filler", "message"),
+    [
+        (lambda: "[" + "0," * 15_000_000 + "0]", "larger than 16 MiB"),
+        (lambda: "[" + "0," * 8_000_000 + "0]", "more than 250000 JSON values"),
+        (lambda: "[" + "[0]," * 124_000 + '"' + ',\\"[' * 3_500_000 + '"]', None),
+    ],
+    ids=["bytes", "values", "both-just-within"],
+)
+def test_a_huge_spec_is_refused_or_read_in_a_gigabyte(case, filler, message):
+    (case.directory / "huge.json").write_text(json.dumps(case.spec)[:-1] + f', "future": {filler()}}}')
+    options = ["--runtime", case.runtime("runc"), "--sysfs-root", case.root, case.directory / "huge.json"]
+    limited = ["sh", "-c", 'ulimit -v 1000000; exec "$@" >/dev/null', "-"]
+    result = run(*limited, "rdmaproxy", "oci", "rewrite", *options, check=False)
+    assert result.status == (1 if message else 0) and (message or "") in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spec_may_have_a_byte_order_mark(case, encoding):
+    (case.directory / "saved.json").write_text(json.dumps(case.spec), encoding)
+    options = ["--runtime", case.runtime("runc"), "--sysfs-root", case.root, case.directory / "saved.json"]
+    assert json.loads(run("rdmaproxy", "oci", "rewrite", *options).stdout)["mode"] == "proxy"
+
+
 def test_other_commands_reach_the_runtime_as_they_came(case):
     link = case.directory / "rdmaproxy-crun"
     link.symlink_to(shutil.which("rdmaproxy"))

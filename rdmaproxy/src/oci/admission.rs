@@ -3,18 +3,19 @@
 use std::path::Path;
 
 use anyhow::bail;
+use oci_spec::runtime::Mount;
 use proxycore::policy::Isolation;
 
 use super::config::{self, Config, SECCOMP};
-use super::host::{Host, HostNode};
-use super::{device_rules, seccomp};
+use super::host::HostNode;
+use super::{device_rules, seccomp, view_mounts};
 use crate::grants::NODES;
 
 /// With it, crun loads a filter that we cannot read in place of the spec's.
 const RAW_FILTER: &str = "run.oci.seccomp_bpf_data";
 
 /// For a container that runs on the host's kernel.
-pub fn breaches(config: &Config, host: &Host, nodes: &[HostNode]) -> anyhow::Result<Vec<String>> {
+pub fn breaches(config: &Config, nodes: &[HostNode]) -> anyhow::Result<Vec<String>> {
     let mut found = Vec::new();
     if device_rules::reach_the_host(&config.device_rules()?, nodes) {
         found.push(
@@ -38,13 +39,11 @@ pub fn breaches(config: &Config, host: &Host, nodes: &[HostNode]) -> anyhow::Res
                 .to_owned(),
         ),
     }
-    let yama = host.text("/proc/sys/kernel/yama/ptrace_scope");
-    let yama_denies = yama.as_deref() == Some("2") && !config.has_capability("CAP_SYS_PTRACE")?;
     if config.annotation(RAW_FILTER).is_some() {
         found.push(format!(
             "its seccomp filter cannot be checked: remove the annotation {RAW_FILTER}"
         ));
-    } else if !yama_denies && !config.part(SECCOMP)?.is_some_and(seccomp::denies_the_call) {
+    } else if !config.part(SECCOMP)?.is_some_and(seccomp::denies_the_call) {
         found.push(
             "its seccomp profile allows pidfd_getfd, which could take the host's device: run it with \
              rdmaproxy's profile (`rdmaproxy oci seccomp` prints one), or through rdmaproxy-runtime"
@@ -52,6 +51,22 @@ pub fn breaches(config: &Config, host: &Host, nodes: &[HostNode]) -> anyhow::Res
         );
     }
     Ok(found)
+}
+
+/// For a standing grant, whose `view` the engine has put among the spec's own mounts.
+pub fn mounts_over_the_view(mounts: &[Mount], view: &Path) -> Vec<String> {
+    let (mut covers, mut found) = (Vec::new(), Vec::new());
+    for mount in mounts {
+        if config::bind_source(mount).is_some_and(|source| source.starts_with(view)) {
+            covers.push(config::destination(mount));
+        } else if view_mounts::uncovers(mount, &covers) {
+            found.push(format!(
+                "its mount on {:?} shows the host's other devices: remove it",
+                mount.destination()
+            ));
+        }
+    }
+    found
 }
 
 /// runsc has no device cgroup, and its gofer opens any node that it finds in a bind mount.

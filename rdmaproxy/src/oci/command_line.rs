@@ -14,7 +14,7 @@ const VALUED_GLOBALS: &str = "root log log-format log-level criu cgroup-manager 
     overlay2 host-settings character-device-policy EXPERIMENTAL-xdp";
 const VALUED: &str = "bundle b config f console-socket pid-file pidfd-socket preserve-fds image-path work-path \
     user-log process p cwd env e user u additional-gids g process-label apparmor cap c cgroup internal-pid-file \
-    pass-fd exec-fd manage-cgroups-mode empty-ns lsm-profile lsm-mount-context";
+    pass-fd exec-fd manage-cgroups-mode empty-ns lsm-profile lsm-mount-context resources r format signal";
 
 /// The names of the option that gives the bundle.
 pub const BUNDLE: &[&str] = &["bundle", "b"];
@@ -37,11 +37,11 @@ impl CommandLine {
     /// The container's.
     pub fn id(&self) -> Option<&OsStr> {
         let mut operands = self.items().filter(|item| item.name.is_none());
-        let id = if self.creates_a_container() {
+        let id = match self.command() {
+            // A program, a signal or the options of ps(1) follow it.
+            Some("exec" | "kill" | "ps") => operands.next(),
             // The value of an option that we do not know comes before it.
-            operands.last()
-        } else {
-            operands.next()
+            _ => operands.last(),
         };
         id?.value
     }
@@ -102,7 +102,9 @@ impl CommandLine {
 
     fn items(&self) -> impl Iterator<Item = Item<'_>> {
         let after = self.command_index().map_or(self.words.len(), |at| at + 1);
-        items(&self.words, after, VALUED)
+        // To `delete`, `-f` is `--force`.
+        let is_delete = self.command() == Some("delete");
+        items(&self.words, after, if is_delete { "" } else { VALUED })
     }
 
     /// What follows the container's id in an `exec` belongs to the program.
@@ -132,8 +134,8 @@ fn items<'a>(
         next += 1;
         let (name, mut value) = match word {
             // crun's getopt lets a value follow a short option directly.
-            [b'-', b'b', value @ ..] if value.starts_with(b"/") || value.starts_with(b".") => {
-                (Some("b"), Some(value))
+            [b'-', letter @ (b'b' | b'r'), value @ ..] if matches!(value, [b'/' | b'.', ..]) => {
+                (Some(if *letter == b'b' { "b" } else { "r" }), Some(value))
             }
             // Go takes one dash or two.
             [b'-', b'-', option @ ..] | [b'-', option @ ..] => {
@@ -194,6 +196,20 @@ mod tests {
         assert_eq!(line.id().unwrap(), "id");
         assert_eq!(line.global("root").unwrap(), "/r");
         assert_eq!(line.option(&["process", "p"]), None);
+    }
+
+    #[test]
+    fn the_id_is_found_among_the_options_of_other_commands() {
+        for text in [
+            "delete -f id",
+            "kill --all id KILL",
+            "ps --format json id -ef",
+            "update --memory 5 -r - id",
+            "update id -r/file",
+            "events --interval 5s id",
+        ] {
+            assert_eq!(line(text).id().unwrap(), "id", "{text}");
+        }
     }
 
     #[test]

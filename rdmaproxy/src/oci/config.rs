@@ -4,7 +4,7 @@
 //! parsed into `oci-spec`'s types, whose closed enums would refuse a newer spec's capability or action.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, Mount};
@@ -21,7 +21,10 @@ pub const DEVICE_RULES: &str = "/linux/resources/devices";
 pub const MOUNTS: &str = "/mounts";
 pub const SECCOMP: &str = "/linux/seccomp";
 
-const MAX_LEN: u64 = 32 << 20;
+/// As much as containerd takes in one request.
+pub const MAX_LEN: u64 = 16 << 20;
+/// A value takes two bytes in a file, and a hundred or more in each copy of the tree.
+const MAX_VALUES: usize = 250_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config(pub Value);
@@ -35,22 +38,34 @@ pub struct Namespace {
 }
 
 impl Config {
+    /// Reads a JSON object from a file.
     pub fn read(path: &Path) -> anyhow::Result<Config> {
+        let name = path.display();
+        let file = std::fs::File::open(path).with_context(|| format!("cannot read {name}"))?;
+        Config::read_from(file, &name.to_string())
+    }
+
+    /// The same from any source, which errors call `name`.
+    pub fn read_from(source: impl Read, name: &str) -> anyhow::Result<Config> {
         let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_LEN + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        let parse = || {
-            ensure!(bytes.len() as u64 <= MAX_LEN, "it is larger than 32 MiB");
-            let tree: Value = serde_json::from_slice(&bytes).or_else(|error| {
-                // An editor may have saved it with a byte order mark, or as UTF-16.
-                let text = policy_file::read_text(path).map_err(|_| error)?;
-                serde_json::from_str(&text)
-            })?;
-            ensure!(tree.is_object(), "it is not a JSON object");
-            Ok(Config(tree))
-        };
-        parse().with_context(|| format!("{} is malformed", path.display()))
+        let read = source.take(MAX_LEN + 1).read_to_end(&mut bytes);
+        read.with_context(|| format!("cannot read {name}"))?;
+        ensure!(
+            bytes.len() as u64 <= MAX_LEN,
+            "{name} is larger than {} MiB; move large data into a file, and mount that",
+            MAX_LEN >> 20
+        );
+        let malformed = || format!("{name} is malformed");
+        // An editor may have saved it with a byte order mark, or as UTF-16.
+        let text = policy_file::decode(&bytes).with_context(malformed)?;
+        ensure!(
+            count_values(&text) <= MAX_VALUES,
+            "{name} has more than {MAX_VALUES} JSON values; shorten its longest lists"
+        );
+        let tree: Value =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(malformed)?;
+        ensure!(tree.is_object(), "{}: it is not a JSON object", malformed());
+        Ok(Config(tree))
     }
 
     /// The part at a JSON pointer. To a runtime written in Go, `null` is an absent field and `"Linux"` is
@@ -172,9 +187,31 @@ pub fn bind_source(mount: &Mount) -> Option<&Path> {
     mount.source().as_deref().filter(|_| is_bind)
 }
 
-/// A relative destination counts from the root.
+/// Where a mount goes, with no `..` in it. A relative destination counts from the root.
 pub fn destination(mount: &Mount) -> PathBuf {
-    Path::new("/").join(mount.destination())
+    let mut path = PathBuf::from("/");
+    for component in mount.destination().components() {
+        match component {
+            Component::ParentDir => drop(path.pop()),
+            other => path.push(other),
+        }
+    }
+    path
+}
+
+/// About how many values a JSON text has: one for each comma or opening bracket that is not in a string.
+fn count_values(text: &str) -> usize {
+    let (mut count, mut is_in_string) = (0, false);
+    let mut bytes = text.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => drop(bytes.next()),
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 fn malformed(pointer: &str) -> String {

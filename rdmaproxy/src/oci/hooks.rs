@@ -15,7 +15,8 @@ use super::{admission, limits, netdevs, preload};
 use crate::grants::holders::{self, Process};
 use crate::grants::{self, NODES, logs};
 
-const MAX_STATE_LEN: u64 = 4 << 20;
+/// The state repeats the spec's annotations, and Go may write one character as six.
+const MAX_STATE_LEN: u64 = 6 * config::MAX_LEN;
 const GIVING_BACK_SECONDS: i64 = 30;
 
 #[derive(Deserialize)]
@@ -65,10 +66,12 @@ fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>>
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = Host::at(None);
-    let warnings = admission::judge(
-        admission::breaches(&config, &host, &host.nodes())?,
-        grant.isolation,
-    )?;
+    let mut breaches = admission::breaches(&config, &host.nodes())?;
+    breaches.extend(admission::mounts_over_the_view(
+        &mounts,
+        &grant.served.view(),
+    ));
+    let warnings = admission::judge(breaches, grant.isolation)?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
     Ok(warnings)

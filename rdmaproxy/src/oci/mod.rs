@@ -6,6 +6,7 @@
 pub mod admission;
 pub mod command_line;
 pub mod config;
+mod creator;
 mod device_rules;
 mod helper;
 pub mod hooks;
@@ -20,6 +21,7 @@ mod runtime;
 pub mod seccomp;
 pub mod settings;
 pub mod shadow;
+mod view_mounts;
 pub mod wrapper;
 
 use std::path::Path;

@@ -12,7 +12,7 @@ use super::host::Host;
 use super::plan::{Mode, Plan, is_host_node};
 use super::runsc::native;
 use super::runtime::Kind;
-use super::{admission, device_rules, limits, preload, seccomp};
+use super::{admission, device_rules, limits, preload, seccomp, view_mounts};
 use crate::RUN_DIRECTORY;
 use crate::grants::{Bind, Edits, NODES, PRELOAD_LIST};
 use crate::served::Served;
@@ -74,7 +74,7 @@ impl<'a> Rewrite<'a> {
             );
             this.deny_by_default()?;
             seccomp::deny_the_call(this.config.part_mut(SECCOMP)?)?;
-            admission::breaches(&this.config, host, &plan.host_nodes)?
+            admission::breaches(&this.config, &plan.host_nodes)?
         } else {
             let mut found = admission::breaches_under_runsc(&this.config)?;
             found.extend(plan.runsc.iter().flat_map(|setup| setup.breaches.clone()));
@@ -124,14 +124,19 @@ impl<'a> Rewrite<'a> {
             }));
         }
 
-        // The view goes straight on /sys, so that the spec's own mounts below it stay on top.
-        let existing = self.config.mounts()?;
-        let sys = existing
+        let covers: Vec<_> = view
             .iter()
-            .rposition(|mount| config::destination(mount) == Path::new("/sys"));
-        let after = sys.map_or(existing.len(), |index| index + 1);
+            .map(|bind| bind.container_path.clone())
+            .collect();
+        self.remove_mounts(|mount| view_mounts::conflicts(mount, &covers))?;
+        let existing = self.config.mounts()?;
+        let place = |bind: &Bind| view_mounts::place(&existing, &bind.container_path);
+        let mut view: Vec<_> = view.iter().map(|bind| (place(bind), mount(bind))).collect();
+        view.sort_by_key(|(place, _)| *place);
         let all = self.config.list_mut(MOUNTS)?;
-        all.splice(after..after, view.iter().map(mount));
+        for (place, entry) in view.into_iter().rev() {
+            all.insert(place, entry);
+        }
         all.extend(rest.iter().map(mount));
 
         let rules = self.config.device_rules()?;
@@ -234,7 +239,11 @@ impl<'a> Rewrite<'a> {
                 || destination == Path::new("/sys/class")
                 || config::bind_source(mount).is_some_and(|source| source.starts_with(NODES))
         };
-        for mount in self.config.remove_from(MOUNTS, hides_ours)? {
+        self.remove_mounts(hides_ours)
+    }
+
+    fn remove_mounts(&mut self, is_unwanted: impl Fn(&Mount) -> bool) -> anyhow::Result<()> {
+        for mount in self.config.remove_from(MOUNTS, is_unwanted)? {
             let destination = mount.destination();
             self.notes.push(format!(
                 "the mount on {destination:?} is replaced: only the granted devices show"

@@ -22,7 +22,7 @@ use crate::grants::files;
 use crate::grants::holders::Process;
 
 const RECORD: &str = "rdmaproxy.json";
-const EXEC_PREFIX: &str = "exec-";
+const INPUT_PREFIX: &str = "input-";
 
 pub struct Shadow {
     /// Also the name of the container's grant, unless that is its pod's.
@@ -125,18 +125,19 @@ impl Shadow {
         files::replace(&self.config(), &serde_json::to_vec(&config.0)?, 0o600)
     }
 
-    /// Stores a process for the runtime that this process is about to become, and removes those of earlier ones.
-    pub fn write_process(&self, process: &Config) -> anyhow::Result<PathBuf> {
+    /// Stores a file for the runtime that this process is about to become, and removes those of earlier ones.
+    pub fn write_input(&self, input: &Config) -> anyhow::Result<PathBuf> {
         for name in files::names_in(&self.directory)? {
-            let reader = name.strip_prefix(EXEC_PREFIX).and_then(Process::parse);
+            let reader = name.strip_prefix(INPUT_PREFIX).and_then(Process::parse);
             if reader.is_some_and(|reader| !reader.is_running()) {
                 files::remove(&self.directory.join(name))?;
             }
         }
-        let path = self
-            .directory
-            .join(format!("{EXEC_PREFIX}{}", Process::of(std::process::id())?));
-        files::replace(&path, &serde_json::to_vec(&process.0)?, 0o600)?;
+        let path = self.directory.join(format!(
+            "{INPUT_PREFIX}{}",
+            Process::of(std::process::id())?
+        ));
+        files::replace(&path, &serde_json::to_vec(&input.0)?, 0o600)?;
         Ok(path)
     }
 

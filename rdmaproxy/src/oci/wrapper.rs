@@ -21,7 +21,7 @@ use super::runsc::native;
 use super::runtime::{Kind, Runtime};
 use super::settings::Settings;
 use super::shadow::{self, Record, Shadow, unique_name};
-use super::{limits, preload};
+use super::{creator, limits, preload};
 use crate::grants::{self, files, logs};
 use crate::policy_file;
 use crate::worker::{Filter, Manifest, NodeNumber, Spec};
@@ -29,6 +29,7 @@ use crate::worker::{Filter, Manifest, NodeNumber, Spec};
 /// crun's.
 const CONFIG: &[&str] = &["config", "f"];
 const PROCESS: &[&str] = &["process", "p"];
+const RESOURCES: &[&str] = &["resources", "r"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -65,8 +66,8 @@ struct Job {
 
 impl Wrapper {
     pub fn new(options: Options, host: Host, line: CommandLine) -> anyhow::Result<Wrapper> {
-        let name = match &options.runtime {
-            Some(name) => Some(name.clone()),
+        let name = match options.runtime.clone().or_else(|| creator::recall(&line)) {
+            Some(name) => Some(name),
             None => Settings::load(options.settings.as_deref())?.runtime,
         };
         Ok(Wrapper {
@@ -79,6 +80,9 @@ impl Wrapper {
 
     /// Becomes the runtime, so the engine's signals, descriptors and terminal are the runtime's own.
     pub fn run(mut self) -> anyhow::Result<()> {
+        if self.options.runtime.is_none() {
+            creator::note(&self.line, &self.runtime)?;
+        }
         if let Some(shadow) = self.shadow() {
             match shadow.record().unwrap_or_default() {
                 Some(record) if !self.creates(&record) => self.follow_up(&shadow, record)?,
@@ -197,6 +201,7 @@ impl Wrapper {
                 let sandbox = record.sandbox.as_ref();
                 refuse_checkpoint(sandbox.map_or(&shadow.name, |sandbox| &sandbox.root))?;
             }
+            (Some("update"), _) if record.mode == Mode::Proxy => self.keep_device_rules(shadow)?,
             (Some("start" | "restore"), Some(Stage::AtStart { gofer })) => {
                 addresses::start_keeping(shadow, std::process::id(), gofer)?;
                 record.addresses = Some(Stage::Started);
@@ -213,9 +218,26 @@ impl Wrapper {
                 &record.devices,
                 record.mode != Mode::Native,
             );
-            self.line
-                .set_option(PROCESS, shadow.write_process(&process)?);
+            self.line.set_option(PROCESS, shadow.write_input(&process)?);
         }
+        Ok(())
+    }
+
+    /// An engine makes an `update` from its own spec. crun would apply that spec's device rules, which allow the
+    /// host's nodes and not ours; runc ignores them.
+    fn keep_device_rules(&mut self, shadow: &Shadow) -> anyhow::Result<()> {
+        let Some(path) = self.line.option(RESOURCES) else {
+            return Ok(());
+        };
+        let mut resources = match path == Path::new("-") {
+            true => Config::read_from(std::io::stdin(), "standard input")?,
+            false => Config::read(&path)?,
+        };
+        if let Some(keys) = resources.0.as_object_mut() {
+            keys.retain(|key, _| !key.eq_ignore_ascii_case("devices"));
+        }
+        self.line
+            .set_option(RESOURCES, shadow.write_input(&resources)?);
         Ok(())
     }
 
