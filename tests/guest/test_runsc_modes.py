@@ -75,6 +75,13 @@ def test_a_pod_without_devices_is_saved_and_restored(bundle, tmp_path):
     assert status() == "running"
 
 
+def test_a_rootless_engines_pod_passes_through(bundle):
+    root = bundle.pod_root("runsc")
+    root.program = containers.fake_runtime(root.directory, "runsc-2026")
+    result = run("setpriv", "--reuid=1000", *root.command("create"))
+    assert result.stdout.split() == [*root.flags, "create", "--bundle", str(root.directory), root.id]
+
+
 def test_the_hook_closes_every_node_but_those_named(tmp_path):
     """As in the gofer of a runsc that has --character-device-policy, which no distribution has."""
     for name in ("image", "named-but-no-mount"):

@@ -39,7 +39,7 @@ def await_gids(device):
 
 
 def configuration():
-    script = "ip -br address show net1 | tr ' ' '\\n' | sort; ip route; ip -6 route"
+    script = "ip -br address show net1 | grep -o '[^ ]*/[0-9]*' | sort; ip route; ip -6 route"
     return run("nsenter", f"--net={NAMESPACE}", "sh", "-c", script).stdout
 
 

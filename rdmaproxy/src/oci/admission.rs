@@ -7,15 +7,17 @@ use oci_spec::runtime::Mount;
 use proxycore::policy::Isolation;
 
 use super::config::{self, Config, SECCOMP};
-use super::host::HostNode;
-use super::{device_rules, seccomp, view_mounts};
+use super::host::{Host, HostNode};
+use super::view_mounts::Footprint;
+use super::{device_rules, seccomp};
+use crate::RUN_DIRECTORY;
 use crate::grants::NODES;
 
 /// With it, crun loads a filter that we cannot read in place of the spec's.
 const RAW_FILTER: &str = "run.oci.seccomp_bpf_data";
 
 /// For a container that runs on the host's kernel.
-pub fn breaches(config: &Config, nodes: &[HostNode]) -> anyhow::Result<Vec<String>> {
+pub fn breaches(config: &Config, host: &Host, nodes: &[HostNode]) -> anyhow::Result<Vec<String>> {
     let mut found = Vec::new();
     if device_rules::reach_the_host(&config.device_rules()?, nodes) {
         found.push(
@@ -50,16 +52,17 @@ pub fn breaches(config: &Config, nodes: &[HostNode]) -> anyhow::Result<Vec<Strin
                 .to_owned(),
         );
     }
+    found.extend(mounts_over_the_view(&config.mounts()?, host));
     Ok(found)
 }
 
-/// For a standing grant, whose `view` the engine has put among the spec's own mounts.
-pub fn mounts_over_the_view(mounts: &[Mount], view: &Path) -> Vec<String> {
+/// For a standing grant, whose view the engine has put among the spec's own mounts.
+fn mounts_over_the_view(mounts: &[Mount], host: &Host) -> Vec<String> {
     let (mut covers, mut found) = (Vec::new(), Vec::new());
     for mount in mounts {
-        if config::bind_source(mount).is_some_and(|source| source.starts_with(view)) {
-            covers.push(config::destination(mount));
-        } else if view_mounts::uncovers(mount, &covers) {
+        if config::bind_source(mount).is_some_and(|source| source.starts_with(RUN_DIRECTORY)) {
+            covers.extend(Some(config::destination(mount)).filter(|path| path.starts_with("/sys")));
+        } else if Footprint::of(mount, host).uncovers(&covers) {
             found.push(format!(
                 "its mount on {:?} shows the host's other devices: remove it",
                 mount.destination()

@@ -66,12 +66,10 @@ fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>>
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = Host::at(None);
-    let mut breaches = admission::breaches(&config, &host.nodes())?;
-    breaches.extend(admission::mounts_over_the_view(
-        &mounts,
-        &grant.served.view(),
-    ));
-    let warnings = admission::judge(breaches, grant.isolation)?;
+    let warnings = admission::judge(
+        admission::breaches(&config, &host, &host.nodes())?,
+        grant.isolation,
+    )?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
     Ok(warnings)

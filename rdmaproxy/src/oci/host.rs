@@ -51,6 +51,15 @@ impl Host {
             .join(absolute.strip_prefix("/").unwrap_or(absolute))
     }
 
+    /// Where a path leads on this host, or the path itself if nothing is there.
+    pub fn resolve(&self, absolute: &Path) -> PathBuf {
+        let below_root = || {
+            let (root, path) = (self.root.canonicalize(), self.path(absolute).canonicalize());
+            Some(Path::new("/").join(path.ok()?.strip_prefix(root.ok()?).ok()?))
+        };
+        below_root().unwrap_or_else(|| absolute.to_owned())
+    }
+
     /// A short file, trimmed.
     pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
         Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())

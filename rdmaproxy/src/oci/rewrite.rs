@@ -12,7 +12,8 @@ use super::host::Host;
 use super::plan::{Mode, Plan, is_host_node};
 use super::runsc::native;
 use super::runtime::Kind;
-use super::{admission, device_rules, limits, preload, seccomp, view_mounts};
+use super::view_mounts::Footprint;
+use super::{admission, device_rules, limits, preload, seccomp};
 use crate::RUN_DIRECTORY;
 use crate::grants::{Bind, Edits, NODES, PRELOAD_LIST};
 use crate::served::Served;
@@ -20,6 +21,7 @@ use crate::worker::{Manifest, NodeNumber};
 
 pub struct Rewrite<'a> {
     plan: &'a Plan,
+    host: &'a Host,
     pub config: Config,
     /// What the user should know.
     pub notes: Vec<String>,
@@ -33,11 +35,12 @@ impl<'a> Rewrite<'a> {
         config: Config,
         bundle: &Path,
         plan: &'a Plan,
-        host: &Host,
+        host: &'a Host,
         policy: &Policy,
     ) -> anyhow::Result<Self> {
         let mut this = Rewrite {
             plan,
+            host,
             config,
             notes: (plan.runsc.iter())
                 .flat_map(|setup| setup.notes.clone())
@@ -74,7 +77,7 @@ impl<'a> Rewrite<'a> {
             );
             this.deny_by_default()?;
             seccomp::deny_the_call(this.config.part_mut(SECCOMP)?)?;
-            admission::breaches(&this.config, &plan.host_nodes)?
+            admission::breaches(&this.config, host, &plan.host_nodes)?
         } else {
             let mut found = admission::breaches_under_runsc(&this.config)?;
             found.extend(plan.runsc.iter().flat_map(|setup| setup.breaches.clone()));
@@ -128,9 +131,15 @@ impl<'a> Rewrite<'a> {
             .iter()
             .map(|bind| bind.container_path.clone())
             .collect();
-        self.remove_mounts(|mount| view_mounts::conflicts(mount, &covers))?;
-        let existing = self.config.mounts()?;
-        let place = |bind: &Bind| view_mounts::place(&existing, &bind.container_path);
+        let host = self.host;
+        let footprint = |mount: &Mount| Footprint::of(mount, host);
+        self.remove_mounts(|mount| footprint(mount).conflicts(&covers))?;
+        // Each directory of the view follows the last mount that would cover it, so those below it stay on top.
+        let existing: Vec<_> = self.config.mounts()?.iter().map(footprint).collect();
+        let place = |bind: &Bind| {
+            let last = (existing.iter()).rposition(|mount| mount.is_above(&bind.container_path));
+            last.map_or(existing.len(), |index| index + 1)
+        };
         let mut view: Vec<_> = view.iter().map(|bind| (place(bind), mount(bind))).collect();
         view.sort_by_key(|(place, _)| *place);
         let all = self.config.list_mut(MOUNTS)?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, unshare};
+use rustix::fs::{Access, access};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use super::runsc::{Sandbox, addresses};
 use crate::RUN_DIRECTORY;
 use crate::grants::files;
 use crate::grants::holders::Process;
+use crate::served::make_directories;
 
 const RECORD: &str = "rdmaproxy.json";
 const INPUT_PREFIX: &str = "input-";
@@ -158,6 +160,12 @@ pub fn sweep() -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether this process may make shadow bundles.
+pub fn can_be_made() -> bool {
+    let directory = all_shadows();
+    make_directories(&directory).is_ok() && access(&directory, Access::WRITE_OK).is_ok()
 }
 
 /// Every shadow bundle whose record can be read.

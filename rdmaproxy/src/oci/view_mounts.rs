@@ -5,53 +5,64 @@ use std::path::{Path, PathBuf};
 use oci_spec::runtime::Mount;
 
 use super::config;
+use super::host::Host;
 
 /// The parts of `/sys` that say nothing of devices.
 const HARMLESS: [&str; 3] = ["/sys/fs", "/sys/kernel", "/sys/devices/system"];
 
-/// Where among `mounts` the view's directory `cover` goes: after each mount that would cover it, so that those
-/// below it stay on top.
-pub fn place(mounts: &[Mount], cover: &Path) -> usize {
-    let last = mounts.iter().rposition(|mount| is_above(mount, cover));
-    last.map_or(mounts.len(), |index| index + 1)
+/// One of a spec's mounts, as it bears on the view.
+pub struct Footprint {
+    destination: PathBuf,
+    /// Whether it is a sysfs, or a directory of the host's in which RDMA devices may be.
+    shows_devices: bool,
 }
 
-/// Whether a mount cannot be kept beside the view: it is on one of the view's `covers`, or it puts the host's
-/// devices inside one.
-pub fn conflicts(mount: &Mount, covers: &[PathBuf]) -> bool {
-    let destination = resolved(config::destination(mount));
-    let is_inside = covers.iter().any(|cover| destination.starts_with(cover));
-    covers.contains(&destination) || (is_inside && shows_devices(mount))
+impl Footprint {
+    /// Follows links as the runtime will. Those in a container's sysfs are the same as the host's.
+    pub fn of(mount: &Mount, host: &Host) -> Footprint {
+        let mut destination = config::destination(mount);
+        if destination.starts_with("/sys") {
+            destination = host.resolve(&destination);
+        }
+        let shows_devices = match config::bind_source(mount) {
+            Some(source) => may_hold_devices(&host.resolve(source), host),
+            None => mount.typ().as_deref() == Some("sysfs"),
+        };
+        Footprint {
+            destination,
+            shows_devices,
+        }
+    }
+
+    /// Whether it would cover the view's directory `cover`, if it came after that.
+    pub fn is_above(&self, cover: &Path) -> bool {
+        cover.starts_with(&self.destination)
+    }
+
+    /// Whether it cannot be kept beside the view: it is on one of the view's `covers`, or it puts the host's
+    /// devices inside one.
+    pub fn conflicts(&self, covers: &[PathBuf]) -> bool {
+        covers.contains(&self.destination) || (self.shows_devices && self.is_inside(covers))
+    }
+
+    /// Whether, coming after the view's `covers`, it would show the host's devices in their place.
+    pub fn uncovers(&self, covers: &[PathBuf]) -> bool {
+        self.shows_devices
+            && (self.is_inside(covers) || covers.iter().any(|cover| self.is_above(cover)))
+    }
+
+    fn is_inside(&self, covers: &[PathBuf]) -> bool {
+        covers
+            .iter()
+            .any(|cover| self.destination.starts_with(cover))
+    }
 }
 
-/// Whether a mount that comes after those of the view would show the host's devices in their place.
-pub fn uncovers(mount: &Mount, covers: &[PathBuf]) -> bool {
-    let is_over = conflicts(mount, covers) || covers.iter().any(|cover| is_above(mount, cover));
-    is_over && shows_devices(mount)
-}
-
-fn is_above(mount: &Mount, cover: &Path) -> bool {
-    cover.starts_with(resolved(config::destination(mount)))
-}
-
-/// Whether it is a sysfs, or a directory of the host's in which RDMA devices may be.
-fn shows_devices(mount: &Mount) -> bool {
-    let Some(source) = config::bind_source(mount) else {
-        return mount.typ().as_deref() == Some("sysfs");
-    };
-    let source = source.canonicalize().unwrap_or_else(|_| source.into());
+fn may_hold_devices(source: &Path, host: &Host) -> bool {
     // Such a class has only links, which lead into the view.
     let is_other_class = source.parent() == Some(Path::new("/sys/class"))
         && !source.to_string_lossy().contains("infiniband");
     let is_harmless = HARMLESS.iter().any(|part| source.starts_with(part));
     (source.starts_with("/sys") || source == Path::new("/"))
-        && !(source.is_file() || is_other_class || is_harmless)
-}
-
-/// The runtime follows sysfs's links in a destination, and they are the same as the host's.
-fn resolved(destination: PathBuf) -> PathBuf {
-    match destination.starts_with("/sys") {
-        true => destination.canonicalize().unwrap_or(destination),
-        false => destination,
-    }
+        && !(host.path(source).is_file() || is_other_class || is_harmless)
 }

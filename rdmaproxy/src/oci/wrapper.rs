@@ -145,6 +145,10 @@ impl Wrapper {
         let Some(job) = self.job()? else {
             return Ok(());
         };
+        // A rootless engine can keep no record, and none of its containers can get a device.
+        if job.plan.mode == Mode::PodRoot && !shadow::can_be_made() {
+            return Ok(());
+        }
         self.refuse_restore(job.plan.mode)?;
         self.prepare(&job, shadow)
             .inspect_err(|_| drop(shadow.remove()))?;
@@ -289,12 +293,12 @@ impl Wrapper {
 
 impl Job {
     /// `serve` provides the grant of the name that it is given.
-    fn rewrite(
-        &self,
-        host: &Host,
+    fn rewrite<'a>(
+        &'a self,
+        host: &'a Host,
         shadow: &Shadow,
         serve: impl FnOnce(&str) -> anyhow::Result<Manifest>,
-    ) -> anyhow::Result<(Rewrite<'_>, Record)> {
+    ) -> anyhow::Result<(Rewrite<'a>, Record)> {
         let plan = &self.plan;
         let mut rewrite =
             Rewrite::new(self.config.clone(), &self.bundle, plan, host, &self.policy)?;

@@ -168,14 +168,16 @@ impl RoceLinks {
             let has_socket = |link: &Link| sockets.iter().any(|socket| socket.link == link.index);
             self.links.iter().all(has_socket)
         };
-        let has_ended = wait_for(RUNSC_PATIENCE, || is_done() || !runsc.is_running());
-        if is_done() {
-            // Otherwise a GID that has yet to go would pass for one that is back. IPv6 ones may stay: runsc can
-            // leave those addresses, and a link-local GID is also made from the MAC address.
-            let is_to_go =
-                |gid: &Gid| gid.address.to_ipv4_mapped().is_some() && gid.is_in_its_slot();
-            wait_for(GID_PATIENCE, || !self.gids.iter().any(is_to_go));
-        }
+        let is_in_time = wait_for(RUNSC_PATIENCE, || is_done() || !runsc.is_running());
+        // A GID that has yet to go would pass for one that is back. A link-local one stays, since the kernel also
+        // makes it from the MAC address.
+        let stripped = self.network.describe_all().await?;
+        let is_to_go = |gid: &Gid| {
+            !gid.address.is_unicast_link_local()
+                && !stripped.iter().any(|link| gid.comes_from(link))
+                && gid.is_in_its_slot()
+        };
+        wait_for(GID_PATIENCE, || !self.gids.iter().any(is_to_go));
         for link in &self.links {
             self.network.configure(link.index, link).await?;
         }
@@ -187,7 +189,7 @@ impl RoceLinks {
             (self.gids.iter()).all(|gid| copies(gid, &now) >= copies(gid, &self.gids))
         });
         ensure!(
-            has_ended,
+            is_in_time,
             "runsc did not set up its network within {} s; start the container again",
             RUNSC_PATIENCE.as_secs()
         );
