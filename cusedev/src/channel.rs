@@ -145,12 +145,16 @@ fn open() -> Result<File, Error> {
 pub struct Reply {
     channel: Option<Arc<Channel>>,
     unique: u64,
-    /// Claimed just before the answer, which the caller's next request can follow at once.
-    intake: Option<Arc<Intake>>,
+    /// Claimed for this turn just before the answer, which the caller's next request can follow at once.
+    intake: Option<(Arc<Intake>, u64)>,
 }
 
 impl Reply {
-    pub(crate) fn new(channel: &Arc<Channel>, unique: u64, intake: Option<Arc<Intake>>) -> Reply {
+    pub(crate) fn new(
+        channel: &Arc<Channel>,
+        unique: u64,
+        intake: Option<(Arc<Intake>, u64)>,
+    ) -> Reply {
         Reply {
             intake,
             channel: Some(Arc::clone(channel)),
@@ -212,7 +216,7 @@ impl Reply {
         if let Some(channel) = self.channel.take() {
             self.intake
                 .iter()
-                .for_each(|intake| intake.claim(self.unique));
+                .for_each(|(intake, turn)| intake.claim(*turn));
             // It fails only when the request is gone: aborted, or the caller's buffer was bad.
             let _ = channel.send(self.unique, error, parts);
         }

@@ -9,6 +9,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Reply;
 
+/// Why a program that opens a node may get no further.
+pub const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, without which libibverbs cannot use the \
+    device; keep LD_PRELOAD or /etc/ld.so.preload as the sandbox was given them, also in a nested root, and link \
+    the program dynamically";
+
 /// The programs in which pointers inside a `write` are followed.
 ///
 /// A `write` is not proof of intent: a set-uid program can be given the descriptor as its standard
@@ -90,5 +95,6 @@ pub fn errno_of(failure: &Failure) -> Errno {
         Failure::Needs(Need::Mailbox) => Errno(need::MAILBOX),
         Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),
         Failure::Needs(Need::Memory) => Errno(need::MEMORY),
+        Failure::Needs(Need::Later) => Errno(need::LATER),
     }
 }

@@ -29,8 +29,10 @@ pub(crate) struct Intake {
     requests: OwnedFd,
     /// Idle threads sleep here, and the last to come is woken first. It fires once for each arming.
     sleepers: OwnedFd,
-    /// The request that the watcher served last.
+    /// The turn that the watcher served last. It is no number of the kernel's: an interrupt that is sent again
+    /// keeps its own, so two threads would both think that they watch.
     watcher: AtomicU64,
+    turns: AtomicU64,
     to_pass_up: AtomicU32,
     penalty: AtomicU32,
 }
@@ -54,21 +56,27 @@ impl Intake {
             requests,
             sleepers,
             watcher: AtomicU64::new(NOBODY),
+            turns: AtomicU64::new(0),
             to_pass_up: AtomicU32::new(0),
             penalty: AtomicU32::new(0),
         })
     }
 
-    /// Makes the thread that serves this request the watcher, unless there is one. It must go on to
+    /// Names one thread's work on one request.
+    pub fn next_turn(&self) -> u64 {
+        self.turns.fetch_add(1, Relaxed)
+    }
+
+    /// Makes the thread whose turn this is the watcher, unless there is one. It must go on to
     /// [`Intake::next`] without delay: from here on no sleeper is woken.
-    pub fn claim(&self, unique: u64) {
+    pub fn claim(&self, turn: u64) {
         let passes_up = self
             .to_pass_up
             .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
         if passes_up.is_err()
             && self
                 .watcher
-                .compare_exchange(NOBODY, unique, SeqCst, SeqCst)
+                .compare_exchange(NOBODY, turn, SeqCst, SeqCst)
                 .is_ok()
         {
             // If this fails, a sleeper takes the request.
@@ -76,8 +84,8 @@ impl Intake {
         }
     }
 
-    pub fn is_claimed_by(&self, unique: u64) -> bool {
-        self.watcher.load(SeqCst) == unique
+    pub fn is_claimed_by(&self, turn: u64) -> bool {
+        self.watcher.load(SeqCst) == turn
     }
 
     /// Waits for a request and returns its length. After an error, the next sleeper wakes and gets it too.

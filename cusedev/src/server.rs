@@ -1,9 +1,9 @@
 //! Reads a channel's requests on as many threads as are busy, plus one, and hands them to a node.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno};
@@ -34,6 +34,9 @@ pub trait Node: Send + Sync + 'static {
     const REFUSES_CONTROL_OPEN: bool = false;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
+
+    /// A file that was opened for reading and writing has been closed, with no request in between.
+    fn closed_unused(&self, _opener: Caller) {}
 
     fn ioctl(&self, file: &Arc<Self::File>, request: Ioctl<'_>, reply: Reply);
 
@@ -75,11 +78,17 @@ struct Server<N: Node> {
     node: N,
     files: RwLock<HashMap<u64, Arc<Slot<N::File>>>>,
     next_file: AtomicU64,
+    /// The opens and closes under way, for which no node takes an interrupt.
+    uninterruptible: Mutex<HashSet<u64>>,
     threads: Mutex<Threads>,
 }
 
-/// Locked for reading during a request, so that a close waits for a thread that has replied and not yet let go.
-type Slot<F> = RwLock<Option<Arc<F>>>;
+struct Slot<F> {
+    /// Locked for reading during a request, so that a close waits for a thread that has replied and not yet let go.
+    file: RwLock<Option<Arc<F>>>,
+    opener: Caller,
+    is_unused: AtomicBool,
+}
 
 struct Threads {
     all: usize,
@@ -95,6 +104,7 @@ pub fn serve<N: Node>(channel: Arc<Channel>, node: N) -> io::Result<()> {
         node,
         files: RwLock::default(),
         next_file: AtomicU64::new(1),
+        uninterruptible: Mutex::default(),
         threads,
     })
     .spawn()
@@ -121,11 +131,12 @@ impl<N: Node> Server<N> {
                 continue;
             };
             self.leave_one_idle();
-            self.dispatch(&header, body);
+            let turn = self.intake.next_turn();
+            self.dispatch(&header, body, turn);
             if !N::REPLIES_LAST {
-                self.intake.claim(header.unique);
+                self.intake.claim(turn);
             }
-            is_watcher = self.intake.is_claimed_by(header.unique);
+            is_watcher = self.intake.is_claimed_by(turn);
             let mut threads = self.threads.lock();
             if !is_watcher
                 && threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS
@@ -147,7 +158,7 @@ impl<N: Node> Server<N> {
         }
     }
 
-    fn dispatch(&self, header: &InHeader, body: &[u8]) {
+    fn dispatch(&self, header: &InHeader, body: &[u8], turn: u64) {
         let caller = Caller {
             tid: header.pid,
             uid: header.uid,
@@ -160,28 +171,31 @@ impl<N: Node> Server<N> {
             Reply::new(
                 &self.channel,
                 header.unique,
-                N::REPLIES_LAST.then(|| Arc::clone(&self.intake)),
+                N::REPLIES_LAST.then(|| (Arc::clone(&self.intake), turn)),
             )
         };
         match header.opcode {
-            wire::INTERRUPT if self.node.interrupt(subject) => {}
+            wire::INTERRUPT
+                if self.node.interrupt(subject)
+                    || self.uninterruptible.lock().contains(&subject) => {}
             wire::INTERRUPT => reply().error(Errno::EAGAIN),
-            wire::OPEN
-                if N::REFUSES_CONTROL_OPEN
-                    && subject as i32 & (libc::O_ACCMODE | libc::O_NONBLOCK)
-                        == libc::O_RDONLY | libc::O_NONBLOCK =>
-            {
-                reply().error(Errno::EACCES)
-            }
-            wire::OPEN => self.open(caller, reply()),
-            wire::RELEASE => {
-                let slot = self.files.write().remove(&subject);
-                drop(slot.and_then(|slot| slot.write().take()));
-                reply().bytes(&[]);
+            wire::OPEN | wire::RELEASE => {
+                self.uninterruptible.lock().insert(header.unique);
+                match header.opcode {
+                    wire::OPEN => self.open(caller, subject as i32, reply()),
+                    _ => self.release(subject, reply()),
+                }
+                self.uninterruptible.lock().remove(&header.unique);
             }
             opcode => {
-                let slot = self.files.read().get(&subject).cloned().unwrap_or_default();
-                match &*slot.read() {
+                let Some(slot) = self.files.read().get(&subject).cloned() else {
+                    return reply().error(Errno::EBADF);
+                };
+                // gVisor polls each file that it opens.
+                if opcode != wire::POLL {
+                    slot.is_unused.store(false, Ordering::Relaxed);
+                }
+                match &*slot.file.read() {
                     Some(file) => self.on_file(file, opcode, caller, body, reply()),
                     None => reply().error(Errno::EBADF),
                 }
@@ -189,13 +203,21 @@ impl<N: Node> Server<N> {
         }
     }
 
-    fn open(&self, caller: Caller, reply: Reply) {
+    fn open(&self, caller: Caller, flags: i32, reply: Reply) {
+        if N::REFUSES_CONTROL_OPEN
+            && flags & (libc::O_ACCMODE | libc::O_NONBLOCK) == libc::O_RDONLY | libc::O_NONBLOCK
+        {
+            return reply.error(Errno::EACCES);
+        }
         match self.node.open(caller) {
             Ok(file) => {
                 let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
-                self.files
-                    .write()
-                    .insert(fh, Arc::new(RwLock::new(Some(Arc::new(file)))));
+                let slot = Slot {
+                    file: RwLock::new(Some(Arc::new(file))),
+                    opener: caller,
+                    is_unused: AtomicBool::new(flags & libc::O_ACCMODE == libc::O_RDWR),
+                };
+                self.files.write().insert(fh, Arc::new(slot));
                 reply.bytes(
                     OpenOut {
                         fh,
@@ -206,6 +228,17 @@ impl<N: Node> Server<N> {
             }
             Err(errno) => reply.error(errno),
         }
+    }
+
+    fn release(&self, handle: u64, reply: Reply) {
+        let slot = self.files.write().remove(&handle);
+        if let Some(slot) = slot {
+            if slot.is_unused.load(Ordering::Relaxed) {
+                self.node.closed_unused(slot.opener);
+            }
+            drop(slot.file.write().take());
+        }
+        reply.bytes(&[]);
     }
 
     /// A body that is too short drops the reply, which answers EIO.

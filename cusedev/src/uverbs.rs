@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::doorbells::{self, Start};
@@ -9,7 +10,7 @@ use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
 use zerocopy::FromBytes;
 
-use crate::greeting::{Attachments, errno_of, exchange};
+use crate::greeting::{Attachments, NO_PRELOAD, errno_of, exchange};
 use crate::packed::PackedTenant;
 use crate::tenant::LocalTenant;
 use crate::{Ioctl, Node, Reply, Write};
@@ -27,6 +28,8 @@ pub struct UverbsNode {
 pub struct UverbsFile {
     session: Session,
     attachments: Attachments,
+    /// Whether a preload has spoken on it, or the lack of one has been reported.
+    is_greeted: AtomicBool,
 }
 
 impl Node for UverbsNode {
@@ -39,7 +42,13 @@ impl Node for UverbsNode {
         Ok(UverbsFile {
             session,
             attachments: Attachments::default(),
+            is_greeted: AtomicBool::new(false),
         })
+    }
+
+    /// libibverbs closes a node whose number is not the host's.
+    fn closed_unused(&self, opener: Caller) {
+        self.report_no_preload(opener);
     }
 
     fn ioctl(
@@ -61,6 +70,11 @@ impl Node for UverbsNode {
                     let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
                     file.session.ioctl(&tenant, address, &header)
                 });
+                if matches!(result, Err(Failure::Needs(_)))
+                    && !file.is_greeted.swap(true, Ordering::Relaxed)
+                {
+                    self.report_no_preload(caller);
+                }
                 reply.ioctl(
                     result
                         .map(|_| &[][..])
@@ -76,6 +90,7 @@ impl Node for UverbsNode {
                 Ok(packed)
             }),
             Identify::REQUEST => {
+                file.is_greeted.store(true, Ordering::Relaxed);
                 exchange(input, reply, |asked| {
                     file.attachments
                         .identify(sandbox, caller, asked, self.host_device)
@@ -119,6 +134,14 @@ impl UverbsNode {
         (asked.device.as_flattened_mut().iter_mut().zip(name))
             .for_each(|(place, byte)| *place = byte);
         Ok(asked)
+    }
+
+    pub(crate) fn report_no_preload(&self, caller: Caller) {
+        let failure = Failure::refused(Errno::ENOENT, NO_PRELOAD);
+        self.device
+            .grant
+            .report(caller, &self.device.name, "open", &failure);
+        self.sandbox.tell(caller, NO_PRELOAD);
     }
 
     /// A program with no preload sends no `Identify`.

@@ -1,29 +1,57 @@
 //! One uverbs node of the host.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use proxycore::doorbells::{Ringer, Start};
-use proxycore::schema::{Driver, Place};
-use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping};
+use proxycore::schema::{Driver, Place, methods};
+use proxycore::{Books, Call, Caller, Errno, Failure, Host, HostFile, Mapping};
 
+use crate::lingering::Lifeline;
 use crate::sys::calls::empty_verbs_ioctl;
 use crate::{Processes, Shared, direct, node};
 
 pub struct HostDevice {
-    pub path: PathBuf,
+    path: PathBuf,
     /// The node's `st_rdev`.
-    pub number: u64,
+    number: u64,
     /// Whether the granted device is still the one that has this node.
-    pub is_present: Box<dyn Fn() -> bool + Send + Sync>,
-    pub processes: Arc<Processes>,
+    is_present: Box<dyn Fn() -> bool + Send + Sync>,
+    processes: Arc<Processes>,
+    /// An open that makes no call, for each [`Lifeline`]. It goes with the last of them.
+    witness: Mutex<Weak<OwnedFd>>,
 }
 
 impl HostDevice {
-    pub fn driver_id(&self) -> io::Result<u32> {
-        driver_id(&self.path, self.number)
+    pub fn new(
+        path: PathBuf,
+        number: u64,
+        is_present: impl Fn() -> bool + Send + Sync + 'static,
+        processes: &Arc<Processes>,
+    ) -> HostDevice {
+        HostDevice {
+            path,
+            number,
+            is_present: Box::new(is_present),
+            processes: Arc::clone(processes),
+            witness: Mutex::default(),
+        }
+    }
+
+    fn open_with_lifeline(&self) -> io::Result<(OwnedFd, Lifeline)> {
+        node::privately(&self.path, self.number, |open| {
+            let (file, mut known) = (open()?, self.witness.lock());
+            let witness = match known.upgrade() {
+                Some(witness) => witness,
+                None => Arc::new(open()?),
+            };
+            *known = Arc::downgrade(&witness);
+            let lifeline = Lifeline::new(file.as_fd(), witness)?;
+            Ok((file, lifeline))
+        })
     }
 }
 
@@ -45,7 +73,7 @@ impl Host for HostDevice {
         // In exclusive mode the kernel asks whether the opener's network namespace has the device.
         let opened = self
             .processes
-            .in_network_of(caller, || node::open_privately(&self.path, self.number))?;
+            .in_network_of(caller, || self.open_with_lifeline())?;
         // Checked after the open, so that a successor with the same number cannot slip in between.
         if !(self.is_present)() {
             return Err(Failure::refused(
@@ -53,7 +81,7 @@ impl Host for HostDevice {
                 "the device has been removed from the host",
             ));
         }
-        let file = opened.map_err(|error| {
+        let (file, lifeline) = opened.map_err(|error| {
             let reason = match error.raw_os_error() {
                 Some(libc::EPERM) => {
                     "the device belongs to another network namespace; move it with `rdma dev set NAME netns NS`".to_owned()
@@ -64,6 +92,7 @@ impl Host for HostDevice {
         })?;
         Ok(Box::new(OpenDevice {
             file: self.processes.share(file),
+            lifeline,
             processes: Arc::clone(&self.processes),
         }))
     }
@@ -71,11 +100,19 @@ impl Host for HostDevice {
 
 struct OpenDevice {
     file: Shared,
+    lifeline: Lifeline,
     processes: Arc<Processes>,
 }
 
 impl HostFile for OpenDevice {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
+        // The accounts would take the answer for final.
+        if call.method.is(&methods::INFO_HANDLES) && self.file.has_lost_call() {
+            return Err(Failure::refused(
+                Errno::EBUSY,
+                "a killed process's call is still under way in the kernel",
+            ));
+        }
         match call.place {
             Place::Worker => direct::call(self.file.as_fd(), call),
             Place::Delegate => self.processes.call(caller, &self.file, call),
@@ -86,7 +123,17 @@ impl HostFile for OpenDevice {
         self.processes.map(caller, &self.file, mapping)
     }
 
-    fn ringer(&self, caller: Caller, driver: &Driver, start: Start) -> Result<Ringer, Failure> {
+    fn ringer(
+        &self,
+        caller: Caller,
+        driver: &'static Driver,
+        start: Start,
+    ) -> Result<Ringer, Failure> {
         self.processes.ringer(caller, &self.file, driver, start)
+    }
+
+    fn close(self: Box<Self>, books: Books) {
+        drop(self.file);
+        self.processes.lingering.keep(self.lifeline, books);
     }
 }

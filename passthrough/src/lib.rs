@@ -4,14 +4,17 @@
 //! All `unsafe` is under `sys`.
 
 mod bpf;
+mod chore;
 pub mod cm;
 mod delegate;
 mod device;
 mod direct;
 pub mod gvisor;
+mod lingering;
 mod maps;
 pub mod node;
 mod processes;
+mod stderr;
 mod sys;
 mod thread;
 mod watcher;

@@ -16,6 +16,9 @@ pub fn file_id(file: impl AsFd) -> io::Result<FileId> {
     Ok((status.st_dev, status.st_ino))
 }
 
+/// The names of a window's two memfds.
+pub const WINDOW_NAMES: [&str; 2] = ["rdmaproxy-window", "rdmaproxy-outputs"];
+
 /// One mapping of an address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vma {
@@ -50,7 +53,7 @@ impl Vma {
             permissions,
             offset,
             file: (device, fields.next()?.parse().ok()?),
-            is_window: fields.next()?.trim_start().starts_with("/memfd:rdmaproxy-"),
+            is_window: memfd_name(fields.next()?).is_some_and(|name| WINDOW_NAMES.contains(&name)),
         })
     }
 
@@ -68,6 +71,12 @@ impl Vma {
     pub fn link(pages: &Range<u64>) -> String {
         format!("map_files/{:x}-{:x}", pages.start, pages.end)
     }
+}
+
+fn memfd_name(path: &str) -> Option<&str> {
+    path.trim_start()
+        .strip_prefix("/memfd:")?
+        .strip_suffix(" (deleted)")
 }
 
 /// Those of the sorted `vmas` that overlap `pages`.

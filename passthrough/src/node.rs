@@ -12,6 +12,15 @@ use crate::sys::calls::forbid_devices;
 /// Opens `path`, which must be the character device `number`, through a mount of its own that is then
 /// made `nodev`. A delegate's `/proc/PID/fd` and an application's `map_files` lead to that mount.
 pub fn open_privately(path: &Path, number: u64) -> io::Result<OwnedFd> {
+    privately(path, number, |open| open())
+}
+
+/// As [`open_privately`], but `work` opens the node, as often as it likes.
+pub(crate) fn privately<T>(
+    path: &Path,
+    number: u64,
+    work: impl FnOnce(&dyn Fn() -> io::Result<OwnedFd>) -> io::Result<T>,
+) -> io::Result<T> {
     let mount = open_tree(
         CWD,
         path,
@@ -23,11 +32,8 @@ pub fn open_privately(path: &Path, number: u64) -> io::Result<OwnedFd> {
     {
         return Err(io::Error::other("it is not the device that sysfs names"));
     }
-    let file = open(
-        format!("/proc/self/fd/{}", mount.as_raw_fd()),
-        OFlags::RDWR | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
+    let link = format!("/proc/self/fd/{}", mount.as_raw_fd());
+    let opened = work(&|| Ok(open(&link, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?))?;
     forbid_devices(mount.as_fd())?;
-    Ok(file)
+    Ok(opened)
 }

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use parking_lot::Mutex;
@@ -19,8 +20,9 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::delegate::{self, Pool, Shared};
 use crate::gvisor::{self, Gvisor, Platform};
+use crate::lingering::Lingering;
 use crate::thread::Thread;
-use crate::{Watcher, direct, errno_of, trouble};
+use crate::{Watcher, direct, errno_of, stderr, trouble};
 
 /// The threads that called last, so that `/proc` is not searched on every call.
 #[derive(Default)]
@@ -35,8 +37,7 @@ impl Threads {
                 "the caller is outside the worker's pid namespace; start the worker in the host's";
             return Err(Failure::refused(Errno::EPERM, reason));
         }
-        let known = self.0.lock().get(&caller.tid).cloned();
-        if let Some(thread) = known.filter(|thread| thread.exists()) {
+        if let Some(thread) = self.known(caller) {
             return Ok(thread);
         }
         let thread =
@@ -47,6 +48,12 @@ impl Threads {
         }
         threads.insert(caller.tid, Arc::clone(&thread));
         Ok(thread)
+    }
+
+    /// A thread that has called, and has not ended since.
+    fn known(&self, caller: Caller) -> Option<Arc<Thread>> {
+        let known = self.0.lock().get(&caller.tid).cloned();
+        known.filter(|thread| thread.exists())
     }
 
     pub fn forget(&self) {
@@ -60,6 +67,9 @@ pub struct Processes {
     own_network: File,
     watcher: Arc<Watcher>,
     gvisor: Option<Arc<gvisor::Sandbox>>,
+    pub(crate) lingering: Arc<Lingering>,
+    /// The process to whose standard error the worker wrote last.
+    last_told: AtomicU32,
 }
 
 impl Processes {
@@ -73,7 +83,12 @@ impl Processes {
         let threads = Arc::<Threads>::default();
         let pool = Pool::new(budget, seals, gvisor.is_some(), &threads)?;
         let watcher = Watcher::new()?;
+        let lingering = Arc::<Lingering>::default();
+        let known = Arc::downgrade(&lingering);
+        budget.reclaim_with(move || _ = known.upgrade().map(|lingering| lingering.reclaim()));
         Ok(Arc::new(Processes {
+            lingering,
+            last_told: AtomicU32::new(0),
             gvisor: gvisor.map(|config| gvisor::Sandbox::new(config, &pool, &watcher)),
             threads,
             pool,
@@ -136,7 +151,7 @@ impl Processes {
         &self,
         caller: Caller,
         file: &Shared,
-        driver: &Driver,
+        driver: &'static Driver,
         start: Start,
     ) -> Result<Ringer, Failure> {
         self.pool
@@ -274,6 +289,14 @@ impl Sandbox for Processes {
 
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure> {
         self.pool.adopt(caller, &*self.threads.get(caller)?, pid)
+    }
+
+    fn tell(&self, caller: Caller, line: &str) {
+        if let Some(thread) = self.threads.known(caller)
+            && self.last_told.swap(thread.process, Ordering::Relaxed) != thread.process
+        {
+            let _ = stderr::write(&thread, line);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
 use crate::account::{Inventory, Ledger, Owner};
 use crate::schema::Driver;
-use crate::{Caller, Device, Errno, Failure, HostFile, Loss, OnLoss};
+use crate::{Caller, Charge, Device, Errno, Failure, HostFile, Loss, OnLoss};
 
 const CLOSED: &str = "the context was closed, because memory that its device was using was unmapped, \
     protected or moved; destroy a queue before its buffer is freed";
@@ -19,11 +19,11 @@ pub(crate) struct Context {
     open: RwLock<Option<Open>>,
 }
 
-/// The fields are dropped in this order: nothing is given back, and no watch ends, before the file is closed.
 pub(crate) struct Open {
     pub file: Box<dyn HostFile>,
     pub ledger: Ledger,
     driver: &'static Driver,
+    open_file: Arc<Charge>,
 }
 
 impl Open {
@@ -37,11 +37,16 @@ impl Open {
 }
 
 impl Context {
-    pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Arc<Context>, Failure> {
+    pub fn open(
+        device: &Arc<Device>,
+        caller: Caller,
+        open_file: &Arc<Charge>,
+    ) -> Result<Arc<Context>, Failure> {
         let open = Open {
             file: device.host.open(caller)?,
             ledger: Ledger::new(&device.grant.budget, device.grant.page_size),
             driver: device.driver,
+            open_file: Arc::clone(open_file),
         };
         Ok(Arc::new(Context {
             device: Arc::clone(device),
@@ -57,7 +62,10 @@ impl Context {
 
     /// Closes the file under the lock, so that whoever finds it closed knows that nothing is pinned.
     pub fn close(&self) {
-        *self.open.write() = None;
+        let mut place = self.open.write();
+        if let Some(open) = place.take() {
+            open.file.close(Box::new((open.ledger, open.open_file)));
+        }
     }
 
     /// What to do when the pages of `owner` are lost.

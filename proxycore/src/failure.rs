@@ -15,7 +15,7 @@ macro_rules! errnos {
 }
 
 errnos! {
-    EACCES EADDRNOTAVAIL EAGAIN EBADF EBUSY EFAULT EINTR EINVAL EIO EMFILE ENODATA ENODEV ENOENT ENOMEM
+    EACCES EADDRNOTAVAIL EAGAIN EBADF EBUSY EFAULT EINTR EINVAL EIO EMFILE ENODATA ENOBUFS ENODEV ENOENT ENOMEM
     ENOSPC ENOSYS ENOTTY ENXIO EOPNOTSUPP EPERM EPROTONOSUPPORT ESRCH
 }
 
@@ -58,6 +58,8 @@ pub enum Need {
     Attachment,
     /// In the tunnel, copies of the memory that the request points to, or a touch of the pages to be pinned.
     Memory,
+    /// A moment's wait. The caller's delegate is frozen, and the caller cannot freeze until it has an answer.
+    Later,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -79,7 +79,11 @@ pub trait Sandbox: Send + Sync {
     fn image(&self, caller: Caller) -> Result<Image, Failure>;
 
     /// Makes a delegate from the caller's child. Both pids are as the caller sees them; 0 if none was needed.
+    /// A `pid` of 0 says that the caller could make no child.
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
+
+    /// Writes a line to the standard error of an earlier caller that has no preload to do so.
+    fn tell(&self, _caller: Caller, _line: &str) {}
 }
 
 /// The secret by which a process in a gVisor sandbox names its address space.
@@ -131,10 +135,20 @@ pub trait HostFile: Send + Sync {
     fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure>;
 
     /// Starts a task in the caller's address space that can send this file the [`crate::doorbells`] alone.
-    fn ringer(&self, _: Caller, _: &Driver, _: Start) -> Result<Ringer, Failure> {
+    fn ringer(&self, _: Caller, _: &'static Driver, _: Start) -> Result<Ringer, Failure> {
         Err(Errno::EOPNOTSUPP.into())
     }
+
+    /// Closes the file, and drops `books` once the kernel has freed its objects. A mapping of the file puts
+    /// that off for as long as it lasts.
+    fn close(self: Box<Self>, books: Books) {
+        drop(self);
+        drop(books);
+    }
 }
+
+/// What a file has been charged. Dropping it gives that back.
+pub type Books = Box<dyn Send>;
 
 /// The arguments of `mmap`, less the descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,8 +27,8 @@ pub use call::{Arg, Call};
 pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::Frame;
 pub use host::{
-    Caller, Host, HostFile, Image, Journal, Loss, Mapping, OnLoss, OnReady, Program, Programs,
-    Sandbox, Screen, Tenant, Token, Watch,
+    Books, Caller, Host, HostFile, Image, Journal, Loss, Mapping, OnLoss, OnReady, Program,
+    Programs, Sandbox, Screen, Tenant, Token, Watch,
 };
 pub use session::{Device, Grant, Handover, Session};
 pub use trace::{Subject, Traced, short_name};

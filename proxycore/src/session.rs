@@ -68,7 +68,8 @@ pub struct Handover {
 pub struct Session {
     device: Arc<Device>,
     context: Arc<Context>,
-    _open_file: Charge,
+    /// It counts until both our node and the host's file are closed.
+    _open_file: Arc<Charge>,
 }
 
 impl Drop for Session {
@@ -81,10 +82,10 @@ impl Session {
     pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Session, Failure> {
         let started = device.start();
         let charge = device.grant.budget.charge(Resource::OpenFiles, 1);
-        let opened = charge.and_then(|charge| {
+        let opened = charge.map(Arc::new).and_then(|charge| {
             Ok(Session {
                 device: Arc::clone(device),
-                context: Context::open(device, caller)?,
+                context: Context::open(device, caller, &charge)?,
                 _open_file: charge,
             })
         });
@@ -224,6 +225,7 @@ impl Session {
             |pages, owner: &Owner| tenant.watch(pages, self.context.on_loss(caller, owner));
         let result = open.ledger.call(open.inventory(caller), &watcher, call);
         drop(open);
+        let result = result.map_err(|failure| explain_fault(call, failure));
         if result.is_ok() {
             self.lower_maxima(call);
             for screen in &self.device.screens {
@@ -281,6 +283,21 @@ impl Device {
             });
         }
     }
+}
+
+/// Adds the likely cause to the kernel's EFAULT for a registration by address.
+fn explain_fault(call: &Call, failure: Failure) -> Failure {
+    let start = call
+        .value(Role::RegionStart)
+        .filter(|_| call.find(Role::Descriptor).is_none());
+    let Some(start) = start.filter(|_| failure == Failure::Kernel(Errno::EFAULT)) else {
+        return failure;
+    };
+    let reason = format!(
+        "the memory at {start:#x} cannot be pinned: it is unmapped, lacks the rights asked for, or is a GPU's; \
+         nvidia-peermem does not work behind the proxy, so register GPU memory by dma-buf"
+    );
+    Failure::refused(Errno::EFAULT, reason)
 }
 
 /// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.

@@ -158,6 +158,7 @@ fn value(field: &Field, arg: &Arg) -> String {
         | Role::NewHandle
         | Role::Length
         | Role::Entries
+        | Role::SendEntries
         | Role::Sges
         | Role::RegionLength
         | Role::Maximum(_) => value.to_string(),

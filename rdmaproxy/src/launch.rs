@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::fork::{self, Fork};
 use crate::supervisor;
-use crate::worker::{Manifest, Mounts, Spec, handshake};
+use crate::worker::{Manifest, Mounts, Spec, handshake, memory_bound};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lifetime {
@@ -66,6 +66,7 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<Launc
         used: lifetime == Lifetime::WhileUsed,
         own_cgroup: !spec.sysfs_only,
         log: log == Log::OfGrant,
+        memory: memory_of(spec),
     };
     start_supervisor(args, theirs, their_lifeline.into()).context("cannot start a worker")?;
 
@@ -85,6 +86,18 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<Launc
         },
         lifeline: Lifeline(lifeline),
     })
+}
+
+/// What the worker's cgroup may hold: twice its own, for what the kernel keeps on its behalf.
+fn memory_of(spec: &Spec) -> u64 {
+    /// For a grant of all the host's devices, which only the worker counts.
+    const MOST_DEVICES: usize = 64;
+    let devices = Some(spec.devices.len()).filter(|count| *count > 0);
+    2 * memory_bound(
+        &spec.policy.limits,
+        devices.unwrap_or(MOST_DEVICES),
+        spec.gvisor.is_some(),
+    )
 }
 
 fn start_supervisor(args: supervisor::Args, stdin: OwnedFd, stdout: OwnedFd) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! The worker's parent. It gives the worker its cgroup and log.
-//! However the worker ends, this removes its mounts; and it ends one that is stopped.
+//! However the worker ends, this removes its mounts and records a failure. It continues one that is stopped.
 
 pub mod cgroup;
 mod sentries;
@@ -8,15 +8,19 @@ use std::fs::File;
 use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, pidfd_send_signal, waitpid};
+use rustix::process::{
+    Pid, PidfdFlags, WaitOptions, WaitStatus, pidfd_open, pidfd_send_signal, waitpid,
+};
 
 use crate::fork::Fork;
 use crate::grants::{holders, logs};
 use crate::served;
+use crate::worker::status::ended;
 use cgroup::Cgroups;
 
 /// A process that closes a node waits for the worker, and cannot be killed meanwhile.
@@ -40,6 +44,9 @@ pub struct Args {
     /// Write to the grant's log, and not to standard error
     #[arg(long)]
     pub log: bool,
+    /// The most that the worker's cgroup may hold
+    #[arg(long, value_name = "BYTES")]
+    pub memory: u64,
 }
 
 impl Args {
@@ -52,10 +59,14 @@ impl Args {
             ("--log", self.log),
         ];
         let set = flags.into_iter().filter(|(_, is_set)| *is_set);
-        [self.instance.clone(), format!("--grant={}", self.grant)]
-            .into_iter()
-            .chain(set.map(|(flag, _)| flag.to_owned()))
-            .collect()
+        [
+            self.instance.clone(),
+            format!("--grant={}", self.grant),
+            format!("--memory={}", self.memory),
+        ]
+        .into_iter()
+        .chain(set.map(|(flag, _)| flag.to_owned()))
+        .collect()
     }
 }
 
@@ -71,17 +82,21 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let log = args.log.then(|| redirect_stderr(&args.grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
+    let legacy = ended::legacy_file()?;
     let copy = Fork {
         role: "worker",
         stdin: rustix::stdio::stdin(),
-        stdout: null.as_fd(),
+        stdout: legacy.as_fd(),
         stderr: rustix::stdio::stderr(),
     };
     // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
     let worker = copy.child(crate::worker::run)?;
     std::env::set_current_dir("/")?;
     rustix::stdio::dup2_stdin(&null)?;
-    let pidfd = Arc::new(pidfd_open(worker, PidfdFlags::empty())?);
+    let handle = Arc::new(Worker {
+        pidfd: pidfd_open(worker, PidfdFlags::empty())?,
+        is_dismissed: AtomicBool::new(false),
+    });
 
     let endings: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
         .into_iter()
@@ -90,21 +105,36 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let copier = log
         .map(|(file, pipe)| spawn(move || file.follow(pipe)))
         .transpose()?;
-    kill_after(&pidfd, move || endings.wait().is_ok())?;
+    kill_after(&handle, move || endings.wait().is_ok())?;
     if args.held {
         let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
-        kill_after(&pidfd, move || lifeline.read(&mut [0]).is_ok())?;
+        kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
     }
     if let Some(cgroups) = &cgroups {
         let moved = cgroups.move_process(worker.as_raw_pid() as u32, &args.instance);
         warn_of(moved.and_then(|()| cgroups.move_this_process()));
+        warn_of(cgroups.bound(&args.instance, args.memory));
     }
     if args.used {
         let (grant, instance) = (args.grant.clone(), args.instance.clone());
         spawn(move || warn_of(holders::outlast(&grant, &instance)))?;
     }
 
-    wait_for_end(worker, &pidfd)?;
+    let status = wait_for_end(worker, &handle.pidfd)?;
+    let failure = failure_in(status).filter(|_| !handle.is_dismissed.load(Ordering::SeqCst));
+    if let Some(failure) = &failure {
+        tracing::error!("{}: {failure}", args.grant);
+    }
+    // Without a log of its own, whoever started it has seen its refusals.
+    if failure.is_some() || args.log {
+        warn_of(ended::record(
+            &args.grant,
+            &args.instance,
+            worker.as_raw_pid() as u32,
+            failure,
+            &legacy,
+        ));
+    }
     if args.used {
         warn_of(sentries::end_those_in_use(&args.grant, &args.instance));
     }
@@ -142,24 +172,27 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>
         .spawn(work)
 }
 
+struct Worker {
+    pidfd: OwnedFd,
+    /// Whether we have killed it ourselves.
+    is_dismissed: AtomicBool,
+}
+
+/// A worker has nothing to save: the kernel removes its nodes, kills its delegates and fails its calls.
 fn kill_after(
-    worker: &Arc<OwnedFd>,
+    worker: &Arc<Worker>,
     event: impl FnOnce() -> bool + Send + 'static,
 ) -> anyhow::Result<()> {
     let worker = Arc::clone(worker);
     spawn(move || {
         event();
-        kill(&worker);
+        worker.is_dismissed.store(true, Ordering::SeqCst);
+        let _ = pidfd_send_signal(&worker.pidfd, rustix::process::Signal::KILL);
     })?;
     Ok(())
 }
 
-/// A worker has nothing to save: the kernel removes its nodes, kills its delegates and fails its calls.
-fn kill(worker: &OwnedFd) {
-    let _ = pidfd_send_signal(worker, rustix::process::Signal::KILL);
-}
-
-fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<()> {
+fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
     let changes = WaitOptions::UNTRACED | WaitOptions::CONTINUED;
     let mut stopped_since = None;
     loop {
@@ -171,20 +204,32 @@ fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<()> {
         match rustix::io::retry_on_intr(|| waitpid(Some(worker), options))? {
             Some((_, status)) if status.stopped() => stopped_since = Some(Instant::now()),
             Some((_, status)) if status.continued() => stopped_since = None,
-            Some((_, status)) => {
-                if let Some(signal) = status.terminating_signal().filter(|s| *s != libc::SIGKILL) {
-                    tracing::error!("the worker died of signal {signal}");
-                }
-                return Ok(());
-            }
+            Some((_, status)) => return Ok(status),
             None if stopped_since.is_some_and(|since| since.elapsed() > LONGEST_STOP) => {
                 tracing::warn!(
-                    "the worker has been stopped for {LONGEST_STOP:?}; ending it, so that its sandbox can exit"
+                    "the worker has been stopped for {LONGEST_STOP:?}; continuing it, since its sandbox waits"
                 );
-                kill(pidfd);
+                let _ = pidfd_send_signal(pidfd, rustix::process::Signal::CONT);
                 stopped_since = None;
             }
             None => std::thread::sleep(Duration::from_millis(100)),
         }
     }
+}
+
+/// The cause and the fix, unless the worker ended well.
+fn failure_in(status: WaitStatus) -> Option<String> {
+    let cause = match status.terminating_signal() {
+        Some(libc::SIGKILL) => {
+            "was killed by SIGKILL, which the kernel also sends when memory runs out".to_owned()
+        }
+        Some(signal) => format!("died of signal {signal}"),
+        None => format!(
+            "exited with status {}",
+            status.exit_status().filter(|status| *status != 0)?
+        ),
+    };
+    Some(format!(
+        "the worker {cause}; its containers have no RDMA until they are started again"
+    ))
 }

@@ -4,6 +4,7 @@
 
 #![no_std]
 
+pub mod notices;
 pub mod tunnel;
 
 /// Our nodes share InfiniBand's major, far above the minors that the kernel's own use. That costs none of
@@ -23,8 +24,8 @@ pub mod need {
     pub const FRAME: i32 = 45;
     /// EBADE: do what the regions of the tunnel's answer ask for.
     pub const MEMORY: i32 = 52;
-    /// EBADR: too many answers of the tunnel have not been read yet, so wait a moment.
-    pub const ROOM: i32 = 53;
+    /// EBADR: wait a moment. The delegate is frozen, or too many answers of the tunnel have not been read.
+    pub const LATER: i32 = 53;
     /// EBADSLT: rdma_cm has no event, and the tunnel does not wait for one.
     pub const EVENT: i32 = 57;
 }
@@ -64,7 +65,8 @@ plain! {
 plain! {
     /// Offers a child that shares the caller's address space.
     pub struct Adopt {
-        /// As the caller sees it. Answer: the delegate's, for reaping it one day, or 0 if none was needed.
+        /// As the caller sees it, or 0 if it could make none. Answer: the delegate's, for reaping it one day,
+        /// or 0 if none was needed.
         pub pid: u64,
     }
 }
@@ -133,6 +135,22 @@ plain! {
         /// Answer: the device's name, and zeros.
         pub device: [[u8; 32]; 2],
     }
+}
+
+plain! {
+    /// rdma_cm's `GET_EVENT`. Only an ioctl can have the kernel restart the wait after a signal, if its handler
+    /// has `SA_RESTART`.
+    pub struct AwaitEvent {
+        /// What the program writes.
+        pub command: [u8; 16],
+    }
+}
+
+/// `ERESTARTSYS`, the result of an [`AwaitEvent`] that a signal cut short.
+pub const RESTART: i32 = 512;
+
+impl Message for AwaitEvent {
+    const NUMBER: u32 = 0xe7;
 }
 
 impl EmptyGids {

@@ -29,6 +29,9 @@ pub const fn answer_room(frame_len: usize) -> usize {
     (frame_len + 2048).next_multiple_of(TICKETS)
 }
 
+/// The size of a `read` that waits until the node has an event, and takes nothing.
+pub const WAIT_LEN: usize = 1;
+
 /// A node that stands in for one event file of the host's at a time, since gVisor cannot wait on those.
 pub const EVENTS_NODE: &str = ".events";
 pub const EVENTS_PATH: &core::ffi::CStr = c"/dev/infiniband/.events";

@@ -22,8 +22,16 @@ static PATIENCE: [i64; 2] = [60, 0];
 /// Delegates are our children, with no exit signal, so the program's own `wait` never sees or reaps them.
 static CHILDREN: [AtomicUsize; 32] = [const { AtomicUsize::new(0) }; 32];
 
+/// Has the worker make a delegate, or arrange a wait for one that this process has.
 pub fn spawn(node: c_int) -> Outcome<()> {
-    offer(|pid| node::send(node, Adopt { pid }).map(|answer| answer.pid))
+    // One at a time: near the limit on tasks, each thread's first would leave no room for its second.
+    static LOCK: sys::Lock = sys::Lock::new();
+    let adopt = |pid| node::send(node, Adopt { pid }).map(|answer| answer.pid);
+    let spawned = LOCK.try_hold(|| match offer(adopt) {
+        Err(sys::EAGAIN) => adopt(0).map(drop),
+        outcome => outcome,
+    });
+    spawned.unwrap_or_else(|| LOCK.hold(|| Ok(())))
 }
 
 /// `send` gets the pid of a task to clone from, and returns that of the clone.

@@ -2,7 +2,8 @@
 //! may send the kernel nothing but doorbells.
 //!
 //! Nobody waits for a ringer's result. So it gets only a QP whose doorbell the worker has rung with success,
-//! and only until the next call of any other kind, which might change or destroy that QP.
+//! and only until the next call of any other kind, which might change or destroy that QP. What a ringer leaves
+//! undone when it is killed, the worker rings, and so do we before our next call.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -11,6 +12,10 @@ use core::sync::atomic::{AtomicU32, AtomicUsize};
 use crate::node;
 use crate::ringer::Ringer;
 use crate::sys::{self, Outcome, number};
+
+/// `POST_SEND`: command 28, with 8 words in and 1 out.
+const HEADER: [u32; 2] = [28, 8 | 1 << 16];
+const SEND_WR_SIZES: core::ops::RangeInclusive<u32> = 56..=4096;
 
 /// How many open devices of a process can have one.
 type Ringers = [Ringer; 4];
@@ -46,6 +51,7 @@ pub unsafe fn write(
         }
         return plain().inspect(|_| ringer.entrust(handle, epoch));
     }
+    finish_ringing(descriptor);
     let written = plain()?;
     // SAFETY: the kernel has just read it.
     if written == count && unsafe { rung_by(buffer, count) }.is_some() {
@@ -56,7 +62,7 @@ pub unsafe fn write(
 
 /// Makes a verbs call that is no doorbell, after the doorbells that came before it.
 pub fn other_call(descriptor: c_int, call: impl FnOnce() -> Outcome) -> Outcome {
-    ringer_of(descriptor).inspect(|ringer| ringer.await_idle());
+    finish_ringing(descriptor);
     let outcome = call();
     EPOCH.fetch_add(2, SeqCst);
     STREAK.store(0, Relaxed);
@@ -65,7 +71,40 @@ pub fn other_call(descriptor: c_int, call: impl FnOnce() -> Outcome) -> Outcome 
 
 /// Call this when the descriptor may have come to mean another open file.
 pub fn forget(descriptor: c_int) {
-    ringer_of(descriptor).inspect(|ringer| ringer.dismiss());
+    all_for(descriptor).for_each(Ringer::dismiss);
+}
+
+fn finish_ringing(descriptor: c_int) {
+    let ring = |handle: usize| {
+        let mut response = 0u32;
+        let response = &raw mut response as usize;
+        let [low, high] = [response as u32, (response >> 32) as u32];
+        let command = [
+            HEADER[0],
+            HEADER[1],
+            low,
+            high,
+            handle as u32,
+            0,
+            0,
+            *SEND_WR_SIZES.start(),
+        ];
+        // The descriptor may have come to mean another file.
+        if node::is_ours(descriptor) {
+            // SAFETY: the command points to nothing but its response.
+            let _ = unsafe {
+                sys::call(
+                    number::WRITE,
+                    [
+                        descriptor as usize,
+                        command.as_ptr() as usize,
+                        size_of_val(&command),
+                    ],
+                )
+            };
+        }
+    };
+    all_for(descriptor).for_each(|ringer| ringer.finish(ring));
 }
 
 /// The QP's handle, if this is `POST_SEND` with no work request.
@@ -73,9 +112,6 @@ pub fn forget(descriptor: c_int) {
 /// # Safety
 /// `buffer` must be readable for `count` bytes.
 pub unsafe fn rung_by(buffer: usize, count: usize) -> Option<usize> {
-    /// Command 28, with 8 words in and 1 out.
-    const HEADER: [u32; 2] = [28, 8 | 1 << 16];
-    const SEND_WR_SIZES: core::ops::RangeInclusive<u32> = 56..=4096;
     if count != size_of::<[u32; 8]>() {
         return None;
     }
@@ -93,7 +129,14 @@ fn ringers() -> Option<&'static Ringers> {
 }
 
 fn ringer_of(descriptor: c_int) -> Option<&'static Ringer> {
-    ringers()?.iter().find(|ringer| ringer.serves(descriptor))
+    all_for(descriptor).find(|ringer| !ringer.is_free())
+}
+
+fn all_for(descriptor: c_int) -> impl Iterator<Item = &'static Ringer> {
+    ringers()
+        .into_iter()
+        .flatten()
+        .filter(move |ringer| ringer.is_for(descriptor))
 }
 
 fn lengthen_streak(descriptor: c_int) {

@@ -2,7 +2,7 @@
 //!
 //! When the worker has found one slot empty, we ask which others are on the host. Every change to the table
 //! queues an event on the context's own event file, so that knowledge is used only while no event is pending
-//! there and none has been read since. The worker judges a filled slot, and we repeat only its last answer.
+//! there and none has been read since. A filled slot is always the worker's to judge.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -13,37 +13,29 @@ use messages::EmptyGids;
 use crate::node;
 use crate::sys::{self, Outcome, number};
 
-/// Bounds the harm of an event that was read where we cannot see it, such as in another process.
+/// Bounds the harm of an event that was read where we cannot see it: past libc, or by a process that was sent
+/// the descriptor.
 const LIFE_NS: u64 = 100_000_000;
 
-/// A node's descriptor in the high half, and its context's event file in the low.
-static EVENT_FILES: [AtomicU64; 64] = [const { AtomicU64::new(u64::MAX) }; 64];
+/// A node's descriptor in the high half, and its context's event file in the low; or 0.
+static EVENT_FILES: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 static EVENTS_READ: AtomicU32 = AtomicU32::new(0);
-
-/// `struct ib_uverbs_gid_entry`
-type Entry = [u64; 4];
 
 /// A header, and four attributes of two words each.
 type Request = [u64; 11];
 
 #[derive(Clone, Copy)]
 struct Query {
-    request: usize,
     port: u64,
     index: u64,
-    entry: usize,
 }
-
-/// A thread and an index. Threads may be in different network namespaces, and so get different answers.
-type Asked = (usize, u64);
 
 struct Knowledge {
     node: c_int,
     events_read: u32,
     expires: u64,
     empty: EmptyGids,
-    last_filled: Option<(Asked, Entry)>,
 }
 
 impl Knowledge {
@@ -81,6 +73,14 @@ pub unsafe fn note_descriptor(node: c_int, request: usize, descriptor: c_int) {
     }
 }
 
+/// Call this before a `fork`: from then on, either process may read the other's events.
+pub fn forget_contexts() {
+    let known = EVENT_FILES
+        .iter()
+        .filter(|slot| slot.load(Ordering::Relaxed) != 0);
+    known.for_each(|slot| slot.store(0, Ordering::Relaxed));
+}
+
 /// Call this when a `read` may have taken an event.
 pub fn note_event() {
     EVENTS_READ.fetch_add(1, Ordering::SeqCst);
@@ -94,20 +94,11 @@ pub fn call(node: c_int, request: usize, ask: impl FnOnce() -> Outcome) -> Outco
     let recalled = with_knowledge(|known| {
         let known = known.as_ref()?;
         let applies = (known.node, known.empty.port) == (node, query.port) && known.is_current();
-        applies.then_some((
-            known.expires,
-            known.empty.contains(query.index),
-            known.last_filled,
-        ))
+        applies.then(|| known.empty.contains(query.index))
     });
     match recalled {
-        Some((_, true, _)) => Err(sys::ENODATA),
-        Some((_, _, Some((last, entry))))
-            if last == query.asked() && sys::is_on_stack(query.entry) =>
-        {
-            query.answer(entry)
-        }
-        Some((expires, ..)) => ask().inspect(|_| remember(query, expires)),
+        Some(true) => Err(sys::ENODATA),
+        Some(false) => ask(),
         None => ask().inspect_err(|errno| {
             if *errno == sys::ENODATA {
                 learn(node, query.port);
@@ -174,23 +165,8 @@ fn learn(node: c_int, port: u64) {
                 events_read,
                 expires: start + LIFE_NS,
                 empty,
-                last_filled: None,
             });
         }
-        Some(())
-    });
-}
-
-/// `expires` names the knowledge that was current before the query was sent.
-fn remember(query: Query, expires: u64) {
-    with_knowledge(|known| {
-        // A worker that traces calls no slot empty, and wants to see every query.
-        let known = known
-            .as_mut()
-            .filter(|known| known.expires == expires && known.empty.slots != [0; 16])?;
-        // SAFETY: it has just been filled.
-        let entry = unsafe { (query.entry as *const Entry).read_unaligned() };
-        known.last_filled = Some((query.asked(), entry));
         Some(())
     });
 }
@@ -219,35 +195,14 @@ impl Query {
             flags_slot,
             flags,
             entry_slot,
-            entry,
+            _,
         ] = words;
         let is_usual = port_slot == mandatory(0, 8)
             && index_slot == mandatory(1, 8)
             && flags_slot == mandatory(2, 4)
             && flags as u32 == 0
             && entry_slot == mandatory(3, 32);
-        is_usual.then_some(Query {
-            request,
-            port,
-            index,
-            entry: entry as usize,
-        })
-    }
-
-    fn asked(self) -> Asked {
-        (sys::thread(), self.index)
-    }
-
-    /// Does what the kernel does. The entry must be on the stack.
-    fn answer(self, entry: Entry) -> Outcome {
-        const VALID_OUTPUT: u64 = 2 << 32;
-        let slot = (self.request as *mut u64).wrapping_add(9);
-        // SAFETY: both places are in our callers' frames.
-        unsafe {
-            (self.entry as *mut Entry).write_unaligned(entry);
-            slot.write_unaligned(slot.read_unaligned() | VALID_OUTPUT);
-        }
-        Ok(0)
+        is_usual.then_some(Query { port, index })
     }
 }
 
@@ -269,7 +224,7 @@ fn is_quiet(node: c_int) -> bool {
             [&raw mut polled as usize, 1, &raw mut no_wait as usize],
         )
     };
-    pair >> 32 == node as u64 && ready() == Ok(0)
+    pair != 0 && pair >> 32 == node as u64 && ready() == Ok(0)
 }
 
 /// Through libc, which needs no system call for it.

@@ -6,6 +6,7 @@ use core::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use core::slice;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::stat;
 use crate::sys::{self, number};
 
 const PT_LOAD: u32 = 1;
@@ -30,6 +31,9 @@ struct Object {
     name: *const c_char,
     segments: *const Segment,
     segment_count: u16,
+    /// How many objects the process has loaded so far, and how many it has unloaded.
+    loads: usize,
+    unloads: usize,
 }
 
 #[repr(C)]
@@ -61,9 +65,11 @@ struct Symbol {
     size: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Importer {
-    /// libibverbs, or an object that links it.
+    /// libibverbs or librdmacm.
+    RdmaCore,
+    /// An object that links libibverbs, or has it built in.
     Verbs,
     /// UCX's library of services.
     Ucs,
@@ -80,15 +86,53 @@ unsafe extern "C" {
 }
 
 /// Points each import for which `replacement` has an address at that address.
-pub fn patch(mut replacement: Replacement) {
-    unsafe extern "C" fn visit(object: &Object, _: usize, replacement: *mut c_void) -> c_int {
-        // SAFETY: the loader describes a loaded object, and the pointer is the one passed below.
-        unsafe { object.patch(*replacement.cast::<Replacement>()) };
-        0
+pub fn patch(replacement: Replacement) {
+    let mut has_library = false;
+    for_each(&mut |object| {
+        has_library |= object.patch(replacement, false) == Some(Importer::RdmaCore);
+        true
+    });
+    if !has_library {
+        for_each(&mut |object| {
+            object.patch(replacement, true);
+            true
+        });
+    }
+}
+
+/// The same, for the objects that were loaded since the last call. True if libibverbs or librdmacm is one.
+pub fn patch_new(replacement: Replacement) -> bool {
+    /// The counts of loads, unloads and objects as they were then. The loader's lock guards them.
+    static SEEN: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
+    let [loads, unloads, objects] = SEEN.each_ref().map(|count| count.load(Ordering::Relaxed));
+    let (mut index, mut has_library) = (0, false);
+    for_each(&mut |object| {
+        if object.loads == loads {
+            return false;
+        }
+        index += 1;
+        if index > objects || object.unloads != unloads {
+            has_library |= object.patch(replacement, false) == Some(Importer::RdmaCore);
+        }
+        let now = [object.loads, object.unloads, index];
+        SEEN.iter()
+            .zip(now)
+            .for_each(|(count, now)| count.store(now, Ordering::Relaxed));
+        true
+    });
+    has_library
+}
+
+/// Visits the loaded objects, oldest first, for as long as `visit` returns true.
+fn for_each(mut visit: &mut dyn FnMut(&Object) -> bool) {
+    unsafe extern "C" fn step(object: &Object, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the pointer is the one passed below.
+        let visit = unsafe { &mut *visit.cast::<&mut dyn FnMut(&Object) -> bool>() };
+        (!visit(object)).into()
     }
 
-    // SAFETY: `visit` reads the pointer only during this call.
-    unsafe { dl_iterate_phdr(visit, (&raw mut replacement).cast()) };
+    // SAFETY: `step` uses the pointer only during this call.
+    unsafe { dl_iterate_phdr(step, (&raw mut visit).cast()) };
 }
 
 impl Object {
@@ -161,49 +205,59 @@ impl Object {
             || last.is_none_or(|last| !(1..size).contains(&self.slot(last).load(Ordering::Acquire)))
     }
 
-    /// # Safety
-    /// Each replacement must be a function of the same type as its symbol.
-    unsafe fn patch(&self, replacement: Replacement) {
+    /// Each replacement must be a function of the same type as its symbol. With `is_guessing`, an object that
+    /// imports `ioctl` and `fstat` is taken to have libibverbs built in.
+    fn patch(&self, replacement: Replacement, is_guessing: bool) -> Option<Importer> {
         // A vDSO has no slots to write, and gVisor's is linked at an address that `address` would misread.
         const PF_W: u32 = 2;
         let is_data = |segment: &Segment| segment.kind == PT_LOAD && segment.flags & PF_W != 0;
         if !self.segments().iter().any(is_data) {
-            return;
+            return None;
         }
-        let Some((strings, symbols)) = self.address(DT_STRTAB).zip(self.address(DT_SYMTAB)) else {
-            return;
-        };
+        let (strings, symbols) = self.address(DT_STRTAB).zip(self.address(DT_SYMTAB))?;
         let string = |offset: usize| {
             // SAFETY: offsets come from this object's own tables.
             unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes()
         };
-        let importer = self.dynamic().find_map(|[tag, name]| match tag {
-            DT_NEEDED | DT_SONAME if string(name).starts_with(b"libibverbs") => {
-                Some(Importer::Verbs)
-            }
-            DT_SONAME if string(name).starts_with(b"libucs.") => Some(Importer::Ucs),
-            _ => None,
-        });
-        let Some(importer) = importer.filter(|_| self.is_relocated()) else {
-            return;
+        let imports = || {
+            let tables = [
+                self.relocations(DT_JMPREL, DT_PLTRELSZ),
+                self.relocations(DT_RELA, DT_RELASZ),
+            ];
+            let slots = tables
+                .into_iter()
+                .flatten()
+                .filter(|entry| arch::GOT_RELOCATIONS.contains(&entry.kind));
+            slots.filter_map(|relocation| {
+                // SAFETY: the index comes from this object's own tables.
+                let symbol =
+                    unsafe { &*(symbols as *const Symbol).add(relocation.symbol as usize) };
+                (symbol.section == 0).then(|| (string(symbol.name as usize), relocation))
+            })
         };
-        let tables = [
-            self.relocations(DT_JMPREL, DT_PLTRELSZ),
-            self.relocations(DT_RELA, DT_RELASZ),
-        ];
-        for relocation in tables
-            .into_iter()
-            .flatten()
-            .filter(|entry| arch::GOT_RELOCATIONS.contains(&entry.kind))
-        {
-            // SAFETY: the index comes from this object's own tables.
-            let symbol = unsafe { &*(symbols as *const Symbol).add(relocation.symbol as usize) };
-            if let Some(hook) =
-                replacement(importer, string(symbol.name as usize)).filter(|_| symbol.section == 0)
-            {
-                self.store(self.slot(relocation), hook);
+        let links_it =
+            |[tag, name]: [usize; 2]| tag == DT_NEEDED && string(name).starts_with(b"libibverbs");
+        let has_it_built_in = || {
+            imports().any(|(name, _)| name == b"ioctl")
+                && imports().any(|(name, _)| stat::export(name).is_some())
+        };
+        let importer = match self.value(DT_SONAME).map_or(&b""[..], string) {
+            name if name.starts_with(b"libibverbs") || name.starts_with(b"librdmacm") => {
+                Importer::RdmaCore
+            }
+            name if name.starts_with(b"libucs.") => Importer::Ucs,
+            _ if self.dynamic().any(links_it) || (is_guessing && has_it_built_in()) => {
+                Importer::Verbs
+            }
+            _ => return None,
+        };
+        if self.is_relocated() {
+            for (name, relocation) in imports() {
+                replacement(importer, name)
+                    .inspect(|hook| self.store(self.slot(relocation), *hook));
             }
         }
+        Some(importer)
     }
 
     fn store(&self, slot: &AtomicUsize, hook: usize) {

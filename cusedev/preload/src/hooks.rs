@@ -5,8 +5,8 @@ use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 use messages::{Map, need};
 
 use crate::got::Importer;
-use crate::sys::{self, Outcome, number};
-use crate::{delegate, doorbell, gids, mailbox, node, packed, signals, tunnel};
+use crate::sys::{self, Outcome, from_c, number};
+use crate::{delegate, doorbell, events, gids, mailbox, node, notices, packed, tunnel};
 
 /// Other threads may take the delegate that this one spawned, but the pool is soon full, and then calls wait.
 const ATTEMPTS: usize = 64;
@@ -18,7 +18,6 @@ mod libc {
         pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
         // With a pointer in their signatures LLVM would know these, and call them past the PLT.
         pub fn open(path: usize, flags: c_int, ...) -> c_int;
-        pub fn poll(polled: usize, count: c_ulong, timeout: c_int) -> c_int;
         pub fn munmap(at: usize, length: usize) -> c_int;
         pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
         pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;
@@ -36,11 +35,12 @@ mod libc {
 /// The hook for a symbol.
 pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     let hook = match (importer, symbol) {
-        (Importer::Verbs, b"ioctl") => ioctl as *const (),
-        (Importer::Verbs, b"read") => read as *const (),
-        (Importer::Verbs, b"write") => write as *const (),
-        (Importer::Verbs, b"mmap" | b"mmap64") => mmap as *const (),
         (Importer::Ucs, b"open" | b"open64") => open as *const (),
+        (Importer::Ucs, _) => return None,
+        (_, b"ioctl") => ioctl as *const (),
+        (_, b"read") => read as *const (),
+        (_, b"write") => write as *const (),
+        (_, b"mmap" | b"mmap64") => mmap as *const (),
         _ => return None,
     };
     Some(hook as usize)
@@ -62,7 +62,7 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
     let errno = sys::errno();
     let outcome = if request as u32 == sys::RDMA_VERBS_IOCTL {
         gids::call(descriptor, argument, || {
-            doorbell::other_call(descriptor, ask)
+            notices::explained(|| doorbell::other_call(descriptor, ask))
         })
     } else {
         send(request, argument)
@@ -83,6 +83,26 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_
     }
 }
 
+/// The `open` of libibverbs and librdmacm.
+///
+/// # Safety
+/// As for libc's.
+pub unsafe extern "C" fn open_node(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    let errno = sys::errno();
+    // SAFETY: the caller's own call, whose path is a C string.
+    unsafe {
+        let open = || from_c(libc::open(path as usize, flags, mode) as isize);
+        match !path.is_null()
+            && CStr::from_ptr(path)
+                .to_bytes()
+                .starts_with(b"/dev/infiniband/")
+        {
+            true => finish(errno, notices::explained_open(open)) as c_int,
+            false => finish(errno, open()) as c_int,
+        }
+    }
+}
+
 unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isize {
     const ASYNC_EVENT_SIZE: isize = 16;
     // SAFETY: the caller's own call.
@@ -97,18 +117,21 @@ unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> is
     // SAFETY: the caller's own call.
     let once = || from_c(unsafe { libc::write(descriptor, buffer, count) });
     let errno = sys::errno();
-    if tunnel::is_in_use() {
-        // SAFETY: the caller's own call.
-        return finish(errno, unsafe {
-            write_in_gvisor(descriptor, buffer, count, once)
+    // SAFETY: the libraries pass a node no bad buffer, and only a context of libibverbs has a ringer.
+    let outcome = unsafe {
+        let event = events::asked_by(descriptor, buffer, count);
+        let plain = || match event.filter(|_| !sys::is_nonblocking(descriptor)) {
+            Some(asked) => events::take(descriptor, asked),
+            None => once(),
+        };
+        let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
+        let outcome = notices::explained(|| match tunnel::is_in_use() {
+            true => write_in_gvisor(descriptor, buffer, count, once),
+            false => doorbell::write(descriptor, buffer, count, ask),
         });
-    }
-    let plain = || restarting(descriptor, once);
-    let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
-    // SAFETY: only a context of libibverbs has a ringer, and the library passes it no bad buffer.
-    finish(errno, unsafe {
-        doorbell::write(descriptor, buffer, count, ask)
-    })
+        outcome.inspect(|_| event.into_iter().for_each(|asked| events::explain(asked)))
+    };
+    finish(errno, outcome)
 }
 
 /// A frame must never be written to some other file. So all but a doorbell go by `plain` first, which a
@@ -122,7 +145,6 @@ unsafe fn write_in_gvisor(
     count: usize,
     plain: impl Fn() -> Outcome,
 ) -> Outcome {
-    const POLLIN: u64 = 1;
     // SAFETY: libibverbs passes a node no bad buffer.
     if !(tunnel::was_node(descriptor) && unsafe { doorbell::rung_by(buffer, count) }.is_some()) {
         match plain() {
@@ -130,24 +152,11 @@ unsafe fn write_in_gvisor(
             outcome => return outcome,
         }
     }
-    // Through libc, where the thread can be cancelled as it could in the write.
-    let wait = || {
-        // A `struct pollfd`.
-        let mut polled = descriptor as u64 | POLLIN << 32;
-        // SAFETY: the pointer is to one such struct.
-        from_c(unsafe { libc::poll(&raw mut polled as usize, 1, -1) } as isize)
-    };
     // SAFETY: the caller's promise.
-    unsafe { tunnel::write(descriptor, buffer, count, || restarting(descriptor, wait)) }
-}
-
-/// Repeats a wait on one of our nodes after a signal, if the kernel would have.
-fn restarting(descriptor: c_int, once: impl Fn() -> Outcome) -> Outcome {
-    loop {
-        match once() {
-            Err(sys::EINTR) if node::is_ours(descriptor) && signals::all_restart() => {}
-            outcome => break outcome,
-        }
+    unsafe {
+        tunnel::write(descriptor, buffer, count, || {
+            events::wait_in_gvisor(descriptor)
+        })
     }
 }
 
@@ -180,13 +189,14 @@ unsafe extern "C" fn mmap(
         let placeholder = plain(flags | sys::MAP_POPULATE, tunnel::PLACEHOLDER_OFFSET);
         // SAFETY: the placeholder is ours, and nothing uses it yet.
         let undo = |address| unsafe { libc::munmap(address, length) };
-        let mapped =
-            placeholder.and_then(|address| ask(address).inspect_err(|_| _ = undo(address)));
+        let mapped = placeholder.and_then(|address| {
+            notices::explained(|| ask(address)).inspect_err(|_| _ = undo(address))
+        });
         return finish(errno, mapped);
     }
     let outcome = match plain(flags, offset) {
         Err(sys::ENODEV) if node::is_ours(descriptor) => {
-            meet_needs(descriptor, ask(at), || ask(at), None)
+            notices::explained(|| meet_needs(descriptor, ask(at), || ask(at), None))
         }
         outcome => outcome,
     };
@@ -203,7 +213,7 @@ fn meet_needs(
 ) -> Outcome {
     if !matches!(
         outcome,
-        Err(need::DELEGATE | need::MAILBOX | need::ATTACHMENT)
+        Err(need::DELEGATE | need::MAILBOX | need::ATTACHMENT | need::LATER)
     ) || !node::is_ours(node)
     {
         return outcome;
@@ -211,27 +221,20 @@ fn meet_needs(
     let (mut wrapped, mut attached) = (None, false);
     for _ in 0..ATTEMPTS {
         match outcome {
-            Err(need::DELEGATE) => delegate::spawn(node)?,
+            Err(need::LATER) => {}
+            Err(need::DELEGATE) => sys::patiently(|| delegate::spawn(node))?,
             Err(need::MAILBOX) if wrapped.is_none() => wrapped = request,
             Err(need::ATTACHMENT) if !attached => attached = node::identify(node).map(|_| true)?,
             Err(need::ATTACHMENT) => return Err(sys::EACCES),
             _ => return outcome,
         }
-        outcome = match wrapped {
+        outcome = sys::patiently(|| match wrapped {
             // SAFETY: the worker names a place in the caller's own response buffer.
             Some((address, count)) => unsafe { mailbox::call(node, address, count) },
             None => plain(),
-        };
+        });
     }
     Err(sys::EAGAIN)
-}
-
-fn from_c(result: isize) -> Outcome {
-    if result == -1 {
-        Err(sys::errno())
-    } else {
-        Ok(result as usize)
-    }
 }
 
 /// Some callers read `errno` after a success, so our first attempt must leave no trace in it.

@@ -12,7 +12,7 @@ use crate::tunnel;
 pub struct Status([u64; arch::stat::SIZE / 8]);
 
 impl Status {
-    fn of(descriptor: c_int) -> Outcome<Status> {
+    pub fn of(descriptor: c_int) -> Outcome<Status> {
         let mut status = Status([0; arch::stat::SIZE / 8]);
         // SAFETY: the buffer has the size of the struct.
         unsafe {
@@ -28,6 +28,11 @@ impl Status {
     pub fn device(&self) -> Option<u64> {
         let is_character = self.0[arch::stat::MODE / 8] & 0o170_000 == 0o020_000;
         is_character.then_some(self.0[arch::stat::RDEV / 8])
+    }
+
+    /// The numbers of its file system and its inode.
+    pub fn identity(&self) -> [u64; 2] {
+        [self.0[0], self.0[1]]
     }
 
     pub fn set_device(&mut self, device: u64) {

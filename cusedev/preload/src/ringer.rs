@@ -35,6 +35,10 @@ pub struct Ringer {
     count: AtomicUsize,
     /// A bit for each handle.
     pending: [AtomicU64; HANDLES / 64],
+    /// The handle that is being rung, plus one.
+    ringing: AtomicUsize,
+    /// Counts the task's passes through `pending`.
+    passes: AtomicU32,
     /// For each handle, the epoch in which it may be rung.
     entrusted: [AtomicU32; HANDLES],
     stack: UnsafeCell<[u128; 128]>,
@@ -45,14 +49,16 @@ impl Ringer {
         self.is_alive.load(SeqCst) == 0
     }
 
-    pub fn serves(&self, node: c_int) -> bool {
-        self.node.load(SeqCst) == node.wrapping_add(1) && node >= 0 && !self.is_free()
+    /// Whether it was started for this node. It may have ended since.
+    pub fn is_for(&self, node: c_int) -> bool {
+        self.node.load(SeqCst) == node.wrapping_add(1) && node >= 0
     }
 
     /// It must be free, and no other thread may be starting it.
     pub fn start(&self, node: c_int) -> Outcome<()> {
         self.node.store(0, SeqCst);
         self.is_dismissed.store(0, SeqCst);
+        self.ringing.store(0, SeqCst);
         self.pending.iter().for_each(|word| word.store(0, Relaxed));
         self.entrusted
             .iter()
@@ -101,16 +107,38 @@ impl Ringer {
         !self.is_free()
     }
 
-    /// Gives up after a while: another thread may keep it busy for ever.
-    pub fn await_idle(&self) {
+    /// Returns once every doorbell that it has taken so far is rung. If it has ended, `ring` does the rest.
+    pub fn finish(&self, ring: impl Fn(usize)) {
         const PAUSE: [i64; 2] = [0, 50_000];
-        for _ in 0..200 {
-            if self.activity.load(SeqCst) == ASLEEP || self.is_free() {
+        let first = self.passes.load(SeqCst);
+        while !self.is_free() {
+            // Other threads may keep it busy for ever. The pass that is under way may have missed ours.
+            if self.activity.load(SeqCst) == ASLEEP
+                || self.passes.load(SeqCst).wrapping_sub(first) >= 2
+            {
                 return;
             }
             // SAFETY: the pointer is to a constant.
             let _ = unsafe { sys::call(number::NANOSLEEP, [PAUSE.as_ptr() as usize]) };
         }
+        self.ringing
+            .load(SeqCst)
+            .checked_sub(1)
+            .into_iter()
+            .chain(self.pending_handles())
+            .for_each(ring);
+        self.node.store(0, SeqCst);
+    }
+
+    fn pending_handles(&self) -> impl Iterator<Item = usize> {
+        self.pending.iter().enumerate().flat_map(|(index, word)| {
+            let mut bits = word.load(SeqCst);
+            core::iter::from_fn(move || {
+                let bit = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+                bits &= bits - 1;
+                Some(index * 64 + bit)
+            })
+        })
     }
 
     pub fn dismiss(&self) {
@@ -136,25 +164,20 @@ impl Ringer {
     }
 
     fn ring_pending(&self) {
-        for (index, word) in self.pending.iter().enumerate() {
-            let mut bits = if word.load(SeqCst) == 0 {
-                0
-            } else {
-                word.swap(0, SeqCst)
-            };
-            while bits != 0 {
-                let handle = index * 64 + bits.trailing_zeros() as usize;
-                bits &= bits - 1;
-                let request = self.requests.load(Relaxed) + handle * self.stride.load(Relaxed);
-                let arguments = [
-                    self.descriptor.load(Relaxed),
-                    sys::RDMA_VERBS_IOCTL as usize,
-                    request,
-                ];
-                // SAFETY: the request is the worker's, and has the kernel write nothing.
-                let _ = unsafe { sys::call(number::IOCTL, arguments) };
-            }
+        for handle in self.pending_handles() {
+            self.ringing.store(handle + 1, SeqCst);
+            self.pending[handle / 64 % self.pending.len()].fetch_and(!(1 << (handle % 64)), SeqCst);
+            let request = self.requests.load(Relaxed) + handle * self.stride.load(Relaxed);
+            let arguments = [
+                self.descriptor.load(Relaxed),
+                sys::RDMA_VERBS_IOCTL as usize,
+                request,
+            ];
+            // SAFETY: the request is the worker's, and has the kernel write nothing.
+            let _ = unsafe { sys::call(number::IOCTL, arguments) };
         }
+        self.ringing.store(0, SeqCst);
+        self.passes.fetch_add(1, SeqCst);
     }
 }
 

@@ -4,7 +4,16 @@ use core::ffi::c_int;
 
 use crate::node::{self, Status};
 use crate::sys::{self, number};
-use crate::{doorbell, got, hooks, tunnel};
+use crate::{doorbell, got, hooks, notices, tunnel};
+
+/// Our function of this name.
+pub fn export(name: &[u8]) -> Option<usize> {
+    match name {
+        b"fstat" | b"fstat64" => Some(fstat as *const () as usize),
+        b"__fxstat" | b"__fxstat64" => Some(__fxstat as *const () as usize),
+        _ => None,
+    }
+}
 
 /// # Safety
 /// As for libc's.
@@ -36,6 +45,7 @@ fn meet(descriptor: c_int, status: &mut Status) {
         status.set_device(device);
         doorbell::forget(descriptor);
         got::patch(hooks::replacement);
+        notices::open_board();
     }
 }
 

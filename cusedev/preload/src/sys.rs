@@ -2,12 +2,14 @@
 
 use core::ffi::{CStr, c_int};
 use core::ops::Range;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicU32, Ordering};
 
 pub use arch::number;
 
+pub const EPERM: i32 = 1;
 pub const EINTR: i32 = 4;
 pub const EIO: i32 = 5;
+pub const ENXIO: i32 = 6;
 pub const EAGAIN: i32 = 11;
 pub const EFAULT: i32 = 14;
 pub const ENODEV: i32 = 19;
@@ -16,6 +18,8 @@ pub const EINVAL: i32 = 22;
 pub const EMFILE: i32 = 24;
 pub const ENOTTY: i32 = 25;
 pub const ENODATA: i32 = 61;
+pub const ECONNABORTED: i32 = 103;
+pub const ENOTCONN: i32 = 107;
 
 pub const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
@@ -99,6 +103,17 @@ pub fn pause() {
     let _ = unsafe { call(number::NANOSLEEP, [MILLISECOND.as_ptr() as usize]) };
 }
 
+/// Repeats `attempt` for as long as the worker asks for patience, up to 20 s in which this thread ran.
+pub fn patiently<T>(mut attempt: impl FnMut() -> Outcome<T>) -> Outcome<T> {
+    for _ in 0..20_000 {
+        match attempt() {
+            Err(messages::need::LATER) => pause(),
+            outcome => return outcome,
+        }
+    }
+    Err(EAGAIN)
+}
+
 /// `advice` is one of those above, which say only what a fork inherits.
 pub fn advise(pages: &Range<usize>, advice: usize) -> Outcome {
     // SAFETY: no such advice changes this process's memory.
@@ -151,6 +166,14 @@ pub fn set_errno(value: i32) {
     unsafe { *__errno_location() = value }
 }
 
+/// The outcome of a call to libc.
+pub fn from_c(result: isize) -> Outcome {
+    match result {
+        -1 => Err(errno()),
+        _ => Ok(result as usize),
+    }
+}
+
 /// An outcome as C returns it.
 pub fn to_c(outcome: Outcome) -> isize {
     outcome.map_or_else(
@@ -162,32 +185,43 @@ pub fn to_c(outcome: Outcome) -> isize {
     )
 }
 
-/// For rare, short work. After a long wait it goes ahead regardless: the holder was lost to a `fork`.
-pub struct Lock(AtomicBool);
+/// For rare, short work. It holds the generation in which it was taken, or 0.
+pub struct Lock(AtomicU32);
+
+/// Rises in the child of each `fork`, where no lock has a holder.
+static GENERATION: AtomicU32 = AtomicU32::new(1);
 
 impl Lock {
     pub const fn new() -> Lock {
-        Lock(AtomicBool::new(false))
+        Lock(AtomicU32::new(0))
+    }
+
+    /// Call this in the child of a `fork`.
+    pub fn release_all() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn take(&self) -> bool {
+        let generation = GENERATION.load(Ordering::Relaxed);
+        self.0.swap(generation, Ordering::Acquire) != generation
     }
 
     /// Does nothing if another thread has the lock.
     pub fn try_hold<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        (!self.0.swap(true, Ordering::Acquire)).then(|| {
+        self.take().then(|| {
             let result = work();
-            self.0.store(false, Ordering::Release);
+            self.0.store(0, Ordering::Release);
             result
         })
     }
 
+    /// After a long wait it goes ahead regardless: the holder was lost to a raw `clone` or a `longjmp`.
     pub fn hold<T>(&self, work: impl FnOnce() -> T) -> T {
-        for _ in 0..10_000 {
-            if !self.0.swap(true, Ordering::Acquire) {
-                break;
-            }
-            pause();
-        }
+        (0..10_000)
+            .take_while(|_| !self.take())
+            .for_each(|_| pause());
         let result = work();
-        self.0.store(false, Ordering::Release);
+        self.0.store(0, Ordering::Release);
         result
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use messages::{Identify, Message};
+use messages::{AwaitEvent, Identify, Message, RESTART};
 use parking_lot::Mutex;
 use proxycore::cm::{self, Command, Kind, Manager, Session};
 use proxycore::decode::Rejected;
@@ -98,38 +98,33 @@ impl Node for CmNode {
     }
 
     fn ioctl(&self, file: &Arc<CmFile>, ioctl: Ioctl<'_>, reply: Reply) {
-        if ioctl.request != Identify::REQUEST {
-            return reply.ioctl(Err(Errno::ENOTTY));
+        let Ioctl {
+            caller,
+            request,
+            input,
+            ..
+        } = ioctl;
+        match request {
+            Identify::REQUEST => exchange(input, reply, |asked| {
+                file.open
+                    .attachments
+                    .identify(&*self.0.sandbox, caller, asked, self.0.host_device)
+            }),
+            AwaitEvent::REQUEST => {
+                let write = Write {
+                    caller,
+                    is_nonblocking: false,
+                    bytes: input,
+                };
+                self.0.serve(&file.open, write, None, reply)
+            }
+            _ => reply.ioctl(Err(Errno::ENOTTY)),
         }
-        exchange(ioctl.input, reply, |asked| {
-            let attachments = &file.open.attachments;
-            attachments.identify(&*self.0.sandbox, ioctl.caller, asked, self.0.host_device)
-        });
     }
 
     fn write(&self, file: &Arc<CmFile>, write: Write<'_>, reply: Reply) {
-        let (node, open, started) = (&self.0, &file.open, Instant::now());
-        let command = match node.decode(open, &write) {
-            Ok(command) => command,
-            Err(Rejected { operation, failure }) => {
-                let subject = Subject::Named(operation);
-                node.manager
-                    .finish(write.caller, subject, Some(&failure), started);
-                return reply.error(errno_of(&failure));
-            }
-        };
-        node.waiting.begin(open.key, reply.unique());
-        let request = Request {
-            caller: write.caller,
-            may_wait: command.kind() == Kind::GetEvent && !write.is_nonblocking,
-            command,
-            count: write.bytes.len(),
-            started,
-            reply,
-        };
-        node.attempt(open, request);
-        // An event may have come just before it was parked, or another may now be first in line.
-        node.announce(open);
+        let count = Some(write.bytes.len());
+        self.0.serve(&file.open, write, count, reply);
     }
 
     fn poll(&self, file: &Arc<CmFile>, waker: Option<Waker>) -> i16 {
@@ -166,6 +161,32 @@ impl Shared {
             node: Arc::clone(self),
             open,
         })
+    }
+
+    /// `count` is as in [`Request`].
+    fn serve(&self, open: &Open, write: Write<'_>, count: Option<usize>, reply: Reply) {
+        let started = Instant::now();
+        let command = match self.decode(open, &write) {
+            Ok(command) => command,
+            Err(Rejected { operation, failure }) => {
+                let subject = Subject::Named(operation);
+                self.manager
+                    .finish(write.caller, subject, Some(&failure), started);
+                return reply.error(errno_of(&failure));
+            }
+        };
+        self.waiting.begin(open.key, reply.unique());
+        let request = Request {
+            caller: write.caller,
+            may_wait: command.kind() == Kind::GetEvent && !write.is_nonblocking,
+            command,
+            count,
+            started,
+            reply,
+        };
+        self.attempt(open, request);
+        // An event may have come just before it was parked, or another may now be first in line.
+        self.announce(open);
     }
 
     fn decode(&self, open: &Open, write: &Write<'_>) -> Result<Command, Rejected> {
@@ -246,9 +267,11 @@ impl Shared {
             request.started,
         );
         self.waiting.end(request.reply.unique());
-        match result {
-            Ok(()) => request.reply.written(request.count),
-            Err(failure) => request.reply.error(errno_of(&failure)),
+        match (result.map_err(|failure| errno_of(&failure)), request.count) {
+            (Ok(()), Some(count)) => request.reply.written(count),
+            (Ok(()), None) => request.reply.ioctl(Ok(&[])),
+            (Err(Errno::EINTR), None) => request.reply.ioctl(Err(Errno(RESTART))),
+            (Err(errno), _) => request.reply.error(errno),
         }
     }
 }

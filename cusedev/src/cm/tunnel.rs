@@ -1,7 +1,7 @@
 //! `/dev/infiniband/rdma_cm` behind the tunnel.
 //!
 //! No write waits for an event here: the sentry holds up the program's page faults for as long as one lasts.
-//! The preload waits in `poll` instead.
+//! The preload waits in a `read` instead.
 
 use std::time::Instant;
 

@@ -13,8 +13,8 @@ pub struct Request {
     pub caller: Caller,
     pub command: Command,
     pub may_wait: bool,
-    /// The length of the write.
-    pub count: usize,
+    /// The length of the write, or `None` if it came as an ioctl.
+    pub count: Option<usize>,
     pub started: Instant,
     pub reply: Reply,
 }

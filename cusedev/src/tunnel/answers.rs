@@ -41,7 +41,7 @@ impl Answers {
                     .as_ref()
                     .is_none_or(|(_, at)| at.elapsed() < PATIENCE)
             });
-            return Err(Errno(need::ROOM));
+            return Err(Errno(need::LATER));
         };
         entries.push(Entry {
             ticket: number,

@@ -7,7 +7,7 @@ mod uverbs;
 
 use std::sync::Arc;
 
-use messages::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WRITE, answer_room};
+use messages::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
 use messages::{Identify, Message};
 use proxycore::{Caller, Errno, Failure, Handover, Programs};
 
@@ -25,6 +25,9 @@ pub trait Endpoint: Send + Sync + 'static {
     type File: Send + Sync;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
+
+    /// As [`Node::closed_unused`].
+    fn closed_unused(&self, _opener: Caller) {}
 
     /// The host node's `st_rdev`.
     fn host_device(&self) -> u64;
@@ -151,6 +154,10 @@ impl<E: Endpoint> Node for TunnelNode<E> {
         })
     }
 
+    fn closed_unused(&self, opener: Caller) {
+        self.endpoint.closed_unused(opener);
+    }
+
     fn ioctl(&self, _: &Arc<Self::File>, _: Ioctl<'_>, reply: Reply) {
         reply.ioctl(Err(Errno::ENOTTY));
     }
@@ -163,6 +170,13 @@ impl<E: Endpoint> Node for TunnelNode<E> {
     }
 
     fn read(&self, file: &Arc<Self::File>, size: usize, reply: Reply) {
+        if size == WAIT_LEN {
+            // On EAGAIN the sentry polls, and restarts the read after a signal as Linux would.
+            return match self.endpoint.poll(&file.file, None) {
+                0 => reply.error(Errno::EAGAIN),
+                _ => reply.bytes(&[0]),
+            };
+        }
         match self.take_answer(file, size) {
             Ok(answer) => reply.bytes(&answer),
             Err(errno) => reply.error(errno),

@@ -15,6 +15,10 @@ impl Endpoint for UverbsNode {
         Session::open(&self.device, caller).map_err(|failure| errno_of(&failure))
     }
 
+    fn closed_unused(&self, opener: Caller) {
+        self.report_no_preload(opener);
+    }
+
     fn host_device(&self) -> u64 {
         self.host_device
     }

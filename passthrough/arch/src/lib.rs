@@ -45,15 +45,16 @@ pub mod number {
     pub const NANOSLEEP: usize = either(35, 101);
     pub const OPENAT: usize = either(257, 56);
     pub const PPOLL: usize = either(271, 73);
+    pub const PRCTL: usize = either(157, 167);
     pub const PREAD: usize = either(17, 67);
     pub const PRLIMIT: usize = either(302, 261);
     pub const PWRITEV: usize = either(296, 70);
     pub const READ: usize = either(0, 63);
     pub const READLINKAT: usize = either(267, 78);
     pub const RECVMSG: usize = either(47, 212);
-    pub const SIGACTION: usize = either(13, 134);
     pub const SIGPROCMASK: usize = either(14, 135);
     pub const SOCKETPAIR: usize = either(53, 199);
+    pub const STATFS: usize = either(137, 43);
     pub const WAIT4: usize = either(61, 260);
     pub const WRITE: usize = either(1, 64);
 }
@@ -73,6 +74,9 @@ pub const GOT_RELOCATIONS: [u32; 2] = either([6, 7], [1025, 1026]);
 /// `AUDIT_ARCH_*` of a native system call.
 pub const AUDIT_ARCH: u32 = either(0xc000_003e, 0xc000_00b7);
 
+/// The bytes of the instruction that makes a system call.
+pub const SYSCALL_INSTRUCTION: &[u8] = either(&[0x0f, 0x05], &[0x01, 0, 0, 0xd4]);
+
 /// What a call pushes on a stack that was aligned to 16 bytes.
 pub const RETURN_ADDRESS_SIZE: usize = either(8, 0);
 
@@ -82,6 +86,7 @@ pub mod registers {
 
     pub const COUNT: usize = either(27, 34);
     pub const ARGUMENTS: [usize; 6] = either([14, 13, 12, 7, 9, 8], [0, 1, 2, 3, 4, 5]);
+    pub const RESULT: usize = either(10, 0);
     pub const PROGRAM_COUNTER: usize = either(16, 32);
     pub const STACK_POINTER: usize = either(19, 31);
 
@@ -126,7 +131,7 @@ pub unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> isize {
 }
 
 /// Clones a task that only sleeps for `patience` and exits, in a loop. A tracer that overwrites each
-/// system call keeps it going round. Returns its pid, or a negated errno.
+/// system call keeps it going round. It dies with the calling thread. Returns its pid, or a negated errno.
 ///
 /// # Safety
 /// Every signal must be blocked: with `CLONE_VM` the child has our stack pointer, and a handler would use it.
@@ -139,11 +144,14 @@ pub unsafe fn clone_idler(flags: usize, patience: &'static [i64; 2]) -> isize {
             "syscall",
             "test rax, rax",
             "jnz 3f",
+            // PR_SET_PDEATHSIG, SIGKILL
+            "mov eax, {prctl}", "mov edi, 1", "mov esi, 9", "syscall",
             "2:",
             "mov eax, {sleep}", "mov rdi, r12", "xor esi, esi", "syscall",
             "mov eax, {exit}", "xor edi, edi", "syscall",
             "jmp 2b",
             "3:",
+            prctl = const number::PRCTL,
             sleep = const number::NANOSLEEP,
             exit = const number::EXIT,
             inlateout("rax") number::CLONE => result,
@@ -155,11 +163,13 @@ pub unsafe fn clone_idler(flags: usize, patience: &'static [i64; 2]) -> isize {
         asm!(
             "svc 0",
             "cbnz x0, 3f",
+            "mov x8, {prctl}", "mov x0, 1", "mov x1, 9", "svc 0",
             "2:",
             "mov x8, {sleep}", "mov x0, x9", "mov x1, 0", "svc 0",
             "mov x8, {exit}", "mov x0, 0", "svc 0",
             "b 2b",
             "3:",
+            prctl = const number::PRCTL,
             sleep = const number::NANOSLEEP,
             exit = const number::EXIT,
             in("x8") number::CLONE,

@@ -1,18 +1,21 @@
 //! A task that shares an application's address space, and makes only the system calls that we dictate.
 
+mod inject;
+mod leash;
 mod pool;
 mod ringer;
+mod shared;
 mod stub;
 mod table;
 mod tracee;
 mod tracer;
 mod window;
+mod zombies;
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::time::Instant;
 
-use parking_lot::Mutex;
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
 use proxycore::wire::RDMA_VERBS_IOCTL;
@@ -22,71 +25,17 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use zerocopy::IntoBytes;
 
 pub(crate) use pool::Pool;
+pub(crate) use shared::Mapper;
+pub use shared::Shared;
 pub(crate) use stub::{Stub, unknown_layout};
 use table::Table;
 pub(crate) use table::send_descriptors;
 use tracer::{Origin, Tracer, Watched};
 use window::Window;
 
-use crate::sys::calls::soft_limit;
+use crate::sys::calls::{share_memory, soft_limit};
 use crate::thread::{Standing, Thread, pid};
 use crate::trouble;
-
-/// A file that delegates keep once they have used it. Dropping this takes it from them, and then closes it.
-pub struct Shared {
-    file: OwnedFd,
-    /// Delegates hold weak references to it.
-    life: Option<Arc<()>>,
-    /// Each delegate that has the file holds a strong one.
-    holders: Arc<()>,
-    /// The gVisor programs into which the file has been mapped.
-    mappers: Mutex<Vec<Weak<dyn Mapper>>>,
-    pool: Arc<Pool>,
-}
-
-/// An address space whose mappings of a file must be removed before the file can really close.
-pub(crate) trait Mapper: Send + Sync {
-    fn unmap_file(&self, file: BorrowedFd<'_>);
-}
-
-impl Shared {
-    pub(crate) fn new(file: OwnedFd, pool: &Arc<Pool>) -> Shared {
-        Shared {
-            file,
-            life: Some(Arc::new(())),
-            holders: Arc::new(()),
-            mappers: Mutex::default(),
-            pool: Arc::clone(pool),
-        }
-    }
-
-    pub(crate) fn add_mapper(&self, mapper: Weak<dyn Mapper>) {
-        let mut mappers = self.mappers.lock();
-        mappers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&mapper));
-        mappers.push(mapper);
-    }
-
-    fn life(&self) -> Weak<()> {
-        self.life.as_ref().map_or_else(Weak::new, Arc::downgrade)
-    }
-}
-
-impl AsFd for Shared {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        for mapper in self.mappers.get_mut().iter().filter_map(Weak::upgrade) {
-            mapper.unmap_file(self.file.as_fd());
-        }
-        self.life = None;
-        self.pool.sweep();
-        self.pool.await_release(&self.holders);
-    }
-}
 
 pub(crate) struct Delegate {
     tracer: Tracer,
@@ -99,6 +48,7 @@ pub(crate) struct Delegate {
     cpus: Option<CpuSet>,
     /// Replaces the caller's `RLIMIT_MEMLOCK`.
     pinned_bytes: Option<u64>,
+    last_used: Instant,
 }
 
 /// What a delegate is made from, besides its task.
@@ -118,9 +68,11 @@ impl Delegate {
         parts: Parts,
     ) -> Result<Delegate, Failure> {
         let task = tracer.watched(Some(thread));
-        let own = Thread::open(tracer.pid()).map_err(trouble("find a delegate in /proc"))?;
+        let own = task
+            .with_pid(Thread::open)
+            .map_err(trouble("find a delegate in /proc"))?;
         // The application may have few descriptors to spare; the delegate's are not its own.
-        set_limit(tracer.pid(), Resource::Nofile, table::LIMIT)?;
+        set_limit(task, Resource::Nofile, table::LIMIT)?;
         task.must(
             libc::SYS_close_range,
             &[0, u32::MAX.into(), 0],
@@ -155,6 +107,7 @@ impl Delegate {
             credentials,
             memlock: None,
             cpus: None,
+            last_used: Instant::now(),
             pinned_bytes: (parts.pinned_bytes).or(parts.stub.as_ref().map(|stub| stub.memlock)),
         };
         // A parked task must not keep the application's directory from being unmounted.
@@ -224,7 +177,11 @@ impl Delegate {
         let result = task.syscall(
             libc::SYS_ioctl,
             &[number as u64, RDMA_VERBS_IOCTL.into(), frame.address],
-        )?;
+        );
+        if matches!(result, Err(Failure::Lost(_))) {
+            file.note_lost_call(self.tracer.leash());
+        }
+        let result = result?;
         self.window.unload(&mut frame);
         frame.unpack(call);
 
@@ -233,7 +190,41 @@ impl Delegate {
         }
         // The call has taken effect, and must be booked even if the delegate has just been killed.
         let _ = self.table.tidy(task);
-        Ok(result.map(drop)?)
+        result
+            .map(drop)
+            .map_err(|errno| self.explain(errno, caller, call))
+    }
+
+    /// Adds the cause to the kernel's error, if the call would have pinned more than the memlock limit allows.
+    fn explain(&self, errno: Errno, caller: &Thread, call: &Call) -> Failure {
+        let (Errno::ENOMEM | Errno::EPERM, Some(limit)) = (errno, self.memlock) else {
+            return errno.into();
+        };
+        let region = call
+            .value(Role::RegionLength)
+            .filter(|_| call.find(Role::Descriptor).is_none());
+        let queues = call.queue_buffers().into_iter().map(|(_, length)| length);
+        let page = rustix::param::page_size() as u64;
+        let asked = queues
+            .chain(region)
+            .fold(0, |sum: u64, length| sum.saturating_add(length));
+        let pinned = caller.status("VmPin").ok();
+        let pinned = pinned
+            .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok())
+            .unwrap_or(0)
+            * 1024;
+        // The kernel counts whole pages.
+        if asked == 0
+            || asked.saturating_add(pinned + 2 * page) <= limit
+            || limit == libc::RLIM_INFINITY
+        {
+            return errno.into();
+        }
+        let reason = format!(
+            "memlock: asked {asked}, used {pinned}, limit {limit}; raise the locked-memory limit (`ulimit -l`, \
+             or the container's), or set pinned_bytes under [limits] in the policy"
+        );
+        Failure::refused(errno, reason)
     }
 
     pub fn map(
@@ -273,36 +264,41 @@ impl Delegate {
                 .map_err(trouble("read the caller's limits"))?,
         };
         if self.memlock != Some(memlock) {
-            set_limit(self.tracer.pid(), Resource::Memlock, memlock)?;
+            set_limit(self.tracer.watched(None), Resource::Memlock, memlock)?;
             self.memlock = Some(memlock);
         }
         // Pages that a registration faults in come from the node that it runs on. It is no matter of rights.
         let cpus = pid(caller.tid)
             .ok()
             .and_then(|tid| sched_getaffinity(Some(tid)).ok());
-        if let (Some(set), true, Ok(own)) = (&cpus, cpus != self.cpus, pid(self.tracer.pid())) {
-            let _ = sched_setaffinity(Some(own), set);
+        if let Some(set) = cpus.filter(|_| cpus != self.cpus) {
+            let _ =
+                (self.tracer.leash()).with_pid(|own| Ok(sched_setaffinity(Some(pid(own)?), &set)?));
             self.cpus = cpus;
         }
         Ok(())
     }
 
-    /// Closes the files that the application has closed.
-    fn tidy(&mut self) {
-        let _ = self.table.tidy(self.tracer.watched(None));
+    /// Closes the files that the application has closed. False if it is frozen, or has ended.
+    fn tidy(&mut self) -> bool {
+        self.table.tidy(self.tracer.watched(None)).is_ok()
     }
 
-    /// Ends the task, waits for that, and leaves its window.
-    fn end(self) -> Window {
-        self.window
+    /// Whether it shares this thread's memory. A killed one has none, so this finds it before its tracer does.
+    fn is_in(&self, thread: &Thread) -> bool {
+        let shares = self
+            .tracer
+            .leash()
+            .with_pid(|own| Ok(share_memory(thread.tid, own)));
+        !self.tracer.has_ended() && shares.unwrap_or(false)
     }
 }
 
-fn set_limit(task: u32, resource: Resource, value: u64) -> Result<(), Failure> {
+fn set_limit(task: Watched<'_>, resource: Resource, value: u64) -> Result<(), Failure> {
     let value = Some(value).filter(|value| *value != libc::RLIM_INFINITY);
-    let set = pid(task).and_then(|task| {
+    let set = task.with_pid(|task| {
         Ok(prlimit(
-            Some(task),
+            Some(pid(task)?),
             resource,
             Rlimit {
                 current: value,

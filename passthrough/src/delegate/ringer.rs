@@ -53,11 +53,14 @@ impl Delegate {
         task.must(libc::SYS_prctl, &no_new_privs, "give up privileges")?;
         task.must(libc::SYS_seccomp, &install, "install its filter")?;
         // On the one CPU of a rank that polls, it would wait for its turn. The sandbox's cpuset still holds.
-        if let (Ok(anywhere), Ok(own)) = (sched_getaffinity(None), pid(task.pid())) {
-            let _ = sched_setaffinity(Some(own), &anywhere);
-        }
+        let _ = task.with_pid(|own| {
+            Ok(sched_setaffinity(
+                Some(pid(own)?),
+                &sched_getaffinity(None)?,
+            )?)
+        });
         // It works without, and then waits longer behind a program that polls.
-        let _ = shorten_slice(task.pid());
+        let _ = task.with_pid(shorten_slice);
         task.release(start)?;
         Ok((descriptor, requests))
     }

@@ -3,26 +3,22 @@
 //! Its application cannot clone a task on the host, so the worker has one of the stub's threads do that.
 //! gVisor promises none of the layout that this relies on, so each assumption is checked.
 
-use std::io::IoSliceMut;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use parking_lot::Mutex;
 use proxycore::{Errno, Failure};
 
+use super::inject::{find_instruction, inject};
 use super::window::Window;
 use crate::maps::Vma;
-use crate::sys::ptrace::{Edge, Stop, Task};
+use crate::sys::ptrace::Task;
 use crate::thread::Thread;
 use crate::trouble;
 
 const PAGE: u64 = 4096;
-const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
 /// The windows that a stub must have room for.
 const FEWEST_WINDOWS: u64 = 16;
-/// A thread that is flooded with signals is given up after this many stops.
-const MAX_STOPS: usize = 256;
 
 pub(crate) struct Stub {
     /// The oldest thread that runs the application. The stub's first task is left alone: it maps memory
@@ -51,7 +47,8 @@ impl Stub {
         let thread = Thread::open(*oldest).map_err(&failed)?;
         let reserved = reserved_range(&Vma::all_of(&thread).map_err(&failed)?)?;
         Ok(Stub {
-            instruction: find_instruction(&thread, reserved.end)?,
+            instruction: find_instruction(&thread, reserved.end, PAGE as usize)
+                .map_err(|_| unknown_layout("its stub's code makes no system call"))?,
             thread,
             reserved,
             memlock,
@@ -68,66 +65,12 @@ impl Stub {
         Some(address).filter(|address| *address >= self.reserved.start)
     }
 
-    /// Has the stub's thread make one system call, past its seccomp filters, and go on as it was. Returns the
-    /// result or the negated errno, and the task that it cloned. Call this on a tracer thread.
+    /// As [`inject`], in the stub's thread.
     pub fn inject(&self, number: i64, arguments: [u64; 6]) -> Result<(i64, Option<Task>), Failure> {
         let _turn = self.injecting.lock();
-        let task = Task(self.thread.tid);
-        let failed = trouble("trace a stub process (it needs CAP_SYS_PTRACE, and no other tracer)");
-        task.seize().map_err(&failed)?;
-        let injected = self.stop(task).and_then(|()| {
-            let saved = task.save()?;
-            let result = self.call(task, number, arguments);
-            task.restore(saved).and(result)
-        });
-        if task.detach().is_err() {
-            // It is dying, and its parent sees that only once we have.
-            while task.wait() != Stop::Ended {
-                let _ = task.detach();
-            }
-        }
-        injected.map_err(failed)
-    }
-
-    /// systrap works by signals, so one that comes first is delivered.
-    fn stop(&self, task: Task) -> std::io::Result<()> {
-        for _ in 0..MAX_STOPS {
-            match task.wait() {
-                Stop::Signal(signal) => task.deliver_and_stop(signal)?,
-                // Its number may have gone to another task before it was seized.
-                Stop::Other if self.thread.exists() => return Ok(()),
-                _ => break,
-            }
-        }
-        Err(std::io::Error::other("it would not stop"))
-    }
-
-    fn call(
-        &self,
-        task: Task,
-        number: i64,
-        arguments: [u64; 6],
-    ) -> std::io::Result<(i64, Option<Task>)> {
-        task.take_over()?;
-        task.jump(self.instruction)?;
-        let mut child = None;
-        for _ in 0..MAX_STOPS {
-            task.resume()?;
-            match task.wait() {
-                Stop::Cloned => child = Some(task.new_child()?),
-                Stop::Syscall => match task.edge()? {
-                    Edge::Entry { is_native: true } => task.overwrite(number, arguments)?,
-                    Edge::Entry { is_native: false } => break,
-                    Edge::Exit { result } if super::tracee::RESTARTS.contains(&result) => {
-                        task.jump(self.instruction)?
-                    }
-                    Edge::Exit { result } => return Ok((result, child)),
-                },
-                Stop::Signal(_) | Stop::Other => {}
-                Stop::Ended => break,
-            }
-        }
-        Err(std::io::Error::other("it made no system call"))
+        inject(&self.thread, |_| Ok(self.instruction), number, arguments).map_err(trouble(
+            "trace a stub process (it needs CAP_SYS_PTRACE, and no other tracer)",
+        ))
     }
 }
 
@@ -167,21 +110,6 @@ fn reserved_range(vmas: &[Vma]) -> Result<Range<u64>, Failure> {
         return Err(unknown_layout("there is no room below the stub's code"));
     }
     Ok(start..code)
-}
-
-fn find_instruction(thread: &Thread, code: u64) -> Result<u64, Failure> {
-    let mut bytes = [0; PAGE as usize];
-    let place = RemoteIoVec {
-        base: code as usize,
-        len: bytes.len(),
-    };
-    let task = nix::unistd::Pid::from_raw(thread.tid as i32);
-    process_vm_readv(task, &mut [IoSliceMut::new(&mut bytes)], &[place])
-        .map_err(trouble("read a stub's code"))?;
-    let offset = bytes
-        .windows(2)
-        .position(|pair| pair == SYSCALL_INSTRUCTION);
-    Ok(code + offset.ok_or_else(|| unknown_layout("its stub's code makes no system call"))? as u64)
 }
 
 #[cfg(test)]

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
-use proxycore::Failure;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use proxycore::{Failure, Need};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, recv, sendmsg};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use zerocopy::IntoBytes;
 
@@ -18,8 +18,8 @@ use super::{Shared, Watched};
 use crate::sys::calls::holds_file;
 use crate::trouble;
 
-/// The delegate's `RLIMIT_NOFILE`.
-pub const LIMIT: u64 = 2048;
+/// The delegate's `RLIMIT_NOFILE`. It is above the most files that a grant can have open.
+pub const LIMIT: u64 = 1 << 17;
 
 /// More than any method has descriptor attributes.
 const MOST_AT_ONCE: usize = 16;
@@ -116,23 +116,30 @@ impl Table {
             base: self.scratch as usize,
             len: size_of_val(&header),
         };
-        process_vm_writev(
-            nix::unistd::Pid::from_raw(task.pid() as i32),
-            &[IoSlice::new(header.as_bytes())],
-            &[place],
-        )
-        .map_err(|_| task.distrust("the window"))?;
+        let write = |pid| {
+            let pid = nix::unistd::Pid::from_raw(pid as i32);
+            Ok(process_vm_writev(
+                pid,
+                &[IoSlice::new(header.as_bytes())],
+                &[place],
+            )?)
+        };
+        task.with_pid(write)
+            .map_err(|_| task.distrust("the window"))?;
         send_descriptors(self.socket.as_fd(), descriptors)
             .map_err(trouble("send a descriptor to a delegate"))?;
-        task.must(
-            libc::SYS_recvmsg,
-            &[SOCKET, self.scratch, libc::MSG_DONTWAIT as u64],
-            "receive a descriptor",
-        )?;
+        let arguments = [SOCKET, self.scratch, libc::MSG_DONTWAIT as u64];
+        let received = task.must(libc::SYS_recvmsg, &arguments, "receive a descriptor");
+        if received == Err(Failure::Needs(Need::Later)) {
+            // The message must not wait there for the next call.
+            let _ = recv(take(task, SOCKET as i32)?, &mut [0; 0], RecvFlags::DONTWAIT);
+        }
+        received?;
         let confirmed = |descriptor: &BorrowedFd<'_>| {
             let number = self.occupy();
-            let arrived = holds_file(task.pid(), number, *descriptor);
+            let arrived = task.with_pid(|pid| Ok(holds_file(pid, number, *descriptor)));
             arrived
+                .unwrap_or(false)
                 .then_some(number)
                 .ok_or_else(|| task.distrust("a descriptor on its way to the delegate"))
         };

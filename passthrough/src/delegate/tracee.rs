@@ -3,19 +3,15 @@
 //! Between two system calls the task runs code that the tenant can rewrite. That gains nothing: every
 //! entry stops, and is overwritten.
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use proxycore::doorbells::Start;
-use proxycore::{Errno, Failure};
-use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use proxycore::{Errno, Failure, Need};
 
 use super::Stub;
+use super::leash::{Leash, Phase};
 use crate::sys::calls::share_memory;
 use crate::sys::ptrace::{Edge, Stop, Task};
-use crate::thread::pid;
 
 /// A task that keeps faulting, or is flooded with signals, is given up after this many stops in one call.
 const MAX_STRAY_STOPS: usize = 256;
@@ -23,41 +19,21 @@ const MAX_STRAY_STOPS: usize = 256;
 /// `ERESTARTSYS` to `ERESTART_RESTARTBLOCK`: a stop signal, which cannot be blocked, cut the call short.
 pub const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 
-/// What other threads may know of a task, and do to it.
-#[derive(Debug)]
-pub struct Leash {
-    pub pid: u32,
-    pub pidfd: OwnedFd,
-    /// A dictated call may take long. Getting to one may not.
-    pub is_in_call: AtomicBool,
-    /// By us. It may take long to die, and is of no more use meanwhile.
-    pub is_killed: AtomicBool,
-}
-
-impl Leash {
-    pub fn new(number: u32) -> io::Result<Arc<Leash>> {
-        let pidfd = pidfd_open(pid(number)?, PidfdFlags::empty())?;
-        Ok(Arc::new(Leash {
-            pid: number,
-            pidfd,
-            is_in_call: AtomicBool::new(false),
-            is_killed: AtomicBool::new(false),
-        }))
-    }
-
-    pub fn kill(&self) {
-        self.is_killed.store(true, Ordering::Relaxed);
-        // It fails only if the task is already gone.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-    }
+/// Why an order has no result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unmade {
+    /// Nothing was done, and the task takes further orders.
+    Withdrawn,
+    /// The task ended or misbehaved.
+    Lost,
 }
 
 /// A task that we trace. Dropping it kills and reaps it: an unreaped one would keep its container from exiting.
 pub struct Tracee {
     pub leash: Arc<Leash>,
     is_running: bool,
-    is_released: bool,
-    is_reaped: bool,
+    /// It is stopped at the entry of a system call, for which no order has come yet.
+    is_at_entry: bool,
     child: Option<Task>,
     /// In a stub, the system call instruction to go back to. The preload's task has a loop of its own.
     instruction: Option<u64>,
@@ -68,8 +44,7 @@ impl Tracee {
         Tracee {
             leash,
             is_running: true,
-            is_released: false,
-            is_reaped: false,
+            is_at_entry: false,
             child: None,
             instruction,
         }
@@ -80,7 +55,7 @@ impl Tracee {
         // No exit signal: the stub's own threads have SIGKILL, which `CLONE_PARENT` would hand on.
         let (result, child) =
             stub.inject(libc::SYS_clone, [libc::CLONE_VM as u64, 0, 0, 0, 0, 0])?;
-        Tracee::cloned(Some(result), child, Some(stub.instruction))
+        Tracee::cloned(Ok(result), child, Some(stub.instruction))
     }
 
     /// Takes over the task that the preload made.
@@ -90,7 +65,9 @@ impl Tracee {
             let reason = format!("cannot trace a delegate ({error}); the worker needs CAP_SYS_PTRACE, and Yama below 3");
             Failure::refused(Errno::EPERM, reason)
         })?;
+        seed.advance(Phase::Idle, Phase::OnTheWay);
         if task.wait() == Stop::Ended {
+            task.reap();
             return Err(Failure::refused(
                 Errno::ESRCH,
                 "the task offered as a delegate has ended",
@@ -124,7 +101,7 @@ impl Tracee {
     }
 
     fn cloned(
-        result: Option<i64>,
+        result: Result<i64, Unmade>,
         child: Option<Task>,
         instruction: Option<u64>,
     ) -> Result<(Tracee, u64), Failure> {
@@ -132,16 +109,9 @@ impl Tracee {
         let leash = child.and_then(|child| Leash::new(child.0).ok());
         let fresh = leash.map(|leash| Tracee::new(leash, instruction));
         match (fresh, result) {
-            (Some(fresh), Some(pid)) if pid > 0 => Ok((fresh, pid as u64)),
-            (_, Some(negated @ -4095..=-1)) => {
-                let errno = Errno(-negated as i32);
-                Err(Failure::refused(
-                    errno,
-                    format!(
-                        "cannot clone a delegate ({errno}); raise the sandbox's limit on tasks"
-                    ),
-                ))
-            }
+            (Some(fresh), Ok(pid)) if pid > 0 => Ok((fresh, pid as u64)),
+            (_, Ok(negated @ -4095..=-1)) => Err(no_task(Errno(-negated as i32))),
+            (_, Err(Unmade::Withdrawn)) => Err(Failure::Needs(Need::Later)),
             _ => Err(Failure::refused(
                 Errno::EIO,
                 "the task offered as a delegate ended, or made no system call",
@@ -149,70 +119,68 @@ impl Tracee {
         }
     }
 
-    /// The result or the negated errno; `None` if the task ended or misbehaved.
-    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Option<i64> {
-        let (task, mut stops) = (Task(self.leash.pid), 0);
-        let mut is_ours = false;
+    /// The result or the negated errno.
+    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Result<i64, Unmade> {
+        let mut stops = 0;
         loop {
-            match self.next_edge(&mut stops)? {
-                Edge::Entry { is_native: false } => return None,
-                Edge::Entry { is_native: true } => {
-                    task.overwrite(number, arguments).ok()?;
-                    is_ours = true;
-                    self.leash.is_in_call.store(true, Ordering::Relaxed);
-                }
-                Edge::Exit { result } => {
-                    self.leash.is_in_call.store(false, Ordering::Relaxed);
-                    self.go_back()?;
-                    if std::mem::take(&mut is_ours) && !RESTARTS.contains(&result) {
-                        return Some(result);
-                    }
-                }
+            self.reach_entry(&mut stops)?;
+            Task(self.leash.pid)
+                .overwrite(number, arguments)
+                .map_err(|_| Unmade::Lost)?;
+            let Some(Edge::Exit { result }) = self.next_edge(&mut stops) else {
+                return Err(Unmade::Lost);
+            };
+            self.leash.advance(Phase::InCall, Phase::Idle);
+            self.go_back().ok_or(Unmade::Lost)?;
+            if !RESTARTS.contains(&result) {
+                return Ok(result);
             }
         }
     }
 
     /// Lets it run the tenant's code from now on, under its seccomp filters.
-    pub fn release(&mut self, start: Start) -> Option<()> {
-        let mut stops = 0;
-        // It is past the exit of our last call, so anything else would be a call that we did not dictate.
-        if self.next_edge(&mut stops)? != (Edge::Entry { is_native: true }) {
-            return None;
-        }
-        Task(self.leash.pid)
-            .release(start.entry, start.stack, start.state)
-            .ok()?;
-        self.is_released = true;
-        Some(())
+    pub fn release(&mut self, start: Start) -> Result<(), Unmade> {
+        self.reach_entry(&mut 0)?;
+        self.is_running = true;
+        (Task(self.leash.pid).release(start.entry, start.stack, start.state))
+            .map_err(|_| Unmade::Lost)
     }
 
-    /// Undoes a signal's stopping of a released task. False if it has ended.
-    pub fn keep_going(&mut self) -> bool {
+    /// Keeps a released task from being stopped by a signal, until it ends.
+    pub fn keep_going(&self) {
         let task = Task(self.leash.pid);
-        for _ in 0..MAX_STRAY_STOPS {
-            match self.is_released.then(|| task.glance()).flatten() {
-                None => return true,
-                Some(Stop::Ended) => {
-                    self.is_reaped = true;
-                    return false;
-                }
-                Some(_) => drop(task.run_on()),
+        // One that faults would do so again, for ever.
+        while let Stop::Other | Stop::Signal(libc::SIGSTOP) = task.wait() {
+            let _ = task.run_on();
+        }
+    }
+
+    /// Waits for the entry of a system call. From then on the order cannot be withdrawn.
+    fn reach_entry(&mut self, stops: &mut usize) -> Result<(), Unmade> {
+        self.leash.advance(Phase::Idle, Phase::OnTheWay);
+        while !self.is_at_entry {
+            match self.next_edge(stops).ok_or(Unmade::Lost)? {
+                Edge::Entry { is_native: true } => self.is_at_entry = true,
+                Edge::Entry { is_native: false } => return Err(Unmade::Lost),
+                Edge::Exit { .. } => self.go_back().ok_or(Unmade::Lost)?,
             }
         }
-        false
+        if !self.leash.advance(Phase::OnTheWay, Phase::InCall) {
+            self.leash.advance(Phase::Withdrawn, Phase::Idle);
+            return Err(Unmade::Withdrawn);
+        }
+        self.is_at_entry = false;
+        Ok(())
     }
 
     fn next_edge(&mut self, stops: &mut usize) -> Option<Edge> {
         let task = Task(self.leash.pid);
-        while *stops < MAX_STRAY_STOPS && !self.is_released {
+        while *stops < MAX_STRAY_STOPS {
             *stops += 1;
             self.resume();
             self.is_running = false;
             match task.wait() {
-                Stop::Ended => {
-                    self.is_reaped = true;
-                    return None;
-                }
+                Stop::Ended => return None,
                 Stop::Cloned => self.child = Some(task.new_child().ok()?),
                 Stop::Signal(_) | Stop::Other => self.go_back()?,
                 Stop::Syscall => return task.edge().ok(),
@@ -230,7 +198,7 @@ impl Tracee {
 
     /// Lets it go on to its next entry, where it will stop and wait.
     pub fn resume(&mut self) {
-        if !self.is_running && !self.is_released {
+        if !self.is_running {
             // If it has been killed, the next wait says so.
             let _ = Task(self.leash.pid).resume();
             self.is_running = true;
@@ -240,11 +208,21 @@ impl Tracee {
 
 impl Drop for Tracee {
     fn drop(&mut self) {
+        let task = Task(self.leash.pid);
         self.leash.kill();
-        while !self.is_reaped {
-            self.is_reaped = Task(self.leash.pid).wait() == Stop::Ended;
-        }
+        while task.wait() != Stop::Ended {}
+        self.leash.mark_dead();
+        task.reap();
     }
+}
+
+/// The refusal when the kernel makes no task for a delegate.
+pub fn no_task(errno: Errno) -> Failure {
+    let reason = format!(
+        "cannot clone a delegate ({errno}); a process needs room for two more tasks, so raise the sandbox's \
+         limit on them (pids.max, or `ulimit -u`)"
+    );
+    Failure::refused(errno, reason)
 }
 
 pub fn not_a_seed() -> Failure {

@@ -7,12 +7,11 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
 use proxycore::doorbells::Start;
-use proxycore::{Charge, Errno, Failure, Refusal};
+use proxycore::{Charge, Errno, Failure, Need, Refusal};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{
@@ -21,16 +20,18 @@ use rustix::thread::{
 };
 
 use super::Stub;
-use super::tracee::{Leash, Tracee};
+use super::leash::{Leash, Phase};
+use super::tracee::{Tracee, Unmade};
+use super::zombies::{Zombie, Zombies};
 use crate::sys::calls::share_memory;
-use crate::thread::{Thread, pid};
+use crate::thread::{Thread, pid, threads_of};
 use crate::trouble;
 
-/// How long a task may take to get from one system call to the next.
+/// How long a task may run from one system call to the next, and how long a killed one is waited for.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// How often a waiting caller is checked for a fatal signal.
-const GLANCE: Duration = Duration::from_millis(250);
+/// How often a waiting caller is checked for a fatal signal, and its delegate for being frozen.
+const GLANCE: Duration = Duration::from_millis(25);
 
 /// How often a caller's thread yields before it sleeps for a result.
 const YIELDS: usize = 128;
@@ -58,7 +59,10 @@ pub(crate) enum Origin {
 }
 
 /// Starts tracer threads. They descend from a thread that was made before the worker filtered itself.
-pub struct Spawner(Sender<Job>);
+pub struct Spawner {
+    jobs: Sender<Job>,
+    zombies: Arc<Zombies>,
+}
 
 impl Spawner {
     pub fn new() -> io::Result<Spawner> {
@@ -77,7 +81,10 @@ impl Spawner {
                 .iter()
                 .for_each(|job| drop(named("tracer").spawn(job)))
         })?;
-        Ok(Spawner(jobs))
+        Ok(Spawner {
+            jobs,
+            zombies: Arc::default(),
+        })
     }
 
     /// Has a stub's thread make one system call, and returns the result or the negated errno.
@@ -89,14 +96,17 @@ impl Spawner {
     ) -> Result<i64, Failure> {
         let leash = Leash::new(stub.thread.tid).map_err(trouble("find a stub's thread"))?;
         let ((answer, answers), stub) = (bounded(1), Arc::clone(stub));
-        let _ = (self.0).send(Box::new(move || {
+        let _ = self.jobs.send(Box::new(move || {
             drop(answer.send(stub.inject(number, arguments)))
         }));
-        Ok(watch(&answers, &leash, None).ok_or_else(unstarted)??.0)
+        Ok(watch(&answers, &leash, None).map_err(unstarted)??.0)
     }
 }
 
-fn unstarted() -> Failure {
+fn unstarted(why: Unmade) -> Failure {
+    if why == Unmade::Withdrawn {
+        return Failure::Needs(Need::Later);
+    }
     trouble("start a tracer")(io::Error::other(
         "no thread could be made, or the task would not stop",
     ))
@@ -115,7 +125,7 @@ fn shed_privileges() -> io::Result<()> {
     Ok(set_capabilities(None, sets)?)
 }
 
-/// Dropping it ends the delegate, and waits until that has been reaped.
+/// Dropping it ends the delegate, and waits a while for that.
 pub struct Tracer {
     leash: Arc<Leash>,
     process: u32,
@@ -158,34 +168,59 @@ impl Tracer {
             results: result_sender,
         };
 
-        let (tid, held) = (caller.tid, Arc::clone(&seed));
-        let _ = spawner.0.send(Box::new(move || {
+        let (tid, process, held) = (caller.tid, caller.process, Arc::clone(&seed));
+        let (zombies, is_offered) = (
+            Arc::clone(&spawner.zombies),
+            matches!(origin, Origin::Offered(_)),
+        );
+        let _ = spawner.jobs.send(Box::new(move || {
+            let leave = |leash, is_awaited| {
+                zombies.add(Zombie {
+                    leash,
+                    process,
+                    is_awaited,
+                })
+            };
             let cloned = match &origin {
                 // The seed is dropped, and so reaped, before anything is announced.
                 Origin::Offered(_) => {
-                    Tracee::seize(held, tid).and_then(|mut seed| seed.clone_fresh())
+                    Tracee::seize(Arc::clone(&held), tid).and_then(|mut seed| seed.clone_fresh())
                 }
                 Origin::Stub(stub) => Tracee::clone_in(stub),
             };
-            let _ = announce.send(
-                cloned
-                    .as_ref()
-                    .map(|(task, pid)| (Arc::clone(&task.leash), *pid, gettid()))
-                    .map_err(Failure::clone),
-            );
-            if let Ok((task, pid)) = cloned {
-                desk.serve(task);
-                if let Origin::Stub(stub) = &origin {
-                    // Nobody in a stub waits for children.
+            let news = cloned
+                .as_ref()
+                .map(|(task, pid)| (Arc::clone(&task.leash), *pid, gettid()));
+            let is_wanted = announce.send(news.map_err(Failure::clone)).is_ok();
+            if held.is_dead() {
+                leave(held, true);
+            }
+            let Ok((task, pid)) = cloned else {
+                return;
+            };
+            let leash = Arc::clone(&task.leash);
+            match is_wanted {
+                true => desk.serve(task),
+                false => drop(task),
+            }
+            match &origin {
+                Origin::Offered(_) => leave(leash, false),
+                // Nobody in a stub waits for children, and the stub may go to another program at once.
+                Origin::Stub(stub) => {
                     let options = (libc::WNOHANG | libc::__WALL) as u64;
                     let _ = stub.inject(libc::SYS_wait4, [pid, 0, options, 0, 0, 0]);
                 }
-                drop(desk);
-                on_end();
             }
+            drop(desk);
+            on_end();
         }));
-        let (leash, pid, thread) =
-            watch(&announced, &seed, Some(caller)).ok_or_else(unstarted)??;
+        let (leash, pid, thread) = watch(&announced, &seed, Some(caller)).map_err(|why| {
+            // Its tracer thread waits for it.
+            if is_offered {
+                seed.kill();
+            }
+            unstarted(why)
+        })??;
         Ok((
             Tracer {
                 leash,
@@ -200,28 +235,38 @@ impl Tracer {
         ))
     }
 
-    pub fn pid(&self) -> u32 {
-        self.leash.pid
+    pub fn leash(&self) -> &Arc<Leash> {
+        &self.leash
     }
 
+    /// Whether it is of no more use. It may not have died yet.
     pub fn has_ended(&self) -> bool {
-        self.leash.is_killed.load(Ordering::Relaxed)
-            || self.results.try_recv() == Err(TryRecvError::Disconnected)
+        self.leash.is_killed() || self.is_gone()
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.results.try_recv() == Err(TryRecvError::Disconnected)
+    }
+
+    /// Whether its thread waits for it to thaw, and meanwhile notices nothing else.
+    pub fn is_stalled(&self) -> bool {
+        self.leash.phase() == Phase::Withdrawn
     }
 
     /// Whether the process has exited or executed another program, and left the delegate its old memory.
     pub fn is_abandoned(&self) -> bool {
-        is_abandoned(self.process, self.leash.pid)
+        is_abandoned(self.process, &self.leash)
     }
 
     /// Keeps the tracer thread on this CPU. Left to the scheduler it takes the application's, which is idle,
     /// and then has to make way for the delegate.
     fn bring_here(&self) {
         let cpu = sched_getcpu();
-        if self.cpu.replace(Some(cpu)) != Some(cpu) && cpu < CpuSet::MAX_CPU && !self.has_ended() {
+        if self.cpu.replace(Some(cpu)) != Some(cpu) && cpu < CpuSet::MAX_CPU {
             let mut here = CpuSet::new();
             here.set(cpu);
-            let _ = sched_setaffinity(Some(self.thread), &here);
+            // The thread outlives its task.
+            let _ = (self.leash).with_pid(|_| Ok(sched_setaffinity(Some(self.thread), &here)?));
         }
     }
 
@@ -247,7 +292,7 @@ pub struct Watched<'a> {
 }
 
 impl<'a> Watched<'a> {
-    /// The outer error means that the delegate is gone.
+    /// The outer error means that the delegate is gone, or with [`Need::Later`] that it is frozen.
     pub fn syscall(self, number: i64, given: &[u64]) -> Result<Result<u64, Errno>, Failure> {
         let mut arguments = [0; 6];
         arguments[..given.len()].copy_from_slice(given);
@@ -267,6 +312,9 @@ impl<'a> Watched<'a> {
             results,
             ..
         } = self.tracer;
+        if self.tracer.is_stalled() && !self.tracer.has_ended() {
+            return Err(Failure::Needs(Need::Later));
+        }
         self.tracer.bring_here();
         let is_sent = !self.tracer.has_ended()
             && calls.send(order).is_ok()
@@ -275,13 +323,15 @@ impl<'a> Watched<'a> {
         for _ in (0..YIELDS).take_while(|_| is_sent && results.is_empty()) {
             std::thread::yield_now();
         }
-        match is_sent
-            .then(|| watch(results, leash, self.caller))
-            .flatten()
-        {
-            Some(negated @ -4095..0) => Ok(Err(Errno(-negated as i32))),
-            Some(result) => Ok(Ok(result as u64)),
-            None => {
+        let answer = match is_sent {
+            true => watch(results, leash, self.caller),
+            false => Err(Unmade::Lost),
+        };
+        match answer {
+            Ok(negated @ -4095..0) => Ok(Err(Errno(-negated as i32))),
+            Ok(result) => Ok(Ok(result as u64)),
+            Err(Unmade::Withdrawn) => Err(Failure::Needs(Need::Later)),
+            Err(Unmade::Lost) => {
                 let reason = "the delegate was killed, or stopped making system calls".to_owned();
                 Err(Failure::Lost(Refusal {
                     errno: Errno::EIO,
@@ -291,37 +341,43 @@ impl<'a> Watched<'a> {
         }
     }
 
-    pub fn pid(self) -> u32 {
-        self.tracer.pid()
+    /// As [`Leash::with_pid`].
+    pub fn with_pid<T>(self, work: impl FnOnce(u32) -> io::Result<T>) -> io::Result<T> {
+        self.tracer.leash.with_pid(work)
     }
 
     pub fn pidfd(self) -> BorrowedFd<'a> {
         self.tracer.leash.pidfd.as_fd()
     }
 
-    /// Ends the delegate, and waits for that.
+    /// Ends the delegate, and waits a while for that. The tenant can put off a task's death.
     pub fn kill(self) {
         self.tracer.leash.kill();
         while self.tracer.results.recv_timeout(PATIENCE).is_ok() {}
     }
 }
 
-/// Waits for the tracer thread, and unblocks it by killing the task if that dawdles or its caller is dying.
-fn watch<T>(answers: &Receiver<T>, task: &Leash, caller: Option<&Thread>) -> Option<T> {
-    let mut last_in_call = Instant::now();
+/// Waits for the tracer thread. The order is withdrawn if the task sleeps on its way, as a frozen one does: its
+/// caller cannot freeze before it has a reply. The task is killed if it dawdles or its caller is dying.
+fn watch<T>(answers: &Receiver<T>, task: &Leash, caller: Option<&Thread>) -> Result<T, Unmade> {
+    // A sum and no clock, since the worker itself may have been stopped.
+    let mut dawdled = Duration::ZERO;
     loop {
         match answers.recv_timeout(GLANCE) {
-            Ok(answer) => return Some(answer),
-            Err(RecvTimeoutError::Disconnected) => return None,
+            Ok(answer) => return Ok(answer),
+            Err(RecvTimeoutError::Disconnected) => return Err(Unmade::Lost),
             Err(RecvTimeoutError::Timeout) => {}
         }
-        if task.is_in_call.load(Ordering::Relaxed) {
-            last_in_call = Instant::now();
+        match task.phase() {
+            Phase::InCall => dawdled = Duration::ZERO,
+            _ if !task.is_asleep() => dawdled += GLANCE,
+            _ if task.advance(Phase::OnTheWay, Phase::Withdrawn) => return Err(Unmade::Withdrawn),
+            _ => {}
         }
-        if last_in_call.elapsed() > PATIENCE || caller.is_some_and(Thread::is_dying) {
+        if dawdled > PATIENCE || caller.is_some_and(Thread::is_dying) {
             task.kill();
-            // The tenant can put off a task's death. Its caller, which waits unkillably, gets a reply anyway.
-            return answers.recv_timeout(PATIENCE).ok();
+            // Its caller, which waits unkillably, gets a reply even if the task does not die.
+            return answers.recv_timeout(PATIENCE).map_err(|_| Unmade::Lost);
         }
     }
 }
@@ -340,29 +396,51 @@ struct Desk {
 impl Desk {
     /// Reaps `task` at its end. Others learn of that when the desk is dropped, which closes `results`.
     fn serve(&self, mut task: Tracee) {
-        while let Some(order) = self.next_order(&mut task) {
+        while let Some(order) = self.next_order(&task.leash) {
             let result = match order {
                 Order::Syscall(number, arguments) => task.syscall(number, arguments),
-                Order::Release(start) => task.release(start).map(|()| 0),
+                Order::Release(start) => match task.release(start) {
+                    Ok(()) => return self.attend(&task),
+                    Err(why) => Err(why),
+                },
             };
-            let Some(result) = result else {
-                break;
-            };
-            let _ = self.results.send(result);
-            task.resume();
+            match result {
+                Ok(result) => {
+                    let _ = self.results.send(result);
+                    task.resume();
+                }
+                Err(Unmade::Withdrawn) => {}
+                Err(Unmade::Lost) => return,
+            }
         }
-        drop(task);
+    }
+
+    /// Keeps a released task going. Another thread waits for its process to leave it.
+    fn attend(&self, task: &Tracee) {
+        std::thread::scope(|threads| {
+            let thread = std::thread::Builder::new()
+                .name("tracer".to_owned())
+                .stack_size(128 << 10);
+            let await_end = || {
+                self.next_order(&task.leash);
+                task.leash.kill();
+            };
+            if thread.spawn_scoped(threads, await_end).is_ok() {
+                let _ = self.results.send(0);
+                task.keep_going();
+                task.leash.kill();
+            }
+        });
     }
 
     /// `None` once the delegate has been killed or its process has left it.
-    fn next_order(&self, task: &mut Tracee) -> Option<Order> {
+    fn next_order(&self, task: &Leash) -> Option<Order> {
         loop {
-            let mut polled = [&*self.bell, &task.leash.pidfd, &self.owner]
+            let mut polled = [&*self.bell, &task.pidfd, &self.owner]
                 .map(|source| PollFd::new(source, PollFlags::IN));
             let ready = poll(&mut polled, Some(&EXEC_CHECK));
             let [rung, killed, exited] = polled.map(|source| !source.revents().is_empty());
-            let mut is_lost = || is_abandoned(self.process, task.leash.pid) || !task.keep_going();
-            if killed || exited || (ready == Ok(0) && is_lost()) {
+            if killed || exited || (ready == Ok(0) && is_abandoned(self.process, task)) {
                 return None;
             }
             if rung {
@@ -373,16 +451,10 @@ impl Desk {
     }
 }
 
-fn is_abandoned(process: u32, delegate: u32) -> bool {
+fn is_abandoned(process: u32, delegate: &Leash) -> bool {
     // A main thread that has ended has no memory, while the others go on.
-    let other_threads = || {
-        let threads = std::fs::read_dir(format!("/proc/{process}/task"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        threads
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .any(|tid| share_memory(tid, delegate))
+    let is_used = |own| {
+        Ok(share_memory(process, own) || threads_of(process).any(|tid| share_memory(tid, own)))
     };
-    !share_memory(process, delegate) && !other_threads()
+    !delegate.with_pid(is_used).unwrap_or(false)
 }

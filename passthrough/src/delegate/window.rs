@@ -8,11 +8,10 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 
 use proxycore::{Failure, Frame};
-use rustix::fs::{
-    MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, major, memfd_create, minor,
-};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 use super::{Stub, Table, Watched, unknown_layout};
+use crate::maps::{FileId, Vma, WINDOW_NAMES, file_id};
 use crate::sys::memory::Mapping;
 use crate::thread::Thread;
 use crate::trouble;
@@ -28,8 +27,7 @@ pub struct Window {
 
 struct Half {
     mapping: Mapping,
-    /// The device and the inode, as `/proc/PID/maps` shows them.
-    identity: String,
+    identity: FileId,
 }
 
 impl Half {
@@ -41,13 +39,7 @@ impl Half {
             &file,
             seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
         )?;
-        let status = fstat(&file)?;
-        let identity = format!(
-            "{:02x}:{:02x} {}",
-            major(status.st_dev),
-            minor(status.st_dev),
-            status.st_ino
-        );
+        let identity = file_id(&file)?;
         Ok((Half { mapping, identity }, file))
     }
 }
@@ -96,9 +88,8 @@ impl Window {
     ) -> Result<Window, Failure> {
         let failed = trouble("create a window");
         let (sealed, sealed_file) =
-            Half::new("rdmaproxy-window", SealFlags::FUTURE_WRITE).map_err(&failed)?;
-        let (open, open_file) =
-            Half::new("rdmaproxy-outputs", SealFlags::empty()).map_err(&failed)?;
+            Half::new(WINDOW_NAMES[0], SealFlags::FUTURE_WRITE).map_err(&failed)?;
+        let (open, open_file) = Half::new(WINDOW_NAMES[1], SealFlags::empty()).map_err(&failed)?;
         let numbers = table.lend(task, &[sealed_file.as_fd(), open_file.as_fd()])?;
         let halves = [
             (address, libc::PROT_READ),
@@ -149,27 +140,13 @@ impl Window {
         self.is_mapped(own) && (!seals || (seal() && self.is_mapped(own)))
     }
 
-    /// Whether both halves are our files, whole, shared and from offset 0. This reads `maps`: `smaps` says
-    /// no more than `mseal`'s own result, and walks every page table of a process that may be huge.
+    /// This reads `maps`: `smaps` says no more than `mseal`'s own result, and walks every page table of a
+    /// process that may be huge.
     fn is_mapped(&self, own: &Thread) -> bool {
-        let line = |start: u64, rights, half: &Half| {
-            format!(
-                "{start:08x}-{:08x} {rights} 00000000 {} ",
-                start + HALF,
-                half.identity
-            )
-        };
-        let wanted = [
-            line(self.address, "r--s", &self.sealed),
-            line(self.boundary(), "rw-s", &self.open),
-        ];
-        let Ok(maps) = own.file("maps") else {
-            return false;
-        };
-        let mut lines = BufReader::new(maps).split(b'\n').map_while(Result::ok);
-        wanted
-            .iter()
-            .all(|wanted| lines.any(|line| line.starts_with(wanted.as_bytes())))
+        own.file("maps").is_ok_and(|maps| {
+            let files = [self.sealed.identity, self.open.identity];
+            shows_window(BufReader::new(maps), self.address, files)
+        })
     }
 
     pub fn address(&self) -> u64 {
@@ -202,5 +179,55 @@ impl Window {
 
     pub fn unload(&self, frame: &mut Frame) {
         self.open.mapping.read(0, &mut frame.open);
+    }
+}
+
+/// Whether `maps` has both halves at `address`, whole, shared and from offset 0. The name matters too: a
+/// System V segment lies on the same device as a memfd, and its inode number is an id that the tenant can choose.
+fn shows_window(maps: impl BufRead, address: u64, [sealed, open]: [FileId; 2]) -> bool {
+    let half = |start, permissions: &[u8; 4], file| Vma {
+        pages: start..start + HALF,
+        permissions: *permissions,
+        offset: 0,
+        file,
+        is_window: true,
+    };
+    let lines = maps.split(b'\n').map_while(Result::ok);
+    let mut vmas = lines.filter_map(|line| Vma::parse(&String::from_utf8_lossy(&line)));
+    [
+        half(address, b"r--s", sealed),
+        half(address + HALF, b"rw-s", open),
+    ]
+    .iter()
+    .all(|wanted| vmas.any(|vma| vma == *wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(sealed: &str) -> bool {
+        let (start, boundary, end) = (HALF, 2 * HALF, 3 * HALF);
+        let maps = format!(
+            "{start:08x}-{boundary:08x} {sealed}\n\
+             {boundary:08x}-{end:08x} rw-s 00000000 00:01 8    /memfd:rdmaproxy-outputs (deleted)\n"
+        );
+        shows_window(maps.as_bytes(), start, [(1, 7), (1, 8)])
+    }
+
+    #[test]
+    fn only_our_own_memfd_passes_for_a_window() {
+        assert!(passes(
+            "r--s 00000000 00:01 7    /memfd:rdmaproxy-window (deleted)"
+        ));
+        for forged in [
+            "r--s 00000000 00:01 7    /SYSV00000000 (deleted)",
+            "r--s 00000000 00:01 9    /memfd:rdmaproxy-window (deleted)",
+            "r--s 00000000 00:2a 7    /memfd:rdmaproxy-window (deleted)",
+            "r--p 00000000 00:01 7    /memfd:rdmaproxy-window (deleted)",
+            "r--s 00001000 00:01 7    /memfd:rdmaproxy-window (deleted)",
+        ] {
+            assert!(!passes(forged), "{forged}");
+        }
     }
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use parking_lot::{ArcRwLockReadGuard, Mutex, RawRwLock, RwLock};
 use proxycore::{Errno, Failure, Loss, Need, OnLoss, Token, Watch};
@@ -125,7 +126,8 @@ impl Program {
         let vmas = overlapping(&all, pages);
         let is_mapped = is_own && holes(vmas, pages).is_empty();
         // A page that is mapped only for reading may be shared with a fork, and be copied at the next write.
-        if !is_touched && !(is_mapped && vmas.iter().all(Vma::is_writable)) {
+        let is_ready = is_mapped && vmas.iter().all(Vma::is_writable);
+        if !is_touched && !is_ready {
             return Err(Failure::Needs(Need::Memory));
         }
         if !is_mapped {
@@ -219,10 +221,21 @@ impl Program {
         // A request that was under way may have mapped something after the sentry had cleared the stub.
         let application = 0..self.stub.reserved.end;
         if !overlapping(vmas, &application).is_empty() {
-            let _ = (self.sandbox.pool)
-                .with_stub_delegate(&self.stub, |delegate| delegate.unmap(&application));
+            let _ = self.unmap(&application);
         }
         self.sandbox.pool.end_stub(&self.stub);
+    }
+
+    /// Unmaps pages from the stub. If the sandbox is frozen, this waits for it to thaw.
+    fn unmap(&self, pages: &Range<u64>) -> Result<(), Failure> {
+        loop {
+            match (self.sandbox.pool)
+                .with_stub_delegate(&self.stub, |delegate| delegate.unmap(pages))
+            {
+                Err(Failure::Needs(Need::Later)) => std::thread::sleep(Duration::from_millis(50)),
+                result => return result,
+            }
+        }
     }
 
     /// Kills the sentry, if it could now give a pinned page to another process without a report.
@@ -256,8 +269,7 @@ impl Mapper for Program {
             for vma in Vma::all_of(&self.stub.thread).map_err(&failed)? {
                 let link = || format!("/proc/{}/{}", self.stub.thread.tid, Vma::link(&vma.pages));
                 if vma.file == id && mount_of(CWD, &link()) == Ok(mount) {
-                    (self.sandbox.pool)
-                        .with_stub_delegate(&self.stub, |delegate| delegate.unmap(&vma.pages))?;
+                    self.unmap(&vma.pages)?;
                 }
             }
             Result::<(), Failure>::Ok(())

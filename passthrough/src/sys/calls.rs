@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use proxycore::schema::Role;
+use proxycore::schema::{Driver, Role};
 use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
-use proxycore::{Call, Frame};
+use proxycore::{Call, Frame, doorbells};
 
 use super::check;
 use super::memory::Mapping;
@@ -91,7 +91,7 @@ pub fn forbid_devices(mount: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 fn verbs_ioctl(file: BorrowedFd<'_>, address: u64) -> io::Result<()> {
-    // SAFETY: both callers below pass a request whose pointers are to memory of their own.
+    // SAFETY: each caller below passes a request whose pointers are to memory of their own.
     check(unsafe { libc::syscall(libc::SYS_ioctl, file.as_raw_fd(), RDMA_VERBS_IOCTL, address) })
         .map(drop)
 }
@@ -105,6 +105,40 @@ pub fn empty_verbs_ioctl(
 ) -> io::Result<()> {
     let header = IoctlHeader::new(driver, object, method, 0);
     verbs_ioctl(file, &raw const header as u64)
+}
+
+/// Rings the doorbell of each QP that a ringer of this file could have rung.
+pub fn ring_all(file: BorrowedFd<'_>, driver: &Driver) {
+    let mut table = vec![0; (doorbells::COUNT * doorbells::STRIDE) as usize];
+    let address = table.as_ptr() as u64;
+    table.copy_from_slice(&doorbells::requests(driver, address));
+    for request in table.chunks(doorbells::STRIDE as usize) {
+        // Each fails, since it has no place for an answer.
+        let _ = verbs_ioctl(file, request.as_ptr() as u64);
+    }
+}
+
+/// Takes a shared lock on one byte, which lasts until the kernel frees the open file.
+pub fn lock_byte(file: BorrowedFd<'_>, byte: i64) -> io::Result<()> {
+    byte_lock(file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map(drop)
+}
+
+/// Whether another open of the same inode has a lock on the byte.
+pub fn is_byte_locked(file: BorrowedFd<'_>, byte: i64) -> io::Result<bool> {
+    Ok(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)? != libc::F_UNLCK)
+}
+
+fn byte_lock(file: BorrowedFd<'_>, command: i32, kind: i32, byte: i64) -> io::Result<i32> {
+    let mut lock = libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: byte,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: both commands take a `struct flock`.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) }.into())?;
+    Ok(lock.l_type.into())
 }
 
 /// Makes a call in this task. Every pointer in a frame is into the frame, and the schema sends any call

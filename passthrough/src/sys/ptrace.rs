@@ -2,7 +2,7 @@
 
 use std::io;
 
-use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, STACK_POINTER};
+use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, RESULT, STACK_POINTER};
 
 use super::check;
 
@@ -44,6 +44,23 @@ pub enum Edge {
 pub struct Saved {
     registers: [u64; COUNT],
     signal_mask: u64,
+}
+
+impl Saved {
+    pub fn program_counter(&self) -> u64 {
+        self.registers[PROGRAM_COUNTER]
+    }
+
+    /// Has a wait that only our stop cut short go on. Some, such as `epoll_wait`, would fail with EINTR.
+    pub fn restart_wait(&mut self) {
+        const ERESTARTNOHAND: i64 = 514;
+        if let Number::Word(index) = NUMBER
+            && !matches!(self.registers[index] as i64, ..0 | libc::SYS_close)
+            && self.registers[RESULT] as i64 == -i64::from(libc::EINTR)
+        {
+            self.registers[RESULT] = -ERESTARTNOHAND as u64;
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -138,6 +155,11 @@ impl Task {
         self.plain(SYSCALL, 0)
     }
 
+    /// As [`Task::resume`], after a [`Stop::Signal`] that is to be delivered.
+    pub fn resume_with(self, signal: i32) -> io::Result<()> {
+        self.plain(SYSCALL, signal as usize)
+    }
+
     /// At the entry of a system call: puts it back under its seccomp filters, and lets it run from `entry`
     /// with no more stops at system calls. It still dies with us.
     pub fn release(self, entry: u64, stack: u64, second_argument: u64) -> io::Result<()> {
@@ -157,35 +179,38 @@ impl Task {
         self.plain(CONTINUE, 0)
     }
 
-    /// Reaps it if it has ended.
+    /// Waits for its next stop. One that has ended keeps its number until [`Task::reap`].
     pub fn wait(self) -> Stop {
-        self.wait_with(0).unwrap_or(Stop::Ended)
+        // Without `WEXITED`, the kernel answers ECHILD for a zombie.
+        let Some(status) = self.wait_for(libc::WSTOPPED) else {
+            return Stop::Ended;
+        };
+        match (status >> 8, status & 0xff) {
+            (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK, _) => Stop::Cloned,
+            (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            (0, signal) => Stop::Signal(signal),
+            _ => Stop::Other,
+        }
     }
 
-    /// As [`Task::wait`], or `None` at once if it runs.
-    pub fn glance(self) -> Option<Stop> {
-        self.wait_with(libc::WNOHANG)
+    /// After [`Stop::Ended`]: hands the zombie on to its parent.
+    pub fn reap(self) {
+        self.wait_for(libc::WEXITED);
     }
 
-    fn wait_with(self, flags: i32) -> Option<Stop> {
-        let mut status = 0;
+    fn wait_for(self, change: i32) -> Option<i32> {
         loop {
-            // SAFETY: the kernel writes one int.
-            let found = unsafe { libc::waitpid(self.0 as i32, &mut status, libc::__WALL | flags) };
-            match check(found.into()) {
-                Ok(0) => return None,
-                Ok(_) => break,
+            // SAFETY: zeros are a `siginfo_t`, which the kernel fills in as for SIGCHLD.
+            let (result, status) = unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                let result = libc::waitid(libc::P_PID, self.0, &mut info, change | libc::__WALL);
+                (result, info.si_status())
+            };
+            match check(result.into()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(_) => return Some(Stop::Ended),
+                result => return result.ok().map(|_| status),
             }
         }
-        Some(match (libc::WIFSTOPPED(status), status >> 16) {
-            (false, _) => Stop::Ended,
-            (true, libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK) => Stop::Cloned,
-            (true, 0) if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::Syscall,
-            (true, 0) => Stop::Signal(libc::WSTOPSIG(status)),
-            (true, _) => Stop::Other,
-        })
     }
 
     /// After [`Stop::Cloned`].

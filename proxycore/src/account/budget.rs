@@ -1,15 +1,15 @@
 //! A grant's use of each resource, across all its processes and devices.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crate::policy::{Limits, Resource};
 use crate::{Errno, Failure};
 
-#[derive(Debug)]
 pub struct Budget {
     limits: Limits,
     used: [AtomicU64; Resource::ALL.len()],
+    reclaim: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Budget {
@@ -17,7 +17,13 @@ impl Budget {
         Arc::new(Budget {
             limits,
             used: Default::default(),
+            reclaim: OnceLock::new(),
         })
+    }
+
+    /// Has `reclaim` called before a charge is refused. It gives back what the kernel has freed unannounced.
+    pub fn reclaim_with(&self, reclaim: impl Fn() + Send + Sync + 'static) {
+        let _ = self.reclaim.set(Box::new(reclaim));
     }
 
     pub fn limits(&self) -> &Limits {
@@ -31,11 +37,14 @@ impl Budget {
     pub fn charge(self: &Arc<Budget>, resource: Resource, asked: u64) -> Result<Charge, Failure> {
         let limit = self.limits.in_force(resource).unwrap_or(u64::MAX);
         let within = |used: u64| used.checked_add(asked).filter(|total| *total <= limit);
-        match self.used[resource as usize].fetch_update(
-            Ordering::Relaxed,
-            Ordering::Relaxed,
-            within,
-        ) {
+        let take = || {
+            self.used[resource as usize].fetch_update(Ordering::Relaxed, Ordering::Relaxed, within)
+        };
+        let after_reclaiming = |_| {
+            self.reclaim.get().inspect(|reclaim| reclaim());
+            take()
+        };
+        match take().or_else(after_reclaiming) {
             Ok(_) => Ok(Charge {
                 budget: Arc::clone(self),
                 resource,
@@ -66,7 +75,6 @@ impl Budget {
 }
 
 /// Some of a resource. Dropping it gives it back.
-#[derive(Debug)]
 #[must_use]
 pub struct Charge {
     budget: Arc<Budget>,

@@ -18,6 +18,9 @@ const ROUTE_PORT: Field = Field::new("port_num", 196, 1);
 const ROUTE_DEVICE: Field = Field::new("ibdev_index", 200, 4);
 const ROUTE_SOURCE: std::ops::Range<usize> = 24..40;
 
+/// How many of an id's commands may have ended in an event that nobody has read. The kernel would queue any number.
+const MAX_UNREAD: u32 = 8;
+
 pub(super) struct Channel {
     pub manager: Arc<Manager>,
     pub file: Arc<dyn HostFile>,
@@ -36,6 +39,8 @@ pub(super) struct Id {
     pub uid: u64,
     /// librdmacm waits for this many events to be acknowledged before it frees the id.
     pub delivered: u32,
+    /// Its commands that end in an event, less the events delivered.
+    pub unread: u32,
     /// Who last used it.
     pub caller: Caller,
     /// What makes it anew. A connection request's has none.
@@ -93,6 +98,7 @@ impl Channel {
             number,
             uid: 0,
             delivered: 0,
+            unread: 0,
             caller,
             creation: None,
             options: BTreeMap::new(),
@@ -168,6 +174,11 @@ impl Channel {
     /// Runs a command on an id that exists.
     pub fn act(&mut self, caller: Caller, command: &mut Command) -> Result<(), Failure> {
         let (name, kind) = (command.id(), command.kind());
+        let ends_in_event =
+            matches!(kind, Kind::Resolve | Kind::Start) || command.path_source().is_some();
+        if ends_in_event {
+            self.make_room_for_event(name)?;
+        }
         let number = self.number(caller, name)?;
         self.admit(number, command)?;
         let charge = (kind == Kind::Join).then(|| self.charge()).transpose()?;
@@ -190,6 +201,7 @@ impl Channel {
 
         command.response = sent.response;
         let id = self.id(name)?;
+        id.unread += u32::from(ends_in_event);
         if kind == Kind::Accept && command.get(ACCEPT_VALID) != 0 {
             id.uid = command.uid();
         } else if kind == Kind::SetOption && command.path_source().is_none() {
@@ -204,6 +216,21 @@ impl Channel {
             };
             self.groups.insert(command.word(), group);
         }
+        Ok(())
+    }
+
+    fn make_room_for_event(&mut self, name: u32) -> Result<(), Failure> {
+        if self.id(name)?.unread < MAX_UNREAD {
+            return Ok(());
+        }
+        if self.has_event() {
+            let reason = format!(
+                "the id has {MAX_UNREAD} events that were not read; read them with rdma_get_cm_event"
+            );
+            return Err(Failure::refused(Errno::ENOBUFS, reason));
+        }
+        // Its events were of those that the tenant does not get.
+        self.id(name)?.unread = 0;
         Ok(())
     }
 

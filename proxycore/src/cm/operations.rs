@@ -19,6 +19,8 @@ pub enum Kind {
     Query,
     /// Acts on the id's device.
     Use,
+    /// The same, and it ends in an event.
+    Start,
     Accept,
     SetOption,
     Join,
@@ -152,11 +154,11 @@ pub const OPERATIONS: &[Operation] = &[
         .addresses(&[(SOURCE, 0), ("dst", 28)])
         .id(56)
         .with(&[Field::new("timeout_ms", 60, 4)]),
-    operation("RESOLVE_ROUTE", 4, Kind::Use, 8)
+    operation("RESOLVE_ROUTE", 4, Kind::Start, 8)
         .id(0)
         .with(&[Field::new("timeout_ms", 4, 4)]),
     QUERY_ROUTE,
-    operation("CONNECT", 6, Kind::Use, 288)
+    operation("CONNECT", 6, Kind::Start, 288)
         .or_older(280)
         .id(272)
         .reserved(276..280)

@@ -58,6 +58,9 @@ impl Channel {
     }
 
     fn count(&mut self, held: &Held, change: i32) {
+        if let Some(id) = self.ids.get_mut(&held.id).filter(|_| held.group.is_none()) {
+            id.unread = id.unread.saturating_add_signed(-change);
+        }
         let of_id = self.ids.get_mut(&held.id).map(|id| &mut id.delivered);
         let group = held.group.and_then(|number| self.groups.get_mut(&number));
         for delivered in of_id

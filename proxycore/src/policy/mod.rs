@@ -106,8 +106,9 @@ impl Resource {
         match self {
             // Each process's own `RLIMIT_MEMLOCK` applies, as on the bare device.
             Resource::PinnedBytes => None,
-            Resource::OpenFiles => Some(1024),
-            Resource::Delegates => Some(512),
+            // 256 ranks, in each of which four libraries open 32 devices.
+            Resource::OpenFiles => Some(1 << 15),
+            Resource::Delegates => Some(2048),
             Resource::CmIds => Some(1 << 16),
             _ => Some(1 << 20),
         }

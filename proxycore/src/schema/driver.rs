@@ -76,6 +76,8 @@ pub struct Driver {
     pub firmware: &'static [FirmwareRule],
     /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
     pub map_check: Option<MapCheck>,
+    /// Whether the sizes of its buffers depend on the chip, so that the schema knows only upper bounds.
+    pub overstates_buffers: bool,
 }
 
 impl Driver {
@@ -89,6 +91,7 @@ impl Driver {
             commands: &[],
             firmware: &[],
             map_check: None,
+            overstates_buffers: false,
         }
     }
 
@@ -122,11 +125,12 @@ impl Driver {
         self.all_commands().find(|command| command.number == number)
     }
 
-    /// Whether the schema says how much memory the driver pins for every address that it takes.
+    /// Whether the schema says exactly how much memory the driver pins for every address that it takes.
     pub fn sizes_its_buffers(&self) -> bool {
         let is_address = |field: &Field| field.role == Role::Address;
-        (self.data.iter())
-            .all(|data| data.buffers.is_some() || !data.input.fields.iter().any(is_address))
+        !self.overstates_buffers
+            && (self.data.iter())
+                .all(|data| data.buffers.is_some() || !data.input.fields.iter().any(is_address))
     }
 
     pub fn data_for(&self, verb: Verb) -> DriverData {

@@ -167,8 +167,10 @@ pub enum Role {
     Address,
     /// The length of the memory at the [`Role::Address`] beside it.
     Length,
-    /// How many entries a new queue must hold. A driver sizes the queue's buffer by it.
+    /// How many entries a new queue must hold; of a QP, its receive queue. A driver sizes its buffer by it.
     Entries,
+    /// The same for a QP's send queue.
+    SendEntries,
     /// How many SGEs each entry of a new SRQ must hold.
     Sges,
     /// The kernel writes this many bytes through the pointer. It is redirected to a staged buffer.

@@ -18,6 +18,7 @@ use crate::sentry::Sentry;
 
 const RXE: u32 = 14;
 pub const MLX5: u32 = 1;
+pub const BNXT_RE: u32 = 6;
 
 pub fn grant(limits: &str) -> Arc<Grant> {
     let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
@@ -146,14 +147,10 @@ impl File {
         self.session.ioctl(&tenant, 0, &header).map(drop)
     }
 
-    /// An mlx5 CQ of 64-byte entries.
+    /// As mlx5 takes it, with entries of 64 bytes. bnxt_re finds its buffer in the same place.
     pub fn create_cq(&self, entries: u64, buffer: u64, doorbell: u64) -> Result<u32, Failure> {
         let no_channel = u64::from(u32::MAX);
-        self.handle_from(
-            18,
-            &[0, 0, entries, no_channel, buffer, doorbell, 64, 0],
-            16,
-        )
+        self.handle_from(18, &[0, 0, entries, no_channel, buffer, doorbell, 64], 16)
     }
 
     pub fn resize_cq(&self, handle: u32, entries: u64, buffer: u64) -> Result<(), Failure> {

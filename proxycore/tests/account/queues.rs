@@ -1,10 +1,10 @@
-//! The buffers that mlx5 pins for a queue are charged and watched as regions are.
+//! The buffers that a NIC's driver pins for a queue are charged and watched as regions are.
 
 use proxycore::Errno;
 use proxycore::policy::Resource::PinnedBytes;
 
 use crate::assert_refused;
-use crate::file::{File, MLX5, grant};
+use crate::file::{BNXT_RE, File, MLX5, grant};
 use crate::kernel::{PAGE, Twist};
 use crate::sentry::Sentry;
 
@@ -27,6 +27,16 @@ fn a_queue_is_charged_for_its_ring_and_its_doorbell_page() {
         file.destroy_cq(handle).unwrap();
         assert_eq!(file.used(PinnedBytes), 0);
     }
+}
+
+#[test]
+fn bnxt_re_is_charged_for_its_rings_too() {
+    let file = File::with_driver(&grant("pinned_bytes = '32KiB'"), BNXT_RE).unwrap();
+    let handle = file.create_cq(512, BUFFER, 0).unwrap();
+    assert_eq!(file.used(PinnedBytes), 1024 * 32);
+    assert_refused(file.create_cq(1, BUFFER, 0), Errno::ENOMEM, "pinned_bytes");
+    file.destroy_cq(handle).unwrap();
+    assert_eq!(file.used(PinnedBytes), 0);
 }
 
 #[test]
@@ -53,6 +63,10 @@ fn under_gvisor_a_queue_that_loses_its_buffer_takes_the_context_with_it() {
     sentry.unmap(BUFFER);
     file.query_device();
     sentry.unmap(DOORBELL);
-    assert_refused(file.destroy_cq(handle), Errno::EIO, "the context was closed");
+    assert_refused(
+        file.destroy_cq(handle),
+        Errno::EIO,
+        "the context was closed",
+    );
     assert_eq!((file.used(PinnedBytes), sentry.watched()), (0, vec![]));
 }

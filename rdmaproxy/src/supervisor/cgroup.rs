@@ -1,9 +1,10 @@
-//! Takes workers out of their launcher's cgroup, which systemd or a kubelet empties when the launcher stops.
+//! Takes workers out of their launcher's cgroup, which systemd or a kubelet empties when the launcher stops, and
+//! bounds their CPU and memory.
 //!
 //! Each worker has `rdmaproxy/INSTANCE`, and the supervisors share `rdmaproxy/supervisors`.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,8 @@ const HOST_MOUNT: &str = "/proc/1/root/sys/fs/cgroup";
 const PARENT: &str = "rdmaproxy";
 const SUPERVISORS: &str = "supervisors";
 const MEMBERS: &str = "cgroup.procs";
+/// Four CPUs, as a quota and a period in microseconds.
+const CPU_MAX: &str = "400000 100000";
 
 pub struct Cgroups {
     /// Our directory in the unified hierarchy.
@@ -77,6 +80,54 @@ impl Cgroups {
                 "cannot leave the launcher's cgroup, so stopping its unit or pod will end this grant",
             ),
         }
+    }
+
+    /// Limits a worker's cgroup. With cgroups v1 alone there is none.
+    pub fn bound(&self, name: &str, memory: u64) -> anyhow::Result<()> {
+        let Some(parent) = &self.parent else {
+            return Ok(());
+        };
+        let offered = fs::read_to_string(parent.with_file_name("cgroup.controllers"))?;
+        for (controller, value) in [("memory", memory.to_string()), ("cpu", CPU_MAX.to_owned())] {
+            if !offered
+                .split_whitespace()
+                .any(|offered| offered == controller)
+            {
+                continue;
+            }
+            let limit = parent.join(name).join(format!("{controller}.max"));
+            let enable = |cgroup: &Path| {
+                fs::write(
+                    cgroup.join("cgroup.subtree_control"),
+                    format!("+{controller}"),
+                )
+            };
+            let set = || {
+                if !limit.exists() {
+                    parent
+                        .parent()
+                        .into_iter()
+                        .chain([&**parent])
+                        .try_for_each(enable)?;
+                }
+                File::options()
+                    .write(true)
+                    .open(&limit)?
+                    .write_all(value.as_bytes())
+            };
+            // A worker that has ended already has no cgroup.
+            if let Err(error) = set()
+                && parent.join(name).exists()
+            {
+                return Err(error).with_context(|| {
+                    format!(
+                        "cannot limit the worker's {controller} in {}",
+                        limit.display()
+                    )
+                });
+            }
+        }
+        Ok(())
     }
 
     /// Removes the cgroups that are empty: this worker's, and those whose supervisor was killed.

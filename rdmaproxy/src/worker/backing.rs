@@ -26,18 +26,15 @@ pub fn host_backing(
     processes: &Arc<Processes>,
 ) -> anyhow::Result<Backing> {
     let device = device.clone();
-    let host = HostDevice {
-        path: Path::new("/dev/infiniband").join(&uverbs.name),
-        number: rustix::fs::makedev(uverbs.major, uverbs.minor),
-        is_present: Box::new(move || device.is_present()),
-        processes: Arc::clone(processes),
-    };
-    let driver_id = host.driver_id().with_context(|| {
+    let path = Path::new("/dev/infiniband").join(&uverbs.name);
+    let number = rustix::fs::makedev(uverbs.major, uverbs.minor);
+    let driver_id = passthrough::driver_id(&path, number).with_context(|| {
         format!(
             "cannot use {} (in a container, mount the host's /dev/infiniband)",
-            host.path.display()
+            path.display()
         )
     })?;
+    let host = HostDevice::new(path, number, move || device.is_present(), processes);
     Ok(Backing {
         driver_id,
         host: Box::new(host),

@@ -51,24 +51,37 @@ fn keep_only(wanted: CapabilitySet) -> anyhow::Result<()> {
 /// policy's limits refuse first. Thread stacks count as memory, so this bounds the threads too.
 pub fn bound_resources(limits: &Limits, devices: usize, is_gvisor: bool) -> anyhow::Result<()> {
     let most = |resource| limits.in_force(resource).unwrap_or(0);
-    // One more for rdma_cm, and under gVisor for events. Each has up to 64 calls under way, with their
-    // threads and buffers.
-    let nodes = devices as u64 + 1 + u64::from(is_gvisor);
+    let holders = most(Resource::OpenFiles) + most(Resource::Delegates);
+    set_limit(
+        process::Resource::Nofile,
+        4096 + nodes(devices) * 1024 + holders * 8,
+    )?;
+    set_limit(
+        process::Resource::Data,
+        memory_bound(limits, devices, is_gvisor),
+    )
+}
+
+/// The most memory that a worker needs for itself.
+pub fn memory_bound(limits: &Limits, devices: usize, is_gvisor: bool) -> u64 {
+    let most = |resource| limits.in_force(resource).unwrap_or(0);
     // Each program has a thread that watches its pinned buffers.
     let watching =
         u64::from(is_gvisor) * (most(Resource::Delegates) * 512 * KIB + MAX_WATCHES * 512);
-    let holders = most(Resource::OpenFiles) + most(Resource::Delegates);
     let regions = most(Resource::Mrs) + most(Resource::DevxObjects);
-
-    let descriptors = 4096 + nodes * 1024 + holders * 8;
-    let memory = 128 * MIB
-        + nodes * 96 * MIB
-        + holders * 256 * KIB
+    // A node has up to 64 calls under way, with their threads and buffers.
+    128 * MIB
+        + nodes(devices) * 96 * MIB
+        + most(Resource::Delegates) * 256 * KIB
+        + most(Resource::OpenFiles) * 16 * KIB
         + most(Resource::CmIds) * KIB
         + regions * 192
-        + watching;
-    set_limit(process::Resource::Nofile, descriptors)?;
-    set_limit(process::Resource::Data, memory)
+        + watching
+}
+
+/// One more for rdma_cm, and one for gVisor's events.
+fn nodes(devices: usize) -> u64 {
+    devices as u64 + 2
 }
 
 fn set_limit(resource: process::Resource, wanted: u64) -> anyhow::Result<()> {

@@ -1,5 +1,6 @@
-//! Where a worker counts and logs refusals, and prints traces.
+//! Where a worker counts and logs refusals, posts them for the sandbox, and prints traces.
 
+mod board;
 mod outlet;
 
 use std::collections::BTreeMap;
@@ -8,8 +9,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use proxycore::{Caller, Errno, Journal, Refusal, Traced, short_name};
 
-use super::Spec;
-use super::status::{RefusalKind, Refusals};
+use super::status::{RefusalKind, Refusals, ended};
+use super::{Mounts, Spec};
+use board::Board;
 use outlet::{Line, Outlet};
 
 /// Refusals of further kinds are counted only in the total.
@@ -34,16 +36,18 @@ pub struct WorkerJournal {
     traces: bool,
     book: Mutex<Book>,
     outlet: Outlet,
+    board: Board,
 }
 
 impl WorkerJournal {
-    pub fn new(spec: &Spec) -> WorkerJournal {
-        WorkerJournal {
+    pub fn new(spec: &Spec, mounts: &Mounts) -> anyhow::Result<WorkerJournal> {
+        Ok(WorkerJournal {
             grant: spec.grant.clone(),
             traces: spec.trace,
             book: Mutex::default(),
             outlet: Outlet::new(Line::print),
-        }
+            board: Board::new(mounts)?,
+        })
     }
 
     pub fn refusals(&self) -> Refusals {
@@ -71,6 +75,15 @@ impl Journal for WorkerJournal {
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal) {
         let (grant, method, errno) = (&self.grant, short_name(operation), refusal.errno);
         let reason: String = refusal.reason.chars().take(MAX_REASON_CHARS).collect();
+        // Libraries try these first in a job that is healthy, and then do without.
+        let is_probe = errno == Errno::EPROTONOSUPPORT
+            || (method, errno) == ("GET_CONTEXT", Errno::EOPNOTSUPP);
+        if !is_probe {
+            self.board.post(
+                errno,
+                &format!("{method} on {device} failed with {errno}: {reason}"),
+            );
+        }
         let kind = Kind {
             device: device.to_owned(),
             method,
@@ -82,6 +95,7 @@ impl Journal for WorkerJournal {
             Some(0) => String::new(),
             Some(count) => format!(" ({count} more like it were not logged)"),
         };
+        ended::bequeath(|| self.refusals());
         let process = describe(caller);
         self.outlet.send(Line::Warning(format!(
             "{grant}: refused {method} on {device} for {process} with {errno}: {reason}{more}"

@@ -22,6 +22,7 @@ pub(crate) use addresses::Links;
 pub use addresses::{Addresses, UsableGid};
 pub(crate) use backing::BACKEND;
 pub use backing::{Backend, Backing, host_backing};
+pub(crate) use harden::memory_bound;
 pub use mounts::Mounts;
 pub use serve::{Serving, run};
 pub use spec::{Filter, Gvisor, Manifest, NodeNumber, Spec};

@@ -70,19 +70,32 @@ impl Mounts {
     }
 
     pub(super) fn add_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<File> {
-        let mode = Mode::from_raw_mode(0o444);
-        let file = openat(
-            &self.library,
-            name,
-            OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC,
-            mode,
-        )?;
-        rustix::fs::fchmod(&file, mode)?;
-        let mut file = File::from(file);
-        file.write_all(contents)
-            .with_context(|| format!("cannot write {name}"))?;
-        Ok(file)
+        create_file(&self.library, name, contents)
     }
+
+    /// Unlike the library, the nodes have the same path in every sandbox.
+    pub(super) fn add_file_beside_nodes(
+        &self,
+        name: &str,
+        contents: &[u8],
+    ) -> anyhow::Result<File> {
+        create_file(&self.nodes, name, contents)
+    }
+}
+
+fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Result<File> {
+    let mode = Mode::from_raw_mode(0o444);
+    let file = openat(
+        directory,
+        name,
+        OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC,
+        mode,
+    )?;
+    rustix::fs::fchmod(&file, mode)?;
+    let mut file = File::from(file);
+    file.write_all(contents)
+        .with_context(|| format!("cannot write {name}"))?;
+    Ok(file)
 }
 
 /// An option with an empty value is a flag.

@@ -58,6 +58,7 @@ pub fn run() -> anyhow::Result<()> {
             mounts,
             view,
             fuse,
+            journal,
         }) => {
             let Mounts {
                 view: mount,
@@ -72,7 +73,9 @@ pub fn run() -> anyhow::Result<()> {
             )?;
             // Holding the view's mount would keep us alive for ever.
             drop((mount, nodes, library));
-            Ok(sysfsfs::serve(view, fuse)?)
+            let served = sysfsfs::serve(view, fuse);
+            status::ended::bequeath(|| journal.refusals());
+            Ok(served?)
         }
         Err(error) => handshake::send(&launcher, &Err::<Manifest, _>(format!("{error:#}")), &[]),
     }
@@ -83,6 +86,7 @@ struct Started {
     mounts: Mounts,
     view: View,
     fuse: OwnedFd,
+    journal: Arc<WorkerJournal>,
 }
 
 fn start(spec: Spec) -> anyhow::Result<Started> {
@@ -109,13 +113,13 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
         )?,
         None => Sysfs::at_or_host(spec.sysfs_root.as_deref())?,
     };
-    let journal = Arc::new(WorkerJournal::new(&spec));
+    let (mounts, fuse) = Mounts::new(&spec.instance)?;
+    let journal = Arc::new(WorkerJournal::new(&spec, &mounts)?);
     let grant = Grant::new(
         &gvisor::narrowed(&spec),
         journal.clone(),
         rustix::param::page_size() as u64,
     );
-    let (mounts, fuse) = Mounts::new(&spec.instance)?;
     let sandbox = gvisor::sandbox(&spec, &mounts)?;
     let processes = Processes::new(&grant.budget, passthrough::has_mseal(), sandbox)?;
     let devices = sysfs.select(&spec.devices)?;
@@ -192,6 +196,7 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
         mounts,
         view,
         fuse,
+        journal: serving.journal,
     })
 }
 

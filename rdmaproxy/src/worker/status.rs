@@ -1,5 +1,6 @@
 //! Tells `rdmaproxy status` about this worker: whoever connects to its socket gets one [`GrantStatus`].
 
+pub mod ended;
 mod metrics;
 mod report;
 pub mod scrape;
@@ -16,7 +17,8 @@ use proxycore::policy::{Isolation, Resource};
 use sysfsfs::Device;
 
 pub use report::{
-    DeviceStatus, GrantStatus, PortStatus, RefusalKind, Refusals, Report, Unresponsive, Usage,
+    DeviceStatus, Ended, GrantStatus, PortStatus, RefusalKind, Refusals, Report, Unresponsive,
+    Usage,
 };
 pub use sockets::{clear_stale, collect};
 

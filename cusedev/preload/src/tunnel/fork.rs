@@ -68,36 +68,8 @@ static PREPARED: Shared = Shared(UnsafeCell::new(Prepared {
     action: NO_ACTION,
 }));
 
-type Handler = extern "C" fn();
-type Register = unsafe extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
-
-// glibc has the first of these, and musl the second.
-core::arch::global_asm!(
-    ".weak __register_atfork, pthread_atfork",
-    ".pushsection .data.rel.ro, \"aw\"",
-    ".balign 8",
-    ".globl RDMAPROXY_ATFORK",
-    ".hidden RDMAPROXY_ATFORK",
-    "RDMAPROXY_ATFORK: .quad __register_atfork, pthread_atfork",
-    ".popsection",
-);
-
 unsafe extern "C" {
-    safe static RDMAPROXY_ATFORK: [Option<Register>; 2];
     fn sigaction(signal: c_int, new: *const Action, old: *mut Action) -> c_int;
-}
-
-/// The handlers are registered at load. libc then runs them closest to the fork, after those of libraries
-/// that come later have made their last change to memory.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static REGISTER: Handler = register;
-
-extern "C" fn register() {
-    if let Some(register) = RDMAPROXY_ATFORK.iter().flatten().next() {
-        // SAFETY: both take three handlers, and glibc's also a null handle.
-        unsafe { register(prepare, in_parent, in_child, 0) };
-    }
 }
 
 /// While it lives, a fork waits: pages that have just been pinned are not yet kept from it.
@@ -122,7 +94,7 @@ impl Drop for Hold {
     }
 }
 
-extern "C" fn prepare() {
+pub fn prepare() {
     if !is_in_use() {
         return;
     }
@@ -197,12 +169,12 @@ fn copy_pages(mut pinned: &[(usize, usize)], pieces: &mut List<Piece>) {
     });
 }
 
-extern "C" fn in_parent() {
+pub extern "C" fn in_parent() {
     // SAFETY: the copies are ours, and the child has its own.
     finish(|piece| unsafe { sys::unmap(piece.copy, piece.len) });
 }
 
-extern "C" fn in_child() {
+pub fn in_child() {
     if !is_in_use() {
         return;
     }

@@ -23,8 +23,6 @@ use exchange::Call;
 
 /// The header, the attributes, their payloads, a nested buffer, each pinned buffer, and an attachment.
 const ROUNDS: usize = 16;
-/// How many milliseconds a call waits for other threads to read their answers.
-const PAUSES: usize = 20_000;
 /// How much of the stack around a request is sent along with it.
 const STACK_PIECE: usize = 1536;
 
@@ -130,22 +128,13 @@ fn ioctl_frame(request: u32, argument: usize) -> Frame {
 unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> Outcome<Option<c_int>> {
     let _forks = fork::hold_off();
     let mut call = Call::new(frame, known);
-    let (mut rounds, mut pauses) = (0, 0);
+    let mut rounds = 0;
     let outcome = loop {
         // SAFETY: the caller's promise.
-        let supplied = match unsafe { call.exchange(node) } {
-            Err(need::ROOM) if pauses < PAUSES => {
-                pauses += 1;
-                sys::pause();
-                continue;
-            }
-            Err(need::ROOM | need::MEMORY | need::DELEGATE)
-                if rounds == ROUNDS || pauses == PAUSES =>
-            {
-                Err(sys::EAGAIN)
-            }
+        let supplied = match sys::patiently(|| unsafe { call.exchange(node) }) {
+            Err(need::MEMORY | need::DELEGATE) if rounds == ROUNDS => Err(sys::EAGAIN),
             Err(need::MEMORY) => Ok(()),
-            Err(need::DELEGATE) => attach(node),
+            Err(need::DELEGATE) => sys::patiently(|| attach(node)),
             Err(need::MAILBOX) if call.frame.event_file < 0 => {
                 open_event_file().map(|file| call.frame.event_file = file)
             }

@@ -49,6 +49,8 @@ pub(super) const ALL: &[Command] = &[
             .at_least(52)
             .with(&[
                 Field::new("pd_handle", 8, 4),
+                Field::new("max_send_wr", 24, 4).is(Role::SendEntries),
+                Field::new("max_recv_wr", 28, 4).is(Role::Entries),
                 Field::new("qp_type", 45, 1).ruled(rules::QP_TYPE),
                 QP_CREATE_MASK,
                 Field::new("create_flags", 52, 4)

@@ -286,6 +286,8 @@ pub(super) const ALL: &[Command] = &[
         Conduct::creates(QP).verb(Verb::CreateQp),
         Payload::of("ib_uverbs_create_qp", 56).with(&[
             Field::new("pd_handle", 16, 4),
+            Field::new("max_send_wr", 32, 4).is(Role::SendEntries),
+            Field::new("max_recv_wr", 36, 4).is(Role::Entries),
             Field::new("qp_type", 53, 1).ruled(rules::QP_TYPE),
         ]),
     )

@@ -1,9 +1,20 @@
 //! Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those of rdma-core 44.
 
+use crate::Call;
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
-    Attr, Conduct, Driver, DriverData, Field, Method, Object, Payload, Role, Verb,
+    Attr, Conduct, Driver, DriverData, Field, Method, Object, Payload, Role, UHW_IN, Verb,
 };
+
+const CQ_BUFFER: Field = Field::address("cq_va", 0);
+const SRQ_BUFFER: Field = Field::address("srqva", 0);
+const SEND_BUFFER: Field = Field::address("qpsva", 0);
+const RECEIVE_BUFFER: Field = Field::address("qprva", 8);
+const SEND_SLOTS: Field = Field::new("sq_slots", 32, 4);
+
+const CQE_LEN: u64 = 32;
+/// A header and 13 SGEs, which is the most of any chip.
+const RECEIVE_WQE_LEN: u64 = 240;
 
 const DATA: &[DriverData] = &[
     DriverData::new(
@@ -20,26 +31,32 @@ const DATA: &[DriverData] = &[
         Verb::CreateCq,
         Payload::of("bnxt_re_cq_req", 24)
             .at_least(16)
-            .with(&[Field::address("cq_va", 0)]),
+            .with(&[CQ_BUFFER]),
         Payload::up_to("bnxt_re_cq_resp", 24),
-    ),
+    )
+    .pinning(cq_buffer),
     DriverData::new(
         Verb::ResizeCq,
-        Payload::of("bnxt_re_resize_cq_req", 8).with(&[Field::address("cq_va", 0)]),
+        Payload::of("bnxt_re_resize_cq_req", 8).with(&[CQ_BUFFER]),
         Payload::NONE,
-    ),
+    )
+    .pinning(cq_buffer),
     DriverData::new(
         Verb::CreateQp,
-        Payload::of("bnxt_re_qp_req", 40)
-            .at_least(24)
-            .with(&[Field::address("qpsva", 0), Field::address("qprva", 8)]),
+        Payload::of("bnxt_re_qp_req", 40).at_least(24).with(&[
+            SEND_BUFFER,
+            RECEIVE_BUFFER,
+            SEND_SLOTS,
+        ]),
         Payload::of("bnxt_re_qp_resp", 8),
-    ),
+    )
+    .pinning(qp_buffers),
     DriverData::new(
         Verb::CreateSrq,
-        Payload::of("bnxt_re_srq_req", 16).with(&[Field::address("srqva", 0)]),
+        Payload::of("bnxt_re_srq_req", 16).with(&[SRQ_BUFFER]),
         Payload::of("bnxt_re_srq_resp", 16).at_least(4),
-    ),
+    )
+    .pinning(srq_buffer),
 ];
 
 const PAGE: Object = Object::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
@@ -99,5 +116,32 @@ pub const DRIVER: Driver = Driver {
     methods: METHODS,
     // The library polls through the kernel once, to end a resize.
     commands: &[POLL_CQ],
+    overstates_buffers: true,
     ..Driver::new("bnxt_re", 6, DATA)
 };
+
+fn cq_buffer(call: &Call) -> Vec<(u64, u64)> {
+    vec![ring(call, CQ_BUFFER, CQE_LEN)]
+}
+
+fn srq_buffer(call: &Call) -> Vec<(u64, u64)> {
+    vec![ring(call, SRQ_BUFFER, RECEIVE_WQE_LEN)]
+}
+
+/// A send queue has entries of 128 bytes, with 129 spare, or slots of 16. Each has a PSN record of 16 more.
+fn qp_buffers(call: &Call) -> Vec<(u64, u64)> {
+    let request = call.bytes(&UHW_IN);
+    let entries = call.value(Role::SendEntries).unwrap_or(0) + 129;
+    let in_entries = entries.next_power_of_two() * (128 + 16);
+    let in_slots = SEND_SLOTS.read(request).next_power_of_two() * (16 + 16);
+    vec![
+        (SEND_BUFFER.read(request), in_entries.max(in_slots)),
+        ring(call, RECEIVE_BUFFER, RECEIVE_WQE_LEN),
+    ]
+}
+
+/// One entry of a ring stays empty, and most libraries have its size rounded up to a power of two.
+fn ring(call: &Call, address: Field, entry_len: u64) -> (u64, u64) {
+    let entries = (call.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
+    (address.read(call.bytes(&UHW_IN)), entries * entry_len)
+}

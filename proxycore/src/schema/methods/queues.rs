@@ -39,6 +39,14 @@ const QP_CAP: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_inline_data", 16, 4),
 ]);
 
+const QP_CAP_ASKED: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
+    Field::new("max_send_wr", 0, 4).is(Role::SendEntries),
+    Field::new("max_recv_wr", 4, 4).is(Role::Entries),
+    Field::new("max_send_sge", 8, 4),
+    Field::new("max_recv_sge", 12, 4),
+    Field::new("max_inline_data", 16, 4),
+]);
+
 pub const QP_INDIRECTION_TABLE: Attr =
     Attr::handle("UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE", 6).optional();
 
@@ -56,7 +64,7 @@ pub const QP_CREATE: Method = Method::new(
         Attr::handle("UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE", 5).optional(),
         QP_INDIRECTION_TABLE,
         Attr::number("UVERBS_ATTR_CREATE_QP_USER_HANDLE", 7, 8).is(Role::Bits),
-        Attr::input("UVERBS_ATTR_CREATE_QP_CAP", 8, QP_CAP),
+        Attr::input("UVERBS_ATTR_CREATE_QP_CAP", 8, QP_CAP_ASKED),
         Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).ruled(rules::QP_TYPE),
         Attr::flags("UVERBS_ATTR_CREATE_QP_FLAGS", 10).optional(),
         // Sends under another QP's number. Here, unlike in the command, the kernel asks for no capability.

@@ -98,7 +98,12 @@ fn field_json(field: &Field) -> Value {
 
 fn role_key(role: Role) -> &'static str {
     match role {
-        Role::Plain | Role::Bits | Role::Length | Role::Entries | Role::Sges => "plain",
+        Role::Plain
+        | Role::Bits
+        | Role::Length
+        | Role::Entries
+        | Role::SendEntries
+        | Role::Sges => "plain",
         Role::Subject => "subject",
         Role::NewHandle => "new_handle",
         Role::Descriptor => "descriptor",

@@ -129,6 +129,18 @@ impl Addresses {
             .collect()
     }
 
+    /// The indexes of a port that a thread's namespace can use.
+    fn own_indexes(&self, tid: u32, device: &Device, port: u32) -> impl Iterator<Item = u32> {
+        let network = self.network_of(tid).ok();
+        let is_own = move |slot: &UsableGid| {
+            slot.port == port
+                && network
+                    .as_ref()
+                    .is_some_and(|own| self.owns_slot(own, device, slot))
+        };
+        filled_slots(device).filter(is_own).map(|slot| slot.index)
+    }
+
     /// What to tell the operator, if a thread's namespace has no GID on any of these devices.
     pub fn lack(&self, tid: u32, devices: &[Device]) -> Option<String> {
         let network = self.network_of(tid).ok()?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use proxycore::doorbells::{Ringer, Start};
 use proxycore::schema::Driver;
-use proxycore::{Call, Caller, Failure, Host, HostFile, Mapping};
+use proxycore::{Books, Call, Caller, Failure, Host, HostFile, Mapping};
 use sysfsfs::Device;
 
 use super::{Addresses, Network};
@@ -57,7 +57,16 @@ impl HostFile for WatchedFile {
         self.file.map(caller, mapping)
     }
 
-    fn ringer(&self, caller: Caller, driver: &Driver, start: Start) -> Result<Ringer, Failure> {
+    fn ringer(
+        &self,
+        caller: Caller,
+        driver: &'static Driver,
+        start: Start,
+    ) -> Result<Ringer, Failure> {
         self.file.ringer(caller, driver, start)
+    }
+
+    fn close(self: Box<Self>, books: Books) {
+        self.file.close(books);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use proxycore::schema::methods::{QUERY_GID_ENTRY, QUERY_GID_TABLE};
 use proxycore::schema::{Attr, CORE_IN, Field, Method, Verb};
@@ -65,6 +66,8 @@ const fn qp_vector(start: usize) -> Vector {
 pub struct GidScreen {
     addresses: Arc<Addresses>,
     device: Device,
+    /// Whether a query has been told that a filled slot is empty.
+    has_hidden: AtomicBool,
 }
 
 impl GidScreen {
@@ -72,6 +75,7 @@ impl GidScreen {
         GidScreen {
             addresses: Arc::clone(addresses),
             device: device.clone(),
+            has_hidden: AtomicBool::new(false),
         }
     }
 
@@ -95,11 +99,17 @@ impl GidScreen {
         file: &dyn HostFile,
     ) -> Result<(), Failure> {
         let byte = |offset| Field::new("", offset, 1).read(call.bytes(&CORE_IN));
-        // RoCE takes no vector without a source GID.
+        let (port, index) = (byte(vector.port), byte(vector.sgid_index));
         if byte(vector.is_global) == 0 {
+            // RoCE takes no such vector, which is what a program makes of an empty GID.
+            let is_roce = || self.device.link_layer(port as u32).as_deref() == Some("Ethernet");
+            if self.has_hidden.load(Ordering::Relaxed) && is_roce() {
+                let cause =
+                    "RoCE needs a GID, and an index of another network namespace reads as empty";
+                return Err(Failure::invalid(self.reason(caller, cause, port)));
+            }
             return Ok(());
         }
-        let (port, index) = (byte(vector.port), byte(vector.sgid_index));
         let args = [
             (ENTRY_PORT, port),
             (ENTRY_INDEX, index),
@@ -113,14 +123,31 @@ impl GidScreen {
         if self.is_own(caller, query.bytes(ENTRY)) {
             return Ok(());
         }
-        let devices = std::slice::from_ref(&self.device);
-        let reason = self.addresses.lack(caller.tid, devices).unwrap_or_else(|| {
+        let cause =
+            format!("GID index {index} of port {port} is an address of another network namespace");
+        Err(Failure::refused(
+            Errno::ENODATA,
+            self.reason(caller, &cause, port),
+        ))
+    }
+
+    /// Adds to `cause` which indexes the sandbox can use, or says that it has none.
+    fn reason(&self, caller: Caller, cause: &str, port: u64) -> String {
+        const MOST_NAMED: usize = 8;
+        let lack = self
+            .addresses
+            .lack(caller.tid, std::slice::from_ref(&self.device));
+        lack.unwrap_or_else(|| {
+            let own = self
+                .addresses
+                .own_indexes(caller.tid, &self.device, port as u32)
+                .take(MOST_NAMED);
+            let own: Vec<_> = own.map(|index| index.to_string()).collect();
             format!(
-                "GID index {index} of port {port} is an address of another network namespace; \
-                `rdmaproxy status` names the container's own"
+                "{cause}; use one of the container's own GID indexes: {}",
+                own.join(", ")
             )
-        });
-        Err(Failure::refused(Errno::ENODATA, reason))
+        })
     }
 
     /// Moves the caller's entries to the front, and blanks the rest.
@@ -171,6 +198,7 @@ impl Screen for GidScreen {
     fn after(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
         match call.conduct().verb {
             Verb::QueryGidEntry if !self.is_own(caller, call.bytes(ENTRY)) => {
+                self.has_hidden.store(true, Ordering::Relaxed);
                 return Err(Errno::ENODATA.into());
             }
             Verb::QueryGidTable => self.filter_table(caller, call),

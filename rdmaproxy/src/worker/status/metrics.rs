@@ -107,9 +107,38 @@ impl Report {
             "rdmaproxy_unresponsive_workers {}\n",
             self.unresponsive.len()
         );
+        text += &heading(
+            "worker_failure_info",
+            "A worker that has died lately, and how.",
+        );
+        for ended in &self.ended {
+            if let Some(failure) = &ended.failure {
+                let labels = [
+                    ("grant", ended.name.clone()),
+                    ("worker", ended.worker_pid.to_string()),
+                    ("failure", failure.clone()),
+                ];
+                text += &format!(
+                    "rdmaproxy_worker_failure_info{{{}}} 1\n",
+                    labels.each_ref().map(label).join(",")
+                );
+            }
+        }
+        let ended = self.ended.iter().map(|ended| GrantStatus {
+            name: ended.name.clone(),
+            worker_pid: ended.worker_pid,
+            refusals: ended.refusals.clone(),
+            ..GrantStatus::default()
+        });
+        let ended: Vec<_> = ended.collect();
         for family in FAMILIES {
             text += &heading(family.name, family.help);
-            for grant in &self.grants {
+            let outlives_workers = family.name.ends_with("refusals_total");
+            for grant in self
+                .grants
+                .iter()
+                .chain(ended.iter().filter(|_| outlives_workers))
+            {
                 // Two grants can share a name, and `instance` is Prometheus's own label.
                 let own = [
                     ("grant", grant.name.clone()),
@@ -160,6 +189,7 @@ mod tests {
             version: Report::VERSION,
             grants: vec![grant],
             unresponsive: Vec::new(),
+            ended: Vec::new(),
         };
         let sample = "rdmaproxy_refusals_total{grant=\"a\\\"} 1\\n\\\\\x1b[2J\",worker=\"0\"} 0";
         assert!(report.to_metrics().lines().any(|line| line == sample));

@@ -10,6 +10,7 @@ pub struct Report {
     pub version: u32,
     pub grants: Vec<GrantStatus>,
     pub unresponsive: Vec<Unresponsive>,
+    pub ended: Vec<Ended>,
 }
 
 impl Report {
@@ -76,4 +77,18 @@ pub struct Unresponsive {
     pub instance: String,
     pub worker_pid: u32,
     pub error: String,
+}
+
+/// A worker that has ended with a failure, or after refusals.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ended {
+    pub name: String,
+    pub instance: String,
+    pub worker_pid: u32,
+    /// As RFC 3339 writes it.
+    pub time: String,
+    /// The cause and the fix.
+    pub failure: Option<String>,
+    pub refusals: Refusals,
 }

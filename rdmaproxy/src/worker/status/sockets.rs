@@ -129,6 +129,7 @@ pub fn collect(patience: Duration) -> anyhow::Result<Report> {
         version: Report::VERSION,
         grants,
         unresponsive,
+        ended: super::ended::all(),
     })
 }
 

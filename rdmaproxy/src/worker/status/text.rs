@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use proxycore::policy::{Resource, show_size};
 
-use super::{DeviceStatus, GrantStatus, Report, Usage};
+use super::{DeviceStatus, Ended, GrantStatus, Refusals, Report, Usage};
 
 /// These are shown even when unused and at their default limit.
 const MAIN: [Resource; 5] = [
@@ -17,49 +17,82 @@ const MAIN: [Resource; 5] = [
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.grants.is_empty() && self.unresponsive.is_empty() {
-            return writeln!(f, "No grant is being served.");
-        }
+        let is_idle = self.grants.is_empty() && self.unresponsive.is_empty();
+        let idle = is_idle.then(|| "No grant is being served.\n".to_owned());
         let grants = self.grants.iter().map(GrantStatus::to_string);
         let silent = self.unresponsive.iter().map(|worker| {
             let (instance, error) = (plain(&worker.instance), plain(&worker.error));
             format!("{instance} (worker {}): {error}\n", worker.worker_pid)
         });
-        f.write_str(&grants.chain(silent).collect::<Vec<_>>().join("\n"))
+        let ended = self.ended.iter().map(Ended::to_string);
+        f.write_str(
+            &grants
+                .chain(silent)
+                .chain(idle)
+                .chain(ended)
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
     }
+}
+
+impl Display for Ended {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{} (worker {}, ended {})",
+            plain(&self.name),
+            self.worker_pid,
+            plain(&self.time)
+        )?;
+        self.failure
+            .iter()
+            .try_for_each(|failure| row(f, "failure", failure))?;
+        self.refusals.fmt(f)
+    }
+}
+
+impl Display for Refusals {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        row(f, "refusals", &self.total.to_string())?;
+        self.kinds.iter().try_for_each(|kind| {
+            let (count, method, device) = (kind.count, &kind.method, &kind.device);
+            let (errno, reason) = (&kind.errno, &kind.last_reason);
+            row(
+                f,
+                "",
+                &format!("{count} x {method} on {device}, {errno}: {reason}"),
+            )
+        })
+    }
+}
+
+fn row(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
+    writeln!(f, "  {label:<15} {}", plain(text))
 }
 
 impl Display for GrantStatus {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} (worker {})", plain(&self.name), self.worker_pid)?;
-        let mut row = |label: &str, text: &str| writeln!(f, "  {label:<15} {}", plain(text));
-        row("isolation", self.isolation.key())?;
+        row(f, "isolation", self.isolation.key())?;
         for lack in &self.not_guaranteed {
-            row("not guaranteed", lack)?;
+            row(f, "not guaranteed", lack)?;
         }
         for device in &self.devices {
-            row("device", &describe(device))?;
+            row(f, "device", &describe(device))?;
         }
-        row("features", &self.features.join(", "))?;
+        row(f, "features", &self.features.join(", "))?;
         for resource in Resource::ALL {
             let is_notable = |usage: &&Usage| {
                 MAIN.contains(resource) || usage.used > 0 || usage.limit != resource.default_limit()
             };
             if let Some(usage) = self.resources.get(resource.key()).filter(is_notable) {
-                row(resource.key(), &amounts(*resource, usage))?;
+                row(f, resource.key(), &amounts(*resource, usage))?;
             }
         }
-        row("refusals", &self.refusals.total.to_string())?;
-        for kind in &self.refusals.kinds {
-            let (count, method, device) = (kind.count, &kind.method, &kind.device);
-            let (errno, reason) = (&kind.errno, &kind.last_reason);
-            row(
-                "",
-                &format!("{count} x {method} on {device}, {errno}: {reason}"),
-            )?;
-        }
+        self.refusals.fmt(f)?;
         if self.lost_log_lines > 0 {
-            row("lost log lines", &self.lost_log_lines.to_string())?;
+            row(f, "lost log lines", &self.lost_log_lines.to_string())?;
         }
         Ok(())
     }
