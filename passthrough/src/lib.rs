@@ -6,6 +6,7 @@
 mod bpf;
 mod chore;
 pub mod cm;
+mod confine;
 mod delegate;
 mod device;
 mod direct;
@@ -21,10 +22,11 @@ mod watcher;
 
 use proxycore::{Errno, Failure};
 
+pub use confine::confine;
 pub use delegate::Shared;
 pub use device::{HostDevice, driver_id};
 pub use processes::Processes;
-pub use sys::calls::{deny_pidfd_getfd, has_mseal};
+pub use sys::calls::has_mseal;
 pub use watcher::Watcher;
 
 /// A system call of the worker's own that should have worked.

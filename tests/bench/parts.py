@@ -167,7 +167,10 @@ def delegates(worker: int) -> bool:
 
 PARTS: dict[str, Callable[[Side], Figures]] = {
     **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
-    **{part.__name__: part for part in (bandwidth, latency, startup, allreduce, preload, runc, podman, gvisor)},
+    **{
+        part.__name__: part
+        for part in (bandwidth, latency, startup, allreduce, preload, runc, podman, gvisor)
+    },
 }
 
 # How often the two sides take turns within a round, where that is not once. The machine's speed wanders.

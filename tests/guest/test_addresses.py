@@ -214,3 +214,14 @@ def test_exclusive_mode(exclusive_mode, add_namespace):
         *proxied(*within(add_namespace("a"), "sh", "-c", ": </dev/infiniband/uverbs0")), check=False
     )
     assert elsewhere.status != 0 and "rdma dev set NAME netns" in elsewhere.stderr
+
+
+def test_a_program_that_is_told_to_use_the_hosts_gid_learns_its_own(pods):
+    command = proxied(*within("a", "ibv_rc_pingpong", "-d", pods.name, "-g", 0, "-n", 1))
+    server = start(*command)
+    server.wait_for(
+        lambda: ":4853 " in run(*within("a", "cat", "/proc/net/tcp", "/proc/net/tcp6")).stdout, "it"
+    )
+    ip("link set lo up", inside="a")
+    run(*command, "127.0.0.1", check=False)
+    assert "use one of the container's own GID indexes: 2" in server.wait(check=False).stderr

@@ -121,7 +121,7 @@ def test_removing_the_device_fails_opens_and_waits_only_for_the_application(add_
     removal.wait()
 
 
-def test_a_stopped_worker_is_reported_and_then_ended(bystander):
+def test_a_stopped_worker_is_reported_and_then_continued(bystander):
     process = streaming(*CONTAINER)
     worker = grant_of(process)["worker_pid"]
     os.kill(worker, signal.SIGSTOP)
@@ -132,4 +132,5 @@ def test_a_stopped_worker_is_reported_and_then_ended(bystander):
     wait_until(lambda: all(thread["State"][0] == "T" for thread in threads_of(worker)), "the worker to stop")
     assert worker in [silent["worker_pid"] for silent in status(timeout=1)["unresponsive"]]
     goes_on(bystander)
-    ends_with_an_error(process)
+    goes_on(process)
+    assert "continuing it" in process.wait().stderr

@@ -16,7 +16,7 @@ def test_a_walk_finds_what_it_finds_on_the_bare_device():
 
 def test_a_walk_seldom_reaches_the_worker_unless_it_is_traced():
     assert int(run(*proxied("gid_table", "sleeps")).stdout.split()[0]) < 256
-    assert run(*proxied("gid_table", "sleeps", trace=True)).stderr.count("QUERY_GID_ENTRY") == 2048
+    assert run(*proxied("gid_table", "sleeps", trace=True)).stderr.count("QUERY_GID_ENTRY") == 1024
 
 
 @pytest.mark.parametrize("scenario", ["event-pending", "event-read"])
@@ -31,6 +31,10 @@ def test_no_answer_outlives_the_event(scenario):
     finally:
         run("ip", "address", "delete", "198.51.100.7/32", "dev", "d0")
         wait_until(lambda: slot.read_text() == before, "the slot to be emptied")
+
+
+def test_no_answer_follows_a_thread_to_another_network_namespace():
+    assert run(*proxied("gid_table", "elsewhere")).stdout == "done\n"
 
 
 def test_a_filled_slot_does_not_outlive_its_address():

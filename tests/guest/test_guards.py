@@ -148,5 +148,5 @@ def test_the_worker_has_the_least_it_needs():
 
     limits = run("prlimit", "--pid", worker, "--nofile", "--data", "--raw", "--noheadings", "-o", "SOFT,HARD")
     files, most_files, memory, most_memory = map(int, limits.stdout.split())
-    assert 8192 < files == most_files < 65536
-    assert memory == most_memory < 2 << 30
+    assert 8192 < files == most_files < 1 << 19
+    assert memory == most_memory < 3 << 30

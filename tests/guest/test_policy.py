@@ -56,8 +56,9 @@ def test_bytes_are_shared_by_processes_and_come_back_when_one_dies(tmp_path):
 
 def test_delegates_are_limited(tmp_path):
     result = run(*proxied("quotas", "delegates", policy=write_policy(tmp_path, "limits.delegates = 1")))
-    assert answers(result.stdout) == {"a second process": "ENOMEM"}
-    assert "delegates: asked 1, used 1, limit 1" in result.stderr
+    assert answers(result.stdout) == {"a second process": "ok"}
+    result = run(*proxied("ibv_devinfo", policy=write_policy(tmp_path, "limits.delegates = 0")), check=False)
+    assert "delegates: asked 1, used 0, limit 0" in result.stderr
 
 
 def test_a_bad_policy_runs_nothing(tmp_path):

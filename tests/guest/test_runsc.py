@@ -115,7 +115,11 @@ def test_a_kill_ends_the_sandbox_and_leaves_nothing(make, victim):
     sandbox, before = Sandbox.start(make), resources()
     holding(sandbox)
     tasks, (delegate,) = sandbox.tasks(), sandbox.delegates()
-    pids = {"sentry": sandbox.sentry, "worker": sandbox.grant()["worker_pid"], "stub": int(tasks[delegate]["PPid"])}
+    pids = {
+        "sentry": sandbox.sentry,
+        "worker": sandbox.grant()["worker_pid"],
+        "stub": int(tasks[delegate]["PPid"]),
+    }
     os.kill(pids[victim], signal.SIGKILL)
     wait_until(lambda: all(map(has_ended, tasks)) and resources() == before, "the host to hold nothing")
     if victim == "sentry":

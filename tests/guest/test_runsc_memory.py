@@ -27,14 +27,18 @@ def sandbox(shared):
     wait_until(lambda: not in_use(shared.grant()) and not shared.zombies(), "the books to be empty")
 
 
-@pytest.mark.parametrize("scenario", ["fork-with-heap-buffer", "fork-from-a-thread", "fork-with-other-memory", "bare-clone"])
+@pytest.mark.parametrize(
+    "scenario", ["fork-with-heap-buffer", "fork-from-a-thread", "fork-with-other-memory", "bare-clone"]
+)
 def test_a_fork_leaves_the_parent_its_pages_and_gives_the_child_a_copy(sandbox, scenario):
     log = sandbox.bundle.log()
     assert run("pinned", scenario).stdout == run(*sandbox("pinned", scenario)).stdout == "done\n"
     assert sandbox.bundle.log() == log
 
 
-@pytest.mark.parametrize("scenario", ["write-to-unmapped", "deregister-late", "change-mappings", "grow-the-heap"])
+@pytest.mark.parametrize(
+    "scenario", ["write-to-unmapped", "deregister-late", "change-mappings", "grow-the-heap"]
+)
 def test_a_region_whose_pages_go_is_revoked(sandbox, scenario):
     assert run(*sandbox("pinned", scenario)).stdout == "done\n"
     assert "was revoked, because its memory was unmapped" in sandbox.bundle.log()
@@ -51,7 +55,9 @@ def test_a_queue_that_the_sentry_has_unmapped_is_a_crash_and_no_stale_memory(san
     assert run(*sandbox("pinned", "protect-a-queue"), check=False).status == 128 + signal.SIGSEGV
 
 
-@pytest.mark.parametrize(("key", "sign", "contexts"), [("x", "executed", 0), ("f", "forked", 2)], ids=["exec", "exit"])
+@pytest.mark.parametrize(
+    ("key", "sign", "contexts"), [("x", "executed", 0), ("f", "forked", 2)], ids=["exec", "exit"]
+)
 def test_a_programs_end_unpins_its_memory_though_its_context_may_live_on(sandbox, key, sign, contexts):
     before = resources()
     program = start(*sandbox("pinned", "hold"))

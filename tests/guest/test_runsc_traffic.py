@@ -4,7 +4,18 @@ import re
 
 import pytest
 
-from harness import ADDRESS, bare, cm_listening, listening, pair, perftest_by_cm, pingpong, run, start, traffic
+from harness import (
+    ADDRESS,
+    bare,
+    cm_listening,
+    listening,
+    pair,
+    perftest_by_cm,
+    pingpong,
+    run,
+    start,
+    traffic,
+)
 from harness.runsc import sandboxes
 
 pytestmark = pytest.mark.needs("runsc")
@@ -18,6 +29,14 @@ def both():
     with sandboxes(2) as made:
         yield made
         assert [sandbox.grant()["refusals"]["kinds"] for sandbox in made] == [[], []]
+
+
+@pytest.fixture(autouse=True)
+def end_programs_after_a_failure(both, request):
+    failures = request.session.testsfailed
+    yield
+    for sandbox in both * (request.session.testsfailed > failures):
+        sandbox.end_programs()
 
 
 @pytest.fixture
@@ -46,11 +65,11 @@ def test_perftest(ends, benchmark):
     assert re.search(r"^ *\d+ +100 +\d", result.stdout, re.MULTILINE), "no line of results"
 
 
-def test_perftest_by_rdma_cm(ends):
+def test_perftest_by_rdma_cm(ends, both):
     server, client = ends
     command = ["ib_write_bw", "-d", "rxe0", "-F", "-n", 100, "-s", 4096, "-R"]
     with traffic(100):
-        result = perftest_by_cm(server(*command), client(*command, ADDRESS))
+        result = perftest_by_cm(server(*command), client(*command, ADDRESS), both[0].end_programs)
     assert re.search(r"^ *4096 +100 +\d", result.stdout, re.MULTILINE), "no line of results"
 
 
@@ -67,7 +86,9 @@ def test_ucx_perftest(ends):
     test = ["127.0.0.1", "-t", "tag_bw", "-s", 65536, "-n", 20, "-w", 2]
     with traffic(20 * 64):
         _, result = pair(
-            server("env", *UCX, "ucx_perftest"), client("env", *UCX, "ucx_perftest", *test), lambda: listening(13337)
+            server("env", *UCX, "ucx_perftest"),
+            client("env", *UCX, "ucx_perftest", *test),
+            lambda: listening(13337),
         )
     assert "Final:" in result.stdout and "ERROR" not in result.stdout
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .inspection import status
 from .needs import ROOT, TARGET, prepared
-from .process import Process, Word, run, start
+from .process import Process, Word, run, start, wait_until
 
 # Like the engines' defaults: a list of what is allowed, and mseal is not on it.
 PROFILE = ROOT / "packaging/seccomp/rdmaproxy.json"
@@ -140,9 +141,45 @@ class Bundle:
     def delete(self) -> None:
         run(*self.wrapper("delete", "--force", self.id), check=False)
 
+    def grant(self) -> Any:
+        """What `rdmaproxy status` says of its own grant."""
+        (grant,) = (grant for grant in status()["grants"] if grant["name"].startswith(f"{self.id}@"))
+        return grant
+
     def log(self) -> str:
         """Of its own grant."""
         return "".join(log.read_text() for log in (RUN_DIRECTORY / "logs").glob(f"{self.id}@*.log"))
+
+
+class Cgroup:
+    """One of cgroups v2."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Cgroup":
+        """Has runc or crun make one for the container."""
+        bundle.spec["linux"]["cgroupsPath"] = f"/{bundle.id}"
+        return cls(Path("/sys/fs/cgroup", bundle.id))
+
+    def read(self, name: str) -> str:
+        return (self.path / name).read_text().strip()
+
+    def write(self, name: str, value: object) -> None:
+        (self.path / name).write_text(str(value))
+
+    def members(self) -> list[int]:
+        return [int(pid) for pid in self.read("cgroup.procs").split()]
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        self.write("cgroup.freeze", 1)
+        try:
+            wait_until(lambda: "frozen 1" in self.read("cgroup.events"), "every task to freeze")
+            yield
+        finally:
+            self.write("cgroup.freeze", 0)
 
 
 class Bundles:

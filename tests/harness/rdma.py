@@ -100,7 +100,9 @@ def pair(
     return process.wait(timeout=timeout), result
 
 
-def perftest_by_cm(server: Sequence[Word], client: Sequence[Word]) -> Result:
+def perftest_by_cm(
+    server: Sequence[Word], client: Sequence[Word], end_server: Callable[[], object] = lambda: None
+) -> Result:
     """Gives the client's result. With -R it connects a second time, without waiting for the server to listen
     again. Losing that race, as it can on the bare device, is the one failure that is tried again."""
     for attempts_left in reversed(range(4)):
@@ -110,6 +112,7 @@ def perftest_by_cm(server: Sequence[Word], client: Sequence[Word]) -> Result:
         if "REJECTED; error: 8" not in connector.wait(check=False).stderr or not attempts_left:
             break
         listener.signal(signal.SIGKILL)
+        end_server()
         listener.wait(check=False)
         wait_until(lambda: not cm_listening(), "the server to be gone")
     result = connector.wait()

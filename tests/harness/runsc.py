@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .containers import Bundle, Bundles, bind, bundles
-from .inspection import status, task_status, write_policy
+from .inspection import task_status, write_policy
 from .needs import ROOT, TARGET
 from .process import Word, end_since, run, start, started_count
 
@@ -52,9 +52,11 @@ class Sandbox:
         return self.bundle.wrapper("exec", self.bundle.id, *command)
 
     def grant(self) -> Any:
-        """What `rdmaproxy status` says of its grant."""
-        (grant,) = (grant for grant in status()["grants"] if grant["name"].startswith(f"{self.bundle.id}@"))
-        return grant
+        return self.bundle.grant()
+
+    def end_programs(self) -> None:
+        """Killing a command line of ours leaves its program running."""
+        run(*self("sh", "-c", "kill -9 -1"), check=False)
 
     def tasks(self) -> dict[int, dict[str, str]]:
         """The status of each of the host's processes in the sandbox: the sentry, its stubs, and delegates."""

@@ -151,10 +151,10 @@ def test_other_commands_reach_the_runtime_as_they_came(case):
         assert run(link, *line.split(), env=path).stdout == line + "\n"
 
 
-def test_a_profile_loses_only_pidfd_getfd(tmp_path):
+def test_a_profile_loses_only_what_a_container_must_not_call(tmp_path):
     profile = json.loads(run("rdmaproxy", "oci", "seccomp").stdout)
     assert profile == json.loads(PROFILE.read_text()) and "pidfd_getfd" not in PROFILE.read_text()
-    profile["syscalls"][0]["names"].append("pidfd_getfd")
+    profile["syscalls"][0]["names"] += ["pidfd_getfd", "remap_file_pages", "io_uring_setup"]
     (tmp_path / "base.json").write_text(json.dumps(profile))
     derived = run("rdmaproxy", "oci", "seccomp", tmp_path / "base.json").stdout
     assert json.loads(derived) == json.loads(PROFILE.read_text())

@@ -10,6 +10,7 @@
 #include <sys/epoll.h>
 #include <sys/stat.h>
 #include <sys/time.h>
+#include <time.h>
 
 #include "scenario.h"
 
@@ -248,6 +249,8 @@ static void waiting(void)
     report("signal", get_event(channel, &event));
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL) == 0);
 
+    // Another signal's handler has no say in it.
+    CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL) == 0);
     restarted_channel = channel;
     CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = cause_an_event, .sa_flags = SA_RESTART}, NULL) == 0);
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 200000}}, NULL) == 0);
@@ -272,6 +275,38 @@ static void waiting(void)
             CHECK(expect_event(channel, ADDR_RESOLVED).id == id);
         printf("delivered: %u\n", destroy_id(channel, id));
     }
+}
+
+static void under_a_timer(void)
+{
+    CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL) == 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL) == 0);
+    for (time_t end = time(NULL) + 10; time(NULL) < end;) {
+        int channel = open_channel();
+        CHECK(resolve(channel, create_id(channel), ip(RXE0, 1)));
+        expect_event(channel, ADDR_RESOLVED);
+        CHECK(close(channel) == 0);
+    }
+}
+
+// The address is on a link with no RDMA device, so each attempt ends in an event. EINVAL means that one is under way.
+static int resolve_in_vain(int channel, unsigned id)
+{
+    while (!resolve(channel, id, ip("203.0.113.9", 1)))
+        if (errno != EINVAL)
+            return 0;
+    return 1;
+}
+
+static void unread_events(void)
+{
+    int channel = open_channel(), queued = 0;
+    unsigned id = create_id(channel);
+    while (queued < 40 && resolve_in_vain(channel, id))
+        queued++;
+    printf("events queued: %d\n", queued);
+    expect_event(channel, ADDR_ERROR);
+    report("after reading", resolve_in_vain(channel, id));
 }
 
 static int migrate(int to, unsigned id, int from, unsigned *events)
@@ -366,6 +401,8 @@ int main(int argc, char **argv)
         {"low-port", bind_to_low_port},
         {"listen", listen_everywhere},
         {"waiting", waiting},
+        {"under-a-timer", under_a_timer},
+        {"unread-events", unread_events},
         {"migration", migration},
         {"multicast", multicast},
         {"bad-calls", bad_calls},

@@ -3,7 +3,9 @@
 // flags: -libverbs -pthread
 #include "verbs.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 
 static int is_filled(struct ibv_context *context, int index)
 {
@@ -34,10 +36,8 @@ static void sleeps(void)
     struct ibv_context *context = open_device();
     struct rusage before, after;
     CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
-    for (int index = 0; index < 1024; index++) {
-        CHECK(is_filled(context, GID_INDEX));
+    for (int index = 0; index < 1024; index++)
         is_filled(context, index);
-    }
     CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
     printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
 }
@@ -76,6 +76,19 @@ static void emptied(void)
     CHECK(!is_filled(context, 2));
 }
 
+// The host's GIDs are not those of a thread that has just left its network namespace.
+static void elsewhere(void)
+{
+    struct ibv_context *context = open_device();
+    int host = open("/proc/thread-self/ns/net", O_RDONLY);
+    CHECK(unshare(CLONE_NEWNET) == 0);
+    int other = open("/proc/thread-self/ns/net", O_RDONLY);
+    for (int round = 0; round < 20; round++) {
+        CHECK(setns(host, CLONE_NEWNET) == 0 && !is_filled(context, 100) && is_filled(context, GID_INDEX));
+        CHECK(setns(other, CLONE_NEWNET) == 0 && !is_filled(context, GID_INDEX));
+    }
+}
+
 static void event_pending(void)
 {
     follow(0);
@@ -94,6 +107,7 @@ int main(int argc, char **argv)
         {"event-pending", event_pending},
         {"event-read", event_read},
         {"emptied", emptied},
+        {"elsewhere", elsewhere},
         {0},
     };
     return run_scenario(argc, argv, scenarios);

@@ -103,7 +103,7 @@ static void shared(void)
     MEASURE("after its death", make_mib, ibv_dereg_mr, 0)
 }
 
-// The parent has the only delegate.
+// The only delegate goes from the parent to the child, and back.
 static void delegates(void)
 {
     begin();

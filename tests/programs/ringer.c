@@ -94,10 +94,22 @@ static void signalled(void)
     struct link link = busy_link();
     signal_children(SIGSTOP);
     send_some(link, 2);
-    signal_children(SIGKILL);
-    // A doorbell that a dying ringer is given is lost until the next.
-    usleep(500000);
-    send_some(link, ENOUGH);
+    for (int round = 0; round < 3; round++) {
+        signal_children(SIGKILL);
+        send_some(link, ENOUGH);
+    }
+}
+
+// The test freezes the ringer.
+static void in_order(void)
+{
+    struct link link = busy_link();
+    struct ibv_port_attr port;
+    wait_for_test();
+    CHECK(post_nothing(link.from) == 0);
+    puts("posted");
+    CHECK(ibv_query_port(link.context, PORT, &port) == 0);
+    puts("called");
 }
 
 static void closed(void)
@@ -177,6 +189,7 @@ int main(int argc, char **argv)
         {"reused-number", reused_number},
         {"forked", forked},
         {"signalled", signalled},
+        {"in-order", in_order},
         {"closed", closed},
         {"hostile", hostile},
         {0},

@@ -4,6 +4,7 @@
 
 #![no_std]
 
+pub mod netlink;
 pub mod notices;
 pub mod tunnel;
 

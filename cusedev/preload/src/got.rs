@@ -73,6 +73,8 @@ pub enum Importer {
     Verbs,
     /// UCX's library of services.
     Ucs,
+    /// libnl or libmnl.
+    Netlink,
 }
 
 type Replacement = fn(Importer, &[u8]) -> Option<usize>;
@@ -246,6 +248,9 @@ impl Object {
                 Importer::RdmaCore
             }
             name if name.starts_with(b"libucs.") => Importer::Ucs,
+            name if name.starts_with(b"libnl-3") || name.starts_with(b"libmnl") => {
+                Importer::Netlink
+            }
             _ if self.dynamic().any(links_it) || (is_guessing && has_it_built_in()) => {
                 Importer::Verbs
             }

@@ -36,7 +36,7 @@ mod libc {
 pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     let hook = match (importer, symbol) {
         (Importer::Ucs, b"open" | b"open64") => open as *const (),
-        (Importer::Ucs, _) => return None,
+        (Importer::Ucs | Importer::Netlink, _) => return None,
         (_, b"ioctl") => ioctl as *const (),
         (_, b"read") => read as *const (),
         (_, b"write") => write as *const (),

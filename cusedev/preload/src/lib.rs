@@ -15,6 +15,7 @@ mod got;
 mod hooks;
 mod load;
 mod mailbox;
+mod netlink;
 mod node;
 mod notices;
 mod packed;

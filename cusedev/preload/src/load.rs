@@ -4,7 +4,7 @@ use core::ffi::{c_char, c_int};
 
 use crate::got::{self, Importer};
 use crate::tunnel::fork;
-use crate::{gids, hooks, notices, stat, sys};
+use crate::{gids, hooks, netlink, notices, stat, sys};
 
 type Handler = extern "C" fn();
 type Register = unsafe extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
@@ -57,6 +57,7 @@ pub extern "C" fn __gmon_start__() {
             Some(hooks::open_node as *const () as usize)
         }
         (Importer::RdmaCore, _) => stat::export(symbol),
+        (Importer::Netlink, _) => netlink::replacement(symbol),
         _ => None,
     };
     if got::patch_new(replacement) {

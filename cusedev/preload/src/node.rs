@@ -35,6 +35,10 @@ impl Status {
         [self.0[0], self.0[1]]
     }
 
+    pub fn length(&self) -> usize {
+        self.0[arch::stat::LENGTH / 8] as usize
+    }
+
     pub fn set_device(&mut self, device: u64) {
         self.0[arch::stat::RDEV / 8] = device;
     }

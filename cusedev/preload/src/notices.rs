@@ -30,15 +30,7 @@ pub fn open_board() {
         return;
     }
     if let Ok(file) = sys::open(PATH, sys::O_RDONLY) {
-        let arguments = [
-            0,
-            size_of::<Board>(),
-            sys::PROT_READ,
-            sys::MAP_SHARED as usize,
-            file as usize,
-        ];
-        // SAFETY: a new mapping, wherever there is room.
-        if let Ok(address) = unsafe { sys::call(number::MMAP, arguments) } {
+        if let Ok(address) = sys::map_file(file, size_of::<Board>()) {
             BOARD.store(address as *mut Board, Relaxed);
         }
         sys::close(file);
@@ -98,10 +90,11 @@ fn board() -> Option<*mut Board> {
 }
 
 fn count() -> u64 {
+    let Some(board) = board() else {
+        return 0;
+    };
     // SAFETY: the mapping lasts, and starts with the count.
-    board().map_or(0, |board| {
-        unsafe { AtomicU64::from_ptr(board.cast()) }.load(Acquire)
-    })
+    unsafe { AtomicU64::from_ptr(board.cast()) }.load(Acquire)
 }
 
 fn check_worker() {

@@ -127,6 +127,17 @@ pub unsafe fn unmap(address: usize, length: usize) {
     let _ = unsafe { call(number::MUNMAP, [address, length]) };
 }
 
+/// Maps the start of a file, for reading.
+pub fn map_file(file: c_int, length: usize) -> Outcome {
+    // SAFETY: a new mapping, wherever there is room.
+    unsafe {
+        call(
+            number::MMAP,
+            [0, length, PROT_READ, MAP_SHARED as usize, file as usize],
+        )
+    }
+}
+
 pub fn map_zeros(length: usize) -> Outcome {
     const PRIVATE_ANONYMOUS: usize = 0x22;
     // SAFETY: a new mapping, wherever there is room.

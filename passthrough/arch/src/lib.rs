@@ -34,6 +34,8 @@ pub mod number {
     pub const FUTEX: usize = either(202, 98);
     pub const GETPID: usize = either(39, 172);
     pub const GETRANDOM: usize = either(318, 278);
+    pub const GETSOCKNAME: usize = either(51, 204);
+    pub const GETSOCKOPT: usize = either(55, 209);
     pub const IOCTL: usize = either(16, 29);
     pub const KILL: usize = either(62, 129);
     pub const MADVISE: usize = either(28, 233);
@@ -52,11 +54,22 @@ pub mod number {
     pub const READ: usize = either(0, 63);
     pub const READLINKAT: usize = either(267, 78);
     pub const RECVMSG: usize = either(47, 212);
+    pub const SENDTO: usize = either(44, 206);
     pub const SIGPROCMASK: usize = either(14, 135);
+    pub const SOCKET: usize = either(41, 198);
     pub const SOCKETPAIR: usize = either(53, 199);
     pub const STATFS: usize = either(137, 43);
     pub const WAIT4: usize = either(61, 260);
     pub const WRITE: usize = either(1, 64);
+}
+
+/// System calls of the 32-bit ABI: i386, or arm.
+pub mod compat {
+    use super::either;
+
+    pub const REMAP_FILE_PAGES: u32 = either(257, 253);
+    pub const SOCKET: u32 = either(359, 281);
+    pub const SOCKETCALL: Option<u32> = either(Some(102), None);
 }
 
 /// Offsets in `struct stat`, which the kernel, glibc and musl agree on.
@@ -66,6 +79,7 @@ pub mod stat {
     pub const SIZE: usize = either(144, 128);
     pub const MODE: usize = either(24, 16);
     pub const RDEV: usize = either(40, 32);
+    pub const LENGTH: usize = 48;
 }
 
 /// The relocations that fill a GOT slot with a function's address: `GLOB_DAT` and `JUMP_SLOT`.

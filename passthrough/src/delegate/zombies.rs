@@ -38,7 +38,7 @@ impl Zombies {
         waiting.truncate(MOST - 1);
         waiting.push_front(zombie);
         let zombies = Arc::clone(self);
-        self.chore.ask("reaper", move || zombies.reap_all());
+        self.chore.ask("tracer-reaper", move || zombies.reap_all());
     }
 
     /// True if any is left.

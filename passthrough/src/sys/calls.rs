@@ -9,7 +9,7 @@ use proxycore::{Call, Frame, doorbells};
 
 use super::check;
 use super::memory::Mapping;
-use crate::bpf::{ALLOW, DENY, NUMBER, compute, load, when};
+use crate::bpf::Step;
 
 const KCMP_FILE: i32 = 0;
 const KCMP_VM: i32 = 1;
@@ -161,17 +161,9 @@ pub fn verbs_call(file: BorrowedFd<'_>, call: &mut Call, staging: &mut Mapping) 
     result
 }
 
-/// Denies `pidfd_getfd` to this thread and all that descends from it. With `CAP_SYS_ADMIN` that needs no
-/// `no_new_privs`, so set-uid programs go on working.
-pub fn deny_pidfd_getfd() -> io::Result<()> {
-    const X32_BIT: u32 = 1 << 30;
-    // The call has one number in every ABI, so the architecture needs no check.
-    let mut filter = [
-        vec![load(NUMBER), compute(libc::BPF_AND, !X32_BIT)],
-        when(libc::BPF_JEQ, libc::SYS_pidfd_getfd as u32, &[DENY]),
-        vec![ALLOW],
-    ]
-    .concat();
+/// Filters this thread and all that descends from it. With `CAP_SYS_ADMIN` that needs no `no_new_privs`, so
+/// set-uid programs go on working.
+pub fn install_filter(filter: &mut [Step]) -> io::Result<()> {
     let program = libc::sock_fprog {
         len: filter.len() as u16,
         filter: filter.as_mut_ptr().cast(),

@@ -97,6 +97,8 @@ keyed! {
         RdmaCm = "rdma_cm",
         /// Port counters in the view. On a shared port they show other tenants' traffic.
         Counters = "counters",
+        /// The host's RDMA netlink, which lists every device and every tenant's objects.
+        RdmaNetlink = "rdma_netlink",
     }
 }
 
@@ -146,7 +148,12 @@ pub struct Features(pub BTreeSet<Feature>);
 impl Default for Features {
     /// All but those that reach past the tenant's own traffic.
     fn default() -> Features {
-        let off = [Feature::Devx, Feature::RawPacket, Feature::FlowSteering];
+        let off = [
+            Feature::Devx,
+            Feature::RawPacket,
+            Feature::FlowSteering,
+            Feature::RdmaNetlink,
+        ];
         Features(
             Feature::ALL
                 .iter()

@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let served = enter_namespace(mounts)?;
     let manifest = served.manifest()?;
     served.bind_over_host(&manifest)?;
-    passthrough::deny_pidfd_getfd().context("cannot install a seccomp filter")?;
+    passthrough::confine(!manifest.shows_netlink).context("cannot install a seccomp filter")?;
 
     command
         .env(DEVICES_VARIABLE, manifest.devices.join(","))

@@ -44,7 +44,7 @@ enum Action {
   rdmaproxy oci seccomp > rdmaproxy.json
   rdmaproxy oci seccomp /usr/share/containers/seccomp.json > rdmaproxy.json")]
     Seccomp {
-        /// Print this profile, less pidfd_getfd, instead of rdmaproxy's own
+        /// Print this profile, less what a container must not call, instead of rdmaproxy's own
         base: Option<PathBuf>,
     },
     #[command(hide = true)]
@@ -93,7 +93,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Action::Seccomp { base: None } => print(&serde_json::from_str(PROFILE)?),
         Action::Seccomp { base: Some(base) } => {
             let mut profile = Config::read(&base)?.0;
-            seccomp::deny_the_call(&mut profile)?;
+            seccomp::confine(&mut profile, true)?;
             print(&profile)
         }
         Action::Admit { grant } => hooks::admit(&grant),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType, Mount};
-use proxycore::policy::Policy;
+use proxycore::policy::{Feature, Policy};
 use serde_json::{Value, json};
 
 use super::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
@@ -76,7 +76,8 @@ impl<'a> Rewrite<'a> {
                 "the container has no mount namespace of its own to put the devices in; add one to linux.namespaces"
             );
             this.deny_by_default()?;
-            seccomp::deny_the_call(this.config.part_mut(SECCOMP)?)?;
+            let hides_netlink = !policy.features.has(Feature::RdmaNetlink);
+            seccomp::confine(this.config.part_mut(SECCOMP)?, hides_netlink)?;
             admission::breaches(&this.config, host, &plan.host_nodes)?
         } else {
             let mut found = admission::breaches_under_runsc(&this.config)?;

@@ -165,6 +165,7 @@ impl Wrapper {
                 shadow.make_network()?;
             }
             let spec = Spec {
+                writes_filter: true,
                 trace: self.options.trace,
                 network: job.plan.network.clone(),
                 gvisor: (job.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
@@ -399,6 +400,7 @@ impl Job {
             nodes,
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
+            shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
         })
     }
 }

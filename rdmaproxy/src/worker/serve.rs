@@ -155,6 +155,13 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
 
     // A capture's netdevs are in no namespace of this host.
     let is_live = serving.spec.sysfs_root.is_none();
+    if is_live && serving.tunnel.is_none() && !nodes.is_empty() {
+        // Without it libibverbs finds its devices in the view, and knows less of them.
+        match serving.addresses.netlink_answers() {
+            Ok(answers) => drop(mounts.add_file_beside_nodes(messages::netlink::FILE, &answers)?),
+            Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
+        }
+    }
     let options = ViewOptions {
         hide_counters: !serving.grant.features.has(Feature::Counters),
         reader: is_live.then(|| serving.addresses.clone() as Arc<dyn ReaderNetwork>),
@@ -172,6 +179,7 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
         nodes,
         covers: view.covers(),
         runsc_covers: view.covers_for_runsc(),
+        shows_netlink: serving.grant.features.has(Feature::RdmaNetlink),
     };
     mounts.add_file(served::PRELOAD, cusedev::PRELOAD)?;
     mounts.add_file(served::MANIFEST, &serde_json::to_vec(&manifest)?)?;

@@ -17,6 +17,8 @@ pub struct Spec {
     pub devices: Vec<String>,
     pub policy: Policy,
     pub filter: Filter,
+    /// Whether we write the sandbox's seccomp filter, which then hides RDMA netlink unless the policy shows it.
+    pub writes_filter: bool,
     pub trace: bool,
     /// A capture to serve in place of the host's `/sys`.
     pub sysfs_root: Option<PathBuf>,
@@ -48,6 +50,7 @@ impl Spec {
             devices,
             policy,
             filter,
+            writes_filter: filter == Filter::Exec,
             trace: false,
             sysfs_root: None,
             sysfs_only: false,
@@ -82,6 +85,9 @@ pub struct Manifest {
     /// The directories of the view to bind over a Linux sysfs, and over runsc's; relative to `/sys`.
     pub covers: Vec<PathBuf>,
     pub runsc_covers: Vec<PathBuf>,
+    /// Whether the policy leaves a sandbox RDMA netlink.
+    #[serde(default)]
+    pub shows_netlink: bool,
 }
 
 impl Manifest {

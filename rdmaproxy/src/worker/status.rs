@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use proxycore::Grant;
-use proxycore::policy::{Isolation, Resource};
+use proxycore::policy::{Feature, Isolation, Resource};
 use sysfsfs::Device;
 
 pub use report::{
@@ -79,6 +79,18 @@ fn sandbox_caveat(spec: &Spec) -> Option<String> {
     Some(caveat.to_owned())
 }
 
+fn netlink_note(spec: &Spec) -> Option<String> {
+    let condition = match spec.policy.features.has(Feature::RdmaNetlink) {
+        _ if spec.gvisor.is_some() || spec.sysfs_only => return None,
+        true => "rdma_netlink is on",
+        false if spec.writes_filter => return None,
+        false => "unless a container's seccomp profile is from `rdmaproxy oci seccomp`",
+    };
+    Some(format!(
+        "RDMA netlink can show other devices and other grants' objects ({condition})"
+    ))
+}
+
 struct Source {
     spec: Spec,
     grant: Arc<Grant>,
@@ -119,6 +131,7 @@ impl Source {
                 false => Isolation::BestEffort,
             },
             not_guaranteed: self.not_guaranteed.clone(),
+            notes: netlink_note(&self.spec).into_iter().collect(),
             features: features.map(|it| it.key().to_owned()).collect(),
             devices: self.devices.iter().map(|it| self.device(it)).collect(),
             resources: Resource::ALL.iter().map(usage).collect(),

@@ -5,6 +5,9 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 
+use messages::netlink::Record;
+use zerocopy::IntoBytes;
+
 use super::netlink::{Netlink, Query, attribute, number, text};
 
 /// The kinds of link that send through their `IFLA_LINK`. A veth's is merely its peer.
@@ -25,6 +28,7 @@ mod nldev {
     const CLIENT: u16 = 5 << 10;
     pub const GET: u16 = CLIENT | 1;
     pub const PORT_GET: u16 = CLIENT | 5;
+    pub const SYS_GET: u16 = CLIENT | 6;
     pub const GET_CHARDEV: u16 = CLIENT | 15;
     pub const DEV_INDEX: u16 = 1;
     pub const DEV_NAME: u16 = 2;
@@ -144,6 +148,34 @@ impl Links {
         ];
         let answer = self.rdma.get(Query(nldev::GET_CHARDEV, &[], &attributes))?;
         Ok(attribute(&answer, nldev::UVERBS_DRIVER_ID).and_then(number))
+    }
+
+    /// Asks what libibverbs and librdmacm ask, about these devices alone, and returns the [`Record`]s.
+    pub fn answers_about(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
+        let mut records = Vec::new();
+        let mut ask = |kind, attributes: &[(u16, &[u8])]| {
+            let query = Query(kind, &[], attributes);
+            let (question, answer) = (query.payload(), self.rdma.get(query)?);
+            let record = Record {
+                kind,
+                question_len: question.len() as u16,
+                answer_len: answer.len() as u16,
+            };
+            records.extend([record.as_bytes(), &question, &answer].concat());
+            io::Result::Ok(())
+        };
+        for index in devices {
+            let device = (nldev::DEV_INDEX, &index.to_ne_bytes()[..]);
+            ask(nldev::GET, &[device])?;
+            ask(
+                nldev::GET_CHARDEV,
+                &[device, (nldev::CHARDEV_TYPE, b"uverbs\0")],
+            )?;
+        }
+        ask(nldev::SYS_GET, &[])?;
+        // The host may have none.
+        let _ = ask(nldev::GET_CHARDEV, &[(nldev::CHARDEV_TYPE, b"rdma_cm\0")]);
+        Ok(records)
     }
 
     /// The index of the port's own netdev, which the kernel tells only the namespace that has it.

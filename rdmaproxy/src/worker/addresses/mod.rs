@@ -109,6 +109,14 @@ impl Addresses {
         }))
     }
 
+    /// What RDMA netlink tells libraries about the granted devices, as [`messages::netlink`] lays it out.
+    pub fn netlink_answers(&self) -> io::Result<Vec<u8>> {
+        let indexes = self.devices.iter().filter_map(|granted| granted.index);
+        self.ownership
+            .links(&self.default.file)?
+            .answers_about(indexes)
+    }
+
     /// The kernel's index of a granted device.
     pub fn index_of(&self, device: &Device) -> Option<u32> {
         self.granted(device)?.index

@@ -89,6 +89,11 @@ impl Changes {
 }
 
 impl Query<'_> {
+    /// Its bytes after the header.
+    pub fn payload(&self) -> Vec<u8> {
+        self.encode(0).split_off(HEADER_LEN)
+    }
+
     fn encode(&self, flags: u16) -> Vec<u8> {
         let Query(kind, fixed, attributes) = *self;
         let attributes: Vec<_> = attributes

@@ -26,6 +26,8 @@ pub struct GrantStatus {
     pub worker_pid: u32,
     pub isolation: Isolation,
     pub not_guaranteed: Vec<String>,
+    /// What a tenant can see of others, though it can use none of it.
+    pub notes: Vec<String>,
     /// Those that are on.
     pub features: Vec<String>,
     pub devices: Vec<DeviceStatus>,

@@ -78,6 +78,9 @@ impl Display for GrantStatus {
         for lack in &self.not_guaranteed {
             row(f, "not guaranteed", lack)?;
         }
+        for note in &self.notes {
+            row(f, "note", note)?;
+        }
         for device in &self.devices {
             row(f, "device", &describe(device))?;
         }

@@ -1,0 +1,176 @@
+//! Takes `socket(AF_NETLINK, _, NETLINK_RDMA)` out of what a profile allows.
+//!
+//! libseccomp lets a rule that allows win over a narrower one that denies, and takes one condition for each
+//! argument. So a rule that allows is replaced by rules for the aligned blocks of values that it is to keep.
+
+use serde_json::{Value, json};
+
+use super::{denial, is_denial, take_rules};
+
+const FAMILY: u64 = 0;
+const PROTOCOL: u64 = 2;
+const NETLINK: u64 = libc::AF_NETLINK as u64;
+const RDMA: u64 = libc::NETLINK_RDMA as u64;
+/// The kernel knows no family, and no protocol of netlink's, from here up.
+const FAMILIES: u64 = 64;
+const PROTOCOLS: u64 = 32;
+
+pub fn deny(rules: &mut Vec<Value>, denies_by_default: bool, has_i386: bool) {
+    for rule in take_rules(rules, "socket") {
+        let narrowed = match is_denial(&rule["action"]) {
+            true => vec![rule],
+            false => alternatives(&rule)
+                .iter()
+                .flat_map(|conditions| narrow(&rule, conditions))
+                .collect(),
+        };
+        narrowed.into_iter().for_each(|rule| add(rules, rule));
+    }
+    if !denies_by_default {
+        let mut rule = denial("socket", libc::EPROTONOSUPPORT);
+        rule["args"] = json!([block(FAMILY, NETLINK, 1), block(PROTOCOL, RDMA, 1)]);
+        add(rules, rule);
+    }
+    // Its arguments are in memory. The errno is no profile's default, or the runtime would drop the rule.
+    if has_i386 {
+        take_rules(rules, "socketcall");
+        rules.push(denial("socketcall", libc::EAFNOSUPPORT));
+    }
+}
+
+fn add(rules: &mut Vec<Value>, rule: Value) {
+    if !rules.contains(&rule) {
+        rules.push(rule);
+    }
+}
+
+/// The sets of conditions under which a rule applies. If an argument has two, runtimes take each alone.
+fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
+    let all = rule["args"].as_array().cloned().unwrap_or_default();
+    let is_repeated = |one: &Value| {
+        all.iter()
+            .filter(|other| other["index"] == one["index"])
+            .count()
+            > 1
+    };
+    match all.iter().any(is_repeated) {
+        true => all.into_iter().map(|condition| vec![condition]).collect(),
+        false => vec![all],
+    }
+}
+
+fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
+    let on = |index: u64| {
+        conditions
+            .iter()
+            .filter(move |condition| condition["index"] == index)
+    };
+    let allows = |index, value| on(index).all(|condition| holds(condition, value));
+    let others = conditions.iter().filter(|condition| {
+        ![FAMILY, PROTOCOL]
+            .iter()
+            .any(|index| condition["index"] == *index)
+    });
+    let with = |own: Vec<Value>| {
+        let mut rule = rule.clone();
+        rule["args"] = own.into_iter().chain(others.clone().cloned()).collect();
+        rule
+    };
+    let families = blocks(FAMILY, 0, FAMILIES, &|family| {
+        family != NETLINK && allows(FAMILY, family)
+    });
+    let families = families
+        .into_iter()
+        .map(|family| [family].into_iter().chain(on(PROTOCOL).cloned()).collect());
+    let is_kept =
+        |protocol| protocol != RDMA && allows(FAMILY, NETLINK) && allows(PROTOCOL, protocol);
+    let protocols = blocks(PROTOCOL, 0, PROTOCOLS, &is_kept).into_iter();
+    families
+        .chain(protocols.map(|protocol| vec![block(FAMILY, NETLINK, 1), protocol]))
+        .map(with)
+        .collect()
+}
+
+/// The fewest conditions that cover just the values that are kept, of the `count` from `first`.
+fn blocks(index: u64, first: u64, count: u64, is_kept: &dyn Fn(u64) -> bool) -> Vec<Value> {
+    if (first..first + count).all(is_kept) {
+        return vec![block(index, first, count)];
+    }
+    let halves = [first, first + count / 2].into_iter().filter(|_| count > 1);
+    halves
+        .flat_map(|first| blocks(index, first, count / 2, is_kept))
+        .collect()
+}
+
+/// The kernel takes only the low half of these arguments, so the condition must ignore the rest.
+fn block(index: u64, first: u64, count: u64) -> Value {
+    json!({"index": index, "value": u64::from(u32::MAX) - (count - 1), "valueTwo": first, "op": "SCMP_CMP_MASKED_EQ"})
+}
+
+fn holds(condition: &Value, argument: u64) -> bool {
+    let [value, second] = ["value", "valueTwo"].map(|key| condition[key].as_u64().unwrap_or(0));
+    match condition["op"].as_str().unwrap_or_default() {
+        "SCMP_CMP_EQ" => argument == value,
+        "SCMP_CMP_NE" => argument != value,
+        "SCMP_CMP_LT" => argument < value,
+        "SCMP_CMP_LE" => argument <= value,
+        "SCMP_CMP_GT" => argument > value,
+        "SCMP_CMP_GE" => argument >= value,
+        "SCMP_CMP_MASKED_EQ" => argument & value == second & value,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(rules: &[Value], arguments: [u64; 3]) -> bool {
+        let is_met = |condition: &Value| {
+            holds(
+                condition,
+                arguments[condition["index"].as_u64().unwrap() as usize],
+            )
+        };
+        let applies = |rule: &Value| {
+            alternatives(rule)
+                .iter()
+                .any(|conditions| conditions.iter().all(is_met))
+        };
+        rules
+            .iter()
+            .any(|rule| !is_denial(&rule["action"]) && applies(rule))
+    }
+
+    #[test]
+    fn a_profile_loses_rdma_netlink_and_no_other_socket() {
+        let is = |index, op, value| json!({"index": index, "op": format!("SCMP_CMP_{op}"), "value": value});
+        for args in [
+            json!(null),
+            json!([is(0, "NE", 40)]),
+            json!([is(2, "NE", 9)]),
+            json!([is(0, "EQ", 16), is(1, "EQ", 3)]),
+            json!([is(0, "LT", 3), is(0, "GT", 9)]),
+        ] {
+            let before = vec![
+                json!({"names": ["read", "socket"], "action": "SCMP_ACT_ALLOW", "args": args}),
+            ];
+            let mut after = before.clone();
+            deny(&mut after, true, false);
+            assert_eq!(after.remove(0)["names"], json!(["read"]));
+            for (family, protocol) in
+                (0..FAMILIES).flat_map(|family| (0..PROTOCOLS).map(move |it| (family, it)))
+            {
+                for arguments in [[family, 2, protocol], [family, 3, protocol]] {
+                    let expected =
+                        allows(&before, arguments) && (family, protocol) != (NETLINK, RDMA);
+                    assert_eq!(allows(&after, arguments), expected, "{args} {arguments:?}");
+                }
+            }
+            assert!(!allows(&after, [1 << 32 | NETLINK, 3, 1 << 32 | RDMA]));
+            let mut again = after.clone();
+            deny(&mut again, true, false);
+            assert_eq!(again, after);
+        }
+    }
+}
