@@ -29,9 +29,9 @@ pub trait Node: Send + Sync + 'static {
     /// Whether each reply is the last thing that the call which was given it does.
     const REPLIES_LAST: bool = false;
 
-    /// Whether an open with `O_RDONLY | O_NONBLOCK` is refused. gVisor opens each node so for itself, keeps it
-    /// for good, and would use up the grant's `open_files`. If that fails it makes do with `O_PATH`.
-    const REFUSES_CONTROL_OPEN: bool = false;
+    /// Whether an open that is only for reading gives a file on which every call fails. gVisor opens each node
+    /// so for itself, keeps it for good, and would use up the grant's `open_files`.
+    const IGNORES_READERS: bool = false;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
@@ -204,10 +204,9 @@ impl<N: Node> Server<N> {
     }
 
     fn open(&self, caller: Caller, flags: i32, reply: Reply) {
-        if N::REFUSES_CONTROL_OPEN
-            && flags & (libc::O_ACCMODE | libc::O_NONBLOCK) == libc::O_RDONLY | libc::O_NONBLOCK
-        {
-            return reply.error(Errno::EACCES);
+        if N::IGNORES_READERS && flags & libc::O_ACCMODE == libc::O_RDONLY {
+            // No file has the handle 0.
+            return reply.bytes(OpenOut::default().as_bytes());
         }
         match self.node.open(caller) {
             Ok(file) => {

@@ -1,5 +1,5 @@
-"""Programs carry checked traffic while signals, stops, kills, forks, pauses and a tight limit on tasks arrive at
-random (tests/programs/disturbed.c). FULL_LOAD=1 runs it for 20 minutes."""
+"""Programs carry checked traffic while signals, stops, kills, forks, pauses and a tight limit on tasks arrive
+at random (tests/programs/disturbed.c). FULL_LOAD=1 runs it for 20 minutes."""
 
 import random
 import time

@@ -8,7 +8,7 @@ from harness.inspection import answers, grant_of, status, write_policy
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 WAYS = ["socket", "high bits", "io_uring", "i386 socket", "i386 socketcall"]
-SCRIPT = "netlink_ways; rdma dev; rdma resource show qp; ibv_devinfo"
+SCRIPT = "netlink_ways; echo --; rdma dev; rdma resource show qp; ibv_devinfo"
 ARCHITECTURES = ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"]
 
 
@@ -21,7 +21,7 @@ def renamed(leaves_nothing):
 
 
 def check(output):
-    on_host, found = answers(run("netlink_ways").stdout), answers(output)
+    on_host, found = answers(run("netlink_ways").stdout), answers(output.partition("\n--\n")[0])
     assert [on_host[way] for way in WAYS] == ["open"] * len(WAYS)
     assert [found[way] for way in WAYS] == ["closed"] * len(WAYS)
     assert (found["card"], found["copy on fork"]) == (on_host["card"], "1")

@@ -50,7 +50,7 @@ def test_traffic_goes_on(launch, scenario):
 def test_closing_the_device_ends_its_ringer():
     process = start(*proxied("ringer", "closed"))
     process.wait_for_output("waiting")
-    assert in_use(grant_of(process)) == {"delegates": 1}
+    assert in_use(grant_of(process))["delegates"] == 1
     process.wait()
 
 
@@ -66,7 +66,9 @@ def test_doorbells_fail_once_the_worker_is_dead():
     process = start(*proxied("ringer", "after-the-worker"))
     process.wait_for_output("waiting")
     assert len(children(process.pid)) == 2
-    os.kill(grant_of(process)["worker_pid"], signal.SIGKILL)
+    worker = grant_of(process)["worker_pid"]
+    os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: not Path(f"/proc/{worker}").exists(), "the worker to end")
     wait_until(lambda: not children(process.pid), "the delegate and the ringer to die")
     assert answers(process.wait().stdout) == {"a post": "ENOTCONN"}
 

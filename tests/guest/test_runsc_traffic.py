@@ -1,4 +1,4 @@
-"""Unmodified programs carry traffic in a stock runsc, as uid 1000: with a bare peer, and between two sandboxes."""
+"""Unmodified programs carry traffic in a stock runsc, as uid 1000, with a bare peer or another sandbox."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A limit holds and a program goes on through closes, pauses, crowds and exits (tests/programs/survival.c)."""
+"""Limits hold and programs go on through closes, pauses, crowds and exits (tests/programs/survival.c)."""
 
 import os
 import time
@@ -51,8 +51,7 @@ def test_a_closed_context_is_charged_for_as_long_as_the_kernel_keeps_it(make, ru
     def held():
         return (resources() - before)["qp"], in_use(container.grant()).get("qps", 0)
 
-    # Under gVisor a close takes the mappings with it.
-    wait_until(lambda: held() == ((1, 1) if runtime == "runc" else (0, 0)), "the books to agree")
+    wait_until(lambda: held() == (1, 1), "the books to agree")
     assert answers(process.wait().stdout)["after unmapping"] == "ok"
 
 
@@ -72,10 +71,10 @@ def test_a_pause_fails_no_call(make):
 
 def test_programs_that_end_leave_no_zombie_under_a_first_process_that_reaps_nothing(make):
     script = """for _ in {1..6}; do lifecycle exit-without-closing; done
-        echo | lifecycle exec; timeout -s KILL 4 survival make-objects < <(sleep 5); sleep 2; echo waiting"""
+        echo | lifecycle exec; timeout -s KILL 4 survival make-objects < <(sleep 5); sleep 2; echo ended"""
     container = make("runc", "bash", "-c", f"({script}; exec sleep infinity) & exec sleep infinity")
     cgroup = Cgroup.of(container)
-    waiting(container)
+    start(*container.command()).wait_for_output("ended")
 
     def zombies():
         tasks = Path(f"/proc/{container.pid()}/task/{container.pid()}/children").read_text().split()

@@ -117,12 +117,13 @@ static void threads_register(void)
 // RANKS processes register in all their threads, and each keeps its context until the last has finished.
 static void ranks_register(void)
 {
-    int count = atoi(getenv("RANKS")), finished[2], released[2], status;
+    int count = atoi(getenv("RANKS")), finished[2], released[2];
+    pid_t ranks[count];
     char byte;
     share_a_buffer();
     CHECK(pipe(finished) == 0 && pipe(released) == 0);
     for (int rank = 0; rank < count; rank++) {
-        if (fork() == 0) {
+        if ((ranks[rank] = fork()) == 0) {
             close(released[1]);
             CHECK(pd = ibv_alloc_pd(open_device()));
             in_threads(THREADS, register_at_once, go);
@@ -133,7 +134,7 @@ static void ranks_register(void)
     close(finished[1]);
     CHECK(read(finished[0], &byte, 1) == 0 && close(released[1]) == 0);
     while (count--)
-        CHECK(wait(&status) > 0 && status == 0);
+        expect_success_of(ranks[count]);
 }
 
 static void many_files(void)

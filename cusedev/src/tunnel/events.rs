@@ -93,7 +93,7 @@ impl Node for EventsNode {
     type File = Arc<EventFile>;
 
     const REPLIES_LAST: bool = true;
-    const REFUSES_CONTROL_OPEN: bool = true;
+    const IGNORES_READERS: bool = true;
 
     fn open(&self, caller: Caller) -> Result<Arc<EventFile>, Errno> {
         let (count, grant) = (self.0.open.fetch_add(1, Ordering::Relaxed), &self.0.grant);

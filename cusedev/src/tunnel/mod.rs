@@ -144,7 +144,7 @@ impl<E: Endpoint> Node for TunnelNode<E> {
     type File = TunnelFile<E::File>;
 
     const REPLIES_LAST: bool = true;
-    const REFUSES_CONTROL_OPEN: bool = true;
+    const IGNORES_READERS: bool = true;
 
     fn open(&self, caller: Caller) -> Result<Self::File, Errno> {
         Ok(TunnelFile {
