@@ -107,13 +107,14 @@ impl Thread {
             .ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
-    /// Whether it has a fatal signal, and waits only for our reply.
+    /// Whether it has a fatal signal, or is exiting. Either way it may be waiting for a reply of ours.
     pub fn is_dying(&self) -> bool {
         let pending = self
             .status("SigPnd")
             .ok()
             .and_then(|mask| u64::from_str_radix(&mask, 16).ok());
         pending.is_none_or(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
+            || self.status("VmSize").is_err()
     }
 
     /// The inode number of a namespace, such as `ns/net`.

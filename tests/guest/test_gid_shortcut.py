@@ -16,7 +16,7 @@ def test_a_walk_finds_what_it_finds_on_the_bare_device():
 
 def test_a_walk_seldom_reaches_the_worker_unless_it_is_traced():
     assert int(run(*proxied("gid_table", "sleeps")).stdout.split()[0]) < 256
-    assert run(*proxied("gid_table", "sleeps", trace=True)).stderr.count("QUERY_GID_ENTRY") == 1024
+    assert run(*proxied("gid_table", "sleeps", trace=True)).stderr.count("QUERY_GID_ENTRY") == 2048
 
 
 @pytest.mark.parametrize("scenario", ["event-pending", "event-read"])

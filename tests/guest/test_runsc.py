@@ -61,6 +61,7 @@ def test_a_sentry_with_no_access_to_the_hosts_files_carries_traffic(make):
 
 def test_only_delegates_hold_the_hosts_files_and_they_have_no_capability(make):
     sandbox = Sandbox.start(make)
+    assert run(*sandbox("id", "-u")).stdout == "1000\n"
     command = ["ibv_rc_pingpong", "-d", "rxe0", "-g", 1, "-e", "-n", 100_000_000]
     start(*sandbox("rping", "-s")).wait_for(lambda: resources()["cm_id"], "rping to listen")
     start(*sandbox(*command)).wait_for(listening, "the server to listen")
@@ -154,13 +155,16 @@ def test_a_reused_stub_carries_nothing_over(make):
     program, _ = holding(sandbox)
     (delegate,) = sandbox.delegates()
     stub = Path("/proc", sandbox.tasks()[delegate]["PPid"])
-    assert "uverbs0" in (stub / "maps").read_text() and task_status(stub)["VmPin"] != "0 kB"
+    node = os.stat("/dev/infiniband/uverbs0")
+    in_maps = f" {os.major(node.st_dev):02x}:{os.minor(node.st_dev):02x} {node.st_ino} "
+    assert in_maps in (stub / "maps").read_text() and task_status(stub)["VmPin"] != "0 kB"
     program.wait()
     # The pool gives out the stubs that came back last.
     start(*sandbox("sh", "-c", "sleep 99 | sleep 99 | sleep 99"))
-    wait_until(lambda: int((stub / "maps").read_text().split("-")[0], 16) < 0x7F00_0000_0000, "its reuse")
+    # Only a program has memory this high, below the stub's own.
+    wait_until(lambda: re.search(r"^7e\w{10}-", (stub / "maps").read_text(), re.MULTILINE), "its reuse")
     maps = (stub / "maps").read_text()
-    assert "uverbs0" not in maps and "memfd:rdmaproxy" not in maps
+    assert in_maps not in maps and "memfd:rdmaproxy" not in maps
     assert task_status(stub)["VmPin"] == "0 kB" and not sandbox.delegates()
 
 

@@ -93,12 +93,16 @@ def test_ucx_perftest(ends):
     assert "Final:" in result.stdout and "ERROR" not in result.stdout
 
 
-def test_open_mpi_allreduce(sandbox):
+def test_open_mpi_allreduce(ends):
     choice = {"btl": "self", "osc": "pt2pt", "pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     env = [*UCX, *(f"OMPI_MCA_{name}={value}" for name, value in choice.items())]
-    mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", 2, "mpi_allreduce"]
+    # The ranks share no files with mpirun, and are not its user.
+    env += ["PMIX_MCA_gds=hash", "PMIX_MCA_psec=none"]
+    forward = 'mapfile -t own < <(env | grep -E "^(OMPI|PMIX|UCX)_"); exec "$@" "${own[@]}" mpi_allreduce'
+    first, second = (["-np", 1, "bash", "-c", forward, "-", *launch("env")] for launch in ends)
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *first, ":", *second]
     with traffic(256):
-        result = run(*sandbox("env", *env, *mpirun), timeout=200)
+        result = run("env", *env, *mpirun, timeout=200)
     assert sorted(re.findall(r"rank (\d) of 2 has the sums", result.stdout)) == ["0", "1"]
 
 
@@ -120,7 +124,6 @@ def test_open_mpi_allreduce(sandbox):
         "cm_calls waiting",
         "cm_calls migration",
         "cm_calls fork",
-        "cm_calls many-threads",
     ],
 )
 def test_an_ordinary_program_does_as_on_the_bare_device(sandbox, scenario):

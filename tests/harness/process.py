@@ -52,8 +52,16 @@ class Output:
         memory = os.memfd_create("output")
         self.fd = os.open(f"/proc/self/fd/{memory}", os.O_RDWR | os.O_APPEND)
         os.close(memory)
+        self._kept: str | None = None
+
+    def close(self) -> None:
+        if self._kept is None:
+            self._kept = self.text()
+            os.close(self.fd)
 
     def text(self) -> str:
+        if self._kept is not None:
+            return self._kept
         return os.pread(self.fd, os.fstat(self.fd).st_size, 0).decode(errors="replace")
 
 
@@ -75,7 +83,6 @@ class Process:
             start_new_session=True,
         )
         self.pid = self._popen.pid
-        self._pidfd = os.pidfd_open(self.pid)
         _started.append(self)
 
     @property
@@ -117,9 +124,19 @@ class Process:
         return Result(status, self.stdout, self.stderr)
 
     def _ended_within(self, timeout: float) -> bool:
-        poll = select.poll()
-        poll.register(self._pidfd, select.POLLIN)
-        return bool(poll.poll(timeout * 1000))
+        if self._popen.returncode is not None:
+            return True
+        pidfd, poll = os.pidfd_open(self.pid), select.poll()
+        poll.register(pidfd, select.POLLIN)
+        try:
+            return bool(poll.poll(timeout * 1000))
+        finally:
+            os.close(pidfd)
+
+    def close_output(self) -> None:
+        """Keeps what it has printed so far. A test that polls with commands would run out of descriptors."""
+        self._stdout.close()
+        self._stderr.close()
 
     def _end(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -127,8 +144,7 @@ class Process:
         self.close_stdin()
         if self._ended_within(10):
             self._popen.poll()
-        for fd in (self._pidfd, self._stdout.fd, self._stderr.fd):
-            os.close(fd)
+        self.close_output()
 
     def __str__(self) -> str:
         state = "still running" if self.running() else f"status {self._popen.returncode}"
@@ -148,7 +164,10 @@ def run(
     cwd: Path | None = None,
 ) -> Result:
     """Runs a command to its end, which must be a success unless `check` is false."""
-    return start(*command, env=env, cwd=cwd).wait(check, timeout)
+    process = start(*command, env=env, cwd=cwd)
+    result = process.wait(check, timeout)
+    process.close_output()
+    return result
 
 
 def started_count() -> int:

@@ -49,7 +49,7 @@ class Sandbox:
         return cls(bundle)
 
     def __call__(self, *command: Word) -> list[Word]:
-        return self.bundle.wrapper("exec", self.bundle.id, *command)
+        return self.bundle.wrapper("exec", "--user=1000:1000", self.bundle.id, *command)
 
     def grant(self) -> Any:
         return self.bundle.grant()

@@ -238,7 +238,7 @@ static void cause_an_event(int signal)
 
 static void waiting(void)
 {
-    int channel = open_channel(), epoll = epoll_create1(0);
+    int channel = open_channel();
     struct rdma_ucm_event_resp event;
     CHECK(fcntl(channel, F_SETFL, O_NONBLOCK) == 0);
     report("non-blocking", get_event(channel, &event));
@@ -263,7 +263,11 @@ static void waiting(void)
         CHECK(resolve(channel, create_id(channel), ip(RXE0, 1)));
     for (int i = 0; i < 4; i++)
         CHECK(pthread_join(threads[i], NULL) == 0);
+}
 
+static void edges_and_bad_buffers(void)
+{
+    int channel = open_channel(), epoll = epoll_create1(0);
     struct epoll_event ready = {.events = EPOLLIN | EPOLLET};
     CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, channel, &ready) == 0);
     for (int i = 0; i < 3; i++) {
@@ -401,6 +405,7 @@ int main(int argc, char **argv)
         {"low-port", bind_to_low_port},
         {"listen", listen_everywhere},
         {"waiting", waiting},
+        {"edges", edges_and_bad_buffers},
         {"under-a-timer", under_a_timer},
         {"unread-events", unread_events},
         {"migration", migration},

@@ -36,8 +36,10 @@ static void sleeps(void)
     struct ibv_context *context = open_device();
     struct rusage before, after;
     CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
-    for (int index = 0; index < 1024; index++)
+    for (int index = 0; index < 1024; index++) {
+        CHECK(is_filled(context, GID_INDEX));
         is_filled(context, index);
+    }
     CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
     printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
 }

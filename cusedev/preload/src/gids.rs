@@ -2,7 +2,7 @@
 //!
 //! When the worker has found one slot empty, we ask which others are on the host. Every change to the table
 //! queues an event on the context's own event file, so that knowledge is used only while no event is pending
-//! there and none has been read since. A filled slot is always the worker's to judge.
+//! there and none has been read since. The worker judges a filled slot, and we repeat only its last answer.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -10,8 +10,8 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use messages::EmptyGids;
 
-use crate::node;
 use crate::sys::{self, Outcome, number};
+use crate::{node, tunnel};
 
 /// Bounds the harm of an event that was read where we cannot see it: past libc, or by a process that was sent
 /// the descriptor.
@@ -22,20 +22,29 @@ static EVENT_FILES: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 static EVENTS_READ: AtomicU32 = AtomicU32::new(0);
 
+/// `struct ib_uverbs_gid_entry`
+type Entry = [u64; 4];
+
 /// A header, and four attributes of two words each.
 type Request = [u64; 11];
 
 #[derive(Clone, Copy)]
 struct Query {
+    request: usize,
     port: u64,
     index: u64,
+    entry: usize,
 }
+
+/// The text of the link to the asking thread's network namespace, on which the answer depends; and an index.
+type Asked = ([u8; 32], u64);
 
 struct Knowledge {
     node: c_int,
     events_read: u32,
     expires: u64,
     empty: EmptyGids,
+    last_filled: Option<(Asked, Entry)>,
 }
 
 impl Knowledge {
@@ -94,11 +103,23 @@ pub fn call(node: c_int, request: usize, ask: impl FnOnce() -> Outcome) -> Outco
     let recalled = with_knowledge(|known| {
         let known = known.as_ref()?;
         let applies = (known.node, known.empty.port) == (node, query.port) && known.is_current();
-        applies.then(|| known.empty.contains(query.index))
+        applies.then_some((
+            known.expires,
+            known.empty.contains(query.index),
+            known.last_filled,
+        ))
     });
     match recalled {
-        Some(true) => Err(sys::ENODATA),
-        Some(false) => ask(),
+        Some((_, true, _)) => Err(sys::ENODATA),
+        Some((expires, _, last)) => match (query.asked(), last) {
+            (Some(asked), Some((last, entry)))
+                if asked == last && sys::is_on_stack(query.entry) =>
+            {
+                query.answer(entry)
+            }
+            (Some(asked), _) => ask().inspect(|_| remember(query, asked, expires)),
+            (None, _) => ask(),
+        },
         None => ask().inspect_err(|errno| {
             if *errno == sys::ENODATA {
                 learn(node, query.port);
@@ -165,8 +186,23 @@ fn learn(node: c_int, port: u64) {
                 events_read,
                 expires: start + LIFE_NS,
                 empty,
+                last_filled: None,
             });
         }
+        Some(())
+    });
+}
+
+/// `expires` names the knowledge that was current before the query was sent.
+fn remember(query: Query, asked: Asked, expires: u64) {
+    with_knowledge(|known| {
+        // A worker that traces calls no slot empty, and wants to see every query.
+        let known = known
+            .as_mut()
+            .filter(|known| known.expires == expires && known.empty.slots != [0; 16])?;
+        // SAFETY: it has just been filled.
+        let entry = unsafe { (query.entry as *const Entry).read_unaligned() };
+        known.last_filled = Some((asked, entry));
         Some(())
     });
 }
@@ -195,14 +231,48 @@ impl Query {
             flags_slot,
             flags,
             entry_slot,
-            _,
+            entry,
         ] = words;
         let is_usual = port_slot == mandatory(0, 8)
             && index_slot == mandatory(1, 8)
             && flags_slot == mandatory(2, 4)
             && flags as u32 == 0
             && entry_slot == mandatory(3, 32);
-        is_usual.then_some(Query { port, index })
+        is_usual.then_some(Query {
+            request,
+            port,
+            index,
+            entry: entry as usize,
+        })
+    }
+
+    fn asked(self) -> Option<Asked> {
+        let mut network = [0; 32];
+        // A gVisor sandbox has one namespace on the host.
+        if !tunnel::is_in_use() {
+            let path = c"/proc/thread-self/ns/net".as_ptr() as usize;
+            // SAFETY: the path is a C string, and the kernel cuts the target to the buffer.
+            unsafe {
+                sys::call(
+                    number::READLINKAT,
+                    [0, path, &raw mut network as usize, network.len()],
+                )
+            }
+            .ok()?;
+        }
+        Some((network, self.index))
+    }
+
+    /// Does what the kernel does. The entry must be on the stack.
+    fn answer(self, entry: Entry) -> Outcome {
+        const VALID_OUTPUT: u64 = 2 << 32;
+        let slot = (self.request as *mut u64).wrapping_add(9);
+        // SAFETY: both places are in our callers' frames.
+        unsafe {
+            (self.entry as *mut Entry).write_unaligned(entry);
+            slot.write_unaligned(slot.read_unaligned() | VALID_OUTPUT);
+        }
+        Ok(0)
     }
 }
 

@@ -8,6 +8,7 @@
 #![no_std]
 
 mod delegate;
+mod descriptors;
 mod doorbell;
 mod events;
 mod gids;

@@ -6,13 +6,12 @@ use core::ffi::c_int;
 use messages::Receive;
 
 use crate::sys::{self, Outcome, number};
-use crate::{gids, node};
+use crate::{descriptors, gids, node};
 
 const AF_UNIX: usize = 1;
 const SOCK_SEQPACKET: usize = 5;
 const MSG_DONTWAIT: usize = 0x40;
 const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
-const RLIMIT_NOFILE: usize = 7;
 
 /// Repeats an ioctl (`count` 0) or a write, and stores the new descriptor's number in its response.
 ///
@@ -77,36 +76,7 @@ fn socket_pair() -> Outcome<[c_int; 2]> {
         }?;
         Ok(pair)
     };
-    match create() {
-        Err(sys::EMFILE) => with_one_more_descriptor(create),
-        outcome => outcome,
-    }
-}
-
-/// The bare device needs one free number, and we need two for a moment.
-fn with_one_more_descriptor<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    static LOCK: sys::Lock = sys::Lock::new();
-    let limit = |new: *const [u64; 2], old: *mut [u64; 2]| {
-        // SAFETY: each pointer is null or to a live pair of limits.
-        unsafe {
-            sys::call(
-                number::PRLIMIT,
-                [0, RLIMIT_NOFILE, new as usize, old as usize],
-            )
-        }
-        .map_err(|_| sys::EMFILE)
-    };
-    LOCK.hold(|| {
-        let mut before = [0; 2];
-        limit(core::ptr::null(), &mut before)?;
-        limit(
-            &[before[0].saturating_add(1), before[1]],
-            core::ptr::null_mut(),
-        )?;
-        let outcome = work();
-        let _ = limit(&before, core::ptr::null_mut());
-        outcome
-    })
+    descriptors::with_one_to_spare(create)
 }
 
 fn receive(socket: c_int) -> Outcome<c_int> {

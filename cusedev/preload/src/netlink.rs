@@ -8,6 +8,7 @@ use core::slice;
 
 use messages::netlink::{PATH, Record};
 
+use crate::descriptors;
 use crate::node::Status;
 use crate::sys::{self, Outcome, number};
 
@@ -68,7 +69,7 @@ pub fn replacement(symbol: &[u8]) -> Option<usize> {
 extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
     let made = libc::socket(family, kind, protocol);
     let is_denied = made < 0 && (family, protocol) == (AF_NETLINK, NETLINK_RDMA);
-    if !is_denied || sys::open(PATH, sys::O_RDONLY).map(sys::close).is_err() {
+    if !is_denied || descriptors::open_briefly(PATH).map(sys::close).is_err() {
         return made;
     }
     // SAFETY: takes no pointer.
@@ -164,7 +165,7 @@ fn is_stand_in(socket: c_int) -> bool {
 
 /// Gives `visit` the type, the question and the answer of each.
 fn for_each_record(mut visit: impl FnMut(u16, &[u8], &[u8])) -> Option<()> {
-    let file = sys::open(PATH, sys::O_RDONLY).ok()?;
+    let file = descriptors::open_briefly(PATH).ok()?;
     let len = Status::of(file).map_or(0, |status| status.length());
     let mapped = sys::map_file(file, len);
     sys::close(file);

@@ -7,6 +7,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 pub use arch::number;
 
 pub const EPERM: i32 = 1;
+pub const ENOENT: i32 = 2;
 pub const EINTR: i32 = 4;
 pub const EIO: i32 = 5;
 pub const ENXIO: i32 = 6;

@@ -19,6 +19,10 @@ pub fn inject(
     number: i64,
     arguments: [u64; 6],
 ) -> io::Result<(i64, Option<Task>)> {
+    // It would not stop, and may be waiting for the close that this is part of.
+    if thread.is_dying() {
+        return Err(io::Error::from_raw_os_error(libc::ESRCH));
+    }
     let task = Task(thread.tid);
     task.seize()?;
     let injected = stop(task, thread).and_then(|()| {

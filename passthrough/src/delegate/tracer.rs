@@ -95,11 +95,13 @@ impl Spawner {
         arguments: [u64; 6],
     ) -> Result<i64, Failure> {
         let leash = Leash::new(stub.thread.tid).map_err(trouble("find a stub's thread"))?;
-        let ((answer, answers), stub) = (bounded(1), Arc::clone(stub));
+        let ((answer, answers), own) = (bounded(1), Arc::clone(stub));
         let _ = self.jobs.send(Box::new(move || {
-            drop(answer.send(stub.inject(number, arguments)))
+            drop(answer.send(own.inject(number, arguments)))
         }));
-        Ok(watch(&answers, &leash, None).map_err(unstarted)??.0)
+        Ok(watch(&answers, &leash, Some(&stub.thread))
+            .map_err(unstarted)??
+            .0)
     }
 }
 
@@ -241,11 +243,7 @@ impl Tracer {
 
     /// Whether it is of no more use. It may not have died yet.
     pub fn has_ended(&self) -> bool {
-        self.leash.is_killed() || self.is_gone()
-    }
-
-    pub fn is_gone(&self) -> bool {
-        self.results.try_recv() == Err(TryRecvError::Disconnected)
+        self.leash.is_killed() || self.results.try_recv() == Err(TryRecvError::Disconnected)
     }
 
     /// Whether its thread waits for it to thaw, and meanwhile notices nothing else.

@@ -240,9 +240,7 @@ impl Program {
 
     /// Kills the sentry, if it could now give a pinned page to another process without a report.
     fn end_sandbox(&self, cause: &str) {
-        let is_ending =
-            self.sentry.is_dying() || self.sentry.read("cmdline").unwrap_or_default().is_empty();
-        if is_ending || self.pins.lock().is_empty() {
+        if self.sentry.is_dying() || self.pins.lock().is_empty() {
             return;
         }
         if let Ok(sentry) = self.sentry.pidfd() {

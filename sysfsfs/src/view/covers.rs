@@ -44,15 +44,17 @@ impl View {
         self.existing(covers)
     }
 
-    /// As [`Self::covers`], for runsc, whose own sysfs has no PCI, NUMA or RDMA to subtract
-    /// from, and which makes up missing mount points.
+    /// As [`Self::covers`], for runsc, whose own sysfs has no PCI, NUMA, netdevs or RDMA to
+    /// subtract from, and which makes up missing mount points.
     pub fn covers_for_runsc(&self) -> Vec<PathBuf> {
         let mut covers = self.hardware_roots();
         let fixed = [
             "bus/pci",
             "bus/auxiliary",
+            "class/net",
             "class/pci_bus",
             "devices/system/node",
+            "devices/virtual/net",
             "kernel/pci_switch_link",
         ];
         covers.extend(fixed.map(PathBuf::from));

@@ -3,6 +3,7 @@
 use core::ops::Range;
 use core::sync::atomic::{AtomicU8, Ordering};
 
+use crate::descriptors;
 use crate::sys::{self, Outcome, number};
 
 /// One line of `/proc/self/maps`.
@@ -23,7 +24,7 @@ impl Mapping {
 
 /// Visits the mappings in the order of their addresses.
 pub fn for_each(mut visit: impl FnMut(&Mapping)) -> Outcome<()> {
-    let file = sys::open(c"/proc/self/maps", sys::O_RDONLY)?;
+    let file = descriptors::open_briefly(c"/proc/self/maps")?;
     let (mut text, mut mapping, mut field) = ([0u8; 4096], Mapping::default(), 0);
     let outcome = loop {
         // SAFETY: the buffer has that size.

@@ -18,7 +18,7 @@ use messages::tunnel::{
 use messages::{Identify, Message, need};
 
 use crate::sys::{self, Outcome, number};
-use crate::{gids, node, packed};
+use crate::{descriptors, gids, node, packed};
 use exchange::Call;
 
 /// The header, the attributes, their payloads, a nested buffer, each pinned buffer, and an attachment.
@@ -91,6 +91,8 @@ pub unsafe fn write(
     count: usize,
     wait: impl Fn() -> Outcome,
 ) -> Outcome {
+    // SAFETY: the caller's promise.
+    unsafe { check_migration(buffer, count) }?;
     let frame = Frame {
         length: count as u64,
         ..frame(WRITE, buffer)
@@ -102,6 +104,22 @@ pub unsafe fn write(
             Err(need::EVENT) => wait()?,
             outcome => return outcome.map(|_| count),
         };
+    }
+}
+
+/// rdma_cm's `MIGRATE_ID` names a descriptor, at which the worker cannot look here.
+///
+/// # Safety
+/// `buffer` must be readable for `count` bytes.
+unsafe fn check_migration(buffer: usize, count: usize) -> Outcome<()> {
+    const MIGRATE_ID: c_int = 18;
+    // SAFETY: the caller's promise.
+    let words = (count == size_of::<[c_int; 6]>())
+        .then(|| unsafe { (buffer as *const [c_int; 6]).read_unaligned() });
+    match words {
+        Some([MIGRATE_ID, .., from]) if node::Status::of(from).is_err() => Err(sys::ENOENT),
+        Some([MIGRATE_ID, .., from]) if !node::is_ours(from) => Err(sys::EINVAL),
+        _ => Ok(()),
     }
 }
 
@@ -155,7 +173,7 @@ unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> Outcome<Option
 fn attach(node: c_int) -> Outcome<()> {
     let (offset, marker) = (
         marker_offset(key::token()?),
-        sys::open(MARKER_PATH, sys::O_RDONLY)?,
+        descriptors::open_briefly(MARKER_PATH)?,
     );
     let flags = (sys::MAP_SHARED | sys::MAP_POPULATE) as usize;
     // SAFETY: a new mapping, wherever there is room. The frame has no outputs.

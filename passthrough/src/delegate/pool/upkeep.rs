@@ -42,7 +42,7 @@ impl Pool {
     /// Kills a delegate. Its window is used again only once it has died.
     pub(super) fn retire(&self, process: u32, delegate: Delegate) {
         delegate.tracer.watched(None).kill();
-        if !delegate.tracer.is_gone() {
+        if !delegate.tracer.leash().is_dead() {
             self.state.lock().dying.push((process, delegate));
             return self.sweep_later();
         }
@@ -94,7 +94,7 @@ impl Pool {
             .collect();
         let dead: Vec<_> = state
             .dying
-            .extract_if(.., |(_, delegate)| delegate.tracer.is_gone())
+            .extract_if(.., |(_, delegate)| delegate.tracer.leash().is_dead())
             .collect();
         drop(state);
 
