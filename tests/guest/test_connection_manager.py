@@ -76,9 +76,9 @@ def test_perftest():
 
 
 def test_calls_end_as_on_the_bare_device():
-    script = "set -e; for each in waiting migration multicast bad-calls fork; do cm_calls $each; done"
+    script = "set -e; for each in waiting edges migration multicast bad-calls fork; do cm_calls $each; done"
     on_bare = run("sh", "-c", script).stdout
-    assert "non-blocking: EAGAIN\nsignal: EINTR\nwith SA_RESTART: ok\nbad buffer: EFAULT\n" in on_bare
+    assert "non-blocking: EAGAIN\nsignal: EINTR\nwith SA_RESTART: ok\ndone\nbad buffer: EFAULT\n" in on_bare
     result = run(*proxied("sh", "-c", script, trace=True))
     assert result.stdout == on_bare
     assert re.search(r"rdma_cm RESOLVE_ADDR\(id=\d+ src=none dst=192\.0\.2\.1:1 .*\) = ok", result.stderr)
@@ -91,15 +91,15 @@ def test_blocked_callers_hold_no_thread_and_can_be_killed():
     program.wait_for_output("waiting")
     (worker,) = workers() - before
 
-    def in_write():
+    def in_ioctl():
         calls = Path(f"/proc/{program.pid}/task").glob("*/syscall")
-        return sum(call.read_text().startswith("1 ") for call in calls)
+        return sum(call.read_text().startswith("16 ") for call in calls)
 
-    wait_until(lambda: in_write() == 200, "every thread to block")
+    wait_until(lambda: in_ioctl() == 200, "every thread to block")
     # Requests are read in order, so by now each of theirs has been.
     program.write("\n")
     program.wait_for_output("served")
-    assert in_write() == 200
+    assert in_ioctl() == 200
     assert len(list(Path(f"/proc/{worker}/task").iterdir())) < 100
     program.signal(signal.SIGKILL)
     assert program.wait(check=False).status == -signal.SIGKILL

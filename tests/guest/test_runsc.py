@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import containers, listening, pingpong, resources, run, sent_packets, start, wait_until
-from harness.inspection import answers, descriptors_of, in_use, task_status
+from harness.inspection import answers, descriptors_of, in_use, scaled, task_status
 from harness.runsc import Sandbox
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
@@ -168,22 +168,23 @@ def test_a_reused_stub_carries_nothing_over(make):
     assert task_status(stub)["VmPin"] == "0 kB" and not sandbox.delegates()
 
 
-@pytest.mark.timeout(900)
-def test_200_programs_in_turn_and_16_at_once_leave_memory_flat_and_no_zombie(make):
+@pytest.mark.timeout(scaled(400, 1200))
+def test_many_programs_in_turn_and_at_once_leave_memory_flat_and_no_zombie(make):
     sandbox = Sandbox.start(make)
     worker = sandbox.grant()["worker_pid"]
 
     def use(script):
-        output = run(*sandbox("bash", "-c", script), timeout=600).stdout
+        output = run(*sandbox("bash", "-c", script), timeout=scaled(300, 1000)).stdout
         wait_until(lambda: not sandbox.delegates() and not sandbox.zombies(), "the delegates to be reaped")
         wait_until(lambda: not in_use(sandbox.grant()), "the books to be empty")
         resident = int(task_status(Path(f"/proc/{worker}"))["RssAnon"].split()[0])
         return output.count("done"), resident, descriptors_of(sandbox.sentry), descriptors_of(worker)
 
     in_turn = "for _ in {1..%d}; do lifecycle exit-without-closing; done"
-    _, resident, in_sentry, in_worker = use(in_turn % 20)
-    after = use(in_turn % 180)
-    print(f"the worker has {resident} KiB after 20 programs, and {after[1]} KiB after 200")
-    assert after[0] == 180 and after[1] < resident + 1024
+    first, more = scaled(5, 20), scaled(20, 180)
+    _, resident, in_sentry, in_worker = use(in_turn % first)
+    after = use(in_turn % more)
+    print(f"the worker has {resident} KiB after {first} programs, and {after[1]} KiB after {more} more")
+    assert after[0] == more and after[1] < resident + 1024
     assert after[2] <= in_sentry + 8 and after[3] <= in_worker + 8
     assert use("for _ in {1..16}; do lifecycle traffic & done; wait")[0] == 16

@@ -96,7 +96,7 @@ static void none_spare(void)
     leave_spare(0);
     check_traffic(context);
     report("a channel", ibv_create_comp_channel(context) != NULL);
-    CHECK(close_range(20, ~0U, 0) == 0);
+    CHECK(close_range(20, HIGH, 0) == 0);
     check_events();
 }
 
