@@ -38,7 +38,8 @@ def test_trace_decodes_each_call():
     assert result.stdout == run("bad_calls", "bad-pointer").stdout
 
     def calls(method):
-        return [line for line in result.stderr.splitlines() if re.search(rf"(?<![A-Z]){method}\b", line)]
+        lines = (line for line in result.stderr.splitlines() if line.startswith("["))
+        return [line for line in lines if re.search(rf"(?<![A-Z]){method}\b", line)]
 
     # Two rounds of traffic register two buffers each, and one registration fails.
     assert len(calls("REG_MR")) == 5

@@ -67,9 +67,9 @@ def test_a_program_without_the_preload_is_told_so():
 
 
 def test_no_room_for_a_delegate_is_explained(make):
-    container = make("runc", "sh", "-c", "read -r _; exec ibv_devinfo")
+    container = make("runc", "sh", "-c", "echo ready; read -r _; exec ibv_devinfo")
     cgroup, process = containers.Cgroup.of(container), start(*container.command())
-    process.wait_for(lambda: cgroup.path.exists() and cgroup.read("pids.current") == "1", "the shell")
+    process.wait_for_output("ready")
     cgroup.write("pids.max", 1)
     (line,) = notices(process.wait(check=False))
     assert "pids.max" in line

@@ -1,6 +1,7 @@
 """Limits hold and programs go on through closes, pauses, crowds and exits (tests/programs/survival.c)."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -97,7 +98,9 @@ def test_a_program_that_was_executed_has_no_zombie_child():
 @pytest.mark.timeout(scaled(240, 1500))
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_idle_delegates_give_way(make, runtime):
-    ranks, policy = (5, "limits.delegates = 6") if scaled(1, 0) else (72, "")
+    # A gVisor program keeps one.
+    ranks, policy = scaled(5, 72), "limits.delegates = " + ("4" if runtime == "runc" else "6")
+    policy = "" if ranks == 72 else policy
     container = make(runtime, "env", f"RANKS={ranks}", "survival", "ranks-register", policy=policy)
     assert run(*container.command(), timeout=scaled(200, 1400)).stdout == "done\n"
 
@@ -151,19 +154,22 @@ def test_the_window_of_a_delegate_that_has_not_died_is_not_used_again(freezer, r
     elsewhere.path.rmdir()
 
 
-def test_a_call_waits_for_the_doorbells_before_it():
-    process = start(*proxied("ringer", "in-order"))
+@pytest.mark.parametrize("scenario", ["in-order", "killed"])
+def test_a_doorbell_that_a_frozen_ringer_owes_is_neither_overtaken_nor_lost(scenario):
+    process = start(*proxied("ringer", scenario))
     process.wait_for_output("waiting")
-    apart = Cgroup(Path("/sys/fs/cgroup/ringer"))
+    ringer, apart = children(process.pid)[-1], Cgroup(Path("/sys/fs/cgroup", scenario))
     apart.path.mkdir()
-    apart.write("cgroup.procs", children(process.pid)[-1])
+    apart.write("cgroup.procs", ringer)
     with apart.frozen():
         process.write("\n")
-        process.wait_for_output("posted")
+        process.wait_for_output("posting")
         # Only time can show that something does not happen.
         time.sleep(2)
-        assert "called" not in process.stdout
-    assert process.wait().stdout.endswith("called\ndone\n")
+        assert "done" not in process.stdout
+        if scenario == "killed":
+            os.kill(ringer, signal.SIGKILL)
+    assert process.wait().stdout.endswith("done\n")
     wait_until(lambda: not apart.members(), "the cgroup to empty")
     apart.path.rmdir()
 

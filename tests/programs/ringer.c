@@ -106,10 +106,17 @@ static void in_order(void)
     struct link link = busy_link();
     struct ibv_port_attr port;
     wait_for_test();
-    CHECK(post_nothing(link.from) == 0);
-    puts("posted");
-    CHECK(ibv_query_port(link.context, PORT, &port) == 0);
-    puts("called");
+    puts("posting");
+    CHECK(post_nothing(link.from) == 0 && ibv_query_port(link.context, PORT, &port) == 0);
+}
+
+// The test freezes the ringer, and kills it while this polls.
+static void killed(void)
+{
+    struct link link = busy_link();
+    wait_for_test();
+    puts("posting");
+    send_some(link, 1);
 }
 
 static void closed(void)
@@ -190,6 +197,7 @@ int main(int argc, char **argv)
         {"forked", forked},
         {"signalled", signalled},
         {"in-order", in_order},
+        {"killed", killed},
         {"closed", closed},
         {"hostile", hostile},
         {0},

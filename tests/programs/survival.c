@@ -12,6 +12,7 @@ static struct ibv_context *context;
 static struct ibv_pd *pd;
 static pthread_barrier_t start;
 static void *buffer;
+static int rounds = 3;
 static atomic_int is_finished;
 
 static int makes_a_qp(struct ibv_context *in)
@@ -83,15 +84,18 @@ static void make_objects(void)
 static void *register_at_once(void *unused)
 {
     pthread_barrier_wait(&start);
-    for (int i = 0; i < 3; i++) {
+    for (int i = 0; i < rounds; i++) {
         struct ibv_mr *mr = register_memory(pd, buffer, 32 * MIB);
         CHECK(mr && ibv_dereg_mr(mr) == 0);
     }
+    // One that ended would make room for a task.
+    pthread_barrier_wait(&start);
     return unused;
 }
 
 static void go(void)
 {
+    pthread_barrier_wait(&start);
     pthread_barrier_wait(&start);
 }
 
@@ -109,6 +113,7 @@ static void share_a_buffer(void)
 
 static void threads_register(void)
 {
+    rounds = 40;
     share_a_buffer();
     CHECK(pd = ibv_alloc_pd(open_device()));
     in_threads(THREADS, register_at_once, go_after_the_test);
