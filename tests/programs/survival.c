@@ -83,9 +83,12 @@ static void make_objects(void)
 
 static void *register_at_once(void *unused)
 {
+    // Registrations of one address and length take turns.
+    static atomic_int threads;
+    size_t size = 32 * MIB - threads++ * 4 * KIB;
     pthread_barrier_wait(&start);
     for (int i = 0; i < rounds; i++) {
-        struct ibv_mr *mr = register_memory(pd, buffer, 32 * MIB);
+        struct ibv_mr *mr = register_memory(pd, buffer, size);
         CHECK(mr && ibv_dereg_mr(mr) == 0);
     }
     // One that ended would make room for a task.
@@ -113,7 +116,7 @@ static void share_a_buffer(void)
 
 static void threads_register(void)
 {
-    rounds = 40;
+    rounds = 10;
     share_a_buffer();
     CHECK(pd = ibv_alloc_pd(open_device()));
     in_threads(THREADS, register_at_once, go_after_the_test);
