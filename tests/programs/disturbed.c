@@ -147,6 +147,7 @@ static void disturb(pid_t program)
 int main(void)
 {
     pid_t programs[PROGRAMS] = {0};
+    ack_timeout = 0;
     seed = atoi(getenv("SEED"));
     setvbuf(stdout, NULL, _IOLBF, 0);
     CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL) == 0);

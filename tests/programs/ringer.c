@@ -113,6 +113,7 @@ static void in_order(void)
 // The test freezes the ringer, and kills it while this polls.
 static void killed(void)
 {
+    ack_timeout = 0;
     struct link link = busy_link();
     wait_for_test();
     puts("posting");

@@ -87,6 +87,9 @@ static inline void destroy_endpoint(struct endpoint endpoint)
     munmap(memory, MESSAGE_SIZE);
 }
 
+// With 0 there is no retransmission, which would make up for a lost doorbell.
+__attribute__((unused)) static int ack_timeout = 20;
+
 static inline void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
 {
     struct ibv_qp_attr attr = {
@@ -98,7 +101,7 @@ static inline void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
         .path_mtu = IBV_MTU_1024,
         .dest_qp_num = peer->qp_num,
         .min_rnr_timer = 12,
-        .timeout = 20,
+        .timeout = ack_timeout,
         .retry_cnt = 7,
         .rnr_retry = 7,
         .ah_attr = {.is_global = 1, .port_num = PORT, .grh = {.sgid_index = GID_INDEX, .hop_limit = 1}},
