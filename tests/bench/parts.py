@@ -64,7 +64,10 @@ def gvisor(side: Side) -> Figures:
     """Both sides use the wrapper: runc takes the bare device's place, and runsc the mount's."""
     with bundles() as make:
         bundle = make("runsc" if side.mount else "runc", "bench", "calls-and-posts")
-        return figures_of(bundle.command(), GVISOR)
+        figures = figures_of(bundle.command(), GVISOR)
+    # The sentry answers that one itself.
+    del figures[f"{GVISOR}empty"]
+    return figures
 
 
 def perftest(side: Side, column: int, *command: Word) -> float:
