@@ -90,7 +90,9 @@ pub fn exchange<M: FromBytes + IntoBytes + Immutable>(
 pub fn errno_of(failure: &Failure) -> Errno {
     match failure {
         Failure::Kernel(errno) => *errno,
-        Failure::Refused(refusal) | Failure::Lost(refusal) => refusal.errno,
+        Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) => {
+            refusal.errno
+        }
         Failure::Needs(Need::Delegate) => Errno(need::DELEGATE),
         Failure::Needs(Need::Mailbox) => Errno(need::MAILBOX),
         Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),

@@ -66,6 +66,8 @@ pub enum Need {
 pub enum Failure {
     /// The kernel's answer, passed on.
     Kernel(Errno),
+    /// The kernel's answer, with a cause that the proxy knows and the error number does not tell.
+    Explained(Refusal),
     Refused(Refusal),
     Needs(Need),
     /// The call was started, and its result never came. It may have taken effect.
@@ -80,6 +82,10 @@ impl Failure {
         })
     }
 
+    pub fn explained(errno: Errno, reason: String) -> Failure {
+        Failure::Explained(Refusal { errno, reason })
+    }
+
     pub fn invalid(reason: impl Into<String>) -> Failure {
         Failure::refused(Errno::EINVAL, reason)
     }
@@ -87,7 +93,13 @@ impl Failure {
     /// Whether the kernel may have made an object all the same. It commits before its last write to
     /// memory that the tenant can take away.
     pub fn may_have_committed(&self) -> bool {
-        matches!(self, Failure::Kernel(Errno::EFAULT) | Failure::Lost(_))
+        match self {
+            Failure::Kernel(errno) | Failure::Explained(Refusal { errno, .. }) => {
+                *errno == Errno::EFAULT
+            }
+            Failure::Lost(_) => true,
+            Failure::Refused(_) | Failure::Needs(_) => false,
+        }
     }
 }
 
@@ -101,7 +113,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Failure::Kernel(errno) => write!(f, "{errno}"),
-            Failure::Refused(refusal) | Failure::Lost(refusal) => {
+            Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) => {
                 write!(f, "{} ({})", refusal.errno, refusal.reason)
             }
             Failure::Needs(need) => write!(f, "needs {need:?}"),

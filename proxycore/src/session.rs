@@ -39,9 +39,11 @@ impl Grant {
         })
     }
 
-    /// Logs and counts a failure that is the proxy's doing.
+    /// Logs and counts a failure whose cause the proxy knows.
     pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
-        if let Failure::Refused(refusal) | Failure::Lost(refusal) = failure {
+        if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
+            failure
+        {
             self.journal.refused(caller, device, operation, refusal);
         }
     }
@@ -297,7 +299,7 @@ fn explain_fault(call: &Call, failure: Failure) -> Failure {
         "the memory at {start:#x} cannot be pinned: it is unmapped, lacks the rights asked for, or is a GPU's; \
          nvidia-peermem does not work behind the proxy, so register GPU memory by dma-buf"
     );
-    Failure::refused(Errno::EFAULT, reason)
+    Failure::explained(Errno::EFAULT, reason)
 }
 
 /// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.

@@ -198,7 +198,8 @@ def test_kinds_lengths_and_mandatory_flags_are_as_the_kernel_declares_them():
                 assert attribute["role"].endswith("descriptor") == (macro != "IDR"), name
             assert attribute["kind"] == ("output" if name.endswith("ANCHOR_FT_ID") else kind), name
             assert attribute["required"] == ("UA_MANDATORY" in arguments), name
-            assert (attribute["role"] == "subject") == ("ACCESS_DESTROY" in arguments), name
+            is_subject = "ACCESS_DESTROY" in arguments or name.endswith("QUERY_MR_HANDLE")
+            assert (attribute["role"] == "subject") == is_subject, name
             lengths = {"CONST_IN": (8, 8), "FLAGS_IN": (4, 8)}.get(macro)
             if bits := re.search(r"UVERBS_ATTR_TYPE\(u(\d+)\)", arguments):
                 lengths = (int(bits[1]) // 8,) * 2

@@ -224,7 +224,7 @@ impl Delegate {
             "memlock: asked {asked}, used {pinned}, limit {limit}; raise the locked-memory limit (`ulimit -l`, \
              or the container's), or set pinned_bytes under [limits] in the policy"
         );
-        Failure::refused(errno, reason)
+        Failure::explained(errno, reason)
     }
 
     pub fn map(

@@ -274,7 +274,7 @@ impl Channel {
             }
             _ => None,
         };
-        reason.map_or(errno.into(), |reason| Failure::refused(errno, reason))
+        reason.map_or(errno.into(), |reason| Failure::explained(errno, reason))
     }
 
     pub fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {

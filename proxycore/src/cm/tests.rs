@@ -159,7 +159,11 @@ impl Rig {
         let mut command = decode(&self.memory, &command.request()).unwrap();
         match self.session.perform(&self.memory, &mut command) {
             Ok(()) => Ok(command.word()),
-            Err(Failure::Kernel(errno) | Failure::Refused(Refusal { errno, .. })) => Err(errno),
+            Err(
+                Failure::Kernel(errno)
+                | Failure::Explained(Refusal { errno, .. })
+                | Failure::Refused(Refusal { errno, .. }),
+            ) => Err(errno),
             Err(other) => panic!("{other}"),
         }
     }

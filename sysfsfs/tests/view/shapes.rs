@@ -227,8 +227,8 @@ fn covers_reach_wide_domains_and_buses_below_acpi_and_spare_the_cpus() {
     assert_eq!(
         view.covers_for_runsc(),
         paths(
-            "bus/pci class/infiniband class/infiniband_mad class/infiniband_verbs class/pci_bus \
-             devices/LNXSYSTM:00 devices/pci10000:00 devices/system/node"
+            "bus/pci class/infiniband class/infiniband_mad class/infiniband_verbs class/net \
+             class/pci_bus devices/LNXSYSTM:00 devices/pci10000:00 devices/system/node"
         )
     );
 }
