@@ -10,6 +10,7 @@ use messages::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
 use proxycore::wire::RDMA_VERBS_IOCTL;
+use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 use zerocopy::IntoBytes;
 
@@ -45,7 +46,9 @@ impl Connection {
             return;
         }
         let mut answer = [0; 24];
-        let (_, len) = recv(&self.socket, &mut answer, RecvFlags::TRUNC).expect("an answer");
+        // libFuzzer's timer interrupts the wait.
+        let (_, len) =
+            retry_on_intr(|| recv(&self.socket, &mut answer, RecvFlags::TRUNC)).expect("an answer");
         let [first, unique, handle] =
             [0, 1, 2].map(|at| u64::from_le_bytes(answer.as_chunks().0[at]));
         let error = (first >> 32) as i32;
