@@ -56,7 +56,8 @@ def test_pingpong(ends, transport, waiting):
     pingpong(*ends, *PINGPONGS[transport], *waiting, program=f"ibv_{transport}_pingpong")
 
 
-@pytest.mark.parametrize("benchmark", ["ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_send_lat -e"])
+# Events are tried with reads: perftest 4.5's `ib_send_lat -e` can mix up the events of its two CQs.
+@pytest.mark.parametrize("benchmark", ["ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_read_lat -e"])
 def test_perftest(ends, benchmark):
     server, client = ends
     command = [*benchmark.split(), "-d", "rxe0", "-x", 1, "-F", "-n", 100]
