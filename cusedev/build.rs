@@ -9,17 +9,15 @@ use std::process::Command;
 
 fn main() {
     let out = env::var("OUT_DIR").expect("cargo sets OUT_DIR");
-    compile(&out, "arch", "../passthrough/arch", &["--crate-type=rlib"]);
-    compile(&out, "messages", "messages", &["--crate-type=rlib"]);
+    compile(&out, "abi", "../abi", &["--crate-type=rlib"]);
     compile(
         &out,
         "preload",
-        "preload",
+        "../preload",
         &[
             "--crate-type=cdylib",
             "--cfg=shared_object",
-            "--extern=arch",
-            "--extern=messages",
+            "--extern=abi",
             "-Clto=fat",
             "-Cstrip=symbols",
             // A thread may be cancelled inside a hook's `write`, which unwinds through it.

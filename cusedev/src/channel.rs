@@ -6,7 +6,7 @@ use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use messages::{NODE_MAJOR, NODE_MINORS};
+use abi::{NODE_MAJOR, NODE_MINORS};
 use proxycore::Errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::intake::Intake;
 use crate::wire::{self, InHeader, InitOut, IoctlOut, OutHeader, WriteOut};
 
-const MAX_WRITE: usize = messages::tunnel::MAX_LEN;
+const MAX_WRITE: usize = abi::tunnel::MAX_LEN;
 
 /// The kernel wants room for the largest write and its headers in every read.
 pub(crate) const BUFFER_LEN: usize = MAX_WRITE + 4096;

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use messages::{Identify, need};
+use abi::{Identify, need};
 use parking_lot::Mutex;
-use proxycore::{Caller, Errno, Failure, Image, Need, Sandbox};
+use proxycore::{Caller, Errno, Failure, Image, Need, ProcessAccess};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Reply;
@@ -25,7 +25,7 @@ impl Attachments {
     /// One that is pushed out attaches again when it is next refused.
     const KEPT: usize = 16;
 
-    pub fn attach(&self, sandbox: &dyn Sandbox, caller: Caller) -> Result<(), Failure> {
+    pub fn attach(&self, sandbox: &dyn ProcessAccess, caller: Caller) -> Result<(), Failure> {
         self.add(sandbox.image(caller)?);
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Attachments {
         self.0.lock().is_empty()
     }
 
-    pub fn require(&self, sandbox: &dyn Sandbox, caller: Caller) -> Result<(), Failure> {
+    pub fn require(&self, sandbox: &dyn ProcessAccess, caller: Caller) -> Result<(), Failure> {
         if self.contains(&sandbox.image(caller)?) {
             Ok(())
         } else {
@@ -57,7 +57,7 @@ impl Attachments {
     /// Answers an [`Identify`].
     pub fn identify(
         &self,
-        sandbox: &dyn Sandbox,
+        sandbox: &dyn ProcessAccess,
         caller: Caller,
         asked: Identify,
         host_device: u64,
@@ -94,7 +94,7 @@ pub fn errno_of(failure: &Failure) -> Errno {
             refusal.errno
         }
         Failure::Needs(Need::Delegate) => Errno(need::DELEGATE),
-        Failure::Needs(Need::Mailbox) => Errno(need::MAILBOX),
+        Failure::Needs(Need::FdSocket) => Errno(need::FD_SOCKET),
         Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),
         Failure::Needs(Need::Memory) => Errno(need::MEMORY),
         Failure::Needs(Need::Later) => Errno(need::LATER),

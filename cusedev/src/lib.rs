@@ -3,13 +3,13 @@
 //! No published crate fits: `fuser` keeps its CUSE types private, and the libfuse bindings are raw and
 //! LGPL. CUSE has few messages, so `channel` speaks them directly.
 
+mod access;
 mod channel;
 pub mod cm;
 mod greeting;
 mod intake;
 mod packed;
 mod server;
-mod tenant;
 pub mod tunnel;
 mod uverbs;
 mod wire;

@@ -4,19 +4,19 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use messages::Packed;
-use proxycore::{Caller, Failure, Tenant};
+use abi::Packed;
+use proxycore::{Caller, CallerAccess, Failure};
 
 /// A tenant that has sent a piece of its memory along. Only the rest is reached through `outer`.
-pub struct PackedTenant<'a> {
-    outer: &'a dyn Tenant,
+pub struct PackedAccess<'a> {
+    outer: &'a dyn CallerAccess,
     packed: RefCell<&'a mut Packed>,
 }
 
-impl<'a> PackedTenant<'a> {
-    pub fn new(outer: &'a dyn Tenant, packed: &'a mut Packed) -> PackedTenant<'a> {
+impl<'a> PackedAccess<'a> {
+    pub fn new(outer: &'a dyn CallerAccess, packed: &'a mut Packed) -> PackedAccess<'a> {
         packed.changed = Default::default();
-        PackedTenant {
+        PackedAccess {
             outer,
             packed: RefCell::new(packed),
         }
@@ -30,7 +30,7 @@ fn place_of(packed: &Packed, address: u64, len: usize) -> Option<Range<usize>> {
     Some(start..start.checked_add(len).filter(|end| *end <= sent)?)
 }
 
-impl Tenant for PackedTenant<'_> {
+impl CallerAccess for PackedAccess<'_> {
     fn caller(&self) -> Caller {
         self.outer.caller()
     }
@@ -75,7 +75,7 @@ impl Tenant for PackedTenant<'_> {
         self.outer.descriptor(number)
     }
 
-    fn has_mailbox(&self) -> bool {
-        self.outer.has_mailbox()
+    fn has_fd_socket(&self) -> bool {
+        self.outer.has_fd_socket()
     }
 }

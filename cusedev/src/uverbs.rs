@@ -4,15 +4,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
+use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
+use abi::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::doorbells::{self, Start};
-use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
-use proxycore::{Caller, Device, Errno, Failure, Mapping, Sandbox, Session, Tenant};
+use proxycore::{Caller, CallerAccess, Device, Errno, Failure, Mapping, ProcessAccess, Session};
 use zerocopy::FromBytes;
 
+use crate::access::DirectAccess;
 use crate::greeting::{Attachments, NO_PRELOAD, errno_of, exchange};
-use crate::packed::PackedTenant;
-use crate::tenant::LocalTenant;
+use crate::packed::PackedAccess;
 use crate::{Ioctl, Node, Reply, Write};
 
 /// No command that makes a descriptor is longer.
@@ -20,7 +20,7 @@ const MAX_WRAPPED_WRITE: u64 = 4096;
 
 pub struct UverbsNode {
     pub device: Arc<Device>,
-    pub sandbox: Arc<dyn Sandbox>,
+    pub sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
     pub host_device: u64,
 }
@@ -63,12 +63,12 @@ impl Node for UverbsNode {
         reply: Reply,
     ) {
         let sandbox = &*self.sandbox;
-        let tenant = LocalTenant::of_ioctl(sandbox, caller);
+        let access = DirectAccess::of_ioctl(sandbox, caller);
         match request {
             RDMA_VERBS_IOCTL => {
                 let result = self.attach_first(file, caller).and_then(|()| {
                     let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
-                    file.session.ioctl(&tenant, address, &header)
+                    file.session.ioctl(&access, address, &header)
                 });
                 if matches!(result, Err(Failure::Needs(_)))
                     && !file.is_greeted.swap(true, Ordering::Relaxed)
@@ -83,9 +83,9 @@ impl Node for UverbsNode {
             }
             Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
                 let address = packed.argument;
-                let tenant = PackedTenant::new(&tenant, &mut packed);
+                let access = PackedAccess::new(&access, &mut packed);
                 let result = (self.attach_first(file, caller))
-                    .and_then(|()| file.session.ioctl_at(&tenant, address));
+                    .and_then(|()| file.session.ioctl_at(&access, address));
                 packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |_| 0);
                 Ok(packed)
             }),
@@ -101,9 +101,9 @@ impl Node for UverbsNode {
                 adopted.map(|pid| Adopt { pid })
             }),
             Ring::REQUEST => exchange(input, reply, |ring| start_ringer(file, caller, ring)),
-            Map::REQUEST => exchange(input, reply, |asked| map(&file.session, &tenant, asked)),
+            Map::REQUEST => exchange(input, reply, |asked| map(&file.session, &access, asked)),
             Receive::REQUEST => exchange(input, reply, |wrapped| {
-                self.receive(file, tenant.with_mailbox(), wrapped)
+                self.receive(file, access.with_fd_socket(), wrapped)
             }),
             EmptyGids::REQUEST => exchange(input, reply, |asked| {
                 self.empty_gids(&file.session, caller, asked)
@@ -113,8 +113,8 @@ impl Node for UverbsNode {
     }
 
     fn write(&self, file: &Arc<UverbsFile>, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
-        let tenant = LocalTenant::of_write(&*self.sandbox, caller, &file.attachments);
-        match file.session.write(&tenant, bytes) {
+        let access = DirectAccess::of_write(&*self.sandbox, caller, &file.attachments);
+        match file.session.write(&access, bytes) {
             Ok(_) => reply.written(bytes.len()),
             Err(failure) => reply.error(errno_of(&failure)),
         }
@@ -156,21 +156,21 @@ impl UverbsNode {
     fn receive(
         &self,
         file: &UverbsFile,
-        tenant: LocalTenant<'_>,
+        access: DirectAccess<'_>,
         wrapped: Receive,
     ) -> Result<Receive, Failure> {
-        let caller = tenant.caller();
-        let mailbox = self.reported(
+        let caller = access.caller();
+        let fd_socket = self.reported(
             caller,
             "mailbox",
-            self.sandbox.mailbox(caller, wrapped.mailbox as i32),
+            self.sandbox.fd_socket(caller, wrapped.fd_socket as i32),
         )?;
         let handover = match wrapped.length {
-            0 => file.session.ioctl_at(&tenant, wrapped.address)?,
+            0 => file.session.ioctl_at(&access, wrapped.address)?,
             1..=MAX_WRAPPED_WRITE => {
                 let mut bytes = vec![0; wrapped.length as usize];
-                tenant.read(&mut [(wrapped.address, &mut bytes)])?;
-                file.session.write(&tenant, &bytes)?
+                access.read(&mut [(wrapped.address, &mut bytes)])?;
+                file.session.write(&access, &bytes)?
             }
             _ => return Err(Errno::EINVAL.into()),
         };
@@ -181,7 +181,7 @@ impl UverbsNode {
             });
         };
         self.sandbox
-            .post(mailbox.as_fd(), handover.descriptor.as_fd())?;
+            .post(fd_socket.as_fd(), handover.descriptor.as_fd())?;
         Ok(Receive {
             address: handover.address,
             length: handover.width as u64,
@@ -204,7 +204,7 @@ impl UverbsNode {
 }
 
 /// Answers a [`Map`].
-pub(crate) fn map(session: &Session, tenant: &dyn Tenant, map: Map) -> Result<Map, Failure> {
+pub(crate) fn map(session: &Session, access: &dyn CallerAccess, map: Map) -> Result<Map, Failure> {
     let mapping = Mapping {
         address: map.address,
         length: map.length,
@@ -212,7 +212,7 @@ pub(crate) fn map(session: &Session, tenant: &dyn Tenant, map: Map) -> Result<Ma
         flags: map.flags,
         offset: map.offset,
     };
-    let address = session.map(tenant, mapping)?;
+    let address = session.map(access, mapping)?;
     Ok(Map { address, ..map })
 }
 

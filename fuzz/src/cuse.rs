@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use abi::verbs::RDMA_VERBS_IOCTL;
+use abi::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use cusedev::{Channel, UverbsNode};
-use messages::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
-use proxycore::wire::RDMA_VERBS_IOCTL;
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 use zerocopy::IntoBytes;
@@ -140,7 +140,7 @@ fn any_request(
         }
         2 => transfer(WRITE, 0, &requests::write(choices, driver)),
         3 => {
-            let frame = [words(&[messages::tunnel::MAGIC]), choices.sparse(24)].concat();
+            let frame = [words(&[abi::tunnel::MAGIC]), choices.sparse(24)].concat();
             transfer(WRITE, 0, &frame)
         }
         4 => transfer(READ, choices.number(), &[]),

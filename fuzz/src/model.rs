@@ -5,13 +5,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use abi::verbs::{INLINE_LEN, IoctlAttr, IoctlHeader};
 use parking_lot::Mutex;
 use proxycore::policy::{Feature, Features, Limits, Policy, Resource};
 use proxycore::schema::{Kind, Place, Role, Then, drivers};
-use proxycore::wire::{INLINE_LEN, IoctlAttr, IoctlHeader};
 use proxycore::{
-    Call, Caller, Device, Errno, Failure, Frame, Grant, Host, HostFile, Image, Journal, Mapping,
-    Refusal, Sandbox, Tenant, Traced,
+    Call, Caller, CallerAccess, Device, Errno, Failure, Frame, Grant, Host, HostFile, Image,
+    Mapping, ProcessAccess, Refusal, Reporter, Traced,
 };
 use zerocopy::FromBytes;
 
@@ -54,7 +54,7 @@ impl Model {
             driver,
             grant: Grant::new(&policy, kernel.clone(), 4096),
             host: Box::new(Opened(kernel.clone())),
-            screens: Vec::new(),
+            filters: Vec::new(),
         });
         Model { device, kernel }
     }
@@ -80,7 +80,7 @@ struct Kernel {
 
 impl Kernel {
     fn examine_policy(&self, call: &Call) {
-        let needs = call.conduct().needs;
+        let needs = call.routing().needs;
         assert!(needs.is_none_or(|(feature, _)| self.features.has(feature)));
         for arg in call.args.iter().filter(|arg| !arg.attr.is_output()) {
             for field in arg.fields() {
@@ -171,7 +171,7 @@ impl HostFile for Opened {
     }
 }
 
-impl Journal for Kernel {
+impl Reporter for Kernel {
     fn refused(&self, _: Caller, _: &str, _: &'static str, refusal: &Refusal) {
         assert!((1..512).contains(&refusal.errno.0) && !refusal.reason.is_empty());
     }
@@ -208,7 +208,7 @@ impl Memory {
     }
 }
 
-impl Tenant for Memory {
+impl CallerAccess for Memory {
     fn caller(&self) -> Caller {
         Caller::default()
     }
@@ -229,26 +229,26 @@ impl Tenant for Memory {
         Ok((0..OPEN_DESCRIPTORS).contains(&number).then(null))
     }
 
-    fn has_mailbox(&self) -> bool {
+    fn has_fd_socket(&self) -> bool {
         true
     }
 }
 
-impl Sandbox for Memory {
+impl ProcessAccess for Memory {
     fn read(&self, _: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
-        Tenant::read(self, parts)
+        CallerAccess::read(self, parts)
     }
 
     fn write(&self, _: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
-        Tenant::write(self, parts)
+        CallerAccess::write(self, parts)
     }
 
     fn descriptor(&self, _: Caller, number: i32) -> Result<Option<OwnedFd>, Failure> {
-        Tenant::descriptor(self, number)
+        CallerAccess::descriptor(self, number)
     }
 
-    fn mailbox(&self, _: Caller, number: i32) -> Result<OwnedFd, Failure> {
-        Tenant::descriptor(self, number)?.ok_or(Errno::EBADF.into())
+    fn fd_socket(&self, _: Caller, number: i32) -> Result<OwnedFd, Failure> {
+        CallerAccess::descriptor(self, number)?.ok_or(Errno::EBADF.into())
     }
 
     fn post(&self, _: BorrowedFd<'_>, _: BorrowedFd<'_>) -> Result<(), Failure> {

@@ -1,11 +1,11 @@
 //! Verbs requests that are nearly right, so that the input is spent on the checks behind the first.
 
-use proxycore::schema::{
-    CORE_IN, CORE_OUT, Command, Driver, Kind, Payload, UHW_IN, UHW_OUT, WRITE_CMD, methods,
-};
-use proxycore::wire::{
+use abi::verbs::{
     ATTR_MANDATORY, COMMAND_EXTENDED, ExtendedHeader, INLINE_LEN, IoctlAttr, IoctlHeader,
     WriteHeader,
+};
+use proxycore::schema::{
+    CORE_IN, CORE_OUT, Command, Driver, Kind, Payload, UHW_IN, UHW_OUT, WRITE_CMD, methods,
 };
 use zerocopy::IntoBytes;
 
@@ -42,7 +42,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
         Some(_) => &methods::INVOKE_WRITE,
         None => choices.among(&driver.all_methods().collect::<Vec<_>>()),
     };
-    let data = driver.data_for(command.map_or(method.conduct, |it| it.conduct).verb);
+    let data = driver.data_for(command.map_or(method.routing, |it| it.routing).verb);
 
     let mut args = Vec::new();
     for attr in driver.attrs(method) {
@@ -98,7 +98,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
 /// The bytes of a `write`.
 pub fn write(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     let command = any_command(choices, driver);
-    let data = driver.data_for(command.conduct.verb);
+    let data = driver.data_for(command.routing.verb);
     let word = if command.number & COMMAND_EXTENDED == 0 {
         4
     } else {

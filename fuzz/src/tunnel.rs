@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
-use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
-use cusedev::{Node, UverbsNode};
-use messages::tunnel::{
+use abi::tunnel::{
     Answer, BYTES, Frame, IOCTL, Key, MAGIC, Region, SEND, TICKETS, WRITE, answer_room,
 };
+use abi::verbs::RDMA_VERBS_IOCTL;
+use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
+use cusedev::{Node, UverbsNode};
 use parking_lot::Mutex;
-use proxycore::wire::RDMA_VERBS_IOCTL;
 use proxycore::{
     Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Session, Token, Watch,
 };
@@ -161,7 +161,7 @@ fn call(
             }
         }
         assert!(rest.is_empty());
-        if head.errno != messages::need::MEMORY {
+        if head.errno != abi::need::MEMORY {
             break;
         }
     }

@@ -1,7 +1,7 @@
 //! The two ways into a verbs session on the host's kernel.
 
+use abi::verbs::IoctlHeader;
 use proxycore::schema::Driver;
-use proxycore::wire::IoctlHeader;
 use proxycore::{Caller, Session};
 use zerocopy::FromBytes;
 

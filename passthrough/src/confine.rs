@@ -2,7 +2,7 @@
 
 use std::io;
 
-use arch::compat;
+use abi::arch::compat;
 use libc::{BPF_AND, BPF_JEQ};
 
 use crate::bpf::{ALLOW, ARCHITECTURE, ARGUMENTS, DENY, NUMBER, Step, compute, load, when};
@@ -26,7 +26,7 @@ pub fn confine(hides_netlink: bool) -> io::Result<()> {
     install_filter(
         &mut [
             vec![load(ARCHITECTURE)],
-            when(BPF_JEQ, arch::AUDIT_ARCH, &native),
+            when(BPF_JEQ, abi::arch::AUDIT_ARCH, &native),
             compat,
         ]
         .concat(),

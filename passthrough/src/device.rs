@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use proxycore::doorbells::{Ringer, Start};
 use proxycore::schema::{Driver, Place, methods};
-use proxycore::{Books, Call, Caller, Errno, Failure, Host, HostFile, Mapping};
+use proxycore::{Call, Caller, Charges, Errno, Failure, Host, HostFile, Mapping};
 
 use crate::lingering::Lifeline;
 use crate::sys::calls::empty_verbs_ioctl;
@@ -132,8 +132,8 @@ impl HostFile for OpenDevice {
         self.processes.ringer(caller, &self.file, driver, start)
     }
 
-    fn close(self: Box<Self>, books: Books) {
+    fn close(self: Box<Self>, charges: Charges) {
         drop(self.file);
-        self.processes.lingering.keep(self.lifeline, books);
+        self.processes.lingering.keep(self.lifeline, charges);
     }
 }

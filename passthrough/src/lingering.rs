@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use proxycore::Books;
+use proxycore::Charges;
 
 use crate::chore::Chore;
 use crate::sys::calls::{is_byte_locked, lock_byte};
@@ -39,15 +39,15 @@ impl Lifeline {
 
 #[derive(Default)]
 pub(crate) struct Lingering {
-    files: Mutex<VecDeque<(Lifeline, Books)>>,
+    files: Mutex<VecDeque<(Lifeline, Charges)>>,
     chore: Arc<Chore>,
 }
 
 impl Lingering {
     /// Keeps the books of a file that we have closed until the kernel has freed it.
-    pub fn keep(self: &Arc<Self>, lifeline: Lifeline, books: Books) {
+    pub fn keep(self: &Arc<Self>, lifeline: Lifeline, charges: Charges) {
         if lifeline.is_alive() {
-            self.files.lock().push_back((lifeline, books));
+            self.files.lock().push_back((lifeline, charges));
             let lingering = Arc::clone(self);
             self.chore.ask("lingering", move || lingering.reclaim());
         }

@@ -12,7 +12,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use parking_lot::Mutex;
 use proxycore::doorbells::{Ringer, Start};
 use proxycore::schema::{Driver, Place, Role, Verb};
-use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, Programs, Sandbox};
+use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, ProcessAccess, Programs};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
@@ -205,7 +205,7 @@ impl Processes {
 /// Whether a call is one that a program must make before it can query a device, and names no memory. Where
 /// there can be no delegate the worker makes these, outside the sandbox's rdma cgroup.
 fn serves_queries(call: &Call) -> bool {
-    matches!(call.conduct().verb, Verb::GetContext | Verb::AllocPd)
+    matches!(call.routing().verb, Verb::GetContext | Verb::AllocPd)
         && call.find(Role::Address).is_none()
 }
 
@@ -223,7 +223,7 @@ fn into_placeholder(mapping: Mapping, application_end: u64) -> Result<Mapping, F
     })
 }
 
-impl Sandbox for Processes {
+impl ProcessAccess for Processes {
     fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
         let remote: Vec<_> = parts
             .iter()
@@ -258,7 +258,7 @@ impl Sandbox for Processes {
         }
     }
 
-    fn mailbox(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
+    fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
         let process = self.threads.get(caller)?.process;
         // What we send carries our credentials, so it must reach nobody but the caller.
         let is_own_pair = |socket: &OwnedFd| {
@@ -274,8 +274,8 @@ impl Sandbox for Processes {
         })
     }
 
-    fn post(&self, mailbox: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
-        delegate::send_descriptors(mailbox, &[descriptor]).map_err(|error| errno_of(error).into())
+    fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
+        delegate::send_descriptors(fd_socket, &[descriptor]).map_err(|error| errno_of(error).into())
     }
 
     /// The auxiliary vector: the kernel writes it at `exec`, with randomised addresses in it.

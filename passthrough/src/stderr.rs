@@ -2,7 +2,7 @@
 
 use std::io;
 
-use messages::notices::{QUIET, is_on};
+use abi::notices::{QUIET, is_on};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};

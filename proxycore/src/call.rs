@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::schema::{
-    Attr, CORE_IN, CORE_OUT, Command, Conduct, Driver, Field, Kind, Method, Payload, Place, Role,
+    Attr, CORE_IN, CORE_OUT, Command, Driver, Field, Kind, Method, Payload, Place, Role, Routing,
     UHW_IN, WRITE_CMD, methods,
 };
 
@@ -129,9 +129,9 @@ impl Call {
             .map_or(self.method.name, |command| command.name)
     }
 
-    pub fn conduct(&self) -> &'static Conduct {
+    pub fn routing(&self) -> &'static Routing {
         self.command
-            .map_or(&self.method.conduct, |command| &command.conduct)
+            .map_or(&self.method.routing, |command| &command.routing)
     }
 
     pub fn arg(&self, attr: &Attr) -> Option<&Arg> {
@@ -180,7 +180,7 @@ impl Call {
 
     /// The address and length of each queue buffer that the kernel will pin, the queue's own first.
     pub fn queue_buffers(&self) -> Vec<(u64, u64)> {
-        let of_driver = self.driver.data_for(self.conduct().verb).buffers;
+        let of_driver = self.driver.data_for(self.routing().verb).buffers;
         let mut buffers = of_driver.map_or_else(Vec::new, |buffers| buffers(self));
         for arg in self.args.iter().filter(|arg| !arg.is(&UHW_IN)) {
             let own = |role| {

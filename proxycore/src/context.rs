@@ -96,7 +96,7 @@ impl Context {
             }
         };
         if loss == Loss::Unmapped {
-            self.device.grant.journal.revoked(&self.device.name, &what);
+            self.device.grant.reporter.revoked(&self.device.name, &what);
         }
     }
 }

@@ -6,7 +6,7 @@
 use zerocopy::IntoBytes;
 
 use crate::schema::{CORE_IN, CORE_OUT, Driver, Place, WRITE_CMD, commands, methods};
-use crate::wire::{ATTR_MANDATORY, IoctlAttr, IoctlHeader};
+use abi::verbs::{ATTR_MANDATORY, IoctlAttr, IoctlHeader};
 
 /// QPs with a higher handle ring through the worker.
 pub const COUNT: u64 = 1024;
@@ -39,7 +39,7 @@ pub struct Ringer {
 /// Whether the driver has a doorbell that asks nothing of the task that rings it.
 pub fn suit(driver: &Driver) -> bool {
     let doorbell = driver.command(commands::POST_SEND.number);
-    doorbell.is_some_and(|command| command.conduct.place == Place::Worker)
+    doorbell.is_some_and(|command| command.routing.place == Place::Worker)
 }
 
 /// Every request, for the place `address`.

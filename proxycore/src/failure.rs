@@ -53,7 +53,7 @@ pub enum Need {
     /// A task that shares the caller's address space.
     Delegate,
     /// A socket over which a new descriptor can be sent.
-    Mailbox,
+    FdSocket,
     /// An ioctl from this address space, before pointers in a `write` are followed.
     Attachment,
     /// In the tunnel, copies of the memory that the request points to, or a touch of the pages to be pinned.

@@ -21,8 +21,8 @@ use std::mem::offset_of;
 use zerocopy::IntoBytes;
 
 use crate::schema::{Kind, Place, UHW_IN, UHW_OUT};
-use crate::wire::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
 use crate::{Arg, Call};
+use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
 
 const SLOT: usize = size_of::<IoctlAttr>();
 

@@ -20,7 +20,7 @@ pub struct Caller {
 }
 
 /// The caller's side of one request. Nothing read through it is believed.
-pub trait Tenant {
+pub trait CallerAccess {
     fn caller(&self) -> Caller;
 
     /// Fills each buffer from the address beside it.
@@ -32,7 +32,7 @@ pub trait Tenant {
     fn descriptor(&self, number: i32) -> Result<Option<OwnedFd>, Failure>;
 
     /// Whether a descriptor that the call makes can be delivered.
-    fn has_mailbox(&self) -> bool;
+    fn has_fd_socket(&self) -> bool;
 
     /// Watches pages that a call is about to pin, if they could be given to another process while pinned.
     /// Linux keeps a pinned page out of use by itself, and gVisor's sentry does not.
@@ -62,7 +62,7 @@ pub struct Image(pub Vec<u8>);
 
 /// The worker's reach into the processes of a sandbox. A caller waits for its reply, so its thread id and
 /// its address space stay its own meanwhile.
-pub trait Sandbox: Send + Sync {
+pub trait ProcessAccess: Send + Sync {
     fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure>;
 
     fn write(&self, caller: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure>;
@@ -71,10 +71,10 @@ pub trait Sandbox: Send + Sync {
     fn descriptor(&self, caller: Caller, number: i32) -> Result<Option<OwnedFd>, Failure>;
 
     /// A copy of the caller's descriptor, if that is one end of a socket pair that it made.
-    fn mailbox(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure>;
+    fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure>;
 
     /// Sends a descriptor, without waiting.
-    fn post(&self, mailbox: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure>;
+    fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure>;
 
     fn image(&self, caller: Caller) -> Result<Image, Failure>;
 
@@ -139,16 +139,16 @@ pub trait HostFile: Send + Sync {
         Err(Errno::EOPNOTSUPP.into())
     }
 
-    /// Closes the file, and drops `books` once the kernel has freed its objects. A mapping of the file puts
+    /// Closes the file, and drops `charges` once the kernel has freed its objects. A mapping of the file puts
     /// that off for as long as it lasts.
-    fn close(self: Box<Self>, books: Books) {
+    fn close(self: Box<Self>, charges: Charges) {
         drop(self);
-        drop(books);
+        drop(charges);
     }
 }
 
 /// What a file has been charged. Dropping it gives that back.
-pub type Books = Box<dyn Send>;
+pub type Charges = Box<dyn Send>;
 
 /// The arguments of `mmap`, less the descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,7 +161,7 @@ pub struct Mapping {
 }
 
 /// A check that depends on the state of the host, which the schema cannot know.
-pub trait Screen: Send + Sync {
+pub trait CallFilter: Send + Sync {
     /// May refuse a call that passed the schema. `file` is there for queries of the screen's own.
     fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure>;
 
@@ -169,14 +169,14 @@ pub trait Screen: Send + Sync {
     fn after(&self, caller: Caller, call: &mut Call) -> Result<(), Failure>;
 }
 
-pub trait Journal: Send + Sync {
+pub trait Reporter: Send + Sync {
     /// `operation` is a name from the schema, never the tenant's text.
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal);
 
     /// Reports that a running program has lost a region or a context, because its memory went.
     fn revoked(&self, _device: &str, _what: &str) {}
 
-    /// Whether [`Journal::trace`] is worth calling.
+    /// Whether [`Reporter::trace`] is worth calling.
     fn traces(&self) -> bool;
 
     fn trace(&self, line: &Traced<'_>);

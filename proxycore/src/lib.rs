@@ -20,15 +20,14 @@ pub mod policy;
 pub mod schema;
 mod session;
 mod trace;
-pub mod wire;
 
 pub use account::{Budget, Charge};
 pub use call::{Arg, Call};
 pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::Frame;
 pub use host::{
-    Books, Caller, Host, HostFile, Image, Journal, Loss, Mapping, OnLoss, OnReady, Program,
-    Programs, Sandbox, Screen, Tenant, Token, Watch,
+    CallFilter, Caller, CallerAccess, Charges, Host, HostFile, Image, Loss, Mapping, OnLoss,
+    OnReady, ProcessAccess, Program, Programs, Reporter, Token, Watch,
 };
 pub use session::{Device, Grant, Handover, Session};
 pub use trace::{Subject, Traced, short_name};

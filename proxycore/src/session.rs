@@ -14,27 +14,27 @@ use crate::gids;
 use crate::policy::{Features, Policy, Resource};
 use crate::schema::{Driver, Role};
 use crate::trace::Subject;
-use crate::wire::IoctlHeader;
 use crate::{
-    Budget, Call, Caller, Charge, Errno, Failure, Host, Journal, Mapping, Need, Screen, Tenant,
-    Traced,
+    Budget, Call, CallFilter, Caller, CallerAccess, Charge, Errno, Failure, Host, Mapping, Need,
+    Reporter, Traced,
 };
+use abi::verbs::IoctlHeader;
 
 /// What all the nodes of a grant share.
 pub struct Grant {
     pub features: Features,
     pub budget: Arc<Budget>,
-    pub journal: Arc<dyn Journal>,
+    pub reporter: Arc<dyn Reporter>,
     pub page_size: u64,
 }
 
 impl Grant {
-    pub fn new(policy: &Policy, journal: Arc<dyn Journal>, page_size: u64) -> Arc<Grant> {
+    pub fn new(policy: &Policy, reporter: Arc<dyn Reporter>, page_size: u64) -> Arc<Grant> {
         let budget = Budget::new(policy.limits.clone());
         Arc::new(Grant {
             features: policy.features.clone(),
             budget,
-            journal,
+            reporter,
             page_size,
         })
     }
@@ -44,7 +44,7 @@ impl Grant {
         if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
             failure
         {
-            self.journal.refused(caller, device, operation, refusal);
+            self.reporter.refused(caller, device, operation, refusal);
         }
     }
 }
@@ -55,7 +55,7 @@ pub struct Device {
     pub driver: &'static Driver,
     pub grant: Arc<Grant>,
     pub host: Box<dyn Host>,
-    pub screens: Vec<Box<dyn Screen>>,
+    pub filters: Vec<Box<dyn CallFilter>>,
 }
 
 /// A descriptor that a call made, and the place in the tenant where its number belongs.
@@ -103,35 +103,43 @@ impl Session {
     /// `RDMA_VERBS_IOCTL`, whose header lies at `address` in the tenant.
     pub fn ioctl(
         &self,
-        tenant: &dyn Tenant,
+        access: &dyn CallerAccess,
         address: u64,
         header: &IoctlHeader,
     ) -> Result<Option<Handover>, Failure> {
-        self.serve(tenant, |driver, features| {
-            decode::ioctl(driver, features, tenant, address, header)
+        self.serve(access, |driver, features| {
+            decode::ioctl(driver, features, access, address, header)
         })
     }
 
     /// The same, for a caller that has not sent the header along.
-    pub fn ioctl_at(&self, tenant: &dyn Tenant, address: u64) -> Result<Option<Handover>, Failure> {
+    pub fn ioctl_at(
+        &self,
+        access: &dyn CallerAccess,
+        address: u64,
+    ) -> Result<Option<Handover>, Failure> {
         let mut header = IoctlHeader::default();
-        tenant.read(&mut [(address, header.as_mut_bytes())])?;
-        self.ioctl(tenant, address, &header)
+        access.read(&mut [(address, header.as_mut_bytes())])?;
+        self.ioctl(access, address, &header)
     }
 
-    pub fn write(&self, tenant: &dyn Tenant, bytes: &[u8]) -> Result<Option<Handover>, Failure> {
-        self.serve(tenant, |driver, features| {
-            decode::write(driver, features, tenant, bytes)
+    pub fn write(
+        &self,
+        access: &dyn CallerAccess,
+        bytes: &[u8],
+    ) -> Result<Option<Handover>, Failure> {
+        self.serve(access, |driver, features| {
+            decode::write(driver, features, access, bytes)
         })
     }
 
-    pub fn map(&self, tenant: &dyn Tenant, mapping: Mapping) -> Result<u64, Failure> {
+    pub fn map(&self, access: &dyn CallerAccess, mapping: Mapping) -> Result<u64, Failure> {
         let started = self.device.start();
         let mapped = self
             .check_mapping(&mapping)
-            .and_then(|()| self.context.lock()?.file.map(tenant.caller(), mapping));
+            .and_then(|()| self.context.lock()?.file.map(access.caller(), mapping));
         self.device.finish(
-            tenant.caller(),
+            access.caller(),
             Subject::Mapping(&mapping),
             mapped.as_ref().err(),
             started,
@@ -147,7 +155,7 @@ impl Session {
         bits: &mut [u64],
     ) -> Result<(), Failure> {
         // A trace is to show every call.
-        if self.device.grant.journal.traces() {
+        if self.device.grant.reporter.traces() {
             bits.fill(0);
             return Ok(());
         }
@@ -157,7 +165,7 @@ impl Session {
     /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
     pub fn ringer(&self, caller: Caller, start: Start) -> Result<Ringer, Failure> {
         let Device { driver, grant, .. } = &*self.device;
-        if grant.journal.traces() || !doorbells::suit(driver) {
+        if grant.reporter.traces() || !doorbells::suit(driver) {
             return Err(Errno::EOPNOTSUPP.into());
         }
         self.context.lock()?.file.ringer(caller, driver, start)
@@ -186,16 +194,16 @@ impl Session {
 
     fn serve(
         &self,
-        tenant: &dyn Tenant,
+        access: &dyn CallerAccess,
         decode: impl FnOnce(&'static Driver, &Features) -> Result<Call, Rejected>,
     ) -> Result<Option<Handover>, Failure> {
         let device = &*self.device;
         let started = device.start();
         match decode(device.driver, &device.grant.features) {
             Ok(mut call) => {
-                let result = self.perform(tenant, &mut call);
+                let result = self.perform(access, &mut call);
                 device.finish(
-                    tenant.caller(),
+                    access.caller(),
                     Subject::Call(&call),
                     result.as_ref().err(),
                     started,
@@ -204,7 +212,7 @@ impl Session {
             }
             Err(Rejected { operation, failure }) => {
                 device.finish(
-                    tenant.caller(),
+                    access.caller(),
                     Subject::Named(operation),
                     Some(&failure),
                     started,
@@ -214,28 +222,32 @@ impl Session {
         }
     }
 
-    fn perform(&self, tenant: &dyn Tenant, call: &mut Call) -> Result<Option<Handover>, Failure> {
-        let caller = tenant.caller();
-        if call.makes_descriptor() && !tenant.has_mailbox() {
-            return Err(Failure::Needs(Need::Mailbox));
+    fn perform(
+        &self,
+        access: &dyn CallerAccess,
+        call: &mut Call,
+    ) -> Result<Option<Handover>, Failure> {
+        let caller = access.caller();
+        if call.makes_descriptor() && !access.has_fd_socket() {
+            return Err(Failure::Needs(Need::FdSocket));
         }
         let open = self.context.lock()?;
-        for screen in &self.device.screens {
-            screen.before(caller, call, &*open.file)?;
+        for filter in &self.device.filters {
+            filter.before(caller, call, &*open.file)?;
         }
         let watcher =
-            |pages, owner: &Owner| tenant.watch(pages, self.context.on_loss(caller, owner));
+            |pages, owner: &Owner| access.watch(pages, self.context.on_loss(caller, owner));
         let result = open.ledger.call(open.inventory(caller), &watcher, call);
         drop(open);
         let result = result.map_err(|failure| explain_fault(call, failure));
         if result.is_ok() {
             self.lower_maxima(call);
-            for screen in &self.device.screens {
-                screen.after(caller, call)?;
+            for filter in &self.device.filters {
+                filter.after(caller, call)?;
             }
         }
         let handover = take_handover(call);
-        result.and(decode::copy_back(call, tenant))?;
+        result.and(decode::copy_back(call, access))?;
         Ok(handover)
     }
 
@@ -256,7 +268,7 @@ impl Session {
 
 impl Device {
     fn start(&self) -> Option<Instant> {
-        self.grant.journal.traces().then(Instant::now)
+        self.grant.reporter.traces().then(Instant::now)
     }
 
     fn finish(
@@ -276,7 +288,7 @@ impl Device {
         }
         if let Some(started) = started {
             let took = started.elapsed();
-            self.grant.journal.trace(&Traced {
+            self.grant.reporter.trace(&Traced {
                 caller,
                 device: &self.name,
                 subject,

@@ -5,27 +5,11 @@
 //! a sandbox.
 
 pub mod commands;
-pub mod conditions;
-mod doctor;
-mod fork;
-pub mod grants;
-pub mod kubelet;
-pub mod launch;
-mod log;
-pub mod oci;
-pub mod policy_file;
-mod proc_stat;
-pub mod served;
-mod shell;
-pub mod supervisor;
-pub mod worker;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// Where workers keep their sockets, and grants their mounts. It does not outlive a reboot.
-pub const RUN_DIRECTORY: &str = "/run/rdmaproxy";
+use common::log;
 
 /// The whole program. A test can put a model in place of the host's devices.
 pub fn main(backend: worker::Backend) -> ExitCode {

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    rdmaproxy::main(rdmaproxy::worker::host_backing)
+    rdmaproxy::main(worker::host_backing)
 }

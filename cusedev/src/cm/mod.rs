@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use messages::{AwaitEvent, Identify, Message, RESTART};
+use abi::{AwaitEvent, Identify, Message, RESTART};
 use parking_lot::Mutex;
 use proxycore::cm::{self, Command, Kind, Manager, Session};
 use proxycore::decode::Rejected;
-use proxycore::{Caller, Errno, Failure, Image, Sandbox, Subject, Tenant};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, Subject};
 
+use crate::access::DirectAccess;
 use crate::greeting::{Attachments, errno_of, exchange};
-use crate::tenant::LocalTenant;
 use crate::{Ioctl, Node, Reply, Waker, Write};
 use waiting::{Request, Waiting};
 
@@ -26,7 +26,7 @@ pub struct CmNode(Arc<Shared>);
 
 struct Shared {
     manager: Arc<Manager>,
-    sandbox: Arc<dyn Sandbox>,
+    sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
     host_device: u64,
     is_ours: IsOurs,
@@ -69,7 +69,7 @@ impl Drop for CmFile {
 impl CmNode {
     pub fn new(
         manager: Arc<Manager>,
-        sandbox: Arc<dyn Sandbox>,
+        sandbox: Arc<dyn ProcessAccess>,
         host_device: u64,
         is_ours: IsOurs,
     ) -> CmNode {
@@ -199,16 +199,16 @@ impl Shared {
             .require(&*self.sandbox, write.caller)
             .map_err(unread)?;
         cm::decode(
-            &LocalTenant::of_ioctl(&*self.sandbox, write.caller),
+            &DirectAccess::of_ioctl(&*self.sandbox, write.caller),
             write.bytes,
         )
     }
 
     /// Answers a request, or parks it until an event comes.
     fn attempt(&self, open: &Open, mut request: Request) {
-        let tenant = LocalTenant::of_ioctl(&*self.sandbox, request.caller);
+        let access = DirectAccess::of_ioctl(&*self.sandbox, request.caller);
         let caller = request.caller;
-        let result = self.perform(open, &tenant, &mut request.command, |command| {
+        let result = self.perform(open, &access, &mut request.command, |command| {
             if !(self.is_ours)(caller, command.old_descriptor())? {
                 return Err(Errno::EINVAL.into());
             }
@@ -225,15 +225,15 @@ impl Shared {
     fn perform(
         &self,
         open: &Open,
-        tenant: &dyn Tenant,
+        access: &dyn CallerAccess,
         command: &mut Command,
         program: impl FnOnce(&Command) -> Result<Image, Failure>,
     ) -> Result<(), Failure> {
         if command.kind() != Kind::Migrate {
-            return open.session.perform(tenant, command);
+            return open.session.perform(access, command);
         }
         let from = self.source(&program(command)?, command.id())?;
-        let result = open.session.adopt(tenant, &from.session, command);
+        let result = open.session.adopt(access, &from.session, command);
         self.announce(&from);
         result
     }

@@ -5,10 +5,10 @@
 
 use std::time::Instant;
 
-use messages::need;
+use abi::need;
 use proxycore::cm::{self, Kind};
 use proxycore::decode::Rejected;
-use proxycore::{Caller, Errno, Failure, Handover, Image, Subject, Tenant};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Image, Subject};
 use zerocopy::IntoBytes;
 
 use super::{CmFile, CmNode};
@@ -39,19 +39,19 @@ impl Endpoint for CmNode {
     fn write(
         &self,
         file: &CmFile,
-        tenant: &Tunnelled<'_>,
+        access: &Tunnelled<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure> {
-        let (node, open, caller, started) = (&self.0, &file.open, tenant.caller(), Instant::now());
+        let (node, open, caller, started) = (&self.0, &file.open, access.caller(), Instant::now());
         let mut command =
-            cm::decode(tenant, bytes).map_err(|Rejected { operation, failure }| {
+            cm::decode(access, bytes).map_err(|Rejected { operation, failure }| {
                 node.manager
                     .finish(caller, Subject::Named(operation), Some(&failure), started);
                 failure
             })?;
-        let program = Image(tenant.token().as_bytes().to_vec());
+        let program = Image(access.token().as_bytes().to_vec());
         open.attachments.add(program.clone());
-        let result = node.perform(open, tenant, &mut command, |_| Ok(program));
+        let result = node.perform(open, access, &mut command, |_| Ok(program));
         if command.kind() == Kind::GetEvent && result == Err(Errno::EAGAIN.into()) {
             return Err(Errno(need::EVENT).into());
         }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use messages::need;
-use messages::tunnel::{Answer, TICKETS};
+use abi::need;
+use abi::tunnel::{Answer, TICKETS};
 use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use messages::tunnel::{EVENTS_NODE, NAME};
+use abi::tunnel::{EVENTS_NODE, NAME};
 use parking_lot::Mutex;
 use proxycore::policy::Resource;
 use proxycore::{Caller, Errno, Failure, Grant, Programs, Token, Watch};
@@ -142,7 +142,7 @@ impl Node for EventsNode {
         let Some((host, _)) = file.host.get() else {
             return reply.error(Errno::EINVAL);
         };
-        let mut event = vec![0; size.min(messages::tunnel::MAX_LEN)];
+        let mut event = vec![0; size.min(abi::tunnel::MAX_LEN)];
         match rustix::io::read(host, &mut event) {
             Ok(len) => reply.bytes(&event[..len]),
             Err(errno) => reply.error(Errno(errno.raw_os_error())),

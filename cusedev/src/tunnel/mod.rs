@@ -1,23 +1,23 @@
-//! The worker's end of [`messages::tunnel`]: the nodes of a gVisor sandbox.
+//! The worker's end of [`abi::tunnel`]: the nodes of a gVisor sandbox.
 
+mod access;
 mod answers;
 mod events;
-mod tenant;
 mod uverbs;
 
 use std::sync::Arc;
 
-use messages::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
-use messages::{Identify, Message};
+use abi::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
+use abi::{Identify, Message};
 use proxycore::{Caller, Errno, Failure, Handover, Programs};
 
 use crate::greeting::errno_of;
 use crate::{Ioctl, Node, Reply, Waker, Write};
+pub use access::Tunnelled;
+use access::parse;
 use answers::Answers;
 pub use events::EventsNode;
 use events::Handed;
-pub use tenant::Tunnelled;
-use tenant::parse;
 
 /// What a node does with the calls that come out of the tunnel.
 pub trait Endpoint: Send + Sync + 'static {
@@ -36,7 +36,7 @@ pub trait Endpoint: Send + Sync + 'static {
     fn ioctl(
         &self,
         file: &Self::File,
-        tenant: &Tunnelled<'_>,
+        access: &Tunnelled<'_>,
         request: u32,
         address: u64,
     ) -> Result<Option<Handover>, Failure>;
@@ -44,7 +44,7 @@ pub trait Endpoint: Send + Sync + 'static {
     fn write(
         &self,
         file: &Self::File,
-        tenant: &Tunnelled<'_>,
+        access: &Tunnelled<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure>;
 
@@ -87,25 +87,28 @@ impl<E: Endpoint> TunnelNode<E> {
             return Ok(bytes.len());
         }
         let ticket = file.answers.reserve(answer_room(bytes.len()))?;
-        let mailbox = self.events.unbound(token, frame.event_file);
-        let tenant = Tunnelled::new(
+        let fd_socket = self.events.unbound(token, frame.event_file);
+        let access = Tunnelled::new(
             request,
             caller,
             &*self.programs,
             &file.handed,
-            mailbox.is_some(),
+            fd_socket.is_some(),
         );
-        let result = self.perform(&file.file, &tenant).and_then(|handover| {
-            let Some((handover, mailbox)) = handover.zip(mailbox) else {
+        let result = self.perform(&file.file, &access).and_then(|handover| {
+            let Some((handover, fd_socket)) = handover.zip(fd_socket) else {
                 return Ok(());
             };
-            mailbox.bind(handover.descriptor, &*self.programs)?;
-            file.handed.add(token, frame.event_file, &mailbox);
+            fd_socket.bind(handover.descriptor, &*self.programs)?;
+            file.handed.add(token, frame.event_file, &fd_socket);
             let number = i64::from(frame.event_file).to_le_bytes();
-            proxycore::Tenant::write(&tenant, &[(handover.address, &number[..handover.width])])
+            proxycore::CallerAccess::write(
+                &access,
+                &[(handover.address, &number[..handover.width])],
+            )
         });
         let errno = result.err().map(|failure| errno_of(&failure));
-        match (tenant.into_answer(errno), errno) {
+        match (access.into_answer(errno), errno) {
             (Some(answer), _) => Ok(ticket.fill(answer)),
             (None, Some(errno)) => Err(errno),
             (None, None) => Ok(bytes.len()),
@@ -117,10 +120,10 @@ impl<E: Endpoint> TunnelNode<E> {
         file.answers.take(size)
     }
 
-    fn perform(&self, file: &E::File, tenant: &Tunnelled<'_>) -> Result<Option<Handover>, Failure> {
-        let frame = tenant.frame();
+    fn perform(&self, file: &E::File, access: &Tunnelled<'_>) -> Result<Option<Handover>, Failure> {
+        let frame = access.frame();
         match frame.kind {
-            IOCTL if frame.request == Identify::REQUEST => tenant.exchange(|asked| {
+            IOCTL if frame.request == Identify::REQUEST => access.exchange(|asked| {
                 let host_device = self.endpoint.host_device();
                 Ok(Identify {
                     host_device,
@@ -129,11 +132,11 @@ impl<E: Endpoint> TunnelNode<E> {
             }),
             IOCTL => self
                 .endpoint
-                .ioctl(file, tenant, frame.request, frame.argument),
+                .ioctl(file, access, frame.request, frame.argument),
             WRITE if frame.length <= MAX_FRAME_LEN as u64 => {
                 let mut bytes = vec![0; frame.length as usize];
-                proxycore::Tenant::read(tenant, &mut [(frame.argument, &mut bytes)])?;
-                self.endpoint.write(file, tenant, &bytes)
+                proxycore::CallerAccess::read(access, &mut [(frame.argument, &mut bytes)])?;
+                self.endpoint.write(file, access, &bytes)
             }
             _ => Err(Errno::EINVAL.into()),
         }

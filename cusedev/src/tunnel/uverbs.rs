@@ -1,8 +1,8 @@
 //! `/dev/infiniband/uverbsN` behind the tunnel.
 
-use messages::{EmptyGids, Map, Message};
-use proxycore::wire::RDMA_VERBS_IOCTL;
-use proxycore::{Caller, Errno, Failure, Handover, Session, Tenant};
+use abi::verbs::RDMA_VERBS_IOCTL;
+use abi::{EmptyGids, Map, Message};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Session};
 
 use super::{Endpoint, Tunnelled};
 use crate::greeting::errno_of;
@@ -26,15 +26,15 @@ impl Endpoint for UverbsNode {
     fn ioctl(
         &self,
         session: &Session,
-        tenant: &Tunnelled<'_>,
+        access: &Tunnelled<'_>,
         request: u32,
         address: u64,
     ) -> Result<Option<Handover>, Failure> {
         match request {
-            RDMA_VERBS_IOCTL => session.ioctl_at(tenant, address),
-            Map::REQUEST => tenant.exchange(|map| uverbs::map(session, tenant, map)),
+            RDMA_VERBS_IOCTL => session.ioctl_at(access, address),
+            Map::REQUEST => access.exchange(|map| uverbs::map(session, access, map)),
             EmptyGids::REQUEST => {
-                tenant.exchange(|asked| self.empty_gids(session, tenant.caller(), asked))
+                access.exchange(|asked| self.empty_gids(session, access.caller(), asked))
             }
             _ => Err(Errno::ENOTTY.into()),
         }
@@ -43,10 +43,10 @@ impl Endpoint for UverbsNode {
     fn write(
         &self,
         session: &Session,
-        tenant: &Tunnelled<'_>,
+        access: &Tunnelled<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure> {
-        session.write(tenant, bytes)
+        session.write(access, bytes)
     }
 
     fn poll(&self, _: &Session, _: Option<Waker>) -> i16 {

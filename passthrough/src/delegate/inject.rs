@@ -53,8 +53,8 @@ pub fn find_instruction(thread: &Thread, start: u64, len: usize) -> io::Result<u
         },
     );
     process_vm_readv(task, &mut [IoSliceMut::new(&mut bytes)], &[place])?;
-    let mut candidates = bytes.windows(arch::SYSCALL_INSTRUCTION.len());
-    let offset = candidates.position(|candidate| candidate == arch::SYSCALL_INSTRUCTION);
+    let mut candidates = bytes.windows(abi::arch::SYSCALL_INSTRUCTION.len());
+    let offset = candidates.position(|candidate| candidate == abi::arch::SYSCALL_INSTRUCTION);
     Ok(start
         + offset.ok_or_else(|| io::Error::other("it has no system call instruction there"))? as u64)
 }

@@ -16,9 +16,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use abi::verbs::RDMA_VERBS_IOCTL;
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
-use proxycore::wire::RDMA_VERBS_IOCTL;
 use proxycore::{Call, Caller, Errno, Failure, Frame, Mapping};
 use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};

@@ -3,10 +3,10 @@
 //! A ringer is not stopped at its system calls, and runs whatever code the tenant likes. It is held by a
 //! seccomp filter instead, which lets it sleep, exit, and send one of the requests in its sealed window.
 
+use abi::verbs::RDMA_VERBS_IOCTL;
 use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, BPF_SUB};
 use proxycore::doorbells::{self, COUNT, STRIDE, Start};
 use proxycore::schema::Driver;
-use proxycore::wire::RDMA_VERBS_IOCTL;
 use proxycore::{Errno, Failure};
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use zerocopy::IntoBytes;
@@ -74,7 +74,7 @@ fn filter(descriptor: i32, requests: u64) -> Option<Vec<Step>> {
 
     (requests as u32).checked_add(LEN)?;
     let parts = [
-        require(ARCHITECTURE, arch::AUDIT_ARCH),
+        require(ARCHITECTURE, abi::arch::AUDIT_ARCH),
         vec![load(NUMBER)],
         when(BPF_JEQ, libc::SYS_exit as u32, &[ALLOW]),
         when(BPF_JEQ, libc::SYS_futex as u32, &only_to_wait),

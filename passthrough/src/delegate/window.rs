@@ -116,7 +116,7 @@ impl Window {
         };
         if seals {
             task.must(
-                arch::number::MSEAL as i64,
+                abi::arch::number::MSEAL as i64,
                 &[address, 2 * HALF, 0],
                 "seal its window",
             )?;
@@ -133,7 +133,10 @@ impl Window {
     pub fn is_in_place(&self, task: Watched<'_>, own: &Thread, seals: bool) -> bool {
         let seal = || {
             matches!(
-                task.syscall(arch::number::MSEAL as i64, &[self.address, 2 * HALF, 0]),
+                task.syscall(
+                    abi::arch::number::MSEAL as i64,
+                    &[self.address, 2 * HALF, 0]
+                ),
                 Ok(Ok(_))
             )
         };

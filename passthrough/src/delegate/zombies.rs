@@ -81,7 +81,7 @@ impl Zombie {
         let thread = thread.ok_or_else(later)?;
 
         // Only a thread that is at a system call is used: one in a restartable sequence must not be diverted.
-        let len = arch::SYSCALL_INSTRUCTION.len();
+        let len = abi::arch::SYSCALL_INSTRUCTION.len();
         let beside =
             |counter: u64| find_instruction(&thread, counter.wrapping_sub(len as u64), 2 * len);
         let options = (libc::WNOHANG | libc::__WALL) as u64;

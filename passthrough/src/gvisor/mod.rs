@@ -13,7 +13,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use messages::tunnel::marker_offset;
+use abi::tunnel::marker_offset;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno, Failure, OnReady, Programs, Token, Watch};
 use rustix::fs::stat;

@@ -3,8 +3,8 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::schema::{Driver, Role};
-use proxycore::wire::{IoctlHeader, RDMA_VERBS_IOCTL};
 use proxycore::{Call, Frame, doorbells};
 
 use super::check;
@@ -46,7 +46,14 @@ pub fn holds_file(task: u32, number: i32, ours: BorrowedFd<'_>) -> bool {
 /// Whether the kernel can seal mappings. Versions tell nothing: it gets backported, and filtered.
 pub fn has_mseal() -> bool {
     // SAFETY: an empty range seals nothing.
-    unsafe { libc::syscall(arch::number::MSEAL as libc::c_long, 0usize, 0usize, 0usize) == 0 }
+    unsafe {
+        libc::syscall(
+            abi::arch::number::MSEAL as libc::c_long,
+            0usize,
+            0usize,
+            0usize,
+        ) == 0
+    }
 }
 
 /// A task's soft limit.

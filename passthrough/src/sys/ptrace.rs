@@ -2,7 +2,9 @@
 
 use std::io;
 
-use arch::registers::{ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, RESULT, STACK_POINTER};
+use abi::arch::registers::{
+    ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, RESULT, STACK_POINTER,
+};
 
 use super::check;
 
@@ -229,7 +231,7 @@ impl Task {
         unsafe { self.request(GET_SYSCALL_INFO, size_of_val(&info), &raw mut info as usize) }?;
         match info[0] as u8 {
             1 => Ok(Edge::Entry {
-                is_native: (info[0] >> 32) as u32 == arch::AUDIT_ARCH,
+                is_native: (info[0] >> 32) as u32 == abi::arch::AUDIT_ARCH,
             }),
             2 => Ok(Edge::Exit {
                 result: info[3] as i64,

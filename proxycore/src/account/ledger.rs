@@ -44,7 +44,7 @@ impl Ledger {
         if !self.regions.translate(call)? {
             return Ok(());
         }
-        match call.conduct().effect {
+        match call.routing().effect {
             Effect::None => inventory.file.call(inventory.caller, call),
             Effect::Reregisters => self.regions.reregister(inventory, watcher, call),
             Effect::Resizes(object) => self.regions.resize(inventory, watcher, object, call),

@@ -10,7 +10,7 @@ use super::operations::{
 };
 use crate::decode::Rejected;
 use crate::schema::Field;
-use crate::{Errno, Failure, Tenant};
+use crate::{CallerAccess, Errno, Failure};
 
 const HEADER_LEN: usize = 8;
 const NUMBER: Field = Field::new("cmd", 0, 4);
@@ -40,7 +40,7 @@ pub struct Command {
 }
 
 /// Checks one `write`. It reads the tenant's memory only for the value of an option.
-pub fn decode(tenant: &dyn Tenant, bytes: &[u8]) -> Result<Command, Rejected> {
+pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Rejected> {
     let unknown = |reason: String| Rejected {
         operation: "write",
         failure: Failure::invalid(reason),
@@ -51,7 +51,7 @@ pub fn decode(tenant: &dyn Tenant, bytes: &[u8]) -> Result<Command, Rejected> {
     let number = NUMBER.read(header) as u32;
     let operation = OPERATIONS.iter().find(|known| known.number == number);
     let operation = operation.ok_or_else(|| unknown(format!("command {number} is not known")))?;
-    check(operation, tenant, header, rest).map_err(|failure| Rejected {
+    check(operation, access, header, rest).map_err(|failure| Rejected {
         operation: operation.name,
         failure,
     })
@@ -59,7 +59,7 @@ pub fn decode(tenant: &dyn Tenant, bytes: &[u8]) -> Result<Command, Rejected> {
 
 fn check(
     operation: &'static Operation,
-    tenant: &dyn Tenant,
+    access: &dyn CallerAccess,
     header: &[u8],
     rest: &[u8],
 ) -> Result<Command, Failure> {
@@ -87,7 +87,7 @@ fn check(
     }
     command.size_response(OUT.read(header) as usize)?;
     if operation.kind == Kind::SetOption {
-        command.fetch_option(tenant)?;
+        command.fetch_option(access)?;
     }
     Ok(command)
 }
@@ -138,7 +138,7 @@ impl Command {
         Ok(())
     }
 
-    fn fetch_option(&mut self, tenant: &dyn Tenant) -> Result<(), Failure> {
+    fn fetch_option(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         let len = self.get(OPTION_LEN) as usize;
         let fits = match self.option_key() {
             // TOS and ACK_TIMEOUT
@@ -157,7 +157,7 @@ impl Command {
             )));
         }
         let mut value = vec![0; len];
-        tenant.read(&mut [(self.get(OPTION_VALUE), &mut value)])?;
+        access.read(&mut [(self.get(OPTION_VALUE), &mut value)])?;
         if len >= PATH_LEN {
             // The kernel uses only this one, so only this one needs judging.
             let used = value
@@ -270,14 +270,14 @@ impl Command {
     }
 
     /// Gives the tenant as much of the response as the kernel would.
-    pub(super) fn copy_back(&mut self, tenant: &dyn Tenant) -> Result<(), Failure> {
+    pub(super) fn copy_back(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         if let Some(pointer) = self.response_pointer() {
             let mut len = self.response.len();
             if self.asks_for_paths() {
                 let room = (len - PATHS_HEADER_LEN) / PATH_LEN;
                 len = PATHS_HEADER_LEN + room.min(self.word() as usize) * PATH_LEN;
             }
-            tenant.write(&[(self.get(pointer), &self.response[..len])])?;
+            access.write(&[(self.get(pointer), &self.response[..len])])?;
         }
         self.is_answered = true;
         Ok(())

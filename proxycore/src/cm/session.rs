@@ -9,7 +9,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::channel::{Channel, destroy};
 use super::{Command, Host, Kind, NODE, Scope};
 use crate::policy::Resource;
-use crate::{Caller, Charge, Errno, Failure, Grant, Subject, Tenant, Traced};
+use crate::{Caller, CallerAccess, Charge, Errno, Failure, Grant, Subject, Traced};
 
 /// A grant's connection manager.
 pub struct Manager {
@@ -47,8 +47,8 @@ impl Manager {
             Some(failure) => self.grant.report(caller, NODE, subject.name(), failure),
             None => {}
         }
-        if self.grant.journal.traces() {
-            self.grant.journal.trace(&Traced {
+        if self.grant.reporter.traces() {
+            self.grant.reporter.trace(&Traced {
                 caller,
                 device: NODE,
                 subject,
@@ -99,10 +99,10 @@ impl Session {
     }
 
     /// `GET_EVENT` gives EAGAIN instead of waiting. `MIGRATE_ID` from another file takes [`Session::adopt`].
-    pub fn perform(&self, tenant: &dyn Tenant, command: &mut Command) -> Result<(), Failure> {
-        let (caller, id) = (tenant.caller(), command.id());
+    pub fn perform(&self, access: &dyn CallerAccess, command: &mut Command) -> Result<(), Failure> {
+        let (caller, id) = (access.caller(), command.id());
         match command.kind() {
-            Kind::GetEvent => return self.deliver(tenant, command),
+            Kind::GetEvent => return self.deliver(access, command),
             Kind::Create => self.lock()?.create(caller, command)?,
             Kind::Destroy => command.set_word(self.destroy(caller, id)?),
             Kind::Leave => command.set_word(self.lock()?.leave(caller, id)?),
@@ -110,7 +110,7 @@ impl Session {
             _ => self.lock()?.act(caller, command)?,
         }
         // Like the kernel, keep nothing whose number the tenant could not be told.
-        command.copy_back(tenant).inspect_err(|_| {
+        command.copy_back(access).inspect_err(|_| {
             let _ = match command.kind() {
                 Kind::Create => self.destroy(caller, command.word()),
                 Kind::Join => self
@@ -124,13 +124,13 @@ impl Session {
     /// `MIGRATE_ID`
     pub fn adopt(
         &self,
-        tenant: &dyn Tenant,
+        access: &dyn CallerAccess,
         from: &Session,
         command: &mut Command,
     ) -> Result<(), Failure> {
         // Locked in one order, since another thread may be migrating the other way.
         let (mut new, mut old) = match std::ptr::from_ref(self).cmp(&std::ptr::from_ref(from)) {
-            std::cmp::Ordering::Equal => return self.perform(tenant, command),
+            std::cmp::Ordering::Equal => return self.perform(access, command),
             std::cmp::Ordering::Less => (self.lock()?, from.lock()?),
             std::cmp::Ordering::Greater => {
                 let old = from.lock()?;
@@ -138,9 +138,9 @@ impl Session {
             }
         };
         command.set_word(old.id(command.id())?.delivered);
-        new.adopt(tenant.caller(), &mut old, command)?;
+        new.adopt(access.caller(), &mut old, command)?;
         drop((new, old));
-        command.copy_back(tenant)
+        command.copy_back(access)
     }
 
     /// Returns how many of its events were delivered. The file's other ids go on while this waits for a peer.
@@ -154,11 +154,11 @@ impl Session {
         Ok(removed.last().map_or(0, |id| id.delivered))
     }
 
-    fn deliver(&self, tenant: &dyn Tenant, command: &mut Command) -> Result<(), Failure> {
+    fn deliver(&self, access: &dyn CallerAccess, command: &mut Command) -> Result<(), Failure> {
         let held = self.lock()?.take_event().ok_or(Errno::EAGAIN)?;
         let room = command.response.len();
         command.response.copy_from_slice(&held.event.0[..room]);
-        command.copy_back(tenant).inspect_err(|_| {
+        command.copy_back(access).inspect_err(|_| {
             if let Ok(mut channel) = self.lock() {
                 channel.put_back(held);
             }

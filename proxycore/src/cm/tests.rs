@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::policy::{Limits, Policy, Resource};
 use crate::schema::Field;
-use crate::{Caller, Errno, Failure, Grant, Journal, Refusal, Tenant, Traced};
+use crate::{Caller, CallerAccess, Errno, Failure, Grant, Refusal, Reporter, Traced};
 
 const GRANTED: u32 = 0;
 const FOREIGN: u32 = 1;
@@ -22,7 +22,7 @@ struct Memory {
     written: RefCell<Vec<u8>>,
 }
 
-impl Tenant for Memory {
+impl CallerAccess for Memory {
     fn caller(&self) -> Caller {
         Caller::default()
     }
@@ -43,7 +43,7 @@ impl Tenant for Memory {
         Ok(None)
     }
 
-    fn has_mailbox(&self) -> bool {
+    fn has_fd_socket(&self) -> bool {
         false
     }
 }
@@ -111,7 +111,7 @@ impl Scope for Kernel {
     }
 }
 
-impl Journal for Kernel {
+impl Reporter for Kernel {
     fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
 
     fn traces(&self) -> bool {

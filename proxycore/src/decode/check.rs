@@ -5,8 +5,8 @@ use crate::schema::{
     Attr, CORE_IN, CORE_OUT, Command, Driver, Field, Kind, Payload, Place, Role, Then, UHW_IN,
     UHW_OUT,
 };
-use crate::wire::{COMMAND_EXTENDED, COMMAND_NUMBER};
 use crate::{Call, Errno, Failure, Frame};
+use abi::verbs::{COMMAND_EXTENDED, COMMAND_NUMBER};
 
 pub(super) fn command(driver: &'static Driver, number: u64) -> Result<&'static Command, Failure> {
     if number & !u64::from(COMMAND_EXTENDED | COMMAND_NUMBER) != 0 {
@@ -34,9 +34,9 @@ pub(super) fn length(name: &str, len: usize, payload: &Payload) -> Result<(), Fa
 
 /// What can be judged before any payload is read. Gives the generic attributes their payloads.
 pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failure> {
-    let conduct = call.conduct();
-    call.place = conduct.place;
-    if let Some((feature, errno)) = conduct.needs {
+    let routing = call.routing();
+    call.place = routing.place;
+    if let Some((feature, errno)) = routing.needs {
         features.require(feature, errno)?;
     }
     if let Some(command) = call.command {
@@ -46,7 +46,7 @@ pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failur
         }
     }
     if call.method.takes_driver_data() {
-        let data = call.driver.data_for(conduct.verb);
+        let data = call.driver.data_for(routing.verb);
         resolve(call, &UHW_IN, data.input)?;
         resolve(call, &UHW_OUT, data.output)?;
     }
@@ -88,7 +88,7 @@ pub(super) fn contents(call: &mut Call, features: &Features) -> Result<(), Failu
             }
         }
     }
-    call.conduct()
+    call.routing()
         .check
         .map_or(Ok(()), |check| check(call, features))
 }

@@ -5,14 +5,14 @@ use zerocopy::IntoBytes;
 use super::{Rejected, check, fetch, follow};
 use crate::policy::Features;
 use crate::schema::{Attr, Driver, Kind, Method, WRITE_CMD, methods};
-use crate::wire::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
-use crate::{Arg, Call, Errno, Failure, Tenant};
+use crate::{Arg, Call, CallerAccess, Errno, Failure};
+use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
 
 /// Decodes the request whose header lies at `address` in the tenant.
 pub fn ioctl(
     driver: &'static Driver,
     features: &Features,
-    tenant: &dyn Tenant,
+    access: &dyn CallerAccess,
     address: u64,
     header: &IoctlHeader,
 ) -> Result<Call, Rejected> {
@@ -22,7 +22,7 @@ pub fn ioctl(
     match complete(
         &mut call,
         features,
-        tenant,
+        access,
         first_slot,
         header.num_attrs.into(),
     ) {
@@ -73,13 +73,13 @@ fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static M
 fn complete(
     call: &mut Call,
     features: &Features,
-    tenant: &dyn Tenant,
+    access: &dyn CallerAccess,
     first_slot: u64,
     count: usize,
 ) -> Result<(), Failure> {
     let mut slots = vec![IoctlAttr::default(); count];
     if count > 0 {
-        tenant.read(&mut [(first_slot, slots.as_mut_bytes())])?;
+        access.read(&mut [(first_slot, slots.as_mut_bytes())])?;
     }
     for (index, slot) in slots.iter().enumerate() {
         let Some(attr) = call
@@ -117,9 +117,9 @@ fn complete(
         )?);
     }
     check::lengths(call, features)?;
-    fetch(&mut call.args, tenant)?;
+    fetch(&mut call.args, access)?;
     check::contents(call, features)?;
-    follow(call, tenant)
+    follow(call, access)
 }
 
 fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {

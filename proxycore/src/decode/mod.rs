@@ -10,8 +10,8 @@ pub use ioctl::ioctl;
 pub use write::write;
 
 use crate::schema::{Kind, Role};
-use crate::wire::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
-use crate::{Arg, Call, Errno, Failure, Tenant};
+use crate::{Arg, Call, CallerAccess, Errno, Failure};
+use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
 
 /// A request that did not become a call.
 #[derive(Debug)]
@@ -28,7 +28,7 @@ impl Rejected {
 }
 
 /// Fills every argument that lies in the tenant's memory, with one read.
-fn fetch(args: &mut [Arg], tenant: &dyn Tenant) -> Result<(), Failure> {
+fn fetch(args: &mut [Arg], access: &dyn CallerAccess) -> Result<(), Failure> {
     let mut parts: Vec<_> = args
         .iter_mut()
         .filter(|arg| !arg.bytes.is_empty())
@@ -37,12 +37,12 @@ fn fetch(args: &mut [Arg], tenant: &dyn Tenant) -> Result<(), Failure> {
     if parts.is_empty() {
         Ok(())
     } else {
-        tenant.read(&mut parts)
+        access.read(&mut parts)
     }
 }
 
 /// Takes hold of what the inputs point at: descriptors, and nested buffers.
-fn follow(call: &mut Call, tenant: &dyn Tenant) -> Result<(), Failure> {
+fn follow(call: &mut Call, access: &dyn CallerAccess) -> Result<(), Failure> {
     /// Above any limit on open files, so the kernel gives its own answer to a closed descriptor.
     const NEVER_OPEN: u64 = i32::MAX as u64;
 
@@ -55,7 +55,7 @@ fn follow(call: &mut Call, tenant: &dyn Tenant) -> Result<(), Failure> {
             if let Role::OutPointer(len) = field.role {
                 if value != 0 {
                     let mut staged = vec![0; len];
-                    tenant.read(&mut [(value, &mut staged)])?;
+                    access.read(&mut [(value, &mut staged)])?;
                     arg.nested.push((field, staged));
                 }
                 continue;
@@ -68,7 +68,7 @@ fn follow(call: &mut Call, tenant: &dyn Tenant) -> Result<(), Failure> {
                 ));
             }
             if number >= 0 {
-                match tenant.descriptor(number)? {
+                match access.descriptor(number)? {
                     Some(descriptor) => arg.descriptors.push((field, descriptor)),
                     None => field.write(&mut arg.bytes, NEVER_OPEN),
                 }
@@ -79,7 +79,7 @@ fn follow(call: &mut Call, tenant: &dyn Tenant) -> Result<(), Failure> {
 }
 
 /// Writes to the tenant what the kernel would have written, which it does for some failed calls too.
-pub fn copy_back(call: &Call, tenant: &dyn Tenant) -> Result<(), Failure> {
+pub fn copy_back(call: &Call, access: &dyn CallerAccess) -> Result<(), Failure> {
     const VALID: [[u8; 2]; 2] = [
         ATTR_VALID_OUTPUT.to_le_bytes(),
         (ATTR_VALID_OUTPUT | ATTR_MANDATORY).to_le_bytes(),
@@ -105,7 +105,7 @@ pub fn copy_back(call: &Call, tenant: &dyn Tenant) -> Result<(), Failure> {
     if parts.is_empty() {
         Ok(())
     } else {
-        tenant.write(&parts)
+        access.write(&parts)
     }
 }
 

@@ -8,8 +8,8 @@ use crate::schema::{
     CORE_IN, CORE_OUT, Command, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, commands,
     methods,
 };
-use crate::wire::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
-use crate::{Arg, Call, Errno, Failure, Tenant};
+use crate::{Arg, Call, CallerAccess, Errno, Failure};
+use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 
 /// A `write`, cut into the core's and the driver's parts.
 struct Parts<'a> {
@@ -23,7 +23,7 @@ struct Parts<'a> {
 pub fn write(
     driver: &'static Driver,
     features: &Features,
-    tenant: &dyn Tenant,
+    access: &dyn CallerAccess,
     bytes: &[u8],
 ) -> Result<Call, Rejected> {
     let (header, body) = WriteHeader::read_from_prefix(bytes)
@@ -37,7 +37,7 @@ pub fn write(
         plain(command, &header, body)
     };
     parts
-        .and_then(|parts| complete(driver, features, tenant, command, &parts))
+        .and_then(|parts| complete(driver, features, access, command, &parts))
         .map_err(Rejected::of(command.name))
 }
 
@@ -114,7 +114,7 @@ fn wrong_count() -> Failure {
 fn complete(
     driver: &'static Driver,
     features: &Features,
-    tenant: &dyn Tenant,
+    access: &dyn CallerAccess,
     command: &'static Command,
     parts: &Parts<'_>,
 ) -> Result<Call, Failure> {
@@ -154,8 +154,8 @@ fn complete(
         ..Call::new(driver, &methods::INVOKE_WRITE, args)
     };
     check::lengths(&mut call, features)?;
-    fetch(&mut call.args, tenant)?;
+    fetch(&mut call.args, access)?;
     check::contents(&mut call, features)?;
-    follow(&mut call, tenant)?;
+    follow(&mut call, access)?;
     Ok(call)
 }

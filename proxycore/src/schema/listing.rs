@@ -1,7 +1,7 @@
 //! A driver's whole allow-list in one shape, for those who read it rather than apply it.
 
 use super::{
-    Attr, CORE_IN, CORE_OUT, Command, Conduct, Driver, Method, Payload, UHW_IN, UHW_OUT, methods,
+    Attr, CORE_IN, CORE_OUT, Command, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, methods,
 };
 
 /// A method or a command, with the payloads that the decoder gives its attributes.
@@ -12,7 +12,7 @@ pub struct Operation {
     /// `INVOKE_WRITE` for a command.
     pub method: &'static Method,
     pub command: Option<&'static Command>,
-    pub conduct: Conduct,
+    pub routing: Routing,
     pub attrs: Vec<Attr>,
 }
 
@@ -32,8 +32,8 @@ impl Driver {
         method: &'static Method,
         command: Option<&'static Command>,
     ) -> Operation {
-        let conduct = command.map_or(method.conduct, |command| command.conduct);
-        let data = self.data_for(conduct.verb);
+        let routing = command.map_or(method.routing, |command| command.routing);
+        let data = self.data_for(routing.verb);
         let generic = [
             (
                 CORE_IN.name,
@@ -58,7 +58,7 @@ impl Driver {
             name: command.map_or(method.name, |command| command.name),
             method,
             command,
-            conduct,
+            routing,
             attrs: attrs.collect(),
         }
     }

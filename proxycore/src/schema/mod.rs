@@ -18,5 +18,5 @@ pub use attr::{Attr, CORE_IN, CORE_OUT, Kind, UHW_IN, UHW_OUT, WRITE_CMD};
 pub use driver::{Driver, DriverData, Extension, MapCheck};
 pub use firmware::{Allowed, BitField, FirmwareRule};
 pub use listing::Operation;
-pub use operation::{Check, Command, Conduct, Effect, Method, Object, Place, Verb};
+pub use operation::{Check, Command, Effect, Method, Object, Place, Routing, Verb};
 pub use payload::{Field, MAX_LEN, Payload, Role, Rule, Then, When};

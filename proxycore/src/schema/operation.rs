@@ -76,7 +76,7 @@ pub type Check = fn(&Call, &Features) -> Result<(), Failure>;
 
 /// How an operation is routed, counted and gated.
 #[derive(Clone, Copy, Debug)]
-pub struct Conduct {
+pub struct Routing {
     pub verb: Verb,
     pub place: Place,
     pub effect: Effect,
@@ -85,8 +85,8 @@ pub struct Conduct {
     pub check: Option<Check>,
 }
 
-impl Conduct {
-    pub const WORKER: Conduct = Conduct {
+impl Routing {
+    pub const WORKER: Routing = Routing {
         verb: Verb::Other,
         place: Place::Worker,
         effect: Effect::None,
@@ -94,48 +94,48 @@ impl Conduct {
         check: None,
     };
 
-    pub const DELEGATE: Conduct = Conduct {
+    pub const DELEGATE: Routing = Routing {
         place: Place::Delegate,
-        ..Conduct::WORKER
+        ..Routing::WORKER
     };
 
     /// Every new handle is charged to the calling task's rdma cgroup, hence the delegate.
-    pub const fn creates(object: Object) -> Conduct {
-        Conduct {
+    pub const fn creates(object: Object) -> Routing {
+        Routing {
             effect: Effect::Creates(object),
-            ..Conduct::DELEGATE
+            ..Routing::DELEGATE
         }
     }
 
-    pub const fn destroys(object: Object) -> Conduct {
-        Conduct {
+    pub const fn destroys(object: Object) -> Routing {
+        Routing {
             effect: Effect::Destroys(object),
-            ..Conduct::WORKER
+            ..Routing::WORKER
         }
     }
 
     /// An operation with a verb carries driver data, and is subject to the driver's check of it.
-    pub const fn verb(self, verb: Verb) -> Conduct {
-        Conduct {
+    pub const fn verb(self, verb: Verb) -> Routing {
+        Routing {
             verb,
             ..self.checked(check_driver_data)
         }
     }
 
-    pub const fn needs(self, feature: Feature) -> Conduct {
+    pub const fn needs(self, feature: Feature) -> Routing {
         self.needs_or(feature, Errno::EOPNOTSUPP)
     }
 
-    pub const fn needs_or(self, feature: Feature, errno: Errno) -> Conduct {
-        Conduct {
+    pub const fn needs_or(self, feature: Feature, errno: Errno) -> Routing {
+        Routing {
             needs: Some((feature, errno)),
             ..self
         }
     }
 
-    pub const fn checked(self, check: Check) -> Conduct {
+    pub const fn checked(self, check: Check) -> Routing {
         assert!(self.check.is_none(), "an operation has one check");
-        Conduct {
+        Routing {
             check: Some(check),
             ..self
         }
@@ -143,7 +143,7 @@ impl Conduct {
 }
 
 fn check_driver_data(call: &Call, features: &Features) -> Result<(), Failure> {
-    let data = call.driver.data_for(call.conduct().verb);
+    let data = call.driver.data_for(call.routing().verb);
     data.check.map_or(Ok(()), |check| check(call, features))
 }
 
@@ -152,7 +152,7 @@ pub struct Method {
     pub name: &'static str,
     pub object: Object,
     pub id: u16,
-    pub conduct: Conduct,
+    pub routing: Routing,
     pub attrs: &'static [Attr],
 }
 
@@ -161,14 +161,14 @@ impl Method {
         name: &'static str,
         object: Object,
         id: u16,
-        conduct: Conduct,
+        routing: Routing,
         attrs: &'static [Attr],
     ) -> Method {
         Method {
             name,
             object,
             id,
-            conduct,
+            routing,
             attrs,
         }
     }
@@ -179,12 +179,12 @@ impl Method {
         id: u16,
         attrs: &'static [Attr],
     ) -> Method {
-        Method::new(name, object, id, Conduct::destroys(object), attrs)
+        Method::new(name, object, id, Routing::destroys(object), attrs)
     }
 
     pub const fn needs(self, feature: Feature) -> Method {
         Method {
-            conduct: self.conduct.needs(feature),
+            routing: self.routing.needs(feature),
             ..self
         }
     }
@@ -203,9 +203,9 @@ impl Method {
 #[derive(Clone, Copy, Debug)]
 pub struct Command {
     pub name: &'static str,
-    /// With [`COMMAND_EXTENDED`](crate::wire::COMMAND_EXTENDED) for an extended one.
+    /// With [`COMMAND_EXTENDED`](abi::verbs::COMMAND_EXTENDED) for an extended one.
     pub number: u32,
-    pub conduct: Conduct,
+    pub routing: Routing,
     pub request: Payload,
     pub response: Payload,
     /// In a plain `write`, bytes past the request and the response are the driver's.
@@ -216,13 +216,13 @@ impl Command {
     pub const fn new(
         name: &'static str,
         number: u32,
-        conduct: Conduct,
+        routing: Routing,
         request: Payload,
     ) -> Command {
         Command {
             name,
             number,
-            conduct,
+            routing,
             request,
             response: Payload::NONE,
             has_driver_data: false,

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use abi::verbs::{IoctlAttr, IoctlHeader};
 use proxycore::policy::{Policy, Resource};
 use proxycore::schema::{Attr, Role, drivers, methods, objects};
-use proxycore::wire::{IoctlAttr, IoctlHeader};
 use proxycore::{
-    Caller, Device, Failure, Grant, Journal, OnLoss, Refusal, Session, Tenant, Traced, Watch,
+    Caller, CallerAccess, Device, Failure, Grant, OnLoss, Refusal, Reporter, Session, Traced, Watch,
 };
 use zerocopy::IntoBytes;
 
@@ -53,7 +53,7 @@ impl File {
             driver: drivers::by_id(id).unwrap(),
             grant: grant.clone(),
             host: Box::new(kernel.clone()),
-            screens: Vec::new(),
+            filters: Vec::new(),
         });
         Ok(File {
             session: Session::open(&device, Caller::default())?,
@@ -143,8 +143,8 @@ impl File {
         };
         let slots: Vec<_> = method.attrs.iter().map(slot).collect();
         let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
-        let tenant = Response(slots.as_bytes().to_vec().into(), None);
-        self.session.ioctl(&tenant, 0, &header).map(drop)
+        let access = Response(slots.as_bytes().to_vec().into(), None);
+        self.session.ioctl(&access, 0, &header).map(drop)
     }
 
     /// As mlx5 takes it, with entries of 64 bytes. bnxt_re finds its buffer in the same place.
@@ -170,7 +170,7 @@ impl File {
 /// A tenant whose only memory is one response, or before that the attributes of one ioctl.
 struct Response(RefCell<Vec<u8>>, Option<Sentry>);
 
-impl Tenant for Response {
+impl CallerAccess for Response {
     fn caller(&self) -> Caller {
         Caller {
             program: self.1.as_ref().map(|_| 1),
@@ -199,14 +199,14 @@ impl Tenant for Response {
         Ok(None)
     }
 
-    fn has_mailbox(&self) -> bool {
+    fn has_fd_socket(&self) -> bool {
         false
     }
 }
 
 struct Silence;
 
-impl Journal for Silence {
+impl Reporter for Silence {
     fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
 
     fn traces(&self) -> bool {

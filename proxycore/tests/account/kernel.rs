@@ -84,7 +84,7 @@ impl Kernel {
             answer(call, Role::RegionIova, region.iova);
             return Ok(());
         }
-        match call.conduct().effect {
+        match call.routing().effect {
             Effect::Creates(object) => {
                 let lowest_free = (0..).find(|it| !state.objects.contains_key(it)).unwrap();
                 state.commit(call, lowest_free, described(call, object.id))
@@ -186,7 +186,7 @@ impl HostFile for Kernel {
         std::thread::yield_now();
         let result = self.run(call);
         std::thread::yield_now();
-        if matches!(call.conduct().effect, Effect::Creates(_)) {
+        if matches!(call.routing().effect, Effect::Creates(_)) {
             drop(self.exit.lock());
         }
         result

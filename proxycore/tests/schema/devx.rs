@@ -55,7 +55,7 @@ fn without_devx_only_the_four_capability_queries_pass() {
         .filter(|method| method.name.contains("DEVX") && !method.name.ends_with("OTHER"))
     {
         assert_eq!(
-            method.conduct.needs,
+            method.routing.needs,
             Some((Feature::Devx, Errno::EOPNOTSUPP)),
             "{}",
             method.name

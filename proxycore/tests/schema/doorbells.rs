@@ -1,9 +1,9 @@
 //! What a ringer may send is what the validator would let through.
 
+use abi::verbs::{IoctlAttr, IoctlHeader};
 use proxycore::decode;
 use proxycore::doorbells::{self, COUNT, STRIDE};
 use proxycore::schema::{CORE_IN, Place, commands, drivers};
-use proxycore::wire::{IoctlAttr, IoctlHeader};
 use zerocopy::FromBytes;
 
 use crate::request::{Memory, bytes, driver, only};

@@ -46,7 +46,7 @@ fn raw_packet_qps_are_off_by_every_route_of_every_driver() {
 fn a_gated_method_is_refused_under_its_own_name() {
     for driver in drivers::ALL {
         for method in driver.all_methods() {
-            if let Some((feature, errno)) = method.conduct.needs {
+            if let Some((feature, errno)) = method.routing.needs {
                 let request = Request::of(driver, method);
                 assert_eq!(request.errno(&all_but(feature)), Some(errno));
                 assert_eq!(

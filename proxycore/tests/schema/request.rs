@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
+use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader};
 use proxycore::decode::{self, Rejected};
 use proxycore::policy::{Feature, Features};
 use proxycore::schema::{Command, Driver, Kind, Method, Payload, drivers, methods};
-use proxycore::wire::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader};
-use proxycore::{Call, Caller, Errno, Failure, Tenant};
+use proxycore::{Call, Caller, CallerAccess, Errno, Failure};
 use zerocopy::IntoBytes;
 
 pub fn driver(name: &str) -> &'static Driver {
@@ -54,14 +54,14 @@ impl Request {
             method,
             attrs: attrs.collect(),
         };
-        let data = driver.data_for(method.conduct.verb);
+        let data = driver.data_for(method.routing.verb);
         request
             .sized("UHW_IN", data.input)
             .sized("UHW_OUT", data.output)
     }
 
     pub fn of_command(driver: &'static Driver, command: &Command) -> Request {
-        let data = driver.data_for(command.conduct.verb);
+        let data = driver.data_for(command.routing.verb);
         Request::of(driver, &methods::INVOKE_WRITE)
             .number("WRITE_CMD", command.number.into())
             .sized("CORE_IN", command.request)
@@ -180,7 +180,7 @@ impl Request {
 /// An address space that starts at zero, in which every descriptor is open.
 pub struct Memory(pub Vec<u8>);
 
-impl Tenant for Memory {
+impl CallerAccess for Memory {
     fn caller(&self) -> Caller {
         Caller::default()
     }
@@ -200,7 +200,7 @@ impl Tenant for Memory {
         Ok(Some(File::open("/dev/null").unwrap().into()))
     }
 
-    fn has_mailbox(&self) -> bool {
+    fn has_fd_socket(&self) -> bool {
         true
     }
 }

@@ -34,7 +34,7 @@ impl Questions for Operation {
                 .iter()
                 .any(|rule| matches!(rule.then, Then::Delegate))
         };
-        self.conduct.place == Place::Delegate
+        self.routing.place == Place::Delegate
             || self.has(Role::Address)
             || self.has(Role::RegionStart)
             || self.fields().any(delegates)
@@ -58,9 +58,9 @@ impl Questions for Operation {
             field.rules.is_empty()
                 && matches!(field.role, Role::Plain | Role::Bits | Role::Descriptor)
         };
-        let checked_whole = self.conduct.check.is_some()
-            && (self.conduct.verb == Verb::Other
-                || self.driver.data_for(self.conduct.verb).check.is_some());
+        let checked_whole = self.routing.check.is_some()
+            && (self.routing.verb == Verb::Other
+                || self.driver.data_for(self.routing.verb).check.is_some());
         optional(false)
             .filter(|attr| !always_sent(attr))
             .find(|attr| checked_whole || attr.payload.max > 8 || !fields(attr).all(inert))
@@ -105,7 +105,7 @@ fn a_second_optional_output_would_expose_the_source_qpn() {
     operation.attrs.retain(|attr| {
         attr.required || attr.name.ends_with("SOURCE_QPN") || attr.name == UHW_OUT.name
     });
-    operation.conduct.check = None;
+    operation.routing.check = None;
     assert_eq!(operation.exposed(), None);
     operation
         .attrs
@@ -226,7 +226,7 @@ fn nothing_that_a_driver_lists_is_out_of_reach() {
                 data.verb != Verb::Other
                     && driver
                         .operations()
-                        .any(|operation| operation.conduct.verb == data.verb),
+                        .any(|operation| operation.routing.verb == data.verb),
                 "{data:?}"
             );
         }
@@ -241,7 +241,7 @@ fn nothing_that_a_driver_lists_is_out_of_reach() {
                 .any(|rule| rule.methods.contains(&method.name));
             assert_eq!(
                 carries_a_command,
-                has_a_list && method.conduct.check.is_some(),
+                has_a_list && method.routing.check.is_some(),
                 "{}",
                 method.name
             );
@@ -252,7 +252,7 @@ fn nothing_that_a_driver_lists_is_out_of_reach() {
 #[test]
 fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
     for operation in operations() {
-        let effect = operation.conduct.effect;
+        let effect = operation.routing.effect;
         assert_eq!(
             operation.has(Role::NewHandle),
             matches!(effect, Effect::Creates(_)),
@@ -267,11 +267,11 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
             "{operation:?}"
         );
         if let Effect::Creates(object) = effect {
-            assert_eq!(operation.conduct.place, Place::Delegate, "{operation:?}");
-            let gate = operation.conduct.needs;
+            assert_eq!(operation.routing.place, Place::Delegate, "{operation:?}");
+            let gate = operation.routing.needs;
             let destroys = |other: Operation| {
-                other.conduct.effect == Effect::Destroys(object)
-                    && [None, gate].contains(&other.conduct.needs)
+                other.routing.effect == Effect::Destroys(object)
+                    && [None, gate].contains(&other.routing.needs)
             };
             assert!(operation.driver.operations().any(destroys), "{operation:?}");
             assert_eq!(
@@ -287,7 +287,7 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
 fn every_region_has_the_roles_that_the_ledger_reads() {
     for operation in operations() {
         if operation.has(Role::RegionStart)
-            || operation.conduct.effect == Effect::Creates(objects::MR)
+            || operation.routing.effect == Effect::Creates(objects::MR)
         {
             assert!(
                 operation.has(Role::RegionLength) && operation.has(Role::RegionAccess),
@@ -317,14 +317,14 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
             .filter(|other| other.name != one.name)
         {
             let same_effect =
-                one.conduct.effect == other.conduct.effect && one.conduct.effect != Effect::None;
+                one.routing.effect == other.routing.effect && one.routing.effect != Effect::None;
             let same_verb =
-                one.conduct.verb == other.conduct.verb && one.conduct.verb != Verb::Other;
+                one.routing.verb == other.routing.verb && one.routing.verb != Verb::Other;
             if !same_effect && !same_verb {
                 continue;
             }
             twins += 1;
-            assert_eq!(one.conduct.place, other.conduct.place, "{one:?}, {other:?}");
+            assert_eq!(one.routing.place, other.routing.place, "{one:?}, {other:?}");
             assert_eq!(
                 rules_on(&one, &access),
                 rules_on(&other, &access),
@@ -336,8 +336,8 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
                 "{one:?}, {other:?}"
             );
             // Regions differ by their source, and each source has a switch of its own.
-            if same_verb || one.conduct.effect != Effect::Creates(objects::MR) {
-                assert_eq!(one.conduct.needs, other.conduct.needs, "{one:?}, {other:?}");
+            if same_verb || one.routing.effect != Effect::Creates(objects::MR) {
+                assert_eq!(one.routing.needs, other.routing.needs, "{one:?}, {other:?}");
             }
         }
     }
@@ -347,7 +347,7 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
 #[test]
 fn refusals_use_the_errors_that_libraries_recover_from() {
     for operation in operations() {
-        if let Some((_, errno)) = operation.conduct.needs {
+        if let Some((_, errno)) = operation.routing.needs {
             let is_data_direct = operation.name.ends_with("DATA_DIRECT_SYSFS_PATH");
             assert_eq!(
                 errno,

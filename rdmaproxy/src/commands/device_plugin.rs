@@ -2,10 +2,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use common::RUN_DIRECTORY;
+use kubernetes::{Grants, Node, Plugin, Settings, StandingGrants, move_to_host};
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::kubelet::{Grants, Node, Plugin, Settings, StandingGrants, move_to_host};
-use crate::{RUN_DIRECTORY, conditions};
+use worker::conditions;
 
 /// Offer RDMA devices to Kubernetes pods
 ///

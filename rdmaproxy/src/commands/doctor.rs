@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::doctor::{Level, examine};
-use crate::policy_file;
+use diagnostics::doctor::{Level, examine};
+use grants::policy_file;
 
 /// Check this host, and say how to fix what is lacking
 ///

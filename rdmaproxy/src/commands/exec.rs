@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
+use common::RUN_DIRECTORY;
+use grants::launch::{Lifetime, Log, launch};
+use grants::served::{DEVICES_VARIABLE, Served};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Group, Uid, User};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use worker::{Mounts, SeccompSource, conditions};
 
 use super::options::GrantOptions;
-use crate::launch::{Lifetime, Log, launch};
-use crate::served::{DEVICES_VARIABLE, Served};
-use crate::worker::{Filter, Mounts};
-use crate::{RUN_DIRECTORY, conditions};
 
 /// Run a command that sees only the granted devices
 ///
@@ -52,7 +52,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         None => {
             launch(
-                &args.grant.spec("exec", Filter::Exec)?,
+                &args.grant.spec("exec", SeccompSource::Exec)?,
                 Lifetime::WhileMounted,
                 Log::Shared,
             )?

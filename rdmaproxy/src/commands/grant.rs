@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
+use grants::{Grant, Request};
 use serde_json::json;
+use worker::SeccompSource;
 
 use super::options::GrantOptions;
-use crate::grants::{self, Grant, Request};
-use crate::worker::Filter;
 
 /// Keep standing grants, which containers ask for as CDI devices
 #[derive(clap::Args)]
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             grant,
             cdi_dir,
         } => {
-            let spec = grant.spec("grant", Filter::Verified)?;
+            let spec = grant.spec("grant", SeccompSource::Verified)?;
             let grant = grants::create(Request {
                 name,
                 devices: spec.devices,

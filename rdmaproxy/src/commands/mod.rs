@@ -18,7 +18,7 @@ mod topology;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use crate::supervisor;
+use grants::supervisor;
 
 /// Gives a sandbox the RDMA devices it was granted, without the host's driver
 #[derive(clap::Parser)]

@@ -3,18 +3,18 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use common::shell::quoted;
+use grants::launch::{Launched, Lifetime, Log, launch};
+use grants::served::Served;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 use proxycore::policy::Feature;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::thread::{CapabilitySet, capabilities};
 use sysfsfs::{Sysfs, View, ViewOptions};
+use worker::{SeccompSource, Spec};
 
 use super::options::GrantOptions;
-use crate::launch::{Launched, Lifetime, Log, launch};
-use crate::served::Served;
-use crate::shell::quoted;
-use crate::worker::{Filter, Spec};
 
 /// Serve DIR/sys and DIR/dev/infiniband until a signal
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let spec = Spec {
         sysfs_root: args.sysfs_root,
         sysfs_only: args.sysfs_only,
-        ..args.grant.spec("mount", Filter::Manual)?
+        ..args.grant.spec("mount", SeccompSource::Manual)?
     };
     let served = Served::at(std::path::absolute(&args.directory)?);
     served.make_room()?;

@@ -1,14 +1,16 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use oci::command_line::CommandLine;
+use oci::runsc::{addresses, nodev};
+use oci::wrapper::Wrapper;
+use oci::{hooks, netdevs};
+use ocispec::config::Config;
+use ocispec::host::HostRoot;
+use ocispec::seccomp;
 use serde_json::Value;
 
-use crate::oci::command_line::CommandLine;
-use crate::oci::config::Config;
-use crate::oci::host::Host;
-use crate::oci::runsc::{addresses, nodev};
-use crate::oci::wrapper::{Options, Wrapper};
-use crate::oci::{hooks, netdevs, seccomp};
+use super::runtime::Options;
 
 const PROFILE: &str = include_str!("../../../packaging/seccomp/rdmaproxy.json");
 
@@ -88,7 +90,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             flags,
         } => {
             let line = creating(bundle, flags)?;
-            print(&Wrapper::new(options, Host::at(sysfs_root), line)?.preview()?)
+            print(&Wrapper::new(options.into(), HostRoot::at(sysfs_root), line)?.preview()?)
         }
         Action::Seccomp { base: None } => print(&serde_json::from_str(PROFILE)?),
         Action::Seccomp { base: Some(base) } => {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::policy_file;
-use crate::worker::{Filter, Spec};
+use grants::policy_file;
+use worker::{SeccompSource, Spec};
 
 #[derive(clap::Args)]
 pub struct GrantOptions {
@@ -20,7 +20,7 @@ pub struct GrantOptions {
 
 impl GrantOptions {
     /// The grant is named after the command and its process.
-    pub fn spec(self, command: &str, filter: Filter) -> anyhow::Result<Spec> {
+    pub fn spec(self, command: &str, filter: SeccompSource) -> anyhow::Result<Spec> {
         let name = format!("{command}-{}", std::process::id());
         Ok(Spec {
             trace: self.trace,

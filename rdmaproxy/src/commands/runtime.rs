@@ -1,13 +1,12 @@
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use common::{files, logs};
+use oci::command_line::CommandLine;
+use oci::wrapper::{self, Wrapper};
+use ocispec::host::HostRoot;
 use serde_json::json;
-
-use crate::grants::{files, logs};
-use crate::oci::command_line::CommandLine;
-use crate::oci::host::Host;
-use crate::oci::wrapper::{Options, Wrapper};
 
 /// Run an OCI runtime, with the proxy in place of the RDMA devices that a spec lists
 ///
@@ -25,9 +24,36 @@ pub struct Args {
     args: Vec<OsString>,
 }
 
+#[derive(clap::Args)]
+pub struct Options {
+    /// The real runtime: runc, crun or runsc, by name or path [default: as in runtime.toml, or runc]
+    #[arg(long, value_name = "PATH")]
+    runtime: Option<PathBuf>,
+    /// The wrapper's settings [default: /etc/rdmaproxy/runtime.toml, if that exists]
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// The policy [default: as in runtime.toml, or /etc/rdmaproxy/policy.toml if that exists]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Write every call, decoded, to the grant's log in /run/rdmaproxy/logs
+    #[arg(long)]
+    trace: bool,
+}
+
+impl From<Options> for wrapper::Options {
+    fn from(flags: Options) -> wrapper::Options {
+        wrapper::Options {
+            runtime: flags.runtime,
+            settings: flags.settings,
+            policy: flags.policy,
+            trace: flags.trace,
+        }
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let line = CommandLine { words: args.args };
-    Wrapper::new(args.options, Host::at(None), line.clone())
+    Wrapper::new(args.options.into(), HostRoot::at(None), line.clone())
         .and_then(Wrapper::run)
         .inspect_err(|error| tell_engine(&line, error))
 }

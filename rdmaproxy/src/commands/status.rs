@@ -2,8 +2,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::Context;
-
-use crate::worker::status::{collect, scrape};
+use grants::status::{collect, scrape};
 
 /// Show each grant's devices, usable GID indexes, use against limits, refusals and isolation
 #[derive(clap::Args)]
@@ -40,9 +39,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let text = if args.json {
         serde_json::to_string_pretty(&report)? + "\n"
     } else if args.metrics {
-        report.to_metrics()
+        grants::status::metrics::to_metrics(&report)
     } else {
-        report.to_string()
+        grants::status::text::Text(&report).to_string()
     };
     super::print(&text)
 }

@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use kubernetes::{Container, Entitlement, Grants, Node, Plugin, Running, Settings, api, grpc};
 use parking_lot::Mutex;
 use proxycore::policy::{Isolation, Policy};
-use rdmaproxy::kubelet::{
-    Container, Entitlement, Grants, Node, Plugin, Running, Settings, api, grpc,
-};
 use serde_json::Value;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;

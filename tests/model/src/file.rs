@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use passthrough::{Processes, Shared};
-use proxycore::{Caller, Errno, Failure, Mapping, Sandbox};
+use proxycore::{Caller, Errno, Failure, Mapping, ProcessAccess};
 use rustix::fs::{MemfdFlags, SeekFrom, fstat, fstatfs, ftruncate, memfd_create, seek};
 
 use crate::request::{Request, Result, ensure, field, record};

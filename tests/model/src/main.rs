@@ -27,8 +27,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use passthrough::Processes;
 use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping};
-use rdmaproxy::worker::Backing;
 use sysfsfs::{Device, Uverbs};
+use worker::Backing;
 
 use file::{Driver, File};
 use request::Request;

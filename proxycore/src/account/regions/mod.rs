@@ -272,7 +272,7 @@ impl Regions {
     /// Replaces the program's handle for a region with the kernel's. False if the call needs no kernel:
     /// it deregisters a region that was revoked.
     pub fn translate(&self, call: &mut Call) -> Result<bool, Failure> {
-        let effect = call.conduct().effect;
+        let effect = call.routing().effect;
         let destroys = effect == Effect::Destroys(objects::MR);
         let is_about_region =
             destroys || effect == Effect::Reregisters || call.method.object == objects::MR;

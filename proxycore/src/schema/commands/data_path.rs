@@ -1,7 +1,7 @@
 //! Commands that only drivers without a mapped doorbell switch on.
 
 use crate::policy::Features;
-use crate::schema::{CORE_IN, CORE_OUT, Command, Conduct, Field, Payload};
+use crate::schema::{CORE_IN, CORE_OUT, Command, Field, Payload, Routing};
 use crate::{Call, Errno, Failure};
 
 const WANTED_COMPLETIONS: Field = Field::new("ne", 12, 4);
@@ -20,7 +20,7 @@ const TO_SRQ: &[Field] = &[
 pub const POLL_CQ: Command = Command::new(
     "IB_USER_VERBS_CMD_POLL_CQ",
     21,
-    Conduct::WORKER.checked(completions_fit),
+    Routing::WORKER.checked(completions_fit),
     Payload::of("ib_uverbs_poll_cq", 16).with(&[Field::new("cq_handle", 8, 4), WANTED_COMPLETIONS]),
 )
 .answers(Payload::of("ib_uverbs_poll_cq_resp", 8).with(&[Field::new("count", 0, 4)]));
@@ -28,7 +28,7 @@ pub const POLL_CQ: Command = Command::new(
 pub const REQ_NOTIFY_CQ: Command = Command::new(
     "IB_USER_VERBS_CMD_REQ_NOTIFY_CQ",
     23,
-    Conduct::WORKER,
+    Routing::WORKER,
     Payload::of("ib_uverbs_req_notify_cq", 8).with(&[
         Field::new("cq_handle", 0, 4),
         Field::new("solicited_only", 4, 4),
@@ -69,7 +69,7 @@ const fn post(
     Command::new(
         name,
         number,
-        Conduct::WORKER.checked(requests_fit),
+        Routing::WORKER.checked(requests_fit),
         Payload::of(request, 24).and_array().with(fields),
     )
 }

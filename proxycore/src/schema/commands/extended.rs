@@ -3,23 +3,23 @@
 use super::plain::{EX_DEVICE_MAXIMA, EX_QP_CHANGES};
 use crate::policy::Feature;
 use crate::schema::objects::*;
-use crate::schema::{Command, Conduct, Field, Payload, Role, Rule, Verb, When, rules};
-use crate::wire::COMMAND_EXTENDED;
+use crate::schema::{Command, Field, Payload, Role, Routing, Rule, Verb, When, rules};
+use abi::verbs::COMMAND_EXTENDED;
 
 const QP_CREATE_SOURCE_QPN: u64 = 1 << 10;
 
 /// Its lowest bit says that the QP has an indirection table.
 pub const QP_CREATE_MASK: Field = Field::new("comp_mask", 48, 4).is(Role::Bits);
 
-const fn extended(name: &'static str, number: u32, conduct: Conduct, request: Payload) -> Command {
-    Command::new(name, number | COMMAND_EXTENDED, conduct, request)
+const fn extended(name: &'static str, number: u32, routing: Routing, request: Payload) -> Command {
+    Command::new(name, number | COMMAND_EXTENDED, routing, request)
 }
 
 pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_QUERY_DEVICE",
         1,
-        Conduct::WORKER.verb(Verb::QueryDevice),
+        Routing::WORKER.verb(Verb::QueryDevice),
         Payload::of("ib_uverbs_ex_query_device", 8),
     )
     .answers(
@@ -30,7 +30,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_CQ",
         18,
-        Conduct::creates(CQ).verb(Verb::CreateCq),
+        Routing::creates(CQ).verb(Verb::CreateCq),
         Payload::of("ib_uverbs_ex_create_cq", 32).with(&[
             Field::new("cqe", 8, 4).is(Role::Entries),
             Field::new("comp_channel", 16, 4).is(Role::Descriptor),
@@ -44,7 +44,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_QP",
         24,
-        Conduct::creates(QP).verb(Verb::CreateQp),
+        Routing::creates(QP).verb(Verb::CreateQp),
         Payload::of("ib_uverbs_ex_create_qp", 64)
             .at_least(52)
             .with(&[
@@ -68,7 +68,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_QP",
         26,
-        Conduct::WORKER.verb(Verb::ModifyQp),
+        Routing::WORKER.verb(Verb::ModifyQp),
         Payload::of("ib_uverbs_ex_modify_qp", 120)
             .at_least(112)
             .with(EX_QP_CHANGES),
@@ -78,7 +78,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_FLOW",
         50,
-        Conduct::creates(FLOW)
+        Routing::creates(FLOW)
             .verb(Verb::CreateFlow)
             .needs(Feature::FlowSteering),
         Payload::of("ib_uverbs_create_flow", 24).and_array().with(&[
@@ -93,14 +93,14 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_DESTROY_FLOW",
         51,
-        Conduct::destroys(FLOW),
+        Routing::destroys(FLOW),
         Payload::of("ib_uverbs_destroy_flow", 8)
             .with(&[Field::new("flow_handle", 4, 4).is(Role::Subject)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_WQ",
         52,
-        Conduct::creates(WQ).verb(Verb::CreateWq),
+        Routing::creates(WQ).verb(Verb::CreateWq),
         Payload::of("ib_uverbs_ex_create_wq", 40)
             .at_least(32)
             .with(&[
@@ -115,7 +115,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_WQ",
         53,
-        Conduct::WORKER.verb(Verb::ModifyWq),
+        Routing::WORKER.verb(Verb::ModifyWq),
         Payload::of("ib_uverbs_ex_modify_wq", 24)
             .at_least(16)
             .with(&[Field::new("wq_handle", 4, 4), Field::new("wq_state", 8, 4)]),
@@ -123,7 +123,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_DESTROY_WQ",
         54,
-        Conduct::destroys(WQ),
+        Routing::destroys(WQ),
         Payload::of("ib_uverbs_ex_destroy_wq", 8)
             .with(&[Field::new("wq_handle", 4, 4).is(Role::Subject)]),
     )
@@ -132,7 +132,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL",
         55,
-        Conduct::creates(RWQ_IND_TBL).verb(Verb::CreateIndirectionTable),
+        Routing::creates(RWQ_IND_TBL).verb(Verb::CreateIndirectionTable),
         Payload::of("ib_uverbs_ex_create_rwq_ind_table", 8)
             .and_array()
             .with(&[Field::new("log_ind_tbl_size", 4, 4)]),
@@ -148,7 +148,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL",
         56,
-        Conduct::destroys(RWQ_IND_TBL),
+        Routing::destroys(RWQ_IND_TBL),
         Payload::of("ib_uverbs_ex_destroy_rwq_ind_table", 8).with(&[Field::new(
             "ind_tbl_handle",
             4,
@@ -159,7 +159,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_CQ",
         57,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_ex_modify_cq", 16).with(&[Field::new("cq_handle", 0, 4)]),
     ),
 ];

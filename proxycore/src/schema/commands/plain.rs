@@ -3,7 +3,7 @@
 use crate::policy::Resource;
 use crate::schema::objects::*;
 use crate::schema::{
-    Command, Conduct, Effect, Field, Payload, Role, Rule, Then, Verb, When, rules,
+    Command, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, rules,
 };
 
 /// A command whose request is only the handle to destroy.
@@ -12,7 +12,7 @@ macro_rules! destroy {
         Command::new(
             $name,
             $number,
-            Conduct::destroys($object),
+            Routing::destroys($object),
             Payload::of($request, 4).with(&[Field::new($handle, 0, 4).is(Role::Subject)]),
         )
     };
@@ -24,7 +24,7 @@ macro_rules! destroy_queue {
         Command::new(
             $name,
             $number,
-            Conduct::destroys($object),
+            Routing::destroys($object),
             Payload::of($request, 16).with(&[Field::new($handle, 8, 4).is(Role::Subject)]),
         )
     };
@@ -86,7 +86,7 @@ const MULTICAST_GROUP: &[Field] = &[Field::new("qp_handle", 16, 4), Field::new("
 pub const QUERY_QP: Command = Command::new(
     "IB_USER_VERBS_CMD_QUERY_QP",
     25,
-    Conduct::WORKER,
+    Routing::WORKER,
     Payload::of("ib_uverbs_query_qp", 16).with(&[
         Field::new("qp_handle", 8, 4),
         Field::new("attr_mask", 12, 4).is(Role::Bits),
@@ -101,7 +101,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_GET_CONTEXT",
         0,
-        Conduct::DELEGATE.verb(Verb::GetContext),
+        Routing::DELEGATE.verb(Verb::GetContext),
         Payload::of("ib_uverbs_get_context", 8),
     )
     .answers(Payload::of("ib_uverbs_get_context_resp", 8).with(&[
@@ -112,21 +112,21 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_QUERY_DEVICE",
         1,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_query_device", 8),
     )
     .answers(Payload::of("ib_uverbs_query_device_resp", 176).with(device_maxima!(""))),
     Command::new(
         "IB_USER_VERBS_CMD_QUERY_PORT",
         2,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_query_port", 16).with(&[Field::new("port_num", 8, 1)]),
     )
     .answers(Payload::of("ib_uverbs_query_port_resp", 40).with(&[Field::new("state", 26, 1)])),
     Command::new(
         "IB_USER_VERBS_CMD_ALLOC_PD",
         3,
-        Conduct::creates(PD).verb(Verb::AllocPd),
+        Routing::creates(PD).verb(Verb::AllocPd),
         Payload::of("ib_uverbs_alloc_pd", 8),
     )
     .answers(
@@ -144,7 +144,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_AH",
         5,
-        Conduct::creates(AH).verb(Verb::CreateAh),
+        Routing::creates(AH).verb(Verb::CreateAh),
         Payload::of("ib_uverbs_create_ah", 56).with(&[
             Field::new("pd_handle", 16, 4),
             Field::new("attr.grh.sgid_index", 44, 1),
@@ -168,7 +168,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_REG_MR",
         9,
-        Conduct::creates(MR).verb(Verb::RegMr),
+        Routing::creates(MR).verb(Verb::RegMr),
         Payload::of("ib_uverbs_reg_mr", 40).with(&[
             Field::new("start", 8, 8).is(Role::RegionStart),
             Field::new("length", 16, 8).is(Role::RegionLength),
@@ -188,9 +188,9 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_REREG_MR",
         11,
-        Conduct {
+        Routing {
             effect: Effect::Reregisters,
-            ..Conduct::DELEGATE.verb(Verb::ReregMr)
+            ..Routing::DELEGATE.verb(Verb::ReregMr)
         },
         Payload::of("ib_uverbs_rereg_mr", 48).with(&[
             Field::new("mr_handle", 8, 4).is(Role::Subject),
@@ -218,7 +218,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_ALLOC_MW",
         14,
-        Conduct::creates(MW).verb(Verb::AllocMw),
+        Routing::creates(MW).verb(Verb::AllocMw),
         Payload::of("ib_uverbs_alloc_mw", 16)
             .with(&[Field::new("pd_handle", 8, 4), Field::new("mw_type", 12, 1)]),
     )
@@ -237,7 +237,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL",
         17,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_create_comp_channel", 8),
     )
     .answers(
@@ -247,7 +247,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_CQ",
         18,
-        Conduct::creates(CQ).verb(Verb::CreateCq),
+        Routing::creates(CQ).verb(Verb::CreateCq),
         Payload::of("ib_uverbs_create_cq", 32).with(&[
             Field::new("cqe", 16, 4).is(Role::Entries),
             Field::new("comp_channel", 24, 4).is(Role::Descriptor),
@@ -261,9 +261,9 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_RESIZE_CQ",
         19,
-        Conduct {
+        Routing {
             effect: Effect::Resizes(CQ),
-            ..Conduct::WORKER.verb(Verb::ResizeCq)
+            ..Routing::WORKER.verb(Verb::ResizeCq)
         },
         Payload::of("ib_uverbs_resize_cq", 16).with(&[
             Field::new("cq_handle", 8, 4).is(Role::Subject),
@@ -283,7 +283,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_QP",
         24,
-        Conduct::creates(QP).verb(Verb::CreateQp),
+        Routing::creates(QP).verb(Verb::CreateQp),
         Payload::of("ib_uverbs_create_qp", 56).with(&[
             Field::new("pd_handle", 16, 4),
             Field::new("max_send_wr", 32, 4).is(Role::SendEntries),
@@ -297,7 +297,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_MODIFY_QP",
         26,
-        Conduct::WORKER.verb(Verb::ModifyQp),
+        Routing::WORKER.verb(Verb::ModifyQp),
         Payload::of("ib_uverbs_modify_qp", 112).with(qp_changes!("")),
     ),
     destroy_queue!(
@@ -311,19 +311,19 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_ATTACH_MCAST",
         30,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_attach_mcast", 24).with(MULTICAST_GROUP),
     ),
     Command::new(
         "IB_USER_VERBS_CMD_DETACH_MCAST",
         31,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_detach_mcast", 24).with(MULTICAST_GROUP),
     ),
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_SRQ",
         32,
-        Conduct::creates(SRQ).verb(Verb::CreateSrq),
+        Routing::creates(SRQ).verb(Verb::CreateSrq),
         Payload::of("ib_uverbs_create_srq", 32).with(&[
             Field::new("pd_handle", 16, 4),
             Field::new("max_wr", 20, 4).is(Role::Entries),
@@ -335,7 +335,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_MODIFY_SRQ",
         33,
-        Conduct::WORKER.verb(Verb::ModifySrq),
+        Routing::WORKER.verb(Verb::ModifySrq),
         Payload::of("ib_uverbs_modify_srq", 16).with(&[
             Field::new("srq_handle", 0, 4),
             Field::new("attr_mask", 4, 4).is(Role::Bits),
@@ -347,7 +347,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_QUERY_SRQ",
         34,
-        Conduct::WORKER,
+        Routing::WORKER,
         Payload::of("ib_uverbs_query_srq", 16).with(&[Field::new("srq_handle", 8, 4)]),
     )
     .answers(Payload::of("ib_uverbs_query_srq_resp", 16)),
@@ -362,7 +362,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_OPEN_XRCD",
         37,
-        Conduct::creates(XRCD),
+        Routing::creates(XRCD),
         Payload::of("ib_uverbs_open_xrcd", 16).with(&[
             Field::new("fd", 8, 4).is(Role::Descriptor),
             Field::new("oflags", 12, 4).is(Role::Bits),
@@ -383,7 +383,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_CREATE_XSRQ",
         39,
-        Conduct::creates(SRQ).verb(Verb::CreateSrq),
+        Routing::creates(SRQ).verb(Verb::CreateSrq),
         Payload::of("ib_uverbs_create_xsrq", 48).with(&[
             Field::new("srq_type", 16, 4),
             Field::new("pd_handle", 20, 4),
@@ -396,7 +396,7 @@ pub(super) const ALL: &[Command] = &[
     Command::new(
         "IB_USER_VERBS_CMD_OPEN_QP",
         40,
-        Conduct::creates(QP),
+        Routing::creates(QP),
         Payload::of("ib_uverbs_open_qp", 32).with(&[
             Field::new("qpn", 20, 4),
             Field::new("qp_type", 24, 1).ruled(rules::QP_TYPE),

@@ -3,7 +3,7 @@
 use crate::Call;
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
-    Attr, Conduct, Driver, DriverData, Field, Method, Object, Payload, Role, UHW_IN, Verb,
+    Attr, Driver, DriverData, Field, Method, Object, Payload, Role, Routing, UHW_IN, Verb,
 };
 
 const CQ_BUFFER: Field = Field::address("cq_va", 0);
@@ -68,7 +68,7 @@ const METHODS: &[Method] = &[
         "BNXT_RE_METHOD_ALLOC_PAGE",
         PAGE,
         0x1000,
-        Conduct::creates(PAGE),
+        Routing::creates(PAGE),
         &[
             Attr::new_handle("BNXT_RE_ALLOC_PAGE_HANDLE", 0x1000),
             Attr::number("BNXT_RE_ALLOC_PAGE_TYPE", 0x1001, 8),
@@ -87,14 +87,14 @@ const METHODS: &[Method] = &[
         "BNXT_RE_METHOD_NOTIFY_DRV",
         NOTIFY,
         0x1000,
-        Conduct::WORKER,
+        Routing::WORKER,
         &[],
     ),
     Method::new(
         "BNXT_RE_METHOD_GET_TOGGLE_MEM",
         TOGGLE_MEM,
         0x1000,
-        Conduct::creates(TOGGLE_MEM),
+        Routing::creates(TOGGLE_MEM),
         &[
             Attr::new_handle("BNXT_RE_TOGGLE_MEM_HANDLE", 0x1000),
             Attr::number("BNXT_RE_TOGGLE_MEM_TYPE", 0x1001, 8),

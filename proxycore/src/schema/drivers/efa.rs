@@ -3,7 +3,7 @@
 use crate::schema::methods::*;
 use crate::schema::objects::MR;
 use crate::schema::{
-    Attr, Conduct, Driver, DriverData, Extension, Field, Method, Payload, Role, Rule, Verb,
+    Attr, Driver, DriverData, Extension, Field, Method, Payload, Role, Routing, Rule, Verb,
 };
 
 const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).ruled(&[Rule::only_bits(0)]);
@@ -47,7 +47,7 @@ const MR_QUERY: Method = Method::new(
     "EFA_IB_METHOD_MR_QUERY",
     MR,
     0x1000,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::subject("EFA_IB_ATTR_QUERY_MR_HANDLE", 0x1000),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY", 0x1001, 2),

@@ -1,14 +1,14 @@
 //! Soft-iWARP, from `siw-abi.h`. Its queues are kernel memory, so only registration pins.
 
 use crate::schema::commands::POST_SEND;
-use crate::schema::{Command, Conduct, Driver, DriverData, Payload, Place, Verb};
+use crate::schema::{Command, Driver, DriverData, Payload, Place, Routing, Verb};
 
 /// `siw_try_1seg` fetches a short message from the address space of whoever rang the doorbell. In the
 /// worker, that would put the worker's own memory on the wire.
 const DOORBELL: Command = Command {
-    conduct: Conduct {
+    routing: Routing {
         place: Place::Delegate,
-        ..POST_SEND.conduct
+        ..POST_SEND.routing
     },
     ..POST_SEND
 };

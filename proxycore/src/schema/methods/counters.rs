@@ -1,13 +1,13 @@
 //! Flow counters and completion counters.
 
 use crate::schema::objects::*;
-use crate::schema::{Attr, Conduct, Method};
+use crate::schema::{Attr, Method, Routing};
 
 pub const COUNTERS_CREATE: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_CREATE",
     COUNTERS,
     0,
-    Conduct::creates(COUNTERS),
+    Routing::creates(COUNTERS),
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COUNTERS_HANDLE", 0)],
 );
 
@@ -15,7 +15,7 @@ pub const COUNTERS_READ: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_READ",
     COUNTERS,
     2,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::handle("UVERBS_ATTR_READ_COUNTERS_HANDLE", 0),
         Attr::out_buffer("UVERBS_ATTR_READ_COUNTERS_BUFF", 1, 0),
@@ -27,7 +27,7 @@ pub const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     "UVERBS_METHOD_QUERY_COMP_CNTR_CAPS",
     DEVICE,
     8,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE", 1, 8).optional(),
@@ -44,7 +44,7 @@ pub const COMP_CNTR_CREATE: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_CREATE",
     COMP_CNTR,
     0,
-    Conduct::creates(COMP_CNTR),
+    Routing::creates(COMP_CNTR),
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE", 0)],
 );
 
@@ -59,7 +59,7 @@ pub const COMP_CNTR_MODIFY: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_MODIFY",
     COMP_CNTR,
     2,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::handle("UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY", 1, 8),
@@ -72,7 +72,7 @@ pub const COMP_CNTR_READ: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_READ",
     COMP_CNTR,
     3,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::handle("UVERBS_ATTR_READ_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_READ_COMP_CNTR_ENTRY", 1, 8),
@@ -84,7 +84,7 @@ pub const QP_ATTACH_COMP_CNTR: Method = Method::new(
     "UVERBS_METHOD_QP_ATTACH_COMP_CNTR",
     QP,
     2,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_CNTR_HANDLE", 1),

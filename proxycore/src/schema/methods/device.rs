@@ -2,7 +2,7 @@
 
 use crate::schema::objects::*;
 use crate::schema::{
-    Attr, CORE_IN, CORE_OUT, Conduct, Field, Method, Payload, UHW_IN, UHW_OUT, Verb, WRITE_CMD,
+    Attr, CORE_IN, CORE_OUT, Field, Method, Payload, Routing, UHW_IN, UHW_OUT, Verb, WRITE_CMD,
 };
 
 /// Its conduct is that of the command inside.
@@ -10,7 +10,7 @@ pub const INVOKE_WRITE: Method = Method::new(
     "UVERBS_METHOD_INVOKE_WRITE",
     DEVICE,
     0,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[WRITE_CMD, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT],
 );
 
@@ -18,7 +18,7 @@ pub const INFO_HANDLES: Method = Method::new(
     "UVERBS_METHOD_INFO_HANDLES",
     DEVICE,
     1,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::number("UVERBS_ATTR_INFO_OBJECT_ID", 0, 8),
         Attr::out_number("UVERBS_ATTR_INFO_TOTAL_HANDLES", 1, 4).optional(),
@@ -30,7 +30,7 @@ pub const QUERY_PORT: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT",
     DEVICE,
     2,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_PORT_NUM", 0, 8),
         Attr::output(
@@ -50,7 +50,7 @@ pub const GET_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_GET_CONTEXT",
     DEVICE,
     3,
-    Conduct::DELEGATE.verb(Verb::GetContext),
+    Routing::DELEGATE.verb(Verb::GetContext),
     &[
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
@@ -63,7 +63,7 @@ pub const QUERY_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_QUERY_CONTEXT",
     DEVICE,
     4,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
@@ -74,7 +74,7 @@ pub const QUERY_GID_TABLE: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_TABLE",
     DEVICE,
     5,
-    Conduct::WORKER.verb(Verb::QueryGidTable),
+    Routing::WORKER.verb(Verb::QueryGidTable),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE", 0, 8),
         Attr::flags("UVERBS_ATTR_QUERY_GID_TABLE_FLAGS", 1).optional(),
@@ -87,7 +87,7 @@ pub const QUERY_GID_ENTRY: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_ENTRY",
     DEVICE,
     6,
-    Conduct::WORKER.verb(Verb::QueryGidEntry),
+    Routing::WORKER.verb(Verb::QueryGidEntry),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_PORT", 0, 8),
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX", 1, 8),
@@ -107,7 +107,7 @@ pub const QUERY_PORT_SPEED: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT_SPEED",
     DEVICE,
     7,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM", 0, 8),
         Attr::out_number("UVERBS_ATTR_QUERY_PORT_SPEED_RESP", 1, 8),
@@ -118,7 +118,7 @@ pub const ASYNC_EVENT_ALLOC: Method = Method::new(
     "UVERBS_METHOD_ASYNC_EVENT_ALLOC",
     ASYNC_EVENT,
     0,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[Attr::new_descriptor(
         "UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE",
         0,

@@ -2,14 +2,14 @@
 
 use crate::policy::{Feature, Features};
 use crate::schema::objects::*;
-use crate::schema::{Attr, Conduct, MAX_LEN, Method, Payload, Role, rules};
+use crate::schema::{Attr, MAX_LEN, Method, Payload, Role, Routing, rules};
 use crate::{Call, Failure};
 
 pub const DM_MR_REG: Method = Method::new(
     "UVERBS_METHOD_DM_MR_REG",
     MR,
     0,
-    Conduct::creates(MR).needs(Feature::DeviceMemory),
+    Routing::creates(MR).needs(Feature::DeviceMemory),
     &[
         Attr::new_handle("UVERBS_ATTR_REG_DM_MR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_REG_DM_MR_OFFSET", 1, 8),
@@ -30,7 +30,7 @@ pub const ADVISE_MR: Method = Method::new(
     "UVERBS_METHOD_ADVISE_MR",
     MR,
     2,
-    Conduct::WORKER.needs(Feature::OnDemandPaging),
+    Routing::WORKER.needs(Feature::OnDemandPaging),
     &[
         Attr::handle("UVERBS_ATTR_ADVISE_MR_PD_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ADVISE_MR_ADVICE", 1, 8),
@@ -47,7 +47,7 @@ pub const QUERY_MR: Method = Method::new(
     "UVERBS_METHOD_QUERY_MR",
     MR,
     3,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::subject("UVERBS_ATTR_QUERY_MR_HANDLE", 0),
         Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LKEY", 1, 4),
@@ -63,7 +63,7 @@ pub const REG_DMABUF_MR: Method = Method::new(
     "UVERBS_METHOD_REG_DMABUF_MR",
     MR,
     4,
-    Conduct::creates(MR).needs(Feature::DmaBuf),
+    Routing::creates(MR).needs(Feature::DmaBuf),
     &[
         Attr::new_handle("UVERBS_ATTR_REG_DMABUF_MR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE", 1),
@@ -84,7 +84,7 @@ pub const DM_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DM_ALLOC",
     DM,
     0,
-    Conduct::creates(DM).needs(Feature::DeviceMemory),
+    Routing::creates(DM).needs(Feature::DeviceMemory),
     &[
         Attr::new_handle("UVERBS_ATTR_ALLOC_DM_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ALLOC_DM_LENGTH", 1, 8),
@@ -96,7 +96,7 @@ pub const REG_MR: Method = Method::new(
     "UVERBS_METHOD_REG_MR",
     MR,
     5,
-    Conduct::creates(MR).checked(has_one_source),
+    Routing::creates(MR).checked(has_one_source),
     &[
         Attr::new_handle("UVERBS_ATTR_REG_MR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_REG_MR_PD_HANDLE", 1),
@@ -131,7 +131,7 @@ pub const DMAH_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DMAH_ALLOC",
     DMAH,
     0,
-    Conduct::creates(DMAH),
+    Routing::creates(DMAH),
     &[
         Attr::new_handle("UVERBS_ATTR_ALLOC_DMAH_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ALLOC_DMAH_CPU_ID", 1, 4).optional(),
@@ -157,7 +157,7 @@ pub const DMABUF_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DMABUF_ALLOC",
     DMABUF,
     0,
-    Conduct::WORKER.needs(Feature::DmaBuf),
+    Routing::WORKER.needs(Feature::DmaBuf),
     &[
         Attr::new_descriptor("UVERBS_ATTR_ALLOC_DMABUF_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ALLOC_DMABUF_PGOFF", 1, 8).is(Role::Bits),

@@ -1,13 +1,13 @@
 //! The making of queues.
 
 use crate::schema::objects::*;
-use crate::schema::{Attr, Conduct, Field, Method, Payload, Role, UHW_IN, UHW_OUT, Verb, rules};
+use crate::schema::{Attr, Field, Method, Payload, Role, Routing, UHW_IN, UHW_OUT, Verb, rules};
 
 pub const CQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_CQ_CREATE",
     CQ,
     0,
-    Conduct::creates(CQ).verb(Verb::CreateCq),
+    Routing::creates(CQ).verb(Verb::CreateCq),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_CQ_HANDLE", 0),
         Attr::number("UVERBS_ATTR_CREATE_CQ_CQE", 1, 4).is(Role::Entries),
@@ -54,7 +54,7 @@ pub const QP_CREATE: Method = Method::new(
     "UVERBS_METHOD_QP_CREATE",
     QP,
     0,
-    Conduct::creates(QP).verb(Verb::CreateQp),
+    Routing::creates(QP).verb(Verb::CreateQp),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_QP_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_CREATE_QP_XRCD_HANDLE", 1).optional(),
@@ -86,7 +86,7 @@ pub const SRQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_SRQ_CREATE",
     SRQ,
     0,
-    Conduct::creates(SRQ).verb(Verb::CreateSrq),
+    Routing::creates(SRQ).verb(Verb::CreateSrq),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_SRQ_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_CREATE_SRQ_PD_HANDLE", 1),
@@ -111,7 +111,7 @@ pub const WQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_WQ_CREATE",
     WQ,
     0,
-    Conduct::creates(WQ).verb(Verb::CreateWq),
+    Routing::creates(WQ).verb(Verb::CreateWq),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_WQ_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_CREATE_WQ_PD_HANDLE", 1),

@@ -34,11 +34,11 @@ fn operation_json(operation: Operation) -> Value {
         name,
         method,
         command,
-        conduct,
+        routing,
         attrs,
         ..
     } = operation;
-    let counts_as = match conduct.effect {
+    let counts_as = match routing.effect {
         Effect::Creates(object) => Some(object.resource.key()),
         _ => None,
     };
@@ -47,9 +47,9 @@ fn operation_json(operation: Operation) -> Value {
         "kind": if command.is_some() { "command" } else { "method" },
         "id": command.map_or(method.id.into(), |command| command.number),
         "object": { "name": method.object.name, "id": method.object.id },
-        "runs_in": place(conduct.place),
+        "runs_in": place(routing.place),
         "counts_as": counts_as,
-        "needs": conduct.needs.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
+        "needs": routing.needs.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
         "attributes": Value::from_iter(attrs.iter().map(attr_json)),
     })
 }

@@ -29,11 +29,11 @@ fn driver_text(driver: &'static Driver) -> String {
         driver.name
     )];
     for operation in driver.operations() {
-        let mut notes = vec![place(operation.conduct.place).to_owned()];
-        if let Effect::Creates(object) = operation.conduct.effect {
+        let mut notes = vec![place(operation.routing.place).to_owned()];
+        if let Effect::Creates(object) = operation.routing.effect {
             notes.push(format!("counts as {}", object.resource.key()));
         }
-        if let Some((feature, errno)) = operation.conduct.needs {
+        if let Some((feature, errno)) = operation.routing.needs {
             notes.push(format!("needs {}, else {errno}", feature.key()));
         }
         lines.push(format!("  {:<52} {}", operation.name, notes.join(", ")));

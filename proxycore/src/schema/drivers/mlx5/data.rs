@@ -5,8 +5,8 @@ use crate::policy::{Feature, Features};
 use crate::schema::commands::QP_CREATE_MASK;
 use crate::schema::methods::QP_INDIRECTION_TABLE;
 use crate::schema::{CORE_IN, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
-use crate::wire::COMMAND_EXTENDED;
 use crate::{Call, Errno, Failure};
+use abi::verbs::COMMAND_EXTENDED;
 
 pub(super) const BUFFER: Field = Field::address("buf_addr", 0);
 pub(super) const DOORBELL: Field = Field::address("db_addr", 8);

@@ -3,7 +3,7 @@
 use super::firmware;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
-use crate::schema::{Attr, Conduct, MAX_LEN, Method, Object, Payload, Role, Rule, When, rules};
+use crate::schema::{Attr, MAX_LEN, Method, Object, Payload, Role, Routing, Rule, When, rules};
 
 const DEVX: Object = Object::new("MLX5_IB_OBJECT_DEVX", 0x1000);
 const OBJ: Object = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
@@ -17,24 +17,24 @@ const fn counted(name: &'static str, id: u16) -> Object {
     Object::new(name, id).counted_as(Resource::DevxObjects)
 }
 
-const GATED: Conduct = Conduct::WORKER.needs(Feature::Devx);
+const GATED: Routing = Routing::WORKER.needs(Feature::Devx);
 
-const fn creates(object: Object) -> Conduct {
-    Conduct::creates(object).needs(Feature::Devx)
+const fn creates(object: Object) -> Routing {
+    Routing::creates(object).needs(Feature::Devx)
 }
 
 /// A command, or its answer, is at least a header.
-const MAILBOX: Payload = Payload::bytes(16, MAX_LEN);
+const FD_SOCKET: Payload = Payload::bytes(16, MAX_LEN);
 
 /// Not gated as a whole: four queries work in any context, and libmlx5 learns its capabilities by them.
 pub const OTHER: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OTHER",
     DEVX,
     0x1000,
-    Conduct::WORKER.checked(firmware::check),
+    Routing::WORKER.checked(firmware::check),
     &[
-        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, MAILBOX),
-        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, MAILBOX),
+        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FD_SOCKET),
+        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FD_SOCKET),
     ],
 );
 
@@ -89,8 +89,8 @@ pub const OBJ_CREATE: Method = Method::new(
     creates(OBJ).checked(firmware::check),
     &[
         Attr::new_handle("MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, MAILBOX),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, MAILBOX),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, FD_SOCKET),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, FD_SOCKET),
     ],
 );
 
@@ -113,8 +113,8 @@ pub const OBJ_MODIFY: Method = Method::new(
     GATED.checked(firmware::check),
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, MAILBOX),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, MAILBOX),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, FD_SOCKET),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, FD_SOCKET),
     ],
 );
 
@@ -125,8 +125,8 @@ pub const OBJ_QUERY: Method = Method::new(
     GATED.checked(firmware::check),
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, MAILBOX),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, MAILBOX),
+        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, FD_SOCKET),
+        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, FD_SOCKET),
     ],
 );
 
@@ -137,7 +137,11 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     GATED.checked(firmware::check),
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN", 0x1001, MAILBOX),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN",
+            0x1001,
+            FD_SOCKET,
+        ),
         Attr::descriptor("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_FD", 0x1002),
         Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_WR_ID", 0x1003, 8).is(Role::Bits),
         Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_OUT_LEN", 0x1004, 8),

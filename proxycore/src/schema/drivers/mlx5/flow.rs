@@ -2,13 +2,13 @@
 
 use crate::policy::Feature;
 use crate::schema::objects::{FLOW, FLOW_ACTION};
-use crate::schema::{Attr, Conduct, MAX_LEN, Method, Object, Payload};
+use crate::schema::{Attr, MAX_LEN, Method, Object, Payload, Routing};
 
 const MATCHER: Object = Object::new("MLX5_IB_OBJECT_FLOW_MATCHER", 0x1003);
 const ANCHOR: Object = Object::new("MLX5_IB_OBJECT_STEERING_ANCHOR", 0x1009);
 
-const fn creates(object: Object) -> Conduct {
-    Conduct::creates(object).needs(Feature::FlowSteering)
+const fn creates(object: Object) -> Routing {
+    Routing::creates(object).needs(Feature::FlowSteering)
 }
 
 const MATCH: Payload = Payload {

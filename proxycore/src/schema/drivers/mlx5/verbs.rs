@@ -4,7 +4,7 @@ use super::data::CONTEXT_RESPONSE;
 use crate::Errno;
 use crate::policy::Feature;
 use crate::schema::objects::{DEVICE, DM, PD};
-use crate::schema::{Attr, Conduct, Extension, Method, Object, Payload, Role, Rule, When, methods};
+use crate::schema::{Attr, Extension, Method, Object, Payload, Role, Routing, Rule, When, methods};
 
 const UAR: Object = Object::new("MLX5_IB_OBJECT_UAR", 0x1008);
 
@@ -58,7 +58,7 @@ pub const QUERY_PORT: Method = Method::new(
     "MLX5_IB_METHOD_QUERY_PORT",
     DEVICE,
     0x1000,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::number("MLX5_IB_ATTR_QUERY_PORT_PORT_NUM", 0x1000, 4),
         Attr::output(
@@ -74,7 +74,7 @@ pub const DATA_DIRECT_PATH: Method = Method::new(
     "MLX5_IB_METHOD_GET_DATA_DIRECT_SYSFS_PATH",
     DEVICE,
     0x1001,
-    Conduct::WORKER.needs_or(Feature::DataDirect, Errno::ENODEV),
+    Routing::WORKER.needs_or(Feature::DataDirect, Errno::ENODEV),
     &[Attr::out_buffer(
         "MLX5_IB_ATTR_GET_DATA_DIRECT_SYSFS_PATH",
         0x1000,
@@ -86,7 +86,7 @@ pub const PD_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_PD_QUERY",
     PD,
     0x1000,
-    Conduct::WORKER,
+    Routing::WORKER,
     &[
         Attr::handle("MLX5_IB_ATTR_QUERY_PD_HANDLE", 0x1000),
         Attr::out_number("MLX5_IB_ATTR_QUERY_PD_RESP_PDN", 0x1001, 4),
@@ -97,7 +97,7 @@ pub const DM_MAP_OP_ADDR: Method = Method::new(
     "MLX5_IB_METHOD_DM_MAP_OP_ADDR",
     DM,
     0x1000,
-    Conduct::WORKER.needs(Feature::DeviceMemory),
+    Routing::WORKER.needs(Feature::DeviceMemory),
     &[
         Attr::handle("MLX5_IB_ATTR_DM_MAP_OP_ADDR_REQ_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_DM_MAP_OP_ADDR_REQ_OP", 0x1001, 1),
@@ -110,7 +110,7 @@ pub const DM_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DM_QUERY",
     DM,
     0x1001,
-    Conduct::WORKER.needs(Feature::DeviceMemory),
+    Routing::WORKER.needs(Feature::DeviceMemory),
     &[
         Attr::handle("MLX5_IB_ATTR_QUERY_DM_REQ_HANDLE", 0x1000),
         Attr::out_number("MLX5_IB_ATTR_QUERY_DM_RESP_START_OFFSET", 0x1001, 8).is(Role::Bits),
@@ -124,7 +124,7 @@ pub const UAR_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_UAR_OBJ_ALLOC",
     UAR,
     0x1000,
-    Conduct::creates(UAR),
+    Routing::creates(UAR),
     &[
         Attr::new_handle("MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_UAR_OBJ_ALLOC_TYPE", 0x1001, 8),

@@ -1,0 +1,243 @@
+//! The kernel, its security modules, and this process's rights.
+
+use proxycore::policy::{Isolation, Policy, Resource};
+use rustix::process::getrlimit;
+use worker::conditions;
+
+use super::{Finding, exists, setting};
+
+pub fn findings(policy: &Policy) -> Vec<Finding> {
+    let privileges = match conditions::require_privileges() {
+        Ok(()) => Finding::ok("privileges", "this process can start workers"),
+        Err(error) => Finding::of_error("privileges", &error, "sudo rdmaproxy doctor"),
+    };
+    vec![
+        kernel(&release()),
+        tracing(),
+        privileges,
+        module("fuse", "/sys/class/misc/fuse"),
+        module("cuse", "/sys/class/misc/cuse"),
+        mseal(passthrough::has_mseal(), policy.isolation),
+        yama(setting("/proc/sys/kernel/yama/ptrace_scope").as_deref()),
+        selinux(setting("/sys/fs/selinux/enforce").as_deref()),
+        apparmor(),
+        memlock(
+            getrlimit(rustix::process::Resource::Memlock).current,
+            policy,
+        ),
+        dma_buf(),
+    ]
+}
+
+/// The running kernel's, such as `6.12.1-amd64`.
+pub fn release() -> String {
+    let system = rustix::system::uname();
+    system.release().to_string_lossy().into_owned()
+}
+
+/// Whether a kernel's release is that version or a later one.
+pub fn is_at_least(release: &str, major: u32, minor: u32) -> bool {
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0u32));
+    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
+}
+
+fn kernel(release: &str) -> Finding {
+    if is_at_least(release, 5, 12) {
+        Finding::ok("kernel", format!("Linux {release}"))
+    } else {
+        Finding::failure(
+            "kernel",
+            format!("Linux {release} is older than 5.12"),
+            "install Linux 6.10 or later",
+        )
+    }
+}
+
+fn tracing() -> Finding {
+    // The option also brings `kcmp` and the suspension of seccomp, which have no file to show for it.
+    if exists("/proc/thread-self/children") && exists("/proc/sys/kernel/ns_last_pid") {
+        Finding::ok("kernel", "CONFIG_CHECKPOINT_RESTORE is set")
+    } else {
+        let found = "CONFIG_CHECKPOINT_RESTORE is not set, so no delegate can be held";
+        Finding::failure("kernel", found, "install your distribution's stock kernel")
+    }
+}
+
+/// Looks in sysfs, because opening the node would load the module.
+fn module(name: &'static str, sign: &str) -> Finding {
+    match (exists(sign), exists(&format!("/dev/{name}"))) {
+        (true, true) => Finding::ok(name, format!("/dev/{name} is there")),
+        (false, true) => Finding::warning(
+            name,
+            "the module is not loaded; its first use will try to",
+            format!("modprobe {name}"),
+        ),
+        (false, false) => {
+            Finding::failure(name, "the module is not loaded", format!("modprobe {name}"))
+        }
+        (true, false) => Finding::failure(
+            name,
+            format!("/dev/{name} is missing"),
+            format!("mknod /dev/{name} c $(tr : ' ' < {sign}/dev)"),
+        ),
+    }
+}
+
+fn mseal(works: bool, isolation: Isolation) -> Finding {
+    let found = "missing, so a hostile thread could change a call after it was checked";
+    match (works, isolation) {
+        (true, _) => Finding::ok("mseal", "works"),
+        (false, Isolation::BestEffort) => {
+            Finding::warning("mseal", found, "install Linux 6.10 or later")
+        }
+        (false, Isolation::Strict) => {
+            let fix = "install Linux 6.10 or later, or put `isolation = \"best-effort\"` at the top of /etc/rdmaproxy/policy.toml";
+            Finding::failure("mseal", found, fix)
+        }
+    }
+}
+
+fn yama(scope: Option<&str>) -> Finding {
+    match scope {
+        None => Finding::ok("yama", "not in use"),
+        Some("3") => {
+            let fix =
+                "echo kernel.yama.ptrace_scope=2 > /etc/sysctl.d/99-rdmaproxy.conf, and reboot";
+            Finding::failure(
+                "yama",
+                "ptrace_scope is 3, which forbids tracing delegates",
+                fix,
+            )
+        }
+        Some(scope) => Finding::ok("yama", format!("ptrace_scope is {scope}")),
+    }
+}
+
+fn selinux(enforce: Option<&str>) -> Finding {
+    match enforce {
+        Some("1") => Finding::warning(
+            "selinux",
+            "enforcing; rdmaproxy ships no policy, so a confined container may be denied its nodes and its view",
+            "run the container with --security-opt label=disable; `ausearch -m avc -ts recent` shows denials",
+        ),
+        Some(_) => Finding::ok("selinux", "permissive"),
+        None => Finding::ok("selinux", "not in use"),
+    }
+}
+
+fn apparmor() -> Finding {
+    match setting("/proc/self/attr/apparmor/current").as_deref() {
+        None => Finding::ok("apparmor", "not in use"),
+        Some("unconfined") => Finding::ok("apparmor", "this process is unconfined"),
+        Some(profile) => Finding::warning(
+            "apparmor",
+            format!(
+                "this process is under {profile}, which may deny a worker its mounts and its tracing"
+            ),
+            "aa-exec -p unconfined -- rdmaproxy ...",
+        ),
+    }
+}
+
+fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
+    /// Less than this, and NCCL or UCX soon fails to register its buffers.
+    const ENOUGH: u64 = 1 << 30;
+    match (policy.limits.set(Resource::PinnedBytes), limit) {
+        (Some(_), _) => Finding::ok(
+            "memlock",
+            "the policy's pinned_bytes takes the place of each process's limit",
+        ),
+        (None, Some(limit)) if limit < ENOUGH => Finding::warning(
+            "memlock",
+            format!(
+                "{} KiB here, and containers often get as little",
+                limit >> 10
+            ),
+            "set `pinned_bytes = \"64GiB\"` under [limits] in /etc/rdmaproxy/policy.toml, or `ulimit -l unlimited`",
+        ),
+        (None, _) => Finding::ok(
+            "memlock",
+            "this process may pin enough; a container needs its own limit, or pinned_bytes",
+        ),
+    }
+}
+
+fn dma_buf() -> Finding {
+    let peermem = exists("/sys/module/nvidia_peermem");
+    let nvidia = setting("/proc/driver/nvidia/version");
+    if nvidia.is_some_and(|version| !version.contains("Open Kernel Module")) {
+        let found = "NVIDIA's proprietary module exports no dma-buf, and nvidia-peermem cannot work behind the proxy";
+        return Finding::warning(
+            "dma-buf",
+            found,
+            "install NVIDIA's open kernel module, such as the package nvidia-open",
+        );
+    }
+    // It has no file of its own, but each of these is built on it.
+    let is_built = [
+        "/sys/kernel/dmabuf",
+        "/sys/class/dma_heap",
+        "/sys/class/drm",
+        "/sys/class/misc/udmabuf",
+    ]
+    .into_iter()
+    .any(exists);
+    match (is_built, peermem) {
+        (true, false) => Finding::ok("dma-buf", "the kernel has it"),
+        (true, true) => Finding::ok(
+            "dma-buf",
+            "the kernel has it; sandboxes do not see nvidia-peermem",
+        ),
+        (false, _) => Finding::warning(
+            "dma-buf",
+            "no sign of it, and GPU memory can be registered in no other way",
+            "load the GPU's driver, if there is a GPU",
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doctor::Level;
+
+    #[test]
+    fn kernel_versions_compare_as_numbers() {
+        for (release, level) in [
+            ("5.4.0-42", Level::Failure),
+            ("5.12", Level::Ok),
+            ("6.1.0-rc1", Level::Ok),
+            ("10.0", Level::Ok),
+        ] {
+            assert_eq!(kernel(release).level, level, "{release}");
+        }
+    }
+
+    #[test]
+    fn only_strict_isolation_needs_mseal() {
+        assert_eq!(mseal(false, Isolation::Strict).level, Level::Failure);
+        assert_eq!(mseal(false, Isolation::BestEffort).level, Level::Warning);
+    }
+
+    #[test]
+    fn security_modules_are_judged_by_their_mode() {
+        assert_eq!(
+            [yama(Some("2")).level, yama(Some("3")).level],
+            [Level::Ok, Level::Failure]
+        );
+        assert_eq!(
+            [selinux(Some("0")).level, selinux(Some("1")).level],
+            [Level::Ok, Level::Warning]
+        );
+    }
+
+    #[test]
+    fn pinned_bytes_makes_up_for_a_low_memlock() {
+        let mut policy = Policy::default();
+        assert_eq!(memlock(Some(64 << 10), &policy).level, Level::Warning);
+        policy.limits.0.insert(Resource::PinnedBytes, 1 << 30);
+        assert_eq!(memlock(Some(64 << 10), &policy).level, Level::Ok);
+    }
+}

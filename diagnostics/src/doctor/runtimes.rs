@@ -1,0 +1,94 @@
+//! The wrapper's settings, and the OCI runtimes that they name or that are on `PATH`.
+
+use std::path::Path;
+
+use oci::runsc::flags::{KnownFlags, PLATFORM, RDMAPROXY, SYSTRAP};
+use oci::settings::{self, RunscProxy, Settings};
+use oci::{Kind, Runtime};
+
+use super::{Finding, host};
+
+const CHECK: &str = "runtime";
+
+/// One finding for each runtime, after any about `runtime.toml`.
+pub fn findings() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let settings = Settings::load(None).unwrap_or_else(|error| {
+        findings.push(Finding::of_error(CHECK, &error, "correct that file"));
+        Settings::default()
+    });
+    let mut runtimes = Vec::new();
+    if let Some(name) = &settings.runtime {
+        match Runtime::find(Some(name)) {
+            Ok(runtime) => runtimes.push((name.as_path(), runtime)),
+            Err(error) => {
+                let error = error.context(format!("in {}", settings::DEFAULT_PATH));
+                findings.push(Finding::of_error(CHECK, &error, "correct that file"));
+            }
+        }
+    }
+    for name in ["runc", "crun", "runsc"].map(Path::new) {
+        if let Ok(runtime) = Runtime::find(Some(name))
+            && !runtimes.iter().any(|(_, known)| known.path == runtime.path)
+        {
+            runtimes.push((name, runtime));
+        }
+    }
+    if runtimes.is_empty() {
+        findings.push(Finding::warning(
+            CHECK,
+            "none on PATH; only `exec` and `mount` need none",
+            "apt-get install runc",
+        ));
+    }
+    findings.extend(runtimes.iter().map(|(name, runtime)| {
+        let name = name.to_string_lossy();
+        match runtime.kind() {
+            Kind::Runsc => judge_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy),
+            _ => Finding::ok(CHECK, name),
+        }
+    }));
+    findings
+}
+
+/// Says which proxy a sandbox gets with runsc's default flags.
+fn judge_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
+    let has_proxy = flags.has(RDMAPROXY);
+    let is_systrap = flags.default(PLATFORM) == Some(SYSTRAP);
+    let native = |why: &str| {
+        let found = format!("{name} uses its own proxy, {why}; the policy does not apply");
+        Finding::ok(CHECK, found)
+    };
+    match proxy {
+        RunscProxy::Runsc if has_proxy => native("as runtime.toml says"),
+        RunscProxy::Runsc => Finding::warning(
+            CHECK,
+            format!("runtime.toml asks for the proxy of {name}, which lacks --rdmaproxy"),
+            "remove `runsc_proxy`, or install a runsc that has --rdmaproxy",
+        ),
+        RunscProxy::Auto if has_proxy && !is_systrap => native("since it is not on systrap"),
+        _ if !is_systrap => Finding::warning(
+            CHECK,
+            format!(
+                "{name} is not on systrap, so its sandboxes can list and query devices, and not send"
+            ),
+            "install runsc 20240729 or later, which has systrap",
+        ),
+        // The worker needs a userfaultfd that can watch shared memory.
+        _ if !host::is_at_least(&host::release(), 5, 19) => Finding::warning(
+            CHECK,
+            format!("{name} is on systrap, but this kernel cannot watch a sandbox's memory"),
+            "use Linux 5.19 or later",
+        ),
+        RunscProxy::Auto if has_proxy => Finding::ok(
+            CHECK,
+            format!(
+                "{name}, on systrap: traffic goes through rdmaproxy, or with NVIDIA GPUs through runsc's own proxy"
+            ),
+        ),
+        _ => Finding::ok(
+            CHECK,
+            format!("{name}, on systrap: traffic goes through rdmaproxy"),
+        ),
+    }
+}

@@ -1,0 +1,4 @@
+//! `rdmaproxy doctor` and `rdmaproxy selftest`: checks that an operator runs on a host.
+
+pub mod doctor;
+pub mod selftest;

@@ -1,0 +1,115 @@
+//! Reads the policy file.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use proxycore::policy::Policy;
+
+pub const DEFAULT_PATH: &str = "/etc/rdmaproxy/policy.toml";
+
+/// The policy in `path`, or else in the default file if that exists, or else the defaults.
+pub fn load(path: Option<&Path>) -> anyhow::Result<Policy> {
+    let default = Path::new(DEFAULT_PATH);
+    // A dangling link, or a folder that we may not enter, must not pass for "no policy".
+    let absent = |error: std::io::Error| error.kind() == std::io::ErrorKind::NotFound;
+    if path.is_none() && default.symlink_metadata().is_err_and(absent) {
+        return Ok(Policy::default());
+    }
+    let path = path.unwrap_or(default);
+    from_text(&common::text::read(path)?, &path.display().to_string())
+}
+
+/// `origin` names the text in errors, as a file's path does.
+pub fn from_text(text: &str, origin: &str) -> anyhow::Result<Policy> {
+    Policy::from_toml(text).map_err(|error| match error.line {
+        Some(line) => anyhow!("{origin}:{line}: {error}"),
+        None => anyhow!("{origin}: {error}"),
+    })
+}
+
+/// A policy inside another document, with the keys of the file.
+pub fn from_json(value: &serde_json::Value) -> anyhow::Result<Policy> {
+    Ok(Policy::from_keys(value)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proxycore::policy::{Feature, Resource};
+    use serde_json::json;
+
+    use super::*;
+
+    const SAMPLE: &str = "# Grüße\n[limits]\nqps = 7\n";
+
+    fn load_bytes(bytes: &[u8]) -> Result<Policy, String> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("p.toml");
+        std::fs::write(&path, bytes).unwrap();
+        load(Some(&path)).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn files_read_alike_however_they_were_saved() {
+        for mark in ["", "\u{feff}"] {
+            for end in ["\n", "\r\n", "\r"] {
+                let text = format!("{mark}{}", SAMPLE.replace('\n', end));
+                let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+                let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+                for bytes in [text.into_bytes(), little, big] {
+                    let limits = load_bytes(&bytes).unwrap().limits;
+                    assert_eq!(limits.set(Resource::Qps), Some(7));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn errors_name_the_file_and_the_cause() {
+        for (bytes, expected) in [
+            (&b"[limits]\r\nqp = 7"[..], "p.toml:2: unknown key \"qp\""),
+            (b"\n# Gr\xfc\xdfe", "p.toml: line 2 is not UTF-8"),
+            (b"\xff\xfe#\0x", "nor whole UTF-16"),
+            (
+                &[b'#'; common::text::MAX_BYTES as usize + 1],
+                "larger than 1 MiB",
+            ),
+        ] {
+            let error = load_bytes(bytes).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+        assert!(load(Some(Path::new("/nonexistent/policy.toml"))).is_err());
+    }
+
+    #[test]
+    fn json_has_the_same_keys() {
+        let value =
+            json!({"limits": {"pinned_bytes": "2GiB", "qps": 1e3}, "features": {"devx": true}});
+        let policy = from_json(&value).unwrap();
+        assert_eq!(policy.limits.set(Resource::PinnedBytes), Some(2 << 30));
+        assert_eq!(policy.limits.set(Resource::Qps), Some(1000));
+        assert!(policy.features.has(Feature::Devx));
+        let error = from_json(&json!({"limits": {"qp": 1}})).unwrap_err();
+        assert!(error.to_string().contains("did you mean qps?"));
+        assert!(from_json(&json!({"limits": null})).is_err());
+    }
+
+    #[test]
+    fn the_packaged_file_states_the_defaults() {
+        let packaged = include_str!("../../packaging/policy.toml");
+        assert_eq!(from_text(packaged, "").unwrap(), Policy::default());
+
+        // Its settings are commented out with no space after the `#`.
+        let settings = packaged.lines().map(|line| match line.strip_prefix('#') {
+            Some(setting) if setting.starts_with(char::is_alphabetic) => setting,
+            _ => line,
+        });
+        let text = settings.collect::<Vec<_>>().join("\n");
+        let stated = from_text(&text, "").unwrap();
+        assert_eq!(stated.features, Policy::default().features);
+        assert!(Feature::ALL.iter().all(|it| text.contains(it.key())));
+        for resource in Resource::ALL {
+            let limit = stated.limits.set(*resource).expect("every limit is stated");
+            assert!(resource.default_limit().is_none_or(|it| it == limit));
+        }
+    }
+}

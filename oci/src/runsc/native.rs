@@ -1,0 +1,174 @@
+//! runsc's own proxy, `--rdmaproxy`. It proxies verbs and makes up `/sys` itself; we give it a spec that it
+//! accepts, and say beforehand why it would not.
+
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use common::NODES;
+use common::namespace;
+use ocispec::config::{Config, DEVICE_RULES, DEVICES};
+use ocispec::device_rules;
+use ocispec::host::{HostRoot, INFINIBAND_MAJOR};
+use proxycore::policy::{Policy, Resource, UNLIMITED};
+use serde_json::json;
+use sysfsfs::Device;
+
+use crate::plan::{DEVICES_ANNOTATION, annotated, check_allowed};
+use crate::settings::Settings;
+
+/// The flag that turns it on.
+pub const FLAG: &str = "--rdmaproxy";
+const VERBS_ABI: &str = "6";
+const DRIVERS: [&str; 6] = ["mlx5_core", "efa", "ice", "i40e", "idpf", "irdma"];
+
+/// runsc sets up only the devices of a pod's root container, to which no engine gives any. These are the
+/// ones that the pod asks for, and those whose netdevs CNI has put in its network namespace.
+pub fn add_pod_devices(
+    devices: &mut Vec<Device>,
+    config: &Config,
+    host: &HostRoot,
+    settings: &Settings,
+) -> anyhow::Result<()> {
+    let allowed = &settings.allow.devices;
+    let network = config.namespace("network")?.and_then(|joined| joined.path);
+    let mut names = annotated(config, DEVICES_ANNOTATION);
+    check_allowed(&names, allowed, DEVICES_ANNOTATION, "devices")?;
+    if let Some(network) = network.filter(|_| !allowed.0.is_empty()) {
+        let attached = attached_to(host, &network)?;
+        names.extend(attached.into_iter().filter(|name| allowed.matches(name)));
+    }
+    names.extend(devices.iter().map(|device| device.name().to_owned()));
+    if !names.is_empty() {
+        *devices = host.sysfs(None)?.select(&names)?;
+    }
+    Ok(())
+}
+
+fn attached_to(host: &HostRoot, network: &Path) -> anyhow::Result<Vec<String>> {
+    let table = namespace::enter(network, || {
+        Ok(std::fs::read_to_string("/proc/thread-self/net/dev")?)
+    })?;
+    let netdevs: Vec<_> = table
+        .lines()
+        .filter_map(|line| Some(line.split_once(':')?.0.trim()))
+        .collect();
+    // A namespace's sysfs shows only its own netdevs under a function, so a namesake elsewhere cannot match.
+    let is_attached = |device: &&Device| {
+        let has = |netdev| {
+            device
+                .attribute(format!("device/net/{netdev}/ifindex"))
+                .is_some()
+        };
+        netdevs.iter().any(has)
+    };
+    let devices = host.sysfs(Some(network))?.devices()?;
+    Ok(devices
+        .iter()
+        .filter(is_attached)
+        .map(|device| device.name().to_owned())
+        .collect())
+}
+
+/// Lists the devices as runsc wants them: at the host's paths, with the host's numbers.
+pub fn list_devices(
+    config: &mut Config,
+    host: &HostRoot,
+    devices: &[Device],
+) -> anyhow::Result<()> {
+    check_host(host)?;
+    for device in devices {
+        let uverbs = check_device(host, device)
+            .with_context(|| format!("runsc {FLAG} cannot use {}", device.name()))?;
+        config.list_mut(DEVICES)?.push(json!({
+            "path": Path::new(NODES).join(&uverbs.name),
+            "type": "c",
+            "major": uverbs.major,
+            "minor": uverbs.minor,
+            "fileMode": 0o666,
+            "uid": 0,
+            "gid": 0,
+        }));
+        let number = (uverbs.major.into(), uverbs.minor.into());
+        config
+            .list_mut(DEVICE_RULES)?
+            .push(device_rules::rule(true, number));
+    }
+    Ok(())
+}
+
+/// Refuses a policy with limits, which runsc's proxy would drop, if it was chosen for the user `because` of
+/// something. Otherwise returns what the user should know.
+pub fn check_policy(policy: &Policy, because: Option<&str>) -> anyhow::Result<Option<String>> {
+    // runsc's proxy has no delegates to limit.
+    let limits = (policy.limits.0.iter())
+        .filter(|(resource, limit)| **resource != Resource::Delegates && **limit != UNLIMITED);
+    let keys: Vec<_> = limits.map(|(resource, _)| resource.key()).collect();
+    if let Some(because) = because.filter(|_| !keys.is_empty()) {
+        bail!(
+            "{because}, which takes runsc's own proxy, and that would drop the policy's limits on {}; in runtime.toml, set \
+             `runsc_proxy = \"runsc\"` to run without them, or `runsc_proxy = \"rdmaproxy\"` to keep them",
+            keys.join(", ")
+        );
+    }
+    Ok((*policy != Policy::default())
+        .then(|| "runsc's own proxy applies none of the policy's limits and features".to_owned()))
+}
+
+fn check_host(host: &HostRoot) -> anyhow::Result<()> {
+    let abi = host
+        .text("/sys/class/infiniband_verbs/abi_version")
+        .unwrap_or_default();
+    ensure!(
+        abi == VERBS_ABI,
+        "runsc {FLAG} needs verbs ABI {VERBS_ABI}, and this host has {abi:?}; use Linux 5.12 or later"
+    );
+    ensure!(
+        host.text("/sys/module/ib_core/parameters/netns_mode")
+            .as_deref()
+            != Some("N"),
+        "runsc {FLAG} needs shared RDMA namespace mode; load ib_core with netns_mode=1"
+    );
+    Ok(())
+}
+
+fn check_device<'a>(host: &HostRoot, device: &'a Device) -> anyhow::Result<&'a sysfsfs::Uverbs> {
+    const OTHERWISE: &str =
+        "use rdmaproxy's own proxy, with --platform=systrap and --rdmaproxy=false";
+    let uverbs = device
+        .uverbs()
+        .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
+    ensure!(
+        i64::from(uverbs.major) == INFINIBAND_MAJOR,
+        "its node has the major {}, as all but a host's first 32 do, and runsc takes only {INFINIBAND_MAJOR}; {OTHERWISE}",
+        uverbs.major
+    );
+    let node = Path::new(NODES).join(&uverbs.name);
+    ensure!(
+        host.path(&node).exists(),
+        "the host has no {}; check that udev or devtmpfs made it",
+        node.display()
+    );
+    let directory = device.directory().unwrap_or_default();
+    ensure!(
+        device.pci().is_some() && directory.to_string_lossy().starts_with("devices/pci"),
+        "it is not under /sys/devices/pci*, as no soft device is; {OTHERWISE}"
+    );
+    let has_gids = |port: &u32| {
+        let gids = Path::new("sys")
+            .join(&directory)
+            .join(format!("ports/{port}/gids"));
+        host.path(gids).is_dir()
+    };
+    let ports = device.ports();
+    ensure!(
+        !ports.is_empty() && ports.iter().all(has_gids),
+        "it has no port with a GID table; {OTHERWISE}"
+    );
+    let driver = device.driver().unwrap_or_default();
+    ensure!(
+        DRIVERS.contains(&driver.as_str()),
+        "its driver is {driver:?}, and runsc knows only {}; {OTHERWISE}",
+        DRIVERS.join(", ")
+    );
+    Ok(uverbs)
+}

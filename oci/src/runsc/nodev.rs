@@ -1,0 +1,118 @@
+//! Keeps a sandbox from opening host devices other than our nodes.
+//!
+//! A runsc that has `--character-device-policy` opens our nodes only if that flag lets it open every node in an
+//! image or a volume. So a `createContainer` hook, which runs in the gofer's mount namespace, makes all of the
+//! container's other mounts `nodev`.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use ocispec::config;
+use rustix::fs::{FileType, StatVfsMountFlags, fstat, fstatvfs, statvfs};
+
+use super::flags::{DEVICE_POLICY, Flags};
+use crate::preload::open_in;
+
+const ROOTFS_TYPE: &str = "dev.gvisor.spec.rootfs.type";
+
+/// Paths in the container, besides our nodes, at which a mounted device node stays usable.
+pub type Exceptions = Vec<PathBuf>;
+
+/// None if this runsc opens our nodes without the flag. An error if it cannot open them safely.
+pub fn exceptions(flags: &Flags<'_>) -> anyhow::Result<Option<Exceptions>> {
+    if !flags.known.has(DEVICE_POLICY) {
+        return Ok(None);
+    }
+    let (config, given) = (flags.config, flags.given(DEVICE_POLICY));
+    ensure!(
+        given != Some("emulated-only"),
+        "--{DEVICE_POLICY}=emulated-only keeps runsc from opening rdmaproxy's nodes; remove that flag"
+    );
+    ensure!(
+        config
+            .annotation(ROOTFS_TYPE)
+            .is_none_or(|kind| kind == "bind"),
+        "runsc runs no createContainer hook on a root of this type, and the hook keeps the host's devices closed; \
+         remove the annotation {ROOTFS_TYPE}"
+    );
+    // runsc mounts these itself, for its GPU and TPU proxies.
+    let devices = config.devices()?;
+    let mut paths: Vec<_> = devices.iter().map(|node| node.path().clone()).collect();
+    if given.is_some() {
+        // The user gave the flag, so a node that the spec mounts is meant to open.
+        paths.extend(config.mounts()?.iter().map(config::destination));
+    }
+    Ok(Some(paths))
+}
+
+/// The breach, if an image's own nodes would open on the host. A runsc without the flag runs no hook in the
+/// gofer, and makes the root `nodev` only if it is read-only or under an overlay.
+pub fn open_root(flags: &Flags<'_>) -> anyhow::Result<Option<String>> {
+    let config = flags.config;
+    let bundle = flags.line.bundle();
+    let is_nodev = statvfs(config.root(&bundle)?)
+        .is_ok_and(|root| root.f_flag.contains(StatVfsMountFlags::NODEV));
+    let is_open = !flags.known.has(DEVICE_POLICY)
+        && flags.value("overlay2") == Some("none")
+        && !config.get::<bool>("/root/readonly")?
+        && !is_nodev;
+    Ok(is_open.then(|| {
+        "with --overlay2=none, runsc would open a device node in its image on the host: drop that flag, \
+         make the root read-only, or mount it nodev"
+            .to_owned()
+    }))
+}
+
+/// The hook. Makes every mount from `root` down `nodev`, but for the nodes that are mounted at `exceptions`.
+pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
+    let is_usable_node = |place: &OwnedFd| {
+        let kind = fstat(place).map(|file| FileType::from_raw_mode(file.st_mode));
+        kind == Ok(FileType::CharacterDevice)
+            && fstatvfs(place).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NODEV))
+    };
+    let nodes = exceptions
+        .iter()
+        .filter_map(|path| open_in(root, path).ok());
+    let nodes: Vec<_> = nodes.filter(is_usable_node).collect();
+    open_in(root, Path::new(""))
+        .map_err(io::Error::from)
+        .and_then(|root| set_nodev(&root, true))
+        .with_context(|| format!("cannot make {} nodev", root.display()))?;
+    for node in nodes {
+        match set_nodev(&node, false) {
+            // The node is no mount, so it is the image's or a volume's.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            outcome => outcome.context("cannot keep a device node usable")?,
+        }
+    }
+    Ok(())
+}
+
+/// Sets or clears the flag on a mount, and on those below it.
+#[allow(unsafe_code)]
+fn set_nodev(mount: &OwnedFd, is_on: bool) -> io::Result<()> {
+    let flag_if = |wanted| if wanted { libc::MOUNT_ATTR_NODEV } else { 0 };
+    let change = libc::mount_attr {
+        attr_set: flag_if(is_on),
+        attr_clr: flag_if(!is_on),
+        propagation: 0,
+        userns_fd: 0,
+    };
+    // SAFETY: the kernel only reads the path and the structure, and both outlive the call.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+            &raw const change,
+            size_of_val(&change),
+        )
+    };
+    match result {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
