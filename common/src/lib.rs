@@ -1,9 +1,11 @@
 //! What several parts of rdmaproxy need, and has nothing to do with RDMA: logs, state files and namespaces.
 
 pub mod files;
+pub mod handshake;
 pub mod log;
 pub mod logs;
 pub mod namespace;
+pub mod netlink;
 pub mod proc_status;
 pub mod shell;
 pub mod text;

@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use common::files;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use crate::{Edits, Grant, hook_binary};
+use crate::{Grant, hook_binary};
 
 pub const KIND: &str = "rdmaproxy.io/grant";
 /// The oldest with `hostPath`. A runtime refuses a spec that is newer than it knows.
 const VERSION: &str = "0.5.0";
 /// Like the grants, it does not outlive a reboot.
-const DIRECTORY: &str = "/var/run/cdi";
+pub const DIRECTORY: &str = "/var/run/cdi";
 
 pub fn path(directory: Option<&Path>, name: &str) -> PathBuf {
     let directory = directory.unwrap_or(Path::new(DIRECTORY));
@@ -24,8 +24,20 @@ pub fn publish(grant: &Grant) -> anyhow::Result<()> {
     let Some(path) = &grant.cdi_spec else {
         return Ok(());
     };
-    let hook = hook_binary::install(&grant.name)?;
-    let spec = spec(&grant.name, &grant.edits(), &hook);
+    hook_binary::install(&grant.name)?;
+    write(grant, KIND, &grant.name, path)
+}
+
+/// Writes a spec to `path` that offers a published grant as the CDI device `KIND=NAME`.
+pub fn write(grant: &Grant, kind: &str, name: &str, path: &Path) -> anyhow::Result<()> {
+    let spec = CdiSpec {
+        cdi_version: VERSION,
+        kind,
+        devices: [CdiDevice {
+            name,
+            container_edits: ContainerEdits::of(grant),
+        }],
+    };
     files::replace(path, &serde_json::to_vec_pretty(&spec)?, 0o644)
 }
 
@@ -34,46 +46,90 @@ pub fn withdraw(path: &Path, name: &str) -> anyhow::Result<()> {
     hook_binary::uninstall(name)
 }
 
-fn spec(name: &str, edits: &Edits, hook: &Path) -> Value {
-    // These are here for their cgroup rules. In a user namespace a runtime binds the host's file of the same
-    // path, so each has the path that the kernel gave the CUSE device, not one under /dev/infiniband.
-    let nodes = edits.devices.iter().map(|node| {
-        json!({
-            "path": format!("/dev/rdmaproxy-{}", node.minor),
-            "hostPath": node.host_path,
-            "type": "c",
-            "major": node.major,
-            "minor": node.minor,
-            "permissions": "rw",
-        })
-    });
-    let mounts = edits.mounts.iter().map(|bind| {
-        json!({
-            "hostPath": bind.host_path,
-            "containerPath": bind.container_path,
-            "type": "bind",
-            "options": bind.options(),
-        })
-    });
-    let env = edits
-        .env
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"));
-    json!({
-        "cdiVersion": VERSION,
-        "kind": KIND,
-        "devices": [{
-            "name": name,
-            "containerEdits": {
-                "env": Vec::from_iter(env),
-                "deviceNodes": Vec::from_iter(nodes),
-                "mounts": Vec::from_iter(mounts),
-                "hooks": [{
-                    "hookName": "createRuntime",
-                    "path": hook,
-                    "args": ["rdmaproxy", "oci", "admit", name],
-                }],
-            },
-        }],
-    })
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiSpec<'a> {
+    cdi_version: &'static str,
+    kind: &'a str,
+    devices: [CdiDevice<'a>; 1],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiDevice<'a> {
+    name: &'a str,
+    container_edits: ContainerEdits<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerEdits<'a> {
+    env: Vec<String>,
+    device_nodes: Vec<CdiNode>,
+    mounts: Vec<CdiMount>,
+    hooks: [CdiHook<'a>; 1],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiNode {
+    path: String,
+    host_path: PathBuf,
+    r#type: &'static str,
+    major: u32,
+    minor: u32,
+    permissions: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiMount {
+    host_path: PathBuf,
+    container_path: PathBuf,
+    r#type: &'static str,
+    options: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiHook<'a> {
+    hook_name: &'static str,
+    path: PathBuf,
+    args: [&'a str; 4],
+}
+
+impl ContainerEdits<'_> {
+    fn of(grant: &Grant) -> ContainerEdits<'_> {
+        let edits = grant.edits();
+        // The nodes are listed for their cgroup rules. In a user namespace a runtime binds the host's file of the
+        // same path, so each has the path that the kernel gave the CUSE device, not one under /dev/infiniband.
+        let nodes = edits.devices.into_iter().map(|node| CdiNode {
+            path: format!("/dev/rdmaproxy-{}", node.minor),
+            host_path: node.host_path,
+            r#type: "c",
+            major: node.major,
+            minor: node.minor,
+            permissions: "rw",
+        });
+        let mounts = edits.mounts.into_iter().map(|bind| CdiMount {
+            options: bind.options(),
+            host_path: bind.host_path,
+            container_path: bind.container_path,
+            r#type: "bind",
+        });
+        let env = edits
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        ContainerEdits {
+            env: env.collect(),
+            device_nodes: nodes.collect(),
+            mounts: mounts.collect(),
+            hooks: [CdiHook {
+                hook_name: "createRuntime",
+                path: hook_binary::path(&grant.name),
+                args: ["rdmaproxy", "oci", "admit", &grant.name],
+            }],
+        }
+    }
 }

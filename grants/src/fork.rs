@@ -1,18 +1,19 @@
 //! Runs a part of this program in a copy of this process, which is much quicker than loading it again.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::time::Duration;
 
 use common::log;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::ForkResult;
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{
+    Pid, VirtualMemoryMapAddress, WaitOptions, set_virtual_memory_map_address, waitpid,
+};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
-
-use crate::proc_stat::{self, ARGUMENTS_END, ARGUMENTS_START};
 
 /// A copy has no descriptor but its standard ones.
 pub struct Fork<'a> {
@@ -23,9 +24,17 @@ pub struct Fork<'a> {
     pub stderr: BorrowedFd<'a>,
 }
 
-/// A copy of a process with other threads would inherit the locks that those hold.
-pub fn is_possible() -> bool {
-    std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3)
+/// Fails if this process has other threads, whose locks a fork would inherit.
+fn require_one_thread() -> io::Result<()> {
+    // A thread that has been joined stays listed for a moment.
+    for _ in 0..10_000 {
+        // The directory has a link for each thread, besides the usual two.
+        if std::fs::metadata("/proc/self/task")?.nlink() == 3 {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Err(io::Error::other("a process with threads cannot be forked"))
 }
 
 impl Fork<'_> {
@@ -59,9 +68,7 @@ impl Fork<'_> {
 /// The child runs `work` and exits. It never returns to its caller, whose values are the parent's to drop.
 #[allow(unsafe_code)]
 fn split(work: impl FnOnce() -> anyhow::Result<()>) -> io::Result<Pid> {
-    if !is_possible() {
-        return Err(io::Error::other("a process with threads cannot be copied"));
-    }
+    require_one_thread()?;
     // SAFETY: this is the only thread.
     if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }? {
         return Ok(Pid::from_raw(child.as_raw()).expect("a child has a pid"));
@@ -89,14 +96,20 @@ fn reset_signals() -> nix::Result<()> {
     SigSet::empty().thread_set_mask()
 }
 
-/// Overwrites the command line, as far as it has room.
+/// Sets the name and the command line that `ps` shows. The latter takes `CAP_SYS_RESOURCE`.
+#[allow(unsafe_code)]
 fn rename(role: &str) -> anyhow::Result<()> {
     rustix::thread::set_name(&std::ffi::CString::new(format!("rdma-{role}"))?)?;
-    if let Some([start, end]) = proc_stat::read("self", [ARGUMENTS_START, ARGUMENTS_END]) {
-        let mut line = format!("rdmaproxy\0{role}").into_bytes();
-        line.resize(end.saturating_sub(start + 1) as usize, 0);
-        let memory = File::options().write(true).open("/proc/self/mem")?;
-        memory.write_all_at(&line, start)?;
-    }
-    Ok(())
+    let line = format!("rdmaproxy\0{role}\0")
+        .leak()
+        .as_bytes()
+        .as_ptr_range();
+    // SAFETY: the kernel only reads this range, for `/proc/PID/cmdline`, and it is never freed.
+    let set = |field, address: *const u8| unsafe {
+        set_virtual_memory_map_address(field, NonNull::new(address.cast_mut().cast()))
+    };
+    // The start may never lie past the end, so which of them can move first depends on where the old line is.
+    let _ = set(VirtualMemoryMapAddress::ArgStart, line.start);
+    set(VirtualMemoryMapAddress::ArgEnd, line.end)?;
+    Ok(set(VirtualMemoryMapAddress::ArgStart, line.start)?)
 }

@@ -9,12 +9,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use common::files::{self, make_directories};
+use procfs::FromRead;
+use procfs::process::Stat;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
 use crate::record::Record;
-use crate::{clear, lock, proc_stat, served};
+use crate::{clear, lock, served};
 
 /// One process, and never a later one with its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,8 +28,10 @@ pub struct Process {
 
 impl Process {
     pub fn of(pid: u32) -> anyhow::Result<Process> {
-        let [started] = proc_stat::read(&pid.to_string(), [proc_stat::START_TIME])
-            .with_context(|| format!("process {pid} has ended"))?;
+        let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok();
+        let started = stat
+            .with_context(|| format!("process {pid} has ended"))?
+            .starttime;
         Ok(Process { pid, started })
     }
 

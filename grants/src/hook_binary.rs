@@ -18,7 +18,12 @@ const HOST_ROOT: &str = "/proc/1/root";
 /// No grant's name starts like this.
 const COPY_PREFIX: &str = "@";
 
-pub fn install(grant: &str) -> anyhow::Result<PathBuf> {
+/// The program that a grant's hook runs, once it is installed.
+pub fn path(grant: &str) -> PathBuf {
+    directory().join(grant)
+}
+
+pub fn install(grant: &str) -> anyhow::Result<()> {
     let _lock = Lock::take("hooks")?;
     let directory = directory();
     make_directories(&directory)?;
@@ -35,15 +40,14 @@ pub fn install(grant: &str) -> anyhow::Result<PathBuf> {
         files::replace(&copy, &fs::read(THIS_PROGRAM)?, 0o755)?;
         check_on_host(&copy).inspect_err(|_| drop(files::remove(&copy)))?;
     }
-    let link = directory.join(grant);
+    let link = path(grant);
     files::remove(&link)?;
-    fs::hard_link(&copy, &link).with_context(|| format!("cannot create {}", link.display()))?;
-    Ok(link)
+    fs::hard_link(&copy, &link).with_context(|| format!("cannot create {}", link.display()))
 }
 
 pub fn uninstall(grant: &str) -> anyhow::Result<()> {
     let _lock = Lock::take("hooks")?;
-    files::remove(&directory().join(grant))?;
+    files::remove(&path(grant))?;
     for name in files::names_in(&directory())? {
         let path = directory().join(&name);
         if name.starts_with(COPY_PREFIX) && fs::metadata(&path)?.nlink() == 1 {

@@ -3,14 +3,14 @@
 //! A standing grant lasts until it is removed. A container's grant, which the runtime wrapper makes, lasts
 //! while one of its [`holders`] runs. Either way, containers that have bound its mounts keep the worker.
 
-mod cdi;
+pub mod cdi;
 mod edits;
 mod fork;
+pub mod helper;
 pub mod holders;
 mod hook_binary;
 pub mod launch;
 pub mod policy_file;
-mod proc_stat;
 mod record;
 pub mod served;
 pub mod status;
@@ -18,26 +18,29 @@ pub mod supervisor;
 
 use std::fs::{DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, ensure};
 use common::RUN_DIRECTORY;
 use common::files::make_directories;
 use oci_spec::runtime::LinuxIdMapping;
 use proxycore::policy::{Isolation, Policy};
+use serde::{Deserialize, Serialize};
 use worker::{Manifest, SeccompSource, Spec, conditions};
 
 use crate::launch::{Launched, Lifetime, Log, launch};
 use crate::served::Served;
 use common::files::{self, Lock};
-use common::logs;
+use common::{handshake, logs};
 pub use edits::{Bind, DeviceNode, Edits, PRELOAD, PRELOAD_LIST};
 use holders::Process;
 use record::Record;
 
 const MAX_NAME_LEN: usize = 128;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
     pub name: String,
     /// None means all.
@@ -142,6 +145,27 @@ pub fn create(request: Request) -> anyhow::Result<Grant> {
         Ok(grant)
     });
     created.inspect_err(|_| drop(clear(name)))
+}
+
+/// Does what [`create`] does, for a process that has threads and so cannot fork a worker. The work is done by
+/// `rdmaproxy grant create-requested` of this very binary, even if an upgrade has replaced its file.
+pub fn create_in_child(request: &Request) -> anyhow::Result<Grant> {
+    let (ours, theirs) = handshake::pair()?;
+    handshake::send(&ours, request, &[])?;
+    Command::new("/proc/self/exe")
+        .arg0("rdmaproxy")
+        .args(["grant", "create-requested"])
+        .stdin(theirs)
+        .status()
+        .context("cannot start a worker")?;
+    handshake::await_answer::<()>(ours, "worker")?;
+    find(&request.name)
+}
+
+/// The child's side of [`create_in_child`].
+pub fn create_requested() -> anyhow::Result<()> {
+    let (request, _) = handshake::receive(std::io::stdin())?;
+    handshake::answer(create(request).map(drop), &[])
 }
 
 /// The standing grants by name, dead ones too.

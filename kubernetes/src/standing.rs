@@ -2,11 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use common::files;
 use grants::{Grant, Request};
 use proxycore::policy::Policy;
-use serde_json::Value;
 use worker::{SeccompSource, conditions};
 
 use crate::api::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
@@ -17,7 +16,6 @@ use crate::pods::Container;
 /// Followed by a space and the container, once that is known.
 const OWNER: &str = "kubelet";
 const CDI_KIND: &str = "rdmaproxy.io/allocation";
-const CDI_DIRECTORY: &str = "/var/run/cdi";
 /// Programs use the mount at `/dev/infiniband`; these copies only come with the device cgroup's rules. The host
 /// must have no such path, since a runtime that cannot make a node binds the host's file of that name.
 const ALLOWED_NODES: &str = "/dev/rdmaproxy-nodes";
@@ -73,7 +71,7 @@ impl Grants for StandingGrants {
             name,
             ..Request::default()
         };
-        grants::create(request).map(running)
+        grants::create_in_child(&request).map(running)
     }
 
     fn end(&mut self, name: &str) -> anyhow::Result<()> {
@@ -110,7 +108,7 @@ impl Grants for StandingGrants {
         let cdi_device = grant
             .cdi_spec
             .as_deref()
-            .map(|spec| copy_cdi_spec(spec, allocation));
+            .map(|_| publish_cdi_device(&grant, allocation));
         Ok(ContainerAllocateResponse {
             mounts: mounts.collect(),
             devices: vec![nodes],
@@ -139,22 +137,14 @@ fn running(grant: Grant) -> Running {
     }
 }
 
-fn copy_cdi_spec(original: &Path, allocation: &str) -> anyhow::Result<CdiDevice> {
-    let text =
-        std::fs::read(original).with_context(|| format!("cannot read {}", original.display()))?;
-    let mut spec: Value = serde_json::from_slice(&text)?;
-    spec["kind"] = CDI_KIND.into();
-    spec["devices"][0]["name"] = allocation.into();
-    files::replace(
-        &cdi_path(allocation),
-        &serde_json::to_vec_pretty(&spec)?,
-        0o644,
-    )?;
+/// Offers a grant as the CDI device of one allocation.
+fn publish_cdi_device(grant: &Grant, allocation: &str) -> anyhow::Result<CdiDevice> {
+    grants::cdi::write(grant, CDI_KIND, allocation, &cdi_path(allocation))?;
     Ok(CdiDevice {
         name: format!("{CDI_KIND}={allocation}"),
     })
 }
 
 fn cdi_path(allocation: &str) -> PathBuf {
-    Path::new(CDI_DIRECTORY).join(format!("rdmaproxy.io-allocation_{allocation}.json"))
+    Path::new(grants::cdi::DIRECTORY).join(format!("rdmaproxy.io-allocation_{allocation}.json"))
 }

@@ -5,7 +5,6 @@
 
 pub mod command_line;
 mod creator;
-mod helper;
 pub mod hooks;
 mod limits;
 pub mod netdevs;

@@ -11,12 +11,11 @@ use std::process::ExitCode;
 use clap::Parser;
 use common::log;
 
-/// The whole program. A test can put a model in place of the host's devices.
+/// The whole program. `backend` stands behind the devices of `exec`, so that a test can put a model there.
 pub fn main(backend: worker::Backend) -> ExitCode {
     log::init();
-    worker::BACKEND.get_or_init(|| backend);
     let cli = commands::Cli::parse_from(commands::runtime::command_line());
-    cli.run()
+    cli.run(backend)
         .inspect_err(log::failure)
         .unwrap_or(ExitCode::FAILURE)
 }

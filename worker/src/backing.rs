@@ -1,7 +1,7 @@
 //! What stands behind a granted device.
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::Context;
 use passthrough::{HostDevice, Processes};
@@ -15,9 +15,6 @@ pub struct Backing {
 }
 
 pub type Backend = fn(&Device, &Uverbs, &Arc<Processes>) -> anyhow::Result<Backing>;
-
-/// The program's choice, for whichever of its commands starts a worker.
-pub static BACKEND: OnceLock<Backend> = OnceLock::new();
 
 /// The host's own node.
 pub fn host_backing(

@@ -1,6 +1,6 @@
 //! The process that serves one grant: its nodes and its view.
 //!
-//! It reads a [`Spec`] from the socket that is its standard input, and answers with a [`Manifest`] and
+//! It is forked with a [`Spec`], and answers on the socket that is its standard input with a [`Manifest`] and
 //! three mounts that are attached nowhere yet. It ends when the last mount of its view is gone, so its life
 //! is that of the sandboxes that use it, whatever becomes of the process that started it.
 
@@ -10,7 +10,6 @@ mod backing;
 mod cm;
 pub mod conditions;
 mod gvisor;
-pub mod handshake;
 mod harden;
 mod hotplug;
 mod mounts;
@@ -21,7 +20,6 @@ pub mod status;
 
 pub use addresses::Links;
 pub use addresses::{Addresses, UsableGid};
-pub use backing::BACKEND;
 pub use backing::{Backend, Backing, host_backing};
 pub use harden::memory_bound;
 pub use mounts::Mounts;

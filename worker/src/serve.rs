@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use common::handshake;
 use cusedev::tunnel::Endpoint;
 use cusedev::{Channel, Node, UverbsNode};
 use passthrough::Processes;
@@ -18,8 +19,7 @@ use crate::addresses::{self, Addresses, GidFilter};
 use crate::gvisor::{self, Tunnel};
 use crate::reporter::WorkerReporter;
 use crate::{
-    BACKEND, Manifest, Mounts, NodeNumber, Spec, admission, cm, conditions, handshake, harden,
-    hotplug, status,
+    Manifest, Mounts, NodeNumber, Spec, admission, cm, conditions, harden, hotplug, status,
 };
 
 /// Starts threads that serve the tenant. They must come after the worker has confined itself.
@@ -39,7 +39,7 @@ pub struct Serving {
     pub waived: Vec<String>,
 }
 
-pub fn run() -> anyhow::Result<()> {
+pub fn run(spec: Spec) -> anyhow::Result<()> {
     // A thread that died alone would leave callers waiting, unkillably. With the process gone they get errors.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -50,8 +50,6 @@ pub fn run() -> anyhow::Result<()> {
     // A huge page would hold 2 MiB for a stack that needs a few KiB.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 
-    let launcher = std::io::stdin();
-    let (spec, _) = handshake::receive(&launcher)?;
     match start(spec) {
         Ok(Started {
             manifest,
@@ -65,10 +63,8 @@ pub fn run() -> anyhow::Result<()> {
                 nodes,
                 library,
             } = mounts;
-            let answer: Result<_, String> = Ok(manifest);
-            handshake::send(
-                &launcher,
-                &answer,
+            handshake::answer(
+                Ok(manifest),
                 &[mount.as_fd(), nodes.as_fd(), library.as_fd()],
             )?;
             // Holding the view's mount would keep us alive for ever.
@@ -77,7 +73,7 @@ pub fn run() -> anyhow::Result<()> {
             status::ended::bequeath(|| reporter.refusals());
             Ok(served?)
         }
-        Err(error) => handshake::send(&launcher, &Err::<Manifest, _>(format!("{error:#}")), &[]),
+        Err(error) => handshake::answer::<Manifest>(Err(error), &[]),
     }
 }
 
@@ -251,8 +247,7 @@ fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber
     let uverbs = device
         .uverbs()
         .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
-    let backend = BACKEND.get().context("the program has chosen no backend")?;
-    let backing = backend(device, uverbs, processes)?;
+    let backing = (spec.backend)(device, uverbs, processes)?;
     let mut host = admission::guarded(backing.host, spec);
     let mut filters: Vec<Box<dyn CallFilter>> = Vec::new();
     if spec.sysfs_root.is_none() {

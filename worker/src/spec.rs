@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use proxycore::policy::Policy;
 use serde::{Deserialize, Serialize};
 
-/// Passes between two runs of one binary, and is never stored.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+use crate::backing::{Backend, host_backing};
+
+/// What a worker is to serve. The worker inherits it by `fork`.
+#[derive(Clone, Debug)]
 pub struct Spec {
     /// The grant's name in logs and in `status`.
     pub grant: String,
@@ -27,10 +29,12 @@ pub struct Spec {
     pub network: Option<PathBuf>,
     /// Set if the sandbox is gVisor's, whose calls arrive through the tunnel.
     pub gvisor: Option<Gvisor>,
+    /// Opens what stands behind each device: the host's node, or in tests a model.
+    pub backend: Backend,
 }
 
 /// What a worker can do for a gVisor sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum Gvisor {
     /// Everything, through delegates in the systrap platform's stub processes.
     Systrap {
@@ -56,6 +60,7 @@ impl Spec {
             sysfs_only: false,
             network: None,
             gvisor: None,
+            backend: host_backing,
         }
     }
 }

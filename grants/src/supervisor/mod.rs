@@ -18,6 +18,7 @@ use rustix::process::{
     Pid, PidfdFlags, WaitOptions, WaitStatus, pidfd_open, pidfd_send_signal, waitpid,
 };
 use worker::status::ended;
+use worker::{Spec, memory_bound};
 
 use crate::fork::Fork;
 use crate::{holders, served};
@@ -26,60 +27,39 @@ use cgroup::Cgroups;
 /// A process that closes a node waits for the worker, and cannot be killed meanwhile.
 const LONGEST_STOP: Duration = Duration::from_secs(10);
 
-/// Standard input is the worker's socket, and standard output the launcher's lifeline.
-#[derive(clap::Args)]
-pub struct Args {
-    pub instance: String,
-    #[arg(long)]
-    pub grant: String,
-    /// End the worker when the lifeline closes
-    #[arg(long)]
-    pub held: bool,
-    /// Clear the grant's directory when it has no holder left
-    #[arg(long)]
-    pub used: bool,
-    /// Leave the launcher's cgroup
-    #[arg(long)]
-    pub own_cgroup: bool,
-    /// Write to the grant's log, and not to standard error
-    #[arg(long)]
-    pub log: bool,
-    /// The most that the worker's cgroup may hold
-    #[arg(long, value_name = "BYTES")]
-    pub memory: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    /// Until the last mount of its view is gone.
+    WhileMounted,
+    /// The same, or until its [`Lifeline`] is dropped, also by a crash.
+    WhileHeld,
+    /// As the first, and its grant's directory is cleared when the grant has no holder left.
+    WhileUsed,
 }
 
-impl Args {
-    /// As a command line.
-    pub fn words(&self) -> Vec<String> {
-        let flags = [
-            ("--held", self.held),
-            ("--used", self.used),
-            ("--own-cgroup", self.own_cgroup),
-            ("--log", self.log),
-        ];
-        let set = flags.into_iter().filter(|(_, is_set)| *is_set);
-        [
-            self.instance.clone(),
-            format!("--grant={}", self.grant),
-            format!("--memory={}", self.memory),
-        ]
-        .into_iter()
-        .chain(set.map(|(flag, _)| flag.to_owned()))
-        .collect()
-    }
+/// Where a worker's messages go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Log {
+    /// To the launcher's standard error.
+    Shared,
+    /// To the bounded file that [`common::logs::path`] names.
+    OfGrant,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let cgroups = args.own_cgroup.then(Cgroups::of_host);
+/// Supervises a new worker until it ends. Standard input is the worker's socket, and standard output the
+/// launcher's lifeline.
+pub fn run(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<()> {
+    let Spec {
+        grant, instance, ..
+    } = spec;
+    let (has_holders, has_log) = (lifetime == Lifetime::WhileUsed, log == Log::OfGrant);
+    let cgroups = (!spec.sysfs_only).then(Cgroups::of_host);
     // Changing cgroups waits for the kernel's next grace period. Under a runtime that overlaps with the
     // container's start. Any other launcher may exit, and have its cgroup emptied, as soon as it has its answer.
-    if !args.used
-        && let Some(cgroups) = &cgroups
-    {
+    if !has_holders && let Some(cgroups) = &cgroups {
         let _ = cgroups.move_this_process();
     }
-    let log = args.log.then(|| redirect_stderr(&args.grant)).transpose()?;
+    let log = has_log.then(|| redirect_stderr(grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
     let legacy = ended::legacy_file()?;
@@ -90,7 +70,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         stderr: rustix::stdio::stderr(),
     };
     // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
-    let worker = copy.child(worker::run)?;
+    let worker = copy.child(|| worker::run(spec.clone()))?;
     std::env::set_current_dir("/")?;
     rustix::stdio::dup2_stdin(&null)?;
     let handle = Arc::new(Worker {
@@ -106,42 +86,42 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .map(|(file, pipe)| spawn(move || file.follow(pipe)))
         .transpose()?;
     kill_after(&handle, move || endings.wait().is_ok())?;
-    if args.held {
+    if lifetime == Lifetime::WhileHeld {
         let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
     }
     if let Some(cgroups) = &cgroups {
-        let moved = cgroups.move_process(worker.as_raw_pid() as u32, &args.instance);
+        let moved = cgroups.move_process(worker.as_raw_pid() as u32, instance);
         warn_of(moved.and_then(|()| cgroups.move_this_process()));
-        warn_of(cgroups.bound(&args.instance, args.memory));
+        warn_of(cgroups.bound(instance, memory_of(spec)));
     }
-    if args.used {
-        let (grant, instance) = (args.grant.clone(), args.instance.clone());
+    if has_holders {
+        let (grant, instance) = (grant.clone(), instance.clone());
         spawn(move || warn_of(holders::outlast(&grant, &instance)))?;
     }
 
     let status = wait_for_end(worker, &handle.pidfd)?;
     let failure = failure_in(status).filter(|_| !handle.is_dismissed.load(Ordering::SeqCst));
     if let Some(failure) = &failure {
-        tracing::error!("{}: {failure}", args.grant);
+        tracing::error!("{grant}: {failure}");
     }
     // Without a log of its own, whoever started it has seen its refusals.
-    if failure.is_some() || args.log {
+    if failure.is_some() || has_log {
         warn_of(ended::record(
-            &args.grant,
-            &args.instance,
+            grant,
+            instance,
             worker.as_raw_pid() as u32,
             failure,
             &legacy,
         ));
     }
-    if args.used {
-        warn_of(sentries::end_those_in_use(&args.grant, &args.instance));
+    if has_holders {
+        warn_of(sentries::end_those_in_use(grant, instance));
     }
-    warn_of(served::unmount_all(&args.instance));
+    warn_of(served::unmount_all(instance));
     worker::status::sockets::clear_stale();
-    if args.used {
-        warn_of(holders::abandon(&args.grant, &args.instance));
+    if has_holders {
+        warn_of(holders::abandon(grant, instance));
     }
     cgroups.iter().for_each(Cgroups::sweep);
     if let Some(copier) = copier {
@@ -150,6 +130,18 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         logs::prune();
     }
     Ok(())
+}
+
+/// What the worker's cgroup may hold: twice its own, for what the kernel keeps on its behalf.
+fn memory_of(spec: &Spec) -> u64 {
+    /// For a grant of all the host's devices, which only the worker counts.
+    const MOST_DEVICES: usize = 64;
+    let devices = Some(spec.devices.len()).filter(|count| *count > 0);
+    2 * memory_bound(
+        &spec.policy.limits,
+        devices.unwrap_or(MOST_DEVICES),
+        spec.gvisor.is_some(),
+    )
 }
 
 /// Makes standard error a pipe. Returns the grant's log, and the end to copy into it.

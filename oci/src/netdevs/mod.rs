@@ -12,11 +12,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use common::files::Lock;
-use common::logs;
+use common::{handshake, logs};
+use grants::helper;
 use grants::holders::Process;
 use grants::supervisor::cgroup::Cgroups;
 
-use crate::helper::{self, answer, block_on};
 use link::{Link, Network};
 
 /// For the lender of a container that has just ended.
@@ -29,19 +29,19 @@ pub fn start_lender(
     network: &Path,
     netdevs: &[String],
 ) -> anyhow::Result<Option<Process>> {
-    let words = [
-        name.to_owned(),
-        container.to_string(),
-        network.display().to_string(),
-    ];
-    helper::start("lend", &[&words, netdevs].concat())
+    helper::start("lender", || lend(name, container, network, netdevs))
+}
+
+/// Runs `work` in a tokio runtime on this thread, as the netlink library needs.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_io().build()?.block_on(work)
 }
 
 /// The lender.
-pub fn lend(name: &str, container: &str, network: &Path, netdevs: &[String]) -> anyhow::Result<()> {
-    let container = Process::parse(container).context("no container is named")?;
+fn lend(name: &str, container: Process, network: &Path, netdevs: &[String]) -> anyhow::Result<()> {
     let _ = Cgroups::of_host().move_this_process();
-    let answer = answer::<Option<Process>>;
+    let answer = |lender| handshake::answer::<Option<Process>>(lender, &[]);
     block_on(async {
         let mut lending = match Lending::new(network) {
             Ok(lending) => lending,

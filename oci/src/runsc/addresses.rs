@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use common::logs;
 use common::namespace;
+use common::{handshake, logs};
+use grants::helper;
 use grants::holders::Process;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -21,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use sysfsfs::Device;
 
 use super::flags::Flags;
-use crate::helper::{self, answer, block_on};
+use crate::netdevs::block_on;
 use crate::netdevs::link::{Link, Network};
 use crate::shadow::{Shadow, hash};
 
@@ -68,20 +69,20 @@ pub fn find_gofer() -> Option<Process> {
 
 /// Starts the process that runs [`keep`], and returns once `runsc` may go on to start the sandbox.
 pub fn start_keeping(shadow: &Shadow, runsc: u32, gofer: Option<Process>) -> anyhow::Result<()> {
-    let mut words = vec![shadow.name.clone(), Process::of(runsc)?.to_string()];
-    words.extend(gofer.map(|gofer| gofer.to_string()));
-    helper::start("keep-addresses", &words).context("cannot keep the addresses of the RoCE links")
+    let runsc = Process::of(runsc)?;
+    helper::start("addresses", || keep(&shadow.name, runsc, gofer))
+        .context("cannot keep the addresses of the RoCE links")
 }
 
 /// The process that puts the addresses back.
-pub fn keep(name: &str, runsc: &str, gofer: Option<&str>) -> anyhow::Result<()> {
-    let runsc = Process::parse(runsc).context("no runsc is named")?;
+fn keep(name: &str, runsc: Process, gofer: Option<Process>) -> anyhow::Result<()> {
+    let answer = |outcome| handshake::answer(outcome, &[]);
     block_on(async {
         let links = match RoceLinks::prepare(name).await {
             Ok(Some(links)) => links,
             other => return answer(other.map(drop)),
         };
-        let _stopped = gofer.and_then(Process::parse).map(Stopped::new);
+        let _stopped = gofer.map(Stopped::new);
         answer(Ok(()))?;
         let restored = links.restore(runsc).await;
         restored.inspect_err(|error| {

@@ -37,7 +37,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     if let Some(user) = &args.user {
@@ -52,7 +52,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         None => {
             launch(
-                &args.grant.spec("exec", SeccompSource::Exec)?,
+                &worker::Spec {
+                    backend,
+                    ..args.grant.spec("exec", SeccompSource::Exec)?
+                },
                 Lifetime::WhileMounted,
                 Log::Shared,
             )?

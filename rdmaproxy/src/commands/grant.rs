@@ -40,6 +40,9 @@ enum Action {
     #[command(after_help = "Example:\n  sudo rdmaproxy grant remove training")]
     #[command(visible_alias = "rm")]
     Remove { name: String },
+    /// Create the grant that the device plugin asks for on standard input
+    #[command(hide = true)]
+    CreateRequested,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -64,6 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         Action::List { json: true } => as_json(&grants::list()?)?,
         Action::List { json: false } => as_table(&grants::list()?),
+        Action::CreateRequested => return grants::create_requested(),
         Action::Remove { name } => return grants::remove(&name),
     };
     super::print(&text)

@@ -18,7 +18,7 @@ mod topology;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use grants::supervisor;
+use worker::Backend;
 
 /// Gives a sandbox the RDMA devices it was granted, without the host's driver
 #[derive(clap::Parser)]
@@ -44,8 +44,6 @@ enum Command {
     Schema(schema::Args),
     Snapshot(snapshot::Args),
     Manual(manual::Args),
-    #[command(hide = true)]
-    Supervisor(supervisor::Args),
 }
 
 /// Lets a command return either nothing or an exit status.
@@ -62,9 +60,9 @@ fn print(text: &str) -> anyhow::Result<()> {
 }
 
 impl Cli {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, backend: Backend) -> anyhow::Result<ExitCode> {
         match self.command {
-            Command::Exec(args) => status_of(exec::run(args)),
+            Command::Exec(args) => status_of(exec::run(args, backend)),
             Command::Mount(args) => status_of(mount::run(args)),
             Command::Runtime(args) => status_of(runtime::run(args)),
             Command::Grant(args) => status_of(grant::run(args)),
@@ -77,7 +75,6 @@ impl Cli {
             Command::Schema(args) => status_of(schema::run(args)),
             Command::Snapshot(args) => status_of(snapshot::run(args)),
             Command::Manual(args) => status_of(manual::run(args)),
-            Command::Supervisor(args) => status_of(supervisor::run(args)),
         }
     }
 }

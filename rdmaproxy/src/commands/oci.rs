@@ -2,9 +2,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use oci::command_line::CommandLine;
-use oci::runsc::{addresses, nodev};
+use oci::hooks;
+use oci::runsc::nodev;
 use oci::wrapper::Wrapper;
-use oci::{hooks, netdevs};
 use ocispec::config::Config;
 use ocispec::host::HostRoot;
 use ocispec::seccomp;
@@ -62,19 +62,6 @@ enum Action {
         container: String,
     },
     #[command(hide = true)]
-    Lend {
-        container: String,
-        process: String,
-        network: PathBuf,
-        netdevs: Vec<String>,
-    },
-    #[command(hide = true)]
-    KeepAddresses {
-        container: String,
-        runsc: String,
-        gofer: Option<String>,
-    },
-    #[command(hide = true)]
     Nodev {
         root: PathBuf,
         exceptions: Vec<PathBuf>,
@@ -101,17 +88,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Action::Admit { grant } => hooks::admit(&grant),
         Action::Created { container } => hooks::created(&container),
         Action::Stopped { container } => hooks::stopped(&container),
-        Action::Lend {
-            container,
-            process,
-            network,
-            netdevs,
-        } => netdevs::lend(&container, &process, &network, &netdevs),
-        Action::KeepAddresses {
-            container,
-            runsc,
-            gofer,
-        } => addresses::keep(&container, &runsc, gofer.as_deref()),
         Action::Nodev { root, exceptions } => nodev::apply(&root, &exceptions),
     }
 }

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use abi::netlink::Record;
 use zerocopy::IntoBytes;
 
-use super::netlink::{Netlink, Query, attribute, number, text};
+use common::netlink::{Netlink, Query, attribute, number, text};
 
 /// The kinds of link that send through their `IFLA_LINK`. A veth's is merely its peer.
 const STACKED_KINDS: [&[u8]; 6] = [

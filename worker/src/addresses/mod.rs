@@ -3,7 +3,6 @@
 
 mod filter;
 mod links;
-mod netlink;
 mod openers;
 mod ownership;
 

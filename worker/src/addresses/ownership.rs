@@ -13,7 +13,7 @@ use passthrough::Processes;
 
 use super::Network;
 use super::links::{Link, Links, Lower, Netdev, Port};
-use super::netlink::Changes;
+use common::netlink::Changes;
 
 /// A tenant decides how deep and wide its links are stacked.
 const MAX_LINKS_VISITED: usize = 32;

@@ -1,14 +1,15 @@
-//! One JSON message, with descriptors, over a sequenced-packet socket.
+//! The one protocol between a process and a helper that it starts: JSON messages, with descriptors, over a
+//! sequenced-packet socket that is the helper's standard input. The helper answers once, with a value or an error.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,6 +17,36 @@ use serde::de::DeserializeOwned;
 const MAX_LEN: usize = 128 << 10;
 const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
+/// Makes the socket: the starter's end, and the helper's.
+pub fn pair() -> std::io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+/// In a helper, sends its one answer.
+pub fn answer<T: Serialize>(
+    outcome: anyhow::Result<T>,
+    descriptors: &[BorrowedFd<'_>],
+) -> anyhow::Result<()> {
+    let outcome = outcome.map_err(|error| format!("{error:#}"));
+    send(std::io::stdin(), &outcome, descriptors)
+}
+
+/// Waits for a helper's [`answer`], and fails with the helper's error if it sent one. `role` names the helper.
+pub fn await_answer<T: DeserializeOwned>(
+    socket: impl AsFd,
+    role: &str,
+) -> anyhow::Result<(T, Vec<OwnedFd>)> {
+    let (outcome, descriptors): (Result<T, String>, _) =
+        receive(socket).with_context(|| format!("the {role} did not start"))?;
+    Ok((outcome.map_err(|message| anyhow!(message))?, descriptors))
+}
+
+/// Sends one message.
 pub fn send(
     socket: impl AsFd,
     message: &impl Serialize,
@@ -39,6 +70,7 @@ pub fn send(
     Ok(())
 }
 
+/// Waits for one message.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> anyhow::Result<(T, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -3,11 +3,11 @@
 
 use std::io;
 
-use rtnetlink::packet_core::{
+use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
     NlasIterator,
 };
-use rtnetlink::sys::{Socket, SocketAddr};
+use netlink_sys::{Socket, SocketAddr};
 
 const HEADER_LEN: usize = 16;
 /// The most that the kernel puts in one datagram.
