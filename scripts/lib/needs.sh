@@ -26,11 +26,11 @@ create_venv() {
     retry quietly "$1/bin/pip" install -r "$ROOT/tests/needs/python.txt"
 }
 
-# Links target/conda/NAME to the environment of each NAME.conda.
+# need_conda [NAME]: links target/conda/NAME to the environment of NAME.conda, or of each such file.
 need_conda() {
     local name packages prefix
     mkdir -p "$TARGET/conda"
-    for name in $(need_names conda); do
+    for name in ${1:-$(need_names conda)}; do
         mapfile -t packages < <(words "$ROOT/tests/needs/$name.conda")
         prefix=$CACHE/conda/$name-$(digest <<<"${packages[*]}")
         if [[ -e $prefix/.complete ]] || have micromamba; then

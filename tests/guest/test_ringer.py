@@ -13,9 +13,10 @@ from harness.inspection import answers, grant_of, in_use, requests_served, write
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
-def requests_for_200_messages(**options):
-    process = start(*proxied("ringer", "steady", **options))
+def requests_for_200_messages(scenario="steady", **options):
+    process = start(*proxied("ringer", scenario, **options))
     process.wait_for_output("waiting")
+    wait_until(lambda: in_use(grant_of(process))["open_files"] == 1, "the other files to be closed")
     worker = grant_of(process)["worker_pid"]
     before = requests_served(worker)
     with traffic(200):
@@ -28,6 +29,10 @@ def requests_for_200_messages(**options):
 
 def test_steady_traffic_sends_no_request():
     assert requests_for_200_messages() == 0
+
+
+def test_a_ringer_in_a_reused_window_outlives_the_close_of_another_file():
+    assert requests_for_200_messages("second-ringer") == 0
 
 
 def test_a_trace_shows_every_doorbell():

@@ -13,6 +13,9 @@
 
 static _Thread_local unsigned seed;
 
+// When each program last started or sent a message, in memory that all share; and this program's entry.
+static _Atomic time_t *last_progress, *own_progress;
+
 static int below(int bound)
 {
     return rand_r(&seed) % bound;
@@ -49,8 +52,10 @@ static void *send_some(void *argument)
     seed = job->seed;
     struct endpoint one = create_endpoint(job->context, NULL), other = create_endpoint(job->context, NULL);
     connect_endpoints(one, other);
-    for (int left = below(3) ? 4 : 90; left; left--)
+    for (int left = below(3) ? 4 : 90; left; left--) {
         transfer(one, other);
+        *own_progress = time(NULL);
+    }
     CHECK(can_register(one.pd, (1 + below(2048)) * KIB));
     transfer(other, one);
     destroy_endpoint(one);
@@ -106,9 +111,11 @@ static void run_program(void)
     _exit(0);
 }
 
-static pid_t start_program(void)
+static pid_t start_program(int index)
 {
     rand_r(&seed);
+    own_progress = &last_progress[index];
+    *own_progress = time(NULL);
     pid_t pid = fork();
     if (pid == 0)
         run_program();
@@ -128,12 +135,13 @@ static int has_ended(pid_t pid, int options)
     return 1;
 }
 
-// A signal to -1 reaches the delegates and the ringers too.
-static void disturb(pid_t program)
+// A signal to -1 reaches the delegates and the ringers too. A program that seems stuck is never killed, since that
+// would hide a hang or a lost completion.
+static void disturb(pid_t program, int seems_stuck)
 {
     int choice = below(200);
     pid_t target = below(2) ? program : -1;
-    if (choice == 0) {
+    if (choice == 0 && !seems_stuck) {
         kill(program, SIGKILL);
     } else if (choice < 12) {
         kill(target, SIGSTOP);
@@ -147,17 +155,19 @@ static void disturb(pid_t program)
 int main(void)
 {
     pid_t programs[PROGRAMS] = {0};
+    last_progress = mmap(NULL, PROGRAMS * sizeof *last_progress, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(last_progress != MAP_FAILED);
     ack_timeout = 0;
     seed = atoi(getenv("SEED"));
     setvbuf(stdout, NULL, _IOLBF, 0);
     CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL) == 0);
     CHECK(sigaction(SIGUSR2, &(struct sigaction){.sa_handler = ignore}, NULL) == 0);
     while (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, below(80)) <= 0) {
-        pid_t *program = &programs[below(PROGRAMS)];
-        if (has_ended(*program, WNOHANG))
-            *program = start_program();
+        int i = below(PROGRAMS);
+        if (has_ended(programs[i], WNOHANG))
+            programs[i] = start_program(i);
         else
-            disturb(*program);
+            disturb(programs[i], time(NULL) - last_progress[i] > 1);
     }
     getchar();
     for (int i = 0; i < PROGRAMS; i++)

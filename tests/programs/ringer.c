@@ -37,13 +37,29 @@ static int post_nothing(struct endpoint from)
     return errno = ibv_post_send(from.qp, &send, &bad);
 }
 
-static void steady(void)
+static void send_200_when_told(struct link link)
 {
-    struct link link = busy_link();
     wait_for_test();
     send_some(link, 200);
     puts("sent");
     wait_for_test();
+}
+
+static void steady(void)
+{
+    send_200_when_told(busy_link());
+}
+
+// The second ringer takes over the first one's window. Closing another file makes the worker check every ringer.
+static void second_ringer(void)
+{
+    struct link link = busy_link();
+    destroy_endpoint(link.from);
+    destroy_endpoint(link.to);
+    CHECK(ibv_close_device(link.context) == 0);
+    link = busy_link();
+    CHECK(ibv_close_device(open_device()) == 0);
+    send_200_when_told(link);
 }
 
 static void after_the_worker(void)
@@ -192,6 +208,7 @@ int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
         {"steady", steady},
+        {"second-ringer", second_ringer},
         {"after-the-worker", after_the_worker},
         {"reset", reset},
         {"reused-number", reused_number},
