@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::rdma_cm(input);
+    fuzz_harness::rdma_cm(input);
 });

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::write(input);
+    fuzz_harness::write(input);
 });

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::schema::{
-    Attr, CORE_IN, CORE_OUT, Command, Driver, Field, Kind, Method, Payload, Place, Role, Routing,
-    UHW_IN, WRITE_CMD, methods,
+    Arg, Attr, CORE_IN, CORE_OUT, CallArgs, CallerNeeds, Driver, Field, Method, Role, Routing,
+    UHW_IN, WRITE_CMD, WriteCommand, methods,
 };
 
 #[derive(Debug)]
@@ -12,80 +12,11 @@ pub struct Call {
     pub driver: &'static Driver,
     /// `INVOKE_WRITE` for a command, however it arrived: that form has no response pointer inside.
     pub method: &'static Method,
-    pub command: Option<&'static Command>,
-    pub place: Place,
+    pub command: Option<&'static WriteCommand>,
+    pub(crate) caller_needs: CallerNeeds,
     pub args: Vec<Arg>,
     /// The descriptor that the call made.
     pub created: Option<OwnedFd>,
-}
-
-#[derive(Debug)]
-pub struct Arg {
-    pub attr: &'static Attr,
-    pub payload: Payload,
-    /// The caller's flag: a kernel that does not know the attribute must fail the call.
-    pub mandatory: bool,
-    /// `elem_id`
-    pub variant: u8,
-    /// An input, the eight bytes of a word, or an output. An output starts as what the tenant's buffer
-    /// held, so that a tail which the kernel leaves alone stays as it was.
-    pub bytes: Vec<u8>,
-    /// Whether the kernel marked this output as valid.
-    pub valid: bool,
-    /// Whether the kernel changed this output. It does not mark all that it writes.
-    pub changed: bool,
-    /// Our copies of the caller's descriptors, and the fields that name them.
-    pub descriptors: Vec<(Field, OwnedFd)>,
-    /// The staged buffers behind [`Role::OutPointer`] fields.
-    pub nested: Vec<(Field, Vec<u8>)>,
-    /// The tenant's address of the attribute's slot. A `write` has none.
-    pub(crate) slot: Option<u64>,
-    /// The tenant's address of the bytes, unless they came inline or are not to be copied back.
-    pub(crate) buffer: Option<u64>,
-}
-
-impl Arg {
-    pub fn new(attr: &'static Attr, bytes: Vec<u8>) -> Arg {
-        Arg {
-            attr,
-            payload: attr.payload,
-            mandatory: true,
-            variant: 0,
-            bytes,
-            valid: false,
-            changed: false,
-            descriptors: Vec::new(),
-            nested: Vec::new(),
-            slot: None,
-            buffer: None,
-        }
-    }
-
-    /// An input with this value, or an output of the attribute's own size.
-    pub fn with_value(attr: &'static Attr, value: u64) -> Arg {
-        let mut bytes = value.to_le_bytes().to_vec();
-        if !matches!(attr.kind, Kind::Word | Kind::NewWord) {
-            bytes.resize(attr.payload.size, 0);
-        }
-        Arg::new(attr, bytes)
-    }
-
-    pub fn is(&self, attr: &Attr) -> bool {
-        self.attr.id == attr.id && self.attr.name == attr.name
-    }
-
-    pub fn fields(&self) -> impl Iterator<Item = Field> + '_ {
-        let whole = self.attr.as_field(self.bytes.len());
-        whole
-            .into_iter()
-            .chain(self.payload.fields.iter().copied())
-            .filter(|field| field.applies_to(&self.bytes))
-    }
-
-    /// The first eight bytes, as a number.
-    pub fn value(&self) -> u64 {
-        Field::new("", 0, 8).read(&self.bytes)
-    }
 }
 
 impl Call {
@@ -95,16 +26,16 @@ impl Call {
             driver,
             method,
             command: None,
-            place: Place::Worker,
+            caller_needs: CallerNeeds::empty(),
             args,
             created: None,
         }
     }
 
     /// A command of the proxy's own. Its response will be in [`CORE_OUT`].
-    pub fn of_command(
+    pub(crate) fn of_command(
         driver: &'static Driver,
-        command: &'static Command,
+        command: &'static WriteCommand,
         request: Vec<u8>,
     ) -> Call {
         let args = vec![
@@ -134,8 +65,20 @@ impl Call {
             .map_or(&self.method.routing, |command| &command.routing)
     }
 
+    pub fn caller_needs(&self) -> CallerNeeds {
+        self.caller_needs
+    }
+
+    pub fn needs_caller(&self) -> bool {
+        !self.caller_needs.is_empty()
+    }
+
+    pub fn waive_caller_needs(&mut self) {
+        self.caller_needs = CallerNeeds::empty();
+    }
+
     pub fn arg(&self, attr: &Attr) -> Option<&Arg> {
-        self.args.iter().find(|arg| arg.is(attr))
+        CallArgs(&self.args).arg(attr)
     }
 
     pub fn arg_mut(&mut self, attr: &Attr) -> Option<&mut Arg> {
@@ -144,31 +87,28 @@ impl Call {
 
     /// The bytes of an attribute; none if it was not sent.
     pub fn bytes(&self, attr: &Attr) -> &[u8] {
-        self.arg(attr).map_or(&[], |arg| &arg.bytes)
+        CallArgs(&self.args).bytes(attr)
     }
 
     /// The first field with this role.
     pub fn find(&self, role: Role) -> Option<(&Arg, Field)> {
-        self.args
-            .iter()
-            .find_map(|arg| Some((arg, arg.fields().find(|field| field.role == role)?)))
+        CallArgs(&self.args).find(role)
     }
 
     pub fn value(&self, role: Role) -> Option<u64> {
-        self.find(role).map(|(arg, field)| field.read(&arg.bytes))
+        CallArgs(&self.args).value(role)
     }
 
     /// Overwrites the first field with this role.
     pub fn set(&mut self, role: Role, value: u64) {
         for arg in &mut self.args {
-            let field = arg.fields().find(|field| field.role == role);
-            if let Some(field) = field {
+            if let Some(field) = arg.field(role) {
                 return field.write(&mut arg.bytes, value);
             }
         }
     }
 
-    /// The descriptors that the kernel will look up, in the order that [`Frame::new`](crate::Frame::new)
+    /// The descriptors that the kernel will look up, in the order that [`IoctlFrame::new`](crate::Frame::new)
     /// wants their numbers.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.args.iter().flat_map(|arg| {
@@ -179,23 +119,22 @@ impl Call {
     }
 
     /// The address and length of each queue buffer that the kernel will pin, the queue's own first.
-    pub fn queue_buffers(&self) -> Vec<(u64, u64)> {
+    pub(crate) fn queue_buffers(&self) -> Vec<(u64, u64)> {
         let of_driver = self.driver.data_for(self.routing().verb).buffers;
-        let mut buffers = of_driver.map_or_else(Vec::new, |buffers| buffers(self));
+        let mut buffers = of_driver.map_or_else(Vec::new, |buffers| buffers(CallArgs(&self.args)));
         for arg in self.args.iter().filter(|arg| !arg.is(&UHW_IN)) {
-            let own = |role| {
-                Some(
-                    arg.fields()
-                        .find(|field| field.role == role)?
-                        .read(&arg.bytes),
-                )
-            };
-            let apart = || self.args.iter().find(|arg| arg.attr.role == Role::Length);
-            let length = || own(Role::Length).or_else(|| apart().map(Arg::value));
+            let own = |role| arg.field(role).map(|field| field.read(&arg.bytes));
+            let separate = || self.args.iter().find(|arg| arg.attr.role == Role::Length);
+            let length = || own(Role::Length).or_else(|| separate().map(Arg::value));
             buffers.extend(own(Role::Address).and_then(|start| Some((start, length()?))));
         }
         buffers.retain(|(start, length)| *start != 0 && *length != 0);
         buffers
+    }
+
+    pub(crate) fn region_address(&self) -> Option<u64> {
+        self.value(Role::RegionStart)
+            .filter(|_| self.find(Role::Descriptor).is_none())
     }
 
     pub fn makes_descriptor(&self) -> bool {

@@ -6,29 +6,30 @@ use std::sync::Arc;
 
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
-use crate::account::{Inventory, Ledger, Owner};
+use crate::account::{FileAccount, WatchOwner};
+use crate::kernel_file::KernelFile;
 use crate::schema::Driver;
-use crate::{Caller, Charge, Device, Errno, Failure, HostFile, Loss, OnLoss};
+use crate::{Caller, Charge, Errno, Failure, HostFile, Loss, OnLoss, ProxiedDevice};
 
-const CLOSED: &str = "the context was closed, because memory that its device was using was unmapped, \
+const CLOSED_REASON: &str = "the context was closed, because memory that its device was using was unmapped, \
     protected or moved; destroy a queue before its buffer is freed";
 
-pub(crate) struct Context {
-    device: Arc<Device>,
+pub(crate) struct UverbsContext {
+    device: Arc<ProxiedDevice>,
     /// Locked for reading during each call. `None` once the file is closed.
-    open: RwLock<Option<Open>>,
+    open: RwLock<Option<OpenFile>>,
 }
 
-pub(crate) struct Open {
+pub(crate) struct OpenFile {
     pub file: Box<dyn HostFile>,
-    pub ledger: Ledger,
+    pub account: FileAccount,
     driver: &'static Driver,
     open_file: Arc<Charge>,
 }
 
-impl Open {
-    pub fn inventory(&self, caller: Caller) -> Inventory<'_> {
-        Inventory {
+impl OpenFile {
+    pub fn kernel(&self, caller: Caller) -> KernelFile<'_> {
+        KernelFile {
             driver: self.driver,
             file: &*self.file,
             caller,
@@ -36,40 +37,40 @@ impl Open {
     }
 }
 
-impl Context {
+impl UverbsContext {
     pub fn open(
-        device: &Arc<Device>,
+        device: &Arc<ProxiedDevice>,
         caller: Caller,
         open_file: &Arc<Charge>,
-    ) -> Result<Arc<Context>, Failure> {
-        let open = Open {
+    ) -> Result<Arc<UverbsContext>, Failure> {
+        let open = OpenFile {
             file: device.host.open(caller)?,
-            ledger: Ledger::new(&device.grant.budget, device.grant.page_size),
+            account: FileAccount::new(&device.grant.budget, device.grant.page_size),
             driver: device.driver,
             open_file: Arc::clone(open_file),
         };
-        Ok(Arc::new(Context {
+        Ok(Arc::new(UverbsContext {
             device: Arc::clone(device),
             open: RwLock::new(Some(open)),
         }))
     }
 
     /// Keeps the file open for one call.
-    pub fn lock(&self) -> Result<MappedRwLockReadGuard<'_, Open>, Failure> {
+    pub fn lock(&self) -> Result<MappedRwLockReadGuard<'_, OpenFile>, Failure> {
         RwLockReadGuard::try_map(self.open.read(), Option::as_ref)
-            .map_err(|_| Failure::refused(Errno::EIO, CLOSED))
+            .map_err(|_| Failure::refused(Errno::EIO, CLOSED_REASON))
     }
 
     /// Closes the file under the lock, so that whoever finds it closed knows that nothing is pinned.
     pub fn close(&self) {
-        let mut place = self.open.write();
-        if let Some(open) = place.take() {
-            open.file.close(Box::new((open.ledger, open.open_file)));
+        let mut slot = self.open.write();
+        if let Some(open) = slot.take() {
+            open.file.close(Box::new((open.account, open.open_file)));
         }
     }
 
     /// What to do when the pages of `owner` are lost.
-    pub fn on_loss(self: &Arc<Context>, caller: Caller, owner: &Owner) -> OnLoss {
+    pub fn on_loss(self: &Arc<UverbsContext>, caller: Caller, owner: &WatchOwner) -> OnLoss {
         let (context, owner) = (Arc::downgrade(self), Arc::downgrade(owner));
         Arc::new(move |loss| {
             if let Some((context, owner)) = context.upgrade().zip(owner.upgrade()) {
@@ -78,11 +79,11 @@ impl Context {
         })
     }
 
-    fn revoke(&self, caller: Caller, owner: &Owner, loss: Loss) {
+    fn revoke(&self, caller: Caller, owner: &WatchOwner, loss: Loss) {
         let Ok(open) = self.lock() else {
             return;
         };
-        let unpinned = open.ledger.revoke(open.inventory(caller), owner);
+        let unpinned = open.account.revoke(open.kernel(caller), owner);
         drop(open);
         let what = match unpinned {
             Some(0) => return,
@@ -92,7 +93,7 @@ impl Context {
             ),
             None => {
                 self.close();
-                CLOSED.to_owned()
+                CLOSED_REASON.to_owned()
             }
         };
         if loss == Loss::Unmapped {

@@ -5,7 +5,8 @@
 
 use zerocopy::IntoBytes;
 
-use crate::schema::{CORE_IN, CORE_OUT, Driver, Place, WRITE_CMD, commands, methods};
+use crate::schema::{CORE_IN, CORE_OUT, Driver, WRITE_CMD, commands, methods};
+use abi::cast::{low_u16, low_u32, to_usize};
 use abi::verbs::{ATTR_MANDATORY, IoctlAttr, IoctlHeader};
 
 /// QPs with a higher handle ring through the worker.
@@ -14,13 +15,13 @@ pub const COUNT: u64 = 1024;
 pub const STRIDE: u64 = 128;
 
 /// Not an address of user space. The kernel rings, fails to answer, and so never writes to the request.
-const NOWHERE: u64 = u64::MAX << 8;
+const INVALID_ADDRESS: u64 = u64::MAX << 8;
 /// `sizeof(struct ib_uverbs_send_wr)`, the least that the kernel takes.
 const WQE_SIZE: u32 = 56;
 
 /// Where a ringer starts. All of it is the tenant's choice, as is the code there.
 #[derive(Clone, Copy, Debug)]
-pub struct Start {
+pub struct RingerStart {
     pub seed: u64,
     pub entry: u64,
     pub stack: u64,
@@ -30,16 +31,16 @@ pub struct Start {
 
 /// A ringer that runs, as the sandbox sees it.
 #[derive(Clone, Copy, Debug)]
-pub struct Ringer {
+pub struct RunningRinger {
     pub pid: u64,
     pub descriptor: i32,
     pub requests: u64,
 }
 
 /// Whether the driver has a doorbell that asks nothing of the task that rings it.
-pub fn suit(driver: &Driver) -> bool {
+pub fn supports_ringer(driver: &Driver) -> bool {
     let doorbell = driver.command(commands::POST_SEND.number);
-    doorbell.is_some_and(|command| command.routing.place == Place::Worker)
+    doorbell.is_some_and(|command| command.routing.caller_needs.is_empty())
 }
 
 /// Every request, for the place `address`.
@@ -48,24 +49,24 @@ pub fn requests(driver: &Driver, address: u64) -> Vec<u8> {
     let header = IoctlHeader::new(driver.id, method.object.id, method.id, 3);
     let slot = |attr_id, len: usize, data| IoctlAttr {
         attr_id,
-        len: len as u16,
+        len: low_u16(len as u64),
         flags: ATTR_MANDATORY,
         data,
         ..IoctlAttr::default()
     };
-    let mut table = Vec::with_capacity((COUNT * STRIDE) as usize);
+    let mut table = Vec::with_capacity(to_usize(COUNT * STRIDE));
     for handle in 0..COUNT {
         let body = address + handle * STRIDE + u64::from(header.length);
         let slots = [
             slot(WRITE_CMD.id, 8, command.number.into()),
             slot(CORE_IN.id, command.request.min, body),
-            slot(CORE_OUT.id, command.response.size, NOWHERE),
+            slot(CORE_OUT.id, command.response.size, INVALID_ADDRESS),
         ];
         table.extend(header.as_bytes());
         table.extend(slots.as_bytes());
         // `struct ib_uverbs_post_send`, with no work request and no SGE.
-        table.extend([0, 0, handle as u32, 0, 0, WQE_SIZE].as_bytes());
-        table.resize(((handle + 1) * STRIDE) as usize, 0);
+        table.extend([0, 0, low_u32(handle), 0, 0, WQE_SIZE].as_bytes());
+        table.resize(to_usize((handle + 1) * STRIDE), 0);
     }
     table
 }

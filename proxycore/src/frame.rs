@@ -20,8 +20,9 @@ use std::mem::offset_of;
 
 use zerocopy::IntoBytes;
 
-use crate::schema::{Kind, Place, UHW_IN, UHW_OUT};
+use crate::schema::{AttrKind, UHW_IN, UHW_OUT};
 use crate::{Arg, Call};
+use abi::cast::low_u16;
 use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
 
 const SLOT: usize = size_of::<IoctlAttr>();
@@ -30,19 +31,19 @@ const SLOT: usize = size_of::<IoctlAttr>();
 const SLACK: usize = 128;
 
 #[derive(Debug)]
-pub struct Frame {
+pub struct IoctlFrame {
     /// Ends at the boundary.
     pub sealed: Vec<u8>,
-    /// Starts at the boundary. After the call, overwrite it with what is there and [`Frame::unpack`].
+    /// Starts at the boundary. After the call, overwrite it with what is there and [`IoctlFrame::unpack`].
     pub open: Vec<u8>,
     /// The ioctl's argument.
     pub address: u64,
-    outputs: Vec<Output>,
+    outputs: Vec<OutputLocation>,
 }
 
 /// Where in the open half the kernel leaves something.
 #[derive(Debug)]
-enum Output {
+enum OutputLocation {
     Attr {
         arg: usize,
         flags: usize,
@@ -55,7 +56,7 @@ enum Output {
     },
 }
 
-impl Frame {
+impl IoctlFrame {
     /// The most that a call's inputs, or its outputs, may add up to.
     pub const PAYLOAD_LIMIT: usize = 160 << 10;
 
@@ -64,7 +65,7 @@ impl Frame {
 
     /// Lays `call` out around the address `boundary`. `numbers` are those of [`Call::descriptors`] in the
     /// task that will make the call.
-    pub fn new(call: &Call, boundary: u64, numbers: &[i32]) -> Frame {
+    pub fn new(call: &Call, boundary: u64, numbers: &[i32]) -> IoctlFrame {
         let order = order(call);
         let (inputs, outputs) =
             order.split_at(order.partition_point(|index| !call.args[*index].attr.is_output()));
@@ -76,10 +77,9 @@ impl Frame {
         } else {
             0
         };
-        let pads = call.place == Place::Delegate
-            && call.arg(&UHW_IN).is_none()
-            && call.method.takes_driver_data();
-        let count = inputs.len() + usize::from(pads) + outputs.len();
+        let adds_empty_uhw_in =
+            call.needs_caller() && call.arg(&UHW_IN).is_none() && call.method.takes_driver_data();
+        let count = inputs.len() + usize::from(adds_empty_uhw_in) + outputs.len();
 
         let table_len = size_of::<IoctlHeader>() + count * SLOT;
         let open_slots = outputs.len() * SLOT - sealed_part;
@@ -93,7 +93,7 @@ impl Frame {
         let buffers = outputs.iter().map(|index| &call.args[*index].bytes);
         let outputs_len: usize = buffers.map(|bytes| padded(bytes.len())).sum();
 
-        let mut frame = Frame {
+        let mut frame = IoctlFrame {
             sealed: Vec::with_capacity(inputs_len + table_len),
             open: Vec::with_capacity(open_slots.next_multiple_of(8) + outputs_len),
             address: start + inputs_len as u64,
@@ -108,12 +108,12 @@ impl Frame {
             let arg = &call.args[index];
             let mut bytes = Cow::from(&arg.bytes);
             for ((field, _), number) in arg.descriptors.iter().zip(&mut numbers) {
-                field.write(bytes.to_mut(), *number as u64);
+                field.write(bytes.to_mut(), i64::from(*number).cast_unsigned());
             }
             for (nested, (field, staged)) in arg.nested.iter().enumerate() {
                 let offset = stage(&mut frame.open, staged);
                 field.write(bytes.to_mut(), boundary + offset as u64);
-                frame.outputs.push(Output::Nested {
+                frame.outputs.push(OutputLocation::Nested {
                     arg: index,
                     index: nested,
                     bytes: offset,
@@ -128,20 +128,20 @@ impl Frame {
             };
             table.extend(slot(arg, data).as_bytes());
         }
-        if pads {
+        if adds_empty_uhw_in {
             table.extend(slot(&Arg::new(&UHW_IN, Vec::new()), 0).as_bytes());
         }
         for (position, &index) in outputs.iter().enumerate() {
             let arg = &call.args[index];
             let within = |field: usize| position * SLOT + field - sealed_part;
             let (bytes, data) = match arg.attr.kind {
-                Kind::NewWord => (within(offset_of!(IoctlAttr, data)), arg.value()),
+                AttrKind::NewWord => (within(offset_of!(IoctlAttr, data)), arg.value()),
                 _ => {
                     let offset = stage(&mut frame.open, &arg.bytes);
                     (offset, boundary + offset as u64)
                 }
             };
-            frame.outputs.push(Output::Attr {
+            frame.outputs.push(OutputLocation::Attr {
                 arg: index,
                 flags: within(offset_of!(IoctlAttr, flags)),
                 bytes,
@@ -158,14 +158,14 @@ impl Frame {
     pub fn unpack(&self, call: &mut Call) {
         for output in &self.outputs {
             match *output {
-                Output::Attr { arg, flags, bytes } => {
+                OutputLocation::Attr { arg, flags, bytes } => {
                     let arg = &mut call.args[arg];
                     let result = &self.open[bytes..bytes + arg.bytes.len()];
                     arg.valid = u16::from(self.open[flags]) & ATTR_VALID_OUTPUT != 0;
                     arg.changed = arg.valid || arg.bytes != result;
                     arg.bytes.copy_from_slice(result);
                 }
-                Output::Nested { arg, index, bytes } => {
+                OutputLocation::Nested { arg, index, bytes } => {
                     let (_, staged) = &mut call.args[arg].nested[index];
                     let len = staged.len();
                     staged.copy_from_slice(&self.open[bytes..bytes + len]);
@@ -204,10 +204,10 @@ fn stage(half: &mut Vec<u8>, bytes: &[u8]) -> usize {
 fn slot(arg: &Arg, data: u64) -> IoctlAttr {
     IoctlAttr {
         attr_id: arg.attr.id,
-        len: if matches!(arg.attr.kind, Kind::Word | Kind::NewWord) {
+        len: if matches!(arg.attr.kind, AttrKind::Word | AttrKind::NewWord) {
             0
         } else {
-            arg.bytes.len() as u16
+            low_u16(arg.bytes.len() as u64)
         },
         flags: if arg.mandatory { ATTR_MANDATORY } else { 0 },
         elem_id: arg.variant,

@@ -1,6 +1,8 @@
 //! Which GID slots of a port are empty on the host.
 
-use crate::account::Inventory;
+use abi::cast::{low_u32, to_usize};
+
+use crate::kernel_file::KernelFile;
 use crate::schema::{Field, MAX_LEN, methods};
 use crate::{Arg, Call, Errno, Failure};
 
@@ -11,30 +13,25 @@ const TABLE_LENGTH: Field = Field::new("legacy_resp.gid_tbl_len", 16, 4);
 
 /// Sets the bit of each slot that exists and holds no GID. No screen is asked: an empty slot is empty for all.
 pub(crate) fn mark_empty(
-    inventory: Inventory<'_>,
+    kernel: KernelFile<'_>,
     port: u64,
     bits: &mut [u64],
 ) -> Result<(), Failure> {
-    let Inventory {
-        driver,
-        file,
-        caller,
-    } = inventory;
     let ([number, attributes], [size, _, entries, count]) =
         (methods::QUERY_PORT.attrs, methods::QUERY_GID_TABLE.attrs)
     else {
         return Err(Errno::EOPNOTSUPP.into());
     };
     let mut call = Call::new(
-        driver,
+        kernel.driver,
         &methods::QUERY_PORT,
         vec![
             Arg::with_value(number, port),
             Arg::with_value(attributes, 0),
         ],
     );
-    file.call(caller, &mut call)?;
-    let slots = TABLE_LENGTH.read(call.bytes(attributes)) as usize;
+    kernel.call(&mut call)?;
+    let slots = TABLE_LENGTH.read_usize(call.bytes(attributes));
 
     // The kernel fails the call if the entries do not fit. Most tables have a handful.
     let table_in = |room: usize| {
@@ -43,21 +40,21 @@ pub(crate) fn mark_empty(
             Arg::new(entries, vec![0; room * ENTRY_SIZE]),
             Arg::with_value(count, 0),
         ];
-        let mut call = Call::new(driver, &methods::QUERY_GID_TABLE, args);
-        file.call(caller, &mut call).map(|()| call)
+        let mut call = Call::new(kernel.driver, &methods::QUERY_GID_TABLE, args);
+        kernel.call(&mut call).map(|()| call)
     };
     let table = table_in(64).or_else(|_| table_in(MAX_LEN / ENTRY_SIZE))?;
     let filled = table
         .bytes(entries)
         .chunks(ENTRY_SIZE)
-        .take(table.arg(count).map_or(0, Arg::value) as usize);
+        .take(to_usize(table.arg(count).map_or(0, Arg::value)));
 
     for (index, word) in bits.iter_mut().enumerate() {
-        let existing = slots.saturating_sub(index * 64).min(64) as u32;
+        let existing = low_u32(slots.saturating_sub(index * 64).min(64) as u64);
         *word = u64::MAX.unbounded_shr(64 - existing);
     }
     for entry in filled.filter(|entry| ENTRY_PORT.read(entry) == port) {
-        let index = ENTRY_INDEX.read(entry) as usize;
+        let index = ENTRY_INDEX.read_usize(entry);
         if let Some(word) = bits.get_mut(index / 64) {
             *word &= !(1 << (index % 64));
         }

@@ -2,61 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use crate::account::Owner;
-use crate::context::Context;
+use crate::account::{CallEnv, WatchOwner};
+use crate::context::UverbsContext;
 use crate::decode::{self, Rejected};
-use crate::doorbells::{self, Ringer, Start};
+use crate::doorbells::{self, RingerStart, RunningRinger};
 use crate::gids;
-use crate::policy::{Features, Policy, Resource};
+use crate::policy::{Features, Resource};
 use crate::schema::{Driver, Role};
-use crate::trace::Subject;
-use crate::{
-    Budget, Call, CallFilter, Caller, CallerAccess, Charge, Errno, Failure, Host, Mapping, Need,
-    Reporter, Traced,
-};
+use crate::trace::TraceSubject;
+use crate::{Call, Caller, CallerAccess, Charge, Errno, Failure, MmapArgs, Need, ProxiedDevice};
 use abi::verbs::IoctlHeader;
-
-/// What all the nodes of a grant share.
-pub struct Grant {
-    pub features: Features,
-    pub budget: Arc<Budget>,
-    pub reporter: Arc<dyn Reporter>,
-    pub page_size: u64,
-}
-
-impl Grant {
-    pub fn new(policy: &Policy, reporter: Arc<dyn Reporter>, page_size: u64) -> Arc<Grant> {
-        let budget = Budget::new(policy.limits.clone());
-        Arc::new(Grant {
-            features: policy.features.clone(),
-            budget,
-            reporter,
-            page_size,
-        })
-    }
-
-    /// Logs and counts a failure whose cause the proxy knows.
-    pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
-        if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
-            failure
-        {
-            self.reporter.refused(caller, device, operation, refusal);
-        }
-    }
-}
-
-/// One device of a grant.
-pub struct Device {
-    pub name: String,
-    pub driver: &'static Driver,
-    pub grant: Arc<Grant>,
-    pub host: Box<dyn Host>,
-    pub filters: Vec<Box<dyn CallFilter>>,
-}
 
 /// A descriptor that a call made, and the place in the tenant where its number belongs.
 #[derive(Debug)]
@@ -67,33 +25,33 @@ pub struct Handover {
 }
 
 /// One open of a uverbs node. Dropping it closes the host's file.
-pub struct Session {
-    device: Arc<Device>,
-    context: Arc<Context>,
+pub struct UverbsSession {
+    device: Arc<ProxiedDevice>,
+    context: Arc<UverbsContext>,
     /// It counts until both our node and the host's file are closed.
     _open_file: Arc<Charge>,
 }
 
-impl Drop for Session {
+impl Drop for UverbsSession {
     fn drop(&mut self) {
         self.context.close();
     }
 }
 
-impl Session {
-    pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Session, Failure> {
-        let started = device.start();
+impl UverbsSession {
+    pub fn open(device: &Arc<ProxiedDevice>, caller: Caller) -> Result<UverbsSession, Failure> {
+        let started = device.grant.start_trace();
         let charge = device.grant.budget.charge(Resource::OpenFiles, 1);
         let opened = charge.map(Arc::new).and_then(|charge| {
-            Ok(Session {
+            Ok(UverbsSession {
                 device: Arc::clone(device),
-                context: Context::open(device, caller, &charge)?,
+                context: UverbsContext::open(device, caller, &charge)?,
                 _open_file: charge,
             })
         });
         device.finish(
             caller,
-            Subject::Named("open"),
+            TraceSubject::Named("open"),
             opened.as_ref().err(),
             started,
         );
@@ -133,14 +91,14 @@ impl Session {
         })
     }
 
-    pub fn map(&self, access: &dyn CallerAccess, mapping: Mapping) -> Result<u64, Failure> {
-        let started = self.device.start();
+    pub fn map(&self, access: &dyn CallerAccess, mapping: MmapArgs) -> Result<u64, Failure> {
+        let started = self.device.grant.start_trace();
         let mapped = self
             .check_mapping(&mapping)
             .and_then(|()| self.context.lock()?.file.map(access.caller(), mapping));
         self.device.finish(
             access.caller(),
-            Subject::Mapping(&mapping),
+            TraceSubject::Mmap(&mapping),
             mapped.as_ref().err(),
             started,
         );
@@ -159,33 +117,20 @@ impl Session {
             bits.fill(0);
             return Ok(());
         }
-        gids::mark_empty(self.context.lock()?.inventory(caller), port, bits)
+        gids::mark_empty(self.context.lock()?.kernel(caller), port, bits)
     }
 
     /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
-    pub fn ringer(&self, caller: Caller, start: Start) -> Result<Ringer, Failure> {
-        let Device { driver, grant, .. } = &*self.device;
-        if grant.reporter.traces() || !doorbells::suit(driver) {
+    pub fn ringer(&self, caller: Caller, start: RingerStart) -> Result<RunningRinger, Failure> {
+        let ProxiedDevice { driver, grant, .. } = &*self.device;
+        if grant.reporter.traces() || !doorbells::supports_ringer(driver) {
             return Err(Errno::EOPNOTSUPP.into());
         }
         self.context.lock()?.file.ringer(caller, driver, start)
     }
 
-    fn check_mapping(&self, mapping: &Mapping) -> Result<(), Failure> {
-        const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
-        const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;
-        if mapping.flags & !(libc::MAP_SHARED_VALIDATE | PLACEMENT | HINTS) != 0 {
-            return Err(Failure::invalid(format!(
-                "mapping flags {:#x} are not allowed",
-                mapping.flags
-            )));
-        }
-        if mapping.protection & !(libc::PROT_READ | libc::PROT_WRITE) != 0 {
-            return Err(Failure::refused(
-                Errno::EPERM,
-                "a device may be mapped only for reading and writing",
-            ));
-        }
+    fn check_mapping(&self, mapping: &MmapArgs) -> Result<(), Failure> {
+        mapping.check_flags()?;
         self.device
             .driver
             .map_check
@@ -198,13 +143,13 @@ impl Session {
         decode: impl FnOnce(&'static Driver, &Features) -> Result<Call, Rejected>,
     ) -> Result<Option<Handover>, Failure> {
         let device = &*self.device;
-        let started = device.start();
+        let started = device.grant.start_trace();
         match decode(device.driver, &device.grant.features) {
             Ok(mut call) => {
                 let result = self.perform(access, &mut call);
                 device.finish(
                     access.caller(),
-                    Subject::Call(&call),
+                    TraceSubject::Call(&call),
                     result.as_ref().err(),
                     started,
                 );
@@ -213,7 +158,7 @@ impl Session {
             Err(Rejected { operation, failure }) => {
                 device.finish(
                     access.caller(),
-                    Subject::Named(operation),
+                    TraceSubject::Named(operation),
                     Some(&failure),
                     started,
                 );
@@ -235,9 +180,13 @@ impl Session {
         for filter in &self.device.filters {
             filter.before(caller, call, &*open.file)?;
         }
-        let watcher =
-            |pages, owner: &Owner| access.watch(pages, self.context.on_loss(caller, owner));
-        let result = open.ledger.call(open.inventory(caller), &watcher, call);
+        let start_watch =
+            |pages, owner: &WatchOwner| access.watch(pages, self.context.on_loss(caller, owner));
+        let env = CallEnv {
+            kernel: open.kernel(caller),
+            start_watch: &start_watch,
+        };
+        let result = open.account.call(env, call);
         drop(open);
         let result = result.map_err(|failure| explain_fault(call, failure));
         if result.is_ok() {
@@ -256,7 +205,7 @@ impl Session {
         for arg in &mut call.args {
             for field in arg.payload.fields {
                 if let Role::Maximum(resource) = field.role
-                    && let Some(limit) = self.device.grant.budget.limits().set(resource)
+                    && let Some(limit) = self.device.grant.budget.limits().explicit(resource)
                 {
                     let lowered = field.read(&arg.bytes).min(limit);
                     field.write(&mut arg.bytes, lowered);
@@ -266,44 +215,9 @@ impl Session {
     }
 }
 
-impl Device {
-    fn start(&self) -> Option<Instant> {
-        self.grant.reporter.traces().then(Instant::now)
-    }
-
-    fn finish(
-        &self,
-        caller: Caller,
-        subject: Subject<'_>,
-        failure: Option<&Failure>,
-        started: Option<Instant>,
-    ) {
-        match failure {
-            // The same request will be back in a moment.
-            Some(Failure::Needs(_)) => return,
-            Some(failure) => self
-                .grant
-                .report(caller, &self.name, subject.name(), failure),
-            None => {}
-        }
-        if let Some(started) = started {
-            let took = started.elapsed();
-            self.grant.reporter.trace(&Traced {
-                caller,
-                device: &self.name,
-                subject,
-                failure,
-                took,
-            });
-        }
-    }
-}
-
 /// Adds the likely cause to the kernel's EFAULT for a registration by address.
 fn explain_fault(call: &Call, failure: Failure) -> Failure {
-    let start = call
-        .value(Role::RegionStart)
-        .filter(|_| call.find(Role::Descriptor).is_none());
+    let start = call.region_address();
     let Some(start) = start.filter(|_| failure == Failure::Kernel(Errno::EFAULT)) else {
         return failure;
     };
@@ -320,9 +234,7 @@ fn take_handover(call: &mut Call) -> Option<Handover> {
     call.args
         .iter_mut()
         .find_map(|arg| {
-            let field = arg
-                .fields()
-                .find(|field| field.role == Role::NewDescriptor)?;
+            let field = arg.field(Role::NewDescriptor)?;
             field.write(&mut arg.bytes, u64::MAX);
             Some((
                 decode::output_address(arg)?.wrapping_add(field.offset as u64),

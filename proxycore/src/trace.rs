@@ -3,35 +3,35 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::schema::{CORE_IN, CORE_OUT, Field, Place, Role, WRITE_CMD};
-use crate::{Arg, Call, Caller, Failure, Mapping};
+use crate::schema::{CORE_IN, CORE_OUT, Field, Role, WRITE_CMD};
+use crate::{Arg, Call, Caller, Failure, MmapArgs};
 
 /// What a line is about.
 #[derive(Clone, Copy)]
-pub enum Subject<'a> {
+pub enum TraceSubject<'a> {
     Call(&'a Call),
-    Mapping(&'a Mapping),
+    Mmap(&'a MmapArgs),
     /// Something that never became a call.
     Named(&'static str),
     /// A name, and its arguments as its own decoder shows them.
     Other(&'static str, &'a dyn fmt::Display),
 }
 
-impl Subject<'_> {
+impl TraceSubject<'_> {
     pub fn name(&self) -> &'static str {
         match self {
-            Subject::Call(call) => call.name(),
-            Subject::Mapping(_) => "mmap",
-            Subject::Named(name) | Subject::Other(name, _) => name,
+            TraceSubject::Call(call) => call.name(),
+            TraceSubject::Mmap(_) => "mmap",
+            TraceSubject::Named(name) | TraceSubject::Other(name, _) => name,
         }
     }
 }
 
 /// Shows as `[tid] device NAME(inputs) -> {outputs} = result (place, time)`.
-pub struct Traced<'a> {
+pub struct TraceLine<'a> {
     pub caller: Caller,
     pub device: &'a str,
-    pub subject: Subject<'a>,
+    pub subject: TraceSubject<'a>,
     pub failure: Option<&'a Failure>,
     pub took: Duration,
 }
@@ -44,7 +44,7 @@ pub fn short_name(name: &'static str) -> &'static str {
         .unwrap_or(name)
 }
 
-impl fmt::Display for Traced<'_> {
+impl fmt::Display for TraceLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -53,10 +53,10 @@ impl fmt::Display for Traced<'_> {
             self.device,
             short_name(self.subject.name())
         )?;
-        let mut place = Place::Worker;
+        let mut needs_caller = false;
         match self.subject {
-            Subject::Call(call) => {
-                place = call.place;
+            TraceSubject::Call(call) => {
+                needs_caller = call.needs_caller();
                 write!(f, "{})", describe(call, |arg| !arg.attr.is_output()))?;
                 let outputs = describe(call, |arg| {
                     arg.attr.is_output() && (self.failure.is_none() || arg.valid)
@@ -65,30 +65,30 @@ impl fmt::Display for Traced<'_> {
                     write!(f, " -> {{{outputs}}}")?;
                 }
             }
-            Subject::Mapping(Mapping {
+            TraceSubject::Mmap(MmapArgs {
                 length,
                 protection,
                 flags,
                 offset,
                 ..
             }) => {
-                place = Place::Delegate;
+                needs_caller = true;
                 write!(
                     f,
                     "length={length} prot={protection:#x} flags={flags:#x} offset={offset:#x})"
                 )?;
             }
-            Subject::Named(_) => f.write_str(")")?,
-            Subject::Other(_, arguments) => write!(f, "{arguments})")?,
+            TraceSubject::Named(_) => f.write_str(")")?,
+            TraceSubject::Other(_, arguments) => write!(f, "{arguments})")?,
         }
         match self.failure {
             Some(failure) => write!(f, " = {failure}")?,
             None => f.write_str(" = ok")?,
         }
-        let place = match (self.failure, place) {
-            (Some(Failure::Refused(_)), _) => "refused",
-            (_, Place::Worker) => "worker",
-            (_, Place::Delegate) => "delegate",
+        let place = match self.failure {
+            Some(Failure::Refused(_)) => "refused",
+            _ if needs_caller => "delegate",
+            _ => "worker",
         };
         write!(f, " ({place}, {} us)", self.took.as_micros())
     }
@@ -152,7 +152,7 @@ fn value(field: &Field, arg: &Arg) -> String {
     let value = field.read(&arg.bytes);
     match field.role {
         Role::NewDescriptor => "new".to_owned(),
-        Role::Descriptor => (value as i32).to_string(),
+        Role::Descriptor => field.read_i32(&arg.bytes).to_string(),
         Role::Plain
         | Role::Subject
         | Role::NewHandle

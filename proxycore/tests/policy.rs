@@ -6,7 +6,7 @@ use proxycore::policy::{Feature, Isolation, Policy, Resource, UNLIMITED, show_si
 
 fn pinned(value: &str) -> Option<u64> {
     let policy = Policy::from_toml(&format!("limits.pinned_bytes = {value}"));
-    policy.ok()?.limits.set(Resource::PinnedBytes)
+    policy.ok()?.limits.explicit(Resource::PinnedBytes)
 }
 
 #[test]
@@ -64,6 +64,10 @@ fn sizes_are_read_as_people_write_them() {
         assert_eq!(pinned(bad), None, "{bad}");
     }
     let shown = [0, 1023, 1536, 2 << 30, UNLIMITED].map(show_size);
+    assert_eq!(
+        [1280, 1281, 1792, (1 << 20) - 1].map(show_size),
+        ["1.2 KiB", "1.3 KiB", "1.8 KiB", "1024 KiB"]
+    );
     assert_eq!(shown, ["0 B", "1023 B", "1.5 KiB", "2 GiB", "unlimited"]);
 }
 

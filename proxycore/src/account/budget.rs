@@ -65,7 +65,7 @@ impl Budget {
     }
 
     /// A charge of zero, to add others to.
-    pub fn nothing(self: &Arc<Budget>, resource: Resource) -> Charge {
+    pub(crate) fn empty_charge(self: &Arc<Budget>, resource: Resource) -> Charge {
         Charge {
             budget: Arc::clone(self),
             resource,
@@ -83,25 +83,25 @@ pub struct Charge {
 }
 
 impl Charge {
-    pub fn amount(&self) -> u64 {
+    pub(crate) fn amount(&self) -> u64 {
         self.amount
     }
 
-    pub fn absorb(&mut self, mut other: Charge) {
+    pub(crate) fn merge(&mut self, mut other: Charge) {
         debug_assert_eq!(self.resource, other.resource);
         self.amount += std::mem::take(&mut other.amount);
     }
 
     /// Moves up to `amount` into a charge of its own.
-    pub fn split(&mut self, amount: u64) -> Charge {
-        let mut part = self.budget.nothing(self.resource);
+    pub(crate) fn split(&mut self, amount: u64) -> Charge {
+        let mut part = self.budget.empty_charge(self.resource);
         part.amount = amount.min(self.amount);
         self.amount -= part.amount;
         part
     }
 
     /// Gives back up to `amount`.
-    pub fn release(&mut self, amount: u64) {
+    pub(crate) fn release(&mut self, amount: u64) {
         let amount = amount.min(self.amount);
         self.amount -= amount;
         self.budget.used[self.resource as usize].fetch_sub(amount, Ordering::Relaxed);

@@ -1,13 +1,22 @@
-//! Who holds what. Charges are made before a call, and settled by what the kernel says.
-
 mod budget;
-mod inventory;
-mod ledger;
+mod file;
 mod regions;
 mod revoked;
 mod watches;
 
 pub use budget::{Budget, Charge};
-pub(crate) use inventory::Inventory;
-pub(crate) use ledger::Ledger;
-pub(crate) use watches::{Owner, Watcher};
+pub(crate) use file::FileAccount;
+pub(crate) use watches::{CallEnv, WatchOwner};
+
+use crate::Failure;
+
+/// Names a kernel object of one file: the id of its type, and its handle.
+type ObjectKey = (u16, u32);
+
+/// Whether a call succeeded, or failed in a way that may have left its effect in the kernel.
+fn may_have_taken_effect(result: &Result<(), Failure>) -> bool {
+    result
+        .as_ref()
+        .err()
+        .is_none_or(Failure::may_have_committed)
+}

@@ -11,14 +11,14 @@ use super::Charge;
 const FIRST_ALIAS: u32 = 1 << 31;
 
 /// What a handle in a request stands for.
-pub(super) enum Named {
+pub(super) enum Resolved {
     /// The kernel's handle.
-    Region(u32),
+    Live(u32),
     Revoked,
 }
 
 #[derive(Default)]
-pub(super) struct Revoked {
+pub(super) struct RevokedHandles {
     /// By the program's handle. Each still counts as a region, which bounds their number.
     revoked: HashMap<u32, Charge>,
     handle_of_alias: HashMap<u32, u32>,
@@ -26,16 +26,16 @@ pub(super) struct Revoked {
     aliases_made: u32,
 }
 
-impl Revoked {
-    pub fn look_up(&self, name: u32) -> Named {
+impl RevokedHandles {
+    pub fn look_up(&self, name: u32) -> Resolved {
         if self.revoked.contains_key(&name) {
-            return Named::Revoked;
+            return Resolved::Revoked;
         }
-        Named::Region(self.handle_of_alias.get(&name).copied().unwrap_or(name))
+        Resolved::Live(self.handle_of_alias.get(&name).copied().unwrap_or(name))
     }
 
     /// The handle to give the program for a new region.
-    pub fn name(&mut self, handle: u32) -> u32 {
+    pub fn assign_name(&mut self, handle: u32) -> u32 {
         let mut name = handle;
         while self.revoked.contains_key(&name) || self.handle_of_alias.contains_key(&name) {
             self.aliases_made = self.aliases_made.wrapping_add(1);

@@ -4,43 +4,52 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::regions::Key;
+use super::ObjectKey;
+use crate::kernel_file::KernelFile;
 use crate::{Failure, Watch};
 
 /// The object that pins watched pages. It stays unset if the object's handle was never found.
-pub(crate) type Owner = Arc<OnceLock<Key>>;
+pub(crate) type WatchOwner = Arc<OnceLock<ObjectKey>>;
 
-/// Starts a watch on the caller's pages, if they need one. Their loss is reported with the owner.
-pub(crate) type Watcher<'a> = &'a dyn Fn(Range<u64>, &Owner) -> Result<Option<Watch>, Failure>;
+type StartWatch<'a> = &'a dyn Fn(Range<u64>, &WatchOwner) -> Result<Option<Watch>, Failure>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct CallEnv<'a> {
+    pub kernel: KernelFile<'a>,
+    pub start_watch: StartWatch<'a>,
+}
 
 /// The watch on one buffer.
-pub(super) struct Watched {
-    owner: Owner,
+pub(super) struct BufferWatch {
+    owner: WatchOwner,
     _watch: Watch,
 }
 
-impl Watched {
+impl CallEnv<'_> {
     /// Starts the watches for a call, in the order of its buffers.
-    pub fn start(watcher: Watcher<'_>, buffers: &[Range<u64>]) -> Result<Vec<Watched>, Failure> {
+    pub(super) fn watch(&self, buffers: &[Range<u64>]) -> Result<Vec<BufferWatch>, Failure> {
         let mut started = Vec::new();
         for pages in buffers {
-            let owner = Owner::default();
-            started.extend(watcher(pages.clone(), &owner)?.map(|_watch| Watched { owner, _watch }));
+            let owner = WatchOwner::default();
+            started.extend(
+                (self.start_watch)(pages.clone(), &owner)?
+                    .map(|_watch| BufferWatch { owner, _watch }),
+            );
         }
         Ok(started)
     }
 }
 
 #[derive(Default)]
-pub(super) struct Watches {
-    by_object: HashMap<Key, Vec<Watched>>,
+pub(super) struct WatchTable {
+    by_object: HashMap<ObjectKey, Vec<BufferWatch>>,
     /// Those of objects that cannot be named. They last until the file is closed.
-    unowned: Vec<Watched>,
+    unowned: Vec<BufferWatch>,
 }
 
-impl Watches {
+impl WatchTable {
     /// Books the watches of a new object, whose handle may be unknown.
-    pub fn add(&mut self, object: Option<Key>, watches: Vec<Watched>) {
+    pub fn add(&mut self, object: Option<ObjectKey>, watches: Vec<BufferWatch>) {
         match object {
             None => self.unowned.extend(watches),
             Some(_) if watches.is_empty() => {}
@@ -48,26 +57,30 @@ impl Watches {
                 for watched in &watches {
                     let _ = watched.owner.set(key);
                 }
-                let held = self.by_object.entry(key).or_default();
-                held.splice(..0, watches);
+                let owned = self.by_object.entry(key).or_default();
+                owned.splice(..0, watches);
             }
         }
     }
 
     /// Ends the watch on an object's own buffer, which a call has replaced. A doorbell record keeps its.
-    pub fn remove_first(&mut self, key: Key) {
-        if let Some(held) = self.by_object.get_mut(&key).filter(|held| !held.is_empty()) {
-            held.remove(0);
+    pub fn remove_first(&mut self, key: ObjectKey) {
+        if let Some(owned) = self
+            .by_object
+            .get_mut(&key)
+            .filter(|owned| !owned.is_empty())
+        {
+            owned.remove(0);
         }
     }
 
-    pub fn remove(&mut self, key: Key) {
+    pub fn remove(&mut self, key: ObjectKey) {
         self.by_object.remove(&key);
     }
 
     /// Whether the object that has this key now is the owner, and not a later one with the same handle.
-    pub fn is_held_by(&self, key: Key, owner: &Owner) -> bool {
-        let mut held = self.by_object.get(&key).into_iter().flatten();
-        held.any(|watched| Arc::ptr_eq(&watched.owner, owner))
+    pub fn is_owned_by(&self, key: ObjectKey, owner: &WatchOwner) -> bool {
+        let mut owned = self.by_object.get(&key).into_iter().flatten();
+        owned.any(|watched| Arc::ptr_eq(&watched.owner, owner))
     }
 }

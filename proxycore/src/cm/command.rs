@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::address::Address;
-use super::event::Event;
+use super::address::CmAddress;
+use super::event::CmEvent;
 use super::operations::{
-    Kind, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME, OPTION_VALUE, Operation,
-    QUERY_OPTION, Response, SOURCE,
+    CmKind, CmOperation, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME,
+    OPTION_VALUE, QUERY_OPTION, ResponseLayout, SOURCE,
 };
 use crate::decode::Rejected;
 use crate::schema::Field;
@@ -17,7 +17,7 @@ const NUMBER: Field = Field::new("cmd", 0, 4);
 const IN: Field = Field::new("in", 4, 2);
 const OUT: Field = Field::new("out", 6, 2);
 /// What most responses are: a new id, or a count of events.
-const WORD: Field = Field::new("", 0, 4);
+const FIRST_U32: Field = Field::new("", 0, 4);
 
 /// `struct ib_path_rec_data`
 const PATH_LEN: usize = 72;
@@ -30,8 +30,8 @@ const PATHS_HEADER_LEN: usize = 8;
 
 /// A command that has been copied out of the tenant and checked. From here on only this copy is read.
 #[derive(Clone, Debug)]
-pub struct Command {
-    operation: &'static Operation,
+pub struct CmCommand {
+    operation: &'static CmOperation,
     body: Vec<u8>,
     option: Vec<u8>,
     /// At least as long as what the kernel writes.
@@ -40,7 +40,7 @@ pub struct Command {
 }
 
 /// Checks one `write`. It reads the tenant's memory only for the value of an option.
-pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Rejected> {
+pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<CmCommand, Rejected> {
     let unknown = |reason: String| Rejected {
         operation: "write",
         failure: Failure::invalid(reason),
@@ -48,7 +48,7 @@ pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Reject
     let Some((header, rest)) = bytes.split_at_checked(HEADER_LEN) else {
         return Err(unknown(format!("{} bytes are no command", bytes.len())));
     };
-    let number = NUMBER.read(header) as u32;
+    let number = NUMBER.read_u32(header);
     let operation = OPERATIONS.iter().find(|known| known.number == number);
     let operation = operation.ok_or_else(|| unknown(format!("command {number} is not known")))?;
     check(operation, access, header, rest).map_err(|failure| Rejected {
@@ -58,12 +58,12 @@ pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Reject
 }
 
 fn check(
-    operation: &'static Operation,
+    operation: &'static CmOperation,
     access: &dyn CallerAccess,
     header: &[u8],
     rest: &[u8],
-) -> Result<Command, Failure> {
-    let claimed = IN.read(header) as usize;
+) -> Result<CmCommand, Failure> {
+    let claimed = IN.read_usize(header);
     let size = match operation.older_size {
         Some(older) if claimed < operation.size => older,
         _ => operation.size,
@@ -74,7 +74,7 @@ fn check(
             rest.len()
         )));
     }
-    let mut command = Command::blank(operation);
+    let mut command = CmCommand::blank(operation);
     command.body = rest[..size].to_vec();
     if command.body[operation.reserved.clone()]
         .iter()
@@ -85,17 +85,17 @@ fn check(
     if command.addresses().any(|(_, address)| address.is_none()) {
         return Err(Failure::invalid("an address is of an unknown family"));
     }
-    command.size_response(OUT.read(header) as usize)?;
-    if operation.kind == Kind::SetOption {
+    command.size_response(OUT.read_usize(header))?;
+    if operation.kind == CmKind::SetOption {
         command.fetch_option(access)?;
     }
     Ok(command)
 }
 
-impl Command {
+impl CmCommand {
     /// A command of the proxy's own.
-    pub(super) fn blank(operation: &'static Operation) -> Command {
-        Command {
+    pub(super) fn blank(operation: &'static CmOperation) -> CmCommand {
+        CmCommand {
             operation,
             body: vec![0; operation.size],
             option: Vec::new(),
@@ -118,7 +118,7 @@ impl Command {
     }
 
     fn size_response(&mut self, room: usize) -> Result<(), Failure> {
-        let Some(Response { min, max, .. }) = self.operation.response else {
+        let Some(ResponseLayout { min, max, .. }) = self.operation.response else {
             return Ok(());
         };
         let (min, max) = match self.query_option() {
@@ -127,7 +127,7 @@ impl Command {
                 (PATHS_HEADER_LEN, PATHS_HEADER_LEN + MAX_PATHS * PATH_LEN)
             }
             // The kernel does not look at the room for this one.
-            _ if self.kind() == Kind::Migrate => return Ok(()),
+            _ if self.kind() == CmKind::Migrate => return Ok(()),
             _ => (min, max),
         };
         if room < min {
@@ -139,7 +139,7 @@ impl Command {
     }
 
     fn fetch_option(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
-        let len = self.get(OPTION_LEN) as usize;
+        let len = OPTION_LEN.read_usize(&self.body);
         let fits = match self.option_key() {
             // TOS and ACK_TIMEOUT
             (0, 0 | 3) => len == 1,
@@ -162,7 +162,7 @@ impl Command {
             // The kernel uses only this one, so only this one needs judging.
             let used = value
                 .chunks(PATH_LEN)
-                .find(|path| WORD.read(path) == PATH_IN_USE);
+                .find(|path| FIRST_U32.read(path) == PATH_IN_USE);
             value = used.ok_or(Errno::EINVAL)?.to_vec();
             OPTION_LEN.write(&mut self.body, PATH_LEN as u64);
         }
@@ -174,19 +174,19 @@ impl Command {
         self.operation.name
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> CmKind {
         self.operation.kind
     }
 
     /// The id that it acts on, or for `LEAVE_MCAST` the membership.
     pub fn id(&self) -> u32 {
-        let read = |offset| self.get(Field::new("id", offset, 4));
-        self.operation.id.map_or(0, read) as u32
+        let read = |offset| Field::new("id", offset, 4).read_u32(&self.body);
+        self.operation.id.map_or(0, read)
     }
 
     /// The caller's descriptor from which `MIGRATE_ID` takes the id.
     pub fn old_descriptor(&self) -> i32 {
-        self.get(MIGRATE_FD) as i32
+        MIGRATE_FD.read_i32(&self.body)
     }
 
     /// The bytes to write to the host's file. They point into this command, and nowhere else.
@@ -199,7 +199,7 @@ impl Command {
         if let Some(pointer) = self.response_pointer() {
             pointer.write(body, self.response.as_mut_ptr().expose_provenance() as u64);
         }
-        if self.kind() == Kind::SetOption {
+        if self.kind() == CmKind::SetOption {
             OPTION_VALUE.write(body, self.option.as_ptr().expose_provenance() as u64);
         }
         request
@@ -214,12 +214,12 @@ impl Command {
         field.read(&self.body)
     }
 
-    pub(super) fn with(mut self, field: Field, value: u64) -> Command {
+    pub(super) fn with(mut self, field: Field, value: u64) -> CmCommand {
         field.write(&mut self.body, value);
         self
     }
 
-    pub(super) fn with_id(self, id: u32) -> Command {
+    pub(super) fn with_id(self, id: u32) -> CmCommand {
         match self.operation.id {
             Some(offset) => self.with(Field::new("id", offset, 4), id.into()),
             None => self,
@@ -231,21 +231,21 @@ impl Command {
         self.operation.uid.map_or(0, read)
     }
 
-    pub(super) fn with_uid(self, uid: u64) -> Command {
+    pub(super) fn with_uid(self, uid: u64) -> CmCommand {
         match self.operation.uid {
             Some(offset) => self.with(Field::new("uid", offset, 8), uid),
             None => self,
         }
     }
 
-    fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<Address>)> {
+    fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<CmAddress>)> {
         let addresses = self.operation.addresses.iter();
-        addresses.map(|(name, offset)| (*name, Address::parse(&self.body[*offset..])))
+        addresses.map(|(name, offset)| (*name, CmAddress::parse(&self.body[*offset..])))
     }
 
     pub(super) fn names_source(&self) -> bool {
         self.addresses()
-            .any(|(name, address)| name == SOURCE && address.is_some_and(Address::is_specific))
+            .any(|(name, address)| name == SOURCE && address.is_some_and(CmAddress::is_specific))
     }
 
     pub(super) fn option_key(&self) -> (u64, u64) {
@@ -257,12 +257,12 @@ impl Command {
         self.option.get(PATH_SOURCE)
     }
 
-    pub(super) fn word(&self) -> u32 {
-        WORD.read(&self.response) as u32
+    pub(super) fn response_u32(&self) -> u32 {
+        FIRST_U32.read_u32(&self.response)
     }
 
-    pub(super) fn set_word(&mut self, value: u32) {
-        WORD.write(&mut self.response, value.into());
+    pub(super) fn set_response_u32(&mut self, value: u32) {
+        FIRST_U32.write(&mut self.response, value.into());
     }
 
     fn response_pointer(&self) -> Option<Field> {
@@ -275,7 +275,7 @@ impl Command {
             let mut len = self.response.len();
             if self.asks_for_paths() {
                 let room = (len - PATHS_HEADER_LEN) / PATH_LEN;
-                len = PATHS_HEADER_LEN + room.min(self.word() as usize) * PATH_LEN;
+                len = PATHS_HEADER_LEN + room.min(self.response_u32() as usize) * PATH_LEN;
             }
             access.write(&[(self.get(pointer), &self.response[..len])])?;
         }
@@ -285,7 +285,7 @@ impl Command {
 }
 
 /// The arguments, and what it made or brought.
-impl fmt::Display for Command {
+impl fmt::Display for CmCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = self.operation.id.map(|_| format!("id={}", self.id()));
         let addresses = self
@@ -295,8 +295,8 @@ impl fmt::Display for Command {
         let fields = fields.map(|field| format!("{}={}", field.name, self.get(*field)));
         let outcome = match self.kind() {
             _ if !self.is_answered => None,
-            Kind::Create | Kind::Join => Some(format!("new_id={}", self.word())),
-            Kind::GetEvent => Some(Event(self.response.clone()).to_string()),
+            CmKind::Create | CmKind::Join => Some(format!("new_id={}", self.response_u32())),
+            CmKind::GetEvent => Some(CmEvent(self.response.clone()).to_string()),
             _ => None,
         };
         let words: Vec<_> = id

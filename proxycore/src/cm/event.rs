@@ -34,9 +34,9 @@ const NAMES: [&str; 16] = [
     "TIMEWAIT_EXIT",
 ];
 
-pub(super) struct Event(pub Vec<u8>);
+pub(super) struct CmEvent(pub Vec<u8>);
 
-impl Event {
+impl CmEvent {
     pub fn get(&self, field: Field) -> u64 {
         field.read(&self.0)
     }
@@ -46,13 +46,13 @@ impl Event {
     }
 
     pub fn name(&self) -> &'static str {
-        NAMES.get(self.get(KIND) as usize).unwrap_or(&"UNKNOWN")
+        NAMES.get(KIND.read_usize(&self.0)).unwrap_or(&"UNKNOWN")
     }
 }
 
-impl fmt::Display for Event {
+impl fmt::Display for CmEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (id, status) = (self.get(ID), self.get(STATUS) as i32);
+        let (id, status) = (self.get(ID), STATUS.read_i32(&self.0));
         write!(f, "event={} id={id} status={status}", self.name())
     }
 }

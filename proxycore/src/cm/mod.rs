@@ -1,23 +1,24 @@
 //! The rdma_cm ABI, and the confinement of its ids to a grant's devices.
 //!
 //! One node serves all of a host's devices, and the kernel picks an id's device by its address. So a
-//! [`Session`] asks the kernel where each id ended up, and lets none be used or seen outside the grant.
+//! [`CmSession`] asks the kernel where each id ended up, and lets none be used or seen outside the grant.
 
 mod address;
 mod channel;
 mod command;
 mod event;
 mod host;
+mod manager;
 mod operations;
-mod queue;
 mod session;
 #[cfg(test)]
 mod tests;
 
-pub use command::{Command, decode};
-pub use host::{Host, HostFile, Scope};
-pub use operations::{Kind, OPERATIONS, Operation};
-pub use session::{Manager, Session};
+pub use command::{CmCommand, decode};
+pub use host::{CmHost, CmHostFile, DeviceScope};
+pub use manager::ConnectionManager;
+pub use operations::{CmKind, CmOperation, OPERATIONS};
+pub use session::CmSession;
 
 /// The node's name, in `/dev/infiniband` and in logs.
 pub const NODE: &str = "rdma_cm";

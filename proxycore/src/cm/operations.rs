@@ -6,7 +6,7 @@ use crate::schema::Field;
 
 /// What the proxy must do about a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum CmKind {
     Create,
     Destroy,
     /// Picks a device at once.
@@ -20,7 +20,7 @@ pub enum Kind {
     /// Acts on the id's device.
     Use,
     /// The same, and it ends in an event.
-    Start,
+    UseWithEvent,
     Accept,
     SetOption,
     Join,
@@ -30,18 +30,18 @@ pub enum Kind {
 }
 
 #[derive(Debug)]
-pub struct Operation {
+pub struct CmOperation {
     /// Less `RDMA_USER_CM_CMD_`.
     pub name: &'static str,
     pub number: u32,
-    pub kind: Kind,
+    pub kind: CmKind,
     pub(super) size: usize,
     /// The length of its older form. The kernel reads all of any other struct, whatever the header says.
     pub(super) older_size: Option<usize>,
     pub(super) id: Option<usize>,
     /// The caller's name for what the command makes, which comes back in events.
     pub(super) uid: Option<usize>,
-    pub(super) response: Option<Response>,
+    pub(super) response: Option<ResponseLayout>,
     pub(super) reserved: Range<usize>,
     pub(super) addresses: &'static [(&'static str, usize)],
     /// What a trace shows besides.
@@ -49,15 +49,15 @@ pub struct Operation {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Response {
+pub(super) struct ResponseLayout {
     pub pointer: usize,
     /// The kernel writes this much at least, and then as much as there is room for, up to `max`.
     pub min: usize,
     pub max: usize,
 }
 
-const fn operation(name: &'static str, number: u32, kind: Kind, size: usize) -> Operation {
-    Operation {
+const fn operation(name: &'static str, number: u32, kind: CmKind, size: usize) -> CmOperation {
+    CmOperation {
         name,
         number,
         kind,
@@ -72,42 +72,42 @@ const fn operation(name: &'static str, number: u32, kind: Kind, size: usize) -> 
     }
 }
 
-impl Operation {
+impl CmOperation {
     pub fn kernel_name(&self) -> String {
         format!("RDMA_USER_CM_CMD_{}", self.name)
     }
 
-    const fn or_older(mut self, size: usize) -> Operation {
+    const fn or_older(mut self, size: usize) -> CmOperation {
         self.older_size = Some(size);
         self
     }
 
-    const fn id(mut self, offset: usize) -> Operation {
+    const fn id(mut self, offset: usize) -> CmOperation {
         self.id = Some(offset);
         self
     }
 
-    const fn uid(mut self, offset: usize) -> Operation {
+    const fn uid(mut self, offset: usize) -> CmOperation {
         self.uid = Some(offset);
         self
     }
 
-    const fn answers(mut self, pointer: usize, min: usize, max: usize) -> Operation {
-        self.response = Some(Response { pointer, min, max });
+    const fn responds(mut self, pointer: usize, min: usize, max: usize) -> CmOperation {
+        self.response = Some(ResponseLayout { pointer, min, max });
         self
     }
 
-    const fn reserved(mut self, bytes: Range<usize>) -> Operation {
+    const fn reserved(mut self, bytes: Range<usize>) -> CmOperation {
         self.reserved = bytes;
         self
     }
 
-    const fn addresses(mut self, addresses: &'static [(&'static str, usize)]) -> Operation {
+    const fn addresses(mut self, addresses: &'static [(&'static str, usize)]) -> CmOperation {
         self.addresses = addresses;
         self
     }
 
-    const fn with(mut self, fields: &'static [Field]) -> Operation {
+    const fn with(mut self, fields: &'static [Field]) -> CmOperation {
         self.fields = fields;
         self
     }
@@ -123,42 +123,42 @@ pub(super) const OPTION_LEVEL: Field = Field::new("level", 12, 4);
 pub(super) const OPTION_NAME: Field = Field::new("optname", 16, 4);
 pub(super) const OPTION_LEN: Field = Field::new("optlen", 20, 4);
 
-pub(super) const DESTROY_ID: Operation = operation("DESTROY_ID", 1, Kind::Destroy, 16)
-    .answers(0, 4, 4)
+pub(super) const DESTROY_ID: CmOperation = operation("DESTROY_ID", 1, CmKind::Destroy, 16)
+    .responds(0, 4, 4)
     .id(8)
     .reserved(12..16);
-pub(super) const QUERY_ROUTE: Operation = operation("QUERY_ROUTE", 5, Kind::Query, 16)
-    .answers(0, 200, 208)
+pub(super) const QUERY_ROUTE: CmOperation = operation("QUERY_ROUTE", 5, CmKind::Query, 16)
+    .responds(0, 200, 208)
     .id(8);
-pub(super) const GET_EVENT: Operation =
-    operation("GET_EVENT", 12, Kind::GetEvent, 8).answers(0, 324, EVENT_LEN);
-pub(super) const LEAVE_MCAST: Operation = operation("LEAVE_MCAST", 17, Kind::Leave, 16)
-    .answers(0, 4, 4)
+pub(super) const GET_EVENT: CmOperation =
+    operation("GET_EVENT", 12, CmKind::GetEvent, 8).responds(0, 324, EVENT_LEN);
+pub(super) const LEAVE_MCAST: CmOperation = operation("LEAVE_MCAST", 17, CmKind::Leave, 16)
+    .responds(0, 4, 4)
     .id(8)
     .reserved(12..16);
 
 /// `GET_OPTION` is left out: no kernel has it.
-pub const OPERATIONS: &[Operation] = &[
-    operation("CREATE_ID", 0, Kind::Create, 24)
+pub const OPERATIONS: &[CmOperation] = &[
+    operation("CREATE_ID", 0, CmKind::Create, 24)
         .uid(0)
-        .answers(8, 4, 4)
+        .responds(8, 4, 4)
         .reserved(19..24)
         .with(&[Field::new("ps", 16, 2), Field::new("qp_type", 18, 1)]),
     DESTROY_ID,
     // It starts with a response pointer that is not used.
-    operation("BIND_IP", 2, Kind::Bind, 40)
+    operation("BIND_IP", 2, CmKind::Bind, 40)
         .reserved(0..8)
         .addresses(&[(SOURCE, 8)])
         .id(36),
-    operation("RESOLVE_IP", 3, Kind::Resolve, 64)
+    operation("RESOLVE_IP", 3, CmKind::Resolve, 64)
         .addresses(&[(SOURCE, 0), ("dst", 28)])
         .id(56)
         .with(&[Field::new("timeout_ms", 60, 4)]),
-    operation("RESOLVE_ROUTE", 4, Kind::Start, 8)
+    operation("RESOLVE_ROUTE", 4, CmKind::UseWithEvent, 8)
         .id(0)
         .with(&[Field::new("timeout_ms", 4, 4)]),
     QUERY_ROUTE,
-    operation("CONNECT", 6, Kind::Start, 288)
+    operation("CONNECT", 6, CmKind::UseWithEvent, 288)
         .or_older(280)
         .id(272)
         .reserved(276..280)
@@ -166,10 +166,10 @@ pub const OPERATIONS: &[Operation] = &[
             Field::new("qp_num", 0, 4),
             Field::new("private_data_len", 264, 1),
         ]),
-    operation("LISTEN", 7, Kind::Listen, 8)
+    operation("LISTEN", 7, CmKind::Listen, 8)
         .id(0)
         .with(&[Field::new("backlog", 4, 4)]),
-    operation("ACCEPT", 8, Kind::Accept, 296)
+    operation("ACCEPT", 8, CmKind::Accept, 296)
         .or_older(288)
         .uid(0)
         .id(280)
@@ -178,47 +178,47 @@ pub const OPERATIONS: &[Operation] = &[
             Field::new("qp_num", 8, 4),
             Field::new("private_data_len", 272, 1),
         ]),
-    operation("REJECT", 9, Kind::Use, 264)
+    operation("REJECT", 9, CmKind::Use, 264)
         .id(0)
         .reserved(6..8)
         .with(&[Field::new("reason", 5, 1)]),
-    operation("DISCONNECT", 10, Kind::Use, 4).id(0),
-    operation("INIT_QP_ATTR", 11, Kind::Use, 16)
-        .answers(0, 144, 144)
+    operation("DISCONNECT", 10, CmKind::Use, 4).id(0),
+    operation("INIT_QP_ATTR", 11, CmKind::Use, 16)
+        .responds(0, 144, 144)
         .id(8)
         .with(&[Field::new("qp_state", 12, 4)]),
     GET_EVENT,
-    operation("SET_OPTION", 14, Kind::SetOption, 24)
+    operation("SET_OPTION", 14, CmKind::SetOption, 24)
         .id(8)
         .with(&[OPTION_LEVEL, OPTION_NAME, OPTION_LEN]),
-    operation("NOTIFY", 15, Kind::Use, 8)
+    operation("NOTIFY", 15, CmKind::Use, 8)
         .id(0)
         .with(&[Field::new("event", 4, 4)]),
-    operation("JOIN_IP_MCAST", 16, Kind::Join, 48)
-        .answers(0, 4, 4)
+    operation("JOIN_IP_MCAST", 16, CmKind::Join, 48)
+        .responds(0, 4, 4)
         .uid(8)
         .addresses(&[("group", 16)])
         .id(44),
     LEAVE_MCAST,
-    operation("MIGRATE_ID", 18, Kind::Migrate, 16)
-        .answers(0, 4, 4)
+    operation("MIGRATE_ID", 18, CmKind::Migrate, 16)
+        .responds(0, 4, 4)
         .id(8)
         .with(&[MIGRATE_FD]),
-    operation("QUERY", 19, Kind::Query, 16)
-        .answers(0, 272, 280)
+    operation("QUERY", 19, CmKind::Query, 16)
+        .responds(0, 272, 280)
         .id(8)
         .with(&[QUERY_OPTION]),
-    operation("BIND", 20, Kind::Bind, 136)
+    operation("BIND", 20, CmKind::Bind, 136)
         .id(0)
         .reserved(6..8)
         .addresses(&[(SOURCE, 8)]),
-    operation("RESOLVE_ADDR", 21, Kind::Resolve, 272)
+    operation("RESOLVE_ADDR", 21, CmKind::Resolve, 272)
         .id(0)
         .reserved(12..16)
         .addresses(&[(SOURCE, 16), ("dst", 144)])
         .with(&[Field::new("timeout_ms", 4, 4)]),
-    operation("JOIN_MCAST", 22, Kind::Join, 152)
-        .answers(0, 4, 4)
+    operation("JOIN_MCAST", 22, CmKind::Join, 152)
+        .responds(0, 4, 4)
         .uid(8)
         .id(16)
         .addresses(&[("group", 24)])

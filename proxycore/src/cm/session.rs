@@ -1,74 +1,24 @@
 //! One open of the node: each command goes from the tenant through the checks to the host, and back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::channel::{Channel, destroy};
-use super::{Command, Host, Kind, NODE, Scope};
+use super::channel::{EventChannel, destroy_kernel_id};
+use super::{CmCommand, CmKind, ConnectionManager};
 use crate::policy::Resource;
-use crate::{Caller, CallerAccess, Charge, Errno, Failure, Grant, Subject, Traced};
+use crate::{Caller, CallerAccess, Charge, Errno, Failure, OnReady};
 
-/// A grant's connection manager.
-pub struct Manager {
-    pub(super) grant: Arc<Grant>,
-    host: Box<dyn Host>,
-    pub(super) scope: Box<dyn Scope>,
-    names: AtomicU32,
-}
-
-impl Manager {
-    pub fn new(grant: &Arc<Grant>, host: Box<dyn Host>, scope: Box<dyn Scope>) -> Arc<Manager> {
-        Arc::new(Manager {
-            grant: Arc::clone(grant),
-            host,
-            scope,
-            names: AtomicU32::new(1),
-        })
-    }
-
-    pub(super) fn next_name(&self) -> u32 {
-        self.names.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// Logs and traces how a request ended.
-    pub fn finish(
-        &self,
-        caller: Caller,
-        subject: Subject<'_>,
-        failure: Option<&Failure>,
-        started: Instant,
-    ) {
-        match failure {
-            // The same request will be back in a moment.
-            Some(Failure::Needs(_)) => return,
-            Some(failure) => self.grant.report(caller, NODE, subject.name(), failure),
-            None => {}
-        }
-        if self.grant.reporter.traces() {
-            self.grant.reporter.trace(&Traced {
-                caller,
-                device: NODE,
-                subject,
-                failure,
-                took: started.elapsed(),
-            });
-        }
-    }
-}
-
-pub struct Session {
+pub struct CmSession {
     /// Held from a command's check to its end, and never while the tenant's memory is touched.
-    channel: Mutex<Option<(Channel, Charge)>>,
+    channel: Mutex<Option<(EventChannel, Charge)>>,
 }
 
-impl Session {
-    pub fn open(manager: &Arc<Manager>, caller: Caller) -> Result<Session, Failure> {
+impl CmSession {
+    pub fn open(manager: &Arc<ConnectionManager>, caller: Caller) -> Result<CmSession, Failure> {
         let charge = manager.grant.budget.charge(Resource::OpenFiles, 1)?;
-        let channel = Channel::new(manager, manager.host.open()?, caller);
-        Ok(Session {
+        let channel = EventChannel::new(manager, manager.host.open()?, caller);
+        Ok(CmSession {
             channel: Mutex::new(Some((channel, charge))),
         })
     }
@@ -79,13 +29,13 @@ impl Session {
         drop(closed);
     }
 
-    fn lock(&self) -> Result<MappedMutexGuard<'_, Channel>, Failure> {
+    fn lock(&self) -> Result<MappedMutexGuard<'_, EventChannel>, Failure> {
         MutexGuard::try_map(self.channel.lock(), |open| Some(&mut open.as_mut()?.0))
             .map_err(|_| Errno::EBADF.into())
     }
 
-    /// Has `on_event` called whenever [`Session::has_event`] may have become true by the kernel's doing.
-    pub fn watch(&self, on_event: Arc<dyn Fn() + Send + Sync>) -> Result<(), Failure> {
+    /// Has `on_event` called whenever [`CmSession::has_event`] may have become true by the kernel's doing.
+    pub fn watch(&self, on_event: OnReady) -> Result<(), Failure> {
         self.lock()?.file.watch(on_event)
     }
 
@@ -98,24 +48,28 @@ impl Session {
             .is_ok_and(|channel| channel.ids.contains_key(&id))
     }
 
-    /// `GET_EVENT` gives EAGAIN instead of waiting. `MIGRATE_ID` from another file takes [`Session::adopt`].
-    pub fn perform(&self, access: &dyn CallerAccess, command: &mut Command) -> Result<(), Failure> {
+    /// `GET_EVENT` gives EAGAIN instead of waiting. `MIGRATE_ID` from another file takes [`CmSession::adopt`].
+    pub fn perform(
+        &self,
+        access: &dyn CallerAccess,
+        command: &mut CmCommand,
+    ) -> Result<(), Failure> {
         let (caller, id) = (access.caller(), command.id());
         match command.kind() {
-            Kind::GetEvent => return self.deliver(access, command),
-            Kind::Create => self.lock()?.create(caller, command)?,
-            Kind::Destroy => command.set_word(self.destroy(caller, id)?),
-            Kind::Leave => command.set_word(self.lock()?.leave(caller, id)?),
-            Kind::Migrate => command.set_word(self.lock()?.id(id)?.delivered),
-            _ => self.lock()?.act(caller, command)?,
+            CmKind::GetEvent => return self.deliver(access, command),
+            CmKind::Create => self.lock()?.create(caller, command)?,
+            CmKind::Destroy => command.set_response_u32(self.destroy(caller, id)?),
+            CmKind::Leave => command.set_response_u32(self.lock()?.leave(caller, id)?),
+            CmKind::Migrate => command.set_response_u32(self.lock()?.id(id)?.delivered),
+            _ => self.lock()?.run(caller, command)?,
         }
         // Like the kernel, keep nothing whose number the tenant could not be told.
         command.copy_back(access).inspect_err(|_| {
             let _ = match command.kind() {
-                Kind::Create => self.destroy(caller, command.word()),
-                Kind::Join => self
+                CmKind::Create => self.destroy(caller, command.response_u32()),
+                CmKind::Join => self
                     .lock()
-                    .and_then(|mut open| open.leave(caller, command.word())),
+                    .and_then(|mut open| open.leave(caller, command.response_u32())),
                 _ => Ok(0),
             };
         })
@@ -125,8 +79,8 @@ impl Session {
     pub fn adopt(
         &self,
         access: &dyn CallerAccess,
-        from: &Session,
-        command: &mut Command,
+        from: &CmSession,
+        command: &mut CmCommand,
     ) -> Result<(), Failure> {
         // Locked in one order, since another thread may be migrating the other way.
         let (mut new, mut old) = match std::ptr::from_ref(self).cmp(&std::ptr::from_ref(from)) {
@@ -137,7 +91,7 @@ impl Session {
                 (self.lock()?, old)
             }
         };
-        command.set_word(old.id(command.id())?.delivered);
+        command.set_response_u32(old.id(command.id())?.delivered);
         new.adopt(access.caller(), &mut old, command)?;
         drop((new, old));
         command.copy_back(access)
@@ -148,19 +102,19 @@ impl Session {
         let mut channel = self.lock()?;
         let (file, removed) = (Arc::clone(&channel.file), channel.remove(id)?);
         drop(channel);
-        for number in removed.iter().filter_map(|id| id.number) {
-            destroy(&*file, caller, number);
+        for kernel_id in removed.iter().filter_map(|id| id.kernel_id) {
+            destroy_kernel_id(&*file, caller, kernel_id);
         }
         Ok(removed.last().map_or(0, |id| id.delivered))
     }
 
-    fn deliver(&self, access: &dyn CallerAccess, command: &mut Command) -> Result<(), Failure> {
-        let held = self.lock()?.take_event().ok_or(Errno::EAGAIN)?;
+    fn deliver(&self, access: &dyn CallerAccess, command: &mut CmCommand) -> Result<(), Failure> {
+        let pending = self.lock()?.take_event().ok_or(Errno::EAGAIN)?;
         let room = command.response.len();
-        command.response.copy_from_slice(&held.event.0[..room]);
+        command.response.copy_from_slice(&pending.event.0[..room]);
         command.copy_back(access).inspect_err(|_| {
             if let Ok(mut channel) = self.lock() {
-                channel.put_back(held);
+                channel.put_back(pending);
             }
         })
     }

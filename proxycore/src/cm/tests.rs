@@ -10,19 +10,21 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::policy::{Limits, Policy, Resource};
 use crate::schema::Field;
-use crate::{Caller, CallerAccess, Errno, Failure, Grant, Refusal, Reporter, Traced};
+use crate::{
+    Caller, CallerAccess, Errno, Failure, GrantState, OnReady, Refusal, Reporter, TraceLine,
+};
 
 const GRANTED: u32 = 0;
 const FOREIGN: u32 = 1;
 
 /// Answers every read with one path record, and keeps the last write.
 #[derive(Default)]
-struct Memory {
+struct PathMemory {
     source: u8,
     written: RefCell<Vec<u8>>,
 }
 
-impl CallerAccess for Memory {
+impl CallerAccess for PathMemory {
     fn caller(&self) -> Caller {
         Caller::default()
     }
@@ -50,39 +52,39 @@ impl CallerAccess for Memory {
 
 /// A kernel in which the test says where each id is.
 #[derive(Default)]
-struct Model {
+struct KernelState {
     devices: BTreeMap<u32, Option<u32>>,
     events: VecDeque<[u32; 4]>,
     commands: Vec<&'static str>,
 }
 
 #[derive(Clone, Default)]
-struct Kernel(Arc<Mutex<Model>>);
+struct FakeKernel(Arc<Mutex<KernelState>>);
 
-impl Host for Kernel {
-    fn open(&self) -> Result<Arc<dyn HostFile>, Failure> {
+impl CmHost for FakeKernel {
+    fn open(&self) -> Result<Arc<dyn CmHostFile>, Failure> {
         Ok(Arc::new(self.clone()))
     }
 }
 
-impl HostFile for Kernel {
-    fn call(&self, _: Caller, command: &mut Command) -> Result<(), Failure> {
+impl CmHostFile for FakeKernel {
+    fn call(&self, _: Caller, command: &mut CmCommand) -> Result<(), Failure> {
         let model = &mut *self.0.lock();
         model.commands.push(command.name());
         match command.kind() {
-            Kind::Create => {
+            CmKind::Create => {
                 let number = (100..).find(|n| !model.devices.contains_key(n)).unwrap();
                 model.devices.insert(number, None);
-                command.set_word(number);
+                command.set_response_u32(number);
             }
-            Kind::Destroy => drop(model.devices.remove(&command.id())),
-            Kind::Query => {
+            CmKind::Destroy => drop(model.devices.remove(&command.id())),
+            CmKind::Query => {
                 if let Some(device) = model.devices[&command.id()] {
                     command.response_mut()[196] = 1;
-                    command.response_mut()[200] = device as u8;
+                    command.response_mut()[200] = device.try_into().unwrap();
                 }
             }
-            Kind::GetEvent => {
+            CmKind::GetEvent => {
                 let event = model.events.pop_front().ok_or(Errno::EAGAIN)?;
                 command.response_mut()[..16]
                     .copy_from_slice(event.map(u32::to_le_bytes).as_flattened());
@@ -96,61 +98,62 @@ impl HostFile for Kernel {
         0
     }
 
-    fn watch(&self, _: Arc<dyn Fn() + Send + Sync>) -> Result<(), Failure> {
+    fn watch(&self, _: OnReady) -> Result<(), Failure> {
         Ok(())
     }
 }
 
-impl Scope for Kernel {
+impl DeviceScope for FakeKernel {
     fn has_device(&self, index: u32) -> bool {
         index == GRANTED
     }
 
-    fn lack(&self, _: Caller) -> Option<String> {
+    fn explain_missing_address(&self, _: Caller) -> Option<String> {
         None
     }
 }
 
-impl Reporter for Kernel {
+impl Reporter for FakeKernel {
     fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
 
     fn traces(&self) -> bool {
         false
     }
 
-    fn trace(&self, _: &Traced<'_>) {}
+    fn trace(&self, _: &TraceLine<'_>) {}
 }
 
-struct Rig {
-    kernel: Kernel,
-    session: Session,
-    memory: Memory,
+struct Fixture {
+    kernel: FakeKernel,
+    session: CmSession,
+    memory: PathMemory,
 }
 
-impl Rig {
+impl Fixture {
     /// With room for two ids, and one made: ours is 1, and the kernel's 100.
-    fn new() -> Rig {
-        let kernel = Kernel::default();
+    fn new() -> Fixture {
+        let kernel = FakeKernel::default();
         let policy = Policy {
             limits: Limits([(Resource::CmIds, 2)].into()),
             ..Policy::default()
         };
-        let grant = Grant::new(&policy, Arc::new(kernel.clone()), 4096);
-        let manager = Manager::new(&grant, Box::new(kernel.clone()), Box::new(kernel.clone()));
-        let rig = Rig {
+        let grant = GrantState::new(&policy, Arc::new(kernel.clone()), 4096);
+        let manager =
+            ConnectionManager::new(&grant, Box::new(kernel.clone()), Box::new(kernel.clone()));
+        let fixture = Fixture {
             kernel,
-            session: Session::open(&manager, Caller::default()).unwrap(),
-            memory: Memory::default(),
+            session: CmSession::open(&manager, Caller::default()).unwrap(),
+            memory: PathMemory::default(),
         };
-        assert_eq!(rig.run("CREATE_ID", 0), Ok(1));
-        rig
+        assert_eq!(fixture.run("CREATE_ID", 0), Ok(1));
+        fixture
     }
 
     /// Returns the response's first word. An option is a path.
     fn run(&self, name: &str, id: u32) -> Result<u32, Errno> {
         let operation = OPERATIONS.iter().find(|known| known.name == name).unwrap();
-        let mut command = Command::blank(operation).with_id(id).with_uid(7);
-        if operation.kind == Kind::SetOption {
+        let mut command = CmCommand::blank(operation).with_id(id).with_uid(7);
+        if operation.kind == CmKind::SetOption {
             command = command
                 .with(operations::OPTION_LEVEL, 1)
                 .with(operations::OPTION_NAME, 1)
@@ -158,7 +161,7 @@ impl Rig {
         }
         let mut command = decode(&self.memory, &command.request()).unwrap();
         match self.session.perform(&self.memory, &mut command) {
-            Ok(()) => Ok(command.word()),
+            Ok(()) => Ok(command.response_u32()),
             Err(
                 Failure::Kernel(errno)
                 | Failure::Explained(Refusal { errno, .. })
@@ -168,16 +171,16 @@ impl Rig {
         }
     }
 
-    fn place(&self, number: u32, device: u32) {
+    fn bind_to(&self, number: u32, device: u32) {
         self.kernel.0.lock().devices.insert(number, Some(device));
     }
 
     fn request(&self, number: u32, device: u32) {
-        self.place(number, device);
+        self.bind_to(number, device);
         self.kernel.0.lock().events.push_back([1, 0, number, 4]);
     }
 
-    fn numbers(&self) -> Vec<u32> {
+    fn kernel_ids(&self) -> Vec<u32> {
         self.kernel.0.lock().devices.keys().copied().collect()
     }
 }
@@ -185,62 +188,67 @@ impl Rig {
 #[test]
 fn nothing_acts_on_an_id_that_is_on_a_foreign_device() {
     let harmless = [
-        Kind::Create,
-        Kind::Destroy,
-        Kind::Migrate,
-        Kind::Leave,
-        Kind::GetEvent,
+        CmKind::Create,
+        CmKind::Destroy,
+        CmKind::Migrate,
+        CmKind::Leave,
+        CmKind::GetEvent,
     ];
     for operation in OPERATIONS
         .iter()
         .filter(|known| !harmless.contains(&known.kind))
     {
-        let rig = Rig::new();
-        rig.place(100, FOREIGN);
-        rig.memory.written.take();
+        let fixture = Fixture::new();
+        fixture.bind_to(100, FOREIGN);
+        fixture.memory.written.take();
         assert_eq!(
-            rig.run(operation.name, 1),
+            fixture.run(operation.name, 1),
             Err(Errno::ENODEV),
             "{}",
             operation.name
         );
-        assert!(rig.memory.written.borrow().is_empty());
-        let reached = rig.kernel.0.lock().commands.contains(&operation.name);
-        assert_eq!(reached, operation.kind == Kind::Query, "{}", operation.name);
+        assert!(fixture.memory.written.borrow().is_empty());
+        let reached = fixture.kernel.0.lock().commands.contains(&operation.name);
+        assert_eq!(
+            reached,
+            operation.kind == CmKind::Query,
+            "{}",
+            operation.name
+        );
     }
 }
 
 #[test]
 fn a_path_must_start_at_the_ids_own_gid() {
-    let mut rig = Rig::new();
-    rig.place(100, GRANTED);
-    assert_eq!(rig.run("SET_OPTION", 1), Ok(0));
-    rig.memory.source = 9;
-    assert_eq!(rig.run("SET_OPTION", 1), Err(Errno::EINVAL));
+    let mut fixture = Fixture::new();
+    fixture.bind_to(100, GRANTED);
+    assert_eq!(fixture.run("SET_OPTION", 1), Ok(0));
+    fixture.memory.source = 9;
+    assert_eq!(fixture.run("SET_OPTION", 1), Err(Errno::EINVAL));
 }
 
 #[test]
 fn requests_that_are_foreign_or_past_the_limit_are_rejected_unseen() {
-    let rig = Rig::new();
-    rig.request(200, FOREIGN);
-    assert!(!rig.session.has_event());
-    rig.request(201, GRANTED);
-    rig.request(202, GRANTED);
-    assert_eq!(rig.run("ACCEPT", 201), Err(Errno::ENOENT));
-    assert_eq!(rig.run("GET_EVENT", 0), Ok(7), "the listener's uid");
-    assert_eq!(rig.run("GET_EVENT", 0), Err(Errno::EAGAIN));
-    assert_eq!(rig.numbers(), [100, 201]);
-    assert_eq!(rig.run("DESTROY_ID", 1), Ok(1), "the count of events");
+    let fixture = Fixture::new();
+    fixture.request(200, FOREIGN);
+    assert!(!fixture.session.has_event());
+    fixture.request(201, GRANTED);
+    fixture.request(202, GRANTED);
+    assert_eq!(fixture.run("ACCEPT", 201), Err(Errno::ENOENT));
+    assert_eq!(fixture.run("GET_EVENT", 0), Ok(7), "the listener's uid");
+    assert_eq!(fixture.run("GET_EVENT", 0), Err(Errno::EAGAIN));
+    assert_eq!(fixture.kernel_ids(), [100, 201]);
+    assert_eq!(fixture.run("DESTROY_ID", 1), Ok(1), "the count of events");
 }
 
 #[test]
 fn a_listener_takes_its_unread_request_with_it() {
-    let rig = Rig::new();
-    rig.request(200, GRANTED);
-    assert!(rig.session.has_event());
-    assert_eq!(rig.run("DESTROY_ID", 1), Ok(0));
-    assert!(!rig.session.has_event());
-    assert_eq!(rig.numbers(), []);
+    let fixture = Fixture::new();
+    fixture.request(200, GRANTED);
+    assert!(fixture.session.has_event());
+    assert_eq!(fixture.run("DESTROY_ID", 1), Ok(0));
+    assert!(!fixture.session.has_event());
+    assert_eq!(fixture.kernel_ids(), []);
 }
 
 proptest! {
@@ -267,7 +275,7 @@ proptest! {
             word.copy_from_slice(&POINTER);
         }
         let bytes = [&number.to_le_bytes()[..], &claimed.to_le_bytes(), &room.to_le_bytes(), &body].concat();
-        if let Ok(mut command) = decode(&Memory::default(), &bytes[..len]) {
+        if let Ok(mut command) = decode(&PathMemory::default(), &bytes[..len]) {
             let request = command.request();
             prop_assert!(request.len() <= len && command.response.len() <= usize::from(room).max(4));
             // Where the kernel's header has a pointer that it follows.
@@ -277,7 +285,7 @@ proptest! {
                 _ => None,
             };
             prop_assert!(pointer.is_none_or(|at| request[at..at + 8] != bytes[at..at + 8]));
-            let again = decode(&Memory::default(), &request).map(|again| again.to_string());
+            let again = decode(&PathMemory::default(), &request).map(|again| again.to_string());
             prop_assert_eq!(again.ok(), Some(command.to_string()));
         }
     }

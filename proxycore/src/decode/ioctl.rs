@@ -2,9 +2,10 @@
 
 use zerocopy::IntoBytes;
 
-use super::{Rejected, check, fetch, follow};
+use super::transfer::{fetch, fetch_referents};
+use super::{Rejected, check};
 use crate::policy::Features;
-use crate::schema::{Attr, Driver, Kind, Method, WRITE_CMD, methods};
+use crate::schema::{Attr, AttrKind, Driver, Method, WRITE_CMD, methods};
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
 
@@ -19,7 +20,7 @@ pub fn ioctl(
     let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
     let mut call = Call::new(driver, method, Vec::with_capacity(header.num_attrs.into()));
     let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
-    match complete(
+    match decode_attrs(
         &mut call,
         features,
         access,
@@ -70,7 +71,7 @@ fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static M
     })
 }
 
-fn complete(
+fn decode_attrs(
     call: &mut Call,
     features: &Features,
     access: &dyn CallerAccess,
@@ -119,14 +120,14 @@ fn complete(
     check::lengths(call, features)?;
     fetch(&mut call.args, access)?;
     check::contents(call, features)?;
-    follow(call, access)
+    fetch_referents(call, access)
 }
 
 fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
     let len = usize::from(slot.len);
     let mut arg = Arg::new(attr, Vec::new());
     arg.mandatory = slot.flags & ATTR_MANDATORY != 0;
-    if let Kind::Enum(variants) = attr.kind {
+    if let AttrKind::Enum(variants) = attr.kind {
         arg.variant = slot.elem_id;
         arg.payload = *variants.get(usize::from(slot.elem_id)).ok_or_else(|| {
             Failure::refused(
@@ -143,11 +144,11 @@ fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
     }
     check::length(attr.name, len, &arg.payload)?;
     match attr.kind {
-        Kind::Word | Kind::NewWord => arg.bytes = slot.data.to_le_bytes().to_vec(),
-        Kind::In | Kind::Enum(_) if len <= INLINE_LEN => {
+        AttrKind::Word | AttrKind::NewWord => arg.bytes = slot.data.to_le_bytes().to_vec(),
+        AttrKind::In | AttrKind::Enum(_) if len <= INLINE_LEN => {
             arg.bytes = slot.data.to_le_bytes()[..len].to_vec()
         }
-        Kind::In | Kind::Enum(_) | Kind::Out => {
+        AttrKind::In | AttrKind::Enum(_) | AttrKind::Out => {
             arg.bytes = vec![0; len];
             arg.buffer = Some(slot.data);
         }

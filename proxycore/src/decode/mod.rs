@@ -2,16 +2,14 @@
 
 mod check;
 mod ioctl;
+mod transfer;
 mod write;
 
-use std::mem::offset_of;
-
 pub use ioctl::ioctl;
+pub(crate) use transfer::{copy_back, output_address};
 pub use write::write;
 
-use crate::schema::{Kind, Role};
-use crate::{Arg, Call, CallerAccess, Errno, Failure};
-use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
+use crate::Failure;
 
 /// A request that did not become a call.
 #[derive(Debug)]
@@ -24,97 +22,5 @@ pub struct Rejected {
 impl Rejected {
     fn of(operation: &'static str) -> impl Fn(Failure) -> Rejected {
         move |failure| Rejected { operation, failure }
-    }
-}
-
-/// Fills every argument that lies in the tenant's memory, with one read.
-fn fetch(args: &mut [Arg], access: &dyn CallerAccess) -> Result<(), Failure> {
-    let mut parts: Vec<_> = args
-        .iter_mut()
-        .filter(|arg| !arg.bytes.is_empty())
-        .filter_map(|arg| Some((arg.buffer?, &mut arg.bytes[..])))
-        .collect();
-    if parts.is_empty() {
-        Ok(())
-    } else {
-        access.read(&mut parts)
-    }
-}
-
-/// Takes hold of what the inputs point at: descriptors, and nested buffers.
-fn follow(call: &mut Call, access: &dyn CallerAccess) -> Result<(), Failure> {
-    /// Above any limit on open files, so the kernel gives its own answer to a closed descriptor.
-    const NEVER_OPEN: u64 = i32::MAX as u64;
-
-    for arg in call.args.iter_mut().filter(|arg| !arg.attr.is_output()) {
-        let pointing = arg
-            .fields()
-            .filter(|field| matches!(field.role, Role::Descriptor | Role::OutPointer(_)));
-        for field in pointing.collect::<Vec<_>>() {
-            let value = field.read(&arg.bytes);
-            if let Role::OutPointer(len) = field.role {
-                if value != 0 {
-                    let mut staged = vec![0; len];
-                    access.read(&mut [(value, &mut staged)])?;
-                    arg.nested.push((field, staged));
-                }
-                continue;
-            }
-            let number = value as i32;
-            if field.size == 8 && i64::from(number) != value as i64 {
-                return Err(Failure::refused(
-                    Errno::EINVAL,
-                    format!("{} is not a descriptor number", field.name),
-                ));
-            }
-            if number >= 0 {
-                match access.descriptor(number)? {
-                    Some(descriptor) => arg.descriptors.push((field, descriptor)),
-                    None => field.write(&mut arg.bytes, NEVER_OPEN),
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Writes to the tenant what the kernel would have written, which it does for some failed calls too.
-pub fn copy_back(call: &Call, access: &dyn CallerAccess) -> Result<(), Failure> {
-    const VALID: [[u8; 2]; 2] = [
-        ATTR_VALID_OUTPUT.to_le_bytes(),
-        (ATTR_VALID_OUTPUT | ATTR_MANDATORY).to_le_bytes(),
-    ];
-
-    let mut parts: Vec<(u64, &[u8])> = Vec::new();
-    for arg in &call.args {
-        parts.extend(
-            arg.nested
-                .iter()
-                .map(|(field, staged)| (field.read(&arg.bytes), &staged[..])),
-        );
-        if arg.changed {
-            parts.extend(output_address(arg).map(|address| (address, &arg.bytes[..])));
-        }
-        if let (true, Some(slot)) = (arg.valid, arg.slot) {
-            parts.push((
-                slot.wrapping_add(offset_of!(IoctlAttr, flags) as u64),
-                &VALID[usize::from(arg.mandatory)],
-            ));
-        }
-    }
-    if parts.is_empty() {
-        Ok(())
-    } else {
-        access.write(&parts)
-    }
-}
-
-/// Where the tenant expects an output.
-pub(crate) fn output_address(arg: &Arg) -> Option<u64> {
-    match arg.attr.kind {
-        Kind::NewWord => arg
-            .slot
-            .map(|slot| slot.wrapping_add(offset_of!(IoctlAttr, data) as u64)),
-        _ => arg.buffer,
     }
 }

@@ -2,17 +2,18 @@
 
 use zerocopy::FromBytes;
 
-use super::{Rejected, check, fetch, follow};
+use super::transfer::{fetch, fetch_referents};
+use super::{Rejected, check};
 use crate::policy::Features;
 use crate::schema::{
-    CORE_IN, CORE_OUT, Command, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, commands,
+    CORE_IN, CORE_OUT, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, WriteCommand, commands,
     methods,
 };
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 
 /// A `write`, cut into the core's and the driver's parts.
-struct Parts<'a> {
+struct WriteParts<'a> {
     core_in: &'a [u8],
     driver_in: &'a [u8],
     response: u64,
@@ -32,20 +33,20 @@ pub fn write(
     let command = check::command(driver, header.command.into()).map_err(Rejected::of("write"))?;
     let is_extended = command.number & COMMAND_EXTENDED != 0;
     let parts = if is_extended {
-        extended(&header, body)
+        split_extended(&header, body)
     } else {
-        plain(command, &header, body)
+        split_plain(command, &header, body)
     };
     parts
-        .and_then(|parts| complete(driver, features, access, command, &parts))
+        .and_then(|parts| build_call(driver, features, access, command, &parts))
         .map_err(Rejected::of(command.name))
 }
 
-fn plain<'a>(
-    command: &Command,
+fn split_plain<'a>(
+    command: &WriteCommand,
     header: &WriteHeader,
     body: &'a [u8],
-) -> Result<Parts<'a>, Failure> {
+) -> Result<WriteParts<'a>, Failure> {
     if usize::from(header.in_words) * 4 != size_of::<WriteHeader>() + body.len() {
         return Err(wrong_count());
     }
@@ -68,7 +69,7 @@ fn plain<'a>(
     } else {
         0
     };
-    Ok(Parts {
+    Ok(WriteParts {
         core_in,
         driver_in,
         response,
@@ -77,7 +78,7 @@ fn plain<'a>(
     })
 }
 
-fn extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<Parts<'a>, Failure> {
+fn split_extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<WriteParts<'a>, Failure> {
     let (second, body) = ExtendedHeader::read_from_prefix(body).map_err(|_| wrong_count())?;
     let [core_in, driver_in, core_out, driver_out] = [
         header.in_words,
@@ -98,7 +99,7 @@ fn extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<Parts<'a>, Failu
         ));
     }
     let (core_in, driver_in) = body.split_at(core_in);
-    Ok(Parts {
+    Ok(WriteParts {
         core_in,
         driver_in,
         response: second.response,
@@ -111,14 +112,14 @@ fn wrong_count() -> Failure {
     Failure::invalid("the header's word counts do not add up to the bytes written")
 }
 
-fn complete(
+fn build_call(
     driver: &'static Driver,
     features: &Features,
     access: &dyn CallerAccess,
-    command: &'static Command,
-    parts: &Parts<'_>,
+    command: &'static WriteCommand,
+    parts: &WriteParts<'_>,
 ) -> Result<Call, Failure> {
-    let Parts {
+    let WriteParts {
         core_in,
         driver_in,
         response,
@@ -156,6 +157,6 @@ fn complete(
     check::lengths(&mut call, features)?;
     fetch(&mut call.args, access)?;
     check::contents(&mut call, features)?;
-    follow(&mut call, access)?;
+    fetch_referents(&mut call, access)?;
     Ok(call)
 }

@@ -132,12 +132,12 @@ impl Resource {
 pub struct Limits(pub BTreeMap<Resource, u64>);
 
 impl Limits {
-    pub fn set(&self, resource: Resource) -> Option<u64> {
+    pub fn explicit(&self, resource: Resource) -> Option<u64> {
         self.0.get(&resource).copied()
     }
 
     pub fn in_force(&self, resource: Resource) -> Option<u64> {
-        self.set(resource).or(resource.default_limit())
+        self.explicit(resource).or(resource.default_limit())
     }
 }
 

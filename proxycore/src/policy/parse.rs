@@ -22,7 +22,7 @@ pub struct PolicyError {
 }
 
 /// An error, and the keys that lead to it.
-struct Fault<'a> {
+struct KeyError<'a> {
     path: Vec<&'a str>,
     message: String,
 }
@@ -46,27 +46,27 @@ impl Policy {
 
     /// The same keys in another format, such as JSON.
     pub fn from_keys<'de>(keys: impl serde::Deserializer<'de>) -> Result<Policy, PolicyError> {
-        let unplaced = |message| PolicyError {
+        let without_line = |message| PolicyError {
             line: None,
             message,
         };
         let table: Table = serde::Deserialize::deserialize(keys).map_err(|error| {
-            unplaced(format!(
+            without_line(format!(
                 "{error}; a policy is a table of {}, without nulls",
                 TOP_KEYS.join(", ")
             ))
         })?;
-        interpret(&table).map_err(|fault| unplaced(fault.message))
+        interpret(&table).map_err(|fault| without_line(fault.message))
     }
 }
 
-fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
+fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
     let mut policy = Policy::default();
     // A later version's keys would only mislead, so its number is looked at first.
     let mut entries: Vec<_> = table.iter().collect();
     entries.sort_by_key(|(key, _)| *key != "version");
     for (key, value) in entries {
-        let fault = |message| Fault {
+        let fault = |message| KeyError {
             path: vec![key],
             message,
         };
@@ -80,7 +80,7 @@ fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
                     ))
                 })?;
                 for (inner, value) in section {
-                    set(&mut policy, key, inner, value).map_err(|message| Fault {
+                    set(&mut policy, key, inner, value).map_err(|message| KeyError {
                         path: vec![key, inner],
                         message,
                     })?;
@@ -100,7 +100,7 @@ fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(
         ("features", _, Some(feature)) => {
             let on = value
                 .as_bool()
-                .ok_or_else(|| format!("{key} must be true or false, not {}", shown(value)))?;
+                .ok_or_else(|| format!("{key} must be true or false, not {}", describe(value)))?;
             policy.features = std::mem::take(&mut policy.features).switched(feature, on);
         }
         _ => return Err(unknown_key(key, Some(section))),
@@ -114,35 +114,35 @@ fn check_version(value: &Value) -> Result<(), String> {
     }
     Err(format!(
         "version is {}, and this rdmaproxy reads version {VERSION}; write `version = {VERSION}`, or upgrade",
-        shown(value)
+        describe(value)
     ))
 }
 
 fn isolation(value: &Value) -> Result<Isolation, String> {
-    let word = value.as_str().map(folded).unwrap_or_default();
+    let word = value.as_str().map(normalize).unwrap_or_default();
     [Isolation::Strict, Isolation::BestEffort]
         .into_iter()
-        .find(|level| folded(level.key()) == word)
+        .find(|level| normalize(level.key()) == word)
         .ok_or_else(|| {
             format!(
                 "isolation must be \"strict\" or \"best-effort\", not {}",
-                shown(value)
+                describe(value)
             )
         })
 }
 
 fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
     /// Up to here a float holds every whole number.
-    const EXACT: f64 = (1u64 << 53) as f64;
+    const EXACT: f64 = 9_007_199_254_740_992.0;
     let key = resource.key();
     let number = match value {
         Value::Integer(number) => u64::try_from(*number).ok(),
         // Templating tools write large numbers as 2.147483648e+09.
         Value::Float(number) if number.fract() == 0.0 && (0.0..=EXACT).contains(number) => {
-            Some(*number as u64)
+            number.abs().to_string().parse().ok()
         }
         Value::String(text) if resource == Resource::PinnedBytes => {
-            return parse_size(text).map_err(|fix| format!("{key} is {}: {fix}", shown(value)));
+            return parse_size(text).map_err(|fix| format!("{key} is {}: {fix}", describe(value)));
         }
         Value::String(text) => text.trim().parse().ok(),
         _ => None,
@@ -153,7 +153,7 @@ fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
             Resource::PinnedBytes => "a number of bytes, a size such as \"2GiB\", or \"unlimited\"",
             _ => &format!("a whole number from 0 to {highest}"),
         };
-        format!("{key} must be {wanted}, not {}", shown(value))
+        format!("{key} must be {wanted}, not {}", describe(value))
     })
 }
 
@@ -163,13 +163,13 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
     let features = Feature::ALL.iter().map(|it| (Some("features"), it.key()));
     let known: Vec<_> = top.into_iter().chain(limits).chain(features).collect();
 
-    let wanted = folded(&clipped(key));
+    let wanted = normalize(&truncate(key));
     // libibverbs calls the counts `max_qp` and so on.
     let wanted = wanted.strip_prefix("max").unwrap_or(&wanted);
     let closest = known
         .iter()
-        .map(|(home, key)| (strsim::jaro_winkler(wanted, &folded(key)), *home, *key))
-        .filter(|(likeness, ..)| *likeness > 0.8)
+        .map(|(home, key)| (strsim::jaro_winkler(wanted, &normalize(key)), *home, *key))
+        .filter(|(similarity, ..)| *similarity > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0));
     let fix = match closest {
         Some((_, home, near)) if home == section => format!("did you mean {near}?"),
@@ -182,7 +182,7 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
         }
     };
     let place = section.map_or(String::new(), |section| format!(" in [{section}]"));
-    format!("unknown key {:?}{place}; {fix}", clipped(key))
+    format!("unknown key {:?}{place}; {fix}", truncate(key))
 }
 
 fn explain_syntax(message: &str, line: &str) -> String {
@@ -194,7 +194,7 @@ fn explain_syntax(message: &str, line: &str) -> String {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; the line has a no-break space",
         None if line.contains(':') => "; a policy is TOML, so write `key = value`",
-        Some(word) if ["true", "false", "yes", "no", "on", "off"].contains(&&*folded(word)) => {
+        Some(word) if ["true", "false", "yes", "no", "on", "off"].contains(&&*normalize(word)) => {
             "; a switch is true or false, in lower case, and is set once"
         }
         Some(word) if word.contains(char::is_alphabetic) && !word.contains(['"', '\'']) => {
@@ -202,7 +202,7 @@ fn explain_syntax(message: &str, line: &str) -> String {
         }
         _ => "",
     };
-    format!("{} in {:?}{fix}", message.trim_end(), clipped(line.trim()))
+    format!("{} in {:?}{fix}", message.trim_end(), truncate(line.trim()))
 }
 
 /// Where the last key of `path` is written.
@@ -219,17 +219,17 @@ fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
 }
 
 /// Without what spellings of one word differ in: case, and what joins its parts.
-fn folded(word: &str) -> String {
+fn normalize(word: &str) -> String {
     word.to_lowercase().replace(['-', '_', ' '], "")
 }
 
-fn clipped(text: &str) -> String {
+fn truncate(text: &str) -> String {
     text.chars().take(QUOTED_CHARS).collect()
 }
 
-fn shown(value: &Value) -> String {
+fn describe(value: &Value) -> String {
     match value {
-        Value::String(text) => format!("{:?}", clipped(text)),
+        Value::String(text) => format!("{:?}", truncate(text)),
         Value::Integer(number) => number.to_string(),
         Value::Float(number) => format!("{number:?}"),
         Value::Boolean(on) => on.to_string(),

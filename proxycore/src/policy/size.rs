@@ -39,7 +39,11 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     };
     digits
         .checked_mul(factor)
-        .zip(10u128.checked_pow(fraction.len() as u32))
+        .zip(
+            fraction
+                .bytes()
+                .try_fold(1u128, |scale, _| scale.checked_mul(10)),
+        )
         .and_then(|(scaled, scale)| u64::try_from(scaled / scale).ok())
         .ok_or_else(|| "that is too large; write \"unlimited\" for no limit".to_owned())
 }
@@ -49,15 +53,15 @@ pub fn show_size(bytes: u64) -> String {
     if bytes == UNLIMITED {
         return "unlimited".to_owned();
     }
-    match (bytes.max(1).ilog(1024) as usize).min(PREFIXES.len()) {
-        0 => format!("{bytes} B"),
-        power => {
-            let amount = format!("{:.1}", bytes as f64 / 1024f64.powi(power as i32));
-            format!(
-                "{} {}iB",
-                amount.trim_end_matches(".0"),
-                PREFIXES[power - 1]
-            )
-        }
-    }
+    let units = (1..)
+        .zip(PREFIXES)
+        .map(|(power, prefix)| (1024u128.pow(power), prefix));
+    let Some((unit, prefix)) = units.take_while(|(unit, _)| *unit <= bytes.into()).last() else {
+        return format!("{bytes} B");
+    };
+    // Round to the nearest tenth of the unit, and a tie to the even one.
+    let scaled = u128::from(bytes) * 10;
+    let tenths = (scaled + unit / 2 - 1 + scaled / unit % 2) / unit;
+    let amount = format!("{}.{}", tenths / 10, tenths % 10);
+    format!("{} {prefix}iB", amount.trim_end_matches(".0"))
 }

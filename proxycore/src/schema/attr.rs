@@ -4,7 +4,7 @@ use super::{Field, MAX_LEN, Payload, Role, Rule, rules};
 
 /// The kernel's attribute types.
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum AttrKind {
     /// PTR_IN, CONST_IN, FLAGS_IN and IDRS_ARRAY: bytes, inline when they fit.
     In,
     /// ENUM_IN: as `In`, with `elem_id` choosing the payload.
@@ -21,10 +21,10 @@ pub enum Kind {
 pub struct Attr {
     pub name: &'static str,
     pub id: u16,
-    pub kind: Kind,
+    pub kind: AttrKind,
     pub payload: Payload,
     /// Whether the *kernel* fails the call without it. For an output this is a security matter: see
-    /// [`Frame`](crate::Frame).
+    /// [`IoctlFrame`](crate::Frame).
     pub required: bool,
     /// Role and rules of an attribute that is one number.
     pub role: Role,
@@ -32,7 +32,7 @@ pub struct Attr {
 }
 
 impl Attr {
-    const fn new(name: &'static str, id: u16, kind: Kind, payload: Payload) -> Attr {
+    const fn new(name: &'static str, id: u16, kind: AttrKind, payload: Payload) -> Attr {
         Attr {
             name,
             id,
@@ -44,69 +44,71 @@ impl Attr {
         }
     }
 
-    pub const fn input(name: &'static str, id: u16, payload: Payload) -> Attr {
-        Attr::new(name, id, Kind::In, payload)
+    pub(super) const fn input(name: &'static str, id: u16, payload: Payload) -> Attr {
+        Attr::new(name, id, AttrKind::In, payload)
     }
 
     /// An input of exactly `size` bytes. A CONST_IN has 8.
-    pub const fn number(name: &'static str, id: u16, size: usize) -> Attr {
+    pub(super) const fn number(name: &'static str, id: u16, size: usize) -> Attr {
         Attr::input(name, id, Payload::bytes(size, size))
     }
 
-    pub const fn flags(name: &'static str, id: u16) -> Attr {
+    pub(super) const fn flags(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, Payload::bytes(4, 8)).is(Role::Bits)
     }
 
-    pub const fn choice(name: &'static str, id: u16, variants: &'static [Payload]) -> Attr {
-        Attr::new(name, id, Kind::Enum(variants), Payload::NONE)
+    pub(super) const fn choice(name: &'static str, id: u16, variants: &'static [Payload]) -> Attr {
+        Attr::new(name, id, AttrKind::Enum(variants), Payload::NONE)
     }
 
-    pub const fn output(name: &'static str, id: u16, payload: Payload) -> Attr {
-        Attr::new(name, id, Kind::Out, payload)
+    pub(super) const fn output(name: &'static str, id: u16, payload: Payload) -> Attr {
+        Attr::new(name, id, AttrKind::Out, payload)
     }
 
     pub const fn out_number(name: &'static str, id: u16, size: usize) -> Attr {
         Attr::output(name, id, Payload::bytes(size, size))
     }
 
-    pub const fn out_buffer(name: &'static str, id: u16, min: usize) -> Attr {
+    pub(super) const fn out_buffer(name: &'static str, id: u16, min: usize) -> Attr {
         Attr::output(name, id, Payload::bytes(min, MAX_LEN))
     }
 
     /// Handles are private to the open file, so the kernel's own lookup is the whole check.
-    pub const fn handle(name: &'static str, id: u16) -> Attr {
-        Attr::new(name, id, Kind::Word, Payload::bytes(0, 0))
+    pub(super) const fn handle(name: &'static str, id: u16) -> Attr {
+        Attr::new(name, id, AttrKind::Word, Payload::bytes(0, 0))
     }
 
     /// The handle of the object that the call is about.
-    pub const fn subject(name: &'static str, id: u16) -> Attr {
+    pub(super) const fn subject(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Subject)
     }
 
-    pub const fn handles(name: &'static str, id: u16, min: usize, max: usize) -> Attr {
+    pub(super) const fn handles(name: &'static str, id: u16, min: usize, max: usize) -> Attr {
         Attr::input(name, id, Payload::bytes(4 * min, 4 * max))
     }
 
-    pub const fn new_handle(name: &'static str, id: u16) -> Attr {
-        Attr::new(name, id, Kind::NewWord, Payload::bytes(0, 0)).is(Role::NewHandle)
+    pub(super) const fn new_handle(name: &'static str, id: u16) -> Attr {
+        Attr::new(name, id, AttrKind::NewWord, Payload::bytes(0, 0)).is(Role::NewHandle)
     }
 
     /// FD or RAW_FD. For a descriptor sent as a 4-byte input, give a `number` the role.
-    pub const fn descriptor(name: &'static str, id: u16) -> Attr {
+    pub(super) const fn descriptor(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Descriptor)
     }
 
     /// A RAW_FD that puts a dma-buf in the place of the caller's memory.
-    pub const fn dma_buf(name: &'static str, id: u16) -> Attr {
-        Attr::descriptor(name, id).optional().ruled(rules::DMA_BUF)
+    pub(super) const fn dma_buf(name: &'static str, id: u16) -> Attr {
+        Attr::descriptor(name, id)
+            .optional()
+            .with_rules(rules::DMA_BUF)
     }
 
     /// UMEM: the caller's memory, or part of a dma-buf, for the device to keep a queue or a counter in.
-    pub const fn buffer(name: &'static str, id: u16) -> Attr {
+    pub(super) const fn buffer(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, rules::BUFFER).optional()
     }
 
-    pub const fn new_descriptor(name: &'static str, id: u16) -> Attr {
+    pub(super) const fn new_descriptor(name: &'static str, id: u16) -> Attr {
         Attr::new_handle(name, id).is(Role::NewDescriptor)
     }
 
@@ -117,17 +119,21 @@ impl Attr {
         }
     }
 
-    pub const fn is(self, role: Role) -> Attr {
+    pub(super) const fn is(self, role: Role) -> Attr {
         Attr { role, ..self }
     }
 
-    pub const fn ruled(self, rules: &'static [Rule]) -> Attr {
+    pub(super) const fn with_rules(self, rules: &'static [Rule]) -> Attr {
         Attr { rules, ..self }
     }
 
     /// Whether the kernel writes to the attribute's slot, which therefore cannot be read-only.
     pub const fn is_output(&self) -> bool {
-        matches!(self.kind, Kind::Out | Kind::NewWord)
+        matches!(self.kind, AttrKind::Out | AttrKind::NewWord)
+    }
+
+    pub fn is_firmware_command(&self) -> bool {
+        self.name.ends_with("_CMD_IN")
     }
 
     /// The attribute as one field of `len` bytes, if it is a number.
@@ -136,7 +142,7 @@ impl Attr {
         is_number.then(|| {
             Field::new(self.name, 0, len)
                 .is(self.role)
-                .ruled(self.rules)
+                .with_rules(self.rules)
         })
     }
 }

@@ -1,10 +1,11 @@
 //! What a driver adds to the core's allow-list.
 
 use super::{
-    Attr, Check, Command, Field, FirmwareRule, Method, Payload, Role, Verb, commands, methods,
+    Attr, CallArgs, Check, Field, FirmwareRule, Method, Payload, Role, Verb, WriteCommand,
+    commands, methods,
 };
 use crate::policy::Features;
-use crate::{Call, Failure, Mapping};
+use crate::{Failure, MmapArgs};
 
 /// A driver's request and response (`UHW_IN`, `UHW_OUT`) for one verb. Drivers read and write without
 /// looking at the lengths, so the minimums here are what keeps them inside the buffers.
@@ -19,10 +20,10 @@ pub struct DriverData {
 }
 
 /// Returns the address and length of each buffer, with the queue's own first.
-pub type Buffers = fn(&Call) -> Vec<(u64, u64)>;
+pub type Buffers = fn(CallArgs<'_>) -> Vec<(u64, u64)>;
 
 impl DriverData {
-    pub const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
+    pub(super) const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
         DriverData {
             verb,
             input,
@@ -33,18 +34,18 @@ impl DriverData {
     }
 
     /// For a verb whose request has no part of the driver's.
-    pub const fn answer(verb: Verb, output: Payload) -> DriverData {
+    pub(super) const fn response_only(verb: Verb, output: Payload) -> DriverData {
         DriverData::new(verb, Payload::NONE, output)
     }
 
-    pub const fn pinning(self, buffers: Buffers) -> DriverData {
+    pub(super) const fn pinning(self, buffers: Buffers) -> DriverData {
         DriverData {
             buffers: Some(buffers),
             ..self
         }
     }
 
-    pub const fn checked(self, check: Check) -> DriverData {
+    pub(super) const fn checked(self, check: Check) -> DriverData {
         DriverData {
             check: Some(check),
             ..self
@@ -59,7 +60,7 @@ pub struct Extension {
     pub attrs: &'static [Attr],
 }
 
-pub type MapCheck = fn(&Mapping, &Features) -> Result<(), Failure>;
+pub type MapCheck = fn(&MmapArgs, &Features) -> Result<(), Failure>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
@@ -71,7 +72,7 @@ pub struct Driver {
     pub methods: &'static [Method],
     pub extensions: &'static [Extension],
     /// The data-path commands that it switches on.
-    pub commands: &'static [Command],
+    pub commands: &'static [WriteCommand],
     /// For drivers with methods that pass commands on to the firmware.
     pub firmware: &'static [FirmwareRule],
     /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
@@ -81,7 +82,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
+    pub(super) const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
         Driver {
             name,
             id,
@@ -100,7 +101,7 @@ impl Driver {
         methods::CORE.iter().chain(self.methods)
     }
 
-    pub fn all_commands(&self) -> impl Iterator<Item = &'static Command> {
+    pub fn all_commands(&self) -> impl Iterator<Item = &'static WriteCommand> {
         self.commands.iter().chain(commands::core())
     }
 
@@ -121,7 +122,7 @@ impl Driver {
             .find(|method| (method.object.id, method.id) == (object, id))
     }
 
-    pub fn command(&self, number: u32) -> Option<&'static Command> {
+    pub fn command(&self, number: u32) -> Option<&'static WriteCommand> {
         self.all_commands().find(|command| command.number == number)
     }
 

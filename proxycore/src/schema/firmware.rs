@@ -1,5 +1,6 @@
 //! Allow-lists for the firmware commands that some methods carry.
 
+use super::CallArgs;
 use crate::policy::{Feature, Features};
 use crate::{Errno, Failure};
 
@@ -14,7 +15,7 @@ pub struct BitField {
 }
 
 impl BitField {
-    pub const fn new(
+    pub(super) const fn new(
         layout: &'static str,
         name: &'static str,
         offset: usize,
@@ -29,7 +30,7 @@ impl BitField {
     }
 
     /// Bits past the end read as zero, as they reach the firmware.
-    pub fn read(&self, command: &[u8]) -> u32 {
+    fn read(&self, command: &[u8]) -> u32 {
         (self.offset..self.offset + self.width).fold(0, |value, bit| {
             let byte = command.get(bit / 8).copied().unwrap_or(0);
             (value << 1) | u32::from((byte >> (7 - bit % 8)) & 1)
@@ -47,7 +48,7 @@ pub struct Allowed {
 impl Allowed {
     pub const ZERO: Allowed = Allowed::with(&[], &[("", 0)]);
 
-    pub const fn with(
+    pub(super) const fn with(
         needs: &'static [Feature],
         values: &'static [(&'static str, u32)],
     ) -> Allowed {
@@ -67,12 +68,28 @@ pub struct FirmwareRule {
 }
 
 impl FirmwareRule {
-    pub fn covers(&self, method: &str, opcode: u32) -> bool {
+    pub(crate) fn check_all(
+        rules: &[FirmwareRule],
+        method: &str,
+        args: CallArgs<'_>,
+        features: &Features,
+    ) -> Result<(), Failure> {
+        /// A firmware command starts with its opcode.
+        const OPCODE: BitField = BitField::new("", "opcode", 0, 16);
+        let Some(command) = args.0.iter().find(|arg| arg.attr.is_firmware_command()) else {
+            return Ok(());
+        };
+        let opcode = OPCODE.read(&command.bytes);
+        let mut covering = rules.iter().filter(|rule| rule.covers(method, opcode));
+        covering.try_for_each(|rule| rule.check(&command.bytes, features))
+    }
+
+    fn covers(&self, method: &str, opcode: u32) -> bool {
         (self.methods.is_empty() || self.methods.contains(&method))
             && (self.opcodes.is_empty() || self.opcodes.iter().any(|(_, listed)| *listed == opcode))
     }
 
-    pub fn check(&self, command: &[u8], features: &Features) -> Result<(), Failure> {
+    fn check(&self, command: &[u8], features: &Features) -> Result<(), Failure> {
         let value = self.field.read(command);
         let field = self.field.name;
         let listed = self.allowed.iter().find_map(|allowed| {

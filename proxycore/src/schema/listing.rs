@@ -1,7 +1,8 @@
 //! A driver's whole allow-list in one shape, for those who read it rather than apply it.
 
 use super::{
-    Attr, CORE_IN, CORE_OUT, Command, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, methods,
+    Attr, CORE_IN, CORE_OUT, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, WriteCommand,
+    methods,
 };
 
 /// A method or a command, with the payloads that the decoder gives its attributes.
@@ -11,7 +12,7 @@ pub struct Operation {
     pub name: &'static str,
     /// `INVOKE_WRITE` for a command.
     pub method: &'static Method,
-    pub command: Option<&'static Command>,
+    pub command: Option<&'static WriteCommand>,
     pub routing: Routing,
     pub attrs: Vec<Attr>,
 }
@@ -30,7 +31,7 @@ impl Driver {
     fn operation(
         &'static self,
         method: &'static Method,
-        command: Option<&'static Command>,
+        command: Option<&'static WriteCommand>,
     ) -> Operation {
         let routing = command.map_or(method.routing, |command| command.routing);
         let data = self.data_for(routing.verb);

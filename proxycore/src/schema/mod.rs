@@ -2,6 +2,7 @@
 //!
 //! Names are the kernel's own, so that a test can hold every number against the uapi headers.
 
+mod args;
 mod attr;
 pub mod commands;
 mod driver;
@@ -9,14 +10,17 @@ pub mod drivers;
 mod firmware;
 mod listing;
 pub mod methods;
+mod needs;
 pub mod objects;
 mod operation;
 mod payload;
 pub mod rules;
 
-pub use attr::{Attr, CORE_IN, CORE_OUT, Kind, UHW_IN, UHW_OUT, WRITE_CMD};
+pub use args::{Arg, CallArgs};
+pub use attr::{Attr, AttrKind, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT, WRITE_CMD};
 pub use driver::{Driver, DriverData, Extension, MapCheck};
 pub use firmware::{Allowed, BitField, FirmwareRule};
 pub use listing::Operation;
-pub use operation::{Check, Command, Effect, Method, Object, Place, Routing, Verb};
+pub use needs::CallerNeeds;
+pub use operation::{Check, Effect, Method, ObjectType, Routing, Verb, WriteCommand};
 pub use payload::{Field, MAX_LEN, Payload, Role, Rule, Then, When};

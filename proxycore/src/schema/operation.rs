@@ -1,48 +1,40 @@
 //! Methods and legacy commands, and what they have in common.
 
-use super::{Attr, Payload, UHW_IN};
+use super::{Attr, CallArgs, CallerNeeds, Payload, UHW_IN};
 use crate::policy::{Feature, Features, Resource};
-use crate::{Call, Errno, Failure};
+use crate::{Errno, Failure};
 
 /// A type of kernel object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Object {
+pub struct ObjectType {
     pub name: &'static str,
     pub id: u16,
     /// What one of them is counted against.
     pub resource: Resource,
 }
 
-impl Object {
-    pub const fn new(name: &'static str, id: u16) -> Object {
-        Object {
+impl ObjectType {
+    pub(super) const fn new(name: &'static str, id: u16) -> ObjectType {
+        ObjectType {
             name,
             id,
             resource: Resource::OtherObjects,
         }
     }
 
-    pub const fn counted_as(self, resource: Resource) -> Object {
-        Object { resource, ..self }
+    pub(super) const fn counted_as(self, resource: Resource) -> ObjectType {
+        ObjectType { resource, ..self }
     }
-}
-
-/// Whose system call it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Worker,
-    /// The kernel consults the calling task for its memory, rdma cgroup or capabilities.
-    Delegate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     None,
-    Creates(Object),
-    Destroys(Object),
+    Creates(ObjectType),
+    Destroys(ObjectType),
     Reregisters,
     /// Gives a queue a new buffer.
-    Resizes(Object),
+    Resizes(ObjectType),
 }
 
 /// One name for the method and the commands that do the same thing. Driver data is listed by it.
@@ -72,68 +64,76 @@ pub enum Verb {
 }
 
 /// A check that lengths and rules cannot express.
-pub type Check = fn(&Call, &Features) -> Result<(), Failure>;
+pub type Check = fn(CallArgs<'_>, &Features) -> Result<(), Failure>;
 
 /// How an operation is routed, counted and gated.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
     pub verb: Verb,
-    pub place: Place,
+    pub caller_needs: CallerNeeds,
     pub effect: Effect,
     /// The feature that it needs, and the answer without it.
-    pub needs: Option<(Feature, Errno)>,
+    pub feature: Option<(Feature, Errno)>,
     pub check: Option<Check>,
 }
 
 impl Routing {
-    pub const WORKER: Routing = Routing {
+    pub(super) const DEFAULT: Routing = Routing {
         verb: Verb::Other,
-        place: Place::Worker,
+        caller_needs: CallerNeeds::empty(),
         effect: Effect::None,
-        needs: None,
+        feature: None,
         check: None,
     };
 
-    pub const DELEGATE: Routing = Routing {
-        place: Place::Delegate,
-        ..Routing::WORKER
-    };
+    /// The routing of `GET_CONTEXT`, as a method or a command. The context is charged to the rdma cgroup, and mlx5 derives a DEVX context's rights from the capabilities.
+    pub(super) const GET_CONTEXT: Routing = Routing::DEFAULT
+        .verb(Verb::GetContext)
+        .needs_caller(CallerNeeds::RDMA_CGROUP)
+        .needs_capabilities();
 
-    /// Every new handle is charged to the calling task's rdma cgroup, hence the delegate.
-    pub const fn creates(object: Object) -> Routing {
+    pub(super) const fn creates(object: ObjectType) -> Routing {
         Routing {
             effect: Effect::Creates(object),
-            ..Routing::DELEGATE
+            ..Routing::DEFAULT.needs_caller(CallerNeeds::RDMA_CGROUP)
         }
     }
 
-    pub const fn destroys(object: Object) -> Routing {
+    pub(super) const fn destroys(object: ObjectType) -> Routing {
         Routing {
             effect: Effect::Destroys(object),
-            ..Routing::WORKER
+            ..Routing::DEFAULT
         }
     }
 
     /// An operation with a verb carries driver data, and is subject to the driver's check of it.
-    pub const fn verb(self, verb: Verb) -> Routing {
-        Routing {
-            verb,
-            ..self.checked(check_driver_data)
-        }
+    pub(super) const fn verb(self, verb: Verb) -> Routing {
+        Routing { verb, ..self }
     }
 
-    pub const fn needs(self, feature: Feature) -> Routing {
-        self.needs_or(feature, Errno::EOPNOTSUPP)
-    }
-
-    pub const fn needs_or(self, feature: Feature, errno: Errno) -> Routing {
+    pub(super) const fn needs_caller(self, needs: CallerNeeds) -> Routing {
         Routing {
-            needs: Some((feature, errno)),
+            caller_needs: self.caller_needs.union(needs),
             ..self
         }
     }
 
-    pub const fn checked(self, check: Check) -> Routing {
+    pub(super) const fn needs_capabilities(self) -> Routing {
+        self.needs_caller(CallerNeeds::CAPABILITIES)
+    }
+
+    pub(super) const fn needs_feature(self, feature: Feature) -> Routing {
+        self.needs_feature_or(feature, Errno::EOPNOTSUPP)
+    }
+
+    pub(super) const fn needs_feature_or(self, feature: Feature, errno: Errno) -> Routing {
+        Routing {
+            feature: Some((feature, errno)),
+            ..self
+        }
+    }
+
+    pub(super) const fn checked(self, check: Check) -> Routing {
         assert!(self.check.is_none(), "an operation has one check");
         Routing {
             check: Some(check),
@@ -142,24 +142,19 @@ impl Routing {
     }
 }
 
-fn check_driver_data(call: &Call, features: &Features) -> Result<(), Failure> {
-    let data = call.driver.data_for(call.routing().verb);
-    data.check.map_or(Ok(()), |check| check(call, features))
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Method {
     pub name: &'static str,
-    pub object: Object,
+    pub object: ObjectType,
     pub id: u16,
     pub routing: Routing,
     pub attrs: &'static [Attr],
 }
 
 impl Method {
-    pub const fn new(
+    pub(super) const fn new(
         name: &'static str,
-        object: Object,
+        object: ObjectType,
         id: u16,
         routing: Routing,
         attrs: &'static [Attr],
@@ -173,18 +168,18 @@ impl Method {
         }
     }
 
-    pub const fn destroy(
+    pub(super) const fn destroy(
         name: &'static str,
-        object: Object,
+        object: ObjectType,
         id: u16,
         attrs: &'static [Attr],
     ) -> Method {
         Method::new(name, object, id, Routing::destroys(object), attrs)
     }
 
-    pub const fn needs(self, feature: Feature) -> Method {
+    pub(super) const fn needs_feature(self, feature: Feature) -> Method {
         Method {
-            routing: self.routing.needs(feature),
+            routing: self.routing.needs_feature(feature),
             ..self
         }
     }
@@ -201,7 +196,7 @@ impl Method {
 
 /// A legacy command, which arrives by `write` or inside `INVOKE_WRITE`.
 #[derive(Clone, Copy, Debug)]
-pub struct Command {
+pub struct WriteCommand {
     pub name: &'static str,
     /// With [`COMMAND_EXTENDED`](abi::verbs::COMMAND_EXTENDED) for an extended one.
     pub number: u32,
@@ -212,14 +207,14 @@ pub struct Command {
     pub has_driver_data: bool,
 }
 
-impl Command {
-    pub const fn new(
+impl WriteCommand {
+    pub(super) const fn new(
         name: &'static str,
         number: u32,
         routing: Routing,
         request: Payload,
-    ) -> Command {
-        Command {
+    ) -> WriteCommand {
+        WriteCommand {
             name,
             number,
             routing,
@@ -229,12 +224,12 @@ impl Command {
         }
     }
 
-    pub const fn answers(self, response: Payload) -> Command {
-        Command { response, ..self }
+    pub(super) const fn responds(self, response: Payload) -> WriteCommand {
+        WriteCommand { response, ..self }
     }
 
-    pub const fn and_driver_data(self) -> Command {
-        Command {
+    pub(super) const fn and_driver_data(self) -> WriteCommand {
+        WriteCommand {
             has_driver_data: true,
             ..self
         }

@@ -1,5 +1,8 @@
 //! What the bytes of an attribute or a command mean.
 
+use abi::cast::{low_u32, to_usize};
+
+use super::CallerNeeds;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
 
@@ -32,7 +35,7 @@ impl Payload {
     };
 
     /// Bytes that the kernel treats as data, whatever they are.
-    pub const fn bytes(min: usize, max: usize) -> Payload {
+    pub(super) const fn bytes(min: usize, max: usize) -> Payload {
         Payload {
             name: "",
             struct_size: 0,
@@ -44,7 +47,7 @@ impl Payload {
     }
 
     /// A struct that newer libraries may lengthen.
-    pub const fn of(name: &'static str, size: usize) -> Payload {
+    pub(super) const fn of(name: &'static str, size: usize) -> Payload {
         Payload {
             name,
             struct_size: size,
@@ -56,24 +59,24 @@ impl Payload {
     }
 
     /// Accepts the shorter forms of older libraries too.
-    pub const fn at_least(self, min: usize) -> Payload {
+    pub(super) const fn at_least(self, min: usize) -> Payload {
         Payload { min, ..self }
     }
 
     /// For a driver that looks at the length itself, and takes any.
-    pub const fn up_to(name: &'static str, size: usize) -> Payload {
+    pub(super) const fn up_to(name: &'static str, size: usize) -> Payload {
         Payload::of(name, size).at_least(0)
     }
 
     /// An array follows the struct. The operation's own check vouches for it.
-    pub const fn and_array(self) -> Payload {
+    pub(super) const fn and_array(self) -> Payload {
         Payload {
             size: MAX_LEN,
             ..self
         }
     }
 
-    pub const fn with(self, fields: &'static [Field]) -> Payload {
+    pub(super) const fn with(self, fields: &'static [Field]) -> Payload {
         Payload { fields, ..self }
     }
 }
@@ -103,7 +106,7 @@ impl Field {
         }
     }
 
-    pub const fn address(name: &'static str, offset: usize) -> Field {
+    pub(super) const fn address(name: &'static str, offset: usize) -> Field {
         Field::new(name, offset, 8).is(Role::Address)
     }
 
@@ -111,11 +114,11 @@ impl Field {
         Field { role, ..self }
     }
 
-    pub const fn ruled(self, rules: &'static [Rule]) -> Field {
+    pub const fn with_rules(self, rules: &'static [Rule]) -> Field {
         Field { rules, ..self }
     }
 
-    pub const fn only_if(self, offset: usize, value: u32) -> Field {
+    pub(super) const fn only_if(self, offset: usize, value: u32) -> Field {
         Field {
             only_if: Some((offset, value)),
             ..self
@@ -134,6 +137,21 @@ impl Field {
         let mut value = [0; 8];
         value[..present.len()].copy_from_slice(present);
         u64::from_le_bytes(value)
+    }
+
+    /// Reads a field of up to 4 bytes.
+    pub(crate) fn read_u32(&self, bytes: &[u8]) -> u32 {
+        low_u32(self.read(bytes))
+    }
+
+    /// Reads the field's low 4 bytes as a C `int`, such as a descriptor number.
+    pub fn read_i32(&self, bytes: &[u8]) -> i32 {
+        self.read_u32(bytes).cast_signed()
+    }
+
+    /// Reads a field that is a length or an index.
+    pub(crate) fn read_usize(&self, bytes: &[u8]) -> usize {
+        to_usize(self.read(bytes))
     }
 
     /// Stores the value's low bytes, if the payload is long enough to have this field.
@@ -194,14 +212,14 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub const fn needs(when: When, feature: Feature) -> Rule {
+    pub(super) const fn needs_feature(when: When, feature: Feature) -> Rule {
         Rule {
             when,
-            then: Then::Needs(feature),
+            then: Then::NeedsFeature(feature),
         }
     }
 
-    pub const fn refuse(when: When, errno: Errno) -> Rule {
+    pub(super) const fn refuse(when: When, errno: Errno) -> Rule {
         Rule {
             when,
             then: Then::Refuse(errno),
@@ -209,7 +227,7 @@ impl Rule {
     }
 
     /// Refuses any bit outside `known`: a newer kernel may give it a meaning that we have not judged.
-    pub const fn only_bits(known: u64) -> Rule {
+    pub(super) const fn only_bits(known: u64) -> Rule {
         Rule::refuse(When::AnyBit(!known), Errno::EOPNOTSUPP)
     }
 }
@@ -236,8 +254,8 @@ impl When {
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
     /// EOPNOTSUPP unless the policy has the feature. Never EPROTONOSUPPORT, which libraries remember.
-    Needs(Feature),
+    NeedsFeature(Feature),
     Refuse(Errno),
     /// The kernel will ask for the caller's capabilities.
-    Delegate,
+    NeedsCaller(CallerNeeds),
 }

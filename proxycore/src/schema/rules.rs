@@ -14,42 +14,42 @@ pub const ACCESS_WRITABLE: u64 = 0b1_1011;
 /// Bits 0 to 9 have a meaning today. Bits 20 to 29 are hints, which a kernel may ignore.
 pub(super) const ACCESS_KNOWN: u64 = 0x3ff | (0x3ff << 20);
 
-pub const ACCESS: &[Rule] = &[
+pub(super) const ACCESS: &[Rule] = &[
     Rule::refuse(When::AnyBit(!ACCESS_KNOWN), Errno::EINVAL),
-    Rule::needs(When::AnyBit(ACCESS_ON_DEMAND), Feature::OnDemandPaging),
+    Rule::needs_feature(When::AnyBit(ACCESS_ON_DEMAND), Feature::OnDemandPaging),
 ];
 
 const QPT_RAW_PACKET: u64 = 8;
 
 /// RC, UC, UD, raw packet, the two XRC types, and the driver's own.
-pub const QP_TYPE: &[Rule] = &[
+pub(super) const QP_TYPE: &[Rule] = &[
     Rule::refuse(
         When::NoneOf(&[2, 3, 4, QPT_RAW_PACKET, 9, 10, 0xff]),
         Errno::EINVAL,
     ),
-    Rule::needs(When::Equals(QPT_RAW_PACKET), Feature::RawPacket),
+    Rule::needs_feature(When::Equals(QPT_RAW_PACKET), Feature::RawPacket),
 ];
 
-pub const RAW_PACKET: &[Rule] = &[Rule::needs(When::Always, Feature::RawPacket)];
+pub(super) const RAW_PACKET: &[Rule] = &[Rule::needs_feature(When::Always, Feature::RawPacket)];
 
-pub const DMA_BUF: &[Rule] = &[Rule::needs(When::Always, Feature::DmaBuf)];
+pub(super) const DMA_BUF: &[Rule] = &[Rule::needs_feature(When::Always, Feature::DmaBuf)];
 
 const BUFFER_TYPE_DMABUF: u32 = 0;
 const BUFFER_TYPE_VA: u32 = 1;
 
 pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with(&[
-    Field::new("type", 0, 4).ruled(&[
+    Field::new("type", 0, 4).with_rules(&[
         Rule::refuse(
             When::NoneOf(&[BUFFER_TYPE_DMABUF as u64, BUFFER_TYPE_VA as u64]),
             Errno::EINVAL,
         ),
-        Rule::needs(When::Equals(BUFFER_TYPE_DMABUF as u64), Feature::DmaBuf),
+        Rule::needs_feature(When::Equals(BUFFER_TYPE_DMABUF as u64), Feature::DmaBuf),
     ]),
     Field::new("fd", 4, 4)
         .is(Role::Descriptor)
         .only_if(0, BUFFER_TYPE_DMABUF),
-    Field::new("flags", 8, 4).ruled(&[Rule::only_bits(0)]),
-    Field::new("optional_flags", 12, 4).ruled(&[Rule::only_bits(0)]),
+    Field::new("flags", 8, 4).with_rules(&[Rule::only_bits(0)]),
+    Field::new("optional_flags", 12, 4).with_rules(&[Rule::only_bits(0)]),
     Field::new("addr", 16, 8)
         .is(Role::Address)
         .only_if(0, BUFFER_TYPE_VA),

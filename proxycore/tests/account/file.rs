@@ -9,54 +9,55 @@ use abi::verbs::{IoctlAttr, IoctlHeader};
 use proxycore::policy::{Policy, Resource};
 use proxycore::schema::{Attr, Role, drivers, methods, objects};
 use proxycore::{
-    Caller, CallerAccess, Device, Failure, Grant, OnLoss, Refusal, Reporter, Session, Traced, Watch,
+    Caller, CallerAccess, Failure, GrantState, OnLoss, ProxiedDevice, Refusal, Reporter, TraceLine,
+    UverbsSession, Watch,
 };
 use zerocopy::IntoBytes;
 
-use crate::kernel::{Kernel, PAGE};
-use crate::sentry::Sentry;
+use crate::kernel::{FakeKernel, PAGE};
+use crate::sentry::FakeSentry;
 
 const RXE: u32 = 14;
 pub const MLX5: u32 = 1;
 pub const BNXT_RE: u32 = 6;
 
-pub fn grant(limits: &str) -> Arc<Grant> {
+pub fn grant(limits: &str) -> Arc<GrantState> {
     let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
-    Grant::new(&policy, Arc::new(Silence), PAGE)
+    GrantState::new(&policy, Arc::new(NullReporter), PAGE)
 }
 
-pub struct File {
-    pub kernel: Kernel,
-    grant: Arc<Grant>,
-    session: Session,
+pub struct TestFile {
+    pub kernel: FakeKernel,
+    grant: Arc<GrantState>,
+    session: UverbsSession,
     /// Set if the tenant is a gVisor program.
-    pub sentry: Option<Sentry>,
+    pub sentry: Option<FakeSentry>,
 }
 
 /// The arguments of a registration.
 #[derive(Clone, Copy, Debug)]
-pub struct Memory {
+pub struct Registration {
     pub start: u64,
     pub length: u64,
     pub access: u64,
 }
 
-impl File {
-    pub fn open(grant: &Arc<Grant>) -> Result<File, Failure> {
-        File::with_driver(grant, RXE)
+impl TestFile {
+    pub fn open(grant: &Arc<GrantState>) -> Result<TestFile, Failure> {
+        TestFile::with_driver(grant, RXE)
     }
 
-    pub fn with_driver(grant: &Arc<Grant>, id: u32) -> Result<File, Failure> {
-        let kernel = Kernel::default();
-        let device = Arc::new(Device {
+    pub fn with_driver(grant: &Arc<GrantState>, id: u32) -> Result<TestFile, Failure> {
+        let kernel = FakeKernel::default();
+        let device = Arc::new(ProxiedDevice {
             name: "rxe0".to_owned(),
             driver: drivers::by_id(id).unwrap(),
             grant: grant.clone(),
             host: Box::new(kernel.clone()),
             filters: Vec::new(),
         });
-        Ok(File {
-            session: Session::open(&device, Caller::default())?,
+        Ok(TestFile {
+            session: UverbsSession::open(&device, Caller::default())?,
             grant: grant.clone(),
             kernel,
             sentry: None,
@@ -70,7 +71,8 @@ impl File {
     /// Of a grant that has no other file.
     #[track_caller]
     pub fn assert_exact(&self) {
-        let count = |object: proxycore::schema::Object| self.kernel.handles(object.id).len() as u64;
+        let count =
+            |object: proxycore::schema::ObjectType| self.kernel.handles(object.id).len() as u64;
         let charged = [Resource::PinnedBytes, Resource::Mrs, Resource::Pds].map(|it| self.used(it));
         assert_eq!(
             charged,
@@ -80,9 +82,13 @@ impl File {
 
     /// Returns the response.
     fn command(&self, number: u32, request: &[u8], response_len: u16) -> Result<Vec<u8>, Failure> {
-        let words = [2 + request.len() as u16 / 4, response_len / 4].map(u16::to_le_bytes);
+        let words = [
+            2 + u16::try_from(request.len()).unwrap() / 4,
+            response_len / 4,
+        ]
+        .map(u16::to_le_bytes);
         let bytes = [&number.to_le_bytes(), words.as_flattened(), request].concat();
-        let response = Response(RefCell::default(), self.sentry.clone());
+        let response = FakeCaller(RefCell::default(), self.sentry.clone());
         self.session.write(&response, &bytes)?;
         Ok(response.0.into_inner())
     }
@@ -108,7 +114,7 @@ impl File {
     }
 
     /// Every region has the I/O address 0, so the kernel tells them apart by length alone.
-    pub fn register(&self, memory: Memory) -> Result<u32, Failure> {
+    pub fn register(&self, memory: Registration) -> Result<u32, Failure> {
         self.handle_from(
             9,
             &[0, memory.start, memory.length, 0, memory.access << 32],
@@ -116,7 +122,12 @@ impl File {
         )
     }
 
-    pub fn reregister(&self, handle: u32, changes: u64, memory: Memory) -> Result<(), Failure> {
+    pub fn reregister(
+        &self,
+        handle: u32,
+        changes: u64,
+        memory: Registration,
+    ) -> Result<(), Failure> {
         let subject = u64::from(handle) | changes << 32;
         let request = [
             0,
@@ -133,7 +144,7 @@ impl File {
         let (driver, method) = (drivers::by_id(RXE).unwrap(), &methods::REG_DMABUF_MR);
         let slot = |attr: &Attr| IoctlAttr {
             attr_id: attr.id,
-            len: attr.payload.min as u16,
+            len: attr.payload.min.try_into().unwrap(),
             data: if attr.role == Role::RegionLength {
                 length
             } else {
@@ -143,7 +154,7 @@ impl File {
         };
         let slots: Vec<_> = method.attrs.iter().map(slot).collect();
         let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
-        let access = Response(slots.as_bytes().to_vec().into(), None);
+        let access = FakeCaller(slots.as_bytes().to_vec().into(), None);
         self.session.ioctl(&access, 0, &header).map(drop)
     }
 
@@ -168,9 +179,9 @@ impl File {
 }
 
 /// A tenant whose only memory is one response, or before that the attributes of one ioctl.
-struct Response(RefCell<Vec<u8>>, Option<Sentry>);
+struct FakeCaller(RefCell<Vec<u8>>, Option<FakeSentry>);
 
-impl CallerAccess for Response {
+impl CallerAccess for FakeCaller {
     fn caller(&self) -> Caller {
         Caller {
             program: self.1.as_ref().map(|_| 1),
@@ -204,14 +215,14 @@ impl CallerAccess for Response {
     }
 }
 
-struct Silence;
+struct NullReporter;
 
-impl Reporter for Silence {
+impl Reporter for NullReporter {
     fn refused(&self, _: Caller, _: &str, _: &'static str, _: &Refusal) {}
 
     fn traces(&self) -> bool {
         false
     }
 
-    fn trace(&self, _: &Traced<'_>) {}
+    fn trace(&self, _: &TraceLine<'_>) {}
 }

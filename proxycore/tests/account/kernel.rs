@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use abi::cast::{low_u16, low_u32};
 use parking_lot::Mutex;
 use proxycore::schema::{Effect, Role, methods};
-use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping, Refusal};
+use proxycore::{Call, Caller, Errno, Failure, HostDevice, HostFile, MmapArgs, Refusal};
 
 pub const PAGE: u64 = 4096;
 pub const ON_DEMAND: u64 = 1 << 6;
@@ -14,8 +15,8 @@ pub const CHANGES_ACCESS: u64 = 1 << 2;
 
 /// How the next call that makes or changes an object ends.
 #[derive(Clone, Copy, Debug)]
-pub enum Twist {
-    Honest,
+pub enum Injection {
+    Succeeds,
     Fails,
     ReportsHandle(u32),
     FaultsBeforeCommit,
@@ -24,7 +25,7 @@ pub enum Twist {
 }
 
 #[derive(Clone, Copy)]
-struct Object {
+struct KernelObject {
     kind: u16,
     length: u64,
     iova: u64,
@@ -32,25 +33,25 @@ struct Object {
 }
 
 #[derive(Default)]
-struct State {
-    objects: BTreeMap<u32, Object>,
-    twists: VecDeque<Twist>,
+struct KernelState {
+    objects: BTreeMap<u32, KernelObject>,
+    injections: VecDeque<Injection>,
 }
 
 #[derive(Clone, Default)]
-pub struct Kernel {
-    state: Arc<Mutex<State>>,
+pub struct FakeKernel {
+    state: Arc<Mutex<KernelState>>,
     /// Whoever locks it keeps a call that has made an object from returning.
-    pub exit: Arc<Mutex<()>>,
+    pub return_gate: Arc<Mutex<()>>,
 }
 
-impl Kernel {
-    pub fn twist(&self, twist: Twist) {
-        self.state.lock().twists.push_back(twist);
+impl FakeKernel {
+    pub fn inject(&self, inject: Injection) {
+        self.state.lock().injections.push_back(inject);
     }
 
-    pub fn forget_twists(&self) {
-        self.state.lock().twists.clear();
+    pub fn clear_injections(&self) {
+        self.state.lock().injections.clear();
     }
 
     pub fn handles(&self, kind: u16) -> Vec<u32> {
@@ -64,30 +65,30 @@ impl Kernel {
     }
 
     fn run(&self, call: &mut Call) -> Result<(), Failure> {
-        let subject = call.value(Role::Subject).unwrap_or(0) as u32;
+        let subject = low_u32(call.value(Role::Subject).unwrap_or(0));
         if call.method.is(&methods::INFO_HANDLES) {
-            let handles = self.handles(call.args[0].value() as u16);
+            let handles = self.handles(low_u16(call.args[0].value()));
             let listed = call.args[2].bytes.chunks_exact_mut(4).zip(handles);
             let count = listed
                 .map(|(place, it)| place.copy_from_slice(&it.to_le_bytes()))
                 .count();
-            call.args[1].bytes = (count as u32).to_le_bytes().to_vec();
+            call.args[1].bytes = u32::try_from(count).unwrap().to_le_bytes().to_vec();
             return Ok(());
         }
         let mut state = self.state.lock();
         if call.method.is(&methods::QUERY_MR) {
-            let region = state.objects.get(&(call.args[0].value() as u32));
+            let region = state.objects.get(&low_u32(call.args[0].value()));
             let region = region
                 .filter(|it| it.kind == call.method.object.id)
                 .ok_or(Errno::ENOENT)?;
-            answer(call, Role::RegionLength, region.length);
-            answer(call, Role::RegionIova, region.iova);
+            set_output(call, Role::RegionLength, region.length);
+            set_output(call, Role::RegionIova, region.iova);
             return Ok(());
         }
         match call.routing().effect {
             Effect::Creates(object) => {
                 let lowest_free = (0..).find(|it| !state.objects.contains_key(it)).unwrap();
-                state.commit(call, lowest_free, described(call, object.id))
+                state.commit(call, lowest_free, object_of(call, object.id))
             }
             Effect::Reregisters => {
                 let old = *state.objects.get(&subject).ok_or(Errno::ENOENT)?;
@@ -96,7 +97,7 @@ impl Kernel {
                     call,
                     subject,
                     if moves {
-                        described(call, old.kind)
+                        object_of(call, old.kind)
                     } else {
                         old
                     },
@@ -123,30 +124,35 @@ impl Kernel {
     }
 }
 
-impl State {
-    fn commit(&mut self, call: &mut Call, handle: u32, object: Object) -> Result<(), Failure> {
-        let (reported, result) = match self.twists.pop_front().unwrap_or(Twist::Honest) {
-            Twist::Fails => return Err(Errno::EINVAL.into()),
-            Twist::FaultsBeforeCommit => return Err(Errno::EFAULT.into()),
-            Twist::Honest => (handle, Ok(())),
-            Twist::ReportsHandle(other) => (other, Ok(())),
-            Twist::FaultsAfterCommit => (0, Err(Errno::EFAULT.into())),
-            Twist::LostAfterCommit => {
+impl KernelState {
+    fn commit(
+        &mut self,
+        call: &mut Call,
+        handle: u32,
+        object: KernelObject,
+    ) -> Result<(), Failure> {
+        let (reported, result) = match self.injections.pop_front().unwrap_or(Injection::Succeeds) {
+            Injection::Fails => return Err(Errno::EINVAL.into()),
+            Injection::FaultsBeforeCommit => return Err(Errno::EFAULT.into()),
+            Injection::Succeeds => (handle, Ok(())),
+            Injection::ReportsHandle(other) => (other, Ok(())),
+            Injection::FaultsAfterCommit => (0, Err(Errno::EFAULT.into())),
+            Injection::LostAfterCommit => {
                 let (errno, reason) = (Errno::EIO, "the delegate was killed".to_owned());
                 (0, Err(Failure::Lost(Refusal { errno, reason })))
             }
         };
         self.objects.insert(handle, object);
-        answer(call, Role::NewHandle, reported.into());
+        set_output(call, Role::NewHandle, reported.into());
         result
     }
 }
 
-fn described(call: &Call, kind: u16) -> Object {
+fn object_of(call: &Call, kind: u16) -> KernelObject {
     let value = |role| call.value(role).unwrap_or(0);
     if call.find(Role::Descriptor).is_some() {
         // As a driver that does not report a dma-buf's own length.
-        return Object {
+        return KernelObject {
             kind,
             length: PAGE,
             iova: 0,
@@ -156,7 +162,7 @@ fn described(call: &Call, kind: u16) -> Object {
     let (start, length) = (value(Role::RegionStart), value(Role::RegionLength));
     let pages = (start + length).div_ceil(PAGE) - start / PAGE;
     let pins = value(Role::RegionAccess) & ON_DEMAND == 0;
-    Object {
+    KernelObject {
         kind,
         length,
         iova: value(Role::RegionIova),
@@ -164,7 +170,7 @@ fn described(call: &Call, kind: u16) -> Object {
     }
 }
 
-fn answer(call: &mut Call, role: Role, value: u64) {
+fn set_output(call: &mut Call, role: Role, value: u64) {
     for arg in &mut call.args {
         let field = arg.fields().find(|field| field.role == role);
         if let Some(field) = field {
@@ -174,25 +180,25 @@ fn answer(call: &mut Call, role: Role, value: u64) {
     }
 }
 
-impl Host for Kernel {
+impl HostDevice for FakeKernel {
     fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
         Ok(Box::new(self.clone()))
     }
 }
 
-impl HostFile for Kernel {
+impl HostFile for FakeKernel {
     fn call(&self, _: Caller, call: &mut Call) -> Result<(), Failure> {
         // Lets other threads in at the worst moments.
         std::thread::yield_now();
         let result = self.run(call);
         std::thread::yield_now();
         if matches!(call.routing().effect, Effect::Creates(_)) {
-            drop(self.exit.lock());
+            drop(self.return_gate.lock());
         }
         result
     }
 
-    fn map(&self, _: Caller, _: Mapping) -> Result<u64, Failure> {
+    fn map(&self, _: Caller, _: MmapArgs) -> Result<u64, Failure> {
         Err(Errno::ENODEV.into())
     }
 }

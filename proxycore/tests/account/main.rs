@@ -12,21 +12,21 @@ use proxycore::policy::Resource;
 use proxycore::schema::objects::{MR, PD};
 use proxycore::{Errno, Failure};
 
-use file::{File, Memory, grant};
-use kernel::{CHANGES_ACCESS, CHANGES_TRANSLATION, ON_DEMAND, PAGE, Twist};
+use file::{Registration, TestFile, grant};
+use kernel::{CHANGES_ACCESS, CHANGES_TRANSLATION, Injection, ON_DEMAND, PAGE};
 
 const WRITE: u64 = 1;
 
-fn pages(count: u64, access: u64) -> Memory {
-    Memory {
+fn pages(count: u64, access: u64) -> Registration {
+    Registration {
         start: 16 * PAGE,
         length: count * PAGE,
         access,
     }
 }
 
-fn open(limits: &str) -> File {
-    File::open(&grant(limits)).unwrap()
+fn open(limits: &str) -> TestFile {
+    TestFile::open(&grant(limits)).unwrap()
 }
 
 #[track_caller]
@@ -43,8 +43,11 @@ fn assert_refused<T>(result: Result<T, Failure>, errno: Errno, reason: &str) {
 #[test]
 fn a_limit_spans_files_and_comes_back_at_destroy_and_at_close() {
     let grant = grant("pds = 2\nopen_files = 2");
-    let (one, other) = (File::open(&grant).unwrap(), File::open(&grant).unwrap());
-    assert_refused(File::open(&grant), Errno::EMFILE, "open_files");
+    let (one, other) = (
+        TestFile::open(&grant).unwrap(),
+        TestFile::open(&grant).unwrap(),
+    );
+    assert_refused(TestFile::open(&grant), Errno::EMFILE, "open_files");
     let handle = one.alloc_pd().unwrap();
     other.alloc_pd().unwrap();
     assert_refused(
@@ -67,7 +70,7 @@ fn a_limit_spans_files_and_comes_back_at_destroy_and_at_close() {
 #[test]
 fn bytes_are_counted_in_the_pages_that_get_pinned() {
     let file = open("pinned_bytes = '12KiB'");
-    let straddling = Memory {
+    let straddling = Registration {
         start: PAGE - 1,
         length: 2,
         access: WRITE,
@@ -87,7 +90,7 @@ fn bytes_are_counted_in_the_pages_that_get_pinned() {
 fn a_forged_handle_does_not_move_a_charge_to_a_smaller_region() {
     let file = open("");
     let small = file.register(pages(1, WRITE)).unwrap();
-    file.kernel.twist(Twist::ReportsHandle(small));
+    file.kernel.inject(Injection::ReportsHandle(small));
     assert_eq!(file.register(pages(100, WRITE)), Ok(small));
     file.deregister(small).unwrap();
     assert_eq!(file.used(Resource::PinnedBytes), 100 * PAGE);
@@ -100,7 +103,7 @@ fn a_dma_buf_cannot_be_passed_off_as_a_pinned_region() {
     let file = open("");
     file.register_dma_buf(50 * PAGE).unwrap();
     let dma_buf = file.kernel.handles(MR.id)[0];
-    file.kernel.twist(Twist::ReportsHandle(dma_buf));
+    file.kernel.inject(Injection::ReportsHandle(dma_buf));
     file.register(pages(1, WRITE)).unwrap();
     file.deregister(dma_buf).unwrap();
     assert_eq!(file.used(Resource::PinnedBytes), PAGE);
@@ -108,9 +111,9 @@ fn a_dma_buf_cannot_be_passed_off_as_a_pinned_region() {
 
 #[test]
 fn a_call_that_commits_and_then_fails_is_charged() {
-    for twist in [Twist::FaultsAfterCommit, Twist::LostAfterCommit] {
+    for injection in [Injection::FaultsAfterCommit, Injection::LostAfterCommit] {
         let file = open("mrs = 1");
-        file.kernel.twist(twist);
+        file.kernel.inject(injection);
         assert!(file.register(pages(3, WRITE)).is_err());
         assert_eq!(file.used(Resource::PinnedBytes), 3 * PAGE);
         assert_refused(file.register(pages(1, WRITE)), Errno::ENOMEM, "mrs");
@@ -122,7 +125,7 @@ fn write_access_is_never_added_in_place() {
     let file = open("");
     let writable = file.register(pages(1, WRITE)).unwrap();
     // Its twin in all that the kernel can be asked, which the tenant passes off as the first.
-    file.kernel.twist(Twist::ReportsHandle(writable));
+    file.kernel.inject(Injection::ReportsHandle(writable));
     file.register(pages(1, 0)).unwrap();
     let upgrade = |handle| file.reregister(handle, CHANGES_ACCESS, pages(1, WRITE));
     assert_refused(upgrade(writable + 1), Errno::EACCES, "register it again");
@@ -170,18 +173,18 @@ fn queries_report_the_limits_as_maxima() {
 }
 
 /// Four threads register regions of one length, which pin one page, two pages or none.
-fn register_twins(file: &File, between: impl Fn(u32) + Sync) {
+fn register_same_length(file: &TestFile, between: impl Fn(u32) + Sync) {
     let register = |thread: u64| {
-        let twin = Memory {
+        let memory = Registration {
             start: thread % 2,
             ..pages(1, if thread == 3 { ON_DEMAND } else { WRITE })
         };
         for round in 0..30 {
-            file.kernel.twist(match round % 3 {
-                0 => Twist::FaultsAfterCommit,
-                _ => Twist::ReportsHandle(round),
+            file.kernel.inject(match round % 3 {
+                0 => Injection::FaultsAfterCommit,
+                _ => Injection::ReportsHandle(round),
             });
-            let _ = file.register(twin);
+            let _ = file.register(memory);
             between(round);
         }
     };
@@ -193,9 +196,9 @@ fn register_twins(file: &File, between: impl Fn(u32) + Sync) {
 }
 
 #[test]
-fn concurrent_twins_keep_their_own_charges() {
+fn concurrent_regions_of_one_length_keep_their_own_charges() {
     let file = open("mrs = 100");
-    register_twins(&file, |_| {});
+    register_same_length(&file, |_| {});
     assert_eq!(file.kernel.handles(MR.id).len(), 100);
     for handle in 0..100 {
         file.deregister(handle).unwrap();
@@ -206,7 +209,7 @@ fn concurrent_twins_keep_their_own_charges() {
 #[test]
 fn destroying_guessed_handles_never_beats_a_limit() {
     let file = open("mrs = 6");
-    register_twins(&file, |round| {
+    register_same_length(&file, |round| {
         assert!(file.kernel.handles(MR.id).len() <= 6);
         let _ = file.deregister(round % 6);
     });
@@ -221,7 +224,7 @@ fn destroying_guessed_handles_never_beats_a_limit() {
 fn a_region_changed_before_it_was_recorded_cannot_pass_for_a_writable_one() {
     let file = open("");
     std::thread::scope(|threads| {
-        let _exit = file.kernel.exit.lock();
+        let _gate = file.kernel.return_gate.lock();
         threads.spawn(|| file.register(pages(1, 0)));
         while file.kernel.handles(MR.id).is_empty() {
             std::thread::yield_now();
@@ -229,46 +232,46 @@ fn a_region_changed_before_it_was_recorded_cannot_pass_for_a_writable_one() {
         file.reregister(0, CHANGES_TRANSLATION, pages(2, 0))
             .unwrap();
     });
-    file.kernel.twist(Twist::ReportsHandle(0));
+    file.kernel.inject(Injection::ReportsHandle(0));
     file.register(pages(2, WRITE)).unwrap();
     let upgraded = file.reregister(0, CHANGES_ACCESS, pages(2, WRITE));
     assert_refused(upgraded, Errno::EACCES, "register it again");
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Step {
+enum VerbsOp {
     AllocPd,
     DeallocPd(u32),
-    Register(Memory),
-    Reregister(u32, Memory),
+    Register(Registration),
+    Reregister(u32, Registration),
     Deregister(u32),
 }
 
-fn steps() -> impl Strategy<Value = Vec<(Twist, Step)>> {
+fn ops() -> impl Strategy<Value = Vec<(Injection, VerbsOp)>> {
     let handle = || 0..6u32;
     let memory = || {
         let access = prop::sample::select(vec![0, WRITE, ON_DEMAND]);
-        (0..2u64, 1..4u64, access).prop_map(|(start, count, access)| Memory {
+        (0..2u64, 1..4u64, access).prop_map(|(start, count, access)| Registration {
             start,
             ..pages(count, access)
         })
     };
-    let twist = prop_oneof![
-        Just(Twist::Honest),
-        Just(Twist::Fails),
-        handle().prop_map(Twist::ReportsHandle),
-        Just(Twist::FaultsBeforeCommit),
-        Just(Twist::FaultsAfterCommit),
-        Just(Twist::LostAfterCommit),
+    let injection = prop_oneof![
+        Just(Injection::Succeeds),
+        Just(Injection::Fails),
+        handle().prop_map(Injection::ReportsHandle),
+        Just(Injection::FaultsBeforeCommit),
+        Just(Injection::FaultsAfterCommit),
+        Just(Injection::LostAfterCommit),
     ];
-    let step = prop_oneof![
-        Just(Step::AllocPd),
-        handle().prop_map(Step::DeallocPd),
-        memory().prop_map(Step::Register),
-        (handle(), memory()).prop_map(|(handle, memory)| Step::Reregister(handle, memory)),
-        handle().prop_map(Step::Deregister),
+    let op = prop_oneof![
+        Just(VerbsOp::AllocPd),
+        handle().prop_map(VerbsOp::DeallocPd),
+        memory().prop_map(VerbsOp::Register),
+        (handle(), memory()).prop_map(|(handle, memory)| VerbsOp::Reregister(handle, memory)),
+        handle().prop_map(VerbsOp::Deregister),
     ];
-    prop::collection::vec((twist, step), 0..60)
+    prop::collection::vec((injection, op), 0..60)
 }
 
 proptest! {
@@ -280,23 +283,23 @@ proptest! {
     })]
 
     #[test]
-    fn the_books_follow_the_kernel(steps in steps()) {
+    fn charges_follow_the_kernel(ops in ops()) {
         let file = open("pinned_bytes = '32KiB'\nmrs = 4\npds = 2");
         // The outcome of a re-registration that failed late is unknown, so the larger size stays charged.
         let mut is_exact = true;
-        for (twist, step) in steps {
-            file.kernel.twist(twist);
-            let _ = match step {
-                Step::AllocPd => file.alloc_pd().map(drop),
-                Step::DeallocPd(handle) => file.dealloc_pd(handle),
-                Step::Register(memory) => file.register(memory).map(drop),
-                Step::Deregister(handle) => file.deregister(handle),
-                Step::Reregister(handle, _) if !file.kernel.handles(MR.id).contains(&handle) => Ok(()),
-                Step::Reregister(handle, memory) => file
+        for (injection, op) in ops {
+            file.kernel.inject(injection);
+            let _ = match op {
+                VerbsOp::AllocPd => file.alloc_pd().map(drop),
+                VerbsOp::DeallocPd(handle) => file.dealloc_pd(handle),
+                VerbsOp::Register(memory) => file.register(memory).map(drop),
+                VerbsOp::Deregister(handle) => file.deregister(handle),
+                VerbsOp::Reregister(handle, _) if !file.kernel.handles(MR.id).contains(&handle) => Ok(()),
+                VerbsOp::Reregister(handle, memory) => file
                     .reregister(handle, CHANGES_TRANSLATION | CHANGES_ACCESS, memory)
                     .inspect_err(|failure| is_exact &= !failure.may_have_committed()),
             };
-            file.kernel.forget_twists();
+            file.kernel.clear_injections();
             assert!((file.kernel.pinned()..=8 * PAGE).contains(&file.used(Resource::PinnedBytes)));
             if is_exact {
                 file.assert_exact();

@@ -4,15 +4,15 @@ use proxycore::Errno;
 use proxycore::policy::Resource::PinnedBytes;
 
 use crate::assert_refused;
-use crate::file::{BNXT_RE, File, MLX5, grant};
-use crate::kernel::{PAGE, Twist};
-use crate::sentry::Sentry;
+use crate::file::{BNXT_RE, MLX5, TestFile, grant};
+use crate::kernel::{Injection, PAGE};
+use crate::sentry::FakeSentry;
 
 const BUFFER: u64 = 1 << 20;
 const DOORBELL: u64 = 1 << 30;
 
-fn open(limits: &str) -> File {
-    File::with_driver(&grant(limits), MLX5).unwrap()
+fn open(limits: &str) -> TestFile {
+    TestFile::with_driver(&grant(limits), MLX5).unwrap()
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_queue_is_charged_for_its_ring_and_its_doorbell_page() {
 
 #[test]
 fn bnxt_re_is_charged_for_its_rings_too() {
-    let file = File::with_driver(&grant("pinned_bytes = '32KiB'"), BNXT_RE).unwrap();
+    let file = TestFile::with_driver(&grant("pinned_bytes = '32KiB'"), BNXT_RE).unwrap();
     let handle = file.create_cq(512, BUFFER, 0).unwrap();
     assert_eq!(file.used(PinnedBytes), 1024 * 32);
     assert_refused(file.create_cq(1, BUFFER, 0), Errno::ENOMEM, "pinned_bytes");
@@ -43,7 +43,7 @@ fn bnxt_re_is_charged_for_its_rings_too() {
 fn queues_are_held_to_the_limit_whatever_handle_comes_back() {
     let file = open("pinned_bytes = '64KiB'");
     let small = file.create_cq(1, BUFFER, DOORBELL).unwrap();
-    file.kernel.twist(Twist::ReportsHandle(small));
+    file.kernel.inject(Injection::ReportsHandle(small));
     file.create_cq(256, BUFFER, DOORBELL).unwrap();
     file.destroy_cq(small).unwrap();
     assert_eq!(file.used(PinnedBytes), 9 * PAGE);
@@ -56,7 +56,7 @@ fn queues_are_held_to_the_limit_whatever_handle_comes_back() {
 
 #[test]
 fn under_gvisor_a_queue_that_loses_its_buffer_takes_the_context_with_it() {
-    let (mut file, sentry) = (open(""), Sentry::default());
+    let (mut file, sentry) = (open(""), FakeSentry::default());
     file.sentry = Some(sentry.clone());
     let handle = file.create_cq(1, BUFFER, DOORBELL).unwrap();
     file.resize_cq(handle, 1, 2 * BUFFER).unwrap();

@@ -4,19 +4,19 @@ use proxycore::Errno;
 use proxycore::policy::Resource;
 use proxycore::schema::objects::MR;
 
-use crate::file::{File, Memory};
-use crate::kernel::{CHANGES_TRANSLATION, PAGE, Twist};
-use crate::sentry::Sentry;
+use crate::file::{Registration, TestFile};
+use crate::kernel::{CHANGES_TRANSLATION, Injection, PAGE};
+use crate::sentry::FakeSentry;
 use crate::{WRITE, assert_refused, open};
 
-fn in_gvisor(limits: &str) -> (File, Sentry) {
-    let (mut file, sentry) = (open(limits), Sentry::default());
+fn in_gvisor(limits: &str) -> (TestFile, FakeSentry) {
+    let (mut file, sentry) = (open(limits), FakeSentry::default());
     file.sentry = Some(sentry.clone());
     (file, sentry)
 }
 
-fn page(number: u64) -> Memory {
-    Memory {
+fn page(number: u64) -> Registration {
+    Registration {
         start: number * PAGE,
         length: PAGE,
         access: WRITE,
@@ -70,7 +70,7 @@ fn revoked_regions_count_until_they_are_deregistered() {
 fn a_forged_handle_does_not_save_a_region_from_revocation() {
     let (file, sentry) = in_gvisor("");
     let decoy = file.register(page(1)).unwrap();
-    file.kernel.twist(Twist::ReportsHandle(decoy));
+    file.kernel.inject(Injection::ReportsHandle(decoy));
     file.register(page(2)).unwrap();
     sentry.unmap(2 * PAGE);
     assert_eq!(file.kernel.handles(MR.id), [decoy]);
@@ -92,7 +92,7 @@ fn the_watch_follows_a_region_to_its_new_memory() {
 fn pages_whose_region_is_in_doubt_take_the_context_with_them() {
     let (file, sentry) = in_gvisor("");
     let handle = file.register(page(1)).unwrap();
-    file.kernel.twist(Twist::LostAfterCommit);
+    file.kernel.inject(Injection::LostAfterCommit);
     assert!(
         file.reregister(handle, CHANGES_TRANSLATION, page(2))
             .is_err()

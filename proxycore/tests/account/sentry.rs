@@ -7,19 +7,19 @@ use parking_lot::Mutex;
 use proxycore::{Loss, OnLoss, Watch};
 
 #[derive(Clone, Default)]
-pub struct Sentry(Arc<Mutex<Vec<Watched>>>);
+pub struct FakeSentry(Arc<Mutex<Vec<WatchedPages>>>);
 
-struct Watched {
+struct WatchedPages {
     pages: Range<u64>,
     /// The watch owns it.
     on_loss: Weak<OnLoss>,
 }
 
-impl Sentry {
+impl FakeSentry {
     pub fn watch(&self, pages: Range<u64>, on_loss: OnLoss) -> Watch {
         let watch = Arc::new(on_loss);
         let on_loss = Arc::downgrade(&watch);
-        self.0.lock().push(Watched { pages, on_loss });
+        self.0.lock().push(WatchedPages { pages, on_loss });
         Box::new(watch)
     }
 

@@ -3,19 +3,19 @@
 use proxycore::Errno;
 use proxycore::policy::{Feature, Features};
 
-use crate::request::{Request, all_but, bytes, only};
+use crate::request::{RequestBuilder, all_but, bytes, only};
 
 const CREATE_QP: u16 = 0x500;
 const CREATE_GENERAL_OBJECT: u16 = 0xa00;
 
 /// A firmware command, with some bytes set after its opcode.
-fn firmware(method: &str, opcode: u16, set: &[(usize, u8)]) -> Request {
+fn firmware(method: &str, opcode: u16, set: &[(usize, u8)]) -> RequestBuilder {
     let mut command = vec![0; 64];
     command[..2].copy_from_slice(&opcode.to_be_bytes());
     for (offset, byte) in set {
         command[*offset] = *byte;
     }
-    Request::named("mlx5", method).with("CMD_IN", command)
+    RequestBuilder::named("mlx5", method).with("CMD_IN", command)
 }
 
 /// Every opcode of the firmware's range that a method passes on.
@@ -29,8 +29,9 @@ fn passed(method: &str, features: &Features) -> Vec<u16> {
 fn a_devx_context_is_refused_at_all_three_lengths_by_both_routes() {
     for route in ["METHOD_GET_CONTEXT", "CMD_GET_CONTEXT"] {
         for len in [32, 24, 16] {
-            let with_flags =
-                |flags| Request::named("mlx5", route).with("UHW_IN", bytes(len, &[(8, flags)]));
+            let with_flags = |flags| {
+                RequestBuilder::named("mlx5", route).with("UHW_IN", bytes(len, &[(8, flags)]))
+            };
             with_flags(1).assert_needs(Feature::Devx);
             assert_eq!(with_flags(0).refusal(&Features::default()), None);
             assert_eq!(
@@ -55,7 +56,7 @@ fn without_devx_only_the_four_capability_queries_pass() {
         .filter(|method| method.name.contains("DEVX") && !method.name.ends_with("OTHER"))
     {
         assert_eq!(
-            method.routing.needs,
+            method.routing.feature,
             Some((Feature::Devx, Errno::EOPNOTSUPP)),
             "{}",
             method.name
@@ -175,7 +176,7 @@ fn a_refusal_names_the_opcode() {
 #[test]
 fn a_umem_cannot_claim_to_be_paged_on_demand() {
     let umem = |access| {
-        Request::named("mlx5", "UMEM_REG")
+        RequestBuilder::named("mlx5", "UMEM_REG")
             .number("REG_ACCESS", access)
             .errno(&only(Feature::ALL))
     };

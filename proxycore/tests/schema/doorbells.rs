@@ -1,16 +1,19 @@
 //! What a ringer may send is what the validator would let through.
 
+use abi::cast::{low_u32, to_usize};
 use abi::verbs::{IoctlAttr, IoctlHeader};
 use proxycore::decode;
 use proxycore::doorbells::{self, COUNT, STRIDE};
-use proxycore::schema::{CORE_IN, Place, commands, drivers};
+use proxycore::schema::{CORE_IN, commands, drivers};
 use zerocopy::FromBytes;
 
-use crate::request::{Memory, bytes, driver, only};
+use crate::request::{FlatMemory, bytes, driver, only};
 
 #[test]
 fn only_rxe_gets_a_ringer() {
-    let suited = drivers::ALL.iter().filter(|driver| doorbells::suit(driver));
+    let suited = drivers::ALL
+        .iter()
+        .filter(|driver| doorbells::supports_ringer(driver));
     assert_eq!(
         suited.map(|driver| driver.name).collect::<Vec<_>>(),
         ["rxe"]
@@ -23,23 +26,23 @@ fn each_request_is_an_empty_post_to_its_own_handle() {
     let mut table = doorbells::requests(rxe, 0);
     assert_eq!(table.len() as u64, COUNT * STRIDE);
     // The validator would read the response's buffer, which is nowhere on purpose.
-    for request in table.chunks_mut(STRIDE as usize) {
+    for request in table.chunks_mut(to_usize(STRIDE)) {
         let response = size_of::<IoctlHeader>() + 3 * size_of::<IoctlAttr>() - 8;
         assert_eq!(request[response + 7], 0xff);
         request[response..][..8].fill(0);
     }
-    let memory = Memory(table);
+    let memory = FlatMemory(table);
     for handle in 0..COUNT {
         let address = handle * STRIDE;
-        let (header, _) = IoctlHeader::read_from_prefix(&memory.0[address as usize..]).unwrap();
+        let (header, _) = IoctlHeader::read_from_prefix(&memory.0[to_usize(address)..]).unwrap();
         let call = decode::ioctl(rxe, &only(&[]), &memory, address, &header).unwrap();
         assert_eq!(
-            (call.name(), call.place),
-            (commands::POST_SEND.name, Place::Worker)
+            (call.name(), call.needs_caller()),
+            (commands::POST_SEND.name, false)
         );
         assert_eq!(
             call.bytes(&CORE_IN),
-            bytes(24, &[(8, handle as u32), (20, 56)])
+            bytes(24, &[(8, low_u32(handle)), (20, 56)])
         );
     }
 }

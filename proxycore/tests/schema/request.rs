@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
+use abi::cast::to_usize;
 use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader};
 use proxycore::decode::{self, Rejected};
 use proxycore::policy::{Feature, Features};
-use proxycore::schema::{Command, Driver, Kind, Method, Payload, drivers, methods};
+use proxycore::schema::{AttrKind, Driver, Method, Payload, WriteCommand, drivers, methods};
 use proxycore::{Call, Caller, CallerAccess, Errno, Failure};
 use zerocopy::IntoBytes;
 
@@ -36,20 +37,20 @@ pub fn bytes(len: usize, numbers: &[(usize, u32)]) -> Vec<u8> {
 
 /// Starts with what is required, as short as it may be and all zeros.
 #[derive(Clone)]
-pub struct Request {
+pub struct RequestBuilder {
     driver: &'static Driver,
     method: &'static Method,
     attrs: Vec<(&'static str, Vec<u8>)>,
 }
 
-impl Request {
-    pub fn of(driver: &'static Driver, method: &'static Method) -> Request {
+impl RequestBuilder {
+    pub fn of(driver: &'static Driver, method: &'static Method) -> RequestBuilder {
         let required = driver.attrs(method).filter(|attr| attr.required);
         let attrs = required.map(|attr| match attr.kind {
-            Kind::Enum(variants) => (attr.name, vec![0; variants[0].min]),
+            AttrKind::Enum(variants) => (attr.name, vec![0; variants[0].min]),
             _ => (attr.name, vec![0; attr.payload.min]),
         });
-        let request = Request {
+        let request = RequestBuilder {
             driver,
             method,
             attrs: attrs.collect(),
@@ -60,9 +61,9 @@ impl Request {
             .sized("UHW_OUT", data.output)
     }
 
-    pub fn of_command(driver: &'static Driver, command: &Command) -> Request {
+    pub fn of_command(driver: &'static Driver, command: &WriteCommand) -> RequestBuilder {
         let data = driver.data_for(command.routing.verb);
-        Request::of(driver, &methods::INVOKE_WRITE)
+        RequestBuilder::of(driver, &methods::INVOKE_WRITE)
             .number("WRITE_CMD", command.number.into())
             .sized("CORE_IN", command.request)
             .sized("CORE_OUT", command.response)
@@ -71,23 +72,23 @@ impl Request {
     }
 
     /// The method or the command whose name ends so.
-    pub fn named(driver_name: &str, ending: &str) -> Request {
+    pub fn named(driver_name: &str, ending: &str) -> RequestBuilder {
         let driver = driver(driver_name);
         match driver
             .all_methods()
             .find(|method| method.name.ends_with(ending))
         {
-            Some(method) => Request::of(driver, method),
+            Some(method) => RequestBuilder::of(driver, method),
             None => {
                 let command = driver
                     .all_commands()
                     .find(|command| command.name.ends_with(ending));
-                Request::of_command(driver, command.expect(ending))
+                RequestBuilder::of_command(driver, command.expect(ending))
             }
         }
     }
 
-    fn sized(self, ending: &str, payload: Payload) -> Request {
+    fn sized(self, ending: &str, payload: Payload) -> RequestBuilder {
         match payload.min {
             0 => self,
             len => self.with(ending, vec![0; len]),
@@ -95,7 +96,7 @@ impl Request {
     }
 
     /// Sets the attribute whose name ends so.
-    pub fn with(mut self, ending: &str, bytes: Vec<u8>) -> Request {
+    pub fn with(mut self, ending: &str, bytes: Vec<u8>) -> RequestBuilder {
         let mut attrs = self.driver.attrs(self.method);
         let name = attrs
             .find(|attr| attr.name.ends_with(ending))
@@ -106,7 +107,7 @@ impl Request {
         self
     }
 
-    pub fn number(self, ending: &str, value: u64) -> Request {
+    pub fn number(self, ending: &str, value: u64) -> RequestBuilder {
         self.with(ending, value.to_le_bytes().to_vec())
     }
 
@@ -126,10 +127,10 @@ impl Request {
                 flags: ATTR_MANDATORY,
                 ..IoctlAttr::default()
             };
-            if !matches!(attr.kind, Kind::Word | Kind::NewWord) {
-                slot.len = bytes.len() as u16;
+            if !matches!(attr.kind, AttrKind::Word | AttrKind::NewWord) {
+                slot.len = bytes.len().try_into().unwrap();
             }
-            if bytes.len() <= INLINE_LEN && !matches!(attr.kind, Kind::Out) {
+            if bytes.len() <= INLINE_LEN && !matches!(attr.kind, AttrKind::Out) {
                 slot.data.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
             } else {
                 slot.data = u64::from(header.length) + buffers.len() as u64;
@@ -140,7 +141,7 @@ impl Request {
         decode::ioctl(
             self.driver,
             features,
-            &Memory([table, buffers].concat()),
+            &FlatMemory([table, buffers].concat()),
             0,
             &header,
         )
@@ -178,16 +179,16 @@ impl Request {
 }
 
 /// An address space that starts at zero, in which every descriptor is open.
-pub struct Memory(pub Vec<u8>);
+pub struct FlatMemory(pub Vec<u8>);
 
-impl CallerAccess for Memory {
+impl CallerAccess for FlatMemory {
     fn caller(&self) -> Caller {
         Caller::default()
     }
 
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
         for (address, buffer) in parts {
-            buffer.copy_from_slice(&self.0[*address as usize..][..buffer.len()]);
+            buffer.copy_from_slice(&self.0[to_usize(*address)..][..buffer.len()]);
         }
         Ok(())
     }

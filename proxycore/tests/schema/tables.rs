@@ -7,18 +7,18 @@ use std::hash::Hash;
 use proxycore::Errno;
 use proxycore::policy::Resource;
 use proxycore::schema::{
-    Attr, CORE_IN, Effect, Field, Operation, Place, Role, Then, UHW_IN, UHW_OUT, Verb, drivers,
-    methods, objects,
+    Attr, CORE_IN, CallerNeeds, Effect, Field, Operation, Role, Then, UHW_IN, UHW_OUT, Verb,
+    drivers, methods, objects,
 };
 
-trait Questions {
+trait OperationExt {
     fn fields(&self) -> impl Iterator<Item = Field>;
     fn has(&self, role: Role) -> bool;
-    fn can_run_in_a_delegate(&self) -> bool;
+    fn can_need_the_caller(&self) -> bool;
     fn exposed(&self) -> Option<&'static str>;
 }
 
-impl Questions for Operation {
+impl OperationExt for Operation {
     fn fields(&self) -> impl Iterator<Item = Field> {
         self.attrs.iter().flat_map(fields)
     }
@@ -27,17 +27,17 @@ impl Questions for Operation {
         self.fields().any(|field| field.role == role)
     }
 
-    fn can_run_in_a_delegate(&self) -> bool {
-        let delegates = |field: Field| {
+    fn can_need_the_caller(&self) -> bool {
+        let adds_needs = |field: Field| {
             field
                 .rules
                 .iter()
-                .any(|rule| matches!(rule.then, Then::Delegate))
+                .any(|rule| matches!(rule.then, Then::NeedsCaller(_)))
         };
-        self.routing.place == Place::Delegate
+        !self.routing.caller_needs.is_empty()
             || self.has(Role::Address)
             || self.has(Role::RegionStart)
-            || self.fields().any(delegates)
+            || self.fields().any(adds_needs)
     }
 
     /// The attribute that the tenant could slip in by a spare slot, and that would matter.
@@ -47,7 +47,7 @@ impl Questions for Operation {
                 .iter()
                 .filter(move |attr| !attr.required && attr.is_output() == is_output)
         };
-        if !self.can_run_in_a_delegate() || optional(true).count() <= 1 {
+        if !self.can_need_the_caller() || optional(true).count() <= 1 {
             return None;
         }
         let always_sent = |attr: &Attr| {
@@ -59,8 +59,8 @@ impl Questions for Operation {
                 && matches!(field.role, Role::Plain | Role::Bits | Role::Descriptor)
         };
         let checked_whole = self.routing.check.is_some()
-            && (self.routing.verb == Verb::Other
-                || self.driver.data_for(self.routing.verb).check.is_some());
+            || self.driver.data_for(self.routing.verb).check.is_some()
+            || self.attrs.iter().any(Attr::is_firmware_command);
         optional(false)
             .filter(|attr| !always_sent(attr))
             .find(|attr| checked_whole || attr.payload.max > 8 || !fields(attr).all(inert))
@@ -72,7 +72,7 @@ impl Questions for Operation {
 fn fields(attr: &Attr) -> impl Iterator<Item = Field> + use<> {
     let whole = Field::new(attr.name, 0, attr.payload.min)
         .is(attr.role)
-        .ruled(attr.rules);
+        .with_rules(attr.rules);
     [whole]
         .into_iter()
         .chain(attr.payload.fields.iter().copied())
@@ -105,7 +105,8 @@ fn a_second_optional_output_would_expose_the_source_qpn() {
     operation.attrs.retain(|attr| {
         attr.required || attr.name.ends_with("SOURCE_QPN") || attr.name == UHW_OUT.name
     });
-    operation.routing.check = None;
+    // Without its verb, the operation is not subject to the driver's check.
+    operation.routing.verb = Verb::Other;
     assert_eq!(operation.exposed(), None);
     operation
         .attrs
@@ -231,26 +232,18 @@ fn nothing_that_a_driver_lists_is_out_of_reach() {
             );
         }
         for method in driver.all_methods() {
-            let carries_a_command = method
-                .attrs
-                .iter()
-                .any(|attr| attr.name.ends_with("_CMD_IN"));
+            let carries_a_command = method.attrs.iter().any(Attr::is_firmware_command);
             let has_a_list = driver
                 .firmware
                 .iter()
                 .any(|rule| rule.methods.contains(&method.name));
-            assert_eq!(
-                carries_a_command,
-                has_a_list && method.routing.check.is_some(),
-                "{}",
-                method.name
-            );
+            assert_eq!(carries_a_command, has_a_list, "{}", method.name);
         }
     }
 }
 
 #[test]
-fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
+fn every_new_object_is_charged_to_the_callers_cgroup_and_can_be_destroyed() {
     for operation in operations() {
         let effect = operation.routing.effect;
         assert_eq!(
@@ -267,11 +260,17 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
             "{operation:?}"
         );
         if let Effect::Creates(object) = effect {
-            assert_eq!(operation.routing.place, Place::Delegate, "{operation:?}");
-            let gate = operation.routing.needs;
+            assert!(
+                operation
+                    .routing
+                    .caller_needs
+                    .contains(CallerNeeds::RDMA_CGROUP),
+                "{operation:?}"
+            );
+            let gate = operation.routing.feature;
             let destroys = |other: Operation| {
                 other.routing.effect == Effect::Destroys(object)
-                    && [None, gate].contains(&other.routing.needs)
+                    && [None, gate].contains(&other.routing.feature)
             };
             assert!(operation.driver.operations().any(destroys), "{operation:?}");
             assert_eq!(
@@ -284,7 +283,7 @@ fn whatever_is_made_is_charged_in_the_delegate_and_can_be_destroyed() {
 }
 
 #[test]
-fn every_region_has_the_roles_that_the_ledger_reads() {
+fn every_region_has_the_roles_that_the_accounts_read() {
     for operation in operations() {
         if operation.has(Role::RegionStart)
             || operation.routing.effect == Effect::Creates(objects::MR)
@@ -324,7 +323,13 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
                 continue;
             }
             twins += 1;
-            assert_eq!(one.routing.place, other.routing.place, "{one:?}, {other:?}");
+            let [needs, other_needs] = [&one, &other].map(|it| it.routing.caller_needs);
+            assert_eq!(
+                needs.is_empty(),
+                other_needs.is_empty(),
+                "{one:?}, {other:?}"
+            );
+            assert!(!same_verb || needs == other_needs, "{one:?}, {other:?}");
             assert_eq!(
                 rules_on(&one, &access),
                 rules_on(&other, &access),
@@ -337,7 +342,10 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
             );
             // Regions differ by their source, and each source has a switch of its own.
             if same_verb || one.routing.effect != Effect::Creates(objects::MR) {
-                assert_eq!(one.routing.needs, other.routing.needs, "{one:?}, {other:?}");
+                assert_eq!(
+                    one.routing.feature, other.routing.feature,
+                    "{one:?}, {other:?}"
+                );
             }
         }
     }
@@ -347,7 +355,7 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
 #[test]
 fn refusals_use_the_errors_that_libraries_recover_from() {
     for operation in operations() {
-        if let Some((_, errno)) = operation.routing.needs {
+        if let Some((_, errno)) = operation.routing.feature {
             let is_data_direct = operation.name.ends_with("DATA_DIRECT_SYSFS_PATH");
             assert_eq!(
                 errno,

@@ -12,24 +12,27 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use abi::cast::low_u32;
 use parking_lot::{Condvar, Mutex};
 
-use super::revoked::{Named, Revoked};
-use super::watches::{Watched, Watches};
-use super::{Budget, Charge, Inventory, Owner, Watcher};
+use super::revoked::{Resolved, RevokedHandles};
+use super::watches::{BufferWatch, WatchTable};
+use super::{Budget, CallEnv, Charge, ObjectKey, WatchOwner, may_have_taken_effect};
+use crate::kernel_file::KernelFile;
 use crate::policy::Resource;
 use crate::schema::rules::{ACCESS_ON_DEMAND, ACCESS_WRITABLE};
-use crate::schema::{Effect, Object, Role, objects};
+use crate::schema::{Effect, ObjectType, Role, objects};
 use crate::{Call, Errno, Failure};
 
-/// An object id and a handle.
-pub(super) type Key = (u16, u32);
+type Identity = (u16, Option<(u64, u64)>);
 
-/// What the kernel can tell a region by: for an MR of the caller's memory its length and I/O address.
-type Looks = (u16, Option<(u64, u64)>);
+struct Reservation {
+    charge: Charge,
+    watches: Vec<BufferWatch>,
+}
 
 #[derive(Clone, Copy, Default)]
-struct Region {
+struct Pinning {
     /// The size of the pages that it spans, if it is in the caller's memory. Of a queue, its own buffer's.
     span: u64,
     access: u64,
@@ -40,14 +43,14 @@ struct Region {
     program: Option<u64>,
 }
 
-impl Region {
-    fn new(span: u64, access: u64) -> Region {
+impl Pinning {
+    fn new(span: u64, access: u64) -> Pinning {
         let pinned = if access & ACCESS_ON_DEMAND == 0 {
             span
         } else {
             0
         };
-        Region {
+        Pinning {
             span,
             access,
             pinned,
@@ -60,123 +63,126 @@ impl Region {
 pub(super) struct Regions {
     budget: Arc<Budget>,
     page_size: u64,
-    state: Mutex<State>,
-    turn_over: Condvar,
+    table: Mutex<RegionTable>,
+    released: Condvar,
 }
 
-struct State {
-    records: HashMap<Key, Region>,
+struct RegionTable {
+    records: HashMap<ObjectKey, Pinning>,
     /// Everything charged. It exceeds the records' sum by regions whose handle was never found, as when
     /// a tenant guesses a handle and destroys it before its registration has returned.
     pinned: Charge,
     /// Handles that a call is working on.
-    held: HashSet<Key>,
-    registering: HashSet<Looks>,
+    locked: HashSet<ObjectKey>,
+    creating: HashSet<Identity>,
     /// A region went unrecorded, and could be passed off as a later one. From now on nothing is recorded,
     /// and bytes come back only at close.
-    lost_track: bool,
-    watches: Watches,
-    revoked: Revoked,
+    has_unrecorded: bool,
+    watches: WatchTable,
+    revoked: RevokedHandles,
 }
 
 impl Regions {
     pub fn new(budget: &Arc<Budget>, page_size: u64) -> Regions {
-        let state = State {
+        let table = RegionTable {
             records: HashMap::new(),
-            pinned: budget.nothing(Resource::PinnedBytes),
-            held: HashSet::new(),
-            registering: HashSet::new(),
-            lost_track: false,
-            watches: Watches::default(),
-            revoked: Revoked::default(),
+            pinned: budget.empty_charge(Resource::PinnedBytes),
+            locked: HashSet::new(),
+            creating: HashSet::new(),
+            has_unrecorded: false,
+            watches: WatchTable::default(),
+            revoked: RevokedHandles::default(),
         };
         Regions {
             budget: Arc::clone(budget),
             page_size,
-            state: Mutex::new(state),
-            turn_over: Condvar::new(),
+            table: Mutex::new(table),
+            released: Condvar::new(),
         }
     }
 
-    /// Makes a region.
     pub fn register(
         &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        object: Object,
+        env: CallEnv<'_>,
+        object: ObjectType,
         call: &mut Call,
     ) -> Result<(), Failure> {
         let value = |role| call.value(role).unwrap_or(0);
         let pages = self.region_pages(call);
-        let region = Region {
-            program: inventory.caller.program,
-            ..Region::new(size_of_all(&pages), value(Role::RegionAccess))
+        let region = Pinning {
+            program: env.kernel.caller.program,
+            ..Pinning::new(total_size(&pages), value(Role::RegionAccess))
         };
-        let extent = (object == objects::MR && start_of(call).is_some())
+        let extent = (object == objects::MR && call.region_address().is_some())
             .then(|| (value(Role::RegionLength), value(Role::RegionIova)));
-        let charge = self.budget.charge(Resource::PinnedBytes, region.pinned)?;
-        let watches = Watched::start(watcher, &pages)?;
-        self.create(inventory, call, (object, extent), region, charge, watches)
+        let reservation = self.reserve(env, region.pinned, &pages)?;
+        self.create(env.kernel, call, (object, extent), region, reservation)
+    }
+
+    fn reserve(
+        &self,
+        env: CallEnv<'_>,
+        bytes: u64,
+        pages: &[Range<u64>],
+    ) -> Result<Reservation, Failure> {
+        Ok(Reservation {
+            charge: self.budget.charge(Resource::PinnedBytes, bytes)?,
+            watches: env.watch(pages)?,
+        })
     }
 
     /// Makes an object that pins memory, and records it under the handle that the kernel shows.
     fn create(
         &self,
-        inventory: Inventory<'_>,
+        kernel: KernelFile<'_>,
         call: &mut Call,
-        (object, extent): (Object, Option<(u64, u64)>),
-        region: Region,
-        charge: Charge,
-        watches: Vec<Watched>,
+        (object, extent): (ObjectType, Option<(u64, u64)>),
+        region: Pinning,
+        Reservation { charge, watches }: Reservation,
     ) -> Result<(), Failure> {
-        let looks = (object.id, extent);
-        self.await_turn(looks);
-        let result = inventory.file.call(inventory.caller, call);
-        if result
-            .as_ref()
-            .err()
-            .is_none_or(Failure::may_have_committed)
-        {
+        let identity = (object.id, extent);
+        self.begin_creation(identity);
+        let result = kernel.call(call);
+        if may_have_taken_effect(&result) {
             let hint = call
                 .value(Role::NewHandle)
                 .filter(|_| result.is_ok() && object == objects::MR);
-            self.state.lock().pinned.absorb(charge);
+            self.table.lock().pinned.merge(charge);
             let mut watches = Some(watches);
-            let may_exist =
-                self.record(inventory, object, extent, hint, region, |state, handle| {
-                    let key = (object.id, handle);
-                    state
-                        .watches
-                        .add(Some(key), watches.take().unwrap_or_default());
-                    if object == objects::MR {
-                        let name = state.revoked.name(handle);
-                        if name != handle {
-                            call.set(Role::NewHandle, name.into());
-                        }
+            let may_exist = self.record(kernel, object, extent, hint, region, |table, handle| {
+                let key = (object.id, handle);
+                table
+                    .watches
+                    .add(Some(key), watches.take().unwrap_or_default());
+                if object == objects::MR {
+                    let name = table.revoked.assign_name(handle);
+                    if name != handle {
+                        call.set(Role::NewHandle, name.into());
                     }
-                });
-            let mut state = self.state.lock();
+                }
+            });
+            let mut table = self.table.lock();
             if may_exist || result.is_ok() {
-                state.watches.add(None, watches.unwrap_or_default());
+                table.watches.add(None, watches.unwrap_or_default());
             } else {
-                state.pinned.release(region.pinned);
+                table.pinned.release(region.pinned);
             }
         }
-        self.state.lock().registering.remove(&looks);
-        self.turn_over.notify_all();
+        self.table.lock().creating.remove(&identity);
+        self.released.notify_all();
         result
     }
 
-    fn await_turn(&self, looks: Looks) {
-        let faceless = (looks.0, None);
-        let mut state = self.state.lock();
-        self.turn_over.wait_while(&mut state, |state| {
-            state.registering.contains(&faceless) || !state.registering.insert(looks)
+    fn begin_creation(&self, identity: Identity) {
+        let wildcard = (identity.0, None);
+        let mut table = self.table.lock();
+        self.released.wait_while(&mut table, |table| {
+            table.creating.contains(&wildcard) || !table.creating.insert(identity)
         });
         // It has shut out newcomers, and now outwaits those that came before it.
-        self.turn_over.wait_while(&mut state, |state| {
-            let is_rival = |other: &Looks| other.0 == looks.0 && *other != looks;
-            looks == faceless && state.registering.iter().any(is_rival)
+        self.released.wait_while(&mut table, |table| {
+            let is_other_of_type = |other: &Identity| other.0 == identity.0 && *other != identity;
+            identity == wildcard && table.creating.iter().any(is_other_of_type)
         });
     }
 
@@ -184,63 +190,61 @@ impl Regions {
     /// such region.
     fn record(
         &self,
-        inventory: Inventory<'_>,
-        object: Object,
+        kernel: KernelFile<'_>,
+        object: ObjectType,
         extent: Option<(u64, u64)>,
         hint: Option<u64>,
-        region: Region,
-        mut on_record: impl FnMut(&mut State, u32),
+        region: Pinning,
+        mut on_record: impl FnMut(&mut RegionTable, u32),
     ) -> bool {
         let mut claim = |handle: u32| {
-            self.holding((object.id, handle), |record| {
+            self.with_handle_locked((object.id, handle), |record| {
                 let shows = |shown| extent.is_none_or(|extent| extent == shown);
                 let fits = record.is_none()
-                    && (object != objects::MR || inventory.extent(handle).is_some_and(shows));
-                let mut state = self.state.lock();
-                let recorded = fits && !state.lost_track;
+                    && (object != objects::MR || kernel.extent(handle).is_some_and(shows));
+                let mut table = self.table.lock();
+                let recorded = fits && !table.has_unrecorded;
                 if recorded {
-                    on_record(&mut state, handle);
+                    on_record(&mut table, handle);
                 }
                 (if recorded { Some(region) } else { record }, fits)
             })
         };
-        if hint.is_some_and(|handle| claim(handle as u32)) {
+        if hint.is_some_and(|handle| claim(low_u32(handle))) {
             return true;
         }
-        let Some(mut handles) = inventory.handles(object) else {
-            self.state.lock().lost_track = true;
+        let Some(mut handles) = kernel.handles(object) else {
+            self.table.lock().has_unrecorded = true;
             return true;
         };
-        let state = self.state.lock();
+        let table = self.table.lock();
         // A held one may belong to a region that is being destroyed, and have been given to ours since.
         handles.retain(|handle| {
             let key = (object.id, *handle);
-            state.held.contains(&key) || !state.records.contains_key(&key)
+            table.locked.contains(&key) || !table.records.contains_key(&key)
         });
-        drop(state);
+        drop(table);
         handles.into_iter().any(claim)
     }
 
     pub fn destroy(
         &self,
-        inventory: Inventory<'_>,
-        object: Object,
+        kernel: KernelFile<'_>,
+        object: ObjectType,
         call: &mut Call,
     ) -> Result<(), Failure> {
         let key = (object.id, subject(call)?);
-        self.holding(key, |record| {
-            match inventory.file.call(inventory.caller, call) {
-                Ok(()) => {
-                    let mut state = self.state.lock();
-                    state.pinned.release(record.unwrap_or_default().pinned);
-                    state.watches.remove(key);
-                    if object == objects::MR {
-                        state.revoked.forget(key.1);
-                    }
-                    (None, Ok(()))
+        self.with_handle_locked(key, |record| match kernel.call(call) {
+            Ok(()) => {
+                let mut table = self.table.lock();
+                table.pinned.release(record.unwrap_or_default().pinned);
+                table.watches.remove(key);
+                if object == objects::MR {
+                    table.revoked.forget(key.1);
                 }
-                failed => (record, failed),
+                (None, Ok(()))
             }
+            failed => (record, failed),
         })
     }
 
@@ -248,23 +252,23 @@ impl Regions {
     /// as. Returns how many bytes were unpinned, or `None` if only closing the file will unpin them.
     pub fn revoke(
         &self,
-        inventory: Inventory<'_>,
-        owner: &Owner,
+        kernel: KernelFile<'_>,
+        owner: &WatchOwner,
         take_charge: impl FnOnce() -> Charge,
     ) -> Option<u64> {
         let key = *owner.get()?;
-        self.holding(key, |record| {
-            if !self.state.lock().watches.is_held_by(key, owner) {
+        self.with_handle_locked(key, |record| {
+            if !self.table.lock().watches.is_owned_by(key, owner) {
                 return (record, Some(0));
             }
-            if key.0 != objects::MR.id || inventory.deregister(key.1).is_err() {
+            if key.0 != objects::MR.id || kernel.deregister(key.1).is_err() {
                 return (record, None);
             }
             let (pinned, charge) = (record.unwrap_or_default().pinned, take_charge());
-            let mut state = self.state.lock();
-            state.pinned.release(pinned);
-            state.watches.remove(key);
-            state.revoked.revoke(key.1, charge);
+            let mut table = self.table.lock();
+            table.pinned.release(pinned);
+            table.watches.remove(key);
+            table.revoked.revoke(key.1, charge);
             (None, Some(pinned))
         })
     }
@@ -279,14 +283,14 @@ impl Regions {
         if !is_about_region || call.find(Role::Subject).is_none() {
             return Ok(true);
         }
-        let (name, revoked) = (subject(call)?, &mut self.state.lock().revoked);
+        let (name, revoked) = (subject(call)?, &mut self.table.lock().revoked);
         match revoked.look_up(name) {
-            Named::Region(handle) => call.set(Role::Subject, handle.into()),
-            Named::Revoked if destroys => {
+            Resolved::Live(handle) => call.set(Role::Subject, handle.into()),
+            Resolved::Revoked if destroys => {
                 revoked.release(name);
                 return Ok(false);
             }
-            Named::Revoked => {
+            Resolved::Revoked => {
                 let reason = "the region was revoked when its memory was unmapped; deregister it, and register anew";
                 return Err(Failure::invalid(reason));
             }
@@ -295,29 +299,33 @@ impl Regions {
     }
 
     /// Runs `work` with the handle to itself. It gets the handle's record, and returns the new one.
-    fn holding<T>(&self, key: Key, work: impl FnOnce(Option<Region>) -> (Option<Region>, T)) -> T {
-        let mut state = self.state.lock();
-        self.turn_over
-            .wait_while(&mut state, |state| !state.held.insert(key));
-        let record = state.records.get(&key).copied();
-        drop(state);
+    fn with_handle_locked<T>(
+        &self,
+        key: ObjectKey,
+        work: impl FnOnce(Option<Pinning>) -> (Option<Pinning>, T),
+    ) -> T {
+        let mut table = self.table.lock();
+        self.released
+            .wait_while(&mut table, |table| !table.locked.insert(key));
+        let record = table.records.get(&key).copied();
+        drop(table);
 
         let (record, result) = work(record);
 
-        let mut state = self.state.lock();
+        let mut table = self.table.lock();
         match record {
-            Some(record) => state.records.insert(key, record),
-            None => state.records.remove(&key),
+            Some(record) => table.records.insert(key, record),
+            None => table.records.remove(&key),
         };
-        state.held.remove(&key);
-        self.turn_over.notify_all();
+        table.locked.remove(&key);
+        self.released.notify_all();
         result
     }
 
     /// The pages of the caller's memory that a registration names, if any.
     fn region_pages(&self, call: &Call) -> Vec<Range<u64>> {
         let length = call.value(Role::RegionLength).unwrap_or(0);
-        self.pages(start_of(call).map(|start| (start, length)))
+        self.pages(call.region_address().map(|start| (start, length)))
     }
 
     /// Rounds buffers to whole pages. The kernel refuses a range that wraps, so that pins nothing.
@@ -331,15 +339,9 @@ impl Regions {
     }
 }
 
-fn size_of_all(pages: &[Range<u64>]) -> u64 {
+fn total_size(pages: &[Range<u64>]) -> u64 {
     let sizes = pages.iter().map(|pages| pages.end - pages.start);
     sizes.fold(0, u64::saturating_add)
-}
-
-/// The address in the caller's memory. Beside a descriptor it is an offset into that.
-fn start_of(call: &Call) -> Option<u64> {
-    call.value(Role::RegionStart)
-        .filter(|_| call.find(Role::Descriptor).is_none())
 }
 
 fn subject(call: &Call) -> Result<u32, Failure> {

@@ -1,62 +1,60 @@
 //! Queues whose buffers are the caller's memory, as mlx5's are.
 
-use std::ops::Range;
+use abi::cast::low_u32;
 
-use super::{Region, Regions, size_of_all, subject};
-use crate::account::watches::Watched;
-use crate::account::{Inventory, Watcher};
+use super::{Pinning, Regions, subject, total_size};
+use crate::account::{CallEnv, may_have_taken_effect};
 use crate::policy::Resource;
-use crate::schema::{Object, Role, objects};
+use crate::schema::{ObjectType, Role, objects};
 use crate::{Call, Failure};
 
 impl Regions {
     /// Makes a queue, or any other object that is no region.
     pub fn create_queue(
         &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        object: Object,
+        env: CallEnv<'_>,
+        object: ObjectType,
         call: &mut Call,
     ) -> Result<(), Failure> {
-        let pages = self.queue_pages(call);
+        let pages = self.pages(call.queue_buffers());
         // A new queue is known by being the only one without a record, so all of its kind must have one.
         let is_recorded = [objects::CQ, objects::QP, objects::SRQ, objects::WQ].contains(&object)
-            && inventory
+            && env
+                .kernel
                 .driver
                 .data
                 .iter()
                 .any(|data| data.buffers.is_some());
         if pages.is_empty() && !is_recorded {
-            return inventory.file.call(inventory.caller, call);
+            return env.kernel.call(call);
         }
         // A resize replaces the first buffer of the driver's request. Attributes name theirs in any order.
         let has_buffer_attr = call.find(Role::Length).is_some();
-        let queue = Region {
-            span: size_of_all(&pages[..pages.len().min((!has_buffer_attr).into())]),
-            pinned: size_of_all(&pages),
-            ..Region::default()
+        let queue = Pinning {
+            span: total_size(&pages[..pages.len().min((!has_buffer_attr).into())]),
+            pinned: total_size(&pages),
+            ..Pinning::default()
         };
-        let charge = self.budget.charge(Resource::PinnedBytes, queue.pinned)?;
-        let watches = Watched::start(watcher, &pages)?;
+        let reservation = self.reserve(env, queue.pinned, &pages)?;
         // Finding the handle takes a list of all. Where a false one could gain nothing, the hint will do.
-        let must_be_sure = inventory.caller.program.is_some()
-            || self.budget.limits().set(Resource::PinnedBytes).is_some();
-        if is_recorded && must_be_sure {
-            return self.create(inventory, call, (object, None), queue, charge, watches);
+        let must_verify = env.kernel.caller.program.is_some()
+            || self
+                .budget
+                .limits()
+                .explicit(Resource::PinnedBytes)
+                .is_some();
+        if is_recorded && must_verify {
+            return self.create(env.kernel, call, (object, None), queue, reservation);
         }
-        let result = inventory.file.call(inventory.caller, call);
-        if result
-            .as_ref()
-            .err()
-            .is_none_or(Failure::may_have_committed)
-        {
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
-            state.watches.add(None, watches);
-            drop(state);
+        let result = env.kernel.call(call);
+        if may_have_taken_effect(&result) {
+            let mut table = self.table.lock();
+            table.pinned.merge(reservation.charge);
+            table.watches.add(None, reservation.watches);
+            drop(table);
             let hint = call.value(Role::NewHandle).filter(|_| result.is_ok());
-            if let Some(handle) = hint.filter(|_| !must_be_sure) {
-                self.holding((object.id, handle as u32), |record| {
+            if let Some(handle) = hint.filter(|_| !must_verify) {
+                self.with_handle_locked((object.id, low_u32(handle)), |record| {
                     (record.or(Some(queue)), ())
                 });
             }
@@ -67,47 +65,39 @@ impl Regions {
     /// Gives a queue a new buffer. The kernel unpins the old one only if it succeeds.
     pub fn resize(
         &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        object: Object,
+        env: CallEnv<'_>,
+        object: ObjectType,
         call: &mut Call,
     ) -> Result<(), Failure> {
-        let (key, pages) = ((object.id, subject(call)?), self.queue_pages(call));
-        let span = size_of_all(&pages);
-        let charge = self.budget.charge(Resource::PinnedBytes, span)?;
-        let watches = Watched::start(watcher, &pages)?;
-        self.holding(key, |record| {
-            let result = inventory.file.call(inventory.caller, call);
-            if result
-                .as_ref()
-                .is_err_and(|failure| !failure.may_have_committed())
-            {
+        let (key, pages) = (
+            (object.id, subject(call)?),
+            self.pages(call.queue_buffers()),
+        );
+        let span = total_size(&pages);
+        let reservation = self.reserve(env, span, &pages)?;
+        self.with_handle_locked(key, |record| {
+            let result = env.kernel.call(call);
+            if !may_have_taken_effect(&result) {
                 return (record, result);
             }
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
+            let mut table = self.table.lock();
+            table.pinned.merge(reservation.charge);
             let Some(old) = record.filter(|_| result.is_ok()) else {
-                state.watches.add(None, watches);
+                table.watches.add(None, reservation.watches);
                 return (record, result);
             };
-            state.pinned.release(old.span);
+            table.pinned.release(old.span);
             if old.span != 0 {
-                state.watches.remove_first(key);
+                table.watches.remove_first(key);
             }
-            state.watches.add(Some(key), watches);
+            table.watches.add(Some(key), reservation.watches);
             let pinned = old.pinned - old.span + span;
-            (
-                Some(Region {
-                    span,
-                    pinned,
-                    ..old
-                }),
-                result,
-            )
+            let new = Pinning {
+                span,
+                pinned,
+                ..old
+            };
+            (Some(new), result)
         })
-    }
-
-    fn queue_pages(&self, call: &Call) -> Vec<Range<u64>> {
-        self.pages(call.queue_buffers())
     }
 }

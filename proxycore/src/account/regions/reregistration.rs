@@ -1,8 +1,7 @@
 //! Changes to a region's memory or rights.
 
-use super::{Region, Regions, size_of_all, subject};
-use crate::account::watches::Watched;
-use crate::account::{Charge, Inventory, Watcher};
+use super::{Pinning, Regions, subject, total_size};
+use crate::account::{CallEnv, Charge};
 use crate::policy::Resource;
 use crate::schema::rules::ACCESS_WRITABLE;
 use crate::schema::{Role, objects};
@@ -12,12 +11,7 @@ const CHANGES_TRANSLATION: u64 = 1;
 const CHANGES_ACCESS: u64 = 1 << 2;
 
 impl Regions {
-    pub fn reregister(
-        &self,
-        inventory: Inventory<'_>,
-        watcher: Watcher<'_>,
-        call: &mut Call,
-    ) -> Result<(), Failure> {
+    pub fn reregister(&self, env: CallEnv<'_>, call: &mut Call) -> Result<(), Failure> {
         let key = (objects::MR.id, subject(call)?);
         let moves = call.value(Role::RegionChanges).unwrap_or(0) & CHANGES_TRANSLATION != 0;
         let pages = if moves {
@@ -25,8 +19,8 @@ impl Regions {
         } else {
             Vec::new()
         };
-        let (program, watches) = (inventory.caller.program, Watched::start(watcher, &pages)?);
-        self.holding(key, |record| {
+        let (program, watches) = (env.kernel.caller.program, env.watch(&pages)?);
+        self.with_handle_locked(key, |record| {
             let old = record.unwrap_or_default();
             // A driver may pin the same addresses again, in the caller, where nobody would watch them.
             if !moves && program.is_some() && old.program != program {
@@ -35,13 +29,13 @@ impl Regions {
                 return (record, Err(Failure::invalid(reason)));
             }
             let (new, charge) = match self.plan(old, call) {
-                Ok((new, charge)) => (Region { program, ..new }, charge),
+                Ok((new, charge)) => (Pinning { program, ..new }, charge),
                 Err(failure) => return (record, Err(failure)),
             };
-            let result = inventory.file.call(inventory.caller, call);
+            let result = env.kernel.call(call);
             let outcome = match &result {
                 Ok(()) => new,
-                Err(failure) if failure.may_have_committed() => Region {
+                Err(failure) if failure.may_have_committed() => Pinning {
                     span: old.span.max(new.span),
                     access: old.access & new.access,
                     pinned: old.pinned.max(new.pinned),
@@ -50,31 +44,31 @@ impl Regions {
                 },
                 Err(_) => return (record, result),
             };
-            let mut state = self.state.lock();
-            state.pinned.absorb(charge);
-            state
+            let mut table = self.table.lock();
+            table.pinned.merge(charge);
+            table
                 .pinned
                 .release(old.pinned.saturating_sub(outcome.pinned));
             if moves && result.is_ok() {
-                state.watches.remove(key);
+                table.watches.remove(key);
             }
             let is_known = result.is_ok() && record.is_some();
-            state.watches.add(is_known.then_some(key), watches);
+            table.watches.add(is_known.then_some(key), watches);
             // It was changed before its registration could record it, and now looks like another.
-            state.lost_track |= record.is_none();
+            table.has_unrecorded |= record.is_none();
             (record.map(|_| outcome), result)
         })
     }
 
     /// What a region will be after a re-registration, and the charge for its growth.
-    fn plan(&self, old: Region, call: &Call) -> Result<(Region, Charge), Failure> {
+    fn plan(&self, old: Pinning, call: &Call) -> Result<(Pinning, Charge), Failure> {
         let changes = call.value(Role::RegionChanges).unwrap_or(0);
         let access = call
             .value(Role::RegionAccess)
             .filter(|_| changes & CHANGES_ACCESS != 0)
             .unwrap_or(old.access);
         let new = if changes & CHANGES_TRANSLATION != 0 {
-            Region::new(size_of_all(&self.region_pages(call)), access)
+            Pinning::new(total_size(&self.region_pages(call)), access)
         } else if changes & CHANGES_ACCESS != 0
             && access & ACCESS_WRITABLE != 0
             && !old.pinned_writable
@@ -84,18 +78,15 @@ impl Regions {
             return Err(Failure::refused(Errno::EACCES, reason));
         } else {
             // Giving up write access is final: a driver may pin the address again, whatever is mapped there.
-            let new = Region::new(old.span, access);
-            Region {
+            let new = Pinning::new(old.span, access);
+            Pinning {
                 // Pages stay pinned even if the region is now called on-demand.
                 pinned: old.pinned.max(new.pinned),
                 pinned_writable: old.pinned_writable && new.pinned_writable,
                 ..new
             }
         };
-        Ok((
-            new,
-            self.budget
-                .charge(Resource::PinnedBytes, new.pinned.saturating_sub(old.pinned))?,
-        ))
+        let growth = new.pinned.saturating_sub(old.pinned);
+        Ok((new, self.budget.charge(Resource::PinnedBytes, growth)?))
     }
 }

@@ -3,26 +3,31 @@
 use super::plain::{EX_DEVICE_MAXIMA, EX_QP_CHANGES};
 use crate::policy::Feature;
 use crate::schema::objects::*;
-use crate::schema::{Command, Field, Payload, Role, Routing, Rule, Verb, When, rules};
+use crate::schema::{Field, Payload, Role, Routing, Rule, Verb, When, WriteCommand, rules};
 use abi::verbs::COMMAND_EXTENDED;
 
 const QP_CREATE_SOURCE_QPN: u64 = 1 << 10;
 
 /// Its lowest bit says that the QP has an indirection table.
-pub const QP_CREATE_MASK: Field = Field::new("comp_mask", 48, 4).is(Role::Bits);
+pub(crate) const QP_CREATE_MASK: Field = Field::new("comp_mask", 48, 4).is(Role::Bits);
 
-const fn extended(name: &'static str, number: u32, routing: Routing, request: Payload) -> Command {
-    Command::new(name, number | COMMAND_EXTENDED, routing, request)
+const fn extended(
+    name: &'static str,
+    number: u32,
+    routing: Routing,
+    request: Payload,
+) -> WriteCommand {
+    WriteCommand::new(name, number | COMMAND_EXTENDED, routing, request)
 }
 
-pub(super) const ALL: &[Command] = &[
+pub(super) const ALL: &[WriteCommand] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_QUERY_DEVICE",
         1,
-        Routing::WORKER.verb(Verb::QueryDevice),
+        Routing::DEFAULT.verb(Verb::QueryDevice),
         Payload::of("ib_uverbs_ex_query_device", 8),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_ex_query_device_resp", 304)
             .at_least(184)
             .with(EX_DEVICE_MAXIMA),
@@ -37,56 +42,59 @@ pub(super) const ALL: &[Command] = &[
             Field::new("flags", 24, 4).is(Role::Bits),
         ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_ex_create_cq_resp", 16)
             .with(&[Field::new("base.cq_handle", 0, 4).is(Role::NewHandle)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_QP",
         24,
-        Routing::creates(QP).verb(Verb::CreateQp),
+        Routing::creates(QP)
+            .verb(Verb::CreateQp)
+            .needs_capabilities(),
         Payload::of("ib_uverbs_ex_create_qp", 64)
             .at_least(52)
             .with(&[
                 Field::new("pd_handle", 8, 4),
                 Field::new("max_send_wr", 24, 4).is(Role::SendEntries),
                 Field::new("max_recv_wr", 28, 4).is(Role::Entries),
-                Field::new("qp_type", 45, 1).ruled(rules::QP_TYPE),
+                Field::new("qp_type", 45, 1).with_rules(rules::QP_TYPE),
                 QP_CREATE_MASK,
                 Field::new("create_flags", 52, 4)
                     .is(Role::Bits)
-                    .ruled(&[Rule::needs(
+                    .with_rules(&[Rule::needs_feature(
                         When::AnyBit(QP_CREATE_SOURCE_QPN),
                         Feature::RawPacket,
                     )]),
             ]),
     )
-    .answers(Payload::of("ib_uverbs_ex_create_qp_resp", 40).with(&[
+    .responds(Payload::of("ib_uverbs_ex_create_qp_resp", 40).with(&[
         Field::new("base.qp_handle", 0, 4).is(Role::NewHandle),
         Field::new("base.qpn", 4, 4),
     ])),
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_QP",
         26,
-        Routing::WORKER.verb(Verb::ModifyQp),
+        Routing::DEFAULT.verb(Verb::ModifyQp),
         Payload::of("ib_uverbs_ex_modify_qp", 120)
             .at_least(112)
             .with(EX_QP_CHANGES),
     )
-    .answers(Payload::of("ib_uverbs_ex_modify_qp_resp", 8)),
+    .responds(Payload::of("ib_uverbs_ex_modify_qp_resp", 8)),
     // The flow specifications that follow hold match values and handles, and no pointer.
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_FLOW",
         50,
         Routing::creates(FLOW)
             .verb(Verb::CreateFlow)
-            .needs(Feature::FlowSteering),
+            .needs_capabilities()
+            .needs_feature(Feature::FlowSteering),
         Payload::of("ib_uverbs_create_flow", 24).and_array().with(&[
             Field::new("qp_handle", 4, 4),
             Field::new("flow_attr.num_of_specs", 16, 1),
         ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_create_flow_resp", 8)
             .with(&[Field::new("flow_handle", 4, 4).is(Role::NewHandle)]),
     ),
@@ -100,7 +108,9 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_WQ",
         52,
-        Routing::creates(WQ).verb(Verb::CreateWq),
+        Routing::creates(WQ)
+            .verb(Verb::CreateWq)
+            .needs_capabilities(),
         Payload::of("ib_uverbs_ex_create_wq", 40)
             .at_least(32)
             .with(&[
@@ -108,14 +118,14 @@ pub(super) const ALL: &[Command] = &[
                 Field::new("cq_handle", 20, 4),
             ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_ex_create_wq_resp", 24)
             .with(&[Field::new("wq_handle", 8, 4).is(Role::NewHandle)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_WQ",
         53,
-        Routing::WORKER.verb(Verb::ModifyWq),
+        Routing::DEFAULT.verb(Verb::ModifyWq),
         Payload::of("ib_uverbs_ex_modify_wq", 24)
             .at_least(16)
             .with(&[Field::new("wq_handle", 4, 4), Field::new("wq_state", 8, 4)]),
@@ -127,7 +137,7 @@ pub(super) const ALL: &[Command] = &[
         Payload::of("ib_uverbs_ex_destroy_wq", 8)
             .with(&[Field::new("wq_handle", 4, 4).is(Role::Subject)]),
     )
-    .answers(Payload::of("ib_uverbs_ex_destroy_wq_resp", 16)),
+    .responds(Payload::of("ib_uverbs_ex_destroy_wq_resp", 16)),
     // The handles of the work queues follow.
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL",
@@ -137,7 +147,7 @@ pub(super) const ALL: &[Command] = &[
             .and_array()
             .with(&[Field::new("log_ind_tbl_size", 4, 4)]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_ex_create_rwq_ind_table_resp", 16).with(&[Field::new(
             "ind_tbl_handle",
             8,
@@ -159,7 +169,7 @@ pub(super) const ALL: &[Command] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_CQ",
         57,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_ex_modify_cq", 16).with(&[Field::new("cq_handle", 0, 4)]),
     ),
 ];

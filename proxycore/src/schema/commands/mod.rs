@@ -4,13 +4,13 @@ mod data_path;
 mod extended;
 mod plain;
 
-pub use data_path::{POLL_CQ, POST_RECV, POST_SEND, POST_SRQ_RECV, REQ_NOTIFY_CQ};
-pub use extended::QP_CREATE_MASK;
-pub use plain::QUERY_QP;
+pub use data_path::POST_SEND;
+pub(crate) use data_path::{POLL_CQ, REQ_NOTIFY_CQ};
+pub(crate) use extended::QP_CREATE_MASK;
 
-use super::Command;
+use super::WriteCommand;
 
 /// Those that every driver has.
-pub fn core() -> impl Iterator<Item = &'static Command> {
+pub(super) fn core() -> impl Iterator<Item = &'static WriteCommand> {
     plain::ALL.iter().chain(extended::ALL)
 }

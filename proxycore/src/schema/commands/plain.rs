@@ -3,13 +3,13 @@
 use crate::policy::Resource;
 use crate::schema::objects::*;
 use crate::schema::{
-    Command, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, rules,
+    CallerNeeds, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, WriteCommand, rules,
 };
 
 /// A command whose request is only the handle to destroy.
 macro_rules! destroy {
     ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
-        Command::new(
+        WriteCommand::new(
             $name,
             $number,
             Routing::destroys($object),
@@ -21,7 +21,7 @@ macro_rules! destroy {
 /// One that also reports how many events the object had.
 macro_rules! destroy_queue {
     ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
-        Command::new(
+        WriteCommand::new(
             $name,
             $number,
             Routing::destroys($object),
@@ -57,7 +57,7 @@ macro_rules! qp_changes {
             Field::new(concat!($prefix, "dest.sgid_index"), 24, 1),
             Field::new(concat!($prefix, "qkey"), 72, 4)
                 .is(Role::Bits)
-                .ruled(CONTROLLED_QKEY),
+                .with_rules(CONTROLLED_QKEY),
         ]
     };
 }
@@ -65,7 +65,7 @@ macro_rules! qp_changes {
 /// A Q_Key with the top bit set takes `CAP_NET_RAW`.
 const CONTROLLED_QKEY: &[Rule] = &[Rule {
     when: When::AnyBit(1 << 31),
-    then: Then::Delegate,
+    then: Then::NeedsCaller(CallerNeeds::CAPABILITIES),
 }];
 
 pub(super) const EX_DEVICE_MAXIMA: &[Field] = device_maxima!("base.");
@@ -83,53 +83,39 @@ const SRQ_CREATED: Payload = Payload::of("ib_uverbs_create_srq_resp", 16).with(&
 
 const MULTICAST_GROUP: &[Field] = &[Field::new("qp_handle", 16, 4), Field::new("mlid", 20, 2)];
 
-pub const QUERY_QP: Command = Command::new(
-    "IB_USER_VERBS_CMD_QUERY_QP",
-    25,
-    Routing::WORKER,
-    Payload::of("ib_uverbs_query_qp", 16).with(&[
-        Field::new("qp_handle", 8, 4),
-        Field::new("attr_mask", 12, 4).is(Role::Bits),
-    ]),
-)
-.answers(Payload::of("ib_uverbs_query_qp_resp", 128).with(&[
-    Field::new("qp_state", 108, 1),
-    Field::new("port_num", 116, 1),
-]));
-
-pub(super) const ALL: &[Command] = &[
-    Command::new(
+pub(super) const ALL: &[WriteCommand] = &[
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_GET_CONTEXT",
         0,
-        Routing::DELEGATE.verb(Verb::GetContext),
+        Routing::GET_CONTEXT,
         Payload::of("ib_uverbs_get_context", 8),
     )
-    .answers(Payload::of("ib_uverbs_get_context_resp", 8).with(&[
+    .responds(Payload::of("ib_uverbs_get_context_resp", 8).with(&[
         Field::new("async_fd", 0, 4).is(Role::NewDescriptor),
         Field::new("num_comp_vectors", 4, 4),
     ]))
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_QUERY_DEVICE",
         1,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_query_device", 8),
     )
-    .answers(Payload::of("ib_uverbs_query_device_resp", 176).with(device_maxima!(""))),
-    Command::new(
+    .responds(Payload::of("ib_uverbs_query_device_resp", 176).with(device_maxima!(""))),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_QUERY_PORT",
         2,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_query_port", 16).with(&[Field::new("port_num", 8, 1)]),
     )
-    .answers(Payload::of("ib_uverbs_query_port_resp", 40).with(&[Field::new("state", 26, 1)])),
-    Command::new(
+    .responds(Payload::of("ib_uverbs_query_port_resp", 40).with(&[Field::new("state", 26, 1)])),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_ALLOC_PD",
         3,
         Routing::creates(PD).verb(Verb::AllocPd),
         Payload::of("ib_uverbs_alloc_pd", 8),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_alloc_pd_resp", 4)
             .with(&[Field::new("pd_handle", 0, 4).is(Role::NewHandle)]),
     )
@@ -141,7 +127,7 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_dealloc_pd",
         "pd_handle"
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_AH",
         5,
         Routing::creates(AH).verb(Verb::CreateAh),
@@ -153,7 +139,7 @@ pub(super) const ALL: &[Command] = &[
             Field::new("attr.port_num", 54, 1),
         ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_create_ah_resp", 4)
             .with(&[Field::new("ah_handle", 0, 4).is(Role::NewHandle)]),
     )
@@ -165,7 +151,7 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_destroy_ah",
         "ah_handle"
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_REG_MR",
         9,
         Routing::creates(MR).verb(Verb::RegMr),
@@ -176,37 +162,39 @@ pub(super) const ALL: &[Command] = &[
             Field::new("pd_handle", 32, 4),
             Field::new("access_flags", 36, 4)
                 .is(Role::RegionAccess)
-                .ruled(rules::ACCESS),
+                .with_rules(rules::ACCESS),
         ]),
     )
-    .answers(Payload::of("ib_uverbs_reg_mr_resp", 12).with(&[
+    .responds(Payload::of("ib_uverbs_reg_mr_resp", 12).with(&[
         Field::new("mr_handle", 0, 4).is(Role::NewHandle),
         Field::new("lkey", 4, 4).is(Role::Bits),
         Field::new("rkey", 8, 4).is(Role::Bits),
     ]))
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_REREG_MR",
         11,
         Routing {
             effect: Effect::Reregisters,
-            ..Routing::DELEGATE.verb(Verb::ReregMr)
+            ..Routing::DEFAULT
+                .verb(Verb::ReregMr)
+                .needs_caller(CallerNeeds::PINNING.union(CallerNeeds::RDMA_CGROUP))
         },
         Payload::of("ib_uverbs_rereg_mr", 48).with(&[
             Field::new("mr_handle", 8, 4).is(Role::Subject),
             Field::new("flags", 12, 4)
                 .is(Role::RegionChanges)
-                .ruled(&[Rule::only_bits(0b111)]),
+                .with_rules(&[Rule::only_bits(0b111)]),
             Field::new("start", 16, 8).is(Role::RegionStart),
             Field::new("length", 24, 8).is(Role::RegionLength),
             Field::new("hca_va", 32, 8).is(Role::RegionIova),
             Field::new("pd_handle", 40, 4),
             Field::new("access_flags", 44, 4)
                 .is(Role::RegionAccess)
-                .ruled(rules::ACCESS),
+                .with_rules(rules::ACCESS),
         ]),
     )
-    .answers(Payload::of("ib_uverbs_rereg_mr_resp", 8))
+    .responds(Payload::of("ib_uverbs_rereg_mr_resp", 8))
     .and_driver_data(),
     destroy!(
         "IB_USER_VERBS_CMD_DEREG_MR",
@@ -215,14 +203,14 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_dereg_mr",
         "mr_handle"
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_ALLOC_MW",
         14,
         Routing::creates(MW).verb(Verb::AllocMw),
         Payload::of("ib_uverbs_alloc_mw", 16)
             .with(&[Field::new("pd_handle", 8, 4), Field::new("mw_type", 12, 1)]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_alloc_mw_resp", 8)
             .with(&[Field::new("mw_handle", 0, 4).is(Role::NewHandle)]),
     )
@@ -234,17 +222,17 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_dealloc_mw",
         "mw_handle"
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL",
         17,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_create_comp_channel", 8),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_create_comp_channel_resp", 4)
             .with(&[Field::new("fd", 0, 4).is(Role::NewDescriptor)]),
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_CQ",
         18,
         Routing::creates(CQ).verb(Verb::CreateCq),
@@ -253,24 +241,24 @@ pub(super) const ALL: &[Command] = &[
             Field::new("comp_channel", 24, 4).is(Role::Descriptor),
         ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_create_cq_resp", 8)
             .with(&[Field::new("cq_handle", 0, 4).is(Role::NewHandle)]),
     )
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_RESIZE_CQ",
         19,
         Routing {
             effect: Effect::Resizes(CQ),
-            ..Routing::WORKER.verb(Verb::ResizeCq)
+            ..Routing::DEFAULT.verb(Verb::ResizeCq)
         },
         Payload::of("ib_uverbs_resize_cq", 16).with(&[
             Field::new("cq_handle", 8, 4).is(Role::Subject),
             Field::new("cqe", 12, 4).is(Role::Entries),
         ]),
     )
-    .answers(Payload::of("ib_uverbs_resize_cq_resp", 8).with(&[Field::new("cqe", 0, 4)]))
+    .responds(Payload::of("ib_uverbs_resize_cq_resp", 8).with(&[Field::new("cqe", 0, 4)]))
     .and_driver_data(),
     destroy_queue!(
         "IB_USER_VERBS_CMD_DESTROY_CQ",
@@ -279,25 +267,39 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_destroy_cq",
         "cq_handle"
     )
-    .answers(Payload::of("ib_uverbs_destroy_cq_resp", 8)),
-    Command::new(
+    .responds(Payload::of("ib_uverbs_destroy_cq_resp", 8)),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_QP",
         24,
-        Routing::creates(QP).verb(Verb::CreateQp),
+        Routing::creates(QP)
+            .verb(Verb::CreateQp)
+            .needs_capabilities(),
         Payload::of("ib_uverbs_create_qp", 56).with(&[
             Field::new("pd_handle", 16, 4),
             Field::new("max_send_wr", 32, 4).is(Role::SendEntries),
             Field::new("max_recv_wr", 36, 4).is(Role::Entries),
-            Field::new("qp_type", 53, 1).ruled(rules::QP_TYPE),
+            Field::new("qp_type", 53, 1).with_rules(rules::QP_TYPE),
         ]),
     )
-    .answers(QP_CREATED)
+    .responds(QP_CREATED)
     .and_driver_data(),
-    QUERY_QP,
-    Command::new(
+    WriteCommand::new(
+        "IB_USER_VERBS_CMD_QUERY_QP",
+        25,
+        Routing::DEFAULT,
+        Payload::of("ib_uverbs_query_qp", 16).with(&[
+            Field::new("qp_handle", 8, 4),
+            Field::new("attr_mask", 12, 4).is(Role::Bits),
+        ]),
+    )
+    .responds(Payload::of("ib_uverbs_query_qp_resp", 128).with(&[
+        Field::new("qp_state", 108, 1),
+        Field::new("port_num", 116, 1),
+    ])),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_MODIFY_QP",
         26,
-        Routing::WORKER.verb(Verb::ModifyQp),
+        Routing::DEFAULT.verb(Verb::ModifyQp),
         Payload::of("ib_uverbs_modify_qp", 112).with(qp_changes!("")),
     ),
     destroy_queue!(
@@ -307,20 +309,20 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_destroy_qp",
         "qp_handle"
     )
-    .answers(Payload::of("ib_uverbs_destroy_qp_resp", 4)),
-    Command::new(
+    .responds(Payload::of("ib_uverbs_destroy_qp_resp", 4)),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_ATTACH_MCAST",
         30,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_attach_mcast", 24).with(MULTICAST_GROUP),
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DETACH_MCAST",
         31,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_detach_mcast", 24).with(MULTICAST_GROUP),
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_SRQ",
         32,
         Routing::creates(SRQ).verb(Verb::CreateSrq),
@@ -330,12 +332,12 @@ pub(super) const ALL: &[Command] = &[
             Field::new("max_sge", 24, 4).is(Role::Sges),
         ]),
     )
-    .answers(SRQ_CREATED)
+    .responds(SRQ_CREATED)
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_MODIFY_SRQ",
         33,
-        Routing::WORKER.verb(Verb::ModifySrq),
+        Routing::DEFAULT.verb(Verb::ModifySrq),
         Payload::of("ib_uverbs_modify_srq", 16).with(&[
             Field::new("srq_handle", 0, 4),
             Field::new("attr_mask", 4, 4).is(Role::Bits),
@@ -344,13 +346,13 @@ pub(super) const ALL: &[Command] = &[
         ]),
     )
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_QUERY_SRQ",
         34,
-        Routing::WORKER,
+        Routing::DEFAULT,
         Payload::of("ib_uverbs_query_srq", 16).with(&[Field::new("srq_handle", 8, 4)]),
     )
-    .answers(Payload::of("ib_uverbs_query_srq_resp", 16)),
+    .responds(Payload::of("ib_uverbs_query_srq_resp", 16)),
     destroy_queue!(
         "IB_USER_VERBS_CMD_DESTROY_SRQ",
         35,
@@ -358,8 +360,8 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_destroy_srq",
         "srq_handle"
     )
-    .answers(Payload::of("ib_uverbs_destroy_srq_resp", 4)),
-    Command::new(
+    .responds(Payload::of("ib_uverbs_destroy_srq_resp", 4)),
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_OPEN_XRCD",
         37,
         Routing::creates(XRCD),
@@ -368,7 +370,7 @@ pub(super) const ALL: &[Command] = &[
             Field::new("oflags", 12, 4).is(Role::Bits),
         ]),
     )
-    .answers(
+    .responds(
         Payload::of("ib_uverbs_open_xrcd_resp", 4)
             .with(&[Field::new("xrcd_handle", 0, 4).is(Role::NewHandle)]),
     )
@@ -380,7 +382,7 @@ pub(super) const ALL: &[Command] = &[
         "ib_uverbs_close_xrcd",
         "xrcd_handle"
     ),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_XSRQ",
         39,
         Routing::creates(SRQ).verb(Verb::CreateSrq),
@@ -391,17 +393,17 @@ pub(super) const ALL: &[Command] = &[
             Field::new("max_sge", 28, 4).is(Role::Sges),
         ]),
     )
-    .answers(SRQ_CREATED)
+    .responds(SRQ_CREATED)
     .and_driver_data(),
-    Command::new(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_OPEN_QP",
         40,
         Routing::creates(QP),
         Payload::of("ib_uverbs_open_qp", 32).with(&[
             Field::new("qpn", 20, 4),
-            Field::new("qp_type", 24, 1).ruled(rules::QP_TYPE),
+            Field::new("qp_type", 24, 1).with_rules(rules::QP_TYPE),
         ]),
     )
-    .answers(QP_CREATED)
+    .responds(QP_CREATED)
     .and_driver_data(),
 ];

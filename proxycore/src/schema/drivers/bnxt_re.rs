@@ -1,9 +1,9 @@
 //! Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those of rdma-core 44.
 
-use crate::Call;
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
-    Attr, Driver, DriverData, Field, Method, Object, Payload, Role, Routing, UHW_IN, Verb,
+    Attr, CallArgs, Driver, DriverData, Field, Method, ObjectType, Payload, Role, Routing, UHW_IN,
+    Verb,
 };
 
 const CQ_BUFFER: Field = Field::address("cq_va", 0);
@@ -22,11 +22,11 @@ const DATA: &[DriverData] = &[
         Payload::up_to("bnxt_re_uctx_req", 8),
         Payload::up_to("bnxt_re_uctx_resp", 48),
     ),
-    DriverData::answer(
+    DriverData::response_only(
         Verb::QueryDevice,
         Payload::up_to("bnxt_re_query_device_ex_resp", 16),
     ),
-    DriverData::answer(Verb::AllocPd, Payload::up_to("bnxt_re_pd_resp", 16)),
+    DriverData::response_only(Verb::AllocPd, Payload::up_to("bnxt_re_pd_resp", 16)),
     DriverData::new(
         Verb::CreateCq,
         Payload::of("bnxt_re_cq_req", 24)
@@ -59,9 +59,9 @@ const DATA: &[DriverData] = &[
     .pinning(srq_buffer),
 ];
 
-const PAGE: Object = Object::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
-const NOTIFY: Object = Object::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
-const TOGGLE_MEM: Object = Object::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
+const PAGE: ObjectType = ObjectType::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
+const NOTIFY: ObjectType = ObjectType::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
+const TOGGLE_MEM: ObjectType = ObjectType::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
 
 const METHODS: &[Method] = &[
     Method::new(
@@ -87,7 +87,7 @@ const METHODS: &[Method] = &[
         "BNXT_RE_METHOD_NOTIFY_DRV",
         NOTIFY,
         0x1000,
-        Routing::WORKER,
+        Routing::DEFAULT,
         &[],
     ),
     Method::new(
@@ -120,28 +120,28 @@ pub const DRIVER: Driver = Driver {
     ..Driver::new("bnxt_re", 6, DATA)
 };
 
-fn cq_buffer(call: &Call) -> Vec<(u64, u64)> {
-    vec![ring(call, CQ_BUFFER, CQE_LEN)]
+fn cq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    vec![ring(args, CQ_BUFFER, CQE_LEN)]
 }
 
-fn srq_buffer(call: &Call) -> Vec<(u64, u64)> {
-    vec![ring(call, SRQ_BUFFER, RECEIVE_WQE_LEN)]
+fn srq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    vec![ring(args, SRQ_BUFFER, RECEIVE_WQE_LEN)]
 }
 
 /// A send queue has entries of 128 bytes, with 129 spare, or slots of 16. Each has a PSN record of 16 more.
-fn qp_buffers(call: &Call) -> Vec<(u64, u64)> {
-    let request = call.bytes(&UHW_IN);
-    let entries = call.value(Role::SendEntries).unwrap_or(0) + 129;
+fn qp_buffers(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    let request = args.bytes(&UHW_IN);
+    let entries = args.value(Role::SendEntries).unwrap_or(0) + 129;
     let in_entries = entries.next_power_of_two() * (128 + 16);
     let in_slots = SEND_SLOTS.read(request).next_power_of_two() * (16 + 16);
     vec![
         (SEND_BUFFER.read(request), in_entries.max(in_slots)),
-        ring(call, RECEIVE_BUFFER, RECEIVE_WQE_LEN),
+        ring(args, RECEIVE_BUFFER, RECEIVE_WQE_LEN),
     ]
 }
 
 /// One entry of a ring stays empty, and most libraries have its size rounded up to a power of two.
-fn ring(call: &Call, address: Field, entry_len: u64) -> (u64, u64) {
-    let entries = (call.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
-    (address.read(call.bytes(&UHW_IN)), entries * entry_len)
+fn ring(args: CallArgs<'_>, address: Field, entry_len: u64) -> (u64, u64) {
+    let entries = (args.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
+    (address.read(args.bytes(&UHW_IN)), entries * entry_len)
 }

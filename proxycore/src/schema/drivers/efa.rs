@@ -6,7 +6,7 @@ use crate::schema::{
     Attr, Driver, DriverData, Extension, Field, Method, Payload, Role, Routing, Rule, Verb,
 };
 
-const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).ruled(&[Rule::only_bits(0)]);
+const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).with_rules(&[Rule::only_bits(0)]);
 
 const DATA: &[DriverData] = &[
     DriverData::new(
@@ -14,12 +14,12 @@ const DATA: &[DriverData] = &[
         Payload::up_to("efa_ibv_alloc_ucontext_cmd", 8),
         Payload::up_to("efa_ibv_alloc_ucontext_resp", 24),
     ),
-    DriverData::answer(
+    DriverData::response_only(
         Verb::QueryDevice,
         Payload::up_to("efa_ibv_ex_query_device_resp", 24),
     ),
-    DriverData::answer(Verb::AllocPd, Payload::up_to("efa_ibv_alloc_pd_resp", 8)),
-    DriverData::answer(Verb::CreateAh, Payload::up_to("efa_ibv_create_ah_resp", 8)),
+    DriverData::response_only(Verb::AllocPd, Payload::up_to("efa_ibv_alloc_pd_resp", 8)),
+    DriverData::response_only(Verb::CreateAh, Payload::up_to("efa_ibv_create_ah_resp", 8)),
     DriverData::new(
         Verb::CreateCq,
         Payload::up_to("efa_ibv_create_cq", 16).with(&[
@@ -47,7 +47,7 @@ const MR_QUERY: Method = Method::new(
     "EFA_IB_METHOD_MR_QUERY",
     MR,
     0x1000,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::subject("EFA_IB_ATTR_QUERY_MR_HANDLE", 0x1000),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY", 0x1001, 2),

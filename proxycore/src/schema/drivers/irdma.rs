@@ -3,13 +3,13 @@
 
 use crate::policy::Features;
 use crate::schema::rules::ACCESS_WRITABLE;
-use crate::schema::{Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
-use crate::{Call, Errno, Failure};
+use crate::schema::{CallArgs, Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
+use crate::{Errno, Failure};
 
 const MEMREG_TYPE_MEM: u64 = 0;
 
 /// Plain memory, or that of a QP, a CQ or an SRQ.
-const REGION_TYPE: Field = Field::new("reg_type", 0, 2).ruled(&[Rule::refuse(
+const REGION_TYPE: Field = Field::new("reg_type", 0, 2).with_rules(&[Rule::refuse(
     When::NoneOf(&[MEMREG_TYPE_MEM, 1, 2, 3]),
     Errno::EINVAL,
 )]);
@@ -22,8 +22,8 @@ const DATA: &[DriverData] = &[
         Payload::up_to("irdma_alloc_ucontext_req", 16),
         Payload::up_to("irdma_alloc_ucontext_resp", 80),
     ),
-    DriverData::answer(Verb::AllocPd, Payload::up_to("irdma_alloc_pd_resp", 8)),
-    DriverData::answer(Verb::CreateAh, Payload::up_to("irdma_create_ah_resp", 8)),
+    DriverData::response_only(Verb::AllocPd, Payload::up_to("irdma_alloc_pd_resp", 8)),
+    DriverData::response_only(Verb::CreateAh, Payload::up_to("irdma_create_ah_resp", 8)),
     DriverData::new(Verb::RegMr, REGION, Payload::NONE).checked(queues_are_writable),
     DriverData::new(Verb::ReregMr, REGION.at_least(0), Payload::NONE),
     DriverData::new(
@@ -63,9 +63,9 @@ pub const DRIVER: Driver = Driver::new("irdma", 9, DATA);
 
 /// The driver pins a queue's pages with the access that the caller names, and the device writes to them
 /// regardless: without this, it could be made to write to the window.
-fn queues_are_writable(call: &Call, _: &Features) -> Result<(), Failure> {
-    let is_queue = REGION_TYPE.read(call.bytes(&UHW_IN)) != MEMREG_TYPE_MEM;
-    if is_queue && call.value(Role::RegionAccess).unwrap_or(0) & ACCESS_WRITABLE == 0 {
+fn queues_are_writable(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
+    let is_queue = REGION_TYPE.read(args.bytes(&UHW_IN)) != MEMREG_TYPE_MEM;
+    if is_queue && args.value(Role::RegionAccess).unwrap_or(0) & ACCESS_WRITABLE == 0 {
         return Err(Failure::invalid(
             "a queue's memory must be registered with write access",
         ));

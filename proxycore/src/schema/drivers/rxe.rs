@@ -14,18 +14,18 @@ pub const DRIVER: Driver = Driver {
         "rxe",
         14,
         &[
-            DriverData::answer(Verb::CreateAh, Payload::up_to("rxe_create_ah_resp", 8)),
-            DriverData::answer(
+            DriverData::response_only(Verb::CreateAh, Payload::up_to("rxe_create_ah_resp", 8)),
+            DriverData::response_only(
                 Verb::CreateCq,
                 Payload::of("rxe_create_cq_resp", 16).with(QUEUE),
             ),
-            DriverData::answer(
+            DriverData::response_only(
                 Verb::ResizeCq,
                 Payload::of("rxe_resize_cq_resp", 16).with(QUEUE),
             ),
             // The driver checks this length itself, after it has turned down the QP types that it lacks.
-            DriverData::answer(Verb::CreateQp, Payload::up_to("rxe_create_qp_resp", 32)),
-            DriverData::answer(
+            DriverData::response_only(Verb::CreateQp, Payload::up_to("rxe_create_qp_resp", 32)),
+            DriverData::response_only(
                 Verb::CreateSrq,
                 Payload::of("rxe_create_srq_resp", 24).with(QUEUE),
             ),

@@ -3,7 +3,7 @@
 use crate::schema::objects::*;
 use crate::schema::{Attr, Method, Routing};
 
-pub const COUNTERS_CREATE: Method = Method::new(
+pub(crate) const COUNTERS_CREATE: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_CREATE",
     COUNTERS,
     0,
@@ -11,11 +11,11 @@ pub const COUNTERS_CREATE: Method = Method::new(
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COUNTERS_HANDLE", 0)],
 );
 
-pub const COUNTERS_READ: Method = Method::new(
+pub(crate) const COUNTERS_READ: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_READ",
     COUNTERS,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_READ_COUNTERS_HANDLE", 0),
         Attr::out_buffer("UVERBS_ATTR_READ_COUNTERS_BUFF", 1, 0),
@@ -23,11 +23,11 @@ pub const COUNTERS_READ: Method = Method::new(
     ],
 );
 
-pub const QUERY_COMP_CNTR_CAPS: Method = Method::new(
+pub(crate) const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     "UVERBS_METHOD_QUERY_COMP_CNTR_CAPS",
     DEVICE,
     8,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE", 1, 8).optional(),
@@ -40,7 +40,7 @@ pub const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     ],
 );
 
-pub const COMP_CNTR_CREATE: Method = Method::new(
+pub(crate) const COMP_CNTR_CREATE: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_CREATE",
     COMP_CNTR,
     0,
@@ -48,18 +48,18 @@ pub const COMP_CNTR_CREATE: Method = Method::new(
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE", 0)],
 );
 
-pub const COMP_CNTR_DESTROY: Method = Method::destroy(
+pub(crate) const COMP_CNTR_DESTROY: Method = Method::destroy(
     "UVERBS_METHOD_COMP_CNTR_DESTROY",
     COMP_CNTR,
     1,
     &[Attr::subject("UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE", 0)],
 );
 
-pub const COMP_CNTR_MODIFY: Method = Method::new(
+pub(crate) const COMP_CNTR_MODIFY: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_MODIFY",
     COMP_CNTR,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY", 1, 8),
@@ -68,11 +68,11 @@ pub const COMP_CNTR_MODIFY: Method = Method::new(
     ],
 );
 
-pub const COMP_CNTR_READ: Method = Method::new(
+pub(crate) const COMP_CNTR_READ: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_READ",
     COMP_CNTR,
     3,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_READ_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_READ_COMP_CNTR_ENTRY", 1, 8),
@@ -80,11 +80,11 @@ pub const COMP_CNTR_READ: Method = Method::new(
     ],
 );
 
-pub const QP_ATTACH_COMP_CNTR: Method = Method::new(
+pub(crate) const QP_ATTACH_COMP_CNTR: Method = Method::new(
     "UVERBS_METHOD_QP_ATTACH_COMP_CNTR",
     QP,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_CNTR_HANDLE", 1),

@@ -10,7 +10,7 @@ pub const INVOKE_WRITE: Method = Method::new(
     "UVERBS_METHOD_INVOKE_WRITE",
     DEVICE,
     0,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[WRITE_CMD, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT],
 );
 
@@ -18,7 +18,7 @@ pub const INFO_HANDLES: Method = Method::new(
     "UVERBS_METHOD_INFO_HANDLES",
     DEVICE,
     1,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_INFO_OBJECT_ID", 0, 8),
         Attr::out_number("UVERBS_ATTR_INFO_TOTAL_HANDLES", 1, 4).optional(),
@@ -26,11 +26,11 @@ pub const INFO_HANDLES: Method = Method::new(
     ],
 );
 
-pub const QUERY_PORT: Method = Method::new(
+pub(crate) const QUERY_PORT: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT",
     DEVICE,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_PORT_NUM", 0, 8),
         Attr::output(
@@ -46,11 +46,11 @@ pub const QUERY_PORT: Method = Method::new(
 );
 
 /// `FD_ARR` is left out: its descriptors stand for rights over the whole device, which no grant gives.
-pub const GET_CONTEXT: Method = Method::new(
+pub(crate) const GET_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_GET_CONTEXT",
     DEVICE,
     3,
-    Routing::DELEGATE.verb(Verb::GetContext),
+    Routing::GET_CONTEXT,
     &[
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
@@ -59,11 +59,11 @@ pub const GET_CONTEXT: Method = Method::new(
     ],
 );
 
-pub const QUERY_CONTEXT: Method = Method::new(
+pub(crate) const QUERY_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_QUERY_CONTEXT",
     DEVICE,
     4,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
@@ -74,7 +74,7 @@ pub const QUERY_GID_TABLE: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_TABLE",
     DEVICE,
     5,
-    Routing::WORKER.verb(Verb::QueryGidTable),
+    Routing::DEFAULT.verb(Verb::QueryGidTable),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE", 0, 8),
         Attr::flags("UVERBS_ATTR_QUERY_GID_TABLE_FLAGS", 1).optional(),
@@ -87,7 +87,7 @@ pub const QUERY_GID_ENTRY: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_ENTRY",
     DEVICE,
     6,
-    Routing::WORKER.verb(Verb::QueryGidEntry),
+    Routing::DEFAULT.verb(Verb::QueryGidEntry),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_PORT", 0, 8),
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX", 1, 8),
@@ -103,22 +103,22 @@ pub const QUERY_GID_ENTRY: Method = Method::new(
     ],
 );
 
-pub const QUERY_PORT_SPEED: Method = Method::new(
+pub(crate) const QUERY_PORT_SPEED: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT_SPEED",
     DEVICE,
     7,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM", 0, 8),
         Attr::out_number("UVERBS_ATTR_QUERY_PORT_SPEED_RESP", 1, 8),
     ],
 );
 
-pub const ASYNC_EVENT_ALLOC: Method = Method::new(
+pub(crate) const ASYNC_EVENT_ALLOC: Method = Method::new(
     "UVERBS_METHOD_ASYNC_EVENT_ALLOC",
     ASYNC_EVENT,
     0,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[Attr::new_descriptor(
         "UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE",
         0,

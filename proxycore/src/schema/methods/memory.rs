@@ -1,15 +1,15 @@
 //! Memory regions and device memory.
 
+use crate::Failure;
 use crate::policy::{Feature, Features};
 use crate::schema::objects::*;
-use crate::schema::{Attr, MAX_LEN, Method, Payload, Role, Routing, rules};
-use crate::{Call, Failure};
+use crate::schema::{Attr, CallArgs, MAX_LEN, Method, Payload, Role, Routing, rules};
 
-pub const DM_MR_REG: Method = Method::new(
+pub(crate) const DM_MR_REG: Method = Method::new(
     "UVERBS_METHOD_DM_MR_REG",
     MR,
     0,
-    Routing::creates(MR).needs(Feature::DeviceMemory),
+    Routing::creates(MR).needs_feature(Feature::DeviceMemory),
     &[
         Attr::new_handle("UVERBS_ATTR_REG_DM_MR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_REG_DM_MR_OFFSET", 1, 8),
@@ -17,7 +17,7 @@ pub const DM_MR_REG: Method = Method::new(
         Attr::handle("UVERBS_ATTR_REG_DM_MR_PD_HANDLE", 3),
         Attr::flags("UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS", 4)
             .is(Role::RegionAccess)
-            .ruled(rules::ACCESS)
+            .with_rules(rules::ACCESS)
             .optional(),
         Attr::handle("UVERBS_ATTR_REG_DM_MR_DM_HANDLE", 5),
         Attr::out_number("UVERBS_ATTR_REG_DM_MR_RESP_LKEY", 6, 4),
@@ -26,11 +26,11 @@ pub const DM_MR_REG: Method = Method::new(
 );
 
 /// Its addresses resolve in the address space that the region saved, so the worker can make the call.
-pub const ADVISE_MR: Method = Method::new(
+pub(crate) const ADVISE_MR: Method = Method::new(
     "UVERBS_METHOD_ADVISE_MR",
     MR,
     2,
-    Routing::WORKER.needs(Feature::OnDemandPaging),
+    Routing::DEFAULT.needs_feature(Feature::OnDemandPaging),
     &[
         Attr::handle("UVERBS_ATTR_ADVISE_MR_PD_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ADVISE_MR_ADVICE", 1, 8),
@@ -47,7 +47,7 @@ pub const QUERY_MR: Method = Method::new(
     "UVERBS_METHOD_QUERY_MR",
     MR,
     3,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::subject("UVERBS_ATTR_QUERY_MR_HANDLE", 0),
         Attr::out_number("UVERBS_ATTR_QUERY_MR_RESP_LKEY", 1, 4),
@@ -63,7 +63,7 @@ pub const REG_DMABUF_MR: Method = Method::new(
     "UVERBS_METHOD_REG_DMABUF_MR",
     MR,
     4,
-    Routing::creates(MR).needs(Feature::DmaBuf),
+    Routing::creates(MR).needs_feature(Feature::DmaBuf),
     &[
         Attr::new_handle("UVERBS_ATTR_REG_DMABUF_MR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE", 1),
@@ -73,18 +73,20 @@ pub const REG_DMABUF_MR: Method = Method::new(
         Attr::number("UVERBS_ATTR_REG_DMABUF_MR_FD", 5, 4).is(Role::Descriptor),
         Attr::flags("UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS", 6)
             .is(Role::RegionAccess)
-            .ruled(rules::ACCESS)
+            .with_rules(rules::ACCESS)
             .optional(),
         Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY", 7, 4),
         Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY", 8, 4),
     ],
 );
 
-pub const DM_ALLOC: Method = Method::new(
+pub(crate) const DM_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DM_ALLOC",
     DM,
     0,
-    Routing::creates(DM).needs(Feature::DeviceMemory),
+    Routing::creates(DM)
+        .needs_capabilities()
+        .needs_feature(Feature::DeviceMemory),
     &[
         Attr::new_handle("UVERBS_ATTR_ALLOC_DM_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ALLOC_DM_LENGTH", 1, 8),
@@ -92,7 +94,7 @@ pub const DM_ALLOC: Method = Method::new(
     ],
 );
 
-pub const REG_MR: Method = Method::new(
+pub(crate) const REG_MR: Method = Method::new(
     "UVERBS_METHOD_REG_MR",
     MR,
     5,
@@ -108,7 +110,7 @@ pub const REG_MR: Method = Method::new(
         Attr::number("UVERBS_ATTR_REG_MR_LENGTH", 5, 8).is(Role::RegionLength),
         Attr::flags("UVERBS_ATTR_REG_MR_ACCESS_FLAGS", 6)
             .is(Role::RegionAccess)
-            .ruled(rules::ACCESS),
+            .with_rules(rules::ACCESS),
         Attr::dma_buf("UVERBS_ATTR_REG_MR_FD", 7),
         Attr::number("UVERBS_ATTR_REG_MR_FD_OFFSET", 8, 8).optional(),
         Attr::out_number("UVERBS_ATTR_REG_MR_RESP_LKEY", 9, 4),
@@ -117,8 +119,8 @@ pub const REG_MR: Method = Method::new(
 );
 
 /// What is charged must not depend on which of the two a kernel prefers.
-fn has_one_source(call: &Call, _: &Features) -> Result<(), Failure> {
-    if call.find(Role::RegionStart).is_some() == call.find(Role::Descriptor).is_some() {
+fn has_one_source(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
+    if args.find(Role::RegionStart).is_some() == args.find(Role::Descriptor).is_some() {
         return Err(Failure::invalid(
             "a region has either an address or a descriptor",
         ));
@@ -127,7 +129,7 @@ fn has_one_source(call: &Call, _: &Features) -> Result<(), Failure> {
 }
 
 /// The kernel holds `CPU_ID` against the calling task's affinity.
-pub const DMAH_ALLOC: Method = Method::new(
+pub(crate) const DMAH_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DMAH_ALLOC",
     DMAH,
     0,
@@ -145,7 +147,7 @@ pub const DMAH_ALLOC: Method = Method::new(
     ],
 );
 
-pub const DMAH_FREE: Method = Method::destroy(
+pub(crate) const DMAH_FREE: Method = Method::destroy(
     "UVERBS_METHOD_DMAH_FREE",
     DMAH,
     1,
@@ -153,11 +155,11 @@ pub const DMAH_FREE: Method = Method::destroy(
 );
 
 /// Exports something that the context could map, such as device memory, as a dma-buf.
-pub const DMABUF_ALLOC: Method = Method::new(
+pub(crate) const DMABUF_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DMABUF_ALLOC",
     DMABUF,
     0,
-    Routing::WORKER.needs(Feature::DmaBuf),
+    Routing::DEFAULT.needs_feature(Feature::DmaBuf),
     &[
         Attr::new_descriptor("UVERBS_ATTR_ALLOC_DMABUF_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ALLOC_DMABUF_PGOFF", 1, 8).is(Role::Bits),

@@ -5,7 +5,7 @@ mod device;
 mod memory;
 mod queues;
 
-pub use counters::*;
+pub(crate) use counters::*;
 pub use device::*;
 pub use memory::*;
 pub use queues::*;
@@ -14,7 +14,7 @@ use super::objects::*;
 use super::{Attr, Method};
 
 /// Those that every driver has. A driver lists the others if its library sends them.
-pub const CORE: &[Method] = &[
+pub(crate) const CORE: &[Method] = &[
     INVOKE_WRITE,
     INFO_HANDLES,
     QUERY_PORT,

@@ -3,7 +3,7 @@
 use crate::schema::objects::*;
 use crate::schema::{Attr, Field, Method, Payload, Role, Routing, UHW_IN, UHW_OUT, Verb, rules};
 
-pub const CQ_CREATE: Method = Method::new(
+pub(crate) const CQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_CQ_CREATE",
     CQ,
     0,
@@ -47,14 +47,16 @@ const QP_CAP_ASKED: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_inline_data", 16, 4),
 ]);
 
-pub const QP_INDIRECTION_TABLE: Attr =
+pub(crate) const QP_INDIRECTION_TABLE: Attr =
     Attr::handle("UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE", 6).optional();
 
 pub const QP_CREATE: Method = Method::new(
     "UVERBS_METHOD_QP_CREATE",
     QP,
     0,
-    Routing::creates(QP).verb(Verb::CreateQp),
+    Routing::creates(QP)
+        .verb(Verb::CreateQp)
+        .needs_capabilities(),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_QP_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_CREATE_QP_XRCD_HANDLE", 1).optional(),
@@ -65,12 +67,12 @@ pub const QP_CREATE: Method = Method::new(
         QP_INDIRECTION_TABLE,
         Attr::number("UVERBS_ATTR_CREATE_QP_USER_HANDLE", 7, 8).is(Role::Bits),
         Attr::input("UVERBS_ATTR_CREATE_QP_CAP", 8, QP_CAP_ASKED),
-        Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).ruled(rules::QP_TYPE),
+        Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).with_rules(rules::QP_TYPE),
         Attr::flags("UVERBS_ATTR_CREATE_QP_FLAGS", 10).optional(),
         // Sends under another QP's number. Here, unlike in the command, the kernel asks for no capability.
         Attr::number("UVERBS_ATTR_CREATE_QP_SOURCE_QPN", 11, 4)
             .optional()
-            .ruled(rules::RAW_PACKET),
+            .with_rules(rules::RAW_PACKET),
         Attr::descriptor("UVERBS_ATTR_CREATE_QP_EVENT_FD", 12).optional(),
         Attr::output("UVERBS_ATTR_CREATE_QP_RESP_CAP", 13, QP_CAP),
         Attr::out_number("UVERBS_ATTR_CREATE_QP_RESP_QP_NUM", 14, 4),
@@ -82,7 +84,7 @@ pub const QP_CREATE: Method = Method::new(
     ],
 );
 
-pub const SRQ_CREATE: Method = Method::new(
+pub(crate) const SRQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_SRQ_CREATE",
     SRQ,
     0,
@@ -107,11 +109,13 @@ pub const SRQ_CREATE: Method = Method::new(
     ],
 );
 
-pub const WQ_CREATE: Method = Method::new(
+pub(crate) const WQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_WQ_CREATE",
     WQ,
     0,
-    Routing::creates(WQ).verb(Verb::CreateWq),
+    Routing::creates(WQ)
+        .verb(Verb::CreateWq)
+        .needs_capabilities(),
     &[
         Attr::new_handle("UVERBS_ATTR_CREATE_WQ_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_CREATE_WQ_PD_HANDLE", 1),

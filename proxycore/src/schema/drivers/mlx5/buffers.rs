@@ -2,65 +2,89 @@
 //!
 //! A size may be too large for a request that no library sends, and is never too small.
 
-use super::data::*;
-use crate::Call;
-use crate::schema::{Field, Role, UHW_IN};
+use abi::verbs::COMMAND_EXTENDED;
+
+use crate::schema::commands::QP_CREATE_MASK;
+use crate::schema::methods::QP_INDIRECTION_TABLE;
+use crate::schema::{CORE_IN, CallArgs, Field, Role, UHW_IN, WRITE_CMD};
+
+pub(super) const BUFFER: Field = Field::address("buf_addr", 0);
+pub(super) const DOORBELL: Field = Field::address("db_addr", 8);
+pub(super) const SEND_BUFFER: Field = Field::address("sq_buf_addr", 40);
+pub(super) const CQE_SIZE: Field = Field::new("cqe_size", 16, 4);
+pub(super) const RESIZED_CQE_SIZE: Field = Field::new("cqe_size", 8, 2);
+pub(super) const QP_SEND_COUNT: Field = Field::new("sq_wqe_count", 16, 4);
+pub(super) const QP_RECEIVE_COUNT: Field = Field::new("rq_wqe_count", 20, 4);
+pub(super) const QP_RECEIVE_SHIFT: Field = Field::new("rq_wqe_shift", 24, 4);
+pub(super) const WQ_COUNT: Field = Field::new("rq_wqe_count", 16, 4);
+pub(super) const WQ_SHIFT: Field = Field::new("rq_wqe_shift", 20, 4);
 
 /// A doorbell record is two counters. The kernel pins the one page that holds its first byte.
 const DOORBELL_LEN: u64 = 1;
 const SEND_WQE_LEN: u64 = 64;
 
-pub fn of_cq(call: &Call) -> Vec<(u64, u64)> {
+pub fn of_cq(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     with_doorbell(
-        call,
-        ring_entries(call).saturating_mul(value(call, CQE_SIZE)),
+        args,
+        ring_entries(args).saturating_mul(value(args, CQE_SIZE)),
     )
 }
 
-pub fn of_resized_cq(call: &Call) -> Vec<(u64, u64)> {
-    let length = ring_entries(call).saturating_mul(value(call, RESIZED_CQE_SIZE));
-    vec![(value(call, BUFFER), length)]
+pub fn of_resized_cq(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    let length = ring_entries(args).saturating_mul(value(args, RESIZED_CQE_SIZE));
+    vec![(value(args, BUFFER), length)]
 }
 
 /// A raw packet QP has its send queue in a buffer of its own. Any other has it after the receive queue.
-pub fn of_qp(call: &Call) -> Vec<(u64, u64)> {
-    if has_indirection_table(call) {
+pub fn of_qp(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    if has_indirection_table(args) {
         return Vec::new();
     }
-    let send = value(call, QP_SEND_COUNT) * SEND_WQE_LEN;
-    let receive = shifted(call, QP_RECEIVE_COUNT, QP_RECEIVE_SHIFT);
-    let mut buffers = with_doorbell(call, receive.saturating_add(send));
-    buffers.push((value(call, SEND_BUFFER), send));
+    let send = value(args, QP_SEND_COUNT) * SEND_WQE_LEN;
+    let receive = shifted(args, QP_RECEIVE_COUNT, QP_RECEIVE_SHIFT);
+    let mut buffers = with_doorbell(args, receive.saturating_add(send));
+    buffers.push((value(args, SEND_BUFFER), send));
     buffers
 }
 
 /// An entry is a header and its SGEs, of 16 bytes each.
-pub fn of_srq(call: &Call) -> Vec<(u64, u64)> {
-    let segments = 1 + call.value(Role::Sges).unwrap_or(0);
+pub fn of_srq(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    let segments = 1 + args.value(Role::Sges).unwrap_or(0);
     let entry = (16 * segments).next_power_of_two().max(32);
-    with_doorbell(call, ring_entries(call).saturating_mul(entry))
+    with_doorbell(args, ring_entries(args).saturating_mul(entry))
 }
 
-pub fn of_wq(call: &Call) -> Vec<(u64, u64)> {
-    with_doorbell(call, shifted(call, WQ_COUNT, WQ_SHIFT))
+pub fn of_wq(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    with_doorbell(args, shifted(args, WQ_COUNT, WQ_SHIFT))
 }
 
-fn value(call: &Call, field: Field) -> u64 {
-    field.read(call.bytes(&UHW_IN))
+/// A QP with an indirection table has another request, `mlx5_ib_create_qp_rss`, which names no memory.
+pub(super) fn has_indirection_table(args: CallArgs<'_>) -> bool {
+    match args.arg(&WRITE_CMD) {
+        Some(number) => {
+            number.value() & u64::from(COMMAND_EXTENDED) != 0
+                && QP_CREATE_MASK.read(args.bytes(&CORE_IN)) & 1 != 0
+        }
+        None => args.arg(&QP_INDIRECTION_TABLE).is_some(),
+    }
+}
+
+fn value(args: CallArgs<'_>, field: Field) -> u64 {
+    field.read(args.bytes(&UHW_IN))
 }
 
 /// One entry of a ring stays empty, and its size is a power of two.
-fn ring_entries(call: &Call) -> u64 {
-    (call.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two()
+fn ring_entries(args: CallArgs<'_>) -> u64 {
+    (args.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two()
 }
 
-fn shifted(call: &Call, count: Field, shift: Field) -> u64 {
-    value(call, count) << value(call, shift).min(32)
+fn shifted(args: CallArgs<'_>, count: Field, shift: Field) -> u64 {
+    value(args, count) << value(args, shift).min(32)
 }
 
-fn with_doorbell(call: &Call, length: u64) -> Vec<(u64, u64)> {
+fn with_doorbell(args: CallArgs<'_>, length: u64) -> Vec<(u64, u64)> {
     vec![
-        (value(call, BUFFER), length),
-        (value(call, DOORBELL), DOORBELL_LEN),
+        (value(args, BUFFER), length),
+        (value(args, DOORBELL), DOORBELL_LEN),
     ]
 }

@@ -1,40 +1,39 @@
 //! DEVX: firmware commands from user space, and the memory and event channels that go with them.
 
-use super::firmware;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
-use crate::schema::{Attr, MAX_LEN, Method, Object, Payload, Role, Routing, Rule, When, rules};
+use crate::schema::{Attr, MAX_LEN, Method, ObjectType, Payload, Role, Routing, Rule, When, rules};
 
-const DEVX: Object = Object::new("MLX5_IB_OBJECT_DEVX", 0x1000);
-const OBJ: Object = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
-const UMEM: Object = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
-const CMD_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
-const EVENT_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
-const VAR: Object = counted("MLX5_IB_OBJECT_VAR", 0x1006);
-const PP: Object = counted("MLX5_IB_OBJECT_PP", 0x1007);
+const DEVX: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX", 0x1000);
+const OBJ: ObjectType = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
+const UMEM: ObjectType = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
+const CMD_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
+const EVENT_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
+const VAR: ObjectType = counted("MLX5_IB_OBJECT_VAR", 0x1006);
+const PP: ObjectType = counted("MLX5_IB_OBJECT_PP", 0x1007);
 
-const fn counted(name: &'static str, id: u16) -> Object {
-    Object::new(name, id).counted_as(Resource::DevxObjects)
+const fn counted(name: &'static str, id: u16) -> ObjectType {
+    ObjectType::new(name, id).counted_as(Resource::DevxObjects)
 }
 
-const GATED: Routing = Routing::WORKER.needs(Feature::Devx);
+const GATED: Routing = Routing::DEFAULT.needs_feature(Feature::Devx);
 
-const fn creates(object: Object) -> Routing {
-    Routing::creates(object).needs(Feature::Devx)
+const fn creates(object: ObjectType) -> Routing {
+    Routing::creates(object).needs_feature(Feature::Devx)
 }
 
 /// A command, or its answer, is at least a header.
-const FD_SOCKET: Payload = Payload::bytes(16, MAX_LEN);
+const FIRMWARE_BUFFER: Payload = Payload::bytes(16, MAX_LEN);
 
 /// Not gated as a whole: four queries work in any context, and libmlx5 learns its capabilities by them.
 pub const OTHER: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OTHER",
     DEVX,
     0x1000,
-    Routing::WORKER.checked(firmware::check),
+    Routing::DEFAULT,
     &[
-        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FD_SOCKET),
+        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FIRMWARE_BUFFER),
+        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FIRMWARE_BUFFER),
     ],
 );
 
@@ -86,11 +85,19 @@ pub const OBJ_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_CREATE",
     OBJ,
     0x1000,
-    creates(OBJ).checked(firmware::check),
+    creates(OBJ),
     &[
         Attr::new_handle("MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
@@ -103,18 +110,26 @@ pub const OBJ_DESTROY: Method = Method::destroy(
         0x1000,
     )],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
 /// The kernel sees to it that the command is about the object whose handle comes with it.
 pub const OBJ_MODIFY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_MODIFY",
     OBJ,
     0x1002,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
@@ -122,11 +137,19 @@ pub const OBJ_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_QUERY",
     OBJ,
     0x1003,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
@@ -134,13 +157,13 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_ASYNC_QUERY",
     OBJ,
     0x1004,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_HANDLE", 0x1000),
         Attr::input(
             "MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN",
             0x1001,
-            FD_SOCKET,
+            FIRMWARE_BUFFER,
         ),
         Attr::descriptor("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_FD", 0x1002),
         Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_WR_ID", 0x1003, 8).is(Role::Bits),
@@ -161,7 +184,7 @@ pub const UMEM_REG: Method = Method::new(
         Attr::flags("MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS", 0x1003)
             .is(Role::RegionAccess)
             .optional()
-            .ruled(UMEM_ACCESS),
+            .with_rules(UMEM_ACCESS),
         Attr::out_number("MLX5_IB_ATTR_DEVX_UMEM_REG_OUT_ID", 0x1004, 4),
         Attr::number("MLX5_IB_ATTR_DEVX_UMEM_REG_PGSZ_BITMAP", 0x1005, 8)
             .is(Role::Bits)
@@ -182,7 +205,7 @@ pub const UMEM_DEREG: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_DEVX_UMEM_DEREG_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
 pub const CMD_FD_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_ASYNC_CMD_FD_ALLOC",
@@ -220,7 +243,7 @@ pub const VAR_ALLOC: Method = Method::new(
         // Its one flag is for emulating PCI devices.
         Attr::flags("MLX5_IB_ATTR_VAR_OBJ_ALLOC_FLAGS", 0x1004)
             .optional()
-            .ruled(&[Rule::only_bits(0)]),
+            .with_rules(&[Rule::only_bits(0)]),
     ],
 );
 
@@ -230,7 +253,7 @@ pub const VAR_DESTROY: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_VAR_OBJ_DESTROY_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
 /// An entry in the packet pacing table.
 pub const PP_ALLOC: Method = Method::new(
@@ -256,4 +279,4 @@ pub const PP_DESTROY: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_PP_OBJ_DESTROY_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);

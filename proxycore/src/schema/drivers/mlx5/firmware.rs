@@ -6,9 +6,7 @@
 
 use super::devx;
 use crate::policy::Feature::{Counters, Devx, FlowSteering, RawPacket};
-use crate::policy::Features;
 use crate::schema::{Allowed, BitField, FirmwareRule};
-use crate::{Call, Failure};
 
 /// Values with their C names, which share a prefix.
 macro_rules! named {
@@ -231,16 +229,3 @@ pub const RULES: &[FirmwareRule] = &[
         &[Allowed::ZERO, Allowed::with(&[FlowSteering], &[("", 1)])],
     ),
 ];
-
-pub fn check(call: &Call, features: &Features) -> Result<(), Failure> {
-    let command = call
-        .args
-        .iter()
-        .find(|arg| arg.attr.name.ends_with("_CMD_IN"));
-    let command = command.map_or(&[][..], |arg| &arg.bytes);
-    let opcode = OPCODE.read(command);
-    let rules = call.driver.firmware.iter();
-    rules
-        .filter(|rule| rule.covers(call.method.name, opcode))
-        .try_for_each(|rule| rule.check(command, features))
-}

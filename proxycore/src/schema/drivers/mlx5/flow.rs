@@ -2,13 +2,13 @@
 
 use crate::policy::Feature;
 use crate::schema::objects::{FLOW, FLOW_ACTION};
-use crate::schema::{Attr, MAX_LEN, Method, Object, Payload, Routing};
+use crate::schema::{Attr, MAX_LEN, Method, ObjectType, Payload, Routing};
 
-const MATCHER: Object = Object::new("MLX5_IB_OBJECT_FLOW_MATCHER", 0x1003);
-const ANCHOR: Object = Object::new("MLX5_IB_OBJECT_STEERING_ANCHOR", 0x1009);
+const MATCHER: ObjectType = ObjectType::new("MLX5_IB_OBJECT_FLOW_MATCHER", 0x1003);
+const ANCHOR: ObjectType = ObjectType::new("MLX5_IB_OBJECT_STEERING_ANCHOR", 0x1009);
 
-const fn creates(object: Object) -> Routing {
-    Routing::creates(object).needs(Feature::FlowSteering)
+const fn creates(object: ObjectType) -> Routing {
+    Routing::creates(object).needs_feature(Feature::FlowSteering)
 }
 
 const MATCH: Payload = Payload {
@@ -28,7 +28,7 @@ pub const CREATE: Method = Method::new(
     "MLX5_IB_METHOD_CREATE_FLOW",
     FLOW,
     0x1000,
-    creates(FLOW),
+    creates(FLOW).needs_capabilities(),
     &[
         Attr::new_handle("MLX5_IB_ATTR_CREATE_FLOW_HANDLE", 0x1000),
         Attr::input("MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE", 0x1001, MATCH),
@@ -80,7 +80,7 @@ pub const MATCHER_DESTROY: Method = Method::destroy(
         0x1000,
     )],
 )
-.needs(Feature::FlowSteering);
+.needs_feature(Feature::FlowSteering);
 
 pub const MODIFY_HEADER: Method = Method::new(
     "MLX5_IB_METHOD_FLOW_ACTION_CREATE_MODIFY_HEADER",
@@ -120,7 +120,7 @@ pub const ANCHOR_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_STEERING_ANCHOR_CREATE",
     ANCHOR,
     0x1000,
-    creates(ANCHOR),
+    creates(ANCHOR).needs_capabilities(),
     &[
         Attr::new_handle("MLX5_IB_ATTR_STEERING_ANCHOR_CREATE_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_STEERING_ANCHOR_FT_TYPE", 0x1001, 8),
@@ -139,4 +139,4 @@ pub const ANCHOR_DESTROY: Method = Method::destroy(
         0x1000,
     )],
 )
-.needs(Feature::FlowSteering);
+.needs_feature(Feature::FlowSteering);

@@ -11,7 +11,7 @@ use nix::unistd::{SysconfVar, sysconf};
 
 use crate::policy::{Feature, Features};
 use crate::schema::{Driver, methods};
-use crate::{Errno, Failure, Mapping};
+use crate::{Errno, Failure, MmapArgs};
 
 pub const DRIVER: Driver = Driver {
     methods: &[
@@ -59,13 +59,13 @@ pub const DRIVER: Driver = Driver {
 };
 
 /// The second byte of the page offset is a command. The rest map only what the context has allocated.
-fn check_mapping(mapping: &Mapping, features: &Features) -> Result<(), Failure> {
+fn check_mapping(mapping: &MmapArgs, features: &Features) -> Result<(), Failure> {
     const CONTIGUOUS_PAGES: u64 = 1;
     const DEVICE_MEM: u64 = 8;
     let Ok(Some(page_size @ 1..)) = sysconf(SysconfVar::PAGE_SIZE) else {
         return Err(Failure::refused(Errno::EIO, "the page size is unknown"));
     };
-    match ((mapping.offset / page_size as u64) >> 8) & 0xff {
+    match ((mapping.offset / page_size.cast_unsigned()) >> 8) & 0xff {
         // The kernel's own answer is ENOSYS, which FUSE does not carry.
         CONTIGUOUS_PAGES => Err(Failure::invalid("the kernel hands out no contiguous pages")),
         DEVICE_MEM => features.require(Feature::DeviceMemory, Errno::EOPNOTSUPP),

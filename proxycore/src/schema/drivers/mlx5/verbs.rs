@@ -4,9 +4,11 @@ use super::data::CONTEXT_RESPONSE;
 use crate::Errno;
 use crate::policy::Feature;
 use crate::schema::objects::{DEVICE, DM, PD};
-use crate::schema::{Attr, Extension, Method, Object, Payload, Role, Routing, Rule, When, methods};
+use crate::schema::{
+    Attr, Extension, Method, ObjectType, Payload, Role, Routing, Rule, When, methods,
+};
 
-const UAR: Object = Object::new("MLX5_IB_OBJECT_UAR", 0x1008);
+const UAR: ObjectType = ObjectType::new("MLX5_IB_OBJECT_UAR", 0x1008);
 
 const ACCESS_DATA_DIRECT: u64 = 1;
 
@@ -35,9 +37,9 @@ pub const EXTENSIONS: &[Extension] = &[
         attrs: &[
             Attr::flags("MLX5_IB_ATTR_REG_DMABUF_MR_ACCESS_FLAGS", 0x1000)
                 .optional()
-                .ruled(&[
+                .with_rules(&[
                     Rule::only_bits(ACCESS_DATA_DIRECT),
-                    Rule::needs(When::AnyBit(ACCESS_DATA_DIRECT), Feature::DataDirect),
+                    Rule::needs_feature(When::AnyBit(ACCESS_DATA_DIRECT), Feature::DataDirect),
                 ]),
         ],
     },
@@ -49,7 +51,10 @@ pub const EXTENSIONS: &[Extension] = &[
             // Every type but the first is the memory that holds the steering tables.
             Attr::number("MLX5_IB_ATTR_ALLOC_DM_REQ_TYPE", 0x1002, 8)
                 .optional()
-                .ruled(&[Rule::needs(When::NoneOf(&[0]), Feature::FlowSteering)]),
+                .with_rules(&[Rule::needs_feature(
+                    When::NoneOf(&[0]),
+                    Feature::FlowSteering,
+                )]),
         ],
     },
 ];
@@ -58,7 +63,7 @@ pub const QUERY_PORT: Method = Method::new(
     "MLX5_IB_METHOD_QUERY_PORT",
     DEVICE,
     0x1000,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("MLX5_IB_ATTR_QUERY_PORT_PORT_NUM", 0x1000, 4),
         Attr::output(
@@ -74,7 +79,7 @@ pub const DATA_DIRECT_PATH: Method = Method::new(
     "MLX5_IB_METHOD_GET_DATA_DIRECT_SYSFS_PATH",
     DEVICE,
     0x1001,
-    Routing::WORKER.needs_or(Feature::DataDirect, Errno::ENODEV),
+    Routing::DEFAULT.needs_feature_or(Feature::DataDirect, Errno::ENODEV),
     &[Attr::out_buffer(
         "MLX5_IB_ATTR_GET_DATA_DIRECT_SYSFS_PATH",
         0x1000,
@@ -86,7 +91,7 @@ pub const PD_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_PD_QUERY",
     PD,
     0x1000,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("MLX5_IB_ATTR_QUERY_PD_HANDLE", 0x1000),
         Attr::out_number("MLX5_IB_ATTR_QUERY_PD_RESP_PDN", 0x1001, 4),
@@ -97,7 +102,7 @@ pub const DM_MAP_OP_ADDR: Method = Method::new(
     "MLX5_IB_METHOD_DM_MAP_OP_ADDR",
     DM,
     0x1000,
-    Routing::WORKER.needs(Feature::DeviceMemory),
+    Routing::DEFAULT.needs_feature(Feature::DeviceMemory),
     &[
         Attr::handle("MLX5_IB_ATTR_DM_MAP_OP_ADDR_REQ_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_DM_MAP_OP_ADDR_REQ_OP", 0x1001, 1),
@@ -110,7 +115,7 @@ pub const DM_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DM_QUERY",
     DM,
     0x1001,
-    Routing::WORKER.needs(Feature::DeviceMemory),
+    Routing::DEFAULT.needs_feature(Feature::DeviceMemory),
     &[
         Attr::handle("MLX5_IB_ATTR_QUERY_DM_REQ_HANDLE", 0x1000),
         Attr::out_number("MLX5_IB_ATTR_QUERY_DM_RESP_START_OFFSET", 0x1001, 8).is(Role::Bits),

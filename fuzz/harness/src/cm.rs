@@ -2,13 +2,13 @@
 
 use proxycore::cm::{OPERATIONS, decode};
 
-use super::choices::Choices;
-use super::model::Memory;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
 
 const HEADER_LEN: usize = 8;
 
 /// No request, and no response, is longer.
-const LONGEST: usize = 1024;
+const MAX_MESSAGE_LEN: usize = 1024;
 
 pub fn rdma_cm(input: &[u8]) -> usize {
     let mut accepted = 0;
@@ -24,7 +24,7 @@ pub fn rdma_cm(input: &[u8]) -> usize {
         let mut bytes = [header.to_le_bytes().to_vec(), choices.sparse(len.into())].concat();
         choices.damage(&mut bytes);
 
-        let memory = Memory(choices.sparse(512).into());
+        let memory = FlatMemory(choices.sparse(512).into());
         let Ok(mut command) = decode(&memory, &bytes) else {
             return;
         };
@@ -35,7 +35,7 @@ pub fn rdma_cm(input: &[u8]) -> usize {
         assert_eq!(request[..4], bytes[..4]);
         assert_eq!(HEADER_LEN + stated(4), request.len());
         assert_eq!(stated(6), command.response_mut().len());
-        assert!(request.len().max(stated(6)) <= LONGEST);
+        assert!(request.len().max(stated(6)) <= MAX_MESSAGE_LEN);
     });
     accepted
 }

@@ -2,17 +2,18 @@
 
 use abi::verbs::IoctlHeader;
 use proxycore::schema::Driver;
-use proxycore::{Caller, Session};
+use proxycore::{Caller, UverbsSession};
 use zerocopy::FromBytes;
 
-use super::choices::Choices;
-use super::model::{Memory, Model};
-use super::requests;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
+use crate::model::ModelGrant;
+use crate::requests;
 
-fn in_session(input: &[u8], step: fn(&mut Choices<'_>, &Driver, &Session)) -> usize {
+fn in_session(input: &[u8], step: fn(&mut Choices<'_>, &Driver, &UverbsSession)) -> usize {
     let mut choices = Choices(input);
-    let model = Model::new(&mut choices);
-    let session = Session::open(&model.device, Caller::default()).unwrap();
+    let model = ModelGrant::new(&mut choices);
+    let session = UverbsSession::open(&model.device, Caller::default()).unwrap();
     choices.repeat(|choices| step(choices, model.device.driver, &session));
     drop(session);
     model.finish()
@@ -22,14 +23,14 @@ pub fn ioctl(input: &[u8]) -> usize {
     in_session(input, |choices, driver, session| {
         let memory = requests::ioctl(choices, driver);
         if let Ok((header, _)) = IoctlHeader::read_from_prefix(&memory) {
-            let _ = session.ioctl(&Memory(memory.into()), 0, &header);
+            let _ = session.ioctl(&FlatMemory(memory.into()), 0, &header);
         }
     })
 }
 
 pub fn write(input: &[u8]) -> usize {
     in_session(input, |choices, driver, session| {
-        let memory = Memory(vec![0; 4096].into());
+        let memory = FlatMemory(vec![0; 4096].into());
         let _ = session.write(&memory, &requests::write(choices, driver));
     })
 }

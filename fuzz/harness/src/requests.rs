@@ -1,20 +1,21 @@
 //! Verbs requests that are nearly right, so that the input is spent on the checks behind the first.
 
+use abi::cast::low_u16;
 use abi::verbs::{
     ATTR_MANDATORY, COMMAND_EXTENDED, ExtendedHeader, INLINE_LEN, IoctlAttr, IoctlHeader,
     WriteHeader,
 };
 use proxycore::schema::{
-    CORE_IN, CORE_OUT, Command, Driver, Kind, Payload, UHW_IN, UHW_OUT, WRITE_CMD, methods,
+    AttrKind, CORE_IN, CORE_OUT, Driver, Payload, UHW_IN, UHW_OUT, WRITE_CMD, WriteCommand, methods,
 };
 use zerocopy::IntoBytes;
 
-use super::choices::Choices;
+use crate::choices::Choices;
 
 /// Where a written command's response goes.
 const RESPONSE: u64 = 8;
 
-fn any_command(choices: &mut Choices<'_>, driver: &Driver) -> &'static Command {
+fn any_command(choices: &mut Choices<'_>, driver: &Driver) -> &'static WriteCommand {
     choices.among(&driver.all_commands().collect::<Vec<_>>())
 }
 
@@ -48,7 +49,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     for attr in driver.attrs(method) {
         let mut variant = 0;
         let payload = match (attr.kind, command) {
-            (Kind::Enum(variants), _) => {
+            (AttrKind::Enum(variants), _) => {
                 variant = usize::from(choices.byte()) % variants.len();
                 variants[variant]
             }
@@ -66,7 +67,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
             _ if is_needed || choices.sometimes() => content(choices, payload),
             _ => continue,
         };
-        args.push((attr, variant as u8, bytes));
+        args.push((attr, u8::try_from(variant).unwrap(), bytes));
     }
 
     let header = IoctlHeader::new(driver.id, method.object.id, method.id, args.len());
@@ -74,14 +75,14 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     for (attr, elem_id, bytes) in args {
         let mut slot = IoctlAttr {
             attr_id: attr.id,
-            len: bytes.len() as u16,
+            len: low_u16(bytes.len() as u64),
             flags: choices.among(&[ATTR_MANDATORY, 0]),
             elem_id,
             ..IoctlAttr::default()
         };
         match attr.kind {
-            Kind::Word | Kind::NewWord => slot.data = choices.number(),
-            Kind::In | Kind::Enum(_) if bytes.len() <= INLINE_LEN => {
+            AttrKind::Word | AttrKind::NewWord => slot.data = choices.number(),
+            AttrKind::In | AttrKind::Enum(_) if bytes.len() <= INLINE_LEN => {
                 slot.data.as_mut_bytes()[..bytes.len()].copy_from_slice(&bytes);
             }
             _ => {
@@ -109,8 +110,9 @@ pub fn write(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     for part in &mut parts {
         part.resize(part.len().next_multiple_of(word), 0);
     }
-    let [core_in, driver_in, core_out, driver_out] =
-        parts.each_ref().map(|part| (part.len() / word) as u16);
+    let [core_in, driver_in, core_out, driver_out] = parts
+        .each_ref()
+        .map(|part| low_u16((part.len() / word) as u64));
     let response = if core_out + driver_out > 0 {
         RESPONSE
     } else {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
+use abi::cast::to_usize;
 use abi::tunnel::{
     Answer, BYTES, Frame, IOCTL, Key, MAGIC, Region, SEND, TICKETS, WRITE, answer_room,
 };
@@ -12,21 +13,22 @@ use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
 use cusedev::{Node, UverbsNode};
 use parking_lot::Mutex;
 use proxycore::{
-    Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Session, Token, Watch,
+    Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Token, UverbsSession, Watch,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::choices::Choices;
-use super::model::{Memory, Model};
-use super::requests;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
+use crate::model::ModelGrant;
+use crate::requests;
 
 /// A sandbox of one program, which is attached from the start.
 #[derive(Clone, Default)]
-struct Sentry {
+struct FakeSentry {
     watches: Arc<Mutex<Vec<Weak<OnLoss>>>>,
 }
 
-impl Programs for Sentry {
+impl Programs for FakeSentry {
     fn attach(&self, _: Caller, _: Token, _: u64) -> Result<(), Failure> {
         Ok(())
     }
@@ -44,7 +46,7 @@ impl Programs for Sentry {
     }
 }
 
-impl Program for Sentry {
+impl Program for FakeSentry {
     fn id(&self) -> u64 {
         0
     }
@@ -69,7 +71,7 @@ impl Program for Sentry {
     }
 }
 
-impl Sentry {
+impl FakeSentry {
     /// Takes the pages of the oldest watch. Whatever pinned them must be gone afterwards.
     fn take_pages(&self) {
         let oldest = self.watches.lock().iter().find_map(Weak::upgrade);
@@ -82,11 +84,11 @@ impl Sentry {
 
 pub fn tunnel(input: &[u8]) -> usize {
     let mut choices = Choices(input);
-    let (model, sentry) = (Model::new(&mut choices), Sentry::default());
+    let (model, sentry) = (ModelGrant::new(&mut choices), FakeSentry::default());
     let node = TunnelNode {
         endpoint: UverbsNode {
             device: model.device.clone(),
-            sandbox: Arc::new(Memory::default()),
+            sandbox: Arc::new(FlatMemory::default()),
             host_device: 0,
         },
         programs: Arc::new(sentry.clone()),
@@ -118,7 +120,7 @@ pub fn tunnel(input: &[u8]) -> usize {
 fn call(
     choices: &mut Choices<'_>,
     node: &TunnelNode<UverbsNode>,
-    file: &TunnelFile<Session>,
+    file: &TunnelFile<UverbsSession>,
     kind: u32,
     memory: &[u8],
 ) -> Option<()> {
@@ -147,12 +149,12 @@ fn call(
             let region;
             (region, rest) = Region::read_from_prefix(rest).unwrap();
             match region.kind {
-                BYTES => rest = &rest[region.length as usize..],
+                BYTES => rest = &rest[to_usize(region.length)..],
                 SEND => {
                     copies.extend(
                         memory
-                            .get(region.address as usize..)?
-                            .get(..region.length as usize)?,
+                            .get(to_usize(region.address)..)?
+                            .get(..to_usize(region.length))?,
                     );
                     regions.extend(region.as_bytes());
                     frame.regions += 1;

@@ -1,14 +1,11 @@
 //! The fuzz targets, on a few thousand seeded inputs each.
 
-#[path = "../../fuzz/src/lib.rs"]
-mod drive;
-
 use std::cell::Cell;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-fn survives(cases: u32, target: fn(&[u8]) -> usize) {
+fn run_seeded(cases: u32, target: fn(&[u8]) -> usize) {
     let mut runner = TestRunner::new(ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(7),
@@ -17,40 +14,40 @@ fn survives(cases: u32, target: fn(&[u8]) -> usize) {
     });
     // A zero is always the well-formed choice.
     let inputs = prop::collection::vec(prop_oneof![Just(0), any::<u8>()], 0..400);
-    let fruitful = Cell::new(0);
+    let accepted = Cell::new(0);
     let outcome = runner.run(&inputs, |input| {
-        fruitful.set(fruitful.get() + u32::from(target(&input) > 0));
+        accepted.set(accepted.get() + u32::from(target(&input) > 0));
         Ok(())
     });
     outcome.unwrap();
-    let fruitful = fruitful.get();
+    let accepted = accepted.get();
     assert!(
-        fruitful > cases / 4,
-        "only {fruitful} of {cases} inputs got a request through"
+        accepted > cases / 4,
+        "only {accepted} of {cases} inputs got a request through"
     );
 }
 
 #[test]
 fn ioctl() {
-    survives(5000, drive::ioctl);
+    run_seeded(5000, fuzz_harness::ioctl);
 }
 
 #[test]
 fn write() {
-    survives(5000, drive::write);
+    run_seeded(5000, fuzz_harness::write);
 }
 
 #[test]
 fn tunnel() {
-    survives(5000, drive::tunnel);
+    run_seeded(5000, fuzz_harness::tunnel);
 }
 
 #[test]
 fn cuse() {
-    survives(1000, drive::cuse);
+    run_seeded(1000, fuzz_harness::cuse);
 }
 
 #[test]
 fn rdma_cm() {
-    survives(5000, drive::rdma_cm);
+    run_seeded(5000, fuzz_harness::rdma_cm);
 }

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use cusedev::{Channel, UverbsNode};
@@ -14,9 +15,10 @@ use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 use zerocopy::IntoBytes;
 
-use super::choices::Choices;
-use super::model::{Memory, Model};
-use super::requests;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
+use crate::model::ModelGrant;
+use crate::requests;
 
 const OPEN: u32 = 14;
 const READ: u32 = 15;
@@ -27,7 +29,7 @@ const IOCTL: u32 = 39;
 const POLL: u32 = 40;
 
 const MAX_BODY: usize = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Connection {
     socket: UnixStream,
@@ -51,8 +53,8 @@ impl Connection {
             retry_on_intr(|| recv(&self.socket, &mut answer, RecvFlags::TRUNC)).expect("an answer");
         let [first, unique, handle] =
             [0, 1, 2].map(|at| u64::from_le_bytes(answer.as_chunks().0[at]));
-        let error = (first >> 32) as i32;
-        assert_eq!((first as u32 as usize, unique), (len, self.unique));
+        let error = low_u32(first >> 32).cast_signed();
+        assert_eq!((low_u32(first) as usize, unique), (len, self.unique));
         assert!(error == 0 || ((-511..0).contains(&error) && len == 16));
         if opcode == OPEN && error == 0 {
             self.opened.push(handle);
@@ -66,8 +68,8 @@ fn words(all: &[u64]) -> Vec<u8> {
 
 pub fn cuse(input: &[u8]) -> usize {
     let mut choices = Choices(input);
-    let model = Model::new(&mut choices);
-    let memory = Arc::new(Memory::default());
+    let model = ModelGrant::new(&mut choices);
+    let memory = Arc::new(FlatMemory::default());
     let (ours, theirs) = socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
@@ -86,7 +88,10 @@ pub fn cuse(input: &[u8]) -> usize {
         unique: 0,
         opened: Vec::new(),
     };
-    connection.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection
+        .socket
+        .set_read_timeout(Some(REPLY_TIMEOUT))
+        .unwrap();
 
     connection.request(OPEN, 1, &[0; 8]);
     choices.repeat(|choices| {
@@ -99,7 +104,7 @@ pub fn cuse(input: &[u8]) -> usize {
         connection.request(RELEASE, 1, &words(&[file, 0, 0]));
     }
     // The thread that sent the last answer may hold its file for a moment longer.
-    let (budget, deadline) = (&model.device.grant.budget, Instant::now() + PATIENCE);
+    let (budget, deadline) = (&model.device.grant.budget, Instant::now() + REPLY_TIMEOUT);
     while budget.used(Resource::OpenFiles) > 0 && Instant::now() < deadline {
         std::thread::yield_now();
     }
@@ -110,7 +115,7 @@ fn any_request(
     choices: &mut Choices<'_>,
     driver: &Driver,
     file: u64,
-    memory: &Memory,
+    memory: &FlatMemory,
 ) -> (u32, Vec<u8>) {
     let ioctl = |request: u32, input: &[u8]| {
         let head = words(&[file, u64::from(request) << 32, 0, input.len() as u64]);
@@ -124,7 +129,7 @@ fn any_request(
             let mut memory = memory.0.lock();
             *memory = requests::ioctl(choices, driver);
             let mut packed = Packed {
-                length: choices.number() as u32,
+                length: low_u32(choices.number()),
                 ..Packed::default()
             };
             let places = packed.bytes.as_flattened_mut().iter_mut();

@@ -6,6 +6,7 @@
 mod choices;
 mod cm;
 mod cuse;
+mod memory;
 mod model;
 mod requests;
 mod tunnel;
