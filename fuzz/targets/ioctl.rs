@@ -1,3 +1,5 @@
+//! The libFuzzer target for verbs requests sent by `ioctl`.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -1,3 +1,5 @@
+//! The libFuzzer target for the commands of the connection manager.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -1,3 +1,5 @@
+//! The libFuzzer target for verbs commands sent by `write`.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

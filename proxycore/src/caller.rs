@@ -1,83 +1,105 @@
+//! The traits through which the validator reaches the tenant: its memory and its descriptors.
+//!
+//! The caller is the tenant's thread that made a request. The preload is our library inside the
+//! tenant's processes, and the descriptor socket is the Unix socket on which it receives
+//! descriptors that the kernel made. A delegate is a task that shares the caller's address space
+//! and makes calls for it. The sentry is gVisor's kernel.
+
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::Failure;
 
-/// The thread that made a request, as the kernel names it to the worker.
+/// The thread that made a request, as the host's kernel identifies it to the proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Caller {
+    /// The thread id, in the proxy's pid namespace.
     pub tid: u32,
+    /// The thread's file-system user id.
     pub uid: u32,
+    /// The thread's file-system group id.
     pub gid: u32,
-    /// Under gVisor that thread is the sentry's, and this is the worker's number for the application's
-    /// address space, once it has been found.
+    /// Under gVisor, the [`Program::id`](crate::Program::id) of the application's address space,
+    /// once it has been found. The other fields then describe a thread of the sentry.
     pub program: Option<u64>,
 }
 
-/// The caller's side of one request. Nothing read through it is believed.
+/// Access to the caller for the length of one request. Whatever is read through it is untrusted.
 pub trait CallerAccess {
+    /// The thread that made the request.
     fn caller(&self) -> Caller;
 
-    /// Fills each buffer from the address beside it.
+    /// Fills each buffer from the address beside it, in the caller's memory.
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure>;
 
+    /// Writes each buffer to the address beside it, in the caller's memory.
     fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure>;
 
-    /// A copy of the caller's descriptor, or `None` if it has no such one.
+    /// Duplicates one of the caller's descriptors. Returns `None` if that number is not open.
     fn descriptor(&self, number: i32) -> Result<Option<OwnedFd>, Failure>;
 
-    /// Whether a descriptor that the call makes can be delivered.
+    /// Whether there is a descriptor socket, on which a descriptor that the call makes can be
+    /// delivered.
     fn has_fd_socket(&self) -> bool;
 
-    /// Watches pages that a call is about to pin, if they could be given to another process while pinned.
-    /// Linux keeps a pinned page out of use by itself, and gVisor's sentry does not.
+    /// Starts a watch on pages that a call is about to pin, if they could be given to another
+    /// process while pinned. gVisor's sentry can do that. Linux cannot, so the default returns
+    /// `None`.
     fn watch(&self, _pages: Range<u64>, _on_loss: OnLoss) -> Result<Option<Watch>, Failure> {
         Ok(None)
     }
 }
 
-/// Dropping it ends the watch. The pages must be unpinned by then.
+/// A guard that keeps a watch on pages or on a file going until it is dropped. Watched pages must
+/// be unpinned by then.
 pub type Watch = Box<dyn Send + Sync>;
 
-/// Called when watched pages are being taken from the program. It must unpin them before it returns.
+/// A callback for when watched pages are being taken from the program. It must unpin them before it
+/// returns.
 pub type OnLoss = Arc<dyn Fn(Loss) + Send + Sync>;
 
-/// Why watched pages are being taken.
+/// Why watched pages are being taken from a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// The program goes on without them.
+    /// The program has unmapped, protected or moved the pages, and keeps running.
     Unmapped,
-    /// The program has exited, or executed another.
+    /// The program has exited, or has called `execve`.
     Ended,
 }
 
-/// Tells one run of a program, and its forks, from whatever any of them executes later.
+/// The identity of one `execve`. A process and its forks have equal images until one of them
+/// executes another program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image(pub Vec<u8>);
 
-/// The worker's reach into the processes of a sandbox. A caller waits for its reply, so its thread id and
-/// its address space stay its own meanwhile.
+/// Access to any process of a sandbox. Each method acts on a caller that is blocked in a request,
+/// so its thread id and its address space cannot pass to another task meanwhile.
 pub trait ProcessAccess: Send + Sync {
+    /// Fills each buffer from the address beside it, in the caller's memory.
     fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure>;
 
+    /// Writes each buffer to the address beside it, in the caller's memory.
     fn write(&self, caller: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure>;
 
-    /// A copy of the caller's descriptor, or `None` if it has no such one.
+    /// Duplicates one of the caller's descriptors. Returns `None` if that number is not open.
     fn descriptor(&self, caller: Caller, number: i32) -> Result<Option<OwnedFd>, Failure>;
 
-    /// A copy of the caller's descriptor, if that is one end of a socket pair that it made.
+    /// Duplicates the caller's descriptor socket. Fails unless `number` is one end of a socket pair
+    /// that the caller made.
     fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure>;
 
-    /// Sends a descriptor, without waiting.
+    /// Sends `descriptor` over a descriptor socket, without blocking.
     fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure>;
 
+    /// The identity of the program that the caller is running.
     fn image(&self, caller: Caller) -> Result<Image, Failure>;
 
-    /// Makes a delegate from the caller's child. Both pids are as the caller sees them; 0 if none was needed.
-    /// A `pid` of 0 says that the caller could make no child.
+    /// Turns the caller's child `pid` into a delegate. Returns the delegate's pid, or 0 if none was
+    /// needed. Both pids are in the caller's namespace, and a `pid` of 0 says that the caller could
+    /// not make a child.
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
 
-    /// Writes a line to the standard error of an earlier caller that has no preload to do so.
+    /// Writes a line to the standard error of a recent caller, which has no preload to print it.
     fn tell(&self, _caller: Caller, _line: &str) {}
 }

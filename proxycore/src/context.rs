@@ -1,6 +1,8 @@
-//! The host's file behind an open node, and how it gives up pages that a gVisor program has lost.
+//! The host's uverbs file behind one session, and what happens when its pinned pages are lost.
 //!
-//! A region is deregistered. A queue cannot be taken from under its context, so the whole file is closed.
+//! Under gVisor, a page that a program unmaps can be given to another process while the device
+//! still has it pinned. So the pin must go first. A memory region is simply deregistered. A queue
+//! cannot be destroyed while its context is in use, so for a queue the whole file is closed.
 
 use std::sync::Arc;
 
@@ -11,23 +13,28 @@ use crate::kernel_file::KernelFile;
 use crate::schema::Driver;
 use crate::{Caller, Charge, Errno, Failure, HostFile, Loss, OnLoss, ProxiedDevice};
 
+/// The message for a context that was closed because its pages were lost.
 const CLOSED_REASON: &str = "the context was closed, because memory that its device was using was unmapped, \
     protected or moved; destroy a queue before its buffer is freed";
 
+/// An open uverbs file of the host, which may be closed at any time from another thread.
 pub(crate) struct UverbsContext {
     device: Arc<ProxiedDevice>,
-    /// Locked for reading during each call. `None` once the file is closed.
+    /// The file, or `None` once it is closed. Each call holds the read lock.
     open: RwLock<Option<OpenFile>>,
 }
 
+/// The host's file, and what it has been charged.
 pub(crate) struct OpenFile {
     pub file: Box<dyn HostFile>,
     pub account: FileAccount,
     driver: &'static Driver,
+    /// The charge for the file itself, against `open_files`.
     open_file: Arc<Charge>,
 }
 
 impl OpenFile {
+    /// The file, ready for calls on behalf of `caller`.
     pub fn kernel(&self, caller: Caller) -> KernelFile<'_> {
         KernelFile {
             driver: self.driver,
@@ -38,6 +45,7 @@ impl OpenFile {
 }
 
 impl UverbsContext {
+    /// Opens the device's node on the host, with an empty account.
     pub fn open(
         device: &Arc<ProxiedDevice>,
         caller: Caller,
@@ -55,13 +63,14 @@ impl UverbsContext {
         }))
     }
 
-    /// Keeps the file open for one call.
+    /// Keeps the file open until the guard is dropped. Fails with EIO if it has been closed.
     pub fn lock(&self) -> Result<MappedRwLockReadGuard<'_, OpenFile>, Failure> {
         RwLockReadGuard::try_map(self.open.read(), Option::as_ref)
             .map_err(|_| Failure::refused(Errno::EIO, CLOSED_REASON))
     }
 
-    /// Closes the file under the lock, so that whoever finds it closed knows that nothing is pinned.
+    /// Closes the file. That is done under the lock, so whoever finds the file closed knows that it
+    /// pins nothing.
     pub fn close(&self) {
         let mut slot = self.open.write();
         if let Some(open) = slot.take() {
@@ -69,7 +78,7 @@ impl UverbsContext {
         }
     }
 
-    /// What to do when the pages of `owner` are lost.
+    /// Returns the callback that unpins the pages of `owner` when they are lost.
     pub fn on_loss(self: &Arc<UverbsContext>, caller: Caller, owner: &WatchOwner) -> OnLoss {
         let (context, owner) = (Arc::downgrade(self), Arc::downgrade(owner));
         Arc::new(move |loss| {
@@ -79,6 +88,8 @@ impl UverbsContext {
         })
     }
 
+    /// Unpins the pages of `owner`, by deregistering its region or else by closing the file. It
+    /// reports that only if the program is still running.
     fn revoke(&self, caller: Caller, owner: &WatchOwner, loss: Loss) {
         let Ok(open) = self.lock() else {
             return;

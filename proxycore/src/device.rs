@@ -1,15 +1,22 @@
+//! [`ProxiedDevice`]: what is needed to serve one RDMA device to a tenant.
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::schema::Driver;
 use crate::{CallFilter, Caller, Failure, GrantState, HostDevice, TraceSubject};
 
-/// One device of a grant.
+/// One device of a grant. All the sessions that open its uverbs node share it.
 pub struct ProxiedDevice {
+    /// The device's name in logs, such as `mlx5_0`.
     pub name: String,
+    /// The allow-list for the device's driver.
     pub driver: &'static Driver,
+    /// The grant that the device belongs to.
     pub grant: Arc<GrantState>,
+    /// The host's node, to which checked calls go.
     pub host: Box<dyn HostDevice>,
+    /// Further checks, which run in this order around every call.
     pub filters: Vec<Box<dyn CallFilter>>,
 }
 

@@ -1,7 +1,12 @@
-//! A soft device's doorbells, written out once for a task in the sandbox to ring without the worker.
+//! The fixed doorbell requests that a ringer may send.
 //!
-//! A doorbell names a QP and nothing else, so there is one request for each handle, and no byte of any is
-//! the tenant's. Handles are private to the open file: the kernel's own lookup is the whole check.
+//! A soft device such as rxe is told of new work by a `POST_SEND` with no work request in it: its
+//! doorbell. A ringer is a task in the sandbox that sends these straight to the host's file, which
+//! saves a round trip to the proxy.
+//!
+//! A doorbell names a QP and nothing else, so a table holds one ready-made request for each handle,
+//! and no byte of it comes from the tenant. Handles are private to the open file, so the kernel's
+//! own lookup is the only check needed.
 
 use zerocopy::IntoBytes;
 
@@ -9,41 +14,50 @@ use crate::schema::{CORE_IN, CORE_OUT, Driver, WRITE_CMD, commands, methods};
 use abi::cast::{low_u16, low_u32, to_usize};
 use abi::verbs::{ATTR_MANDATORY, IoctlAttr, IoctlHeader};
 
-/// QPs with a higher handle ring through the worker.
+/// The number of requests in the table. A QP with a higher handle rings through the proxy.
 pub const COUNT: u64 = 1024;
-/// The distance between two requests. A power of two, so that a seccomp filter can check an address.
+/// The distance in bytes between two requests. It is a power of two, so that a seccomp filter can
+/// check that an address is the start of one.
 pub const STRIDE: u64 = 128;
 
-/// Not an address of user space. The kernel rings, fails to answer, and so never writes to the request.
+/// The response address, which is outside user space. The kernel rings the doorbell and then fails
+/// to write the response, so it never goes on to mark the slot valid in the read-only table.
 const INVALID_ADDRESS: u64 = u64::MAX << 8;
-/// `sizeof(struct ib_uverbs_send_wr)`, the least that the kernel takes.
+/// `sizeof(struct ib_uverbs_send_wr)`, which is the smallest `wqe_size` that the kernel accepts.
 const WQE_SIZE: u32 = 56;
 
-/// Where a ringer starts. All of it is the tenant's choice, as is the code there.
+/// How to start a ringer. The tenant chooses all of it, and the code that the ringer runs.
 #[derive(Clone, Copy, Debug)]
 pub struct RingerStart {
+    /// The pid, in the caller's namespace, of the child that the caller made to become the ringer.
     pub seed: u64,
+    /// The address of the function to run.
     pub entry: u64,
+    /// The initial stack pointer.
     pub stack: u64,
-    /// The entry's second argument. The kernel clears the 32 bits there when the task ends.
+    /// The function's second argument, an address. The kernel clears the 32 bits there when the
+    /// task ends.
     pub state: u64,
 }
 
-/// A ringer that runs, as the sandbox sees it.
+/// A ringer that has been started, described as the sandbox sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct RunningRinger {
+    /// The ringer's pid, in the caller's namespace.
     pub pid: u64,
+    /// The number of the host's file in the ringer's descriptor table.
     pub descriptor: i32,
+    /// The address of the table of [`requests`].
     pub requests: u64,
 }
 
-/// Whether the driver has a doorbell that asks nothing of the task that rings it.
+/// Whether the driver has a doorbell that needs nothing of the task that rings it.
 pub fn supports_ringer(driver: &Driver) -> bool {
     let doorbell = driver.command(commands::POST_SEND.number);
     doorbell.is_some_and(|command| command.routing.caller_needs.is_empty())
 }
 
-/// Every request, for the place `address`.
+/// Builds the table of requests, one for each handle, to be mapped at `address`.
 pub fn requests(driver: &Driver, address: u64) -> Vec<u8> {
     let (method, command) = (&methods::INVOKE_WRITE, &commands::POST_SEND);
     let header = IoctlHeader::new(driver.id, method.object.id, method.id, 3);

@@ -1,15 +1,19 @@
-//! The ways in which a call ends without success.
+//! The ways in which a request can fail: by the kernel's answer, or by the proxy's refusal.
 
 use std::fmt;
 
-/// A positive error number. Not an enum, because drivers leak numbers that no libc names.
+/// A positive error number. It is not an enum, because drivers return numbers that no libc names.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Errno(pub i32);
 
+/// Defines a constant of [`Errno`] for each of libc's names.
 macro_rules! errnos {
     ($($name:ident)*) => {
         impl Errno {
-            $(pub const $name: Errno = Errno(libc::$name);)*
+            $(
+                #[doc = concat!("The error number `", stringify!($name), "`.")]
+                pub const $name: Errno = Errno(libc::$name);
+            )*
         }
     };
 }
@@ -40,41 +44,51 @@ impl From<std::io::Error> for Errno {
     }
 }
 
-/// The proxy's own "no": what the caller gets, and what the operator reads.
+/// An error for the caller, with the proxy's explanation of it for the operator.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
+    /// The error number that the caller gets.
     pub errno: Errno,
+    /// The cause, and where possible the fix, for the log.
     pub reason: String,
 }
 
-/// Something that the preload must supply before it repeats the call. Nothing has happened yet.
+/// Something that the preload, our library in the tenant's process, must supply before it repeats a
+/// request. The request has had no effect yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// A task that shares the caller's address space.
+    /// A delegate: a task that shares the caller's address space, and makes calls for it.
     Delegate,
     /// A socket over which a new descriptor can be sent.
     FdSocket,
-    /// An ioctl from this address space, before pointers in a `write` are followed.
+    /// An ioctl from the caller's address space, which must come before the proxy follows pointers
+    /// in a `write`.
     Attachment,
-    /// In the tunnel, copies of the memory that the request points to, or a touch of the pages to be pinned.
+    /// Under gVisor, copies of the memory that the request points to, or a touch of the pages to be
+    /// pinned.
     Memory,
-    /// A moment's wait. The caller's delegate is frozen, and the caller cannot freeze until it has an answer.
+    /// A short wait. The caller's cgroup is being frozen: its delegate already is, and the caller
+    /// cannot be until it has a reply.
     Later,
 }
 
+/// Why a request did not succeed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// The kernel's answer, passed on.
+    /// The kernel's error, passed on.
     Kernel(Errno),
-    /// The kernel's answer, with a cause that the proxy knows and the error number does not tell.
+    /// The kernel's error, with a cause that the proxy knows and the error number does not tell.
     Explained(Refusal),
+    /// The proxy refused the request.
     Refused(Refusal),
+    /// The request is to be repeated once the preload has supplied something.
     Needs(Need),
-    /// The call was started, and its result never came. It may have taken effect.
+    /// The call was started, but its result never came. It may have taken effect.
     Lost(Refusal),
 }
 
 impl Failure {
+    /// Makes a [`Failure::Refused`].
     pub fn refused(errno: Errno, reason: impl Into<String>) -> Failure {
         Failure::Refused(Refusal {
             errno,
@@ -82,16 +96,19 @@ impl Failure {
         })
     }
 
+    /// Makes a [`Failure::Explained`].
     pub fn explained(errno: Errno, reason: String) -> Failure {
         Failure::Explained(Refusal { errno, reason })
     }
 
+    /// Makes a [`Failure::Refused`] with EINVAL.
     pub fn invalid(reason: impl Into<String>) -> Failure {
         Failure::refused(Errno::EINVAL, reason)
     }
 
-    /// Whether the kernel may have made an object all the same. It commits before its last write to
-    /// memory that the tenant can take away.
+    /// Whether the kernel may have made or changed an object despite the failure. That is so after
+    /// a lost result, and after EFAULT: the kernel commits before its last write to the outputs,
+    /// and the tenant can unmap those.
     pub fn may_have_committed(&self) -> bool {
         match self {
             Failure::Kernel(errno) | Failure::Explained(Refusal { errno, .. }) => {

@@ -1,8 +1,9 @@
-//! A call laid out in memory for the kernel.
+//! Lays a checked call out in memory as the kernel's `RDMA_VERBS_IOCTL` expects it.
 //!
-//! In a delegate, the tenant can write whatever the kernel can. So a frame has two halves that meet at a
-//! page boundary: a sealed one, with the header and every input, and an open one, with the slots that
-//! the kernel writes to and the output buffers.
+//! Some calls are made by a delegate, a task that shares the tenant's address space. There, the
+//! tenant can write whatever the kernel can. So a frame has two halves that meet at a page
+//! boundary. The sealed half is read-only, and holds the header and every input. The open half
+//! holds what the kernel writes to: the slots of the outputs, and their buffers.
 //!
 //! ```text
 //!   sealed                                          │ open
@@ -10,10 +11,11 @@
 //!                                        └─ one optional output ──┘
 //! ```
 //!
-//! The tenant can rewrite an open slot into any attribute, but if it held a *required* output the call then
-//! fails. One optional output straddles the boundary, with its id sealed. A further one is a spare slot,
-//! which is harmless only if no attribute left out of the call matters: `UHW_IN` is therefore sent even
-//! when empty, and a schema test holds every method to the rest of that rule.
+//! The tenant can rewrite an open slot into any attribute. If the slot held a *required* output,
+//! the call then fails. The first optional output straddles the boundary, so that its id is sealed.
+//! Any further optional output is a spare slot, by which the tenant could add an attribute that the
+//! call did not have. That is harmless only if no such attribute matters. So `UHW_IN` is sent even
+//! when empty, and a schema test checks the other attributes of every method.
 
 use std::borrow::Cow;
 use std::mem::offset_of;
@@ -25,30 +27,36 @@ use crate::{Arg, Call};
 use abi::cast::low_u16;
 use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, INLINE_LEN, IoctlAttr, IoctlHeader};
 
+/// The size of one attribute's slot.
 const SLOT: usize = size_of::<IoctlAttr>();
 
-/// Zeros after each buffer, for drivers that go past the stated length.
+/// The number of zero bytes after each buffer, for drivers that go past the stated length.
 const SLACK: usize = 128;
 
+/// The bytes of one ioctl, in two halves, with their pointers set for a given boundary address.
 #[derive(Debug)]
 pub struct IoctlFrame {
-    /// Ends at the boundary.
+    /// The read-only half. It ends at the boundary.
     pub sealed: Vec<u8>,
-    /// Starts at the boundary. After the call, overwrite it with what is there and [`IoctlFrame::unpack`].
+    /// The writable half. It starts at the boundary. After the ioctl, copy the memory there back
+    /// into it, and call [`IoctlFrame::unpack`].
     pub open: Vec<u8>,
-    /// The ioctl's argument.
+    /// The address of the header, which is the ioctl's argument.
     pub address: u64,
     outputs: Vec<OutputLocation>,
 }
 
-/// Where in the open half the kernel leaves something.
+/// Where the kernel leaves one output. `arg` indexes the call's arguments, and `flags` and `bytes`
+/// are offsets into the open half.
 #[derive(Debug)]
 enum OutputLocation {
+    /// An output attribute.
     Attr {
         arg: usize,
         flags: usize,
         bytes: usize,
     },
+    /// The buffer at `index` in the argument's [`Arg::nested`].
     Nested {
         arg: usize,
         index: usize,
@@ -57,14 +65,14 @@ enum OutputLocation {
 }
 
 impl IoctlFrame {
-    /// The most that a call's inputs, or its outputs, may add up to.
+    /// The most bytes that a call's inputs, or its outputs, may add up to.
     pub const PAYLOAD_LIMIT: usize = 160 << 10;
 
-    /// Room for either half of any frame. A multiple of every page size.
+    /// A size that holds either half of any frame. It is a multiple of every page size.
     pub const HALF: usize = 192 << 10;
 
-    /// Lays `call` out around the address `boundary`. `numbers` are those of [`Call::descriptors`] in the
-    /// task that will make the call.
+    /// Lays `call` out around the address `boundary`. `numbers` holds the number that each of
+    /// [`Call::descriptors`] has in the task that will make the call.
     pub fn new(call: &Call, boundary: u64, numbers: &[i32]) -> IoctlFrame {
         let order = order(call);
         let (inputs, outputs) =
@@ -154,7 +162,8 @@ impl IoctlFrame {
         frame
     }
 
-    /// Moves the outputs into the call. Places and lengths are our own, not read from the open half.
+    /// Copies the outputs into the call. Their offsets and lengths are those recorded by
+    /// [`IoctlFrame::new`], since the tenant may have changed the slots in the open half.
     pub fn unpack(&self, call: &mut Call) {
         for output in &self.outputs {
             match *output {
@@ -175,7 +184,8 @@ impl IoctlFrame {
     }
 }
 
-/// The indexes of the inputs, and then of the outputs with the one to straddle first.
+/// Returns the indexes of the arguments in slot order: inputs, optional outputs (`UHW_OUT` first,
+/// to straddle the boundary), and required outputs.
 fn order(call: &Call) -> Vec<usize> {
     let mut indexes: Vec<_> = (0..call.args.len()).collect();
     indexes.sort_by_key(|index| {
@@ -185,10 +195,12 @@ fn order(call: &Call) -> Vec<usize> {
     indexes
 }
 
+/// Whether an input fits in its slot's `data`, and so has no buffer.
 fn is_inline(input: &Arg) -> bool {
     input.bytes.len() <= INLINE_LEN
 }
 
+/// The room that a buffer of `len` bytes takes, with alignment and slack.
 fn padded(len: usize) -> usize {
     len.next_multiple_of(8) + SLACK
 }
@@ -201,6 +213,7 @@ fn stage(half: &mut Vec<u8>, bytes: &[u8]) -> usize {
     offset
 }
 
+/// Builds the slot for an argument. `data` is its inline value or its buffer's address.
 fn slot(arg: &Arg, data: u64) -> IoctlAttr {
     IoctlAttr {
         attr_id: arg.attr.id,

@@ -1,4 +1,7 @@
-//! Which GID slots of a port are empty on the host.
+//! Finds which slots of a port's GID table are empty on the host.
+//!
+//! Libraries scan the whole table, one query for each slot. With this bitmap the preload, our
+//! library in the tenant's process, answers for the empty slots without asking the proxy.
 
 use abi::cast::{low_u32, to_usize};
 
@@ -6,12 +9,16 @@ use crate::kernel_file::KernelFile;
 use crate::schema::{Field, MAX_LEN, methods};
 use crate::{Arg, Call, Errno, Failure};
 
+/// `sizeof(struct ib_uverbs_gid_entry)`. The next two fields are in that struct.
 const ENTRY_SIZE: usize = 32;
 const ENTRY_INDEX: Field = Field::new("gid_index", 16, 4);
 const ENTRY_PORT: Field = Field::new("port_num", 20, 4);
+/// The number of slots, in `struct ib_uverbs_query_port_resp_ex`.
 const TABLE_LENGTH: Field = Field::new("legacy_resp.gid_tbl_len", 16, 4);
 
-/// Sets the bit of each slot that exists and holds no GID. No screen is asked: an empty slot is empty for all.
+/// Sets the bit of each slot that exists and holds no GID, and clears the rest. No
+/// [`CallFilter`](crate::CallFilter) is consulted, since a slot that is empty on the host is empty
+/// for every tenant.
 pub(crate) fn mark_empty(
     kernel: KernelFile<'_>,
     port: u64,
@@ -33,7 +40,8 @@ pub(crate) fn mark_empty(
     kernel.call(&mut call)?;
     let slots = TABLE_LENGTH.read_usize(call.bytes(attributes));
 
-    // The kernel fails the call if the entries do not fit. Most tables have a handful.
+    // The kernel fails the query if the entries do not fit. Most tables have only a few, so try a
+    // small buffer first.
     let table_in = |room: usize| {
         let args = vec![
             Arg::with_value(size, ENTRY_SIZE as u64),

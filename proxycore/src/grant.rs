@@ -1,31 +1,44 @@
+//! What all the device nodes of one grant share: its policy, its budget and its log.
+//!
+//! A grant is the set of devices, with a policy, that one tenant was given.
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::policy::{Features, Policy};
 use crate::{Budget, Caller, Failure, Refusal, TraceLine, TraceSubject};
 
+/// The destination of a grant's refusals and traces.
 pub trait Reporter: Send + Sync {
-    /// `operation` is a name from the schema, never the tenant's text.
+    /// Reports a failure whose cause the proxy knows. `operation` is a name from the schema, never
+    /// the tenant's text.
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal);
 
-    /// Reports that a running program has lost a region or a context, because its memory went.
+    /// Reports that a running program has lost a region or a context, because the memory behind it
+    /// was taken away.
     fn revoked(&self, _device: &str, _what: &str) {}
 
-    /// Whether [`Reporter::trace`] is worth calling.
+    /// Whether tracing is on. If not, [`Reporter::trace`] is not called.
     fn traces(&self) -> bool;
 
+    /// Records one finished request.
     fn trace(&self, line: &TraceLine<'_>);
 }
 
-/// What all the nodes of a grant share.
+/// The state that all the device nodes of a grant share.
 pub struct GrantState {
+    /// The features that the policy switches on.
     pub features: Features,
+    /// The policy's limits, and the use of each.
     pub budget: Arc<Budget>,
+    /// Where refusals and traces go.
     pub reporter: Arc<dyn Reporter>,
+    /// The host's page size in bytes. Pinned memory is charged in whole pages.
     pub page_size: u64,
 }
 
 impl GrantState {
+    /// Builds the state of a grant that has used nothing yet.
     pub fn new(policy: &Policy, reporter: Arc<dyn Reporter>, page_size: u64) -> Arc<GrantState> {
         let budget = Budget::new(policy.limits.clone());
         Arc::new(GrantState {
@@ -36,7 +49,8 @@ impl GrantState {
         })
     }
 
-    /// Logs and counts a failure whose cause the proxy knows.
+    /// Reports a failure, if the proxy knows its cause. A bare error from the kernel is not
+    /// reported.
     pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
         if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
             failure
@@ -45,10 +59,12 @@ impl GrantState {
         }
     }
 
+    /// Returns the start time of a request, if tracing is on.
     pub(crate) fn start_trace(&self) -> Option<Instant> {
         self.reporter.traces().then(Instant::now)
     }
 
+    /// Reports how a request ended, and traces it if it has a start time.
     pub(crate) fn finish(
         &self,
         caller: Caller,

@@ -1,23 +1,26 @@
-//! What this crate needs from the outside: the tenant, the kernel, and somewhere to report.
+//! The traits through which checked calls reach the host's kernel.
 
 use crate::doorbells::{RingerStart, RunningRinger};
 use crate::schema::Driver;
 use crate::{Call, Caller, Errno, Failure, MmapArgs};
 
-/// One granted device.
+/// The host's uverbs node for one granted device.
 pub trait HostDevice: Send + Sync {
+    /// Opens the node on behalf of `caller`.
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure>;
 }
 
 /// One open uverbs file of the host. Dropping it closes it.
 pub trait HostFile: Send + Sync {
-    /// Runs a checked call where [`Call::place`] says, and stores its outputs in it, even on failure.
+    /// Makes a checked call, from a task that stands in for the caller if [`Call::needs_caller`].
+    /// The outputs are stored in `call`, even on failure.
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure>;
 
-    /// Maps the file into the caller, and returns the address.
+    /// Maps the file into the caller's address space, and returns the address.
     fn map(&self, caller: Caller, mapping: MmapArgs) -> Result<u64, Failure>;
 
-    /// Starts a task in the caller's address space that can send this file the [`crate::doorbells`] alone.
+    /// Starts a ringer: a task in the caller's address space that can send this file the fixed
+    /// requests of [`crate::doorbells`], and nothing else. By default that is not supported.
     fn ringer(
         &self,
         _: Caller,
@@ -27,22 +30,24 @@ pub trait HostFile: Send + Sync {
         Err(Errno::EOPNOTSUPP.into())
     }
 
-    /// Closes the file, and drops `charges` once the kernel has freed its objects. A mapping of the file puts
-    /// that off for as long as it lasts.
+    /// Closes the file, and drops `charges` once the kernel has freed the file's objects. That does
+    /// not happen while any mapping of the file remains.
     fn close(self: Box<Self>, charges: Charges) {
         drop(self);
         drop(charges);
     }
 }
 
-/// What a file has been charged. Dropping it gives that back.
+/// Everything that one file has been charged. Dropping it returns that to the grant's budget.
 pub type Charges = Box<dyn Send>;
 
 /// A check that depends on the state of the host, which the schema cannot know.
 pub trait CallFilter: Send + Sync {
-    /// May refuse a call that passed the schema. `file` is there for queries of the screen's own.
+    /// Runs before a call that has passed the schema, and may refuse it. The filter can use `file`
+    /// for queries of its own.
     fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure>;
 
-    /// May edit the outputs of a call that succeeded, or fail it, in which case none is copied back.
+    /// Runs after a call that succeeded. It may edit the outputs, or fail the call, in which case
+    /// no output is copied back to the tenant.
     fn after(&self, caller: Caller, call: &mut Call) -> Result<(), Failure>;
 }

@@ -1,23 +1,31 @@
-//! Asks the kernel what an open file holds. The answers land in the worker's own memory.
+//! An open uverbs file of the host, with the queries that the proxy makes on it for itself.
+//!
+//! The answers land in the proxy's own memory, so the tenant cannot forge them, as it can the
+//! outputs of its own calls.
 
 use abi::cast::to_usize;
 
 use crate::schema::{Driver, MAX_LEN, ObjectType, Role, methods};
 use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
+/// The host's file, together with what a call on it takes.
 #[derive(Clone, Copy)]
 pub(crate) struct KernelFile<'a> {
+    /// The schema of the device's driver.
     pub driver: &'static Driver,
     pub file: &'a dyn HostFile,
+    /// The thread on whose behalf calls are made.
     pub caller: Caller,
 }
 
 impl KernelFile<'_> {
+    /// Makes a call on the file.
     pub fn call(&self, call: &mut Call) -> Result<(), Failure> {
         self.file.call(self.caller, call)
     }
 
-    /// Every handle of one type, or `None` if the kernel will not say or one answer cannot hold them.
+    /// Lists the handle of every object of one type. Returns `None` if the query fails, or if there
+    /// are too many for one answer.
     pub fn handles(&self, object: ObjectType) -> Option<Vec<u32>> {
         const CAPACITY: usize = MAX_LEN / 4;
         let [id, total, list] = methods::INFO_HANDLES.attrs else {
@@ -49,7 +57,7 @@ impl KernelFile<'_> {
         self.call(&mut call)
     }
 
-    /// The length and the I/O address of a memory region.
+    /// Returns the length and the I/O address of a memory region, or `None` if the query fails.
     pub fn extent(&self, handle: u32) -> Option<(u64, u64)> {
         let args = methods::QUERY_MR
             .attrs

@@ -1,8 +1,14 @@
-//! The verbs ABI, its allow-list, and the routing of checked calls to a host.
+//! The validator of rdmaproxy: it decides which of a tenant's RDMA requests reach the host's
+//! kernel.
 //!
-//! A request is copied out of the tenant and checked against the [`schema`] (`decode`), which gives a
-//! [`Call`]. A [`UverbsSession`] charges it to the grant's [`Budget`] and hands it to a [`HostFile`], which lays
-//! it out as a [`IoctlFrame`] for the kernel. This crate does no I/O: all of that is behind the traits in `host`.
+//! The tenant is the untrusted party, and a grant is the set of devices and the [`policy`] that it
+//! was given. Each verbs request is copied out of the tenant's memory and checked against the
+//! [`schema`] by [`decode`], which gives a [`Call`]. A [`UverbsSession`] charges the call to the
+//! grant's [`Budget`] and hands it to a [`HostFile`], which lays it out as an [`IoctlFrame`] for
+//! the kernel. [`cm`] does the same job for the connection manager, `rdma_cm`.
+//!
+//! This crate does no I/O. It reaches the tenant through [`CallerAccess`], the kernel through
+//! [`HostFile`], and the log through [`Reporter`].
 
 #![forbid(unsafe_code)]
 

@@ -1,16 +1,25 @@
+//! A tenant's request to map part of a device, and the checks on it that hold for every driver.
+
 use crate::{Errno, Failure};
 
 /// The arguments of `mmap`, less the descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MmapArgs {
+    /// Where to place the mapping: a hint, unless the flags fix it.
     pub address: u64,
+    /// The length in bytes.
     pub length: u64,
+    /// The `PROT_*` bits.
     pub protection: i32,
+    /// The `MAP_*` bits.
     pub flags: i32,
+    /// The offset in bytes, by which the driver knows what to map.
     pub offset: u64,
 }
 
 impl MmapArgs {
+    /// Refuses any flag but those for sharing, placement and paging, and any protection but reading
+    /// and writing.
     pub(crate) fn check_flags(&self) -> Result<(), Failure> {
         const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
         const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;

@@ -1,4 +1,7 @@
-//! One open node: each request goes from the tenant through the checks to the host, and back.
+//! One open of a uverbs node by the tenant.
+//!
+//! A request is decoded and checked, passes the device's filters, is charged to the grant, and is
+//! made on the host's file. Then its outputs are copied back.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -16,11 +19,14 @@ use crate::trace::TraceSubject;
 use crate::{Call, Caller, CallerAccess, Charge, Errno, Failure, MmapArgs, Need, ProxiedDevice};
 use abi::verbs::IoctlHeader;
 
-/// A descriptor that a call made, and the place in the tenant where its number belongs.
+/// A descriptor that a call made, to be passed to the tenant.
 #[derive(Debug)]
 pub struct Handover {
+    /// The proxy's copy of the descriptor.
     pub descriptor: OwnedFd,
+    /// Where in the tenant's memory the descriptor's number belongs, once the tenant has one.
     pub address: u64,
+    /// The size of that number, in bytes.
     pub width: usize,
 }
 
@@ -28,7 +34,8 @@ pub struct Handover {
 pub struct UverbsSession {
     device: Arc<ProxiedDevice>,
     context: Arc<UverbsContext>,
-    /// It counts until both our node and the host's file are closed.
+    /// The charge against `open_files`. The context shares it, so it lasts until both the tenant's
+    /// file and the host's are closed.
     _open_file: Arc<Charge>,
 }
 
@@ -39,6 +46,7 @@ impl Drop for UverbsSession {
 }
 
 impl UverbsSession {
+    /// Opens the host's file, if the grant's limit on open files allows it.
     pub fn open(device: &Arc<ProxiedDevice>, caller: Caller) -> Result<UverbsSession, Failure> {
         let started = device.grant.start_trace();
         let charge = device.grant.budget.charge(Resource::OpenFiles, 1);
@@ -58,7 +66,8 @@ impl UverbsSession {
         opened
     }
 
-    /// `RDMA_VERBS_IOCTL`, whose header lies at `address` in the tenant.
+    /// Serves an `RDMA_VERBS_IOCTL`, whose `header` was copied from `address` in the tenant's
+    /// memory. Returns the descriptor that the call made, if any.
     pub fn ioctl(
         &self,
         access: &dyn CallerAccess,
@@ -70,7 +79,7 @@ impl UverbsSession {
         })
     }
 
-    /// The same, for a caller that has not sent the header along.
+    /// Serves an `RDMA_VERBS_IOCTL` whose header must first be read from `address`.
     pub fn ioctl_at(
         &self,
         access: &dyn CallerAccess,
@@ -81,6 +90,7 @@ impl UverbsSession {
         self.ioctl(access, address, &header)
     }
 
+    /// Serves a legacy command. Returns the descriptor that it made, if any.
     pub fn write(
         &self,
         access: &dyn CallerAccess,
@@ -91,6 +101,7 @@ impl UverbsSession {
         })
     }
 
+    /// Checks an `mmap` of the node, and makes it in the caller. Returns the address.
     pub fn map(&self, access: &dyn CallerAccess, mapping: MmapArgs) -> Result<u64, Failure> {
         let started = self.device.grant.start_trace();
         let mapped = self
@@ -105,14 +116,15 @@ impl UverbsSession {
         mapped
     }
 
-    /// Sets a bit for each GID slot of the port that is empty on the host, so that the preload need not ask.
+    /// Sets a bit for each GID slot of the port that is empty on the host, so that the tenant's
+    /// library need not query those.
     pub fn mark_empty_gids(
         &self,
         caller: Caller,
         port: u64,
         bits: &mut [u64],
     ) -> Result<(), Failure> {
-        // A trace is to show every call.
+        // A trace must show every query, so no slot is reported as empty.
         if self.device.grant.reporter.traces() {
             bits.fill(0);
             return Ok(());
@@ -120,7 +132,9 @@ impl UverbsSession {
         gids::mark_empty(self.context.lock()?.kernel(caller), port, bits)
     }
 
-    /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
+    /// Starts a task that rings this file's [`doorbells`] without the proxy. Fails with EOPNOTSUPP
+    /// while tracing, since a trace must show every doorbell. No failure is logged, because the
+    /// doorbells then simply go through the proxy.
     pub fn ringer(&self, caller: Caller, start: RingerStart) -> Result<RunningRinger, Failure> {
         let ProxiedDevice { driver, grant, .. } = &*self.device;
         if grant.reporter.traces() || !doorbells::supports_ringer(driver) {
@@ -137,6 +151,7 @@ impl UverbsSession {
             .map_or(Ok(()), |check| check(mapping, &self.device.grant.features))
     }
 
+    /// Decodes a request, performs it, and reports how it ended.
     fn serve(
         &self,
         access: &dyn CallerAccess,
@@ -167,6 +182,7 @@ impl UverbsSession {
         }
     }
 
+    /// Makes a checked call, between the device's filters, and copies its outputs back.
     fn perform(
         &self,
         access: &dyn CallerAccess,
@@ -200,7 +216,8 @@ impl UverbsSession {
         Ok(handover)
     }
 
-    /// Lets libraries size themselves to the policy.
+    /// Lowers the maxima in a device query to the policy's limits, so that libraries size
+    /// themselves to those.
     fn lower_maxima(&self, call: &mut Call) {
         for arg in &mut call.args {
             for field in arg.payload.fields {
@@ -228,7 +245,8 @@ fn explain_fault(call: &Call, failure: Failure) -> Failure {
     Failure::explained(Errno::EFAULT, reason)
 }
 
-/// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.
+/// Takes the descriptor that the call made. Its number in the output becomes -1, since it is not a
+/// number in the tenant's table.
 fn take_handover(call: &mut Call) -> Option<Handover> {
     let descriptor = call.created.take()?;
     call.args

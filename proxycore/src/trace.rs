@@ -1,4 +1,4 @@
-//! One decoded line per call.
+//! Formats a finished request as one line of a trace, with the fields that the schema names.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,18 +6,21 @@ use std::time::Duration;
 use crate::schema::{CORE_IN, CORE_OUT, Field, Role, WRITE_CMD};
 use crate::{Arg, Call, Caller, Failure, MmapArgs};
 
-/// What a line is about.
+/// The request that a line of the trace describes.
 #[derive(Clone, Copy)]
 pub enum TraceSubject<'a> {
+    /// A verbs call.
     Call(&'a Call),
+    /// An `mmap` of the device.
     Mmap(&'a MmapArgs),
-    /// Something that never became a call.
+    /// A request of which only the name is known, such as an `open` or one that failed to decode.
     Named(&'static str),
-    /// A name, and its arguments as its own decoder shows them.
+    /// A request that has its own decoder, such as an rdma_cm command: its name and its arguments.
     Other(&'static str, &'a dyn fmt::Display),
 }
 
 impl TraceSubject<'_> {
+    /// The name of the operation, for logs and counters.
     pub fn name(&self) -> &'static str {
         match self {
             TraceSubject::Call(call) => call.name(),
@@ -27,16 +30,25 @@ impl TraceSubject<'_> {
     }
 }
 
-/// Shows as `[tid] device NAME(inputs) -> {outputs} = result (place, time)`.
+/// One finished request. It displays as `[tid] device NAME(inputs) -> {outputs} = result (place,
+/// time)`.
+///
+/// The place is `delegate` for a call that needs a task standing in for the caller, `worker` for
+/// one that the proxy makes itself, or `refused`.
 pub struct TraceLine<'a> {
+    /// The thread that made the request.
     pub caller: Caller,
+    /// The name of the device.
     pub device: &'a str,
+    /// The request.
     pub subject: TraceSubject<'a>,
+    /// Why it failed, or `None` if it succeeded.
     pub failure: Option<&'a Failure>,
+    /// How long the proxy took to serve it.
     pub took: Duration,
 }
 
-/// An operation's name without the prefix that all of its kind share.
+/// Returns an operation's name without its common prefix, such as `UVERBS_METHOD_`.
 pub fn short_name(name: &'static str) -> &'static str {
     ["UVERBS_METHOD_", "IB_USER_VERBS_CMD_", "IB_USER_VERBS_"]
         .iter()
@@ -94,6 +106,7 @@ impl fmt::Display for TraceLine<'_> {
     }
 }
 
+/// Formats the wanted arguments, and the known fields inside them, as `name=value` words.
 fn describe(call: &Call, wanted: impl Fn(&Arg) -> bool) -> String {
     let mut words = Vec::new();
     for arg in call
@@ -148,6 +161,7 @@ fn attr_name(call: &Call, arg: &Arg) -> String {
     words.join("_").to_lowercase()
 }
 
+/// Formats a field: counts and handles in decimal, addresses and flags in hexadecimal.
 fn value(field: &Field, arg: &Arg) -> String {
     let value = field.read(&arg.bytes);
     match field.role {

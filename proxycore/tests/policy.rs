@@ -1,9 +1,10 @@
-//! The policy file's keys, values and messages.
+//! Tests of the policy file: its keys, its values and its error messages.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use proxycore::policy::{Feature, Isolation, Policy, Resource, UNLIMITED, show_size};
 
+/// The limit that `pinned_bytes = value` sets, or `None` if the value is refused.
 fn pinned(value: &str) -> Option<u64> {
     let policy = Policy::from_toml(&format!("limits.pinned_bytes = {value}"));
     policy.ok()?.limits.explicit(Resource::PinnedBytes)

@@ -1,5 +1,7 @@
-//! The input, read as a series of choices. Past its end every choice is the first, well-formed one.
+//! Reads the fuzzer's input as a series of choices. Past its end every byte is 0, which always
+//! picks the well-formed alternative.
 
+/// The input that has not been consumed yet.
 pub struct Choices<'a>(pub &'a [u8]);
 
 impl Choices<'_> {
@@ -11,19 +13,22 @@ impl Choices<'_> {
         u16::from_le_bytes([self.byte(), self.byte()])
     }
 
+    /// Returns true for half of all bytes.
     pub fn sometimes(&mut self) -> bool {
         self.byte() % 2 == 1
     }
 
+    /// Returns true for one byte in sixteen.
     pub fn rarely(&mut self) -> bool {
         self.byte() >= 240
     }
 
+    /// Picks one of `all`.
     pub fn among<T: Copy>(&mut self, all: &[T]) -> T {
         all[usize::from(self.byte()) % all.len()]
     }
 
-    /// Favours small numbers, single bits and the top of the range.
+    /// Picks a number, favouring small ones, single bits and the top of the range.
     pub fn number(&mut self) -> u64 {
         match self.byte() % 4 {
             0 => u64::from(self.byte() % 16),
@@ -33,7 +38,7 @@ impl Choices<'_> {
         }
     }
 
-    /// Zeros, with a few numbers among them.
+    /// Returns `len` bytes that are zero but for a few numbers.
     pub fn sparse(&mut self, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         while len > 0 && self.sometimes() {
@@ -45,7 +50,7 @@ impl Choices<'_> {
         bytes
     }
 
-    /// Now and then overwrites some bytes, or cuts them short.
+    /// Occasionally overwrites some of the bytes, or truncates them.
     pub fn damage(&mut self, bytes: &mut Vec<u8>) {
         while !bytes.is_empty() && self.rarely() {
             let place = usize::from(self.word()) % bytes.len();
@@ -57,7 +62,7 @@ impl Choices<'_> {
         }
     }
 
-    /// Runs `step` once, and again while input is left, a few times at most.
+    /// Runs `step` once, and again while input is left, up to eight times.
     pub fn repeat(&mut self, mut step: impl FnMut(&mut Self)) {
         for _ in 0..8 {
             step(self);

@@ -1,4 +1,4 @@
-//! Commands written to `rdma_cm`.
+//! Fuzzes the decoder of the commands that are written to `rdma_cm`.
 
 use proxycore::cm::{OPERATIONS, decode};
 
@@ -7,9 +7,11 @@ use crate::memory::FlatMemory;
 
 const HEADER_LEN: usize = 8;
 
-/// No request, and no response, is longer.
+/// A bound on the length of every request and response.
 const MAX_MESSAGE_LEN: usize = 1024;
 
+/// Decodes a few commands, and checks that what each would send to the kernel is consistent.
+/// Returns how many were accepted.
 pub fn rdma_cm(input: &[u8]) -> usize {
     let mut accepted = 0;
     Choices(input).repeat(|choices| {

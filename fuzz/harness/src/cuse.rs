@@ -1,4 +1,5 @@
-//! Plays the kernel's end of `/dev/cuse` to a uverbs node. Every request must get exactly its own answer.
+//! Fuzzes the CUSE server by playing the kernel's end of `/dev/cuse` to a uverbs node. Every
+//! request must get exactly one well-formed reply.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -20,6 +21,7 @@ use crate::memory::FlatMemory;
 use crate::model::ModelGrant;
 use crate::requests;
 
+// FUSE opcodes.
 const OPEN: u32 = 14;
 const READ: u32 = 15;
 const WRITE: u32 = 16;
@@ -28,16 +30,22 @@ const INTERRUPT: u32 = 36;
 const IOCTL: u32 = 39;
 const POLL: u32 = 40;
 
+/// The length to which the body of a request is cut.
 const MAX_BODY: usize = 64 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The kernel's end of the connection.
 struct Connection {
     socket: UnixStream,
+    /// The id of the last request.
     unique: u64,
+    /// The file handle of each open that succeeded.
     opened: Vec<u64>,
 }
 
 impl Connection {
+    /// Sends a request from process `pid`, and checks the header of its reply. An interrupt has no
+    /// reply.
     fn request(&mut self, opcode: u32, pid: u8, body: &[u8]) {
         self.unique += 2;
         let body = &body[..body.len().min(MAX_BODY)];
@@ -66,6 +74,8 @@ fn words(all: &[u64]) -> Vec<u8> {
     all.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
+/// Opens the node, sends it a few requests, and closes every file. Returns how many calls reached
+/// the host.
 pub fn cuse(input: &[u8]) -> usize {
     let mut choices = Choices(input);
     let model = ModelGrant::new(&mut choices);
@@ -111,6 +121,8 @@ pub fn cuse(input: &[u8]) -> usize {
     model.finish()
 }
 
+/// Picks a request on `file`, and returns its FUSE opcode and body. For a verbs ioctl it also fills
+/// the caller's `memory`.
 fn any_request(
     choices: &mut Choices<'_>,
     driver: &Driver,

@@ -1,7 +1,9 @@
-//! Drives each decoder from a string of bytes, and panics if anything is wrong with the outcome.
+//! Runs each decoder of a tenant's bytes on arbitrary input, and panics if anything is wrong with
+//! the outcome.
 //!
-//! libFuzzer calls these, and so do the property tests in `proxycore/tests/decoders.rs`. Each returns how many
-//! requests got through, by which those tests know that their inputs reach past the first check.
+//! The libFuzzer targets in `fuzz/targets` call these functions, and so do this crate's seeded
+//! tests. Each returns how many requests were accepted, by which the tests know that their inputs
+//! get past the first check.
 
 mod choices;
 mod cm;

@@ -1,3 +1,5 @@
+//! A fake tenant process: a flat address space and a few open descriptors.
+
 use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -5,18 +7,19 @@ use abi::cast::to_usize;
 use parking_lot::Mutex;
 use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess};
 
-/// Above every descriptor that the tenant has.
+/// How many descriptors the tenant has open, numbered from 0.
 const OPEN_DESCRIPTORS: i32 = 8;
 
 pub fn dev_null() -> OwnedFd {
     File::open("/dev/null").unwrap().into()
 }
 
-/// An address space that starts at 0.
+/// An address space that starts at 0. Any access past its end fails with EFAULT.
 #[derive(Default)]
 pub struct FlatMemory(pub Mutex<Vec<u8>>);
 
 impl FlatMemory {
+    /// Runs `act` on the `len` bytes at `address`.
     fn at<T>(
         &self,
         address: u64,

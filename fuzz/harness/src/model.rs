@@ -1,4 +1,5 @@
-//! What stands around the decoders: a tenant's memory, and a host that examines whatever reaches it.
+//! A grant of one device on a fake host, which asserts that every call that reaches it obeys the
+//! policy and is laid out safely.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -24,7 +25,7 @@ fn any_features(choices: &mut Choices<'_>) -> Features {
     Features(on.map(|(_, feature)| *feature).collect())
 }
 
-/// A grant of one device, with a driver and a policy from the input.
+/// A grant of one device, with a driver and a policy that the input picks.
 pub struct ModelGrant {
     pub device: Arc<ProxiedDevice>,
     kernel: Arc<CheckingKernel>,
@@ -55,7 +56,8 @@ impl ModelGrant {
         ModelGrant { device, kernel }
     }
 
-    /// Once every file is closed. Returns how many calls reached the host.
+    /// Asserts that nothing is still charged, so every file must be closed first. Returns how many
+    /// calls reached the host.
     pub fn finish(self) -> usize {
         for resource in Resource::ALL {
             let used = self.device.grant.budget.used(*resource);
@@ -65,16 +67,20 @@ impl ModelGrant {
     }
 }
 
+/// The state of the fake host, which is also the grant's reporter.
 struct CheckingKernel {
     features: Features,
-    /// What fills the outputs, as a tenant could.
+    /// The byte that overwrites all the outputs of a call, as a tenant could. The value 1 also
+    /// turns tracing on.
     output_byte: u8,
-    /// A bit for each of eight calls in turn.
+    /// Which calls fail with EFAULT: call `n` does if bit `n % 8` is set.
     failures: u8,
     calls: AtomicUsize,
 }
 
 impl CheckingKernel {
+    /// Asserts that a call breaks no rule of the schema, and that its descriptors and pointers were
+    /// translated.
     fn check_policy(&self, call: &Call) {
         let needs = call.routing().feature;
         assert!(needs.is_none_or(|(feature, _)| self.features.has(feature)));
@@ -94,7 +100,7 @@ impl CheckingKernel {
                     Role::Address | Role::RegionStart => {
                         assert!(call.caller_needs().contains(CallerNeeds::MEMORY))
                     }
-                    // Otherwise it would name one of the worker's own.
+                    // An untranslated number would name one of the proxy's own descriptors.
                     Role::Descriptor if (0..i32::MAX).contains(&field.read_i32(&arg.bytes)) => {
                         assert!(arg.descriptors.iter().any(|(it, _)| it.name == field.name));
                     }
@@ -108,7 +114,8 @@ impl CheckingKernel {
     }
 }
 
-/// Reads a frame as the kernel would: inputs must lie in its sealed half, and outputs in its open one.
+/// Reads a frame as the kernel would, and asserts that inputs lie in its read-only half and outputs
+/// in its writable one.
 fn check_frame(call: &Call, frame: &IoctlFrame, boundary: u64) {
     assert!(frame.sealed.len() <= IoctlFrame::HALF && frame.open.len() <= IoctlFrame::HALF);
     let (start, end) = (
@@ -139,6 +146,7 @@ fn check_frame(call: &Call, frame: &IoctlFrame, boundary: u64) {
     }
 }
 
+/// The fake host's device, and each file opened on it.
 struct CheckingHost(Arc<CheckingKernel>);
 
 impl HostDevice for CheckingHost {

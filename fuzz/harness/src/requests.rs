@@ -1,4 +1,5 @@
-//! Verbs requests that are nearly right, so that the input is spent on the checks behind the first.
+//! Generates verbs requests that are nearly valid, so that the fuzzer spends its input on the
+//! deeper checks.
 
 use abi::cast::low_u16;
 use abi::verbs::{
@@ -12,13 +13,14 @@ use zerocopy::IntoBytes;
 
 use crate::choices::Choices;
 
-/// Where a written command's response goes.
+/// The address for the response of a written command.
 const RESPONSE: u64 = 8;
 
 fn any_command(choices: &mut Choices<'_>, driver: &Driver) -> &'static WriteCommand {
     choices.among(&driver.all_commands().collect::<Vec<_>>())
 }
 
+/// Generates the bytes of a payload, usually of a length that it allows.
 fn content(choices: &mut Choices<'_>, payload: Payload) -> Vec<u8> {
     let len = match choices.byte() {
         0..160 => payload.min,
@@ -36,7 +38,7 @@ fn content(choices: &mut Choices<'_>, payload: Payload) -> Vec<u8> {
     bytes
 }
 
-/// An address space with an ioctl's header at 0.
+/// Generates an ioctl, as an address space that has the header at address 0.
 pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     let command = choices.sometimes().then(|| any_command(choices, driver));
     let method = match command {
@@ -96,7 +98,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     [table, buffers].concat()
 }
 
-/// The bytes of a `write`.
+/// Generates the bytes of a `write`, which hold a plain or an extended command.
 pub fn write(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     let command = any_command(choices, driver);
     let data = driver.data_for(command.routing.verb);

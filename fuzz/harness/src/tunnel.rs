@@ -1,4 +1,7 @@
-//! Plays the preload under gVisor, and the sentry that takes pinned pages away.
+//! Fuzzes the tunnel, by which requests leave a gVisor sandbox as frames written to a file.
+//!
+//! It plays both the preload, our library that sends the frames, and the sentry, gVisor's kernel,
+//! which can take pinned pages away.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -22,7 +25,7 @@ use crate::memory::FlatMemory;
 use crate::model::ModelGrant;
 use crate::requests;
 
-/// A sandbox of one program, which is attached from the start.
+/// A gVisor sandbox of one program, which is attached from the start.
 #[derive(Clone, Default)]
 struct FakeSentry {
     watches: Arc<Mutex<Vec<Weak<OnLoss>>>>,
@@ -72,7 +75,7 @@ impl Program for FakeSentry {
 }
 
 impl FakeSentry {
-    /// Takes the pages of the oldest watch. Whatever pinned them must be gone afterwards.
+    /// Reports the loss of the oldest watch's pages, and asserts that they were unpinned.
     fn take_pages(&self) {
         let oldest = self.watches.lock().iter().find_map(Weak::upgrade);
         if let Some(watch) = oldest {
@@ -82,6 +85,8 @@ impl FakeSentry {
     }
 }
 
+/// Sends a few verbs requests through the tunnel, and sometimes takes pages away between them.
+/// Returns how many calls reached the host.
 pub fn tunnel(input: &[u8]) -> usize {
     let mut choices = Choices(input);
     let (model, sentry) = (ModelGrant::new(&mut choices), FakeSentry::default());
@@ -116,7 +121,8 @@ pub fn tunnel(input: &[u8]) -> usize {
     model.finish()
 }
 
-/// Sends the frame again with whatever the worker asks for.
+/// Sends one request, and repeats it with whatever memory the proxy asks for. Returns `None` if the
+/// exchange ends early.
 fn call(
     choices: &mut Choices<'_>,
     node: &TunnelNode<UverbsNode>,

@@ -1,4 +1,4 @@
-//! The two ways into a verbs session on the host's kernel.
+//! Fuzzes the two routes into a verbs session: `ioctl` and `write`.
 
 use abi::verbs::IoctlHeader;
 use proxycore::schema::Driver;
@@ -10,6 +10,8 @@ use crate::memory::FlatMemory;
 use crate::model::ModelGrant;
 use crate::requests;
 
+/// Opens a session, runs `step` a few times, and closes it. Returns how many calls reached the
+/// host.
 fn in_session(input: &[u8], step: fn(&mut Choices<'_>, &Driver, &UverbsSession)) -> usize {
     let mut choices = Choices(input);
     let model = ModelGrant::new(&mut choices);
@@ -19,6 +21,7 @@ fn in_session(input: &[u8], step: fn(&mut Choices<'_>, &Driver, &UverbsSession))
     model.finish()
 }
 
+/// Sends a few `RDMA_VERBS_IOCTL` requests to a session. Returns how many calls reached the host.
 pub fn ioctl(input: &[u8]) -> usize {
     in_session(input, |choices, driver, session| {
         let memory = requests::ioctl(choices, driver);
@@ -28,6 +31,7 @@ pub fn ioctl(input: &[u8]) -> usize {
     })
 }
 
+/// Writes a few legacy commands to a session. Returns how many calls reached the host.
 pub fn write(input: &[u8]) -> usize {
     in_session(input, |choices, driver, session| {
         let memory = FlatMemory(vec![0; 4096].into());

@@ -1,10 +1,11 @@
-//! The fuzz targets, on a few thousand seeded inputs each.
+//! Runs each fuzz target on a few thousand seeded inputs, so that every test run covers them.
 
 use std::cell::Cell;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
+/// Runs `target` on `cases` inputs, and asserts that more than a quarter get a request accepted.
 fn run_seeded(cases: u32, target: fn(&[u8]) -> usize) {
     let mut runner = TestRunner::new(ProptestConfig {
         cases,

@@ -1,4 +1,4 @@
-//! A grant's use of each resource, across all its processes and devices.
+//! A grant's use of each limited resource, across all its processes and devices.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -6,13 +6,16 @@ use std::sync::{Arc, OnceLock};
 use crate::policy::{Limits, Resource};
 use crate::{Errno, Failure};
 
+/// The limits of a grant, and how much of each is in use.
 pub struct Budget {
     limits: Limits,
+    /// The amount in use, indexed by [`Resource`].
     used: [AtomicU64; Resource::ALL.len()],
     reclaim: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Budget {
+    /// Makes a budget with nothing in use.
     pub fn new(limits: Limits) -> Arc<Budget> {
         Arc::new(Budget {
             limits,
@@ -21,19 +24,24 @@ impl Budget {
         })
     }
 
-    /// Has `reclaim` called before a charge is refused. It gives back what the kernel has freed unannounced.
+    /// Sets a function to call before a charge is refused. It should drop the charges for what the
+    /// kernel has freed without telling us. Only the first function set is kept.
     pub fn reclaim_with(&self, reclaim: impl Fn() + Send + Sync + 'static) {
         let _ = self.reclaim.set(Box::new(reclaim));
     }
 
+    /// The limits that the policy sets.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
 
+    /// How much of a resource is charged now.
     pub fn used(&self, resource: Resource) -> u64 {
         self.used[resource as usize].load(Ordering::Relaxed)
     }
 
+    /// Charges `asked` of a resource. Past the limit it fails with ENOMEM, or with EMFILE for open
+    /// files.
     pub fn charge(self: &Arc<Budget>, resource: Resource, asked: u64) -> Result<Charge, Failure> {
         let limit = self.limits.in_force(resource).unwrap_or(u64::MAX);
         let within = |used: u64| used.checked_add(asked).filter(|total| *total <= limit);
@@ -64,7 +72,7 @@ impl Budget {
         }
     }
 
-    /// A charge of zero, to add others to.
+    /// Makes a charge of zero, for others to be merged into.
     pub(crate) fn empty_charge(self: &Arc<Budget>, resource: Resource) -> Charge {
         Charge {
             budget: Arc::clone(self),
@@ -74,7 +82,7 @@ impl Budget {
     }
 }
 
-/// Some of a resource. Dropping it gives it back.
+/// An amount of one resource that is in use. Dropping it returns the amount to the budget.
 #[must_use]
 pub struct Charge {
     budget: Arc<Budget>,
@@ -87,6 +95,7 @@ impl Charge {
         self.amount
     }
 
+    /// Adds another charge for the same resource to this one.
     pub(crate) fn merge(&mut self, mut other: Charge) {
         debug_assert_eq!(self.resource, other.resource);
         self.amount += std::mem::take(&mut other.amount);
@@ -100,7 +109,7 @@ impl Charge {
         part
     }
 
-    /// Gives back up to `amount`.
+    /// Returns up to `amount` to the budget.
     pub(crate) fn release(&mut self, amount: u64) {
         let amount = amount.min(self.amount);
         self.amount -= amount;

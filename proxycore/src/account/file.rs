@@ -1,4 +1,6 @@
-//! What one open file holds. Dropping the ledger gives it all back, as closing the file does.
+//! The charges for the kernel objects of one open uverbs file.
+//!
+//! Objects are counted here, and the memory that they pin in [`Regions`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,17 +14,23 @@ use crate::schema::objects::MR;
 use crate::schema::{Effect, ObjectType, Role};
 use crate::{Call, Failure};
 
+/// What one open file has been charged. Dropping it returns everything, as closing the file frees
+/// everything.
 pub(crate) struct FileAccount {
     budget: Arc<Budget>,
-    /// By object id. Counting needs no handles, only results, which the tenant cannot forge.
+    /// The count of each type of object, by the type's id. Counting relies only on the results of
+    /// calls, which the tenant cannot forge, and not on handles, which it can.
     counts: Mutex<BTreeMap<u16, ObjectCount>>,
     regions: Regions,
 }
 
+/// The charge for the objects of one type.
 struct ObjectCount {
     objects: Charge,
+    /// How many calls that make or destroy such an object have not returned yet.
     calls_in_flight: usize,
-    /// A failed call may have made an object, and was charged for it.
+    /// Whether a failed call was charged because it may have made an object. The kernel is asked
+    /// for the true count once no call is in flight.
     needs_recount: bool,
 }
 
@@ -35,7 +43,7 @@ impl FileAccount {
         }
     }
 
-    /// Makes the call, if the limits allow it, and books its effect.
+    /// Makes the call, if the limits allow it, and records its effect on the charges.
     pub fn call(&self, env: CallEnv<'_>, call: &mut Call) -> Result<(), Failure> {
         if !self.regions.translate(call)? {
             return Ok(());
@@ -70,8 +78,8 @@ impl FileAccount {
         }
     }
 
-    /// Deregisters the region that owns lost pages. Returns how many bytes that unpinned, or `None` if only
-    /// closing the file will unpin them.
+    /// Deregisters the region that pins pages which a gVisor program has lost. Returns how many
+    /// bytes that unpinned, or `None` if only closing the file will unpin them.
     pub fn revoke(&self, kernel: KernelFile<'_>, owner: &WatchOwner) -> Option<u64> {
         self.begin(MR);
         let take_charge = || match self.counts.lock().get_mut(&MR.id) {
@@ -83,6 +91,7 @@ impl FileAccount {
         unpinned
     }
 
+    /// Notes that a call which makes or destroys an object of this type is in flight.
     fn begin(&self, object: ObjectType) {
         let empty = || ObjectCount {
             objects: self.budget.empty_charge(object.resource),
@@ -96,6 +105,8 @@ impl FileAccount {
             .calls_in_flight += 1;
     }
 
+    /// Ends a call that `begin` noted. `settle` adjusts the type's charge, and `is_uncertain` asks
+    /// for a recount.
     fn end(
         &self,
         kernel: KernelFile<'_>,

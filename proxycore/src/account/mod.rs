@@ -1,3 +1,8 @@
+//! Counts the kernel objects and the pinned memory of a grant against its limits.
+//!
+//! A charge is made before each call, and is kept or returned according to the kernel's answer.
+//! [`Budget`] holds the totals of the grant, and [`FileAccount`] the share of one open file.
+
 mod budget;
 mod file;
 mod regions;

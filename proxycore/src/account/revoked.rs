@@ -1,25 +1,31 @@
-//! The handles of memory regions that the proxy has deregistered behind the program's back.
+//! The handles of memory regions that the proxy has deregistered without the program's knowledge.
 //!
-//! A registration cache frees memory first and deregisters it later, so that call must still succeed. The
-//! kernel gives the handle to a new region meanwhile. The program then knows the new one by an alias.
+//! Under gVisor a region is revoked when its memory is unmapped. A registration cache unmaps first
+//! and deregisters later, so that late call must still succeed. Meanwhile the kernel may give the
+//! same handle to a new region, and the program is then given an alias for the new one. In this
+//! file, a `name` is the program's number for a region and a `handle` is the kernel's.
 
 use std::collections::HashMap;
 
 use super::Charge;
 
-/// Aliases start here. The kernel gives out the lowest free handle, and no file has this many objects.
+/// The lowest alias. The kernel gives out the lowest free handle, and no file has this many
+/// objects.
 const FIRST_ALIAS: u32 = 1 << 31;
 
-/// What a handle in a request stands for.
+/// What the program's number for a region stands for.
 pub(super) enum Resolved {
-    /// The kernel's handle.
+    /// A region that has not been revoked, with the kernel's handle for it.
     Live(u32),
+    /// A region that the proxy has deregistered.
     Revoked,
 }
 
+/// The revoked regions and the aliases of one open file.
 #[derive(Default)]
 pub(super) struct RevokedHandles {
-    /// By the program's handle. Each still counts as a region, which bounds their number.
+    /// The revoked regions, by name. Each keeps its charge against `mrs`, which bounds their
+    /// number.
     revoked: HashMap<u32, Charge>,
     handle_of_alias: HashMap<u32, u32>,
     alias_of_handle: HashMap<u32, u32>,
@@ -34,7 +40,8 @@ impl RevokedHandles {
         Resolved::Live(self.handle_of_alias.get(&name).copied().unwrap_or(name))
     }
 
-    /// The handle to give the program for a new region.
+    /// Returns the name to give the program for a new region: its handle, or an alias if that
+    /// number is still in use as a name.
     pub fn assign_name(&mut self, handle: u32) -> u32 {
         let mut name = handle;
         while self.revoked.contains_key(&name) || self.handle_of_alias.contains_key(&name) {
@@ -48,19 +55,20 @@ impl RevokedHandles {
         name
     }
 
-    /// Forgets a region that the kernel no longer has. Returns the program's handle for it.
+    /// Drops the alias of a region that the kernel no longer has. Returns the region's name.
     pub fn forget(&mut self, handle: u32) -> u32 {
         let alias = self.alias_of_handle.remove(&handle);
         alias.inspect(|alias| _ = self.handle_of_alias.remove(alias));
         alias.unwrap_or(handle)
     }
 
+    /// Marks a region as revoked, and keeps its charge.
     pub fn revoke(&mut self, handle: u32, charge: Charge) {
         let name = self.forget(handle);
         self.revoked.insert(name, charge);
     }
 
-    /// The program has deregistered a revoked region.
+    /// Frees the name and the charge of a revoked region, which the program has now deregistered.
     pub fn release(&mut self, name: u32) {
         self.revoked.remove(&name);
     }

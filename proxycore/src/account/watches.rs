@@ -1,4 +1,8 @@
-//! Which object each watch on pinned pages belongs to. Only gVisor's programs have watches.
+//! Tracks which kernel object each watch on pinned pages belongs to.
+//!
+//! Under gVisor, a page that a program unmaps can be given to another process while the device
+//! still has it pinned. A watch reports that in time for the object to be destroyed first. Outside
+//! gVisor there are no watches.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,14 +12,20 @@ use super::ObjectKey;
 use crate::kernel_file::KernelFile;
 use crate::{Failure, Watch};
 
-/// The object that pins watched pages. It stays unset if the object's handle was never found.
+/// The object that pins watched pages. It is set once the object's handle is known, which may be
+/// never.
 pub(crate) type WatchOwner = Arc<OnceLock<ObjectKey>>;
 
+/// A function that starts a watch on the caller's pages, if they need one. Their loss will be
+/// reported with the given owner.
 type StartWatch<'a> = &'a dyn Fn(Range<u64>, &WatchOwner) -> Result<Option<Watch>, Failure>;
 
+/// What the accounts need to make one of the tenant's calls.
 #[derive(Clone, Copy)]
 pub(crate) struct CallEnv<'a> {
+    /// The host's file, on which the call is made.
     pub kernel: KernelFile<'a>,
+    /// Starts a watch on pages that the call will pin.
     pub start_watch: StartWatch<'a>,
 }
 
@@ -40,15 +50,17 @@ impl CallEnv<'_> {
     }
 }
 
+/// The watches of one open file. Removing one ends it.
 #[derive(Default)]
 pub(super) struct WatchTable {
     by_object: HashMap<ObjectKey, Vec<BufferWatch>>,
-    /// Those of objects that cannot be named. They last until the file is closed.
+    /// The watches of objects whose handle is unknown. They last until the file is closed.
     unowned: Vec<BufferWatch>,
 }
 
 impl WatchTable {
-    /// Books the watches of a new object, whose handle may be unknown.
+    /// Stores watches, ahead of any that the object has. `object` is `None` if its handle is
+    /// unknown.
     pub fn add(&mut self, object: Option<ObjectKey>, watches: Vec<BufferWatch>) {
         match object {
             None => self.unowned.extend(watches),
@@ -63,7 +75,8 @@ impl WatchTable {
         }
     }
 
-    /// Ends the watch on an object's own buffer, which a call has replaced. A doorbell record keeps its.
+    /// Ends the watch on a queue's ring, which a resize has replaced. The watch on its doorbell
+    /// record stays.
     pub fn remove_first(&mut self, key: ObjectKey) {
         if let Some(owned) = self
             .by_object
@@ -74,11 +87,13 @@ impl WatchTable {
         }
     }
 
+    /// Ends all the watches of an object.
     pub fn remove(&mut self, key: ObjectKey) {
         self.by_object.remove(&key);
     }
 
-    /// Whether the object that has this key now is the owner, and not a later one with the same handle.
+    /// Whether `owner` is the object that has this key now, and not an earlier one with the same
+    /// handle.
     pub fn is_owned_by(&self, key: ObjectKey, owner: &WatchOwner) -> bool {
         let mut owned = self.by_object.get(&key).into_iter().flatten();
         owned.any(|watched| Arc::ptr_eq(&watched.owner, owner))

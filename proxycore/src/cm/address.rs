@@ -1,19 +1,24 @@
-//! The socket addresses inside a command.
+//! Parses the socket addresses inside an rdma_cm command.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+/// The address family of `struct sockaddr_ib`.
 const AF_IB: i32 = 27;
 
+/// An address of one of the families that rdma_cm accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum CmAddress {
+    /// `AF_UNSPEC`: no address was given.
     Absent,
+    /// `AF_INET` or `AF_INET6`.
     Ip(SocketAddr),
+    /// `AF_IB`: a GID, which is written like an IPv6 address.
     Gid(Ipv6Addr),
 }
 
 impl CmAddress {
-    /// `None` for a family that rdma_cm does not have.
+    /// Parses a `struct sockaddr`. Returns `None` if it is too short or of another family.
     pub fn parse(bytes: &[u8]) -> Option<CmAddress> {
         let start: &[u8; 24] = bytes.first_chunk()?;
         let [low, high, port_high, port_low, a, b, c, d, long @ ..] = *start;
@@ -27,7 +32,7 @@ impl CmAddress {
         }
     }
 
-    /// Whether binding to it picks a device.
+    /// Whether binding to the address picks a device, as a wildcard or loopback address does not.
     pub fn is_specific(self) -> bool {
         let ip = match self {
             CmAddress::Absent => return false,

@@ -1,4 +1,5 @@
-//! From the bytes of a `write` to a checked command, and from that to what the kernel reads.
+//! Decodes and checks an rdma_cm command from the bytes of a `write`, and encodes it for the
+//! kernel.
 
 use std::fmt;
 
@@ -12,34 +13,47 @@ use crate::decode::Rejected;
 use crate::schema::Field;
 use crate::{CallerAccess, Errno, Failure};
 
+/// The size of `struct rdma_ucm_cmd_hdr`, whose three fields follow.
 const HEADER_LEN: usize = 8;
 const NUMBER: Field = Field::new("cmd", 0, 4);
 const IN: Field = Field::new("in", 4, 2);
 const OUT: Field = Field::new("out", 6, 2);
-/// What most responses are: a new id, or a count of events.
+/// The first 32 bits of a buffer. Most responses are only that: a new id, or a count of events.
 const FIRST_U32: Field = Field::new("", 0, 4);
 
-/// `struct ib_path_rec_data`
+/// The size of `struct ib_path_rec_data`, one InfiniBand path.
 const PATH_LEN: usize = 72;
+/// Where the source GID lies in a path.
 const PATH_SOURCE: std::ops::Range<usize> = 32..48;
-/// `IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL`
+/// The flags of the path that the kernel uses: `IB_PATH_GMP
+///
+/// IB_PATH_PRIMARY
+///
+/// IB_PATH_BIDIRECTIONAL`.
 const PATH_IN_USE: u64 = 0x2b;
-/// Forward, reverse and management, each with an alternate.
+/// The most paths in an option or a response: forward, reverse and management, each with an
+/// alternate.
 const MAX_PATHS: usize = 6;
+/// The size of `struct rdma_ucm_query_path_resp`, which the paths follow.
 const PATHS_HEADER_LEN: usize = 8;
 
-/// A command that has been copied out of the tenant and checked. From here on only this copy is read.
+/// A command that has been copied out of the tenant's memory and checked. The kernel is given only
+/// this copy.
 #[derive(Clone, Debug)]
 pub struct CmCommand {
     operation: &'static CmOperation,
+    /// The command's struct, without the header.
     body: Vec<u8>,
+    /// The value that a `SET_OPTION` points to.
     option: Vec<u8>,
-    /// At least as long as what the kernel writes.
+    /// The buffer for the response, which is at least as long as what the kernel writes.
     pub(super) response: Vec<u8>,
+    /// Whether the response has been copied back, so that a trace may show it.
     is_answered: bool,
 }
 
-/// Checks one `write`. It reads the tenant's memory only for the value of an option.
+/// Decodes and checks the bytes of one `write`. It reads the tenant's memory only for the value of
+/// an option.
 pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<CmCommand, Rejected> {
     let unknown = |reason: String| Rejected {
         operation: "write",
@@ -57,6 +71,8 @@ pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<CmCommand, Reje
     })
 }
 
+/// Copies the body of a known command from `rest`, and checks its length, reserved bytes and
+/// addresses.
 fn check(
     operation: &'static CmOperation,
     access: &dyn CallerAccess,
@@ -93,7 +109,7 @@ fn check(
 }
 
 impl CmCommand {
-    /// A command of the proxy's own.
+    /// Makes a command whose fields are all zero, with room for the longest response.
     pub(super) fn blank(operation: &'static CmOperation) -> CmCommand {
         CmCommand {
             operation,
@@ -104,6 +120,7 @@ impl CmCommand {
         }
     }
 
+    /// For `QUERY`, what is asked for: 0 is the address, 1 the paths, and 2 the GIDs.
     fn query_option(&self) -> Option<u64> {
         let is_query = self
             .operation
@@ -117,6 +134,8 @@ impl CmCommand {
         self.query_option() == Some(1)
     }
 
+    /// Sizes the response buffer for the `room` that the tenant offers, or refuses if that is too
+    /// little.
     fn size_response(&mut self, room: usize) -> Result<(), Failure> {
         let Some(ResponseLayout { min, max, .. }) = self.operation.response else {
             return Ok(());
@@ -126,7 +145,7 @@ impl CmCommand {
             _ if self.asks_for_paths() => {
                 (PATHS_HEADER_LEN, PATHS_HEADER_LEN + MAX_PATHS * PATH_LEN)
             }
-            // The kernel does not look at the room for this one.
+            // The kernel ignores the stated room for `MIGRATE_ID`.
             _ if self.kind() == CmKind::Migrate => return Ok(()),
             _ => (min, max),
         };
@@ -138,6 +157,7 @@ impl CmCommand {
         Ok(())
     }
 
+    /// Checks the level, name and length of a `SET_OPTION`, and copies its value from the tenant.
     fn fetch_option(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         let len = OPTION_LEN.read_usize(&self.body);
         let fits = match self.option_key() {
@@ -159,7 +179,8 @@ impl CmCommand {
         let mut value = vec![0; len];
         access.read(&mut [(self.get(OPTION_VALUE), &mut value)])?;
         if len >= PATH_LEN {
-            // The kernel uses only this one, so only this one needs judging.
+            // The kernel uses only the first path with these flags. Pass on that one alone, so that
+            // no other needs checking.
             let used = value
                 .chunks(PATH_LEN)
                 .find(|path| FIRST_U32.read(path) == PATH_IN_USE);
@@ -170,26 +191,30 @@ impl CmCommand {
         Ok(())
     }
 
+    /// The command's name, less `RDMA_USER_CM_CMD_`.
     pub fn name(&self) -> &'static str {
         self.operation.name
     }
 
+    /// How the proxy handles the command.
     pub fn kind(&self) -> CmKind {
         self.operation.kind
     }
 
-    /// The id that it acts on, or for `LEAVE_MCAST` the membership.
+    /// The id that the command acts on, or for `LEAVE_MCAST` the membership. It is 0 if there is
+    /// none.
     pub fn id(&self) -> u32 {
         let read = |offset| Field::new("id", offset, 4).read_u32(&self.body);
         self.operation.id.map_or(0, read)
     }
 
-    /// The caller's descriptor from which `MIGRATE_ID` takes the id.
+    /// For `MIGRATE_ID`, the caller's descriptor for the file that has the id now.
     pub fn old_descriptor(&self) -> i32 {
         MIGRATE_FD.read_i32(&self.body)
     }
 
-    /// The bytes to write to the host's file. They point into this command, and nowhere else.
+    /// Encodes the bytes to write to the host's file. Their pointers lead into this command's own
+    /// buffers, so it must outlive the write.
     pub fn request(&mut self) -> Vec<u8> {
         let mut request = [&[0; HEADER_LEN][..], &self.body].concat();
         let (header, body) = request.split_at_mut(HEADER_LEN);
@@ -205,7 +230,7 @@ impl CmCommand {
         request
     }
 
-    /// For a host that is no kernel.
+    /// The response buffer, for a simulated host to fill in.
     pub fn response_mut(&mut self) -> &mut [u8] {
         &mut self.response
     }
@@ -226,6 +251,7 @@ impl CmCommand {
         }
     }
 
+    /// The tenant's own value for what the command makes, which comes back in events.
     pub(super) fn uid(&self) -> u64 {
         let read = |offset| self.get(Field::new("uid", offset, 8));
         self.operation.uid.map_or(0, read)
@@ -238,21 +264,24 @@ impl CmCommand {
         }
     }
 
+    /// Each address in the command, with its name. One of an unknown family is `None`.
     fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<CmAddress>)> {
         let addresses = self.operation.addresses.iter();
         addresses.map(|(name, offset)| (*name, CmAddress::parse(&self.body[*offset..])))
     }
 
+    /// Whether the command has a source address that picks a device.
     pub(super) fn names_source(&self) -> bool {
         self.addresses()
             .any(|(name, address)| name == SOURCE && address.is_some_and(CmAddress::is_specific))
     }
 
+    /// The level and the name of a `SET_OPTION`.
     pub(super) fn option_key(&self) -> (u64, u64) {
         (self.get(OPTION_LEVEL), self.get(OPTION_NAME))
     }
 
-    /// The source GID of the path that it sets.
+    /// The source GID of the path, if the command is a `SET_OPTION` that sets one.
     pub(super) fn path_source(&self) -> Option<&[u8]> {
         self.option.get(PATH_SOURCE)
     }
@@ -269,7 +298,7 @@ impl CmCommand {
         Some(Field::new("response", self.operation.response?.pointer, 8))
     }
 
-    /// Gives the tenant as much of the response as the kernel would.
+    /// Writes to the tenant as much of the response as the kernel would.
     pub(super) fn copy_back(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         if let Some(pointer) = self.response_pointer() {
             let mut len = self.response.len();
@@ -284,7 +313,7 @@ impl CmCommand {
     }
 }
 
-/// The arguments, and what it made or brought.
+/// Shows the arguments for a trace and, once answered, the new id or the event.
 impl fmt::Display for CmCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = self.operation.id.map(|_| format!("id={}", self.id()));

@@ -1,3 +1,5 @@
+//! [`ConnectionManager`]: what all the open `rdma_cm` files of one grant share.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
@@ -5,15 +7,19 @@ use std::time::Instant;
 use super::{CmHost, DeviceScope, NODE};
 use crate::{Caller, Failure, GrantState, TraceSubject};
 
-/// A grant's connection manager.
+/// The `rdma_cm` node of one grant.
 pub struct ConnectionManager {
     pub(super) grant: Arc<GrantState>,
     pub(super) host: Box<dyn CmHost>,
     pub(super) scope: Box<dyn DeviceScope>,
+    /// The next number to give the tenant for an id. It is shared so that an id keeps its number
+    /// when it migrates to another file.
     next_id: AtomicU32,
 }
 
 impl ConnectionManager {
+    /// Makes the node for a grant. Commands go to `host`, and ids are confined to the devices in
+    /// `scope`.
     pub fn new(
         grant: &Arc<GrantState>,
         host: Box<dyn CmHost>,
@@ -27,11 +33,12 @@ impl ConnectionManager {
         })
     }
 
+    /// Returns a new number for an id. The numbers wrap, so the caller must check that it is free.
     pub(super) fn next_id(&self) -> u32 {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Logs and traces how a request ended.
+    /// Reports how a request ended, and traces it if tracing is on.
     pub fn finish(
         &self,
         caller: Caller,

@@ -1,7 +1,9 @@
-//! The rdma_cm ABI, and the confinement of its ids to a grant's devices.
+//! The ABI of the connection manager, `rdma_cm`, and the confinement of its ids to a grant's
+//! devices.
 //!
-//! One node serves all of a host's devices, and the kernel picks an id's device by its address. So a
-//! [`CmSession`] asks the kernel where each id ended up, and lets none be used or seen outside the grant.
+//! An id is rdma_cm's counterpart of a socket. One node serves all of a host's devices, and the
+//! kernel picks an id's device by its address. So a [`CmSession`] asks the kernel which device each
+//! id ended up on, and lets the tenant neither use nor see one that is outside the grant.
 
 mod address;
 mod channel;

@@ -1,61 +1,84 @@
-//! The allowed commands, from `rdma_user_cm.h`. Offsets are from the end of the header.
+//! The allow-list of rdma_cm commands, with their layouts from `rdma_user_cm.h`.
+//!
+//! Offsets and sizes are in bytes, and leave out the 8-byte header.
 
 use std::ops::Range;
 
 use crate::schema::Field;
 
-/// What the proxy must do about a command.
+/// How the proxy handles a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CmKind {
+    /// Makes an id.
     Create,
+    /// Destroys an id.
     Destroy,
-    /// Picks a device at once.
+    /// Binds an id to an address, which may pick a device at once.
     Bind,
-    /// Picks a device at once if it names a source, and else by the time of its event.
+    /// Resolves a destination. That picks a device at once if a source is named, and otherwise by
+    /// the time of the resulting event.
     Resolve,
-    /// Works with no device too.
+    /// Listens for connections, which an id with no device can do too.
     Listen,
-    /// Tells about the id's device, if it has one.
+    /// Reports on the id and its device, if it has one.
     Query,
     /// Acts on the id's device.
     Use,
-    /// The same, and it ends in an event.
+    /// Acts on the id's device, and ends in an event.
     UseWithEvent,
+    /// Accepts a connection request, and may give its id a uid.
     Accept,
+    /// Sets an option of the id, or its InfiniBand path.
     SetOption,
+    /// Joins a multicast group.
     Join,
+    /// Leaves a multicast group.
     Leave,
+    /// Moves an id to this file from another.
     Migrate,
+    /// Reads the next event.
     GetEvent,
 }
 
+/// One allowed command, and the layout of its struct.
 #[derive(Debug)]
 pub struct CmOperation {
-    /// Less `RDMA_USER_CM_CMD_`.
+    /// The command's name, less `RDMA_USER_CM_CMD_`.
     pub name: &'static str,
+    /// The `cmd` of its header.
     pub number: u32,
+    /// How the proxy handles it.
     pub kind: CmKind,
+    /// The size of its struct.
     pub(super) size: usize,
-    /// The length of its older form. The kernel reads all of any other struct, whatever the header says.
+    /// The size of an older, shorter form that the kernel also accepts. Of a command with no such
+    /// form, the kernel reads the whole struct, whatever length the header states.
     pub(super) older_size: Option<usize>,
+    /// The offset of the id that it acts on.
     pub(super) id: Option<usize>,
-    /// The caller's name for what the command makes, which comes back in events.
+    /// The offset of the caller's own value for what the command makes, which comes back in events.
     pub(super) uid: Option<usize>,
     pub(super) response: Option<ResponseLayout>,
+    /// The bytes that must be zero.
     pub(super) reserved: Range<usize>,
+    /// The name and the offset of each socket address.
     pub(super) addresses: &'static [(&'static str, usize)],
-    /// What a trace shows besides.
+    /// Further fields, which a trace shows.
     pub(super) fields: &'static [Field],
 }
 
+/// Where a command's response goes, and how long it is.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ResponseLayout {
+    /// The offset of the pointer to the response.
     pub pointer: usize,
-    /// The kernel writes this much at least, and then as much as there is room for, up to `max`.
+    /// The kernel writes at least this many bytes, and then as many as there is room for, up to
+    /// `max`.
     pub min: usize,
     pub max: usize,
 }
 
+/// Starts an entry of the table. The builder methods of [`CmOperation`] fill in the rest.
 const fn operation(name: &'static str, number: u32, kind: CmKind, size: usize) -> CmOperation {
     CmOperation {
         name,
@@ -73,6 +96,7 @@ const fn operation(name: &'static str, number: u32, kind: CmKind, size: usize) -
 }
 
 impl CmOperation {
+    /// The command's full name in `rdma_user_cm.h`.
     pub fn kernel_name(&self) -> String {
         format!("RDMA_USER_CM_CMD_{}", self.name)
     }
@@ -113,8 +137,11 @@ impl CmOperation {
     }
 }
 
+/// The name of a source address in [`CmOperation::addresses`].
 pub(super) const SOURCE: &str = "src";
+/// The size of `struct rdma_ucm_event_resp`.
 pub(super) const EVENT_LEN: usize = 336;
+/// `conn_param.valid` in `ACCEPT`. The kernel takes the new uid only if it is set.
 pub(super) const ACCEPT_VALID: Field = Field::new("valid", 279, 1);
 pub(super) const MIGRATE_FD: Field = Field::new("fd", 12, 4);
 pub(super) const QUERY_OPTION: Field = Field::new("option", 12, 4);
@@ -137,7 +164,7 @@ pub(super) const LEAVE_MCAST: CmOperation = operation("LEAVE_MCAST", 17, CmKind:
     .id(8)
     .reserved(12..16);
 
-/// `GET_OPTION` is left out: no kernel has it.
+/// Every allowed command. `GET_OPTION` is left out, because no kernel implements it.
 pub const OPERATIONS: &[CmOperation] = &[
     operation("CREATE_ID", 0, CmKind::Create, 24)
         .uid(0)
@@ -145,7 +172,7 @@ pub const OPERATIONS: &[CmOperation] = &[
         .reserved(19..24)
         .with(&[Field::new("ps", 16, 2), Field::new("qp_type", 18, 1)]),
     DESTROY_ID,
-    // It starts with a response pointer that is not used.
+    // `BIND_IP` starts with a response pointer that the kernel does not use.
     operation("BIND_IP", 2, CmKind::Bind, 40)
         .reserved(0..8)
         .addresses(&[(SOURCE, 8)])

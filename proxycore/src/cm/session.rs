@@ -1,4 +1,5 @@
-//! One open of the node: each command goes from the tenant through the checks to the host, and back.
+//! One open of the `rdma_cm` node by the tenant: it runs checked commands, and copies their
+//! responses back.
 
 use std::sync::Arc;
 
@@ -9,12 +10,16 @@ use super::{CmCommand, CmKind, ConnectionManager};
 use crate::policy::Resource;
 use crate::{Caller, CallerAccess, Charge, Errno, Failure, OnReady};
 
+/// One open `rdma_cm` file of the tenant, backed by one of the host's.
 pub struct CmSession {
-    /// Held from a command's check to its end, and never while the tenant's memory is touched.
+    /// The file's state and its charge against `open_files`, or `None` once closed. The lock is
+    /// held from the check of an id's device to the end of the command, but never while the
+    /// tenant's memory is accessed, which can block.
     channel: Mutex<Option<(EventChannel, Charge)>>,
 }
 
 impl CmSession {
+    /// Opens the host's file, if the grant's limit on open files allows it.
     pub fn open(manager: &Arc<ConnectionManager>, caller: Caller) -> Result<CmSession, Failure> {
         let charge = manager.grant.budget.charge(Resource::OpenFiles, 1)?;
         let channel = EventChannel::new(manager, manager.host.open()?, caller);
@@ -23,7 +28,8 @@ impl CmSession {
         })
     }
 
-    /// Destroys every id now, whoever still holds the session.
+    /// Closes the host's file, and so destroys every id, even if other threads still refer to the
+    /// session.
     pub fn close(&self) {
         let closed = self.channel.lock().take();
         drop(closed);
@@ -34,21 +40,25 @@ impl CmSession {
             .map_err(|_| Errno::EBADF.into())
     }
 
-    /// Has `on_event` called whenever [`CmSession::has_event`] may have become true by the kernel's doing.
+    /// Arranges for `on_event` to be called whenever the kernel queues an event, after which
+    /// [`CmSession::has_event`] may be true.
     pub fn watch(&self, on_event: OnReady) -> Result<(), Failure> {
         self.lock()?.file.watch(on_event)
     }
 
+    /// Whether the tenant has an event to read.
     pub fn has_event(&self) -> bool {
         self.lock().is_ok_and(|mut channel| channel.has_event())
     }
 
+    /// Whether this file has the id that the tenant knows by this number.
     pub fn has_id(&self, id: u32) -> bool {
         self.lock()
             .is_ok_and(|channel| channel.ids.contains_key(&id))
     }
 
-    /// `GET_EVENT` gives EAGAIN instead of waiting. `MIGRATE_ID` from another file takes [`CmSession::adopt`].
+    /// Runs a command, and copies its response to the tenant. `GET_EVENT` fails with EAGAIN instead
+    /// of waiting. For a `MIGRATE_ID` from another file, use [`CmSession::adopt`].
     pub fn perform(
         &self,
         access: &dyn CallerAccess,
@@ -63,7 +73,8 @@ impl CmSession {
             CmKind::Migrate => command.set_response_u32(self.lock()?.id(id)?.delivered),
             _ => self.lock()?.run(caller, command)?,
         }
-        // Like the kernel, keep nothing whose number the tenant could not be told.
+        // If the tenant cannot be told the number of a new id or membership, undo it, as the kernel
+        // does.
         command.copy_back(access).inspect_err(|_| {
             let _ = match command.kind() {
                 CmKind::Create => self.destroy(caller, command.response_u32()),
@@ -75,14 +86,14 @@ impl CmSession {
         })
     }
 
-    /// `MIGRATE_ID`
+    /// Runs `MIGRATE_ID`, which moves an id here from the file `from`.
     pub fn adopt(
         &self,
         access: &dyn CallerAccess,
         from: &CmSession,
         command: &mut CmCommand,
     ) -> Result<(), Failure> {
-        // Locked in one order, since another thread may be migrating the other way.
+        // Lock the two in address order, since another thread may be migrating an id the other way.
         let (mut new, mut old) = match std::ptr::from_ref(self).cmp(&std::ptr::from_ref(from)) {
             std::cmp::Ordering::Equal => return self.perform(access, command),
             std::cmp::Ordering::Less => (self.lock()?, from.lock()?),
@@ -97,7 +108,8 @@ impl CmSession {
         command.copy_back(access)
     }
 
-    /// Returns how many of its events were delivered. The file's other ids go on while this waits for a peer.
+    /// Destroys an id, and returns how many of its events were delivered. The kernel may wait for a
+    /// peer, so the lock is released first, and the file's other ids can go on.
     fn destroy(&self, caller: Caller, id: u32) -> Result<u32, Failure> {
         let mut channel = self.lock()?;
         let (file, removed) = (Arc::clone(&channel.file), channel.remove(id)?);
@@ -108,6 +120,7 @@ impl CmSession {
         Ok(removed.last().map_or(0, |id| id.delivered))
     }
 
+    /// Runs `GET_EVENT`. The event stays queued if it cannot be copied to the tenant.
     fn deliver(&self, access: &dyn CallerAccess, command: &mut CmCommand) -> Result<(), Failure> {
         let pending = self.lock()?.take_event().ok_or(Errno::EAGAIN)?;
         let room = command.response.len();

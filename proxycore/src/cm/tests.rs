@@ -1,3 +1,5 @@
+//! Tests of the rdma_cm decoder and of the confinement of ids, against a fake kernel.
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
@@ -14,12 +16,14 @@ use crate::{
     Caller, CallerAccess, Errno, Failure, GrantState, OnReady, Refusal, Reporter, TraceLine,
 };
 
+/// The index of the only device in the grant.
 const GRANTED: u32 = 0;
 const FOREIGN: u32 = 1;
 
-/// Answers every read with one path record, and keeps the last write.
+/// A caller whose memory reads as one InfiniBand path wherever it is read. It keeps the last write.
 #[derive(Default)]
 struct PathMemory {
+    /// The first byte of the path's source GID.
     source: u8,
     written: RefCell<Vec<u8>>,
 }
@@ -50,11 +54,14 @@ impl CallerAccess for PathMemory {
     }
 }
 
-/// A kernel in which the test says where each id is.
+/// The state of a fake kernel, in which the test decides which device each id is on.
 #[derive(Default)]
 struct KernelState {
+    /// The device of each id, by the kernel's number.
     devices: BTreeMap<u32, Option<u32>>,
+    /// The start of each queued event: the two halves of the uid, the id, and the type.
     events: VecDeque<[u32; 4]>,
+    /// The name of every command that has reached the kernel.
     commands: Vec<&'static str>,
 }
 
@@ -123,6 +130,7 @@ impl Reporter for FakeKernel {
     fn trace(&self, _: &TraceLine<'_>) {}
 }
 
+/// An open session on the fake kernel.
 struct Fixture {
     kernel: FakeKernel,
     session: CmSession,
@@ -130,7 +138,8 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// With room for two ids, and one made: ours is 1, and the kernel's 100.
+    /// Opens a session with a limit of two ids, and makes one. Its number is 1 for the tenant, and
+    /// 100 for the kernel.
     fn new() -> Fixture {
         let kernel = FakeKernel::default();
         let policy = Policy {
@@ -149,7 +158,8 @@ impl Fixture {
         fixture
     }
 
-    /// Returns the response's first word. An option is a path.
+    /// Runs the named command on an id, and returns the first 32 bits of the response. `SET_OPTION`
+    /// sets a path.
     fn run(&self, name: &str, id: u32) -> Result<u32, Errno> {
         let operation = OPERATIONS.iter().find(|known| known.name == name).unwrap();
         let mut command = CmCommand::blank(operation).with_id(id).with_uid(7);
@@ -175,6 +185,7 @@ impl Fixture {
         self.kernel.0.lock().devices.insert(number, Some(device));
     }
 
+    /// Queues a connection request to id 1, which arrives as kernel id `number` on `device`.
     fn request(&self, number: u32, device: u32) {
         self.bind_to(number, device);
         self.kernel.0.lock().events.push_back([1, 0, number, 4]);

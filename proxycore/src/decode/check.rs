@@ -1,4 +1,5 @@
-//! The checks that both routes share: gates, lengths, and the rules on fields.
+//! The checks that the `ioctl` and `write` routes share: features, lengths, and the rules on
+//! fields.
 
 use crate::policy::Features;
 use crate::schema::{
@@ -9,6 +10,7 @@ use crate::{Call, Errno, Failure, IoctlFrame};
 use abi::cast::low_u32;
 use abi::verbs::{COMMAND_EXTENDED, COMMAND_NUMBER};
 
+/// Looks up a legacy command by its number in the driver's schema.
 pub(super) fn command(
     driver: &'static Driver,
     number: u64,
@@ -26,6 +28,7 @@ pub(super) fn command(
     })
 }
 
+/// Checks that `len` is a length that the payload may have.
 pub(super) fn length(name: &str, len: usize, payload: &Payload) -> Result<(), Failure> {
     let Payload { min, max, .. } = *payload;
     if (min..=max).contains(&len) {
@@ -36,7 +39,9 @@ pub(super) fn length(name: &str, len: usize, payload: &Payload) -> Result<(), Fa
     )))
 }
 
-/// What can be judged before any payload is read. Gives the generic attributes their payloads.
+/// Makes the checks that need none of the payloads' bytes: the operation's feature, and the
+/// lengths. It also gives the generic attributes (`CORE_IN`, `UHW_IN` and so on) the payloads that
+/// they have in this operation.
 pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failure> {
     let routing = call.routing();
     call.caller_needs = routing.caller_needs;
@@ -45,7 +50,8 @@ pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failur
     }
     if let Some(command) = call.command {
         for (attr, payload) in [(&CORE_IN, command.request), (&CORE_OUT, command.response)] {
-            // Not a refusal: every `ibv_open_device` probes with an empty request, and expects this.
+            // This is passed off as the kernel's answer, so that it is not logged: every
+            // `ibv_open_device` probes with an empty request, and expects ENOSPC.
             set_payload(call, attr, payload).map_err(|_| Errno::ENOSPC)?;
         }
     }
@@ -69,6 +75,7 @@ pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failur
     Ok(())
 }
 
+/// Gives a generic attribute its payload, and checks its length. An absent one has length 0.
 fn set_payload(call: &mut Call, attr: &Attr, payload: Payload) -> Result<(), Failure> {
     if let Some(arg) = call.arg_mut(attr) {
         arg.payload = payload;
@@ -76,6 +83,8 @@ fn set_payload(call: &mut Call, attr: &Attr, payload: Payload) -> Result<(), Fai
     length(attr.name, call.bytes(attr).len(), &payload)
 }
 
+/// Checks the bytes of every input, and adds to the call's needs what their values imply. Then it
+/// runs the operation's own check, the driver's, and the rules on firmware commands.
 pub(super) fn contents(call: &mut Call, features: &Features) -> Result<(), Failure> {
     for arg in call.args.iter().filter(|arg| !arg.attr.is_output()) {
         let unknown = arg.bytes.get(arg.payload.size..).unwrap_or_default();
@@ -98,9 +107,10 @@ pub(super) fn contents(call: &mut Call, features: &Features) -> Result<(), Failu
     FirmwareRule::check_all(call.driver.firmware, call.method.name, args, features)
 }
 
-/// Applies a field's rules, and says where the call must run on its account.
+/// Applies a field's rules, and returns what its value makes the call need of the caller.
 fn apply_rules(field: &Field, bytes: &[u8], features: &Features) -> Result<CallerNeeds, Failure> {
-    // The kernel would fill the rest with zeros, and use a number or pointer that we never translated.
+    // A descriptor or pointer must be whole. The kernel would pad a partial one with zeros, and use
+    // a value that we never translated.
     if matches!(field.role, Role::Descriptor | Role::OutPointer(_)) && field.end() > bytes.len() {
         return Err(Failure::invalid(format!("{} is cut short", field.name)));
     }

@@ -1,4 +1,7 @@
-//! `RDMA_VERBS_IOCTL`. The checks, and their errors, come in the kernel's order.
+//! Decodes `RDMA_VERBS_IOCTL`: a header, followed by a 16-byte slot for each attribute.
+//!
+//! The checks come in the kernel's order, so that a bad request gets the error that the kernel
+//! would give.
 
 use zerocopy::IntoBytes;
 
@@ -9,7 +12,8 @@ use crate::schema::{Attr, AttrKind, Driver, Method, WRITE_CMD, methods};
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
 
-/// Decodes the request whose header lies at `address` in the tenant.
+/// Decodes and checks a request. `header` has already been copied from `address` in the tenant's
+/// memory, and the slots are read from behind it.
 pub fn ioctl(
     driver: &'static Driver,
     features: &Features,
@@ -35,6 +39,7 @@ pub fn ioctl(
     }
 }
 
+/// Checks the header, and looks up its method in the driver's schema.
 fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static Method, Failure> {
     let IoctlHeader {
         length,
@@ -71,6 +76,7 @@ fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static M
     })
 }
 
+/// Reads `count` slots and the buffers that they point to into `call`, and checks them.
 fn decode_attrs(
     call: &mut Call,
     features: &Features,
@@ -89,7 +95,8 @@ fn decode_attrs(
             .find(|attr| attr.id == slot.attr_id)
         else {
             if slot.flags & ATTR_MANDATORY == 0 {
-                // Left out, not passed on: a newer kernel may know it.
+                // Drop an unknown optional attribute. If it were passed on, a newer kernel might
+                // act on it unchecked.
                 continue;
             }
             let reason = format!("attribute {:#x} is not in the schema", slot.attr_id);
@@ -123,6 +130,7 @@ fn decode_attrs(
     fetch_referents(call, access)
 }
 
+/// Checks one slot and makes its argument. Inline bytes are copied, and a buffer is only sized.
 fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
     let len = usize::from(slot.len);
     let mut arg = Arg::new(attr, Vec::new());

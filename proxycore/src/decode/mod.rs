@@ -1,4 +1,7 @@
-//! From the tenant's bytes to a checked [`Call`], and its outputs back again.
+//! Decodes the tenant's verbs requests into checked [`Call`](crate::Call)s.
+//!
+//! A request comes by one of two routes, [`ioctl()`] or [`write()`], and both apply the same
+//! checks.
 
 mod check;
 mod ioctl;
@@ -11,15 +14,17 @@ pub use write::write;
 
 use crate::Failure;
 
-/// A request that did not become a call.
+/// A request that failed before it became a call.
 #[derive(Debug)]
 pub struct Rejected {
-    /// The schema's name for it, as far as it was recognised.
+    /// The schema's name for the operation, or the name of the route if it was not recognised.
     pub operation: &'static str,
+    /// Why it failed.
     pub failure: Failure,
 }
 
 impl Rejected {
+    /// Returns a function that labels a failure with `operation`.
     fn of(operation: &'static str) -> impl Fn(Failure) -> Rejected {
         move |failure| Rejected { operation, failure }
     }

@@ -1,3 +1,5 @@
+//! Copies a call's buffers and descriptors from the tenant, and its outputs back.
+
 use std::mem::offset_of;
 
 use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
@@ -19,9 +21,11 @@ pub(super) fn fetch(args: &mut [Arg], access: &dyn CallerAccess) -> Result<(), F
     }
 }
 
-/// Takes hold of what the inputs point at: descriptors, and nested buffers.
+/// Fetches what the fields of the inputs refer to: it duplicates descriptors, and copies the
+/// buffers behind [`Role::OutPointer`] fields.
 pub(super) fn fetch_referents(call: &mut Call, access: &dyn CallerAccess) -> Result<(), Failure> {
-    /// Above any limit on open files, so the kernel gives its own answer to a closed descriptor.
+    /// The number passed in place of a descriptor that the caller does not have open. It is above
+    /// any limit on open files, so the kernel gives its own error.
     const NEVER_OPEN: u64 = i32::MAX as u64;
 
     for arg in call.args.iter_mut().filter(|arg| !arg.attr.is_output()) {
@@ -56,8 +60,10 @@ pub(super) fn fetch_referents(call: &mut Call, access: &dyn CallerAccess) -> Res
     Ok(())
 }
 
-/// Writes to the tenant what the kernel would have written, which it does for some failed calls too.
+/// Writes to the tenant what the kernel would have written: the outputs that changed, and the
+/// "valid" flag in their slots. The kernel does that for some failed calls too.
 pub(crate) fn copy_back(call: &Call, access: &dyn CallerAccess) -> Result<(), Failure> {
+    /// The flags of a valid output's slot, indexed by whether the slot was marked mandatory.
     const VALID: [[u8; 2]; 2] = [
         ATTR_VALID_OUTPUT.to_le_bytes(),
         (ATTR_VALID_OUTPUT | ATTR_MANDATORY).to_le_bytes(),
@@ -87,7 +93,7 @@ pub(crate) fn copy_back(call: &Call, access: &dyn CallerAccess) -> Result<(), Fa
     }
 }
 
-/// Where the tenant expects an output.
+/// The address at which the tenant expects an output, if it is to be copied back.
 pub(crate) fn output_address(arg: &Arg) -> Option<u64> {
     match arg.attr.kind {
         AttrKind::NewWord => arg

@@ -1,4 +1,6 @@
-//! Legacy commands sent by `write`. Each becomes the `INVOKE_WRITE` that does the same.
+//! Decodes the legacy commands that are sent by `write`.
+//!
+//! Each becomes the equivalent `INVOKE_WRITE` ioctl, so the kernel is only ever called in one way.
 
 use zerocopy::FromBytes;
 
@@ -12,15 +14,17 @@ use crate::schema::{
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 
-/// A `write`, cut into the core's and the driver's parts.
+/// The body of a `write`, split into the part for the RDMA core and the part for the driver.
 struct WriteParts<'a> {
     core_in: &'a [u8],
     driver_in: &'a [u8],
+    /// The tenant's address for the response: `core_out` bytes, followed by `driver_out` bytes.
     response: u64,
     core_out: usize,
     driver_out: usize,
 }
 
+/// Decodes and checks the bytes of one `write` to a uverbs node.
 pub fn write(
     driver: &'static Driver,
     features: &Features,
@@ -42,6 +46,8 @@ pub fn write(
         .map_err(Rejected::of(command.name))
 }
 
+/// Splits a plain command. Its header counts 4-byte words, for the core and the driver together, so
+/// the schema's sizes say where the driver's parts start.
 fn split_plain<'a>(
     command: &WriteCommand,
     header: &WriteHeader,
@@ -78,6 +84,7 @@ fn split_plain<'a>(
     })
 }
 
+/// Splits an extended command, whose two headers give each part's length in 8-byte words.
 fn split_extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<WriteParts<'a>, Failure> {
     let (second, body) = ExtendedHeader::read_from_prefix(body).map_err(|_| wrong_count())?;
     let [core_in, driver_in, core_out, driver_out] = [
@@ -112,6 +119,7 @@ fn wrong_count() -> Failure {
     Failure::invalid("the header's word counts do not add up to the bytes written")
 }
 
+/// Builds the `INVOKE_WRITE` call for a command, and checks it.
 fn build_call(
     driver: &'static Driver,
     features: &Features,
@@ -135,7 +143,8 @@ fn build_call(
             format!("a part is longer than {MAX_LEN} bytes"),
         ));
     }
-    // No library reads a doorbell's response, and leaving it out keeps the tenant's memory off this path.
+    // A `POST_SEND` with no work request is a soft device's doorbell. No library reads its
+    // response, so that is not copied, and this hot path never touches the tenant's memory.
     let is_doorbell =
         command.number == commands::POST_SEND.number && core_in.len() == command.request.min;
     let output = |attr, len, offset| Arg {

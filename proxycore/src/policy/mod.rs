@@ -1,4 +1,4 @@
-//! What a grant may do, and how much of it.
+//! A grant's policy: which features the tenant may use, and how much of each resource.
 
 mod parse;
 mod size;
@@ -12,26 +12,33 @@ use crate::{Errno, Failure};
 pub use parse::PolicyError;
 pub use size::{UNLIMITED, show_size};
 
-/// Its serde form passes between our own processes. What users write is read by [`Policy::from_toml`] and
-/// [`Policy::from_keys`].
+/// The policy of one grant.
+///
+/// Its serde form is for passing between our own processes. What users write is read by
+/// [`Policy::from_toml`] and [`Policy::from_keys`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
+    /// What to do when the host cannot provide full isolation.
     pub isolation: Isolation,
+    /// The `[limits]` table.
     pub limits: Limits,
+    /// The `[features]` table.
     pub features: Features,
 }
 
+/// What to do when the host does not meet a condition that full isolation depends on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Isolation {
-    /// A condition of the invariants that is not met is a refusal.
+    /// Refuse the grant.
     #[default]
     Strict,
-    /// It is reported, and the sandbox runs anyway.
+    /// Report the condition, and run the sandbox anyway.
     BestEffort,
 }
 
 impl Isolation {
+    /// The level's spelling in a policy file.
     pub const fn key(self) -> &'static str {
         match self {
             Isolation::Strict => "strict",
@@ -40,7 +47,7 @@ impl Isolation {
     }
 }
 
-/// An enum whose variants are the keys of one table of the policy file.
+/// Defines an enum whose variants are the keys of one table of the policy file.
 macro_rules! keyed {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $key:literal,)* }) => {
         $(#[$doc])*
@@ -50,14 +57,17 @@ macro_rules! keyed {
         }
 
         impl $name {
+            /// Every variant, in the order of declaration.
             pub const ALL: &[$name] = &[$($name::$variant),*];
 
+            /// The key's spelling in a policy file.
             pub const fn key(self) -> &'static str {
                 match self {
                     $($name::$variant => $key,)*
                 }
             }
 
+            /// Looks a variant up by its spelling in a policy file.
             pub fn by_key(key: &str) -> Option<$name> {
                 Self::ALL.iter().copied().find(|known| known.key() == key)
             }
@@ -66,36 +76,56 @@ macro_rules! keyed {
 }
 
 keyed! {
-    /// The keys of `[limits]`.
+    /// Something whose use by a grant is counted and limited: a key of `[limits]`.
     Resource {
+        /// Bytes of the tenant's memory that the kernel pins, counted in whole pages.
         PinnedBytes = "pinned_bytes",
+        /// Queue pairs.
         Qps = "qps",
+        /// Completion queues.
         Cqs = "cqs",
+        /// Memory regions.
         Mrs = "mrs",
+        /// Protection domains.
         Pds = "pds",
+        /// Shared receive queues.
         Srqs = "srqs",
+        /// Address handles.
         Ahs = "ahs",
+        /// Objects made through mlx5's DEVX interface.
         DevxObjects = "devx_objects",
         /// Every kind of kernel object that has no key of its own.
         OtherObjects = "other_objects",
+        /// rdma_cm ids, and their multicast memberships.
         CmIds = "cm_ids",
+        /// Opens of the grant's device nodes.
         OpenFiles = "open_files",
+        /// Delegates: the tasks that make calls in the tenant's address spaces.
         Delegates = "delegates",
     }
 }
 
 keyed! {
-    /// The keys of `[features]`.
+    /// Something that a policy can switch on or off: a key of `[features]`.
     Feature {
+        /// mlx5's DEVX interface, which sends commands to the firmware.
         Devx = "devx",
+        /// Raw packet QPs, and other ways to send under an address or QP number of one's choice.
         RawPacket = "raw_packet",
+        /// Rules that decide where a port's packets go.
         FlowSteering = "flow_steering",
+        /// Registering and exporting dma-bufs, as for GPU memory.
         DmaBuf = "dma_buf",
+        /// mlx5's direct path between a NIC and a GPU.
         DataDirect = "data_direct",
+        /// Allocating the memory on the NIC.
         DeviceMemory = "device_memory",
+        /// Regions whose pages are faulted in by the device, and not pinned.
         OnDemandPaging = "on_demand_paging",
+        /// The connection manager's node, `rdma_cm`.
         RdmaCm = "rdma_cm",
-        /// Port counters in the view. On a shared port they show other tenants' traffic.
+        /// Port counters, as in the sandbox's sysfs. On a shared port they show other tenants'
+        /// traffic.
         Counters = "counters",
         /// The host's RDMA netlink, which lists every device and every tenant's objects.
         RdmaNetlink = "rdma_netlink",
@@ -103,12 +133,13 @@ keyed! {
 }
 
 impl Resource {
-    /// The limit when the policy sets none. It keeps the worker and the host bounded.
+    /// The limit when the policy sets none, which keeps the proxy's and the host's memory bounded.
+    /// `None` is no limit.
     pub const fn default_limit(self) -> Option<u64> {
         match self {
             // Each process's own `RLIMIT_MEMLOCK` applies, as on the bare device.
             Resource::PinnedBytes => None,
-            // 256 ranks, in each of which four libraries open 32 devices.
+            // Enough for 256 ranks, in each of which four libraries open 32 devices.
             Resource::OpenFiles => Some(1 << 15),
             Resource::Delegates => Some(2048),
             Resource::CmIds => Some(1 << 16),
@@ -116,12 +147,13 @@ impl Resource {
         }
     }
 
-    /// The most that a policy may set. The worker's own bounds are reckoned from these.
+    /// The highest limit that a policy may set. The proxy's own resource limits are derived from
+    /// these.
     pub const fn highest_limit(self) -> u64 {
         match self {
             Resource::PinnedBytes => UNLIMITED,
             Resource::OpenFiles | Resource::Delegates => 1 << 16,
-            // Device queries report them as `int`.
+            // Device queries report these limits as an `int`.
             _ => i32::MAX as u64,
         }
     }
@@ -132,10 +164,12 @@ impl Resource {
 pub struct Limits(pub BTreeMap<Resource, u64>);
 
 impl Limits {
+    /// The limit on a resource, if the policy itself sets one.
     pub fn explicit(&self, resource: Resource) -> Option<u64> {
         self.0.get(&resource).copied()
     }
 
+    /// The limit that applies: the policy's, or else the default. `None` is no limit.
     pub fn in_force(&self, resource: Resource) -> Option<u64> {
         self.explicit(resource).or(resource.default_limit())
     }
@@ -146,7 +180,7 @@ impl Limits {
 pub struct Features(pub BTreeSet<Feature>);
 
 impl Default for Features {
-    /// All but those that reach past the tenant's own traffic.
+    /// Every feature but those that reach past the tenant's own traffic.
     fn default() -> Features {
         let off = [
             Feature::Devx,
@@ -165,10 +199,12 @@ impl Default for Features {
 }
 
 impl Features {
+    /// Whether a feature is on.
     pub fn has(&self, feature: Feature) -> bool {
         self.0.contains(&feature)
     }
 
+    /// Returns the set with one feature switched on or off.
     pub fn switched(mut self, feature: Feature, on: bool) -> Features {
         if on {
             self.0.insert(feature);
@@ -178,6 +214,7 @@ impl Features {
         self
     }
 
+    /// Fails with `errno` unless the feature is on. The message names the key to set.
     pub fn require(&self, feature: Feature, errno: Errno) -> Result<(), Failure> {
         if self.has(feature) {
             return Ok(());

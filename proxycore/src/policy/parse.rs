@@ -1,4 +1,5 @@
-//! Reads a policy as users write it.
+//! Reads a policy as users write it. Each error says what is wrong, on which line, and how to fix
+//! it.
 
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
@@ -6,28 +7,31 @@ use toml::{Table, Value};
 use super::size::parse_size;
 use super::{Feature, Isolation, Policy, Resource};
 
+/// The only version of the format.
 const VERSION: i64 = 1;
 const TOP_KEYS: [&str; 4] = ["version", "isolation", "limits", "features"];
 
-/// The most of a user's key or value that a message repeats.
+/// The most characters of a user's key or value that a message repeats.
 const QUOTED_CHARS: usize = 60;
 
 /// What is wrong with a policy, and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct PolicyError {
-    /// From 1. A policy that did not come as text has none.
+    /// The line of the mistake, counted from 1. It is `None` if the policy did not come as TOML.
     pub line: Option<usize>,
+    /// The mistake and its fix, in one line.
     pub message: String,
 }
 
-/// An error, and the keys that lead to it.
+/// An error, and the path of keys to the value that caused it.
 struct KeyError<'a> {
     path: Vec<&'a str>,
     message: String,
 }
 
 impl Policy {
+    /// Reads the text of a policy file.
     pub fn from_toml(text: &str) -> Result<Policy, PolicyError> {
         let line_at = |offset| text.bytes().take(offset).filter(|b| *b == b'\n').count() + 1;
         let table: Table = toml::from_str(text).map_err(|error| {
@@ -44,7 +48,7 @@ impl Policy {
         })
     }
 
-    /// The same keys in another format, such as JSON.
+    /// Reads a policy that has the keys of the TOML file in another format, such as JSON.
     pub fn from_keys<'de>(keys: impl serde::Deserializer<'de>) -> Result<Policy, PolicyError> {
         let without_line = |message| PolicyError {
             line: None,
@@ -60,9 +64,10 @@ impl Policy {
     }
 }
 
+/// Builds a policy from a parsed document, starting from the defaults.
 fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
     let mut policy = Policy::default();
-    // A later version's keys would only mislead, so its number is looked at first.
+    // Check the version first: errors about a later version's keys would only mislead.
     let mut entries: Vec<_> = table.iter().collect();
     entries.sort_by_key(|(key, _)| *key != "version");
     for (key, value) in entries {
@@ -92,6 +97,7 @@ fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
     Ok(policy)
 }
 
+/// Applies one key of `[limits]` or `[features]`.
 fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(), String> {
     match (section, Resource::by_key(key), Feature::by_key(key)) {
         ("limits", Some(resource), _) => {
@@ -131,8 +137,9 @@ fn isolation(value: &Value) -> Result<Isolation, String> {
         })
 }
 
+/// Reads the value of a limit, which may be an integer, a whole float or a string.
 fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
-    /// Up to here a float holds every whole number.
+    /// 2^53, up to which a float holds every whole number.
     const EXACT: f64 = 9_007_199_254_740_992.0;
     let key = resource.key();
     let number = match value {
@@ -157,6 +164,8 @@ fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
     })
 }
 
+/// Words the error for an unknown key. It suggests the closest known key of any table, or else
+/// lists the keys of this one.
 fn unknown_key(key: &str, section: Option<&str>) -> String {
     let top = TOP_KEYS.map(|key| (None, key));
     let limits = Resource::ALL.iter().map(|it| (Some("limits"), it.key()));
@@ -185,6 +194,7 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
     format!("unknown key {:?}{place}; {fix}", truncate(key))
 }
 
+/// Words a TOML syntax error, with a fix if `line` shows one of the usual mistakes.
 fn explain_syntax(message: &str, line: &str) -> String {
     let value = line.split_once('=').map(|(_, value)| value);
     let value = value
@@ -205,7 +215,7 @@ fn explain_syntax(message: &str, line: &str) -> String {
     format!("{} in {:?}{fix}", message.trim_end(), truncate(line.trim()))
 }
 
-/// Where the last key of `path` is written.
+/// The byte offset in `text` of the last key of `path`.
 fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
     let document = DeTable::parse(text).ok()?;
     let mut table = Some(document.get_ref());
@@ -218,7 +228,7 @@ fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
     offset
 }
 
-/// Without what spellings of one word differ in: case, and what joins its parts.
+/// Lower-cases a word and removes its separators, so that different spellings compare equal.
 fn normalize(word: &str) -> String {
     word.to_lowercase().replace(['-', '_', ' '], "")
 }
@@ -227,6 +237,7 @@ fn truncate(text: &str) -> String {
     text.chars().take(QUOTED_CHARS).collect()
 }
 
+/// Formats a value for an error message.
 fn describe(value: &Value) -> String {
     match value {
         Value::String(text) => format!("{:?}", truncate(text)),

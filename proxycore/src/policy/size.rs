@@ -1,11 +1,12 @@
-//! Numbers of bytes, as people write them.
+//! Parses and formats numbers of bytes, such as `2GiB`.
 
 /// The size that stands for "unlimited". It is also `RLIM_INFINITY`.
 pub const UNLIMITED: u64 = u64::MAX;
 
 const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
 
-/// `2GiB`, `2 gib`, `2Gi`, `1.5GB`, `4096` or `unlimited`. The error is the fix.
+/// Parses a size such as `2GiB`, `2 gib`, `2Gi`, `1.5GB`, `4096` or `unlimited`. The error says
+/// what to write instead.
 pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_ascii_uppercase();
     if text == "UNLIMITED" {
@@ -27,7 +28,7 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
             match suffix {
                 "I" | "IB" => 1024u128.pow(power),
                 "B" => 1000u128.pow(power),
-                // Docker takes a bare prefix for the one, and Kubernetes for the other.
+                // A bare prefix is ambiguous: Docker reads `2G` as GiB, and Kubernetes as GB.
                 "" => {
                     return Err(format!(
                         "write {prefix}iB for powers of 1024, or {prefix}B for powers of 1000"
@@ -48,7 +49,7 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "that is too large; write \"unlimited\" for no limit".to_owned())
 }
 
-/// For people: `512 B`, `2 GiB`, `1.5 MiB`.
+/// Formats a size in binary units, with at most one decimal: `512 B`, `2 GiB`, `1.5 MiB`.
 pub fn show_size(bytes: u64) -> String {
     if bytes == UNLIMITED {
         return "unlimited".to_owned();

@@ -1,33 +1,42 @@
-//! The attributes of ioctl methods.
+//! Describes the attributes of ioctl methods, which are their arguments.
+//!
+//! In a request, each attribute has a slot with an id, a length and 8 bytes of `data`. Names in
+//! capitals, such as PTR_IN, are the kernel's `UVERBS_ATTR_*` declarations.
 
 use super::{Field, MAX_LEN, Payload, Role, Rule, rules};
 
-/// The kernel's attribute types.
+/// How an attribute's slot is used.
 #[derive(Clone, Copy, Debug)]
 pub enum AttrKind {
-    /// PTR_IN, CONST_IN, FLAGS_IN and IDRS_ARRAY: bytes, inline when they fit.
+    /// An input, which is inline in `data` if it fits: PTR_IN, CONST_IN, FLAGS_IN and IDRS_ARRAY.
     In,
-    /// ENUM_IN: as `In`, with `elem_id` choosing the payload.
+    /// An input whose payload the slot's `elem_id` chooses from this list: ENUM_IN.
     Enum(&'static [Payload]),
-    /// PTR_OUT
+    /// A buffer that the kernel fills: PTR_OUT.
     Out,
-    /// IDR, FD and RAW_FD: a number in `data`, with a length of zero.
+    /// A handle or a descriptor in `data`, with a length of zero: IDR, FD and RAW_FD.
     Word,
-    /// An IDR or FD that the call makes: the kernel writes `data`.
+    /// A handle or a descriptor that the call makes. The kernel writes it to `data`.
     NewWord,
 }
 
+/// One attribute that a method may have.
 #[derive(Clone, Copy, Debug)]
 pub struct Attr {
+    /// The kernel's name for it.
     pub name: &'static str,
+    /// Its `attr_id`, which is unique within the method.
     pub id: u16,
+    /// How its slot is used.
     pub kind: AttrKind,
+    /// The lengths that it may have, and the fields in it.
     pub payload: Payload,
-    /// Whether the *kernel* fails the call without it. For an output this is a security matter: see
-    /// [`IoctlFrame`](crate::Frame).
+    /// Whether the *kernel* fails the call without it (`UA_MANDATORY`). For an output, safety
+    /// depends on this being right: see [`IoctlFrame`](crate::IoctlFrame).
     pub required: bool,
-    /// Role and rules of an attribute that is one number.
+    /// What the value means, for an attribute that is one number.
     pub role: Role,
+    /// The rules on the value, for an attribute that is one number.
     pub rules: &'static [Rule],
 }
 
@@ -44,6 +53,7 @@ impl Attr {
         }
     }
 
+    /// An input. Like every attribute, it is required unless made [`Attr::optional`].
     pub(super) const fn input(name: &'static str, id: u16, payload: Payload) -> Attr {
         Attr::new(name, id, AttrKind::In, payload)
     }
@@ -53,65 +63,77 @@ impl Attr {
         Attr::input(name, id, Payload::bytes(size, size))
     }
 
+    /// A FLAGS_IN, which has 4 or 8 bytes.
     pub(super) const fn flags(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, Payload::bytes(4, 8)).is(Role::Bits)
     }
 
+    /// An ENUM_IN, with a payload for each variant.
     pub(super) const fn choice(name: &'static str, id: u16, variants: &'static [Payload]) -> Attr {
         Attr::new(name, id, AttrKind::Enum(variants), Payload::NONE)
     }
 
+    /// An output.
     pub(super) const fn output(name: &'static str, id: u16, payload: Payload) -> Attr {
         Attr::new(name, id, AttrKind::Out, payload)
     }
 
+    /// An output of exactly `size` bytes.
     pub const fn out_number(name: &'static str, id: u16, size: usize) -> Attr {
         Attr::output(name, id, Payload::bytes(size, size))
     }
 
+    /// An output of `min` bytes or more.
     pub(super) const fn out_buffer(name: &'static str, id: u16, min: usize) -> Attr {
         Attr::output(name, id, Payload::bytes(min, MAX_LEN))
     }
 
-    /// Handles are private to the open file, so the kernel's own lookup is the whole check.
+    /// The handle of an existing object. Handles are private to the open file, so the kernel's own
+    /// lookup is the only check needed.
     pub(super) const fn handle(name: &'static str, id: u16) -> Attr {
         Attr::new(name, id, AttrKind::Word, Payload::bytes(0, 0))
     }
 
-    /// The handle of the object that the call is about.
+    /// The handle of the object that the call acts on: see [`Role::Subject`].
     pub(super) const fn subject(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Subject)
     }
 
+    /// An IDRS_ARRAY of `min` to `max` handles.
     pub(super) const fn handles(name: &'static str, id: u16, min: usize, max: usize) -> Attr {
         Attr::input(name, id, Payload::bytes(4 * min, 4 * max))
     }
 
+    /// The handle of the object that the call makes.
     pub(super) const fn new_handle(name: &'static str, id: u16) -> Attr {
         Attr::new(name, id, AttrKind::NewWord, Payload::bytes(0, 0)).is(Role::NewHandle)
     }
 
-    /// FD or RAW_FD. For a descriptor sent as a 4-byte input, give a `number` the role.
+    /// One of the caller's descriptors, as an FD or RAW_FD. For one that is sent as a 4-byte input,
+    /// give [`Role::Descriptor`] to an [`Attr::number`].
     pub(super) const fn descriptor(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Descriptor)
     }
 
-    /// A RAW_FD that puts a dma-buf in the place of the caller's memory.
+    /// An optional RAW_FD for a dma-buf that takes the place of the caller's memory.
     pub(super) const fn dma_buf(name: &'static str, id: u16) -> Attr {
         Attr::descriptor(name, id)
             .optional()
             .with_rules(rules::DMA_BUF)
     }
 
-    /// UMEM: the caller's memory, or part of a dma-buf, for the device to keep a queue or a counter in.
+    /// An optional UMEM: the caller's memory, or part of a dma-buf, in which the device keeps a
+    /// queue or a counter.
     pub(super) const fn buffer(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, rules::BUFFER).optional()
     }
 
+    /// The descriptor that the call makes.
     pub(super) const fn new_descriptor(name: &'static str, id: u16) -> Attr {
         Attr::new_handle(name, id).is(Role::NewDescriptor)
     }
 
+    /// Marks the attribute as one that the kernel does not require.
     pub const fn optional(self) -> Attr {
         Attr {
             required: false,
@@ -119,6 +141,7 @@ impl Attr {
         }
     }
 
+    /// Sets the role of an attribute that is one number.
     pub(super) const fn is(self, role: Role) -> Attr {
         Attr { role, ..self }
     }
@@ -132,6 +155,8 @@ impl Attr {
         matches!(self.kind, AttrKind::Out | AttrKind::NewWord)
     }
 
+    /// Whether the attribute holds a command that the kernel passes to the firmware. The decoder
+    /// checks every such command against the driver's [`FirmwareRule`](super::FirmwareRule)s.
     pub fn is_firmware_command(&self) -> bool {
         self.name.ends_with("_CMD_IN")
     }
@@ -147,11 +172,15 @@ impl Attr {
     }
 }
 
-/// The driver's own request and response. Their payloads come from the driver's table.
+/// The driver's own request. Its payload comes from the driver's [`DriverData`](super::DriverData).
 pub const UHW_IN: Attr = Attr::input("UVERBS_ATTR_UHW_IN", 0x1000, Payload::NONE).optional();
+/// The driver's own response. Its payload comes from the driver's
+/// [`DriverData`](super::DriverData).
 pub const UHW_OUT: Attr = Attr::output("UVERBS_ATTR_UHW_OUT", 0x1001, Payload::NONE).optional();
 
-/// The parts of a legacy command. Their payloads come from the command's entry.
+/// The request of a legacy command. Its payload comes from the command's entry.
 pub const CORE_IN: Attr = Attr::input("UVERBS_ATTR_CORE_IN", 0, Payload::NONE).optional();
+/// The response of a legacy command. Its payload comes from the command's entry.
 pub const CORE_OUT: Attr = Attr::output("UVERBS_ATTR_CORE_OUT", 1, Payload::NONE).optional();
+/// The number of the legacy command that `INVOKE_WRITE` carries.
 pub const WRITE_CMD: Attr = Attr::number("UVERBS_ATTR_WRITE_CMD", 2, 8);

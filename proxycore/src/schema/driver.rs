@@ -1,4 +1,4 @@
-//! What a driver adds to the core's allow-list.
+//! Describes what one kernel driver adds to the RDMA core's allow-list.
 
 use super::{
     Attr, CallArgs, Check, Field, FirmwareRule, Method, Payload, Role, Verb, WriteCommand,
@@ -7,19 +7,25 @@ use super::{
 use crate::policy::Features;
 use crate::{Failure, MmapArgs};
 
-/// A driver's request and response (`UHW_IN`, `UHW_OUT`) for one verb. Drivers read and write without
-/// looking at the lengths, so the minimums here are what keeps them inside the buffers.
+/// A driver's own request and response (`UHW_IN`, `UHW_OUT`) for one verb. Some drivers read and
+/// write these without looking at the lengths, so the minimums here are what keeps them inside the
+/// buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct DriverData {
+    /// The operations that this applies to.
     pub verb: Verb,
+    /// The layout of the request.
     pub input: Payload,
+    /// The layout of the response.
     pub output: Payload,
+    /// A further check of the request.
     pub check: Option<Check>,
     /// Works out which memory the driver pins for the addresses in `input`.
     pub buffers: Option<Buffers>,
 }
 
-/// Returns the address and length of each buffer, with the queue's own first.
+/// A function that returns the address and length of each buffer that a call pins, with the queue's
+/// ring first.
 pub type Buffers = fn(CallArgs<'_>) -> Vec<(u64, u64)>;
 
 impl DriverData {
@@ -33,11 +39,12 @@ impl DriverData {
         }
     }
 
-    /// For a verb whose request has no part of the driver's.
+    /// The data of a verb for which the driver has a response, but no request.
     pub(super) const fn response_only(verb: Verb, output: Payload) -> DriverData {
         DriverData::new(verb, Payload::NONE, output)
     }
 
+    /// Sets the function that sizes the buffers that the driver pins.
     pub(super) const fn pinning(self, buffers: Buffers) -> DriverData {
         DriverData {
             buffers: Some(buffers),
@@ -56,32 +63,41 @@ impl DriverData {
 /// Attributes that a driver adds to a core method.
 #[derive(Clone, Copy, Debug)]
 pub struct Extension {
+    /// The core's method.
     pub method: &'static Method,
+    /// The driver's attributes.
     pub attrs: &'static [Attr],
 }
 
+/// A driver's check of an `mmap`.
 pub type MapCheck = fn(&MmapArgs, &Features) -> Result<(), Failure>;
 
+/// The allow-list for the devices of one kernel driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
+    /// The driver's name, such as `mlx5`.
     pub name: &'static str,
-    /// `enum rdma_driver_id`
+    /// Its value in `enum rdma_driver_id`.
     pub id: u32,
-    /// A verb that is not listed takes no driver input but zeros.
+    /// Its own part of each verb. A verb that is not listed takes only zeros as driver input.
     pub data: &'static [DriverData],
+    /// The methods that it has besides those of every driver.
     pub methods: &'static [Method],
+    /// The attributes that it adds to the core's methods.
     pub extensions: &'static [Extension],
-    /// The data-path commands that it switches on.
+    /// The data-path commands that it enables, such as `POST_SEND`.
     pub commands: &'static [WriteCommand],
-    /// For drivers with methods that pass commands on to the firmware.
+    /// The allow-list for the firmware commands that its methods carry, if any do.
     pub firmware: &'static [FirmwareRule],
-    /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
+    /// A check of `mmap`, for a driver that encodes a command in the offset. Others hand out an
+    /// offset for each thing that may be mapped, and need none.
     pub map_check: Option<MapCheck>,
     /// Whether the sizes of its buffers depend on the chip, so that the schema knows only upper bounds.
     pub overstates_buffers: bool,
 }
 
 impl Driver {
+    /// A driver that adds only its own requests and responses.
     pub(super) const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
         Driver {
             name,
@@ -96,11 +112,12 @@ impl Driver {
         }
     }
 
-    /// The core's methods, then the driver's.
+    /// Every allowed method: the core's, then the driver's.
     pub fn all_methods(&self) -> impl Iterator<Item = &'static Method> {
         methods::CORE.iter().chain(self.methods)
     }
 
+    /// Every allowed legacy command: the driver's, then the core's.
     pub fn all_commands(&self) -> impl Iterator<Item = &'static WriteCommand> {
         self.commands.iter().chain(commands::core())
     }
@@ -117,11 +134,13 @@ impl Driver {
             .chain(added.flat_map(|extension| extension.attrs))
     }
 
+    /// Looks up an allowed method by the `object_id` and `method_id` of an ioctl.
     pub fn method(&self, object: u16, id: u16) -> Option<&'static Method> {
         self.all_methods()
             .find(|method| (method.object.id, method.id) == (object, id))
     }
 
+    /// Looks up an allowed legacy command by its number.
     pub fn command(&self, number: u32) -> Option<&'static WriteCommand> {
         self.all_commands().find(|command| command.number == number)
     }
@@ -134,6 +153,8 @@ impl Driver {
                 .all(|data| data.buffers.is_some() || !data.input.fields.iter().any(is_address))
     }
 
+    /// The driver's part of a verb. For one that is not listed, both payloads are
+    /// [`Payload::NONE`].
     pub fn data_for(&self, verb: Verb) -> DriverData {
         let listed = self.data.iter().find(|data| data.verb == verb);
         listed

@@ -1,16 +1,20 @@
-//! Allow-lists for the firmware commands that some methods carry.
+//! Allow-lists for the firmware commands that some methods, such as mlx5's DEVX, pass to the
+//! device.
 
 use super::CallArgs;
 use crate::policy::{Feature, Features};
 use crate::{Errno, Failure};
 
-/// A big-endian number of up to 32 bits, placed by the bit, as firmware interfaces are written.
+/// A big-endian number of up to 32 bits at any bit offset, as firmware interfaces define them.
 #[derive(Clone, Copy, Debug)]
 pub struct BitField {
-    /// The C struct and its member, in the driver's description of the interface.
+    /// The C struct that holds the field, in the driver's description of the interface.
     pub layout: &'static str,
+    /// The field's member in that struct.
     pub name: &'static str,
+    /// The offset in bits from the start of the command.
     pub offset: usize,
+    /// The width in bits.
     pub width: usize,
 }
 
@@ -29,7 +33,7 @@ impl BitField {
         }
     }
 
-    /// Bits past the end read as zero, as they reach the firmware.
+    /// Reads the field. Bits past the end of the command read as zero, as they do for the firmware.
     fn read(&self, command: &[u8]) -> u32 {
         (self.offset..self.offset + self.width).fold(0, |value, bit| {
             let byte = command.get(bit / 8).copied().unwrap_or(0);
@@ -38,14 +42,17 @@ impl BitField {
     }
 }
 
-/// Values that a field may have, each with its C name if it has one.
+/// A group of values that a field may have.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowed {
+    /// The features that must all be on for these values.
     pub needs: &'static [Feature],
+    /// Each value with its C name, which is empty if it has none.
     pub values: &'static [(&'static str, u32)],
 }
 
 impl Allowed {
+    /// The value 0, with no feature needed.
     pub const ZERO: Allowed = Allowed::with(&[], &[("", 0)]);
 
     pub(super) const fn with(
@@ -56,18 +63,21 @@ impl Allowed {
     }
 }
 
-/// In the commands that it covers, a field must have one of the listed values.
+/// A rule that, in the commands that it covers, a field must have one of the listed values.
 #[derive(Clone, Copy, Debug)]
 pub struct FirmwareRule {
-    /// It covers the commands that these methods carry, or if none is named, that any does ...
+    /// The rule covers only the commands that these methods carry. Empty means every method.
     pub methods: &'static [&'static str],
-    /// ... and that have one of these opcodes, or if none is named, any.
+    /// The rule covers only the commands with these opcodes. Empty means every opcode.
     pub opcodes: &'static [(&'static str, u32)],
+    /// The field to check.
     pub field: BitField,
+    /// The values that it may have.
     pub allowed: &'static [Allowed],
 }
 
 impl FirmwareRule {
+    /// Checks the firmware command among `args`, if there is one, against each rule that covers it.
     pub(crate) fn check_all(
         rules: &[FirmwareRule],
         method: &str,
@@ -89,6 +99,7 @@ impl FirmwareRule {
             && (self.opcodes.is_empty() || self.opcodes.iter().any(|(_, listed)| *listed == opcode))
     }
 
+    /// Refuses the command unless the field has a listed value whose features are on.
     fn check(&self, command: &[u8], features: &Features) -> Result<(), Failure> {
         let value = self.field.read(command);
         let field = self.field.name;

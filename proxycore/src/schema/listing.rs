@@ -1,4 +1,5 @@
-//! A driver's whole allow-list in one shape, for those who read it rather than apply it.
+//! Lists a driver's methods and commands in one shape, for `rdmaproxy schema` and for tests. The
+//! decoder does not use it.
 
 use super::{
     Attr, CORE_IN, CORE_OUT, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, WriteCommand,
@@ -8,16 +9,22 @@ use super::{
 /// A method or a command, with the payloads that the decoder gives its attributes.
 #[derive(Clone)]
 pub struct Operation {
+    /// The driver that allows it.
     pub driver: &'static Driver,
+    /// The kernel's name for the command, or else for the method.
     pub name: &'static str,
-    /// `INVOKE_WRITE` for a command.
+    /// The method, which is `INVOKE_WRITE` for a command.
     pub method: &'static Method,
+    /// The legacy command, if this is one.
     pub command: Option<&'static WriteCommand>,
+    /// What it needs, and what it does to the accounts.
     pub routing: Routing,
+    /// Its attributes, with those that the driver adds.
     pub attrs: Vec<Attr>,
 }
 
 impl Driver {
+    /// Lists every method, and then every command, that the driver allows.
     pub fn operations(&'static self) -> impl Iterator<Item = Operation> {
         let methods = self
             .all_methods()

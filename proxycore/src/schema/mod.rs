@@ -1,6 +1,8 @@
-//! The allow-list. Whatever is not in these tables does not reach the kernel.
+//! The allow-list of verbs operations. Whatever is not in these tables does not reach the kernel.
 //!
-//! Names are the kernel's own, so that a test can hold every number against the uapi headers.
+//! An operation is an ioctl [`Method`] or a legacy [`WriteCommand`]. The tables in [`methods`] and
+//! [`commands`] describe the RDMA core, and each of [`drivers`] adds its own. Names are the
+//! kernel's, so that a test can check every number against the uapi headers.
 
 mod args;
 mod attr;

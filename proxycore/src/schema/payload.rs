@@ -1,4 +1,5 @@
-//! What the bytes of an attribute or a command mean.
+//! Describes the bytes of an attribute or a command: their length, their fields, and the rules on
+//! the fields' values.
 
 use abi::cast::{low_u32, to_usize};
 
@@ -6,25 +7,28 @@ use super::CallerNeeds;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
 
-/// The longest that any attribute can be.
+/// The most bytes that an attribute can have, since its length is a `u16`.
 pub const MAX_LEN: usize = u16::MAX as usize;
 
-/// The lengths that a run of bytes may have, and the fields in it that matter.
+/// The lengths that a run of bytes may have, and the fields in it that matter to the proxy.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload {
     /// The C struct, or "" for a number or a plain buffer.
     pub name: &'static str,
     /// That struct's size in the newest headers.
     pub struct_size: usize,
+    /// The fewest bytes allowed.
     pub min: usize,
-    /// How much of it we understand. In an input, any byte past this must be zero.
+    /// How many bytes the schema understands. In an input, any byte past these must be zero.
     pub size: usize,
+    /// The most bytes allowed.
     pub max: usize,
+    /// The fields that the proxy checks, acts on or traces.
     pub fields: &'static [Field],
 }
 
 impl Payload {
-    /// Nothing, or zeros.
+    /// A payload that the schema knows nothing of: as an input, it must be empty or all zeros.
     pub const NONE: Payload = Payload {
         name: "",
         struct_size: 0,
@@ -58,17 +62,17 @@ impl Payload {
         }
     }
 
-    /// Accepts the shorter forms of older libraries too.
+    /// Lowers the minimum length, to accept the shorter forms of older libraries.
     pub(super) const fn at_least(self, min: usize) -> Payload {
         Payload { min, ..self }
     }
 
-    /// For a driver that looks at the length itself, and takes any.
+    /// A struct of any length, even none, for a driver that checks the length itself.
     pub(super) const fn up_to(name: &'static str, size: usize) -> Payload {
         Payload::of(name, size).at_least(0)
     }
 
-    /// An array follows the struct. The operation's own check vouches for it.
+    /// Allows an array after the struct. The operation's own check, or the kernel, validates it.
     pub(super) const fn and_array(self) -> Payload {
         Payload {
             size: MAX_LEN,
@@ -76,25 +80,32 @@ impl Payload {
         }
     }
 
+    /// Sets the fields.
     pub(super) const fn with(self, fields: &'static [Field]) -> Payload {
         Payload { fields, ..self }
     }
 }
 
-/// An unsigned number of up to 8 bytes inside a payload.
+/// An unsigned little-endian number of up to 8 bytes inside a payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
     /// The C member, with dots for nested ones.
     pub name: &'static str,
+    /// The offset in bytes from the start of the payload.
     pub offset: usize,
+    /// The size in bytes.
     pub size: usize,
+    /// What the value means to the proxy.
     pub role: Role,
+    /// The rules on the value.
     pub rules: &'static [Rule],
-    /// The field counts only while the `u32` at this offset has this value.
+    /// An offset and a value, for a field that applies only while the `u32` at that offset has that
+    /// value.
     pub only_if: Option<(usize, u32)>,
 }
 
 impl Field {
+    /// A plain field with no rules.
     pub const fn new(name: &'static str, offset: usize, size: usize) -> Field {
         Field {
             name,
@@ -106,14 +117,17 @@ impl Field {
         }
     }
 
+    /// An 8-byte field with [`Role::Address`].
     pub(super) const fn address(name: &'static str, offset: usize) -> Field {
         Field::new(name, offset, 8).is(Role::Address)
     }
 
+    /// Sets the role.
     pub const fn is(self, role: Role) -> Field {
         Field { role, ..self }
     }
 
+    /// Sets the rules.
     pub const fn with_rules(self, rules: &'static [Rule]) -> Field {
         Field { rules, ..self }
     }
@@ -125,11 +139,12 @@ impl Field {
         }
     }
 
+    /// The offset of the first byte past the field.
     pub const fn end(&self) -> usize {
         self.offset + self.size
     }
 
-    /// The value, with bytes that a short payload lacks read as zero, as the kernel reads them.
+    /// Reads the value. Bytes that a short payload lacks read as zero, as they do for the kernel.
     pub fn read(&self, bytes: &[u8]) -> u64 {
         let present = bytes
             .get(self.offset..self.end().min(bytes.len()))
@@ -161,42 +176,52 @@ impl Field {
         }
     }
 
+    /// Whether the condition in [`Field::only_if`] holds, or there is none.
     pub(crate) fn applies_to(&self, bytes: &[u8]) -> bool {
         self.only_if
             .is_none_or(|(offset, value)| Field::new("", offset, 4).read(bytes) == value.into())
     }
 }
 
-/// What the proxy must do about a field, besides showing it in a trace.
+/// What a field means to the proxy, besides being shown in a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
+    /// A number that the proxy does not act on.
     Plain,
-    /// Plain, and better read in hexadecimal.
+    /// A plain number that a trace shows in hexadecimal.
     Bits,
     /// The handle of the object that the call destroys or changes, or of the region that it queries.
     Subject,
     /// The handle of the object that the call made.
     NewHandle,
-    /// One of the caller's descriptors, to be translated. Negative numbers pass as they are.
+    /// One of the caller's descriptors, to be replaced by a duplicate. Negative numbers pass as
+    /// they are.
     Descriptor,
-    /// A descriptor that the call made, to be handed over.
+    /// A descriptor that the call made, to be passed to the caller.
     NewDescriptor,
-    /// Caller's memory that the kernel pins. It sends the call to the delegate.
+    /// The address of caller's memory that the kernel pins. A call with one needs
+    /// [`CallerNeeds::PINNING`].
     Address,
     /// The length of the memory at the [`Role::Address`] beside it.
     Length,
-    /// How many entries a new queue must hold; of a QP, its receive queue. A driver sizes its buffer by it.
+    /// How many entries a new queue must hold, or for a QP its receive queue. A driver sizes its
+    /// buffer by this.
     Entries,
-    /// The same for a QP's send queue.
+    /// How many entries a new QP's send queue must hold.
     SendEntries,
     /// How many SGEs each entry of a new SRQ must hold.
     Sges,
-    /// The kernel writes this many bytes through the pointer. It is redirected to a staged buffer.
+    /// A pointer through which the kernel writes this many bytes. It is redirected to a buffer of
+    /// ours.
     OutPointer(usize),
-    /// Like [`Role::Address`], and charged to the grant's pinned bytes.
+    /// The address of a region to register. It needs what [`Role::Address`] does, and is charged to
+    /// the grant's pinned bytes.
     RegionStart,
+    /// The length of a region, in bytes.
     RegionLength,
+    /// The address by which the device knows a region.
     RegionIova,
+    /// The `IB_UVERBS_ACCESS_*` flags of a region.
     RegionAccess,
     /// Which parts of a region a re-registration changes.
     RegionChanges,
@@ -204,10 +229,12 @@ pub enum Role {
     Maximum(Resource),
 }
 
-/// What follows from certain values of a field.
+/// A rule on the value of a field: if `when` holds, `then` applies.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
+    /// The values that the rule is about.
     pub when: When,
+    /// What follows from them.
     pub then: Then,
 }
 
@@ -226,21 +253,28 @@ impl Rule {
         }
     }
 
-    /// Refuses any bit outside `known`: a newer kernel may give it a meaning that we have not judged.
+    /// Refuses any bit outside `known`, since a newer kernel may give it a meaning that has not
+    /// been reviewed.
     pub(super) const fn only_bits(known: u64) -> Rule {
         Rule::refuse(When::AnyBit(!known), Errno::EOPNOTSUPP)
     }
 }
 
+/// A condition on the value of a field.
 #[derive(Clone, Copy, Debug)]
 pub enum When {
+    /// Any value: it is enough that the field is present.
     Always,
+    /// The value is this one.
     Equals(u64),
+    /// The value has any bit of this mask.
     AnyBit(u64),
+    /// The value is none of these.
     NoneOf(&'static [u64]),
 }
 
 impl When {
+    /// Whether `value` meets the condition.
     pub fn holds(self, value: u64) -> bool {
         match self {
             When::Always => true,
@@ -251,11 +285,14 @@ impl When {
     }
 }
 
+/// The consequence of a [`Rule`].
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
-    /// EOPNOTSUPP unless the policy has the feature. Never EPROTONOSUPPORT, which libraries remember.
+    /// The call fails with EOPNOTSUPP unless the feature is on. EPROTONOSUPPORT would not do,
+    /// because libraries remember it and stop using the method.
     NeedsFeature(Feature),
+    /// The call fails with this error.
     Refuse(Errno),
-    /// The kernel will ask for the caller's capabilities.
+    /// The kernel will take this from the calling task.
     NeedsCaller(CallerNeeds),
 }

@@ -1,19 +1,22 @@
-//! Rules that a method and its legacy twin share, so that neither is a way round the other.
+//! Rules that several operations share. A method and the equivalent legacy command must have the
+//! same ones, so that neither is a way round the other.
 
 use super::{Field, Payload, Role, Rule, When};
 use crate::Errno;
 use crate::policy::Feature;
 
-/// `IB_UVERBS_ACCESS_ON_DEMAND`
+/// `IB_UVERBS_ACCESS_ON_DEMAND`: the region's pages are faulted in as needed, and not pinned.
 pub const ACCESS_ON_DEMAND: u64 = 1 << 6;
 
 /// The access bits for which the kernel pins pages as writable: local write, remote write, remote
 /// atomic and window binding.
 pub const ACCESS_WRITABLE: u64 = 0b1_1011;
 
-/// Bits 0 to 9 have a meaning today. Bits 20 to 29 are hints, which a kernel may ignore.
+/// The access bits that are allowed. Bits 0 to 9 have a meaning today. Bits 20 to 29 are hints,
+/// which a kernel may ignore.
 pub(super) const ACCESS_KNOWN: u64 = 0x3ff | (0x3ff << 20);
 
+/// The rules on the access flags of a region.
 pub(super) const ACCESS: &[Rule] = &[
     Rule::refuse(When::AnyBit(!ACCESS_KNOWN), Errno::EINVAL),
     Rule::needs_feature(When::AnyBit(ACCESS_ON_DEMAND), Feature::OnDemandPaging),
@@ -21,7 +24,8 @@ pub(super) const ACCESS: &[Rule] = &[
 
 const QPT_RAW_PACKET: u64 = 8;
 
-/// RC, UC, UD, raw packet, the two XRC types, and the driver's own.
+/// The rules on a QP's type. The allowed ones are RC, UC, UD, raw packet, the two XRC types, and
+/// the driver's own.
 pub(super) const QP_TYPE: &[Rule] = &[
     Rule::refuse(
         When::NoneOf(&[2, 3, 4, QPT_RAW_PACKET, 9, 10, 0xff]),
@@ -30,13 +34,16 @@ pub(super) const QP_TYPE: &[Rule] = &[
     Rule::needs_feature(When::Equals(QPT_RAW_PACKET), Feature::RawPacket),
 ];
 
+/// The rule for an attribute that may be sent only with the `raw_packet` feature.
 pub(super) const RAW_PACKET: &[Rule] = &[Rule::needs_feature(When::Always, Feature::RawPacket)];
 
+/// The rule for an attribute that may be sent only with the `dma_buf` feature.
 pub(super) const DMA_BUF: &[Rule] = &[Rule::needs_feature(When::Always, Feature::DmaBuf)];
 
 const BUFFER_TYPE_DMABUF: u32 = 0;
 const BUFFER_TYPE_VA: u32 = 1;
 
+/// The description of a buffer, which is either part of a dma-buf or the caller's memory.
 pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with(&[
     Field::new("type", 0, 4).with_rules(&[
         Rule::refuse(

@@ -1,4 +1,4 @@
-//! An open node in front of the model kernel, and the commands that the tests write to it.
+//! A session on the fake kernel, with a method for each verbs call that the tests make.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -17,20 +17,23 @@ use zerocopy::IntoBytes;
 use crate::kernel::{FakeKernel, PAGE};
 use crate::sentry::FakeSentry;
 
+// Values of `enum rdma_driver_id`.
 const RXE: u32 = 14;
 pub const MLX5: u32 = 1;
 pub const BNXT_RE: u32 = 6;
 
+/// Makes a grant. `limits` is the body of the policy's `[limits]`.
 pub fn grant(limits: &str) -> Arc<GrantState> {
     let policy = Policy::from_toml(&format!("[limits]\n{limits}")).unwrap();
     GrantState::new(&policy, Arc::new(NullReporter), PAGE)
 }
 
+/// One open uverbs file, and the fake kernel behind it.
 pub struct TestFile {
     pub kernel: FakeKernel,
     grant: Arc<GrantState>,
     session: UverbsSession,
-    /// Set if the tenant is a gVisor program.
+    /// The fake of gVisor's kernel, if the tenant is a gVisor program.
     pub sentry: Option<FakeSentry>,
 }
 
@@ -68,7 +71,7 @@ impl TestFile {
         self.grant.budget.used(resource)
     }
 
-    /// Of a grant that has no other file.
+    /// Asserts that the charges equal what the kernel holds. The grant must have no other file.
     #[track_caller]
     pub fn assert_exact(&self) {
         let count =
@@ -80,7 +83,7 @@ impl TestFile {
         );
     }
 
-    /// Returns the response.
+    /// Writes a plain legacy command, and returns its response.
     fn command(&self, number: u32, request: &[u8], response_len: u16) -> Result<Vec<u8>, Failure> {
         let words = [
             2 + u16::try_from(request.len()).unwrap() / 4,
@@ -93,6 +96,8 @@ impl TestFile {
         Ok(response.0.into_inner())
     }
 
+    /// Writes a command made of 64-bit words, and returns the first 32 bits of its response, where
+    /// a new handle is.
     fn handle_from(&self, number: u32, request: &[u64], response_len: u16) -> Result<u32, Failure> {
         let request: Vec<_> = request.iter().flat_map(|it| it.to_le_bytes()).collect();
         let response = self.command(number, &request, response_len)?;
@@ -113,7 +118,8 @@ impl TestFile {
         self.command(4, &handle.to_le_bytes(), 0).map(drop)
     }
 
-    /// Every region has the I/O address 0, so the kernel tells them apart by length alone.
+    /// Registers a region. Every region has the I/O address 0, so the kernel tells them apart by
+    /// length alone.
     pub fn register(&self, memory: Registration) -> Result<u32, Failure> {
         self.handle_from(
             9,
@@ -158,7 +164,8 @@ impl TestFile {
         self.session.ioctl(&access, 0, &header).map(drop)
     }
 
-    /// As mlx5 takes it, with entries of 64 bytes. bnxt_re finds its buffer in the same place.
+    /// Makes a CQ with mlx5's request, and entries of 64 bytes. bnxt_re reads its buffer's address
+    /// from the same offset.
     pub fn create_cq(&self, entries: u64, buffer: u64, doorbell: u64) -> Result<u32, Failure> {
         let no_channel = u64::from(u32::MAX);
         self.handle_from(18, &[0, 0, entries, no_channel, buffer, doorbell, 64], 16)
@@ -178,7 +185,8 @@ impl TestFile {
     }
 }
 
-/// A tenant whose only memory is one response, or before that the attributes of one ioctl.
+/// A caller whose memory is one buffer: first the slots of an ioctl, if any, and then the last
+/// thing written to it.
 struct FakeCaller(RefCell<Vec<u8>>, Option<FakeSentry>);
 
 impl CallerAccess for FakeCaller {

@@ -1,4 +1,7 @@
-//! A model of one uverbs file, with the lies and faults that a tenant can arrange in a delegate's outputs.
+//! A fake of the kernel behind one uverbs file.
+//!
+//! A tenant can overwrite or unmap the outputs of a call that runs in its address space. An
+//! [`Injection`] simulates that.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -17,10 +20,15 @@ pub const CHANGES_ACCESS: u64 = 1 << 2;
 #[derive(Clone, Copy, Debug)]
 pub enum Injection {
     Succeeds,
+    /// The call fails with EINVAL, and has no effect.
     Fails,
+    /// The call succeeds, but its output holds this forged handle.
     ReportsHandle(u32),
+    /// The call fails with EFAULT, and has no effect.
     FaultsBeforeCommit,
+    /// The call takes effect, and then fails with EFAULT.
     FaultsAfterCommit,
+    /// The call takes effect, and its result never comes.
     LostAfterCommit,
 }
 
@@ -38,10 +46,11 @@ struct KernelState {
     injections: VecDeque<Injection>,
 }
 
+/// The kernel's side of one file. Clones share its state.
 #[derive(Clone, Default)]
 pub struct FakeKernel {
     state: Arc<Mutex<KernelState>>,
-    /// Whoever locks it keeps a call that has made an object from returning.
+    /// A lock that a test holds to keep a call that has made an object from returning.
     pub return_gate: Arc<Mutex<()>>,
 }
 
@@ -112,7 +121,7 @@ impl FakeKernel {
                 state.objects.remove(&subject);
                 Ok(())
             }
-            // A query, of a device with no end of anything.
+            // Answer as a device query does, with every maximum very large.
             Effect::None | Effect::Resizes(_) => {
                 for output in call.args.iter_mut().filter(|arg| arg.attr.is_output()) {
                     output.bytes.fill(0x7f);
@@ -125,6 +134,7 @@ impl FakeKernel {
 }
 
 impl KernelState {
+    /// Stores the object under `handle`, and ends the call as the next injection says.
     fn commit(
         &mut self,
         call: &mut Call,
@@ -148,10 +158,11 @@ impl KernelState {
     }
 }
 
+/// The object that a call describes.
 fn object_of(call: &Call, kind: u16) -> KernelObject {
     let value = |role| call.value(role).unwrap_or(0);
     if call.find(Role::Descriptor).is_some() {
-        // As a driver that does not report a dma-buf's own length.
+        // Act as a driver that does not report a dma-buf's true length.
         return KernelObject {
             kind,
             length: PAGE,
@@ -188,7 +199,7 @@ impl HostDevice for FakeKernel {
 
 impl HostFile for FakeKernel {
     fn call(&self, _: Caller, call: &mut Call) -> Result<(), Failure> {
-        // Lets other threads in at the worst moments.
+        // Yield on both sides of the call, to provoke races.
         std::thread::yield_now();
         let result = self.run(call);
         std::thread::yield_now();

@@ -1,4 +1,5 @@
-//! A grant's books must equal what the kernel holds, whatever the tenant makes the kernel seem to say.
+//! Tests that a grant's charges equal what the kernel holds, even when the tenant forges the
+//! outputs of its calls or makes them fail late.
 
 mod file;
 mod kernel;
@@ -15,8 +16,10 @@ use proxycore::{Errno, Failure};
 use file::{Registration, TestFile, grant};
 use kernel::{CHANGES_ACCESS, CHANGES_TRANSLATION, Injection, ON_DEMAND, PAGE};
 
+/// `IB_UVERBS_ACCESS_LOCAL_WRITE`.
 const WRITE: u64 = 1;
 
+/// A registration of `count` whole pages.
 fn pages(count: u64, access: u64) -> Registration {
     Registration {
         start: 16 * PAGE,
@@ -25,6 +28,7 @@ fn pages(count: u64, access: u64) -> Registration {
     }
 }
 
+/// Opens an rxe file in a new grant. `limits` is the body of the policy's `[limits]`.
 fn open(limits: &str) -> TestFile {
     TestFile::open(&grant(limits)).unwrap()
 }
@@ -124,7 +128,8 @@ fn a_call_that_commits_and_then_fails_is_charged() {
 fn write_access_is_never_added_in_place() {
     let file = open("");
     let writable = file.register(pages(1, WRITE)).unwrap();
-    // Its twin in all that the kernel can be asked, which the tenant passes off as the first.
+    // A read-only region that the kernel reports just like the first. The tenant forges its handle
+    // to be the first's.
     file.kernel.inject(Injection::ReportsHandle(writable));
     file.register(pages(1, 0)).unwrap();
     let upgrade = |handle| file.reregister(handle, CHANGES_ACCESS, pages(1, WRITE));
@@ -172,7 +177,8 @@ fn queries_report_the_limits_as_maxima() {
     assert_eq!(maxima("qps = 2147483647"), [0x7f7f_7f7f; 4]);
 }
 
-/// Four threads register regions of one length, which pin one page, two pages or none.
+/// Has four threads register regions of one length, which pin one page, two pages or none. Each
+/// runs `between` after every registration.
 fn register_same_length(file: &TestFile, between: impl Fn(u32) + Sync) {
     let register = |thread: u64| {
         let memory = Registration {
@@ -238,6 +244,7 @@ fn a_region_changed_before_it_was_recorded_cannot_pass_for_a_writable_one() {
     assert_refused(upgraded, Errno::EACCES, "register it again");
 }
 
+/// One call in a random sequence.
 #[derive(Clone, Copy, Debug)]
 enum VerbsOp {
     AllocPd,
@@ -247,6 +254,7 @@ enum VerbsOp {
     Deregister(u32),
 }
 
+/// Generates a sequence of calls, each with the way in which it ends.
 fn ops() -> impl Strategy<Value = Vec<(Injection, VerbsOp)>> {
     let handle = || 0..6u32;
     let memory = || {

@@ -1,4 +1,5 @@
-//! The buffers that a NIC's driver pins for a queue are charged and watched as regions are.
+//! Tests that the buffers which a NIC's driver pins for a queue are charged, and under gVisor
+//! watched, as regions are.
 
 use proxycore::Errno;
 use proxycore::policy::Resource::PinnedBytes;

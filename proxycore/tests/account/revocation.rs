@@ -1,4 +1,5 @@
-//! Under gVisor, a region goes with its memory, and the program's handles keep their meaning.
+//! Tests that under gVisor a region is deregistered when its memory is unmapped, and that the
+//! program's handles keep their meaning afterwards.
 
 use proxycore::Errno;
 use proxycore::policy::Resource;
@@ -9,6 +10,7 @@ use crate::kernel::{CHANGES_TRANSLATION, Injection, PAGE};
 use crate::sentry::FakeSentry;
 use crate::{WRITE, assert_refused, open};
 
+/// Opens a file for a gVisor program, and returns it with the fake of gVisor's kernel.
 fn in_gvisor(limits: &str) -> (TestFile, FakeSentry) {
     let (mut file, sentry) = (open(limits), FakeSentry::default());
     file.sentry = Some(sentry.clone());

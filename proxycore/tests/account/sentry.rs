@@ -1,4 +1,5 @@
-//! A model of gVisor's sentry, which tells the watchers of pages before it takes those away.
+//! A fake of the sentry, gVisor's kernel, which calls the watchers of pages before it takes those
+//! away.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -9,9 +10,10 @@ use proxycore::{Loss, OnLoss, Watch};
 #[derive(Clone, Default)]
 pub struct FakeSentry(Arc<Mutex<Vec<WatchedPages>>>);
 
+/// One watch, which may have ended.
 struct WatchedPages {
     pages: Range<u64>,
-    /// The watch owns it.
+    /// The callback. The watch's guard owns it, so it is gone once the watch has ended.
     on_loss: Weak<OnLoss>,
 }
 
@@ -23,12 +25,14 @@ impl FakeSentry {
         Box::new(watch)
     }
 
+    /// The ranges whose watch has not ended.
     pub fn watched(&self) -> Vec<Range<u64>> {
         let all = self.0.lock();
         let live = all.iter().filter(|it| it.on_loss.strong_count() > 0);
         live.map(|it| it.pages.clone()).collect()
     }
 
+    /// Reports the loss of the page at `address` to every watch that covers it.
     pub fn unmap(&self, address: u64) {
         let all = self.0.lock();
         let hit = all.iter().filter(|it| it.pages.contains(&address));

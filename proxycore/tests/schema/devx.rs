@@ -1,4 +1,4 @@
-//! DEVX is a switch, and is no way round the others.
+//! Tests that mlx5's DEVX needs its feature, and is no way round the other features.
 
 use proxycore::Errno;
 use proxycore::policy::{Feature, Features};
@@ -8,7 +8,8 @@ use crate::request::{RequestBuilder, all_but, bytes, only};
 const CREATE_QP: u16 = 0x500;
 const CREATE_GENERAL_OBJECT: u16 = 0xa00;
 
-/// A firmware command, with some bytes set after its opcode.
+/// Builds a request that carries a firmware command. `set` gives the offset and value of each byte
+/// to set besides the opcode.
 fn firmware(method: &str, opcode: u16, set: &[(usize, u8)]) -> RequestBuilder {
     let mut command = vec![0; 64];
     command[..2].copy_from_slice(&opcode.to_be_bytes());
@@ -18,7 +19,7 @@ fn firmware(method: &str, opcode: u16, set: &[(usize, u8)]) -> RequestBuilder {
     RequestBuilder::named("mlx5", method).with("CMD_IN", command)
 }
 
-/// Every opcode of the firmware's range that a method passes on.
+/// Lists every opcode below 0x1000 that a method lets through.
 fn passed(method: &str, features: &Features) -> Vec<u16> {
     (0..0x1000)
         .filter(|opcode| firmware(method, *opcode, &[]).decode(features).is_ok())

@@ -1,4 +1,5 @@
-//! What a ringer may send is what the validator would let through.
+//! Tests that the fixed requests of a ringer, the task that rings doorbells without the proxy, are
+//! ones that the validator would accept.
 
 use abi::cast::{low_u32, to_usize};
 use abi::verbs::{IoctlAttr, IoctlHeader};
@@ -25,7 +26,7 @@ fn each_request_is_an_empty_post_to_its_own_handle() {
     let rxe = driver("rxe");
     let mut table = doorbells::requests(rxe, 0);
     assert_eq!(table.len() as u64, COUNT * STRIDE);
-    // The validator would read the response's buffer, which is nowhere on purpose.
+    // The response address is invalid on purpose. The validator would read from it, so set it to 0.
     for request in table.chunks_mut(to_usize(STRIDE)) {
         let response = size_of::<IoctlHeader>() + 3 * size_of::<IoctlAttr>() - 8;
         assert_eq!(request[response + 7], 0xff);

@@ -1,4 +1,5 @@
-//! Requests as libraries send them, with each switch on and off.
+//! Tests requests as libraries send them: which features they need, and what they need of the
+//! caller.
 
 use proxycore::policy::{Feature, Features};
 use proxycore::schema::{CallerNeeds, Role, drivers};
@@ -13,7 +14,7 @@ fn rc_qp(driver: &str) -> RequestBuilder {
     RequestBuilder::named(driver, "METHOD_QP_CREATE").number("QP_TYPE", RC)
 }
 
-/// The method, the extended command and the plain one.
+/// Builds the request for a QP as the method, as the extended command and as the plain one.
 fn qp_by_every_route(driver: &str, qp_type: u64) -> [RequestBuilder; 3] {
     let shifted = u32::try_from(qp_type).unwrap() << 8;
     [

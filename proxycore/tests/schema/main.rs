@@ -1,4 +1,4 @@
-//! The allow-list: what must hold of every table, and what each driver's lets through.
+//! Tests of the allow-list: what must hold of every table, and what each driver's lets through.
 
 mod devx;
 mod doorbells;

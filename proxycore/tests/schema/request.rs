@@ -1,4 +1,4 @@
-//! Lays a request out as a library would, and decodes it.
+//! Builds an ioctl request as a library would lay it out, and runs the decoder on it.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -18,6 +18,7 @@ pub fn driver(name: &str) -> &'static Driver {
         .expect(name)
 }
 
+/// The set in which just these features are on.
 pub fn only(features: &[Feature]) -> Features {
     Features(features.iter().copied().collect())
 }
@@ -26,7 +27,7 @@ pub fn all_but(feature: Feature) -> Features {
     only(Feature::ALL).switched(feature, false)
 }
 
-/// Zeros, with numbers at some offsets.
+/// Returns `len` zero bytes, with a `u32` stored at each of the given offsets.
 pub fn bytes(len: usize, numbers: &[(usize, u32)]) -> Vec<u8> {
     let mut bytes = vec![0; len];
     for (offset, value) in numbers {
@@ -35,7 +36,8 @@ pub fn bytes(len: usize, numbers: &[(usize, u32)]) -> Vec<u8> {
     bytes
 }
 
-/// Starts with what is required, as short as it may be and all zeros.
+/// A request under construction. It starts with the required attributes, each as short as it may be
+/// and all zeros.
 #[derive(Clone)]
 pub struct RequestBuilder {
     driver: &'static Driver,
@@ -71,7 +73,7 @@ impl RequestBuilder {
             .sized("UHW_OUT", data.output)
     }
 
-    /// The method or the command whose name ends so.
+    /// Starts a request for the first method, or else command, whose name has this ending.
     pub fn named(driver_name: &str, ending: &str) -> RequestBuilder {
         let driver = driver(driver_name);
         match driver
@@ -88,6 +90,7 @@ impl RequestBuilder {
         }
     }
 
+    /// Adds an attribute of the payload's minimum length, unless that is 0.
     fn sized(self, ending: &str, payload: Payload) -> RequestBuilder {
         match payload.min {
             0 => self,
@@ -95,7 +98,7 @@ impl RequestBuilder {
         }
     }
 
-    /// Sets the attribute whose name ends so.
+    /// Sets the attribute whose name has this ending.
     pub fn with(mut self, ending: &str, bytes: Vec<u8>) -> RequestBuilder {
         let mut attrs = self.driver.attrs(self.method);
         let name = attrs
@@ -147,6 +150,7 @@ impl RequestBuilder {
         )
     }
 
+    /// The error and the reason with which the request is refused, or `None` if it passes.
     pub fn refusal(&self, features: &Features) -> Option<(Errno, String)> {
         self.decode(features)
             .err()
@@ -163,7 +167,8 @@ impl RequestBuilder {
         self.refusal(features).map(|(errno, _)| errno)
     }
 
-    /// It passes with every feature on, and without this one it is refused with the key to set.
+    /// Asserts that the request passes with every feature on, and that without this one it is
+    /// refused with a message that names the key to set.
     #[track_caller]
     pub fn assert_needs(&self, feature: Feature) {
         assert_eq!(self.refusal(&only(Feature::ALL)), None);

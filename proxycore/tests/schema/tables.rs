@@ -1,4 +1,5 @@
-//! Rules that the decoder, the frame and the ledger rely on, held against every driver's tables.
+//! Checks every driver's tables against the assumptions that the decoder, the frame layout and the
+//! accounts make about them.
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -11,14 +12,20 @@ use proxycore::schema::{
     drivers, methods, objects,
 };
 
+/// Properties of an operation that the tests ask about.
 trait OperationExt {
     fn fields(&self) -> impl Iterator<Item = Field>;
     fn has(&self, role: Role) -> bool;
+    /// Whether some request for it must be made from the caller's address space.
     fn can_need_the_caller(&self) -> bool;
+    /// Names an attribute that matters and that the tenant could add to a checked call. It could do
+    /// so by rewriting a spare slot: that of a second optional output, which lies in memory that it
+    /// can write. See [`proxycore::IoctlFrame`].
     fn exposed(&self) -> Option<&'static str>;
 }
 
 impl OperationExt for Operation {
+    /// Lists the attribute itself, as a field, and the fields inside it.
     fn fields(&self) -> impl Iterator<Item = Field> {
         self.attrs.iter().flat_map(fields)
     }
@@ -53,7 +60,8 @@ impl OperationExt for Operation {
         let always_sent = |attr: &Attr| {
             attr.name == UHW_IN.name || (attr.name == CORE_IN.name && attr.payload.min > 0)
         };
-        // A descriptor is looked up in the delegate's table, which holds nothing that the caller did not pass.
+        // A descriptor is harmless: it is looked up in the table of the task that makes the call,
+        // which holds only what the caller passed.
         let inert = |field: Field| {
             field.rules.is_empty()
                 && matches!(field.role, Role::Plain | Role::Bits | Role::Descriptor)
@@ -340,7 +348,8 @@ fn a_method_and_its_legacy_twin_are_gated_alike() {
                 rules_on(&other, &qp_type),
                 "{one:?}, {other:?}"
             );
-            // Regions differ by their source, and each source has a switch of its own.
+            // Regions differ by the source of their memory, and each source has a feature of its
+            // own.
             if same_verb || one.routing.effect != Effect::Creates(objects::MR) {
                 assert_eq!(
                     one.routing.feature, other.routing.feature,

@@ -1,9 +1,13 @@
-//! Regions and queue buffers: how many bytes each handle pins, and whether they were pinned for writing.
+//! Tracks the memory that each region or queue pins: how many bytes, and whether for writing.
 //!
-//! A new handle comes back through the tenant's memory, so it is only a hint. A region is recorded under
-//! the handle that the *kernel* shows to have its length and address and that no record has yet. Two
-//! registrations that the kernel could not tell apart take turns. Of a dma-buf or of device memory, drivers
-//! report what they like, so such a registration takes turns with every other.
+//! The bytes must be returned when the object is destroyed, so they are recorded under its handle.
+//! But a new handle comes back through memory that the tenant can write, so it is only a hint. A
+//! region is recorded under the handle that has no record yet and for which the *kernel* reports
+//! the region's length and I/O address.
+//!
+//! Two creations that this could not tell apart run one after the other. For a dma-buf or device
+//! memory, drivers report any length and address they like, and a queue has neither. So such a
+//! creation runs alone among those of its type.
 
 mod queues;
 mod reregistration;
@@ -24,26 +28,37 @@ use crate::schema::rules::{ACCESS_ON_DEMAND, ACCESS_WRITABLE};
 use crate::schema::{Effect, ObjectType, Role, objects};
 use crate::{Call, Errno, Failure};
 
+/// What tells a new object from others that are being made: its type's id and, for an MR of the
+/// caller's memory, its length and I/O address. `None` there is a wildcard, which could be any
+/// object of the type.
 type Identity = (u16, Option<(u64, u64)>);
 
+/// What is taken before a call pins memory. Dropping it undoes both parts.
 struct Reservation {
+    /// The charge against `pinned_bytes`.
     charge: Charge,
+    /// The watches on the pages, which only gVisor's programs need.
     watches: Vec<BufferWatch>,
 }
 
+/// The record of what one region or queue pins.
 #[derive(Clone, Copy, Default)]
 struct Pinning {
-    /// The size of the pages that it spans, if it is in the caller's memory. Of a queue, its own buffer's.
+    /// The size of the pages that the object spans in the caller's memory. For a queue, this covers
+    /// only the ring, which a resize replaces.
     span: u64,
+    /// The region's `IB_UVERBS_ACCESS_*` flags.
     access: u64,
-    /// What it has been charged.
+    /// The bytes that the object has been charged.
     pinned: u64,
+    /// Whether the pages were pinned for writing.
     pinned_writable: bool,
     /// Under gVisor, the program whose memory it is.
     program: Option<u64>,
 }
 
 impl Pinning {
+    /// The record of a new region. One that is paged on demand pins nothing.
     fn new(span: u64, access: u64) -> Pinning {
         let pinned = if access & ACCESS_ON_DEMAND == 0 {
             span
@@ -60,23 +75,28 @@ impl Pinning {
     }
 }
 
+/// The pinned memory of one open file.
 pub(super) struct Regions {
     budget: Arc<Budget>,
     page_size: u64,
     table: Mutex<RegionTable>,
+    /// Notified when a handle is unlocked or a creation ends.
     released: Condvar,
 }
 
+/// The state of [`Regions`] that its mutex guards.
 struct RegionTable {
     records: HashMap<ObjectKey, Pinning>,
-    /// Everything charged. It exceeds the records' sum by regions whose handle was never found, as when
-    /// a tenant guesses a handle and destroys it before its registration has returned.
+    /// All the bytes charged. It exceeds the sum of the records by the objects whose handle was
+    /// never found, as when the tenant guesses a handle and destroys it before its registration has
+    /// returned.
     pinned: Charge,
-    /// Handles that a call is working on.
+    /// The handles that a call is working on.
     locked: HashSet<ObjectKey>,
+    /// The identities of the objects whose creation is in flight.
     creating: HashSet<Identity>,
-    /// A region went unrecorded, and could be passed off as a later one. From now on nothing is recorded,
-    /// and bytes come back only at close.
+    /// Whether an object went unrecorded, and so could be passed off as a later one. From then on
+    /// no new object is recorded, and its bytes are returned only when the file is closed.
     has_unrecorded: bool,
     watches: WatchTable,
     revoked: RevokedHandles,
@@ -101,6 +121,7 @@ impl Regions {
         }
     }
 
+    /// Makes a call that registers a region, and charges the pages that it pins.
     pub fn register(
         &self,
         env: CallEnv<'_>,
@@ -119,6 +140,7 @@ impl Regions {
         self.create(env.kernel, call, (object, extent), region, reservation)
     }
 
+    /// Charges `bytes`, and then starts the watches on `pages`.
     fn reserve(
         &self,
         env: CallEnv<'_>,
@@ -131,7 +153,9 @@ impl Regions {
         })
     }
 
-    /// Makes an object that pins memory, and records it under the handle that the kernel shows.
+    /// Makes a call that creates an object, and records `region` under the handle that the kernel
+    /// confirms. If the object may exist but has no known handle, the reservation is kept until the
+    /// file is closed.
     fn create(
         &self,
         kernel: KernelFile<'_>,
@@ -173,21 +197,24 @@ impl Regions {
         result
     }
 
+    /// Waits until no creation that could be mistaken for this one is in flight, and enters it in
+    /// `creating`.
     fn begin_creation(&self, identity: Identity) {
         let wildcard = (identity.0, None);
         let mut table = self.table.lock();
         self.released.wait_while(&mut table, |table| {
             table.creating.contains(&wildcard) || !table.creating.insert(identity)
         });
-        // It has shut out newcomers, and now outwaits those that came before it.
+        // A wildcard now keeps new creations of its type waiting. It must still wait for those that
+        // began before it.
         self.released.wait_while(&mut table, |table| {
             let is_other_of_type = |other: &Identity| other.0 == identity.0 && *other != identity;
             identity == wildcard && table.creating.iter().any(is_other_of_type)
         });
     }
 
-    /// Finds the new region's handle and records it, which `on_record` is told. False if the kernel has no
-    /// such region.
+    /// Finds the new object's handle, trying `hint` first, records `region` under it, and calls
+    /// `on_record`. Returns false only if the kernel is known to have no such object.
     fn record(
         &self,
         kernel: KernelFile<'_>,
@@ -218,7 +245,8 @@ impl Regions {
             return true;
         };
         let table = self.table.lock();
-        // A held one may belong to a region that is being destroyed, and have been given to ours since.
+        // Keep the handles with no record, and the locked ones too: a locked handle's object may
+        // just have been destroyed, and the handle given to ours.
         handles.retain(|handle| {
             let key = (object.id, *handle);
             table.locked.contains(&key) || !table.records.contains_key(&key)
@@ -227,6 +255,8 @@ impl Regions {
         handles.into_iter().any(claim)
     }
 
+    /// Makes a call that destroys an object. If it succeeds, the object's bytes are returned and
+    /// its watches end.
     pub fn destroy(
         &self,
         kernel: KernelFile<'_>,
@@ -248,8 +278,10 @@ impl Regions {
         })
     }
 
-    /// Deregisters the region that owns lost pages, unless it has gone. `take_charge` gives what it counts
-    /// as. Returns how many bytes were unpinned, or `None` if only closing the file will unpin them.
+    /// Deregisters the region that pins lost pages, unless it has already gone. `take_charge`
+    /// supplies the region's charge against `mrs`, which stays until the program deregisters it
+    /// too. Returns how many bytes were unpinned, or `None` if only closing the file will unpin
+    /// them.
     pub fn revoke(
         &self,
         kernel: KernelFile<'_>,
@@ -273,8 +305,9 @@ impl Regions {
         })
     }
 
-    /// Replaces the program's handle for a region with the kernel's. False if the call needs no kernel:
-    /// it deregisters a region that was revoked.
+    /// Replaces the program's handle for a region, which may be an alias, with the kernel's.
+    /// Returns whether the call must go on to the kernel, which the deregistration of a revoked
+    /// region need not.
     pub fn translate(&self, call: &mut Call) -> Result<bool, Failure> {
         let effect = call.routing().effect;
         let destroys = effect == Effect::Destroys(objects::MR);
@@ -298,7 +331,8 @@ impl Regions {
         Ok(true)
     }
 
-    /// Runs `work` with the handle to itself. It gets the handle's record, and returns the new one.
+    /// Runs `work` while no other call can work on the handle. `work` takes the handle's record,
+    /// and returns the new record with its own result.
     fn with_handle_locked<T>(
         &self,
         key: ObjectKey,
@@ -339,12 +373,14 @@ impl Regions {
     }
 }
 
+/// The sum of the ranges' lengths.
 fn total_size(pages: &[Range<u64>]) -> u64 {
     let sizes = pages.iter().map(|pages| pages.end - pages.start);
     sizes.fold(0, u64::saturating_add)
 }
 
+/// The handle of the object that the call acts on.
 fn subject(call: &Call) -> Result<u32, Failure> {
-    // A method carries 64 bits, and the kernel knows no handle above 32.
+    // A method's handle has 64 bits, but the kernel gives out none that needs more than 32.
     u32::try_from(call.value(Role::Subject).unwrap_or(0)).map_err(|_| Errno::ENOENT.into())
 }

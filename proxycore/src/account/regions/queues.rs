@@ -1,4 +1,4 @@
-//! Queues whose buffers are the caller's memory, as mlx5's are.
+//! Charges the buffers of queues that live in the caller's memory, as those of mlx5 do.
 
 use abi::cast::low_u32;
 
@@ -9,7 +9,8 @@ use crate::schema::{ObjectType, Role, objects};
 use crate::{Call, Failure};
 
 impl Regions {
-    /// Makes a queue, or any other object that is no region.
+    /// Makes a call that creates a queue, or any other object that is not a region, and charges the
+    /// buffers that it pins.
     pub fn create_queue(
         &self,
         env: CallEnv<'_>,
@@ -17,7 +18,8 @@ impl Regions {
         call: &mut Call,
     ) -> Result<(), Failure> {
         let pages = self.pages(call.queue_buffers());
-        // A new queue is known by being the only one without a record, so all of its kind must have one.
+        // A new queue's handle is found as the only one of its type without a record. So on a
+        // driver that pins queues, every queue gets a record, even one that pins nothing.
         let is_recorded = [objects::CQ, objects::QP, objects::SRQ, objects::WQ].contains(&object)
             && env
                 .kernel
@@ -28,7 +30,8 @@ impl Regions {
         if pages.is_empty() && !is_recorded {
             return env.kernel.call(call);
         }
-        // A resize replaces the first buffer of the driver's request. Attributes name theirs in any order.
+        // The span is what a resize will replace: the first buffer of the driver's request. Buffers
+        // named by attributes come in any order, so with those the span is left at 0.
         let has_buffer_attr = call.find(Role::Length).is_some();
         let queue = Pinning {
             span: total_size(&pages[..pages.len().min((!has_buffer_attr).into())]),
@@ -36,7 +39,8 @@ impl Regions {
             ..Pinning::default()
         };
         let reservation = self.reserve(env, queue.pinned, &pages)?;
-        // Finding the handle takes a list of all. Where a false one could gain nothing, the hint will do.
+        // Verifying the handle means listing all of its type, which is slow. A forged handle gains
+        // the tenant nothing unless pinned bytes are limited or pages are watched.
         let must_verify = env.kernel.caller.program.is_some()
             || self
                 .budget
@@ -62,7 +66,8 @@ impl Regions {
         result
     }
 
-    /// Gives a queue a new buffer. The kernel unpins the old one only if it succeeds.
+    /// Makes a call that gives a queue a new buffer. Both buffers are charged during the call,
+    /// since the kernel unpins the old one only if it succeeds.
     pub fn resize(
         &self,
         env: CallEnv<'_>,

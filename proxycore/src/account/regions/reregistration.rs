@@ -1,4 +1,4 @@
-//! Changes to a region's memory or rights.
+//! Checks and charges `REREG_MR`, which changes the memory or the access rights of a region.
 
 use super::{Pinning, Regions, subject, total_size};
 use crate::account::{CallEnv, Charge};
@@ -7,10 +7,14 @@ use crate::schema::rules::ACCESS_WRITABLE;
 use crate::schema::{Role, objects};
 use crate::{Call, Errno, Failure};
 
+/// `IB_MR_REREG_TRANS`: the region moves to new memory.
 const CHANGES_TRANSLATION: u64 = 1;
+/// `IB_MR_REREG_ACCESS`: the region gets new access flags.
 const CHANGES_ACCESS: u64 = 1 << 2;
 
 impl Regions {
+    /// Makes a re-registration, and updates the region's record and charge. If the outcome is
+    /// unknown, the record keeps the larger size and the fewer rights of the two.
     pub fn reregister(&self, env: CallEnv<'_>, call: &mut Call) -> Result<(), Failure> {
         let key = (objects::MR.id, subject(call)?);
         let moves = call.value(Role::RegionChanges).unwrap_or(0) & CHANGES_TRANSLATION != 0;
@@ -22,7 +26,8 @@ impl Regions {
         let (program, watches) = (env.kernel.caller.program, env.watch(&pages)?);
         self.with_handle_locked(key, |record| {
             let old = record.unwrap_or_default();
-            // A driver may pin the same addresses again, in the caller, where nobody would watch them.
+            // A driver may pin the same addresses again, in the calling program. If that is not the
+            // one that registered the region, those pages would have no watch.
             if !moves && program.is_some() && old.program != program {
                 let reason =
                     "under gVisor only the process that registered a region can change it in place";
@@ -54,13 +59,15 @@ impl Regions {
             }
             let is_known = result.is_ok() && record.is_some();
             table.watches.add(is_known.then_some(key), watches);
-            // It was changed before its registration could record it, and now looks like another.
+            // With no record, the region was changed before its registration could record it, and
+            // it may now be mistaken for another.
             table.has_unrecorded |= record.is_none();
             (record.map(|_| outcome), result)
         })
     }
 
-    /// What a region will be after a re-registration, and the charge for its growth.
+    /// Returns the record that a region will have after a re-registration, and the charge for its
+    /// growth.
     fn plan(&self, old: Pinning, call: &Call) -> Result<(Pinning, Charge), Failure> {
         let changes = call.value(Role::RegionChanges).unwrap_or(0);
         let access = call
@@ -73,7 +80,9 @@ impl Regions {
             && access & ACCESS_WRITABLE != 0
             && !old.pinned_writable
         {
-            // Some drivers would keep the pages and only change the rights: a way to write to the window.
+            // Some drivers would keep the pages and only change the rights. The device could then
+            // write to read-only memory, such as the checked requests that the proxy maps into the
+            // tenant.
             let reason = "a region registered without write access cannot be given it in place; register it again";
             return Err(Failure::refused(Errno::EACCES, reason));
         } else {

@@ -1,13 +1,20 @@
+//! Runs an rdma_cm command on an existing id, and keeps the id on the grant's devices.
+//!
+//! The kernel picks an id's device by its address. So the device is checked before a command that
+//! uses it, and again after one that may have picked it. A foreign device is one outside the grant.
+
 use super::{Binding, EventChannel, Membership, foreign_device};
 use crate::cm::operations::ACCEPT_VALID;
 use crate::cm::{CmCommand, CmKind};
 use crate::{Caller, Errno, Failure};
 
-/// How many of an id's commands may have ended in an event that nobody has read. The kernel would queue any number.
+/// How many of an id's commands may have ended in an event that the tenant has not read. The kernel
+/// would queue any number.
 const MAX_UNREAD: u32 = 8;
 
 impl EventChannel {
-    /// Runs a command on an id that exists.
+    /// Runs a command on an id, stores the response in it, and records its effect. An id that the
+    /// command bound to a foreign device is unbound again, and the command fails with ENODEV.
     pub fn run(&mut self, caller: Caller, command: &mut CmCommand) -> Result<(), Failure> {
         let (tenant_id, kind) = (command.id(), command.kind());
         let ends_in_event = matches!(kind, CmKind::Resolve | CmKind::UseWithEvent)
@@ -26,7 +33,7 @@ impl EventChannel {
         let result = self.file.call(caller, &mut sent);
         let picks_device = kind == CmKind::Bind
             || kind == CmKind::Resolve && (command.names_source() || result.is_err());
-        // A resolution can end at any moment, so a query is judged after it has run.
+        // A resolution can bind the id at any moment, so a query is checked after it has run.
         if (picks_device || kind == CmKind::Query)
             && matches!(self.binding(kernel_id)?, Binding::Foreign)
         {
@@ -60,6 +67,7 @@ impl EventChannel {
         Ok(())
     }
 
+    /// Refuses a command that would end in an event if the id has too many unread ones.
     fn check_unread_limit(&mut self, tenant_id: u32) -> Result<(), Failure> {
         if self.id(tenant_id)?.unread < MAX_UNREAD {
             return Ok(());
@@ -70,12 +78,14 @@ impl EventChannel {
             );
             return Err(Failure::refused(Errno::ENOBUFS, reason));
         }
-        // Its events were of those that the tenant does not get.
+        // Nothing is queued, so the events that were counted were ones that the tenant does not
+        // get.
         self.id(tenant_id)?.unread = 0;
         Ok(())
     }
 
-    /// The caller need not have read the event that says where its id is.
+    /// Refuses a command if the id is on a foreign device, or on none when it needs one. The kernel
+    /// is asked each time, since the tenant need not have read the event that reports a binding.
     fn check_binding(&self, kernel_id: u32, command: &CmCommand) -> Result<(), Failure> {
         let needs_device = match command.kind() {
             CmKind::Query => return Ok(()),
@@ -85,7 +95,8 @@ impl EventChannel {
         };
         match self.binding(kernel_id)? {
             Binding::Foreign => Err(foreign_device()),
-            // The kernel would say the same, unless a resolution ended in between.
+            // The kernel would give the same error, unless a resolution bound the id after this
+            // check.
             Binding::Unbound if needs_device => Err(Errno::EINVAL.into()),
             // On InfiniBand the kernel may send from whichever device has the path's source.
             Binding::Granted { source }

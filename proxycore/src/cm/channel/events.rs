@@ -1,7 +1,8 @@
-//! Events, on their way from the kernel to the tenant.
+//! Filters rdma_cm events on their way from the kernel to the tenant.
 //!
-//! A file must not poll as readable for an event that the tenant will never get, so the next one is taken
-//! from the kernel and judged beforehand. The rest stay there, where a listener's backlog bounds them.
+//! Events from devices outside the grant are dropped or turned into errors. A file must not poll as
+//! readable for an event that the tenant will never get, so the next event is taken from the kernel
+//! and checked in advance. The rest stay in the kernel, where a listener's backlog bounds them.
 
 use super::{Binding, EventChannel, PendingEvent, destroy_kernel_id, foreign_device};
 use crate::cm::CmCommand;
@@ -13,6 +14,8 @@ use crate::cm::operations::GET_EVENT;
 use crate::{Errno, Failure};
 
 impl EventChannel {
+    /// Whether the tenant has an event to read. If none is pending, this takes events from the
+    /// kernel until one passes the filter.
     pub fn has_event(&mut self) -> bool {
         while self.pending.is_empty() {
             let mut next = CmCommand::blank(&GET_EVENT);
@@ -25,7 +28,7 @@ impl EventChannel {
         true
     }
 
-    /// Counts the next event as delivered.
+    /// Removes the next event, and counts it as delivered.
     pub fn take_event(&mut self) -> Option<PendingEvent> {
         self.has_event();
         let pending = self.pending.pop_front()?;
@@ -33,7 +36,7 @@ impl EventChannel {
         Some(pending)
     }
 
-    /// The tenant's buffer was bad.
+    /// Undoes [`EventChannel::take_event`] for an event that could not be copied to the tenant.
     pub fn put_back(&mut self, pending: PendingEvent) {
         if self.ids.contains_key(&pending.id) {
             self.count(&pending, -1);
@@ -41,6 +44,7 @@ impl EventChannel {
         }
     }
 
+    /// Adds `change` to the count of delivered events of the event's id, and of its membership.
     fn count(&mut self, pending: &PendingEvent, change: i32) {
         if let Some(id) = self
             .ids
@@ -61,7 +65,8 @@ impl EventChannel {
         }
     }
 
-    /// `None` if the tenant is not to see it.
+    /// Translates an event of the kernel's into the tenant's numbers. Returns `None` if the tenant
+    /// is not to see it.
     fn filter_event(&mut self, mut event: CmEvent) -> Option<PendingEvent> {
         // The kernel's uid for an id, and for its memberships, is the tenant's number for the id.
         let (id, kernel_id) = (UID.read_u32(&event.0), ID.read_u32(&event.0));
@@ -76,7 +81,7 @@ impl EventChannel {
             ADDR_RESOLVED | ADDR_ERROR => self.check_resolution(id, kernel_id, &mut event),
             _ => {}
         }
-        // As the kernel does, tell nothing about an id that the tenant has given no uid.
+        // Like the kernel, report nothing about an id that the tenant has given no uid.
         event.set(
             UID,
             uid.filter(|uid| *uid != 0 || group.or(request).is_some())?,
@@ -90,7 +95,9 @@ impl EventChannel {
         })
     }
 
-    /// A wildcard listener listens on every device of the host. Destroying a request rejects it.
+    /// Gives a connection request an id of the tenant's, if it came through a granted device and
+    /// the limit allows. Otherwise it is destroyed, which rejects it. The check is needed because a
+    /// wildcard listener listens on every device of the host.
     fn admit_request(&mut self, listener: u32, kernel_id: u32) -> Option<u32> {
         let caller = self.ids.get(&listener).map(|id| id.caller);
         let admitted = match (caller, self.binding(kernel_id)) {
@@ -110,7 +117,8 @@ impl EventChannel {
         admitted.ok()
     }
 
-    /// One that ended on a foreign device fails as if no device had the route.
+    /// Turns an address resolution that ended on a foreign device into an error, as if no device
+    /// had the route. For one that really failed, it logs the cause if that is known.
     fn check_resolution(&mut self, id: u32, kernel_id: u32, event: &mut CmEvent) {
         let Some(caller) = self.ids.get(&id).map(|id| id.caller) else {
             return;

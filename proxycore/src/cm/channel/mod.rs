@@ -1,7 +1,8 @@
-//! The ids of one open file.
+//! The ids, multicast memberships and pending events of one open `rdma_cm` file.
 //!
-//! The tenant knows an id by a number of ours. So it cannot name a connection request that has not been
-//! judged, and the kernel's id can be replaced, which is the only way to undo a bind.
+//! The tenant knows an id by a number of ours (`tenant_id`), not by the kernel's (`kernel_id`). So
+//! it cannot name a connection request that has not been checked yet. It also lets us replace the
+//! kernel's id, which is the only way to undo a bind to a foreign device, one outside the grant.
 
 mod commands;
 mod events;
@@ -16,73 +17,94 @@ use crate::policy::Resource;
 use crate::schema::Field;
 use crate::{Caller, Charge, Errno, Failure};
 
-/// In `struct rdma_ucm_query_route_resp`. An id with no device has port 0.
+/// The port, in `struct rdma_ucm_query_route_resp`. It is 0 for an id with no device.
 const ROUTE_PORT: Field = Field::new("port_num", 196, 1);
+/// The kernel's index for the device, in the same struct.
 const ROUTE_DEVICE: Field = Field::new("ibdev_index", 200, 4);
+/// Where the id's own GID lies in the same struct.
 const ROUTE_SOURCE: std::ops::Range<usize> = 24..40;
 
+/// The state of one open `rdma_cm` file, which librdmacm calls an event channel.
 pub(super) struct EventChannel {
     manager: Arc<ConnectionManager>,
+    /// The host's file.
     pub file: Arc<dyn CmHostFile>,
+    /// The thread that opened the file, on whose behalf the proxy's own commands are made.
     opener: Caller,
+    /// The ids, by the tenant's number.
     pub ids: HashMap<u32, CmId>,
-    /// By the kernel's number, which the tenant uses too.
+    /// The multicast memberships, by the kernel's number, which the tenant uses too.
     groups: HashMap<u32, Membership>,
+    /// The events that have been taken from the kernel and checked, but not yet read by the tenant.
     pending: VecDeque<PendingEvent>,
-    /// Libraries try every address that they find, and the search for an explanation is slow.
+    /// Whether a missing address has been looked into. That is slow, and libraries try every
+    /// address that they find, so it is done once for each file.
     has_explained: bool,
 }
 
+/// One rdma_cm id of the tenant.
 pub(super) struct CmId {
-    /// The kernel's number. An id that strayed has none, until it is next used.
+    /// The kernel's number. An id that was taken off a foreign device has none until it is next
+    /// used.
     pub kernel_id: Option<u32>,
+    /// The tenant's own value for the id, which comes back in events.
     uid: u64,
-    /// librdmacm waits for this many events to be acknowledged before it frees the id.
+    /// How many of its events the tenant has read. librdmacm waits for that many to be acknowledged
+    /// before it frees the id.
     pub delivered: u32,
-    /// Its commands that end in an event, less the events delivered.
+    /// How many of its commands ended in an event that the tenant has not read.
     unread: u32,
-    /// Who last used it.
+    /// The thread that last used it.
     caller: Caller,
-    /// What makes it anew. A connection request's has none.
+    /// The `CREATE_ID` that makes the kernel's id again. An id from a connection request has none.
     creation: Option<Box<CmCommand>>,
+    /// The options to set again on a new kernel id, by level and name.
     options: BTreeMap<(u64, u64), CmCommand>,
     groups: BTreeSet<u32>,
     _charge: Charge,
 }
 
-/// A membership of a multicast group.
+/// An id's membership of a multicast group.
 struct Membership {
+    /// The tenant's number for the id that joined.
     id: u32,
+    /// The tenant's own value for the membership, which comes back in its events.
     uid: u64,
     delivered: u32,
     _charge: Charge,
 }
 
-/// An event in the tenant's terms.
+/// An event that the tenant may read, with the kernel's numbers replaced by the tenant's.
 pub(super) struct PendingEvent {
     pub event: CmEvent,
-    /// The id that it counts against.
+    /// The id that the event counts against. For a connection request that is the listener.
     id: u32,
+    /// The membership, for a multicast event.
     group: Option<u32>,
-    /// The new id of a connection request.
+    /// The new id, for a connection request.
     request: Option<u32>,
 }
 
+/// The device that an id is bound to.
 enum Binding {
+    /// It has no device yet.
     Unbound,
+    /// A device of the grant. `source` is the id's own GID.
     Granted { source: Vec<u8> },
+    /// A device outside the grant.
     Foreign,
 }
 
+/// The refusal for an id on a device outside the grant.
 fn foreign_device() -> Failure {
     let reason =
         "the address leads to a device outside the grant; use an address of a granted device";
     Failure::refused(Errno::ENODEV, reason)
 }
 
-/// Destroys an id of the kernel's. That can wait for the peer.
+/// Destroys one of the kernel's ids. The kernel may wait for the peer.
 pub(super) fn destroy_kernel_id(file: &dyn CmHostFile, caller: Caller, kernel_id: u32) {
-    // It fails only for an id that is not this file's, which then goes with its own file.
+    // This fails only for an id of another file, which is destroyed when that file is closed.
     let _ = file.call(
         caller,
         &mut CmCommand::blank(&DESTROY_ID).with_id(kernel_id),
@@ -106,10 +128,12 @@ impl EventChannel {
         }
     }
 
+    /// Charges one id or membership against `cm_ids`.
     fn charge(&self) -> Result<Charge, Failure> {
         self.manager.grant.budget.charge(Resource::CmIds, 1)
     }
 
+    /// Charges and stores a new id. Returns the tenant's number for it, and the entry.
     fn add(&mut self, caller: Caller, kernel_id: Option<u32>) -> Result<(u32, &mut CmId), Failure> {
         let id = CmId {
             kernel_id,
@@ -123,17 +147,20 @@ impl EventChannel {
             _charge: self.charge()?,
         };
         let mut tenant_id = self.manager.next_id();
-        // The kernel drops the events of an id whose uid is 0.
+        // Our number is the kernel's uid for the id, and the kernel drops the events of an id whose
+        // uid is 0.
         while tenant_id == 0 || self.ids.contains_key(&tenant_id) {
             tenant_id = self.manager.next_id();
         }
         Ok((tenant_id, self.ids.entry(tenant_id).or_insert(id)))
     }
 
+    /// Looks an id up by the tenant's number.
     pub fn id(&mut self, tenant_id: u32) -> Result<&mut CmId, Failure> {
         Ok(self.ids.get_mut(&tenant_id).ok_or(Errno::ENOENT)?)
     }
 
+    /// Runs `CREATE_ID`, and puts the tenant's number in the response.
     pub fn create(&mut self, caller: Caller, command: &mut CmCommand) -> Result<(), Failure> {
         let (tenant_id, id) = self.add(caller, None)?;
         id.uid = command.uid();
@@ -146,7 +173,8 @@ impl EventChannel {
         Ok(())
     }
 
-    /// The kernel's number for an id, which this makes if there is none.
+    /// Returns the kernel's number for an id. If it has none, a kernel id is made, and the saved
+    /// options are set on it.
     fn kernel_id(&mut self, caller: Caller, tenant_id: u32) -> Result<u32, Failure> {
         let id = self.ids.get_mut(&tenant_id).ok_or(Errno::ENOENT)?;
         id.caller = caller;
@@ -163,6 +191,7 @@ impl EventChannel {
         Ok(kernel_id)
     }
 
+    /// Asks the kernel which device an id is bound to.
     fn binding(&self, kernel_id: u32) -> Result<Binding, Failure> {
         let mut query = CmCommand::blank(&QUERY_ROUTE).with_id(kernel_id);
         self.file.call(self.opener, &mut query)?;
@@ -177,7 +206,8 @@ impl EventChannel {
         })
     }
 
-    /// Takes an id off a foreign device, and leaves it as if it had never been bound.
+    /// Takes an id off a foreign device by destroying the kernel's id. To the tenant it is then as
+    /// if it had never been bound.
     fn unbind(&mut self, tenant_id: u32) {
         if let Some(kernel_id) = self
             .ids
@@ -188,7 +218,7 @@ impl EventChannel {
         }
     }
 
-    /// Adds the cause to the kernel's bare answer to a bind or a resolution, if we know it.
+    /// Adds the cause, if we know it, to the kernel's error for a bind or a resolution.
     fn explain(&mut self, caller: Caller, errno: Errno) -> Failure {
         let reason = match errno.0 {
             libc::EACCES => {
@@ -213,7 +243,7 @@ impl EventChannel {
         self.manager.grant.report(caller, NODE, operation, failure);
     }
 
-    /// Returns how many of the group's events were delivered.
+    /// Runs `LEAVE_MCAST`, and returns how many of the membership's events were delivered.
     pub fn leave(&mut self, caller: Caller, kernel_id: u32) -> Result<u32, Failure> {
         let tenant_id = self.groups.get(&kernel_id).ok_or(Errno::ENOENT)?.id;
         self.file.call(
@@ -229,7 +259,8 @@ impl EventChannel {
             .map_or(0, |group| group.delivered))
     }
 
-    /// Forgets an id, and any request to it that the tenant has not seen. Returns them, the id last.
+    /// Removes an id, and any connection request to it that the tenant has not seen. Returns them,
+    /// with the id last, so that the caller can destroy the kernel's ids.
     pub fn remove(&mut self, tenant_id: u32) -> Result<Vec<CmId>, Failure> {
         let id = self.ids.remove(&tenant_id).ok_or(Errno::ENOENT)?;
         for group in &id.groups {
@@ -243,6 +274,7 @@ impl EventChannel {
         Ok(requests.chain([id]).collect())
     }
 
+    /// Removes and returns the pending events of an id.
     fn take_pending(&mut self, id: u32) -> Vec<PendingEvent> {
         let (taken, kept): (Vec<_>, _) =
             self.pending.drain(..).partition(|pending| pending.id == id);
@@ -250,7 +282,7 @@ impl EventChannel {
         taken
     }
 
-    /// Moves an id here, with its memberships and its events.
+    /// Runs `MIGRATE_ID`: moves an id here from another file, with its memberships and its events.
     pub fn adopt(
         &mut self,
         caller: Caller,

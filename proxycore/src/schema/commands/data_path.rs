@@ -1,4 +1,5 @@
-//! Commands that only drivers without a mapped doorbell switch on.
+//! The legacy commands of the data path. A driver lists those that its library sends through the
+//! kernel, which most hardware never needs.
 
 use crate::policy::Features;
 use crate::schema::{CORE_IN, CORE_OUT, CallArgs, Field, Payload, Routing, WriteCommand};
@@ -9,6 +10,7 @@ const WR_COUNT: Field = Field::new("wr_count", 12, 4);
 const SGE_COUNT: Field = Field::new("sge_count", 16, 4);
 const WQE_SIZE: Field = Field::new("wqe_size", 20, 4);
 
+/// `IB_USER_VERBS_CMD_POLL_CQ` takes completions from a CQ.
 pub(crate) const POLL_CQ: WriteCommand = WriteCommand::new(
     "IB_USER_VERBS_CMD_POLL_CQ",
     21,
@@ -17,6 +19,7 @@ pub(crate) const POLL_CQ: WriteCommand = WriteCommand::new(
 )
 .responds(Payload::of("ib_uverbs_poll_cq_resp", 8).with(&[Field::new("count", 0, 4)]));
 
+/// `IB_USER_VERBS_CMD_REQ_NOTIFY_CQ` asks for an event at the next completion.
 pub(crate) const REQ_NOTIFY_CQ: WriteCommand = WriteCommand::new(
     "IB_USER_VERBS_CMD_REQ_NOTIFY_CQ",
     23,
@@ -27,7 +30,8 @@ pub(crate) const REQ_NOTIFY_CQ: WriteCommand = WriteCommand::new(
     ]),
 );
 
-/// With no work request in it, this is a soft device's doorbell.
+/// `IB_USER_VERBS_CMD_POST_SEND` posts work requests to a QP. With none in it, it is a soft
+/// device's doorbell.
 pub const POST_SEND: WriteCommand = WriteCommand::new(
     "IB_USER_VERBS_CMD_POST_SEND",
     28,
@@ -41,7 +45,8 @@ pub const POST_SEND: WriteCommand = WriteCommand::new(
 )
 .responds(Payload::of("ib_uverbs_post_send_resp", 4));
 
-/// The kernel writes as many completions as were asked for, whatever the buffer's length.
+/// Checks that the response has room for the completions asked for. The kernel would write them
+/// all, whatever the buffer's length.
 fn completions_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     const HEADER: u64 = 8;
     const COMPLETION: u64 = 48;
@@ -56,7 +61,8 @@ fn completions_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The kernel multiplies these counts in 32 bits, and allocates `wqe_size` bytes before it reads any.
+/// Checks that the work requests and SGEs lie within the command. The kernel multiplies their
+/// counts in 32 bits, and allocates `wqe_size` bytes before it reads any.
 fn requests_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     const HEADER: u128 = 24;
     const SGE: u128 = 16;

@@ -1,4 +1,8 @@
-//! Commands with the second header, which carries the response pointer and the driver's lengths.
+//! The extended legacy commands. These have a second header, which holds the response pointer and
+//! the lengths of the driver's parts.
+//!
+//! Each entry gives the kernel's name and number, the routing, and the request's struct and size. A
+//! field is its C name, offset and size.
 
 use super::plain::{EX_DEVICE_MAXIMA, EX_QP_CHANGES};
 use crate::policy::Feature;
@@ -6,9 +10,10 @@ use crate::schema::objects::*;
 use crate::schema::{Field, Payload, Role, Routing, Rule, Verb, When, WriteCommand, rules};
 use abi::verbs::COMMAND_EXTENDED;
 
+/// `IB_QP_CREATE_SOURCE_QPN`: the QP sends under another QP's number.
 const QP_CREATE_SOURCE_QPN: u64 = 1 << 10;
 
-/// Its lowest bit says that the QP has an indirection table.
+/// The `comp_mask` of `CREATE_QP`. Its lowest bit says that the QP has an indirection table.
 pub(crate) const QP_CREATE_MASK: Field = Field::new("comp_mask", 48, 4).is(Role::Bits);
 
 const fn extended(
@@ -20,6 +25,7 @@ const fn extended(
     WriteCommand::new(name, number | COMMAND_EXTENDED, routing, request)
 }
 
+/// The extended commands that every driver has.
 pub(super) const ALL: &[WriteCommand] = &[
     extended(
         "IB_USER_VERBS_EX_CMD_QUERY_DEVICE",
@@ -81,7 +87,7 @@ pub(super) const ALL: &[WriteCommand] = &[
             .with(EX_QP_CHANGES),
     )
     .responds(Payload::of("ib_uverbs_ex_modify_qp_resp", 8)),
-    // The flow specifications that follow hold match values and handles, and no pointer.
+    // Flow specifications follow the struct. They hold match values and handles, but no pointer.
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_FLOW",
         50,
@@ -138,7 +144,7 @@ pub(super) const ALL: &[WriteCommand] = &[
             .with(&[Field::new("wq_handle", 4, 4).is(Role::Subject)]),
     )
     .responds(Payload::of("ib_uverbs_ex_destroy_wq_resp", 16)),
-    // The handles of the work queues follow.
+    // The handles of the work queues follow the struct.
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL",
         55,

@@ -1,4 +1,6 @@
-//! The legacy commands, from `ib_user_verbs.h` and `uverbs_cmd.c`.
+//! The allowed legacy commands, from the kernel's `ib_user_verbs.h` and `uverbs_cmd.c`.
+//!
+//! A command arrives by `write` on the device, or inside the ioctl method `INVOKE_WRITE`.
 
 mod data_path;
 mod extended;
@@ -10,7 +12,7 @@ pub(crate) use extended::QP_CREATE_MASK;
 
 use super::WriteCommand;
 
-/// Those that every driver has.
+/// The commands that every driver has.
 pub(super) fn core() -> impl Iterator<Item = &'static WriteCommand> {
     plain::ALL.iter().chain(extended::ALL)
 }

@@ -1,4 +1,8 @@
-//! Commands with the 8-byte header. A request's first word points at the response, if there is one.
+//! The legacy commands that have only the 8-byte header. If one has a response, the first 8 bytes
+//! of its request point to it.
+//!
+//! Each entry gives the kernel's name and number, the routing, and the request's struct and size. A
+//! field is its C name, offset and size.
 
 use crate::policy::Resource;
 use crate::schema::objects::*;
@@ -6,7 +10,7 @@ use crate::schema::{
     CallerNeeds, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, WriteCommand, rules,
 };
 
-/// A command whose request is only the handle to destroy.
+/// Defines a command whose request is only the handle to destroy.
 macro_rules! destroy {
     ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
         WriteCommand::new(
@@ -18,7 +22,8 @@ macro_rules! destroy {
     };
 }
 
-/// One that also reports how many events the object had.
+/// Defines a command that destroys a queue. Its request starts with the pointer to a response,
+/// which says how many events the queue had.
 macro_rules! destroy_queue {
     ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
         WriteCommand::new(
@@ -62,7 +67,8 @@ macro_rules! qp_changes {
     };
 }
 
-/// A Q_Key with the top bit set takes `CAP_NET_RAW`.
+/// The rule for a controlled Q_Key, one with the top bit set, for which the kernel asks for
+/// `CAP_NET_RAW`.
 const CONTROLLED_QKEY: &[Rule] = &[Rule {
     when: When::AnyBit(1 << 31),
     then: Then::NeedsCaller(CallerNeeds::CAPABILITIES),
@@ -83,6 +89,7 @@ const SRQ_CREATED: Payload = Payload::of("ib_uverbs_create_srq_resp", 16).with(&
 
 const MULTICAST_GROUP: &[Field] = &[Field::new("qp_handle", 16, 4), Field::new("mlid", 20, 2)];
 
+/// The plain commands that every driver has.
 pub(super) const ALL: &[WriteCommand] = &[
     WriteCommand::new(
         "IB_USER_VERBS_CMD_GET_CONTEXT",

@@ -1,4 +1,7 @@
-//! Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those of rdma-core 44.
+//! The schema for Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those that
+//! rdma-core 44 sends.
+//!
+//! Queues are the caller's memory. Their sizes depend on the chip, so upper bounds are charged.
 
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
@@ -13,9 +16,10 @@ const RECEIVE_BUFFER: Field = Field::address("qprva", 8);
 const SEND_SLOTS: Field = Field::new("sq_slots", 32, 4);
 
 const CQE_LEN: u64 = 32;
-/// A header and 13 SGEs, which is the most of any chip.
+/// The size of a receive entry with a header and 13 SGEs, which is the most of any chip.
 const RECEIVE_WQE_LEN: u64 = 240;
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::new(
         Verb::GetContext,
@@ -63,6 +67,8 @@ const PAGE: ObjectType = ObjectType::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
 const NOTIFY: ObjectType = ObjectType::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
 const TOGGLE_MEM: ObjectType = ObjectType::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
 
+/// The driver's own methods, which mostly hand out pages to map: doorbells, and the toggle bits of
+/// queues.
 const METHODS: &[Method] = &[
     Method::new(
         "BNXT_RE_METHOD_ALLOC_PAGE",
@@ -128,7 +134,9 @@ fn srq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     vec![ring(args, SRQ_BUFFER, RECEIVE_WQE_LEN)]
 }
 
-/// A send queue has entries of 128 bytes, with 129 spare, or slots of 16. Each has a PSN record of 16 more.
+/// Returns the send and receive buffers of a QP. The send queue has either entries of 128 bytes,
+/// with 129 spare, or slots of 16 bytes. Each comes with a 16-byte PSN record, and the larger total
+/// is taken.
 fn qp_buffers(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     let request = args.bytes(&UHW_IN);
     let entries = args.value(Role::SendEntries).unwrap_or(0) + 129;
@@ -140,7 +148,8 @@ fn qp_buffers(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     ]
 }
 
-/// One entry of a ring stays empty, and most libraries have its size rounded up to a power of two.
+/// Returns the address and length of a ring. One entry stays empty, and most libraries have the
+/// count rounded up to a power of two.
 fn ring(args: CallArgs<'_>, address: Field, entry_len: u64) -> (u64, u64) {
     let entries = (args.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
     (address.read(args.bytes(&UHW_IN)), entries * entry_len)

@@ -1,4 +1,6 @@
-//! Amazon's Elastic Fabric Adapter, from `efa-abi.h`. Its queues are kernel memory, mapped by key.
+//! The schema for Amazon's Elastic Fabric Adapter, from `efa-abi.h`.
+//!
+//! Its queues are kernel memory, which the library maps by a key in the response.
 
 use crate::schema::methods::*;
 use crate::schema::objects::MR;
@@ -6,8 +8,11 @@ use crate::schema::{
     Attr, Driver, DriverData, Extension, Field, Method, Payload, Role, Routing, Rule, Verb,
 };
 
+/// A `comp_mask` that must be zero, since its bits would announce fields that the schema does not
+/// know.
 const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).with_rules(&[Rule::only_bits(0)]);
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::new(
         Verb::GetContext,
@@ -43,6 +48,7 @@ const DATA: &[DriverData] = &[
     ),
 ];
 
+/// Reports the ids of the interconnects through which the device reaches a region.
 const MR_QUERY: Method = Method::new(
     "EFA_IB_METHOD_MR_QUERY",
     MR,

@@ -1,5 +1,7 @@
-//! Intel's E810 and its relatives, from `irdma-abi.h`. A queue's memory is first registered as a region
-//! with a type, and the call that makes the queue then names it by its address.
+//! The schema for Intel's E810 and its relatives, from `irdma-abi.h`.
+//!
+//! A queue's memory is first registered as a region with a type, which is when it is pinned and
+//! charged. The call that makes the queue then names that memory by its address.
 
 use crate::policy::Features;
 use crate::schema::rules::ACCESS_WRITABLE;
@@ -8,7 +10,7 @@ use crate::{Errno, Failure};
 
 const MEMREG_TYPE_MEM: u64 = 0;
 
-/// Plain memory, or that of a QP, a CQ or an SRQ.
+/// What a region is for: plain memory, or the memory of a QP, a CQ or an SRQ.
 const REGION_TYPE: Field = Field::new("reg_type", 0, 2).with_rules(&[Rule::refuse(
     When::NoneOf(&[MEMREG_TYPE_MEM, 1, 2, 3]),
     Errno::EINVAL,
@@ -16,6 +18,7 @@ const REGION_TYPE: Field = Field::new("reg_type", 0, 2).with_rules(&[Rule::refus
 
 const REGION: Payload = Payload::of("irdma_mem_reg_req", 8).with(&[REGION_TYPE]);
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::new(
         Verb::GetContext,
@@ -61,8 +64,9 @@ const DATA: &[DriverData] = &[
 
 pub const DRIVER: Driver = Driver::new("irdma", 9, DATA);
 
-/// The driver pins a queue's pages with the access that the caller names, and the device writes to them
-/// regardless: without this, it could be made to write to the window.
+/// Checks that a queue's memory is registered with write access. The driver pins it with the access
+/// that the caller names, but the device writes to it regardless. So it could otherwise be made to
+/// overwrite read-only memory, such as the checked requests that the proxy maps into the tenant.
 fn queues_are_writable(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     let is_queue = REGION_TYPE.read(args.bytes(&UHW_IN)) != MEMREG_TYPE_MEM;
     if is_queue && args.value(Role::RegionAccess).unwrap_or(0) & ACCESS_WRITABLE == 0 {

@@ -1,4 +1,4 @@
-//! One file per driver, and the list of them.
+//! The schemas of the supported kernel drivers. A device of any other driver cannot be granted.
 
 mod bnxt_re;
 mod efa;
@@ -9,6 +9,7 @@ mod siw;
 
 use super::Driver;
 
+/// Every driver that has a schema.
 pub const ALL: &[&Driver] = &[
     &mlx5::DRIVER,
     &efa::DRIVER,
@@ -18,7 +19,7 @@ pub const ALL: &[&Driver] = &[
     &siw::DRIVER,
 ];
 
-/// `enum rdma_driver_id`, to name a driver that has no schema.
+/// The names in `enum rdma_driver_id`, by value, for naming a driver that has no schema.
 pub const KERNEL_NAMES: &[&str] = &[
     "unknown",
     "mlx5",
@@ -49,10 +50,12 @@ pub const KERNEL_NAMES: &[&str] = &[
     "its driver, {driver}, has no schema, so its calls cannot be checked; grant a device of {}, or add a schema",
     ALL.iter().map(|driver| driver.name).collect::<Vec<_>>().join(", ")
 )]
+/// The error for a device whose driver has no schema.
 pub struct NoSchema {
     driver: String,
 }
 
+/// Looks up a driver's schema by its value in `enum rdma_driver_id`.
 pub fn by_id(id: u32) -> Result<&'static Driver, NoSchema> {
     ALL.iter()
         .copied()

@@ -1,8 +1,10 @@
-//! Soft-RoCE, from `rdma_user_rxe.h`. Its queues are kernel memory, so only registration pins.
+//! The schema for Soft-RoCE, from `rdma_user_rxe.h`. Its queues are kernel memory, so only
+//! registration pins the caller's pages.
 
 use crate::schema::commands::{POST_SEND, REQ_NOTIFY_CQ};
 use crate::schema::{Driver, DriverData, Field, Payload, Role, Verb};
 
+/// The fields of `struct mminfo`, which tells the library where to map a new queue.
 const QUEUE: &[Field] = &[
     Field::new("mi.offset", 0, 8).is(Role::Bits),
     Field::new("mi.size", 8, 4),
@@ -23,7 +25,8 @@ pub const DRIVER: Driver = Driver {
                 Verb::ResizeCq,
                 Payload::of("rxe_resize_cq_resp", 16).with(QUEUE),
             ),
-            // The driver checks this length itself, after it has turned down the QP types that it lacks.
+            // Any length is allowed: the driver checks it itself, after it has refused the QP types
+            // that it lacks.
             DriverData::response_only(Verb::CreateQp, Payload::up_to("rxe_create_qp_resp", 32)),
             DriverData::response_only(
                 Verb::CreateSrq,

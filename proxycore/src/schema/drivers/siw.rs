@@ -1,15 +1,18 @@
-//! Soft-iWARP, from `siw-abi.h`. Its queues are kernel memory, so only registration pins.
+//! The schema for Soft-iWARP, from `siw-abi.h`. Its queues are kernel memory, so only registration
+//! pins the caller's pages.
 
 use crate::schema::commands::POST_SEND;
 use crate::schema::{CallerNeeds, Driver, DriverData, Payload, Verb, WriteCommand};
 
-/// `siw_try_1seg` fetches a short message from the address space of whoever rang the doorbell. In the
-/// worker, that would put the worker's own memory on the wire.
+/// `POST_SEND`, which on this driver needs the caller's memory. `siw_try_1seg` reads a short
+/// message from the address space of the calling task, so a call by the proxy would put the proxy's
+/// own memory on the wire.
 const DOORBELL: WriteCommand = WriteCommand {
     routing: POST_SEND.routing.needs_caller(CallerNeeds::MEMORY),
     ..POST_SEND
 };
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::response_only(Verb::GetContext, Payload::up_to("siw_uresp_alloc_ctx", 8)),
     DriverData::new(

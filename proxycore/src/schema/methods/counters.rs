@@ -1,8 +1,12 @@
-//! Flow counters and completion counters.
+//! The core's ioctl methods for flow counters and completion counters.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Method, Routing};
 
+/// Makes a set of flow counters.
 pub(crate) const COUNTERS_CREATE: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_CREATE",
     COUNTERS,
@@ -11,6 +15,7 @@ pub(crate) const COUNTERS_CREATE: Method = Method::new(
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COUNTERS_HANDLE", 0)],
 );
 
+/// Reads a set of flow counters.
 pub(crate) const COUNTERS_READ: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_READ",
     COUNTERS,
@@ -23,6 +28,7 @@ pub(crate) const COUNTERS_READ: Method = Method::new(
     ],
 );
 
+/// Reports what the device's completion counters can do.
 pub(crate) const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     "UVERBS_METHOD_QUERY_COMP_CNTR_CAPS",
     DEVICE,
@@ -40,6 +46,7 @@ pub(crate) const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     ],
 );
 
+/// Makes a completion counter.
 pub(crate) const COMP_CNTR_CREATE: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_CREATE",
     COMP_CNTR,
@@ -55,6 +62,7 @@ pub(crate) const COMP_CNTR_DESTROY: Method = Method::destroy(
     &[Attr::subject("UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE", 0)],
 );
 
+/// Changes the value of a completion counter.
 pub(crate) const COMP_CNTR_MODIFY: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_MODIFY",
     COMP_CNTR,
@@ -80,6 +88,7 @@ pub(crate) const COMP_CNTR_READ: Method = Method::new(
     ],
 );
 
+/// Makes a counter count some of a QP's completions.
 pub(crate) const QP_ATTACH_COMP_CNTR: Method = Method::new(
     "UVERBS_METHOD_QP_ATTACH_COMP_CNTR",
     QP,

@@ -1,11 +1,14 @@
-//! The context, and the queries of a device.
+//! The core's ioctl methods that make a context and query a device.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::schema::objects::*;
 use crate::schema::{
     Attr, CORE_IN, CORE_OUT, Field, Method, Payload, Routing, UHW_IN, UHW_OUT, Verb, WRITE_CMD,
 };
 
-/// Its conduct is that of the command inside.
+/// Carries a legacy command. The routing that applies is that command's.
 pub const INVOKE_WRITE: Method = Method::new(
     "UVERBS_METHOD_INVOKE_WRITE",
     DEVICE,
@@ -14,6 +17,7 @@ pub const INVOKE_WRITE: Method = Method::new(
     &[WRITE_CMD, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT],
 );
 
+/// Lists the handles of the file's objects of one type.
 pub const INFO_HANDLES: Method = Method::new(
     "UVERBS_METHOD_INFO_HANDLES",
     DEVICE,
@@ -26,6 +30,7 @@ pub const INFO_HANDLES: Method = Method::new(
     ],
 );
 
+/// Reports the state and the attributes of a port.
 pub(crate) const QUERY_PORT: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT",
     DEVICE,
@@ -45,7 +50,8 @@ pub(crate) const QUERY_PORT: Method = Method::new(
     ],
 );
 
-/// `FD_ARR` is left out: its descriptors stand for rights over the whole device, which no grant gives.
+/// Makes the file's context. The attribute `FD_ARR` is left out: its descriptors stand for rights
+/// over the whole device, which no grant gives.
 pub(crate) const GET_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_GET_CONTEXT",
     DEVICE,
@@ -59,6 +65,7 @@ pub(crate) const GET_CONTEXT: Method = Method::new(
     ],
 );
 
+/// Reports on the file's existing context, for a process that has imported it.
 pub(crate) const QUERY_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_QUERY_CONTEXT",
     DEVICE,
@@ -70,6 +77,7 @@ pub(crate) const QUERY_CONTEXT: Method = Method::new(
     ],
 );
 
+/// Lists the GIDs of all the device's ports.
 pub const QUERY_GID_TABLE: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_TABLE",
     DEVICE,
@@ -83,6 +91,7 @@ pub const QUERY_GID_TABLE: Method = Method::new(
     ],
 );
 
+/// Reads one slot of a port's GID table.
 pub const QUERY_GID_ENTRY: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_ENTRY",
     DEVICE,
@@ -103,6 +112,7 @@ pub const QUERY_GID_ENTRY: Method = Method::new(
     ],
 );
 
+/// Reports the speed of a port.
 pub(crate) const QUERY_PORT_SPEED: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT_SPEED",
     DEVICE,
@@ -114,6 +124,7 @@ pub(crate) const QUERY_PORT_SPEED: Method = Method::new(
     ],
 );
 
+/// Makes a file that delivers the context's asynchronous events.
 pub(crate) const ASYNC_EVENT_ALLOC: Method = Method::new(
     "UVERBS_METHOD_ASYNC_EVENT_ALLOC",
     ASYNC_EVENT,

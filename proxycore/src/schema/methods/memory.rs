@@ -1,10 +1,14 @@
-//! Memory regions and device memory.
+//! The core's ioctl methods for memory regions, device memory and DMA handles.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::Failure;
 use crate::policy::{Feature, Features};
 use crate::schema::objects::*;
 use crate::schema::{Attr, CallArgs, MAX_LEN, Method, Payload, Role, Routing, rules};
 
+/// Registers device memory as a region.
 pub(crate) const DM_MR_REG: Method = Method::new(
     "UVERBS_METHOD_DM_MR_REG",
     MR,
@@ -25,7 +29,8 @@ pub(crate) const DM_MR_REG: Method = Method::new(
     ],
 );
 
-/// Its addresses resolve in the address space that the region saved, so the worker can make the call.
+/// Prefetches pages of on-demand regions. The addresses resolve in the address space that each
+/// region saved, so the call needs nothing of the caller.
 pub(crate) const ADVISE_MR: Method = Method::new(
     "UVERBS_METHOD_ADVISE_MR",
     MR,
@@ -43,6 +48,7 @@ pub(crate) const ADVISE_MR: Method = Method::new(
     ],
 );
 
+/// Reports the keys, the length and the I/O address of a region.
 pub const QUERY_MR: Method = Method::new(
     "UVERBS_METHOD_QUERY_MR",
     MR,
@@ -59,6 +65,7 @@ pub const QUERY_MR: Method = Method::new(
     ],
 );
 
+/// Registers part of a dma-buf as a region.
 pub const REG_DMABUF_MR: Method = Method::new(
     "UVERBS_METHOD_REG_DMABUF_MR",
     MR,
@@ -80,6 +87,8 @@ pub const REG_DMABUF_MR: Method = Method::new(
     ],
 );
 
+/// Allocates memory on the device. mlx5 asks for capabilities for the types that hold steering
+/// tables.
 pub(crate) const DM_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DM_ALLOC",
     DM,
@@ -94,6 +103,7 @@ pub(crate) const DM_ALLOC: Method = Method::new(
     ],
 );
 
+/// Registers either the caller's memory or a dma-buf as a region.
 pub(crate) const REG_MR: Method = Method::new(
     "UVERBS_METHOD_REG_MR",
     MR,
@@ -118,7 +128,8 @@ pub(crate) const REG_MR: Method = Method::new(
     ],
 );
 
-/// What is charged must not depend on which of the two a kernel prefers.
+/// Checks that a registration has an address or a descriptor, but not both. Otherwise the right
+/// charge would depend on which of the two the kernel prefers.
 fn has_one_source(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     if args.find(Role::RegionStart).is_some() == args.find(Role::Descriptor).is_some() {
         return Err(Failure::invalid(
@@ -128,7 +139,7 @@ fn has_one_source(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The kernel holds `CPU_ID` against the calling task's affinity.
+/// Makes a DMA handle. The kernel also checks `CPU_ID` against the calling task's CPU affinity.
 pub(crate) const DMAH_ALLOC: Method = Method::new(
     "UVERBS_METHOD_DMAH_ALLOC",
     DMAH,

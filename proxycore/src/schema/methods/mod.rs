@@ -1,4 +1,8 @@
-//! The core's ioctl methods, from `ib_user_ioctl_cmds.h` and `uverbs_std_types*.c`.
+//! The RDMA core's ioctl methods, from the kernel's `ib_user_ioctl_cmds.h` and
+//! `uverbs_std_types*.c`.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 mod counters;
 mod device;
@@ -13,7 +17,7 @@ pub use queues::*;
 use super::objects::*;
 use super::{Attr, Method};
 
-/// Those that every driver has. A driver lists the others if its library sends them.
+/// The methods that every driver has. A driver lists any of the others that its library sends.
 pub(crate) const CORE: &[Method] = &[
     INVOKE_WRITE,
     INFO_HANDLES,

@@ -1,8 +1,12 @@
-//! The making of queues.
+//! The core's ioctl methods that make queues.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Field, Method, Payload, Role, Routing, UHW_IN, UHW_OUT, Verb, rules};
 
+/// Makes a completion queue.
 pub(crate) const CQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_CQ_CREATE",
     CQ,
@@ -31,6 +35,7 @@ pub(crate) const CQ_CREATE: Method = Method::new(
     ],
 );
 
+/// The sizes that a new QP was given.
 const QP_CAP: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_send_wr", 0, 4),
     Field::new("max_recv_wr", 4, 4),
@@ -39,6 +44,7 @@ const QP_CAP: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_inline_data", 16, 4),
 ]);
 
+/// The sizes that are asked for a new QP, by which a driver sizes its buffers.
 const QP_CAP_ASKED: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_send_wr", 0, 4).is(Role::SendEntries),
     Field::new("max_recv_wr", 4, 4).is(Role::Entries),
@@ -47,9 +53,11 @@ const QP_CAP_ASKED: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_inline_data", 16, 4),
 ]);
 
+/// The indirection table of an RSS QP.
 pub(crate) const QP_INDIRECTION_TABLE: Attr =
     Attr::handle("UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE", 6).optional();
 
+/// Makes a queue pair. The kernel asks for `CAP_NET_RAW` for a raw packet one.
 pub const QP_CREATE: Method = Method::new(
     "UVERBS_METHOD_QP_CREATE",
     QP,
@@ -69,7 +77,8 @@ pub const QP_CREATE: Method = Method::new(
         Attr::input("UVERBS_ATTR_CREATE_QP_CAP", 8, QP_CAP_ASKED),
         Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).with_rules(rules::QP_TYPE),
         Attr::flags("UVERBS_ATTR_CREATE_QP_FLAGS", 10).optional(),
-        // Sends under another QP's number. Here, unlike in the command, the kernel asks for no capability.
+        // This makes the QP send under another QP's number. Here, unlike in the legacy command, the
+        // kernel asks for no capability.
         Attr::number("UVERBS_ATTR_CREATE_QP_SOURCE_QPN", 11, 4)
             .optional()
             .with_rules(rules::RAW_PACKET),
@@ -84,6 +93,7 @@ pub const QP_CREATE: Method = Method::new(
     ],
 );
 
+/// Makes a shared receive queue.
 pub(crate) const SRQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_SRQ_CREATE",
     SRQ,
@@ -109,6 +119,7 @@ pub(crate) const SRQ_CREATE: Method = Method::new(
     ],
 );
 
+/// Makes a work queue. mlx5 asks for `CAP_SYS_RAWIO` for one that delays drops.
 pub(crate) const WQ_CREATE: Method = Method::new(
     "UVERBS_METHOD_WQ_CREATE",
     WQ,

@@ -1,4 +1,5 @@
-//! The driver's part of each verb. Queues and doorbell records are the caller's memory, and are pinned.
+//! mlx5's own request and response for each verb. Queues and doorbell records are the caller's
+//! memory, and are pinned.
 
 use super::buffers::{
     self, BUFFER, CQE_SIZE, DOORBELL, QP_RECEIVE_COUNT, QP_RECEIVE_SHIFT, QP_SEND_COUNT,
@@ -8,10 +9,12 @@ use crate::policy::{Feature, Features};
 use crate::schema::{CallArgs, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
 use crate::{Errno, Failure};
 
+/// `MLX5_IB_ALLOC_UCTX_DEVX`: the context may send commands to the firmware.
 const UCTX_DEVX: u64 = 1;
 
-/// libmlx5 asks for DEVX with a request of 32, 24 and 16 bytes before it goes without. The flag lies
-/// within all three, so all three are refused. Clearing it instead would leave the library believing.
+/// The request for a context. libmlx5 asks for DEVX with requests of 32, 24 and 16 bytes before it
+/// goes without. The flag lies within all three, so with the feature off all three are refused. If
+/// the flag were cleared instead, the library would believe that it has DEVX.
 const CONTEXT: Payload = Payload::of("mlx5_ib_alloc_ucontext_req_v2", 32)
     .at_least(8)
     .with(&[
@@ -114,6 +117,9 @@ pub const ALL: &[DriverData] = &[
     // `CreateFlow` is not listed: all that its request can hold is a pointer to counter descriptions.
 ];
 
+/// Checks the request for a QP, which has two forms. That of an RSS QP is longer and needs
+/// `raw_packet`. Neither may have a nonzero byte past its end, and the ordinary one no unknown
+/// flag.
 fn check_qp(args: CallArgs<'_>, features: &Features) -> Result<(), Failure> {
     const RSS_SIZE: usize = 152;
     const KNOWN_FLAGS: u64 = 0xfff;

@@ -1,4 +1,7 @@
-//! DEVX: firmware commands from user space, and the memory and event channels that go with them.
+//! mlx5's DEVX methods, which send firmware commands from user space, and the memory and event
+//! channels that go with them.
+//!
+//! The command in each `*_CMD_IN` attribute is checked against the allow-list in `firmware.rs`.
 
 use crate::Errno;
 use crate::policy::{Feature, Resource};
@@ -12,20 +15,23 @@ const EVENT_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD
 const VAR: ObjectType = counted("MLX5_IB_OBJECT_VAR", 0x1006);
 const PP: ObjectType = counted("MLX5_IB_OBJECT_PP", 0x1007);
 
+/// An object type that counts against `devx_objects`.
 const fn counted(name: &'static str, id: u16) -> ObjectType {
     ObjectType::new(name, id).counted_as(Resource::DevxObjects)
 }
 
+/// The routing of a method that needs the `devx` feature and changes no charge.
 const GATED: Routing = Routing::DEFAULT.needs_feature(Feature::Devx);
 
 const fn creates(object: ObjectType) -> Routing {
     Routing::creates(object).needs_feature(Feature::Devx)
 }
 
-/// A command, or its answer, is at least a header.
+/// A firmware command or its answer, which has at least a 16-byte header.
 const FIRMWARE_BUFFER: Payload = Payload::bytes(16, MAX_LEN);
 
-/// Not gated as a whole: four queries work in any context, and libmlx5 learns its capabilities by them.
+/// Sends a command that is about no object. The method itself needs no feature: four queries work
+/// in any context, and libmlx5 learns the device's capabilities by them.
 pub const OTHER: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OTHER",
     DEVX,
@@ -37,6 +43,7 @@ pub const OTHER: Method = Method::new(
     ],
 );
 
+/// Translates the context's index of a doorbell page into the device's.
 pub const QUERY_UAR: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_QUERY_UAR",
     DEVX,
@@ -48,6 +55,7 @@ pub const QUERY_UAR: Method = Method::new(
     ],
 );
 
+/// Reports the event queue of a completion vector.
 pub const QUERY_EQN: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_QUERY_EQN",
     DEVX,
@@ -59,6 +67,7 @@ pub const QUERY_EQN: Method = Method::new(
     ],
 );
 
+/// Sends some of the device's events to an event file, or to an eventfd.
 pub const SUBSCRIBE_EVENT: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_SUBSCRIBE_EVENT",
     DEVX,
@@ -81,6 +90,7 @@ pub const SUBSCRIBE_EVENT: Method = Method::new(
     ],
 );
 
+/// Sends a command that makes a firmware object.
 pub const OBJ_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_CREATE",
     OBJ,
@@ -112,7 +122,8 @@ pub const OBJ_DESTROY: Method = Method::destroy(
 )
 .needs_feature(Feature::Devx);
 
-/// The kernel sees to it that the command is about the object whose handle comes with it.
+/// Sends a command that changes an object. The kernel checks that the command is about the object
+/// whose handle comes with it.
 pub const OBJ_MODIFY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_MODIFY",
     OBJ,
@@ -133,6 +144,7 @@ pub const OBJ_MODIFY: Method = Method::new(
     ],
 );
 
+/// Sends a command that queries an object.
 pub const OBJ_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_QUERY",
     OBJ,
@@ -153,6 +165,7 @@ pub const OBJ_QUERY: Method = Method::new(
     ],
 );
 
+/// Sends a query whose answer is later read from a file made by [`CMD_FD_ALLOC`].
 pub const OBJ_ASYNC_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_ASYNC_QUERY",
     OBJ,
@@ -171,7 +184,8 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     ],
 );
 
-/// With a descriptor, the address is an offset into that dma-buf.
+/// Pins memory for firmware objects to use. With a descriptor, the address is an offset into that
+/// dma-buf.
 pub const UMEM_REG: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_UMEM_REG",
     UMEM,
@@ -193,7 +207,8 @@ pub const UMEM_REG: Method = Method::new(
     ],
 );
 
-/// A UMEM is always pinned, so it must not get the discount of on-demand paging.
+/// The rule on a UMEM's access flags. A UMEM is always pinned, so it may not claim on-demand
+/// paging, which is not charged.
 const UMEM_ACCESS: &[Rule] = &[Rule::refuse(
     When::AnyBit(!rules::ACCESS_KNOWN | rules::ACCESS_ON_DEMAND),
     Errno::EINVAL,
@@ -207,6 +222,7 @@ pub const UMEM_DEREG: Method = Method::destroy(
 )
 .needs_feature(Feature::Devx);
 
+/// Makes a file that delivers the answers to asynchronous queries.
 pub const CMD_FD_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_ASYNC_CMD_FD_ALLOC",
     CMD_FD,
@@ -218,6 +234,7 @@ pub const CMD_FD_ALLOC: Method = Method::new(
     )],
 );
 
+/// Makes a file that delivers subscribed events.
 pub const EVENT_FD_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC",
     EVENT_FD,
@@ -229,7 +246,8 @@ pub const EVENT_FD_ALLOC: Method = Method::new(
     ],
 );
 
-/// The kernel asks for no DEVX context here, but only DEVX objects can use such a doorbell.
+/// Allocates a virtio doorbell page. The kernel asks for no DEVX context here, but only DEVX
+/// objects can use such a page.
 pub const VAR_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_VAR_OBJ_ALLOC",
     VAR,
@@ -240,7 +258,7 @@ pub const VAR_ALLOC: Method = Method::new(
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_OFFSET", 0x1001, 8).is(Role::Bits),
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_LENGTH", 0x1002, 4),
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_PAGE_ID", 0x1003, 4),
-        // Its one flag is for emulating PCI devices.
+        // The only flag is for emulating PCI devices, and is refused.
         Attr::flags("MLX5_IB_ATTR_VAR_OBJ_ALLOC_FLAGS", 0x1004)
             .optional()
             .with_rules(&[Rule::only_bits(0)]),
@@ -255,7 +273,7 @@ pub const VAR_DESTROY: Method = Method::destroy(
 )
 .needs_feature(Feature::Devx);
 
-/// An entry in the packet pacing table.
+/// Allocates an entry in the packet pacing table.
 pub const PP_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_PP_OBJ_ALLOC",
     PP,

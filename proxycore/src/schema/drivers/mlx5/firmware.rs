@@ -1,4 +1,4 @@
-//! The firmware commands that DEVX may send, from `mlx5_ifc.h`.
+//! The firmware commands that mlx5's DEVX methods may send, from the kernel's `mlx5_ifc.h`.
 //!
 //! Left out, though the kernel would pass them: whatever changes the whole function (scheduling elements,
 //! the L2 table, VXLAN ports), commands tunnelled to another function, aliases of another function's
@@ -8,7 +8,7 @@ use super::devx;
 use crate::policy::Feature::{Counters, Devx, FlowSteering, RawPacket};
 use crate::schema::{Allowed, BitField, FirmwareRule};
 
-/// Values with their C names, which share a prefix.
+/// Makes a list of values with their C names, which share a prefix.
 macro_rules! named {
     ($prefix:literal: $($name:tt = $value:literal),* $(,)?) => {
         &[$((concat!($prefix, stringify!($name)), $value)),*]
@@ -22,6 +22,7 @@ macro_rules! opcodes {
 const HEADER: &str = "mlx5_ifc_general_obj_in_cmd_hdr_bits";
 const OPCODE: BitField = BitField::new(HEADER, "opcode", 0, 16);
 
+/// The opcodes allowed in `DEVX_OTHER`, by the features that they need.
 const GENERAL: &[Allowed] = &[
     // The kernel answers these four in a context without DEVX.
     Allowed::with(
@@ -48,6 +49,7 @@ const GENERAL: &[Allowed] = &[
     Allowed::with(&[Devx, FlowSteering], opcodes! { SYNC_STEERING = 0xb00 }),
 ];
 
+/// The opcodes allowed in `DEVX_OBJ_CREATE`.
 const CREATE: &[Allowed] = &[
     Allowed::with(
         &[],
@@ -57,7 +59,7 @@ const CREATE: &[Allowed] = &[
             ALLOC_PD = 0x800, ALLOC_XRCD = 0x80e, CREATE_RMP = 0x90c, CREATE_GENERAL_OBJECT = 0xa00,
         },
     ),
-    // What a raw packet QP is made of.
+    // These make the parts of a raw packet QP.
     Allowed::with(
         &[RawPacket],
         opcodes! {
@@ -75,6 +77,7 @@ const CREATE: &[Allowed] = &[
     ),
 ];
 
+/// The opcodes allowed in `DEVX_OBJ_MODIFY`.
 const MODIFY: &[Allowed] = &[
     Allowed::with(
         &[],
@@ -106,6 +109,7 @@ const MODIFY: &[Allowed] = &[
     ),
 ];
 
+/// The opcodes allowed in `DEVX_OBJ_QUERY` and its asynchronous form.
 const QUERY: &[Allowed] = &[
     Allowed::with(
         &[],
@@ -136,6 +140,7 @@ const ON_GENERAL_OBJECTS: &[(&str, u32)] = opcodes! {
     CREATE_GENERAL_OBJECT = 0xa00, MODIFY_GENERAL_OBJECT = 0xa01, QUERY_GENERAL_OBJECT = 0xa02,
 };
 
+/// The types of "general object" that are allowed.
 const OBJECT_TYPES: &[Allowed] = &[
     Allowed::with(
         &[],
@@ -156,6 +161,7 @@ const ON_NEW_QPS: &[(&str, u32)] = opcodes! { CREATE_QP = 0x500 };
 
 const ZERO_ONLY: &[Allowed] = &[Allowed::ZERO];
 
+/// A rule on the opcodes that some methods may carry.
 const fn carried_by(methods: &'static [&'static str], allowed: &'static [Allowed]) -> FirmwareRule {
     FirmwareRule {
         methods,
@@ -165,6 +171,7 @@ const fn carried_by(methods: &'static [&'static str], allowed: &'static [Allowed
     }
 }
 
+/// A rule on one field of the commands with some opcodes, or of every command if none is listed.
 const fn within(
     opcodes: &'static [(&'static str, u32)],
     field: BitField,
@@ -178,6 +185,7 @@ const fn within(
     }
 }
 
+/// Every rule. A command must pass all that cover it.
 pub const RULES: &[FirmwareRule] = &[
     carried_by(&[devx::OTHER.name], GENERAL),
     carried_by(&[devx::OBJ_CREATE.name], CREATE),
@@ -198,7 +206,7 @@ pub const RULES: &[FirmwareRule] = &[
         BitField::new(HEADER, "op_param.create.alias_object", 0x60, 1),
         ZERO_ONLY,
     ),
-    // Not the management and raw transports.
+    // A QP's transport may not be a management or a raw one.
     within(
         ON_NEW_QPS,
         BitField::new(NEW_QP, "qpc.st", 0xc8, 8),
@@ -207,7 +215,8 @@ pub const RULES: &[FirmwareRule] = &[
             named! { "MLX5_QPC_ST_": RC = 0, UC = 1, UD = 2, XRC = 3, DCI = 5 },
         )],
     ),
-    // These two make a QP that carries IP packets under a number of its choosing, as `SOURCE_QPN` does.
+    // The next two fields would make a QP that carries IP packets under a number of its choosing,
+    // as `SOURCE_QPN` does.
     within(
         ON_NEW_QPS,
         BitField::new(NEW_QP, "input_qpn", 0x48, 24),
@@ -218,7 +227,8 @@ pub const RULES: &[FirmwareRule] = &[
         BitField::new(NEW_QP, "qpc.ulp_stateless_offload_mode", 0x11c, 4),
         ZERO_ONLY,
     ),
-    // In all of these, one bit turns the question to another function. Only steering has a use for that.
+    // In each of these queries, one bit makes it about another PCI function. Only steering has a
+    // use for that.
     within(
         opcodes! {
             QUERY_HCA_CAP = 0x100, QUERY_VPORT_STATE = 0x750, QUERY_ESW_VPORT_CONTEXT = 0x752,

@@ -1,4 +1,5 @@
-//! Flow steering, which decides where a port's packets go, whoever they were meant for.
+//! mlx5's methods for flow steering. These decide where a port's packets go, whoever they were
+//! meant for, so making any such object needs the `flow_steering` feature.
 
 use crate::policy::Feature;
 use crate::schema::objects::{FLOW, FLOW_ACTION};
@@ -11,12 +12,14 @@ const fn creates(object: ObjectType) -> Routing {
     Routing::creates(object).needs_feature(Feature::FlowSteering)
 }
 
+/// The header values, or the mask, that a packet is matched against.
 const MATCH: Payload = Payload {
     max: 640,
     ..Payload::of("mlx5_ib_match_params", 640).at_least(1)
 };
 
-/// A normal flow has a priority. The sniffer and the two defaults have nothing.
+/// The payload of each type of flow. A normal flow has a priority. The sniffer and the two default
+/// flows have no payload.
 const FLOW_TYPES: &[Payload] = &[
     Payload::bytes(2, 2),
     Payload::bytes(0, 0),
@@ -24,6 +27,7 @@ const FLOW_TYPES: &[Payload] = &[
     Payload::bytes(0, 0),
 ];
 
+/// Makes a steering rule. The kernel asks for `CAP_NET_RAW`.
 pub const CREATE: Method = Method::new(
     "MLX5_IB_METHOD_CREATE_FLOW",
     FLOW,
@@ -55,6 +59,7 @@ pub const DESTROY: Method = Method::destroy(
     &[Attr::subject("MLX5_IB_ATTR_DESTROY_FLOW_HANDLE", 0x1000)],
 );
 
+/// Makes a matcher, which says which header fields its rules compare.
 pub const MATCHER_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_FLOW_MATCHER_CREATE",
     MATCHER,
@@ -82,6 +87,7 @@ pub const MATCHER_DESTROY: Method = Method::destroy(
 )
 .needs_feature(Feature::FlowSteering);
 
+/// Makes an action that rewrites packet headers.
 pub const MODIFY_HEADER: Method = Method::new(
     "MLX5_IB_METHOD_FLOW_ACTION_CREATE_MODIFY_HEADER",
     FLOW_ACTION,
@@ -98,6 +104,7 @@ pub const MODIFY_HEADER: Method = Method::new(
     ],
 );
 
+/// Makes an action that adds or removes an encapsulation.
 pub const PACKET_REFORMAT: Method = Method::new(
     "MLX5_IB_METHOD_FLOW_ACTION_CREATE_PACKET_REFORMAT",
     FLOW_ACTION,
@@ -116,6 +123,8 @@ pub const PACKET_REFORMAT: Method = Method::new(
     ],
 );
 
+/// Makes a flow table through which user space's own tables can return to the kernel's. The kernel
+/// asks for `CAP_NET_RAW`.
 pub const ANCHOR_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_STEERING_ANCHOR_CREATE",
     ANCHOR,
@@ -125,7 +134,7 @@ pub const ANCHOR_CREATE: Method = Method::new(
         Attr::new_handle("MLX5_IB_ATTR_STEERING_ANCHOR_CREATE_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_STEERING_ANCHOR_FT_TYPE", 0x1001, 8),
         Attr::number("MLX5_IB_ATTR_STEERING_ANCHOR_PRIORITY", 0x1002, 2),
-        // The kernel declares it as an input, and writes through it.
+        // The kernel declares this attribute as an input, but writes through it.
         Attr::out_number("MLX5_IB_ATTR_STEERING_ANCHOR_FT_ID", 0x1003, 4),
     ],
 );

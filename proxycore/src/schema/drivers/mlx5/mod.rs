@@ -1,4 +1,4 @@
-//! NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
+//! The schema for NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
 
 mod buffers;
 mod data;
@@ -58,7 +58,8 @@ pub const DRIVER: Driver = Driver {
     ..Driver::new("mlx5", 1, data::ALL)
 };
 
-/// The second byte of the page offset is a command. The rest map only what the context has allocated.
+/// Checks an `mmap` by its command, which is the second byte of the page offset. The commands that
+/// are not named here give the context only its own pages and the read-only clock, and are allowed.
 fn check_mapping(mapping: &MmapArgs, features: &Features) -> Result<(), Failure> {
     const CONTIGUOUS_PAGES: u64 = 1;
     const DEVICE_MEM: u64 = 8;

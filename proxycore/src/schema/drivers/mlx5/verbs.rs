@@ -1,4 +1,4 @@
-//! The methods and attributes that plain verbs programs use, with no DEVX.
+//! mlx5's own methods and attributes that ordinary verbs programs use, with no DEVX.
 
 use super::data::CONTEXT_RESPONSE;
 use crate::Errno;
@@ -10,8 +10,10 @@ use crate::schema::{
 
 const UAR: ObjectType = ObjectType::new("MLX5_IB_OBJECT_UAR", 0x1008);
 
+/// The flag that registers a dma-buf for the direct path between the NIC and a GPU.
 const ACCESS_DATA_DIRECT: u64 = 1;
 
+/// The attributes that the driver adds to the core's methods.
 pub const EXTENSIONS: &[Extension] = &[
     Extension {
         method: &methods::QUERY_CONTEXT,
@@ -59,6 +61,7 @@ pub const EXTENSIONS: &[Extension] = &[
     },
 ];
 
+/// Reports a port's place in the NIC's embedded switch.
 pub const QUERY_PORT: Method = Method::new(
     "MLX5_IB_METHOD_QUERY_PORT",
     DEVICE,
@@ -74,7 +77,8 @@ pub const QUERY_PORT: Method = Method::new(
     ],
 );
 
-/// On any error but ENODEV, NCCL gives up on InfiniBand altogether.
+/// Reports the sysfs path of the data-direct device. With the feature off it fails with ENODEV,
+/// because on any other error NCCL gives up on InfiniBand altogether.
 pub const DATA_DIRECT_PATH: Method = Method::new(
     "MLX5_IB_METHOD_GET_DATA_DIRECT_SYSFS_PATH",
     DEVICE,
@@ -87,6 +91,7 @@ pub const DATA_DIRECT_PATH: Method = Method::new(
     )],
 );
 
+/// Reports the firmware's number for a protection domain.
 pub const PD_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_PD_QUERY",
     PD,
@@ -98,6 +103,7 @@ pub const PD_QUERY: Method = Method::new(
     ],
 );
 
+/// Returns the offset to map for an atomic operation on device memory.
 pub const DM_MAP_OP_ADDR: Method = Method::new(
     "MLX5_IB_METHOD_DM_MAP_OP_ADDR",
     DM,
@@ -111,6 +117,7 @@ pub const DM_MAP_OP_ADDR: Method = Method::new(
     ],
 );
 
+/// Reports the offset and the length of an allocation of device memory.
 pub const DM_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DM_QUERY",
     DM,
@@ -124,7 +131,7 @@ pub const DM_QUERY: Method = Method::new(
     ],
 );
 
-/// A page of doorbells.
+/// Allocates a page of doorbells.
 pub const UAR_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_UAR_OBJ_ALLOC",
     UAR,
