@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::schema::Driver;
-use crate::{CallFilter, Caller, Failure, GrantState, HostDevice, TraceSubject};
+use crate::{CallFilter, Caller, Failure, GrantState, TraceSubject, UverbsHost};
 
 /// One device of a grant. All the sessions that open its uverbs node share it.
 pub struct ProxiedDevice {
@@ -15,7 +15,7 @@ pub struct ProxiedDevice {
     /// The grant that the device belongs to.
     pub grant: Arc<GrantState>,
     /// The host's node, to which checked calls go.
-    pub host: Box<dyn HostDevice>,
+    pub host: Box<dyn UverbsHost>,
     /// Further checks, which run in this order around every call.
     pub filters: Vec<Box<dyn CallFilter>>,
 }

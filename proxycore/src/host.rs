@@ -5,7 +5,7 @@ use crate::schema::Driver;
 use crate::{Call, Caller, Errno, Failure, MmapArgs};
 
 /// The host's uverbs node for one granted device.
-pub trait HostDevice: Send + Sync {
+pub trait UverbsHost: Send + Sync {
     /// Opens the node on behalf of `caller`.
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure>;
 }

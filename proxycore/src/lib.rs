@@ -41,7 +41,7 @@ pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::IoctlFrame;
 pub use grant::{GrantState, Reporter};
 pub use gvisor::{OnReady, Program, Programs, Token};
-pub use host::{CallFilter, Charges, HostDevice, HostFile};
+pub use host::{CallFilter, Charges, HostFile, UverbsHost};
 pub use mmap::MmapArgs;
 pub use schema::Arg;
 pub use session::{Handover, UverbsSession};

@@ -9,8 +9,8 @@ use abi::verbs::{INLINE_LEN, IoctlAttr, IoctlHeader};
 use proxycore::policy::{Feature, Features, Limits, Policy, Resource};
 use proxycore::schema::{AttrKind, CallerNeeds, Role, Then, drivers};
 use proxycore::{
-    Call, Caller, Errno, Failure, GrantState, HostDevice, HostFile, IoctlFrame, MmapArgs,
-    ProxiedDevice, Refusal, Reporter, TraceLine,
+    Call, Caller, Errno, Failure, GrantState, HostFile, IoctlFrame, MmapArgs, ProxiedDevice,
+    Refusal, Reporter, TraceLine, UverbsHost,
 };
 use zerocopy::FromBytes;
 
@@ -149,7 +149,7 @@ fn check_frame(call: &Call, frame: &IoctlFrame, boundary: u64) {
 /// The fake host's device, and each file opened on it.
 struct CheckingHost(Arc<CheckingKernel>);
 
-impl HostDevice for CheckingHost {
+impl UverbsHost for CheckingHost {
     fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
         Ok(Box::new(CheckingHost(self.0.clone())))
     }

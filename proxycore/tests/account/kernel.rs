@@ -9,7 +9,7 @@ use std::sync::Arc;
 use abi::cast::{low_u16, low_u32};
 use parking_lot::Mutex;
 use proxycore::schema::{Effect, Role, methods};
-use proxycore::{Call, Caller, Errno, Failure, HostDevice, HostFile, MmapArgs, Refusal};
+use proxycore::{Call, Caller, Errno, Failure, HostFile, MmapArgs, Refusal, UverbsHost};
 
 pub const PAGE: u64 = 4096;
 pub const ON_DEMAND: u64 = 1 << 6;
@@ -191,7 +191,7 @@ fn set_output(call: &mut Call, role: Role, value: u64) {
     }
 }
 
-impl HostDevice for FakeKernel {
+impl UverbsHost for FakeKernel {
     fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
         Ok(Box::new(self.clone()))
     }
