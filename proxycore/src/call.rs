@@ -139,7 +139,7 @@ impl Call {
 
     /// The address and length of each queue buffer that the kernel will pin. Those in the driver's
     /// request come first, led by the queue's own ring, and then those that attributes name.
-    pub(crate) fn queue_buffers(&self) -> Vec<(u64, u64)> {
+    pub fn queue_buffers(&self) -> Vec<(u64, u64)> {
         let of_driver = self.driver.data_for(self.routing().verb).buffers;
         let mut buffers = of_driver.map_or_else(Vec::new, |buffers| buffers(CallArgs(&self.args)));
         for arg in self.args.iter().filter(|arg| !arg.is(&UHW_IN)) {

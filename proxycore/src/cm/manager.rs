@@ -33,7 +33,7 @@ impl ConnectionManager {
         })
     }
 
-    /// Returns a new number for an id. The numbers wrap, so the caller must check that it is free.
+    /// Returns a new number for an id. The numbers wrap, so it may still be in use.
     pub(super) fn next_id(&self) -> u32 {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }

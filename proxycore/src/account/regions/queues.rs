@@ -18,15 +18,11 @@ impl Regions {
         call: &mut Call,
     ) -> Result<(), Failure> {
         let pages = self.pages(call.queue_buffers());
+        let (driver, limits) = (env.kernel.driver, self.budget.limits());
         // A new queue's handle is found as the only one of its type without a record. So on a
         // driver that pins queues, every queue gets a record, even one that pins nothing.
         let is_recorded = [objects::CQ, objects::QP, objects::SRQ, objects::WQ].contains(&object)
-            && env
-                .kernel
-                .driver
-                .data
-                .iter()
-                .any(|data| data.buffers.is_some());
+            && driver.data.iter().any(|data| data.buffers.is_some());
         if pages.is_empty() && !is_recorded {
             return env.kernel.call(call);
         }
@@ -41,12 +37,8 @@ impl Regions {
         let reservation = self.reserve(env, queue.pinned, &pages)?;
         // Verifying the handle means listing all of its type, which is slow. A forged handle gains
         // the tenant nothing unless pinned bytes are limited or pages are watched.
-        let must_verify = env.kernel.caller.program.is_some()
-            || self
-                .budget
-                .limits()
-                .explicit(Resource::PinnedBytes)
-                .is_some();
+        let must_verify =
+            env.kernel.caller.program.is_some() || limits.explicit(Resource::PinnedBytes).is_some();
         if is_recorded && must_verify {
             return self.create(env.kernel, call, (object, None), queue, reservation);
         }
@@ -74,10 +66,8 @@ impl Regions {
         object: ObjectType,
         call: &mut Call,
     ) -> Result<(), Failure> {
-        let (key, pages) = (
-            (object.id, subject(call)?),
-            self.pages(call.queue_buffers()),
-        );
+        let key = (object.id, subject(call)?);
+        let pages = self.pages(call.queue_buffers());
         let span = total_size(&pages);
         let reservation = self.reserve(env, span, &pages)?;
         self.with_handle_locked(key, |record| {

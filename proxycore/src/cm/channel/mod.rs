@@ -60,6 +60,7 @@ pub(super) struct CmId {
     creation: Option<Box<CmCommand>>,
     /// The options to set again on a new kernel id, by level and name.
     options: BTreeMap<(u64, u64), CmCommand>,
+    /// The numbers of its multicast memberships.
     groups: BTreeSet<u32>,
     _charge: Charge,
 }
@@ -260,7 +261,7 @@ impl EventChannel {
     }
 
     /// Removes an id, and any connection request to it that the tenant has not seen. Returns them,
-    /// with the id last, so that the caller can destroy the kernel's ids.
+    /// with the id last, so that the kernel's ids can then be destroyed.
     pub fn remove(&mut self, tenant_id: u32) -> Result<Vec<CmId>, Failure> {
         let id = self.ids.remove(&tenant_id).ok_or(Errno::ENOENT)?;
         for group in &id.groups {
