@@ -1,5 +1,7 @@
+//! The libFuzzer target for the CUSE server.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::cuse(input);
+    fuzz_harness::cuse(input);
 });

@@ -1,5 +1,7 @@
+//! The libFuzzer target for verbs requests sent by `ioctl`.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::ioctl(input);
+    fuzz_harness::ioctl(input);
 });

@@ -1,5 +1,7 @@
+//! The libFuzzer target for the commands of the connection manager.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::rdma_cm(input);
+    fuzz_harness::rdma_cm(input);
 });

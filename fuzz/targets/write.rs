@@ -1,5 +1,7 @@
+//! The libFuzzer target for verbs commands sent by `write`.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    drive::write(input);
+    fuzz_harness::write(input);
 });

@@ -1,106 +1,73 @@
-//! One open node: each request goes from the tenant through the checks to the host, and back.
+//! One open of a uverbs node by the tenant.
+//!
+//! A request is decoded and checked, passes the device's filters, is charged to the grant, and is
+//! made on the host's file. Then its outputs are copied back.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use crate::account::Owner;
-use crate::context::Context;
+use crate::account::{CallEnv, WatchOwner};
+use crate::context::UverbsContext;
 use crate::decode::{self, Rejected};
-use crate::doorbells::{self, Ringer, Start};
+use crate::doorbells::{self, RingerStart, RunningRinger};
 use crate::gids;
-use crate::policy::{Features, Policy, Resource};
+use crate::policy::{Features, Resource};
 use crate::schema::{Driver, Role};
-use crate::trace::Subject;
-use crate::{
-    Budget, Call, CallFilter, Caller, CallerAccess, Charge, Errno, Failure, Host, Mapping, Need,
-    Reporter, Traced,
-};
+use crate::trace::TraceSubject;
+use crate::{Call, Caller, CallerAccess, Charge, Errno, Failure, MmapArgs, Need, ProxiedDevice};
 use abi::verbs::IoctlHeader;
 
-/// What all the nodes of a grant share.
-pub struct Grant {
-    pub features: Features,
-    pub budget: Arc<Budget>,
-    pub reporter: Arc<dyn Reporter>,
-    pub page_size: u64,
-}
-
-impl Grant {
-    pub fn new(policy: &Policy, reporter: Arc<dyn Reporter>, page_size: u64) -> Arc<Grant> {
-        let budget = Budget::new(policy.limits.clone());
-        Arc::new(Grant {
-            features: policy.features.clone(),
-            budget,
-            reporter,
-            page_size,
-        })
-    }
-
-    /// Logs and counts a failure whose cause the proxy knows.
-    pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
-        if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
-            failure
-        {
-            self.reporter.refused(caller, device, operation, refusal);
-        }
-    }
-}
-
-/// One device of a grant.
-pub struct Device {
-    pub name: String,
-    pub driver: &'static Driver,
-    pub grant: Arc<Grant>,
-    pub host: Box<dyn Host>,
-    pub filters: Vec<Box<dyn CallFilter>>,
-}
-
-/// A descriptor that a call made, and the place in the tenant where its number belongs.
+/// A descriptor that a call made, to be passed to the tenant.
 #[derive(Debug)]
 pub struct Handover {
+    /// The proxy's copy of the descriptor.
     pub descriptor: OwnedFd,
+    /// Where in the tenant's memory the descriptor's number belongs, once the tenant has one.
     pub address: u64,
+    /// The size of that number, in bytes.
     pub width: usize,
 }
 
 /// One open of a uverbs node. Dropping it closes the host's file.
-pub struct Session {
-    device: Arc<Device>,
-    context: Arc<Context>,
-    /// It counts until both our node and the host's file are closed.
+pub struct UverbsSession {
+    device: Arc<ProxiedDevice>,
+    context: Arc<UverbsContext>,
+    /// The charge against `open_files`. The context shares it, so it lasts until both the tenant's
+    /// file and the host's are closed.
     _open_file: Arc<Charge>,
 }
 
-impl Drop for Session {
+impl Drop for UverbsSession {
     fn drop(&mut self) {
         self.context.close();
     }
 }
 
-impl Session {
-    pub fn open(device: &Arc<Device>, caller: Caller) -> Result<Session, Failure> {
-        let started = device.start();
+impl UverbsSession {
+    /// Opens the host's file, if the grant's limit on open files allows it.
+    pub fn open(device: &Arc<ProxiedDevice>, caller: Caller) -> Result<UverbsSession, Failure> {
+        let started = device.grant.start_trace();
         let charge = device.grant.budget.charge(Resource::OpenFiles, 1);
         let opened = charge.map(Arc::new).and_then(|charge| {
-            Ok(Session {
+            Ok(UverbsSession {
                 device: Arc::clone(device),
-                context: Context::open(device, caller, &charge)?,
+                context: UverbsContext::open(device, caller, &charge)?,
                 _open_file: charge,
             })
         });
         device.finish(
             caller,
-            Subject::Named("open"),
+            TraceSubject::Named("open"),
             opened.as_ref().err(),
             started,
         );
         opened
     }
 
-    /// `RDMA_VERBS_IOCTL`, whose header lies at `address` in the tenant.
+    /// Serves an `RDMA_VERBS_IOCTL`, whose `header` was copied from `address` in the tenant's
+    /// memory. Returns the descriptor that the call made, if any.
     pub fn ioctl(
         &self,
         access: &dyn CallerAccess,
@@ -112,7 +79,7 @@ impl Session {
         })
     }
 
-    /// The same, for a caller that has not sent the header along.
+    /// Serves an `RDMA_VERBS_IOCTL` whose header must first be read from `address`.
     pub fn ioctl_at(
         &self,
         access: &dyn CallerAccess,
@@ -123,6 +90,7 @@ impl Session {
         self.ioctl(access, address, &header)
     }
 
+    /// Serves a legacy command. Returns the descriptor that it made, if any.
     pub fn write(
         &self,
         access: &dyn CallerAccess,
@@ -133,78 +101,70 @@ impl Session {
         })
     }
 
-    pub fn map(&self, access: &dyn CallerAccess, mapping: Mapping) -> Result<u64, Failure> {
-        let started = self.device.start();
+    /// Checks an `mmap` of the node, and makes it in the caller. Returns the address.
+    pub fn map(&self, access: &dyn CallerAccess, mapping: MmapArgs) -> Result<u64, Failure> {
+        let started = self.device.grant.start_trace();
         let mapped = self
             .check_mapping(&mapping)
             .and_then(|()| self.context.lock()?.file.map(access.caller(), mapping));
         self.device.finish(
             access.caller(),
-            Subject::Mapping(&mapping),
+            TraceSubject::Mmap(&mapping),
             mapped.as_ref().err(),
             started,
         );
         mapped
     }
 
-    /// Sets a bit for each GID slot of the port that is empty on the host, so that the preload need not ask.
+    /// Sets a bit for each GID slot of the port that is empty on the host, so that the tenant's
+    /// library need not query those.
     pub fn mark_empty_gids(
         &self,
         caller: Caller,
         port: u64,
         bits: &mut [u64],
     ) -> Result<(), Failure> {
-        // A trace is to show every call.
+        // A trace must show every query, so no slot is reported as empty.
         if self.device.grant.reporter.traces() {
             bits.fill(0);
             return Ok(());
         }
-        gids::mark_empty(self.context.lock()?.inventory(caller), port, bits)
+        gids::mark_empty(self.context.lock()?.kernel(caller), port, bits)
     }
 
-    /// A failure is no refusal: the doorbells go on through the worker, as they must to show in a trace.
-    pub fn ringer(&self, caller: Caller, start: Start) -> Result<Ringer, Failure> {
-        let Device { driver, grant, .. } = &*self.device;
-        if grant.reporter.traces() || !doorbells::suit(driver) {
+    /// Starts a task that rings this file's [`doorbells`] without the proxy. Fails with EOPNOTSUPP
+    /// while tracing, since a trace must show every doorbell. No failure is logged, because the
+    /// doorbells then simply go through the proxy.
+    pub fn ringer(&self, caller: Caller, start: RingerStart) -> Result<RunningRinger, Failure> {
+        let ProxiedDevice { driver, grant, .. } = &*self.device;
+        if grant.reporter.traces() || !doorbells::supports_ringer(driver) {
             return Err(Errno::EOPNOTSUPP.into());
         }
         self.context.lock()?.file.ringer(caller, driver, start)
     }
 
-    fn check_mapping(&self, mapping: &Mapping) -> Result<(), Failure> {
-        const PLACEMENT: i32 = libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE;
-        const HINTS: i32 = libc::MAP_LOCKED | libc::MAP_POPULATE | libc::MAP_NORESERVE;
-        if mapping.flags & !(libc::MAP_SHARED_VALIDATE | PLACEMENT | HINTS) != 0 {
-            return Err(Failure::invalid(format!(
-                "mapping flags {:#x} are not allowed",
-                mapping.flags
-            )));
-        }
-        if mapping.protection & !(libc::PROT_READ | libc::PROT_WRITE) != 0 {
-            return Err(Failure::refused(
-                Errno::EPERM,
-                "a device may be mapped only for reading and writing",
-            ));
-        }
+    fn check_mapping(&self, mapping: &MmapArgs) -> Result<(), Failure> {
+        mapping.check_flags()?;
         self.device
             .driver
             .map_check
             .map_or(Ok(()), |check| check(mapping, &self.device.grant.features))
     }
 
+    /// Decodes a request, performs it, and reports how it ended.
     fn serve(
         &self,
         access: &dyn CallerAccess,
         decode: impl FnOnce(&'static Driver, &Features) -> Result<Call, Rejected>,
     ) -> Result<Option<Handover>, Failure> {
         let device = &*self.device;
-        let started = device.start();
+        let started = device.grant.start_trace();
         match decode(device.driver, &device.grant.features) {
             Ok(mut call) => {
                 let result = self.perform(access, &mut call);
                 device.finish(
                     access.caller(),
-                    Subject::Call(&call),
+                    TraceSubject::Call(&call),
                     result.as_ref().err(),
                     started,
                 );
@@ -213,7 +173,7 @@ impl Session {
             Err(Rejected { operation, failure }) => {
                 device.finish(
                     access.caller(),
-                    Subject::Named(operation),
+                    TraceSubject::Named(operation),
                     Some(&failure),
                     started,
                 );
@@ -222,6 +182,7 @@ impl Session {
         }
     }
 
+    /// Makes a checked call, between the device's filters, and copies its outputs back.
     fn perform(
         &self,
         access: &dyn CallerAccess,
@@ -235,9 +196,13 @@ impl Session {
         for filter in &self.device.filters {
             filter.before(caller, call, &*open.file)?;
         }
-        let watcher =
-            |pages, owner: &Owner| access.watch(pages, self.context.on_loss(caller, owner));
-        let result = open.ledger.call(open.inventory(caller), &watcher, call);
+        let start_watch =
+            |pages, owner: &WatchOwner| access.watch(pages, self.context.on_loss(caller, owner));
+        let env = CallEnv {
+            kernel: open.kernel(caller),
+            start_watch: &start_watch,
+        };
+        let result = open.account.call(env, call);
         drop(open);
         let result = result.map_err(|failure| explain_fault(call, failure));
         if result.is_ok() {
@@ -251,12 +216,13 @@ impl Session {
         Ok(handover)
     }
 
-    /// Lets libraries size themselves to the policy.
+    /// Lowers the maxima in a device query to the policy's limits, so that libraries size
+    /// themselves to those.
     fn lower_maxima(&self, call: &mut Call) {
         for arg in &mut call.args {
             for field in arg.payload.fields {
                 if let Role::Maximum(resource) = field.role
-                    && let Some(limit) = self.device.grant.budget.limits().set(resource)
+                    && let Some(limit) = self.device.grant.budget.limits().explicit(resource)
                 {
                     let lowered = field.read(&arg.bytes).min(limit);
                     field.write(&mut arg.bytes, lowered);
@@ -266,44 +232,9 @@ impl Session {
     }
 }
 
-impl Device {
-    fn start(&self) -> Option<Instant> {
-        self.grant.reporter.traces().then(Instant::now)
-    }
-
-    fn finish(
-        &self,
-        caller: Caller,
-        subject: Subject<'_>,
-        failure: Option<&Failure>,
-        started: Option<Instant>,
-    ) {
-        match failure {
-            // The same request will be back in a moment.
-            Some(Failure::Needs(_)) => return,
-            Some(failure) => self
-                .grant
-                .report(caller, &self.name, subject.name(), failure),
-            None => {}
-        }
-        if let Some(started) = started {
-            let took = started.elapsed();
-            self.grant.reporter.trace(&Traced {
-                caller,
-                device: &self.name,
-                subject,
-                failure,
-                took,
-            });
-        }
-    }
-}
-
 /// Adds the likely cause to the kernel's EFAULT for a registration by address.
 fn explain_fault(call: &Call, failure: Failure) -> Failure {
-    let start = call
-        .value(Role::RegionStart)
-        .filter(|_| call.find(Role::Descriptor).is_none());
+    let start = call.region_address();
     let Some(start) = start.filter(|_| failure == Failure::Kernel(Errno::EFAULT)) else {
         return failure;
     };
@@ -314,15 +245,14 @@ fn explain_fault(call: &Call, failure: Failure) -> Failure {
     Failure::explained(Errno::EFAULT, reason)
 }
 
-/// Takes the descriptor that the call made, and blanks its number, which is not the tenant's.
+/// Takes the descriptor that the call made. Its number in the output becomes -1, since it is not a
+/// number in the tenant's table.
 fn take_handover(call: &mut Call) -> Option<Handover> {
     let descriptor = call.created.take()?;
     call.args
         .iter_mut()
         .find_map(|arg| {
-            let field = arg
-                .fields()
-                .find(|field| field.role == Role::NewDescriptor)?;
+            let field = arg.field(Role::NewDescriptor)?;
             field.write(&mut arg.bytes, u64::MAX);
             Some((
                 decode::output_address(arg)?.wrapping_add(field.offset as u64),

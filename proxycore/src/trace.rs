@@ -1,42 +1,54 @@
-//! One decoded line per call.
+//! Formats a finished request as one line of a trace, with the fields that the schema names.
 
 use std::fmt;
 use std::time::Duration;
 
-use crate::schema::{CORE_IN, CORE_OUT, Field, Place, Role, WRITE_CMD};
-use crate::{Arg, Call, Caller, Failure, Mapping};
+use crate::schema::{CORE_IN, CORE_OUT, Field, Role, WRITE_CMD};
+use crate::{Arg, Call, Caller, Failure, MmapArgs};
 
-/// What a line is about.
+/// The request that a line of the trace describes.
 #[derive(Clone, Copy)]
-pub enum Subject<'a> {
+pub enum TraceSubject<'a> {
+    /// A verbs call.
     Call(&'a Call),
-    Mapping(&'a Mapping),
-    /// Something that never became a call.
+    /// An `mmap` of the device.
+    Mmap(&'a MmapArgs),
+    /// A request of which only the name is known, such as an `open` or one that failed to decode.
     Named(&'static str),
-    /// A name, and its arguments as its own decoder shows them.
+    /// A request that has its own decoder, such as an rdma_cm command: its name and its arguments.
     Other(&'static str, &'a dyn fmt::Display),
 }
 
-impl Subject<'_> {
+impl TraceSubject<'_> {
+    /// The name of the operation, for logs and counters.
     pub fn name(&self) -> &'static str {
         match self {
-            Subject::Call(call) => call.name(),
-            Subject::Mapping(_) => "mmap",
-            Subject::Named(name) | Subject::Other(name, _) => name,
+            TraceSubject::Call(call) => call.name(),
+            TraceSubject::Mmap(_) => "mmap",
+            TraceSubject::Named(name) | TraceSubject::Other(name, _) => name,
         }
     }
 }
 
-/// Shows as `[tid] device NAME(inputs) -> {outputs} = result (place, time)`.
-pub struct Traced<'a> {
+/// One finished request. It displays as `[tid] device NAME(inputs) -> {outputs} = result (place,
+/// time)`.
+///
+/// The place is `delegate` for a call that needs a task standing in for the caller, `worker` for
+/// one that the proxy makes itself, or `refused`.
+pub struct TraceLine<'a> {
+    /// The thread that made the request.
     pub caller: Caller,
+    /// The name of the device.
     pub device: &'a str,
-    pub subject: Subject<'a>,
+    /// The request.
+    pub subject: TraceSubject<'a>,
+    /// Why it failed, or `None` if it succeeded.
     pub failure: Option<&'a Failure>,
+    /// How long the proxy took to serve it.
     pub took: Duration,
 }
 
-/// An operation's name without the prefix that all of its kind share.
+/// Returns an operation's name without its common prefix, such as `UVERBS_METHOD_`.
 pub fn short_name(name: &'static str) -> &'static str {
     ["UVERBS_METHOD_", "IB_USER_VERBS_CMD_", "IB_USER_VERBS_"]
         .iter()
@@ -44,7 +56,7 @@ pub fn short_name(name: &'static str) -> &'static str {
         .unwrap_or(name)
 }
 
-impl fmt::Display for Traced<'_> {
+impl fmt::Display for TraceLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -53,10 +65,10 @@ impl fmt::Display for Traced<'_> {
             self.device,
             short_name(self.subject.name())
         )?;
-        let mut place = Place::Worker;
+        let mut needs_caller = false;
         match self.subject {
-            Subject::Call(call) => {
-                place = call.place;
+            TraceSubject::Call(call) => {
+                needs_caller = call.needs_caller();
                 write!(f, "{})", describe(call, |arg| !arg.attr.is_output()))?;
                 let outputs = describe(call, |arg| {
                     arg.attr.is_output() && (self.failure.is_none() || arg.valid)
@@ -65,35 +77,36 @@ impl fmt::Display for Traced<'_> {
                     write!(f, " -> {{{outputs}}}")?;
                 }
             }
-            Subject::Mapping(Mapping {
+            TraceSubject::Mmap(MmapArgs {
                 length,
                 protection,
                 flags,
                 offset,
                 ..
             }) => {
-                place = Place::Delegate;
+                needs_caller = true;
                 write!(
                     f,
                     "length={length} prot={protection:#x} flags={flags:#x} offset={offset:#x})"
                 )?;
             }
-            Subject::Named(_) => f.write_str(")")?,
-            Subject::Other(_, arguments) => write!(f, "{arguments})")?,
+            TraceSubject::Named(_) => f.write_str(")")?,
+            TraceSubject::Other(_, arguments) => write!(f, "{arguments})")?,
         }
         match self.failure {
             Some(failure) => write!(f, " = {failure}")?,
             None => f.write_str(" = ok")?,
         }
-        let place = match (self.failure, place) {
-            (Some(Failure::Refused(_)), _) => "refused",
-            (_, Place::Worker) => "worker",
-            (_, Place::Delegate) => "delegate",
+        let place = match self.failure {
+            Some(Failure::Refused(_)) => "refused",
+            _ if needs_caller => "delegate",
+            _ => "worker",
         };
         write!(f, " ({place}, {} us)", self.took.as_micros())
     }
 }
 
+/// Formats the wanted arguments, and the known fields inside them, as `name=value` words.
 fn describe(call: &Call, wanted: impl Fn(&Arg) -> bool) -> String {
     let mut words = Vec::new();
     for arg in call
@@ -148,11 +161,12 @@ fn attr_name(call: &Call, arg: &Arg) -> String {
     words.join("_").to_lowercase()
 }
 
+/// Formats a field: counts and handles in decimal, addresses and flags in hexadecimal.
 fn value(field: &Field, arg: &Arg) -> String {
     let value = field.read(&arg.bytes);
     match field.role {
         Role::NewDescriptor => "new".to_owned(),
-        Role::Descriptor => (value as i32).to_string(),
+        Role::Descriptor => field.read_i32(&arg.bytes).to_string(),
         Role::Plain
         | Role::Subject
         | Role::NewHandle

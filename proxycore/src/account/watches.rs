@@ -1,46 +1,67 @@
-//! Which object each watch on pinned pages belongs to. Only gVisor's programs have watches.
+//! Tracks which kernel object each watch on pinned pages belongs to.
+//!
+//! Under gVisor, a page that a program unmaps can be given to another process while the device
+//! still has it pinned. A watch reports that in time for the object to be destroyed first. Outside
+//! gVisor there are no watches.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::regions::Key;
+use super::ObjectKey;
+use crate::kernel_file::KernelFile;
 use crate::{Failure, Watch};
 
-/// The object that pins watched pages. It stays unset if the object's handle was never found.
-pub(crate) type Owner = Arc<OnceLock<Key>>;
+/// The object that pins watched pages. It is set once the object's handle is known, which may be
+/// never.
+pub(crate) type WatchOwner = Arc<OnceLock<ObjectKey>>;
 
-/// Starts a watch on the caller's pages, if they need one. Their loss is reported with the owner.
-pub(crate) type Watcher<'a> = &'a dyn Fn(Range<u64>, &Owner) -> Result<Option<Watch>, Failure>;
+/// A function that starts a watch on the caller's pages, if they need one. Their loss will be
+/// reported with the given owner.
+type StartWatch<'a> = &'a dyn Fn(Range<u64>, &WatchOwner) -> Result<Option<Watch>, Failure>;
+
+/// What the accounts need to make one of the tenant's calls.
+#[derive(Clone, Copy)]
+pub(crate) struct CallEnv<'a> {
+    /// The host's file, on which the call is made.
+    pub kernel: KernelFile<'a>,
+    /// Starts a watch on pages that the call will pin.
+    pub start_watch: StartWatch<'a>,
+}
 
 /// The watch on one buffer.
-pub(super) struct Watched {
-    owner: Owner,
+pub(super) struct BufferWatch {
+    owner: WatchOwner,
     _watch: Watch,
 }
 
-impl Watched {
+impl CallEnv<'_> {
     /// Starts the watches for a call, in the order of its buffers.
-    pub fn start(watcher: Watcher<'_>, buffers: &[Range<u64>]) -> Result<Vec<Watched>, Failure> {
+    pub(super) fn watch(&self, buffers: &[Range<u64>]) -> Result<Vec<BufferWatch>, Failure> {
         let mut started = Vec::new();
         for pages in buffers {
-            let owner = Owner::default();
-            started.extend(watcher(pages.clone(), &owner)?.map(|_watch| Watched { owner, _watch }));
+            let owner = WatchOwner::default();
+            started.extend(
+                (self.start_watch)(pages.clone(), &owner)?
+                    .map(|_watch| BufferWatch { owner, _watch }),
+            );
         }
         Ok(started)
     }
 }
 
+/// The watches of one open file. Removing one ends it.
 #[derive(Default)]
-pub(super) struct Watches {
-    by_object: HashMap<Key, Vec<Watched>>,
-    /// Those of objects that cannot be named. They last until the file is closed.
-    unowned: Vec<Watched>,
+pub(super) struct WatchTable {
+    by_object: HashMap<ObjectKey, Vec<BufferWatch>>,
+    /// The watches of objects whose handle is unknown. They last until the file is closed.
+    unowned: Vec<BufferWatch>,
 }
 
-impl Watches {
-    /// Books the watches of a new object, whose handle may be unknown.
-    pub fn add(&mut self, object: Option<Key>, watches: Vec<Watched>) {
+impl WatchTable {
+    /// Stores watches, ahead of any that the object has. `object` is `None` if its handle is
+    /// unknown.
+    pub fn add(&mut self, object: Option<ObjectKey>, watches: Vec<BufferWatch>) {
         match object {
             None => self.unowned.extend(watches),
             Some(_) if watches.is_empty() => {}
@@ -48,26 +69,33 @@ impl Watches {
                 for watched in &watches {
                     let _ = watched.owner.set(key);
                 }
-                let held = self.by_object.entry(key).or_default();
-                held.splice(..0, watches);
+                let owned = self.by_object.entry(key).or_default();
+                owned.splice(..0, watches);
             }
         }
     }
 
-    /// Ends the watch on an object's own buffer, which a call has replaced. A doorbell record keeps its.
-    pub fn remove_first(&mut self, key: Key) {
-        if let Some(held) = self.by_object.get_mut(&key).filter(|held| !held.is_empty()) {
-            held.remove(0);
+    /// Ends the watch on a queue's ring, which a resize has replaced. The watch on its doorbell
+    /// record stays.
+    pub fn remove_first(&mut self, key: ObjectKey) {
+        if let Some(owned) = self
+            .by_object
+            .get_mut(&key)
+            .filter(|owned| !owned.is_empty())
+        {
+            owned.remove(0);
         }
     }
 
-    pub fn remove(&mut self, key: Key) {
+    /// Ends all the watches of an object.
+    pub fn remove(&mut self, key: ObjectKey) {
         self.by_object.remove(&key);
     }
 
-    /// Whether the object that has this key now is the owner, and not a later one with the same handle.
-    pub fn is_held_by(&self, key: Key, owner: &Owner) -> bool {
-        let mut held = self.by_object.get(&key).into_iter().flatten();
-        held.any(|watched| Arc::ptr_eq(&watched.owner, owner))
+    /// Whether `owner` is the object that has this key now, and not an earlier one with the same
+    /// handle.
+    pub fn is_owned_by(&self, key: ObjectKey, owner: &WatchOwner) -> bool {
+        let mut owned = self.by_object.get(&key).into_iter().flatten();
+        owned.any(|watched| Arc::ptr_eq(&watched.owner, owner))
     }
 }

@@ -1,46 +1,60 @@
-//! From the bytes of a `write` to a checked command, and from that to what the kernel reads.
+//! Decodes and checks an rdma_cm command from the bytes of a `write`, and encodes it for the
+//! kernel.
 
 use std::fmt;
 
-use super::address::Address;
-use super::event::Event;
+use super::address::CmAddress;
+use super::event::CmEvent;
 use super::operations::{
-    Kind, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME, OPTION_VALUE, Operation,
-    QUERY_OPTION, Response, SOURCE,
+    CmKind, CmOperation, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME,
+    OPTION_VALUE, QUERY_OPTION, ResponseLayout, SOURCE,
 };
 use crate::decode::Rejected;
 use crate::schema::Field;
 use crate::{CallerAccess, Errno, Failure};
 
+/// The size of `struct rdma_ucm_cmd_hdr`, whose three fields follow.
 const HEADER_LEN: usize = 8;
 const NUMBER: Field = Field::new("cmd", 0, 4);
 const IN: Field = Field::new("in", 4, 2);
 const OUT: Field = Field::new("out", 6, 2);
-/// What most responses are: a new id, or a count of events.
-const WORD: Field = Field::new("", 0, 4);
+/// The first 32 bits of a buffer. Most responses are only that: a new id, or a count of events.
+const FIRST_U32: Field = Field::new("", 0, 4);
 
-/// `struct ib_path_rec_data`
+/// The size of `struct ib_path_rec_data`, one InfiniBand path.
 const PATH_LEN: usize = 72;
+/// Where the source GID lies in a path.
 const PATH_SOURCE: std::ops::Range<usize> = 32..48;
-/// `IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL`
+/// The flags of the path that the kernel uses: `IB_PATH_GMP
+///
+/// IB_PATH_PRIMARY
+///
+/// IB_PATH_BIDIRECTIONAL`.
 const PATH_IN_USE: u64 = 0x2b;
-/// Forward, reverse and management, each with an alternate.
+/// The most paths in an option or a response: forward, reverse and management, each with an
+/// alternate.
 const MAX_PATHS: usize = 6;
+/// The size of `struct rdma_ucm_query_path_resp`, which the paths follow.
 const PATHS_HEADER_LEN: usize = 8;
 
-/// A command that has been copied out of the tenant and checked. From here on only this copy is read.
+/// A command that has been copied out of the tenant's memory and checked. The kernel is given only
+/// this copy.
 #[derive(Clone, Debug)]
-pub struct Command {
-    operation: &'static Operation,
+pub struct CmCommand {
+    operation: &'static CmOperation,
+    /// The command's struct, without the header.
     body: Vec<u8>,
+    /// The value that a `SET_OPTION` points to.
     option: Vec<u8>,
-    /// At least as long as what the kernel writes.
+    /// The buffer for the response, which is at least as long as what the kernel writes.
     pub(super) response: Vec<u8>,
+    /// Whether the response has been copied back, so that a trace may show it.
     is_answered: bool,
 }
 
-/// Checks one `write`. It reads the tenant's memory only for the value of an option.
-pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Rejected> {
+/// Decodes and checks the bytes of one `write`. It reads the tenant's memory only for the value of
+/// an option.
+pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<CmCommand, Rejected> {
     let unknown = |reason: String| Rejected {
         operation: "write",
         failure: Failure::invalid(reason),
@@ -48,7 +62,7 @@ pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Reject
     let Some((header, rest)) = bytes.split_at_checked(HEADER_LEN) else {
         return Err(unknown(format!("{} bytes are no command", bytes.len())));
     };
-    let number = NUMBER.read(header) as u32;
+    let number = NUMBER.read_u32(header);
     let operation = OPERATIONS.iter().find(|known| known.number == number);
     let operation = operation.ok_or_else(|| unknown(format!("command {number} is not known")))?;
     check(operation, access, header, rest).map_err(|failure| Rejected {
@@ -57,13 +71,15 @@ pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<Command, Reject
     })
 }
 
+/// Copies the body of a known command from `rest`, and checks its length, reserved bytes and
+/// addresses.
 fn check(
-    operation: &'static Operation,
+    operation: &'static CmOperation,
     access: &dyn CallerAccess,
     header: &[u8],
     rest: &[u8],
-) -> Result<Command, Failure> {
-    let claimed = IN.read(header) as usize;
+) -> Result<CmCommand, Failure> {
+    let claimed = IN.read_usize(header);
     let size = match operation.older_size {
         Some(older) if claimed < operation.size => older,
         _ => operation.size,
@@ -74,7 +90,7 @@ fn check(
             rest.len()
         )));
     }
-    let mut command = Command::blank(operation);
+    let mut command = CmCommand::blank(operation);
     command.body = rest[..size].to_vec();
     if command.body[operation.reserved.clone()]
         .iter()
@@ -85,17 +101,17 @@ fn check(
     if command.addresses().any(|(_, address)| address.is_none()) {
         return Err(Failure::invalid("an address is of an unknown family"));
     }
-    command.size_response(OUT.read(header) as usize)?;
-    if operation.kind == Kind::SetOption {
+    command.size_response(OUT.read_usize(header))?;
+    if operation.kind == CmKind::SetOption {
         command.fetch_option(access)?;
     }
     Ok(command)
 }
 
-impl Command {
-    /// A command of the proxy's own.
-    pub(super) fn blank(operation: &'static Operation) -> Command {
-        Command {
+impl CmCommand {
+    /// Makes a command whose fields are all zero, with room for the longest response.
+    pub(super) fn blank(operation: &'static CmOperation) -> CmCommand {
+        CmCommand {
             operation,
             body: vec![0; operation.size],
             option: Vec::new(),
@@ -104,6 +120,7 @@ impl Command {
         }
     }
 
+    /// For `QUERY`, what is asked for: 0 is the address, 1 the paths, and 2 the GIDs.
     fn query_option(&self) -> Option<u64> {
         let is_query = self
             .operation
@@ -117,8 +134,10 @@ impl Command {
         self.query_option() == Some(1)
     }
 
+    /// Sizes the response buffer for the `room` that the tenant offers, or refuses if that is too
+    /// little.
     fn size_response(&mut self, room: usize) -> Result<(), Failure> {
-        let Some(Response { min, max, .. }) = self.operation.response else {
+        let Some(ResponseLayout { min, max, .. }) = self.operation.response else {
             return Ok(());
         };
         let (min, max) = match self.query_option() {
@@ -126,8 +145,8 @@ impl Command {
             _ if self.asks_for_paths() => {
                 (PATHS_HEADER_LEN, PATHS_HEADER_LEN + MAX_PATHS * PATH_LEN)
             }
-            // The kernel does not look at the room for this one.
-            _ if self.kind() == Kind::Migrate => return Ok(()),
+            // The kernel ignores the stated room for `MIGRATE_ID`.
+            _ if self.kind() == CmKind::Migrate => return Ok(()),
             _ => (min, max),
         };
         if room < min {
@@ -138,8 +157,9 @@ impl Command {
         Ok(())
     }
 
+    /// Checks the level, name and length of a `SET_OPTION`, and copies its value from the tenant.
     fn fetch_option(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
-        let len = self.get(OPTION_LEN) as usize;
+        let len = OPTION_LEN.read_usize(&self.body);
         let fits = match self.option_key() {
             // TOS and ACK_TIMEOUT
             (0, 0 | 3) => len == 1,
@@ -159,10 +179,11 @@ impl Command {
         let mut value = vec![0; len];
         access.read(&mut [(self.get(OPTION_VALUE), &mut value)])?;
         if len >= PATH_LEN {
-            // The kernel uses only this one, so only this one needs judging.
+            // The kernel uses only the first path with these flags. Pass on that one alone, so that
+            // no other needs checking.
             let used = value
                 .chunks(PATH_LEN)
-                .find(|path| WORD.read(path) == PATH_IN_USE);
+                .find(|path| FIRST_U32.read(path) == PATH_IN_USE);
             value = used.ok_or(Errno::EINVAL)?.to_vec();
             OPTION_LEN.write(&mut self.body, PATH_LEN as u64);
         }
@@ -170,26 +191,30 @@ impl Command {
         Ok(())
     }
 
+    /// The command's name, less `RDMA_USER_CM_CMD_`.
     pub fn name(&self) -> &'static str {
         self.operation.name
     }
 
-    pub fn kind(&self) -> Kind {
+    /// How the proxy handles the command.
+    pub fn kind(&self) -> CmKind {
         self.operation.kind
     }
 
-    /// The id that it acts on, or for `LEAVE_MCAST` the membership.
+    /// The id that the command acts on, or for `LEAVE_MCAST` the membership. It is 0 if there is
+    /// none.
     pub fn id(&self) -> u32 {
-        let read = |offset| self.get(Field::new("id", offset, 4));
-        self.operation.id.map_or(0, read) as u32
+        let read = |offset| Field::new("id", offset, 4).read_u32(&self.body);
+        self.operation.id.map_or(0, read)
     }
 
-    /// The caller's descriptor from which `MIGRATE_ID` takes the id.
+    /// For `MIGRATE_ID`, the caller's descriptor for the file that has the id now.
     pub fn old_descriptor(&self) -> i32 {
-        self.get(MIGRATE_FD) as i32
+        MIGRATE_FD.read_i32(&self.body)
     }
 
-    /// The bytes to write to the host's file. They point into this command, and nowhere else.
+    /// Encodes the bytes to write to the host's file. Their pointers lead into this command's own
+    /// buffers, so it must outlive the write.
     pub fn request(&mut self) -> Vec<u8> {
         let mut request = [&[0; HEADER_LEN][..], &self.body].concat();
         let (header, body) = request.split_at_mut(HEADER_LEN);
@@ -199,13 +224,13 @@ impl Command {
         if let Some(pointer) = self.response_pointer() {
             pointer.write(body, self.response.as_mut_ptr().expose_provenance() as u64);
         }
-        if self.kind() == Kind::SetOption {
+        if self.kind() == CmKind::SetOption {
             OPTION_VALUE.write(body, self.option.as_ptr().expose_provenance() as u64);
         }
         request
     }
 
-    /// For a host that is no kernel.
+    /// The response buffer, for a simulated host to fill in.
     pub fn response_mut(&mut self) -> &mut [u8] {
         &mut self.response
     }
@@ -214,68 +239,72 @@ impl Command {
         field.read(&self.body)
     }
 
-    pub(super) fn with(mut self, field: Field, value: u64) -> Command {
+    pub(super) fn with(mut self, field: Field, value: u64) -> CmCommand {
         field.write(&mut self.body, value);
         self
     }
 
-    pub(super) fn with_id(self, id: u32) -> Command {
+    pub(super) fn with_id(self, id: u32) -> CmCommand {
         match self.operation.id {
             Some(offset) => self.with(Field::new("id", offset, 4), id.into()),
             None => self,
         }
     }
 
+    /// The tenant's own value for what the command makes, which comes back in events.
     pub(super) fn uid(&self) -> u64 {
         let read = |offset| self.get(Field::new("uid", offset, 8));
         self.operation.uid.map_or(0, read)
     }
 
-    pub(super) fn with_uid(self, uid: u64) -> Command {
+    pub(super) fn with_uid(self, uid: u64) -> CmCommand {
         match self.operation.uid {
             Some(offset) => self.with(Field::new("uid", offset, 8), uid),
             None => self,
         }
     }
 
-    fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<Address>)> {
+    /// Each address in the command, with its name. One of an unknown family is `None`.
+    fn addresses(&self) -> impl Iterator<Item = (&'static str, Option<CmAddress>)> {
         let addresses = self.operation.addresses.iter();
-        addresses.map(|(name, offset)| (*name, Address::parse(&self.body[*offset..])))
+        addresses.map(|(name, offset)| (*name, CmAddress::parse(&self.body[*offset..])))
     }
 
+    /// Whether the command has a source address that picks a device.
     pub(super) fn names_source(&self) -> bool {
         self.addresses()
-            .any(|(name, address)| name == SOURCE && address.is_some_and(Address::is_specific))
+            .any(|(name, address)| name == SOURCE && address.is_some_and(CmAddress::is_specific))
     }
 
+    /// The level and the name of a `SET_OPTION`.
     pub(super) fn option_key(&self) -> (u64, u64) {
         (self.get(OPTION_LEVEL), self.get(OPTION_NAME))
     }
 
-    /// The source GID of the path that it sets.
+    /// The source GID of the path, if the command is a `SET_OPTION` that sets one.
     pub(super) fn path_source(&self) -> Option<&[u8]> {
         self.option.get(PATH_SOURCE)
     }
 
-    pub(super) fn word(&self) -> u32 {
-        WORD.read(&self.response) as u32
+    pub(super) fn response_u32(&self) -> u32 {
+        FIRST_U32.read_u32(&self.response)
     }
 
-    pub(super) fn set_word(&mut self, value: u32) {
-        WORD.write(&mut self.response, value.into());
+    pub(super) fn set_response_u32(&mut self, value: u32) {
+        FIRST_U32.write(&mut self.response, value.into());
     }
 
     fn response_pointer(&self) -> Option<Field> {
         Some(Field::new("response", self.operation.response?.pointer, 8))
     }
 
-    /// Gives the tenant as much of the response as the kernel would.
+    /// Writes to the tenant as much of the response as the kernel would.
     pub(super) fn copy_back(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         if let Some(pointer) = self.response_pointer() {
             let mut len = self.response.len();
             if self.asks_for_paths() {
                 let room = (len - PATHS_HEADER_LEN) / PATH_LEN;
-                len = PATHS_HEADER_LEN + room.min(self.word() as usize) * PATH_LEN;
+                len = PATHS_HEADER_LEN + room.min(self.response_u32() as usize) * PATH_LEN;
             }
             access.write(&[(self.get(pointer), &self.response[..len])])?;
         }
@@ -284,8 +313,8 @@ impl Command {
     }
 }
 
-/// The arguments, and what it made or brought.
-impl fmt::Display for Command {
+/// Shows the arguments for a trace and, once answered, the new id or the event.
+impl fmt::Display for CmCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = self.operation.id.map(|_| format!("id={}", self.id()));
         let addresses = self
@@ -295,8 +324,8 @@ impl fmt::Display for Command {
         let fields = fields.map(|field| format!("{}={}", field.name, self.get(*field)));
         let outcome = match self.kind() {
             _ if !self.is_answered => None,
-            Kind::Create | Kind::Join => Some(format!("new_id={}", self.word())),
-            Kind::GetEvent => Some(Event(self.response.clone()).to_string()),
+            CmKind::Create | CmKind::Join => Some(format!("new_id={}", self.response_u32())),
+            CmKind::GetEvent => Some(CmEvent(self.response.clone()).to_string()),
             _ => None,
         };
         let words: Vec<_> = id

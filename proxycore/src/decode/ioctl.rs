@@ -1,14 +1,19 @@
-//! `RDMA_VERBS_IOCTL`. The checks, and their errors, come in the kernel's order.
+//! Decodes `RDMA_VERBS_IOCTL`: a header, followed by a 16-byte slot for each attribute.
+//!
+//! The checks come in the kernel's order, so that a bad request gets the error that the kernel
+//! would give.
 
 use zerocopy::IntoBytes;
 
-use super::{Rejected, check, fetch, follow};
+use super::transfer::{fetch, fetch_referents};
+use super::{Rejected, check};
 use crate::policy::Features;
-use crate::schema::{Attr, Driver, Kind, Method, WRITE_CMD, methods};
+use crate::schema::{Attr, AttrKind, Driver, Method, WRITE_CMD, methods};
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
 
-/// Decodes the request whose header lies at `address` in the tenant.
+/// Decodes and checks a request. `header` has already been copied from `address` in the tenant's
+/// memory, and the slots are read from behind it.
 pub fn ioctl(
     driver: &'static Driver,
     features: &Features,
@@ -19,7 +24,7 @@ pub fn ioctl(
     let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
     let mut call = Call::new(driver, method, Vec::with_capacity(header.num_attrs.into()));
     let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
-    match complete(
+    match decode_attrs(
         &mut call,
         features,
         access,
@@ -34,6 +39,7 @@ pub fn ioctl(
     }
 }
 
+/// Checks the header, and looks up its method in the driver's schema.
 fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static Method, Failure> {
     let IoctlHeader {
         length,
@@ -70,7 +76,8 @@ fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static M
     })
 }
 
-fn complete(
+/// Reads `count` slots and the buffers that they point to into `call`, and checks them.
+fn decode_attrs(
     call: &mut Call,
     features: &Features,
     access: &dyn CallerAccess,
@@ -88,7 +95,8 @@ fn complete(
             .find(|attr| attr.id == slot.attr_id)
         else {
             if slot.flags & ATTR_MANDATORY == 0 {
-                // Left out, not passed on: a newer kernel may know it.
+                // Drop an unknown optional attribute. If it were passed on, a newer kernel might
+                // act on it unchecked.
                 continue;
             }
             let reason = format!("attribute {:#x} is not in the schema", slot.attr_id);
@@ -119,14 +127,15 @@ fn complete(
     check::lengths(call, features)?;
     fetch(&mut call.args, access)?;
     check::contents(call, features)?;
-    follow(call, access)
+    fetch_referents(call, access)
 }
 
+/// Checks one slot and makes its argument. Inline bytes are copied, and a buffer is only sized.
 fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
     let len = usize::from(slot.len);
     let mut arg = Arg::new(attr, Vec::new());
     arg.mandatory = slot.flags & ATTR_MANDATORY != 0;
-    if let Kind::Enum(variants) = attr.kind {
+    if let AttrKind::Enum(variants) = attr.kind {
         arg.variant = slot.elem_id;
         arg.payload = *variants.get(usize::from(slot.elem_id)).ok_or_else(|| {
             Failure::refused(
@@ -143,11 +152,11 @@ fn argument(attr: &'static Attr, slot: &IoctlAttr) -> Result<Arg, Failure> {
     }
     check::length(attr.name, len, &arg.payload)?;
     match attr.kind {
-        Kind::Word | Kind::NewWord => arg.bytes = slot.data.to_le_bytes().to_vec(),
-        Kind::In | Kind::Enum(_) if len <= INLINE_LEN => {
+        AttrKind::Word | AttrKind::NewWord => arg.bytes = slot.data.to_le_bytes().to_vec(),
+        AttrKind::In | AttrKind::Enum(_) if len <= INLINE_LEN => {
             arg.bytes = slot.data.to_le_bytes()[..len].to_vec()
         }
-        Kind::In | Kind::Enum(_) | Kind::Out => {
+        AttrKind::In | AttrKind::Enum(_) | AttrKind::Out => {
             arg.bytes = vec![0; len];
             arg.buffer = Some(slot.data);
         }

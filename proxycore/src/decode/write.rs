@@ -1,25 +1,30 @@
-//! Legacy commands sent by `write`. Each becomes the `INVOKE_WRITE` that does the same.
+//! Decodes the legacy commands that are sent by `write`.
+//!
+//! Each becomes the equivalent `INVOKE_WRITE` ioctl, so the kernel is only ever called in one way.
 
 use zerocopy::FromBytes;
 
-use super::{Rejected, check, fetch, follow};
+use super::transfer::{fetch, fetch_referents};
+use super::{Rejected, check};
 use crate::policy::Features;
 use crate::schema::{
-    CORE_IN, CORE_OUT, Command, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, commands,
+    CORE_IN, CORE_OUT, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, WriteCommand, commands,
     methods,
 };
 use crate::{Arg, Call, CallerAccess, Errno, Failure};
 use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 
-/// A `write`, cut into the core's and the driver's parts.
-struct Parts<'a> {
+/// The body of a `write`, split into the part for the RDMA core and the part for the driver.
+struct WriteParts<'a> {
     core_in: &'a [u8],
     driver_in: &'a [u8],
+    /// The tenant's address for the response: `core_out` bytes, followed by `driver_out` bytes.
     response: u64,
     core_out: usize,
     driver_out: usize,
 }
 
+/// Decodes and checks the bytes of one `write` to a uverbs node.
 pub fn write(
     driver: &'static Driver,
     features: &Features,
@@ -32,20 +37,22 @@ pub fn write(
     let command = check::command(driver, header.command.into()).map_err(Rejected::of("write"))?;
     let is_extended = command.number & COMMAND_EXTENDED != 0;
     let parts = if is_extended {
-        extended(&header, body)
+        split_extended(&header, body)
     } else {
-        plain(command, &header, body)
+        split_plain(command, &header, body)
     };
     parts
-        .and_then(|parts| complete(driver, features, access, command, &parts))
+        .and_then(|parts| build_call(driver, features, access, command, &parts))
         .map_err(Rejected::of(command.name))
 }
 
-fn plain<'a>(
-    command: &Command,
+/// Splits a plain command. Its header counts 4-byte words, for the core and the driver together, so
+/// the schema's sizes say where the driver's parts start.
+fn split_plain<'a>(
+    command: &WriteCommand,
     header: &WriteHeader,
     body: &'a [u8],
-) -> Result<Parts<'a>, Failure> {
+) -> Result<WriteParts<'a>, Failure> {
     if usize::from(header.in_words) * 4 != size_of::<WriteHeader>() + body.len() {
         return Err(wrong_count());
     }
@@ -68,7 +75,7 @@ fn plain<'a>(
     } else {
         0
     };
-    Ok(Parts {
+    Ok(WriteParts {
         core_in,
         driver_in,
         response,
@@ -77,7 +84,8 @@ fn plain<'a>(
     })
 }
 
-fn extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<Parts<'a>, Failure> {
+/// Splits an extended command, whose two headers give each part's length in 8-byte words.
+fn split_extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<WriteParts<'a>, Failure> {
     let (second, body) = ExtendedHeader::read_from_prefix(body).map_err(|_| wrong_count())?;
     let [core_in, driver_in, core_out, driver_out] = [
         header.in_words,
@@ -98,7 +106,7 @@ fn extended<'a>(header: &WriteHeader, body: &'a [u8]) -> Result<Parts<'a>, Failu
         ));
     }
     let (core_in, driver_in) = body.split_at(core_in);
-    Ok(Parts {
+    Ok(WriteParts {
         core_in,
         driver_in,
         response: second.response,
@@ -111,14 +119,15 @@ fn wrong_count() -> Failure {
     Failure::invalid("the header's word counts do not add up to the bytes written")
 }
 
-fn complete(
+/// Builds the `INVOKE_WRITE` call for a command, and checks it.
+fn build_call(
     driver: &'static Driver,
     features: &Features,
     access: &dyn CallerAccess,
-    command: &'static Command,
-    parts: &Parts<'_>,
+    command: &'static WriteCommand,
+    parts: &WriteParts<'_>,
 ) -> Result<Call, Failure> {
-    let Parts {
+    let WriteParts {
         core_in,
         driver_in,
         response,
@@ -134,7 +143,8 @@ fn complete(
             format!("a part is longer than {MAX_LEN} bytes"),
         ));
     }
-    // No library reads a doorbell's response, and leaving it out keeps the tenant's memory off this path.
+    // A `POST_SEND` with no work request is a soft device's doorbell. No library reads its
+    // response, so that is not copied, and this hot path never touches the tenant's memory.
     let is_doorbell =
         command.number == commands::POST_SEND.number && core_in.len() == command.request.min;
     let output = |attr, len, offset| Arg {
@@ -156,6 +166,6 @@ fn complete(
     check::lengths(&mut call, features)?;
     fetch(&mut call.args, access)?;
     check::contents(&mut call, features)?;
-    follow(&mut call, access)?;
+    fetch_referents(&mut call, access)?;
     Ok(call)
 }

@@ -1,4 +1,5 @@
-//! Reads a policy as users write it.
+//! Reads a policy as users write it. Each error says what is wrong, on which line, and how to fix
+//! it.
 
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
@@ -6,28 +7,31 @@ use toml::{Table, Value};
 use super::size::parse_size;
 use super::{Feature, Isolation, Policy, Resource};
 
+/// The only version of the format.
 const VERSION: i64 = 1;
 const TOP_KEYS: [&str; 4] = ["version", "isolation", "limits", "features"];
 
-/// The most of a user's key or value that a message repeats.
+/// The most characters of a user's key or value that a message repeats.
 const QUOTED_CHARS: usize = 60;
 
 /// What is wrong with a policy, and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct PolicyError {
-    /// From 1. A policy that did not come as text has none.
+    /// The line of the mistake, counted from 1. It is `None` if the policy did not come as TOML.
     pub line: Option<usize>,
+    /// The mistake and its fix, in one line.
     pub message: String,
 }
 
-/// An error, and the keys that lead to it.
-struct Fault<'a> {
+/// An error, and the path of keys to the value that caused it.
+struct KeyError<'a> {
     path: Vec<&'a str>,
     message: String,
 }
 
 impl Policy {
+    /// Reads the text of a policy file.
     pub fn from_toml(text: &str) -> Result<Policy, PolicyError> {
         let line_at = |offset| text.bytes().take(offset).filter(|b| *b == b'\n').count() + 1;
         let table: Table = toml::from_str(text).map_err(|error| {
@@ -44,29 +48,30 @@ impl Policy {
         })
     }
 
-    /// The same keys in another format, such as JSON.
+    /// Reads a policy that has the keys of the TOML file in another format, such as JSON.
     pub fn from_keys<'de>(keys: impl serde::Deserializer<'de>) -> Result<Policy, PolicyError> {
-        let unplaced = |message| PolicyError {
+        let without_line = |message| PolicyError {
             line: None,
             message,
         };
         let table: Table = serde::Deserialize::deserialize(keys).map_err(|error| {
-            unplaced(format!(
+            without_line(format!(
                 "{error}; a policy is a table of {}, without nulls",
                 TOP_KEYS.join(", ")
             ))
         })?;
-        interpret(&table).map_err(|fault| unplaced(fault.message))
+        interpret(&table).map_err(|fault| without_line(fault.message))
     }
 }
 
-fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
+/// Builds a policy from a parsed document, starting from the defaults.
+fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
     let mut policy = Policy::default();
-    // A later version's keys would only mislead, so its number is looked at first.
+    // Check the version first: errors about a later version's keys would only mislead.
     let mut entries: Vec<_> = table.iter().collect();
     entries.sort_by_key(|(key, _)| *key != "version");
     for (key, value) in entries {
-        let fault = |message| Fault {
+        let fault = |message| KeyError {
             path: vec![key],
             message,
         };
@@ -80,7 +85,7 @@ fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
                     ))
                 })?;
                 for (inner, value) in section {
-                    set(&mut policy, key, inner, value).map_err(|message| Fault {
+                    set(&mut policy, key, inner, value).map_err(|message| KeyError {
                         path: vec![key, inner],
                         message,
                     })?;
@@ -92,6 +97,7 @@ fn interpret(table: &Table) -> Result<Policy, Fault<'_>> {
     Ok(policy)
 }
 
+/// Applies one key of `[limits]` or `[features]`.
 fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(), String> {
     match (section, Resource::by_key(key), Feature::by_key(key)) {
         ("limits", Some(resource), _) => {
@@ -100,7 +106,7 @@ fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(
         ("features", _, Some(feature)) => {
             let on = value
                 .as_bool()
-                .ok_or_else(|| format!("{key} must be true or false, not {}", shown(value)))?;
+                .ok_or_else(|| format!("{key} must be true or false, not {}", describe(value)))?;
             policy.features = std::mem::take(&mut policy.features).switched(feature, on);
         }
         _ => return Err(unknown_key(key, Some(section))),
@@ -114,35 +120,36 @@ fn check_version(value: &Value) -> Result<(), String> {
     }
     Err(format!(
         "version is {}, and this rdmaproxy reads version {VERSION}; write `version = {VERSION}`, or upgrade",
-        shown(value)
+        describe(value)
     ))
 }
 
 fn isolation(value: &Value) -> Result<Isolation, String> {
-    let word = value.as_str().map(folded).unwrap_or_default();
+    let word = value.as_str().map(normalize).unwrap_or_default();
     [Isolation::Strict, Isolation::BestEffort]
         .into_iter()
-        .find(|level| folded(level.key()) == word)
+        .find(|level| normalize(level.key()) == word)
         .ok_or_else(|| {
             format!(
                 "isolation must be \"strict\" or \"best-effort\", not {}",
-                shown(value)
+                describe(value)
             )
         })
 }
 
+/// Reads the value of a limit, which may be an integer, a whole float or a string.
 fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
-    /// Up to here a float holds every whole number.
-    const EXACT: f64 = (1u64 << 53) as f64;
+    /// 2^53, up to which a float holds every whole number.
+    const EXACT: f64 = 9_007_199_254_740_992.0;
     let key = resource.key();
     let number = match value {
         Value::Integer(number) => u64::try_from(*number).ok(),
         // Templating tools write large numbers as 2.147483648e+09.
         Value::Float(number) if number.fract() == 0.0 && (0.0..=EXACT).contains(number) => {
-            Some(*number as u64)
+            number.abs().to_string().parse().ok()
         }
         Value::String(text) if resource == Resource::PinnedBytes => {
-            return parse_size(text).map_err(|fix| format!("{key} is {}: {fix}", shown(value)));
+            return parse_size(text).map_err(|fix| format!("{key} is {}: {fix}", describe(value)));
         }
         Value::String(text) => text.trim().parse().ok(),
         _ => None,
@@ -153,23 +160,25 @@ fn limit(resource: Resource, value: &Value) -> Result<u64, String> {
             Resource::PinnedBytes => "a number of bytes, a size such as \"2GiB\", or \"unlimited\"",
             _ => &format!("a whole number from 0 to {highest}"),
         };
-        format!("{key} must be {wanted}, not {}", shown(value))
+        format!("{key} must be {wanted}, not {}", describe(value))
     })
 }
 
+/// Words the error for an unknown key. It suggests the closest known key of any table, or else
+/// lists the keys of this one.
 fn unknown_key(key: &str, section: Option<&str>) -> String {
     let top = TOP_KEYS.map(|key| (None, key));
     let limits = Resource::ALL.iter().map(|it| (Some("limits"), it.key()));
     let features = Feature::ALL.iter().map(|it| (Some("features"), it.key()));
     let known: Vec<_> = top.into_iter().chain(limits).chain(features).collect();
 
-    let wanted = folded(&clipped(key));
+    let wanted = normalize(&truncate(key));
     // libibverbs calls the counts `max_qp` and so on.
     let wanted = wanted.strip_prefix("max").unwrap_or(&wanted);
     let closest = known
         .iter()
-        .map(|(home, key)| (strsim::jaro_winkler(wanted, &folded(key)), *home, *key))
-        .filter(|(likeness, ..)| *likeness > 0.8)
+        .map(|(home, key)| (strsim::jaro_winkler(wanted, &normalize(key)), *home, *key))
+        .filter(|(similarity, ..)| *similarity > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0));
     let fix = match closest {
         Some((_, home, near)) if home == section => format!("did you mean {near}?"),
@@ -182,9 +191,10 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
         }
     };
     let place = section.map_or(String::new(), |section| format!(" in [{section}]"));
-    format!("unknown key {:?}{place}; {fix}", clipped(key))
+    format!("unknown key {:?}{place}; {fix}", truncate(key))
 }
 
+/// Words a TOML syntax error, with a fix if `line` shows one of the usual mistakes.
 fn explain_syntax(message: &str, line: &str) -> String {
     let value = line.split_once('=').map(|(_, value)| value);
     let value = value
@@ -194,7 +204,7 @@ fn explain_syntax(message: &str, line: &str) -> String {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; the line has a no-break space",
         None if line.contains(':') => "; a policy is TOML, so write `key = value`",
-        Some(word) if ["true", "false", "yes", "no", "on", "off"].contains(&&*folded(word)) => {
+        Some(word) if ["true", "false", "yes", "no", "on", "off"].contains(&&*normalize(word)) => {
             "; a switch is true or false, in lower case, and is set once"
         }
         Some(word) if word.contains(char::is_alphabetic) && !word.contains(['"', '\'']) => {
@@ -202,10 +212,10 @@ fn explain_syntax(message: &str, line: &str) -> String {
         }
         _ => "",
     };
-    format!("{} in {:?}{fix}", message.trim_end(), clipped(line.trim()))
+    format!("{} in {:?}{fix}", message.trim_end(), truncate(line.trim()))
 }
 
-/// Where the last key of `path` is written.
+/// The byte offset in `text` of the last key of `path`.
 fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
     let document = DeTable::parse(text).ok()?;
     let mut table = Some(document.get_ref());
@@ -218,18 +228,19 @@ fn offset_of(text: &str, path: &[&str]) -> Option<usize> {
     offset
 }
 
-/// Without what spellings of one word differ in: case, and what joins its parts.
-fn folded(word: &str) -> String {
+/// Lower-cases a word and removes its separators, so that different spellings compare equal.
+fn normalize(word: &str) -> String {
     word.to_lowercase().replace(['-', '_', ' '], "")
 }
 
-fn clipped(text: &str) -> String {
+fn truncate(text: &str) -> String {
     text.chars().take(QUOTED_CHARS).collect()
 }
 
-fn shown(value: &Value) -> String {
+/// Formats a value for an error message.
+fn describe(value: &Value) -> String {
     match value {
-        Value::String(text) => format!("{:?}", clipped(text)),
+        Value::String(text) => format!("{:?}", truncate(text)),
         Value::Integer(number) => number.to_string(),
         Value::Float(number) => format!("{number:?}"),
         Value::Boolean(on) => on.to_string(),

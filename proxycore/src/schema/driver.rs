@@ -1,28 +1,35 @@
-//! What a driver adds to the core's allow-list.
+//! Describes what one kernel driver adds to the RDMA core's allow-list.
 
 use super::{
-    Attr, Check, Command, Field, FirmwareRule, Method, Payload, Role, Verb, commands, methods,
+    Attr, CallArgs, Check, Field, FirmwareRule, Method, Payload, Role, Verb, WriteCommand,
+    commands, methods,
 };
 use crate::policy::Features;
-use crate::{Call, Failure, Mapping};
+use crate::{Failure, MmapArgs};
 
-/// A driver's request and response (`UHW_IN`, `UHW_OUT`) for one verb. Drivers read and write without
-/// looking at the lengths, so the minimums here are what keeps them inside the buffers.
+/// A driver's own request and response (`UHW_IN`, `UHW_OUT`) for one verb. Some drivers read and
+/// write these without looking at the lengths, so the minimums here are what keeps them inside the
+/// buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct DriverData {
+    /// The operations that this applies to.
     pub verb: Verb,
+    /// The layout of the request.
     pub input: Payload,
+    /// The layout of the response.
     pub output: Payload,
+    /// A further check of the request.
     pub check: Option<Check>,
     /// Works out which memory the driver pins for the addresses in `input`.
     pub buffers: Option<Buffers>,
 }
 
-/// Returns the address and length of each buffer, with the queue's own first.
-pub type Buffers = fn(&Call) -> Vec<(u64, u64)>;
+/// A function that returns the address and length of each buffer that a call pins, with the queue's
+/// ring first.
+pub type Buffers = fn(CallArgs<'_>) -> Vec<(u64, u64)>;
 
 impl DriverData {
-    pub const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
+    pub(super) const fn new(verb: Verb, input: Payload, output: Payload) -> DriverData {
         DriverData {
             verb,
             input,
@@ -32,19 +39,20 @@ impl DriverData {
         }
     }
 
-    /// For a verb whose request has no part of the driver's.
-    pub const fn answer(verb: Verb, output: Payload) -> DriverData {
+    /// The data of a verb for which the driver has a response, but no request.
+    pub(super) const fn response_only(verb: Verb, output: Payload) -> DriverData {
         DriverData::new(verb, Payload::NONE, output)
     }
 
-    pub const fn pinning(self, buffers: Buffers) -> DriverData {
+    /// Sets the function that sizes the buffers that the driver pins.
+    pub(super) const fn pinning(self, buffers: Buffers) -> DriverData {
         DriverData {
             buffers: Some(buffers),
             ..self
         }
     }
 
-    pub const fn checked(self, check: Check) -> DriverData {
+    pub(super) const fn checked(self, check: Check) -> DriverData {
         DriverData {
             check: Some(check),
             ..self
@@ -55,33 +63,42 @@ impl DriverData {
 /// Attributes that a driver adds to a core method.
 #[derive(Clone, Copy, Debug)]
 pub struct Extension {
+    /// The core's method.
     pub method: &'static Method,
+    /// The driver's attributes.
     pub attrs: &'static [Attr],
 }
 
-pub type MapCheck = fn(&Mapping, &Features) -> Result<(), Failure>;
+/// A driver's check of an `mmap`.
+pub type MapCheck = fn(&MmapArgs, &Features) -> Result<(), Failure>;
 
+/// The allow-list for the devices of one kernel driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
+    /// The driver's name, such as `mlx5`.
     pub name: &'static str,
-    /// `enum rdma_driver_id`
+    /// Its value in `enum rdma_driver_id`.
     pub id: u32,
-    /// A verb that is not listed takes no driver input but zeros.
+    /// Its own part of each verb. A verb that is not listed takes only zeros as driver input.
     pub data: &'static [DriverData],
+    /// The methods that it has besides those of every driver.
     pub methods: &'static [Method],
+    /// The attributes that it adds to the core's methods.
     pub extensions: &'static [Extension],
-    /// The data-path commands that it switches on.
-    pub commands: &'static [Command],
-    /// For drivers with methods that pass commands on to the firmware.
+    /// The data-path commands that it enables, such as `POST_SEND`.
+    pub commands: &'static [WriteCommand],
+    /// The allow-list for the firmware commands that its methods carry, if any do.
     pub firmware: &'static [FirmwareRule],
-    /// For drivers whose offsets are commands. Others hand out an offset for each thing to be mapped.
+    /// A check of `mmap`, for a driver that encodes a command in the offset. Others hand out an
+    /// offset for each thing that may be mapped, and need none.
     pub map_check: Option<MapCheck>,
     /// Whether the sizes of its buffers depend on the chip, so that the schema knows only upper bounds.
     pub overstates_buffers: bool,
 }
 
 impl Driver {
-    pub const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
+    /// A driver that adds only its own requests and responses.
+    pub(super) const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
         Driver {
             name,
             id,
@@ -95,12 +112,13 @@ impl Driver {
         }
     }
 
-    /// The core's methods, then the driver's.
+    /// Every allowed method: the core's, then the driver's.
     pub fn all_methods(&self) -> impl Iterator<Item = &'static Method> {
         methods::CORE.iter().chain(self.methods)
     }
 
-    pub fn all_commands(&self) -> impl Iterator<Item = &'static Command> {
+    /// Every allowed legacy command: the driver's, then the core's.
+    pub fn all_commands(&self) -> impl Iterator<Item = &'static WriteCommand> {
         self.commands.iter().chain(commands::core())
     }
 
@@ -116,12 +134,14 @@ impl Driver {
             .chain(added.flat_map(|extension| extension.attrs))
     }
 
+    /// Looks up an allowed method by the `object_id` and `method_id` of an ioctl.
     pub fn method(&self, object: u16, id: u16) -> Option<&'static Method> {
         self.all_methods()
             .find(|method| (method.object.id, method.id) == (object, id))
     }
 
-    pub fn command(&self, number: u32) -> Option<&'static Command> {
+    /// Looks up an allowed legacy command by its number.
+    pub fn command(&self, number: u32) -> Option<&'static WriteCommand> {
         self.all_commands().find(|command| command.number == number)
     }
 
@@ -133,6 +153,8 @@ impl Driver {
                 .all(|data| data.buffers.is_some() || !data.input.fields.iter().any(is_address))
     }
 
+    /// The driver's part of a verb. For one that is not listed, both payloads are
+    /// [`Payload::NONE`].
     pub fn data_for(&self, verb: Verb) -> DriverData {
         let listed = self.data.iter().find(|data| data.verb == verb);
         listed

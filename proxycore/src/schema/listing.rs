@@ -1,22 +1,30 @@
-//! A driver's whole allow-list in one shape, for those who read it rather than apply it.
+//! Lists a driver's methods and commands in one shape, for `rdmaproxy schema` and for tests. The
+//! decoder does not use it.
 
 use super::{
-    Attr, CORE_IN, CORE_OUT, Command, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, methods,
+    Attr, CORE_IN, CORE_OUT, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, WriteCommand,
+    methods,
 };
 
 /// A method or a command, with the payloads that the decoder gives its attributes.
 #[derive(Clone)]
 pub struct Operation {
+    /// The driver that allows it.
     pub driver: &'static Driver,
+    /// The kernel's name for the command, or else for the method.
     pub name: &'static str,
-    /// `INVOKE_WRITE` for a command.
+    /// The method, which is `INVOKE_WRITE` for a command.
     pub method: &'static Method,
-    pub command: Option<&'static Command>,
+    /// The legacy command, if this is one.
+    pub command: Option<&'static WriteCommand>,
+    /// What it needs, and what it does to the accounts.
     pub routing: Routing,
+    /// Its attributes, with those that the driver adds.
     pub attrs: Vec<Attr>,
 }
 
 impl Driver {
+    /// Lists every method, and then every command, that the driver allows.
     pub fn operations(&'static self) -> impl Iterator<Item = Operation> {
         let methods = self
             .all_methods()
@@ -30,7 +38,7 @@ impl Driver {
     fn operation(
         &'static self,
         method: &'static Method,
-        command: Option<&'static Command>,
+        command: Option<&'static WriteCommand>,
     ) -> Operation {
         let routing = command.map_or(method.routing, |command| command.routing);
         let data = self.data_for(routing.verb);

@@ -1,27 +1,34 @@
-//! What the bytes of an attribute or a command mean.
+//! Describes the bytes of an attribute or a command: their length, their fields, and the rules on
+//! the fields' values.
 
+use abi::cast::{low_u32, to_usize};
+
+use super::CallerNeeds;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
 
-/// The longest that any attribute can be.
+/// The most bytes that an attribute can have, since its length is a `u16`.
 pub const MAX_LEN: usize = u16::MAX as usize;
 
-/// The lengths that a run of bytes may have, and the fields in it that matter.
+/// The lengths that a run of bytes may have, and the fields in it that matter to the proxy.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload {
     /// The C struct, or "" for a number or a plain buffer.
     pub name: &'static str,
     /// That struct's size in the newest headers.
     pub struct_size: usize,
+    /// The fewest bytes allowed.
     pub min: usize,
-    /// How much of it we understand. In an input, any byte past this must be zero.
+    /// How many bytes the schema understands. In an input, any byte past these must be zero.
     pub size: usize,
+    /// The most bytes allowed.
     pub max: usize,
+    /// The fields that the proxy checks, acts on or traces.
     pub fields: &'static [Field],
 }
 
 impl Payload {
-    /// Nothing, or zeros.
+    /// A payload that the schema knows nothing of: as an input, it must be empty or all zeros.
     pub const NONE: Payload = Payload {
         name: "",
         struct_size: 0,
@@ -32,7 +39,7 @@ impl Payload {
     };
 
     /// Bytes that the kernel treats as data, whatever they are.
-    pub const fn bytes(min: usize, max: usize) -> Payload {
+    pub(super) const fn bytes(min: usize, max: usize) -> Payload {
         Payload {
             name: "",
             struct_size: 0,
@@ -44,7 +51,7 @@ impl Payload {
     }
 
     /// A struct that newer libraries may lengthen.
-    pub const fn of(name: &'static str, size: usize) -> Payload {
+    pub(super) const fn of(name: &'static str, size: usize) -> Payload {
         Payload {
             name,
             struct_size: size,
@@ -55,43 +62,50 @@ impl Payload {
         }
     }
 
-    /// Accepts the shorter forms of older libraries too.
-    pub const fn at_least(self, min: usize) -> Payload {
+    /// Lowers the minimum length, to accept the shorter forms of older libraries.
+    pub(super) const fn at_least(self, min: usize) -> Payload {
         Payload { min, ..self }
     }
 
-    /// For a driver that looks at the length itself, and takes any.
-    pub const fn up_to(name: &'static str, size: usize) -> Payload {
+    /// A struct of any length, even none, for a driver that checks the length itself.
+    pub(super) const fn up_to(name: &'static str, size: usize) -> Payload {
         Payload::of(name, size).at_least(0)
     }
 
-    /// An array follows the struct. The operation's own check vouches for it.
-    pub const fn and_array(self) -> Payload {
+    /// Allows an array after the struct. The operation's own check, or the kernel, validates it.
+    pub(super) const fn and_array(self) -> Payload {
         Payload {
             size: MAX_LEN,
             ..self
         }
     }
 
-    pub const fn with(self, fields: &'static [Field]) -> Payload {
+    /// Sets the fields.
+    pub(super) const fn with(self, fields: &'static [Field]) -> Payload {
         Payload { fields, ..self }
     }
 }
 
-/// An unsigned number of up to 8 bytes inside a payload.
+/// An unsigned little-endian number of up to 8 bytes inside a payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
     /// The C member, with dots for nested ones.
     pub name: &'static str,
+    /// The offset in bytes from the start of the payload.
     pub offset: usize,
+    /// The size in bytes.
     pub size: usize,
+    /// What the value means to the proxy.
     pub role: Role,
+    /// The rules on the value.
     pub rules: &'static [Rule],
-    /// The field counts only while the `u32` at this offset has this value.
+    /// An offset and a value, for a field that applies only while the `u32` at that offset has that
+    /// value.
     pub only_if: Option<(usize, u32)>,
 }
 
 impl Field {
+    /// A plain field with no rules.
     pub const fn new(name: &'static str, offset: usize, size: usize) -> Field {
         Field {
             name,
@@ -103,30 +117,34 @@ impl Field {
         }
     }
 
-    pub const fn address(name: &'static str, offset: usize) -> Field {
+    /// An 8-byte field with [`Role::Address`].
+    pub(super) const fn address(name: &'static str, offset: usize) -> Field {
         Field::new(name, offset, 8).is(Role::Address)
     }
 
+    /// Sets the role.
     pub const fn is(self, role: Role) -> Field {
         Field { role, ..self }
     }
 
-    pub const fn ruled(self, rules: &'static [Rule]) -> Field {
+    /// Sets the rules.
+    pub const fn with_rules(self, rules: &'static [Rule]) -> Field {
         Field { rules, ..self }
     }
 
-    pub const fn only_if(self, offset: usize, value: u32) -> Field {
+    pub(super) const fn only_if(self, offset: usize, value: u32) -> Field {
         Field {
             only_if: Some((offset, value)),
             ..self
         }
     }
 
+    /// The offset of the first byte past the field.
     pub const fn end(&self) -> usize {
         self.offset + self.size
     }
 
-    /// The value, with bytes that a short payload lacks read as zero, as the kernel reads them.
+    /// Reads the value. Bytes that a short payload lacks read as zero, as they do for the kernel.
     pub fn read(&self, bytes: &[u8]) -> u64 {
         let present = bytes
             .get(self.offset..self.end().min(bytes.len()))
@@ -136,6 +154,21 @@ impl Field {
         u64::from_le_bytes(value)
     }
 
+    /// Reads a field of up to 4 bytes.
+    pub(crate) fn read_u32(&self, bytes: &[u8]) -> u32 {
+        low_u32(self.read(bytes))
+    }
+
+    /// Reads the field's low 4 bytes as a C `int`, such as a descriptor number.
+    pub fn read_i32(&self, bytes: &[u8]) -> i32 {
+        self.read_u32(bytes).cast_signed()
+    }
+
+    /// Reads a field that is a length or an index.
+    pub(crate) fn read_usize(&self, bytes: &[u8]) -> usize {
+        to_usize(self.read(bytes))
+    }
+
     /// Stores the value's low bytes, if the payload is long enough to have this field.
     pub fn write(&self, bytes: &mut [u8], value: u64) {
         if let Some(place) = bytes.get_mut(self.offset..self.end()) {
@@ -143,42 +176,52 @@ impl Field {
         }
     }
 
+    /// Whether the condition in [`Field::only_if`] holds, or there is none.
     pub(crate) fn applies_to(&self, bytes: &[u8]) -> bool {
         self.only_if
             .is_none_or(|(offset, value)| Field::new("", offset, 4).read(bytes) == value.into())
     }
 }
 
-/// What the proxy must do about a field, besides showing it in a trace.
+/// What a field means to the proxy, besides being shown in a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
+    /// A number that the proxy does not act on.
     Plain,
-    /// Plain, and better read in hexadecimal.
+    /// A plain number that a trace shows in hexadecimal.
     Bits,
     /// The handle of the object that the call destroys or changes, or of the region that it queries.
     Subject,
     /// The handle of the object that the call made.
     NewHandle,
-    /// One of the caller's descriptors, to be translated. Negative numbers pass as they are.
+    /// One of the caller's descriptors, to be replaced by a duplicate. Negative numbers pass as
+    /// they are.
     Descriptor,
-    /// A descriptor that the call made, to be handed over.
+    /// A descriptor that the call made, to be passed to the caller.
     NewDescriptor,
-    /// Caller's memory that the kernel pins. It sends the call to the delegate.
+    /// The address of caller's memory that the kernel pins. A call with one needs
+    /// [`CallerNeeds::PINNING`].
     Address,
     /// The length of the memory at the [`Role::Address`] beside it.
     Length,
-    /// How many entries a new queue must hold; of a QP, its receive queue. A driver sizes its buffer by it.
+    /// How many entries a new queue must hold, or for a QP its receive queue. A driver sizes its
+    /// buffer by this.
     Entries,
-    /// The same for a QP's send queue.
+    /// How many entries a new QP's send queue must hold.
     SendEntries,
     /// How many SGEs each entry of a new SRQ must hold.
     Sges,
-    /// The kernel writes this many bytes through the pointer. It is redirected to a staged buffer.
+    /// A pointer through which the kernel writes this many bytes. It is redirected to a buffer of
+    /// ours.
     OutPointer(usize),
-    /// Like [`Role::Address`], and charged to the grant's pinned bytes.
+    /// The address of a region to register. It needs what [`Role::Address`] does, and is charged to
+    /// the grant's pinned bytes.
     RegionStart,
+    /// The length of a region, in bytes.
     RegionLength,
+    /// The address by which the device knows a region.
     RegionIova,
+    /// The `IB_UVERBS_ACCESS_*` flags of a region.
     RegionAccess,
     /// Which parts of a region a re-registration changes.
     RegionChanges,
@@ -186,43 +229,52 @@ pub enum Role {
     Maximum(Resource),
 }
 
-/// What follows from certain values of a field.
+/// A rule on the value of a field: if `when` holds, `then` applies.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
+    /// The values that the rule is about.
     pub when: When,
+    /// What follows from them.
     pub then: Then,
 }
 
 impl Rule {
-    pub const fn needs(when: When, feature: Feature) -> Rule {
+    pub(super) const fn needs_feature(when: When, feature: Feature) -> Rule {
         Rule {
             when,
-            then: Then::Needs(feature),
+            then: Then::NeedsFeature(feature),
         }
     }
 
-    pub const fn refuse(when: When, errno: Errno) -> Rule {
+    pub(super) const fn refuse(when: When, errno: Errno) -> Rule {
         Rule {
             when,
             then: Then::Refuse(errno),
         }
     }
 
-    /// Refuses any bit outside `known`: a newer kernel may give it a meaning that we have not judged.
-    pub const fn only_bits(known: u64) -> Rule {
+    /// Refuses any bit outside `known`, since a newer kernel may give it a meaning that has not
+    /// been reviewed.
+    pub(super) const fn only_bits(known: u64) -> Rule {
         Rule::refuse(When::AnyBit(!known), Errno::EOPNOTSUPP)
     }
 }
 
+/// A condition on the value of a field.
 #[derive(Clone, Copy, Debug)]
 pub enum When {
+    /// Any value: it is enough that the field is present.
     Always,
+    /// The value is this one.
     Equals(u64),
+    /// The value has any bit of this mask.
     AnyBit(u64),
+    /// The value is none of these.
     NoneOf(&'static [u64]),
 }
 
 impl When {
+    /// Whether `value` meets the condition.
     pub fn holds(self, value: u64) -> bool {
         match self {
             When::Always => true,
@@ -233,11 +285,14 @@ impl When {
     }
 }
 
+/// The consequence of a [`Rule`].
 #[derive(Clone, Copy, Debug)]
 pub enum Then {
-    /// EOPNOTSUPP unless the policy has the feature. Never EPROTONOSUPPORT, which libraries remember.
-    Needs(Feature),
+    /// The call fails with EOPNOTSUPP unless the feature is on. EPROTONOSUPPORT would not do,
+    /// because libraries remember it and stop using the method.
+    NeedsFeature(Feature),
+    /// The call fails with this error.
     Refuse(Errno),
-    /// The kernel will ask for the caller's capabilities.
-    Delegate,
+    /// The kernel will take this from the calling task.
+    NeedsCaller(CallerNeeds),
 }

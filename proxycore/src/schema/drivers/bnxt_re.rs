@@ -1,9 +1,12 @@
-//! Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those of rdma-core 44.
+//! The schema for Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those that
+//! rdma-core 44 sends.
+//!
+//! Queues are the caller's memory. Their sizes depend on the chip, so upper bounds are charged.
 
-use crate::Call;
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
-    Attr, Driver, DriverData, Field, Method, Object, Payload, Role, Routing, UHW_IN, Verb,
+    Attr, CallArgs, Driver, DriverData, Field, Method, ObjectType, Payload, Role, Routing, UHW_IN,
+    Verb,
 };
 
 const CQ_BUFFER: Field = Field::address("cq_va", 0);
@@ -13,20 +16,21 @@ const RECEIVE_BUFFER: Field = Field::address("qprva", 8);
 const SEND_SLOTS: Field = Field::new("sq_slots", 32, 4);
 
 const CQE_LEN: u64 = 32;
-/// A header and 13 SGEs, which is the most of any chip.
+/// The size of a receive entry with a header and 13 SGEs, which is the most of any chip.
 const RECEIVE_WQE_LEN: u64 = 240;
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::new(
         Verb::GetContext,
         Payload::up_to("bnxt_re_uctx_req", 8),
         Payload::up_to("bnxt_re_uctx_resp", 48),
     ),
-    DriverData::answer(
+    DriverData::response_only(
         Verb::QueryDevice,
         Payload::up_to("bnxt_re_query_device_ex_resp", 16),
     ),
-    DriverData::answer(Verb::AllocPd, Payload::up_to("bnxt_re_pd_resp", 16)),
+    DriverData::response_only(Verb::AllocPd, Payload::up_to("bnxt_re_pd_resp", 16)),
     DriverData::new(
         Verb::CreateCq,
         Payload::of("bnxt_re_cq_req", 24)
@@ -59,10 +63,12 @@ const DATA: &[DriverData] = &[
     .pinning(srq_buffer),
 ];
 
-const PAGE: Object = Object::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
-const NOTIFY: Object = Object::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
-const TOGGLE_MEM: Object = Object::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
+const PAGE: ObjectType = ObjectType::new("BNXT_RE_OBJECT_ALLOC_PAGE", 0x1000);
+const NOTIFY: ObjectType = ObjectType::new("BNXT_RE_OBJECT_NOTIFY_DRV", 0x1001);
+const TOGGLE_MEM: ObjectType = ObjectType::new("BNXT_RE_OBJECT_GET_TOGGLE_MEM", 0x1002);
 
+/// The driver's own methods, which mostly hand out pages to map: doorbells, and the toggle bits of
+/// queues.
 const METHODS: &[Method] = &[
     Method::new(
         "BNXT_RE_METHOD_ALLOC_PAGE",
@@ -87,7 +93,7 @@ const METHODS: &[Method] = &[
         "BNXT_RE_METHOD_NOTIFY_DRV",
         NOTIFY,
         0x1000,
-        Routing::WORKER,
+        Routing::DEFAULT,
         &[],
     ),
     Method::new(
@@ -120,28 +126,31 @@ pub const DRIVER: Driver = Driver {
     ..Driver::new("bnxt_re", 6, DATA)
 };
 
-fn cq_buffer(call: &Call) -> Vec<(u64, u64)> {
-    vec![ring(call, CQ_BUFFER, CQE_LEN)]
+fn cq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    vec![ring(args, CQ_BUFFER, CQE_LEN)]
 }
 
-fn srq_buffer(call: &Call) -> Vec<(u64, u64)> {
-    vec![ring(call, SRQ_BUFFER, RECEIVE_WQE_LEN)]
+fn srq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    vec![ring(args, SRQ_BUFFER, RECEIVE_WQE_LEN)]
 }
 
-/// A send queue has entries of 128 bytes, with 129 spare, or slots of 16. Each has a PSN record of 16 more.
-fn qp_buffers(call: &Call) -> Vec<(u64, u64)> {
-    let request = call.bytes(&UHW_IN);
-    let entries = call.value(Role::SendEntries).unwrap_or(0) + 129;
+/// Returns the send and receive buffers of a QP. The send queue has either entries of 128 bytes,
+/// with 129 spare, or slots of 16 bytes. Each comes with a 16-byte PSN record, and the larger total
+/// is taken.
+fn qp_buffers(args: CallArgs<'_>) -> Vec<(u64, u64)> {
+    let request = args.bytes(&UHW_IN);
+    let entries = args.value(Role::SendEntries).unwrap_or(0) + 129;
     let in_entries = entries.next_power_of_two() * (128 + 16);
     let in_slots = SEND_SLOTS.read(request).next_power_of_two() * (16 + 16);
     vec![
         (SEND_BUFFER.read(request), in_entries.max(in_slots)),
-        ring(call, RECEIVE_BUFFER, RECEIVE_WQE_LEN),
+        ring(args, RECEIVE_BUFFER, RECEIVE_WQE_LEN),
     ]
 }
 
-/// One entry of a ring stays empty, and most libraries have its size rounded up to a power of two.
-fn ring(call: &Call, address: Field, entry_len: u64) -> (u64, u64) {
-    let entries = (call.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
-    (address.read(call.bytes(&UHW_IN)), entries * entry_len)
+/// Returns the address and length of a ring. One entry stays empty, and most libraries have the
+/// count rounded up to a power of two.
+fn ring(args: CallArgs<'_>, address: Field, entry_len: u64) -> (u64, u64) {
+    let entries = (args.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two();
+    (address.read(args.bytes(&UHW_IN)), entries * entry_len)
 }

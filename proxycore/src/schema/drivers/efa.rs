@@ -1,4 +1,6 @@
-//! Amazon's Elastic Fabric Adapter, from `efa-abi.h`. Its queues are kernel memory, mapped by key.
+//! The schema for Amazon's Elastic Fabric Adapter, from `efa-abi.h`.
+//!
+//! Its queues are kernel memory, which the library maps by a key in the response.
 
 use crate::schema::methods::*;
 use crate::schema::objects::MR;
@@ -6,20 +8,23 @@ use crate::schema::{
     Attr, Driver, DriverData, Extension, Field, Method, Payload, Role, Routing, Rule, Verb,
 };
 
-const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).ruled(&[Rule::only_bits(0)]);
+/// A `comp_mask` that must be zero, since its bits would announce fields that the schema does not
+/// know.
+const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).with_rules(&[Rule::only_bits(0)]);
 
+/// The driver's own request and response for each verb.
 const DATA: &[DriverData] = &[
     DriverData::new(
         Verb::GetContext,
         Payload::up_to("efa_ibv_alloc_ucontext_cmd", 8),
         Payload::up_to("efa_ibv_alloc_ucontext_resp", 24),
     ),
-    DriverData::answer(
+    DriverData::response_only(
         Verb::QueryDevice,
         Payload::up_to("efa_ibv_ex_query_device_resp", 24),
     ),
-    DriverData::answer(Verb::AllocPd, Payload::up_to("efa_ibv_alloc_pd_resp", 8)),
-    DriverData::answer(Verb::CreateAh, Payload::up_to("efa_ibv_create_ah_resp", 8)),
+    DriverData::response_only(Verb::AllocPd, Payload::up_to("efa_ibv_alloc_pd_resp", 8)),
+    DriverData::response_only(Verb::CreateAh, Payload::up_to("efa_ibv_create_ah_resp", 8)),
     DriverData::new(
         Verb::CreateCq,
         Payload::up_to("efa_ibv_create_cq", 16).with(&[
@@ -43,11 +48,12 @@ const DATA: &[DriverData] = &[
     ),
 ];
 
+/// Reports the ids of the interconnects through which the device reaches a region.
 const MR_QUERY: Method = Method::new(
     "EFA_IB_METHOD_MR_QUERY",
     MR,
     0x1000,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::subject("EFA_IB_ATTR_QUERY_MR_HANDLE", 0x1000),
         Attr::out_number("EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY", 0x1001, 2),

@@ -1,9 +1,13 @@
-//! Flow counters and completion counters.
+//! The core's ioctl methods for flow counters and completion counters.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Method, Routing};
 
-pub const COUNTERS_CREATE: Method = Method::new(
+/// Makes a set of flow counters.
+pub(crate) const COUNTERS_CREATE: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_CREATE",
     COUNTERS,
     0,
@@ -11,11 +15,12 @@ pub const COUNTERS_CREATE: Method = Method::new(
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COUNTERS_HANDLE", 0)],
 );
 
-pub const COUNTERS_READ: Method = Method::new(
+/// Reads a set of flow counters.
+pub(crate) const COUNTERS_READ: Method = Method::new(
     "UVERBS_METHOD_COUNTERS_READ",
     COUNTERS,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_READ_COUNTERS_HANDLE", 0),
         Attr::out_buffer("UVERBS_ATTR_READ_COUNTERS_BUFF", 1, 0),
@@ -23,11 +28,12 @@ pub const COUNTERS_READ: Method = Method::new(
     ],
 );
 
-pub const QUERY_COMP_CNTR_CAPS: Method = Method::new(
+/// Reports what the device's completion counters can do.
+pub(crate) const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     "UVERBS_METHOD_QUERY_COMP_CNTR_CAPS",
     DEVICE,
     8,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE", 1, 8).optional(),
@@ -40,7 +46,8 @@ pub const QUERY_COMP_CNTR_CAPS: Method = Method::new(
     ],
 );
 
-pub const COMP_CNTR_CREATE: Method = Method::new(
+/// Makes a completion counter.
+pub(crate) const COMP_CNTR_CREATE: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_CREATE",
     COMP_CNTR,
     0,
@@ -48,18 +55,19 @@ pub const COMP_CNTR_CREATE: Method = Method::new(
     &[Attr::new_handle("UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE", 0)],
 );
 
-pub const COMP_CNTR_DESTROY: Method = Method::destroy(
+pub(crate) const COMP_CNTR_DESTROY: Method = Method::destroy(
     "UVERBS_METHOD_COMP_CNTR_DESTROY",
     COMP_CNTR,
     1,
     &[Attr::subject("UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE", 0)],
 );
 
-pub const COMP_CNTR_MODIFY: Method = Method::new(
+/// Changes the value of a completion counter.
+pub(crate) const COMP_CNTR_MODIFY: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_MODIFY",
     COMP_CNTR,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY", 1, 8),
@@ -68,11 +76,11 @@ pub const COMP_CNTR_MODIFY: Method = Method::new(
     ],
 );
 
-pub const COMP_CNTR_READ: Method = Method::new(
+pub(crate) const COMP_CNTR_READ: Method = Method::new(
     "UVERBS_METHOD_COMP_CNTR_READ",
     COMP_CNTR,
     3,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_READ_COMP_CNTR_HANDLE", 0),
         Attr::number("UVERBS_ATTR_READ_COMP_CNTR_ENTRY", 1, 8),
@@ -80,11 +88,12 @@ pub const COMP_CNTR_READ: Method = Method::new(
     ],
 );
 
-pub const QP_ATTACH_COMP_CNTR: Method = Method::new(
+/// Makes a counter count some of a QP's completions.
+pub(crate) const QP_ATTACH_COMP_CNTR: Method = Method::new(
     "UVERBS_METHOD_QP_ATTACH_COMP_CNTR",
     QP,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_HANDLE", 0),
         Attr::handle("UVERBS_ATTR_QP_ATTACH_COMP_CNTR_CNTR_HANDLE", 1),

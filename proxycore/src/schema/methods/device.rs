@@ -1,24 +1,28 @@
-//! The context, and the queries of a device.
+//! The core's ioctl methods that make a context and query a device.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 use crate::schema::objects::*;
 use crate::schema::{
     Attr, CORE_IN, CORE_OUT, Field, Method, Payload, Routing, UHW_IN, UHW_OUT, Verb, WRITE_CMD,
 };
 
-/// Its conduct is that of the command inside.
+/// Carries a legacy command. The routing that applies is that command's.
 pub const INVOKE_WRITE: Method = Method::new(
     "UVERBS_METHOD_INVOKE_WRITE",
     DEVICE,
     0,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[WRITE_CMD, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT],
 );
 
+/// Lists the handles of the file's objects of one type.
 pub const INFO_HANDLES: Method = Method::new(
     "UVERBS_METHOD_INFO_HANDLES",
     DEVICE,
     1,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_INFO_OBJECT_ID", 0, 8),
         Attr::out_number("UVERBS_ATTR_INFO_TOTAL_HANDLES", 1, 4).optional(),
@@ -26,11 +30,12 @@ pub const INFO_HANDLES: Method = Method::new(
     ],
 );
 
-pub const QUERY_PORT: Method = Method::new(
+/// Reports the state and the attributes of a port.
+pub(crate) const QUERY_PORT: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT",
     DEVICE,
     2,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_PORT_NUM", 0, 8),
         Attr::output(
@@ -45,12 +50,13 @@ pub const QUERY_PORT: Method = Method::new(
     ],
 );
 
-/// `FD_ARR` is left out: its descriptors stand for rights over the whole device, which no grant gives.
-pub const GET_CONTEXT: Method = Method::new(
+/// Makes the file's context. The attribute `FD_ARR` is left out: its descriptors stand for rights
+/// over the whole device, which no grant gives.
+pub(crate) const GET_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_GET_CONTEXT",
     DEVICE,
     3,
-    Routing::DELEGATE.verb(Verb::GetContext),
+    Routing::GET_CONTEXT,
     &[
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
@@ -59,22 +65,24 @@ pub const GET_CONTEXT: Method = Method::new(
     ],
 );
 
-pub const QUERY_CONTEXT: Method = Method::new(
+/// Reports on the file's existing context, for a process that has imported it.
+pub(crate) const QUERY_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_QUERY_CONTEXT",
     DEVICE,
     4,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS", 0, 4).optional(),
         Attr::out_number("UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT", 1, 8).optional(),
     ],
 );
 
+/// Lists the GIDs of all the device's ports.
 pub const QUERY_GID_TABLE: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_TABLE",
     DEVICE,
     5,
-    Routing::WORKER.verb(Verb::QueryGidTable),
+    Routing::DEFAULT.verb(Verb::QueryGidTable),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE", 0, 8),
         Attr::flags("UVERBS_ATTR_QUERY_GID_TABLE_FLAGS", 1).optional(),
@@ -83,11 +91,12 @@ pub const QUERY_GID_TABLE: Method = Method::new(
     ],
 );
 
+/// Reads one slot of a port's GID table.
 pub const QUERY_GID_ENTRY: Method = Method::new(
     "UVERBS_METHOD_QUERY_GID_ENTRY",
     DEVICE,
     6,
-    Routing::WORKER.verb(Verb::QueryGidEntry),
+    Routing::DEFAULT.verb(Verb::QueryGidEntry),
     &[
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_PORT", 0, 8),
         Attr::number("UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX", 1, 8),
@@ -103,22 +112,24 @@ pub const QUERY_GID_ENTRY: Method = Method::new(
     ],
 );
 
-pub const QUERY_PORT_SPEED: Method = Method::new(
+/// Reports the speed of a port.
+pub(crate) const QUERY_PORT_SPEED: Method = Method::new(
     "UVERBS_METHOD_QUERY_PORT_SPEED",
     DEVICE,
     7,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[
         Attr::number("UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM", 0, 8),
         Attr::out_number("UVERBS_ATTR_QUERY_PORT_SPEED_RESP", 1, 8),
     ],
 );
 
-pub const ASYNC_EVENT_ALLOC: Method = Method::new(
+/// Makes a file that delivers the context's asynchronous events.
+pub(crate) const ASYNC_EVENT_ALLOC: Method = Method::new(
     "UVERBS_METHOD_ASYNC_EVENT_ALLOC",
     ASYNC_EVENT,
     0,
-    Routing::WORKER,
+    Routing::DEFAULT,
     &[Attr::new_descriptor(
         "UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE",
         0,

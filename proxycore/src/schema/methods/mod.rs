@@ -1,11 +1,15 @@
-//! The core's ioctl methods, from `ib_user_ioctl_cmds.h` and `uverbs_std_types*.c`.
+//! The RDMA core's ioctl methods, from the kernel's `ib_user_ioctl_cmds.h` and
+//! `uverbs_std_types*.c`.
+//!
+//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
+//! attributes.
 
 mod counters;
 mod device;
 mod memory;
 mod queues;
 
-pub use counters::*;
+pub(crate) use counters::*;
 pub use device::*;
 pub use memory::*;
 pub use queues::*;
@@ -13,8 +17,8 @@ pub use queues::*;
 use super::objects::*;
 use super::{Attr, Method};
 
-/// Those that every driver has. A driver lists the others if its library sends them.
-pub const CORE: &[Method] = &[
+/// The methods that every driver has. A driver lists any of the others that its library sends.
+pub(crate) const CORE: &[Method] = &[
     INVOKE_WRITE,
     INFO_HANDLES,
     QUERY_PORT,

@@ -1,43 +1,49 @@
-//! DEVX: firmware commands from user space, and the memory and event channels that go with them.
+//! mlx5's DEVX methods, which send firmware commands from user space, and the memory and event
+//! channels that go with them.
+//!
+//! The command in each `*_CMD_IN` attribute is checked against the allow-list in `firmware.rs`.
 
-use super::firmware;
 use crate::Errno;
 use crate::policy::{Feature, Resource};
-use crate::schema::{Attr, MAX_LEN, Method, Object, Payload, Role, Routing, Rule, When, rules};
+use crate::schema::{Attr, MAX_LEN, Method, ObjectType, Payload, Role, Routing, Rule, When, rules};
 
-const DEVX: Object = Object::new("MLX5_IB_OBJECT_DEVX", 0x1000);
-const OBJ: Object = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
-const UMEM: Object = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
-const CMD_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
-const EVENT_FD: Object = Object::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
-const VAR: Object = counted("MLX5_IB_OBJECT_VAR", 0x1006);
-const PP: Object = counted("MLX5_IB_OBJECT_PP", 0x1007);
+const DEVX: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX", 0x1000);
+const OBJ: ObjectType = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
+const UMEM: ObjectType = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
+const CMD_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
+const EVENT_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
+const VAR: ObjectType = counted("MLX5_IB_OBJECT_VAR", 0x1006);
+const PP: ObjectType = counted("MLX5_IB_OBJECT_PP", 0x1007);
 
-const fn counted(name: &'static str, id: u16) -> Object {
-    Object::new(name, id).counted_as(Resource::DevxObjects)
+/// An object type that counts against `devx_objects`.
+const fn counted(name: &'static str, id: u16) -> ObjectType {
+    ObjectType::new(name, id).counted_as(Resource::DevxObjects)
 }
 
-const GATED: Routing = Routing::WORKER.needs(Feature::Devx);
+/// The routing of a method that needs the `devx` feature and changes no charge.
+const GATED: Routing = Routing::DEFAULT.needs_feature(Feature::Devx);
 
-const fn creates(object: Object) -> Routing {
-    Routing::creates(object).needs(Feature::Devx)
+const fn creates(object: ObjectType) -> Routing {
+    Routing::creates(object).needs_feature(Feature::Devx)
 }
 
-/// A command, or its answer, is at least a header.
-const FD_SOCKET: Payload = Payload::bytes(16, MAX_LEN);
+/// A firmware command or its answer, which has at least a 16-byte header.
+const FIRMWARE_BUFFER: Payload = Payload::bytes(16, MAX_LEN);
 
-/// Not gated as a whole: four queries work in any context, and libmlx5 learns its capabilities by them.
+/// Sends a command that is about no object. The method itself needs no feature: four queries work
+/// in any context, and libmlx5 learns the device's capabilities by them.
 pub const OTHER: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OTHER",
     DEVX,
     0x1000,
-    Routing::WORKER.checked(firmware::check),
+    Routing::DEFAULT,
     &[
-        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FD_SOCKET),
+        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FIRMWARE_BUFFER),
+        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FIRMWARE_BUFFER),
     ],
 );
 
+/// Translates the context's index of a doorbell page into the device's.
 pub const QUERY_UAR: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_QUERY_UAR",
     DEVX,
@@ -49,6 +55,7 @@ pub const QUERY_UAR: Method = Method::new(
     ],
 );
 
+/// Reports the event queue of a completion vector.
 pub const QUERY_EQN: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_QUERY_EQN",
     DEVX,
@@ -60,6 +67,7 @@ pub const QUERY_EQN: Method = Method::new(
     ],
 );
 
+/// Sends some of the device's events to an event file, or to an eventfd.
 pub const SUBSCRIBE_EVENT: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_SUBSCRIBE_EVENT",
     DEVX,
@@ -82,15 +90,24 @@ pub const SUBSCRIBE_EVENT: Method = Method::new(
     ],
 );
 
+/// Sends a command that makes a firmware object.
 pub const OBJ_CREATE: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_CREATE",
     OBJ,
     0x1000,
-    creates(OBJ).checked(firmware::check),
+    creates(OBJ),
     &[
         Attr::new_handle("MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
@@ -103,44 +120,63 @@ pub const OBJ_DESTROY: Method = Method::destroy(
         0x1000,
     )],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
-/// The kernel sees to it that the command is about the object whose handle comes with it.
+/// Sends a command that changes an object. The kernel checks that the command is about the object
+/// whose handle comes with it.
 pub const OBJ_MODIFY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_MODIFY",
     OBJ,
     0x1002,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
+/// Sends a command that queries an object.
 pub const OBJ_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_QUERY",
     OBJ,
     0x1003,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE", 0x1000),
-        Attr::input("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, FD_SOCKET),
-        Attr::output("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, FD_SOCKET),
+        Attr::input(
+            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN",
+            0x1001,
+            FIRMWARE_BUFFER,
+        ),
+        Attr::output(
+            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT",
+            0x1002,
+            FIRMWARE_BUFFER,
+        ),
     ],
 );
 
+/// Sends a query whose answer is later read from a file made by [`CMD_FD_ALLOC`].
 pub const OBJ_ASYNC_QUERY: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_OBJ_ASYNC_QUERY",
     OBJ,
     0x1004,
-    GATED.checked(firmware::check),
+    GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_HANDLE", 0x1000),
         Attr::input(
             "MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN",
             0x1001,
-            FD_SOCKET,
+            FIRMWARE_BUFFER,
         ),
         Attr::descriptor("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_FD", 0x1002),
         Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_WR_ID", 0x1003, 8).is(Role::Bits),
@@ -148,7 +184,8 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     ],
 );
 
-/// With a descriptor, the address is an offset into that dma-buf.
+/// Pins memory for firmware objects to use. With a descriptor, the address is an offset into that
+/// dma-buf.
 pub const UMEM_REG: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_UMEM_REG",
     UMEM,
@@ -161,7 +198,7 @@ pub const UMEM_REG: Method = Method::new(
         Attr::flags("MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS", 0x1003)
             .is(Role::RegionAccess)
             .optional()
-            .ruled(UMEM_ACCESS),
+            .with_rules(UMEM_ACCESS),
         Attr::out_number("MLX5_IB_ATTR_DEVX_UMEM_REG_OUT_ID", 0x1004, 4),
         Attr::number("MLX5_IB_ATTR_DEVX_UMEM_REG_PGSZ_BITMAP", 0x1005, 8)
             .is(Role::Bits)
@@ -170,7 +207,8 @@ pub const UMEM_REG: Method = Method::new(
     ],
 );
 
-/// A UMEM is always pinned, so it must not get the discount of on-demand paging.
+/// The rule on a UMEM's access flags. A UMEM is always pinned, so it may not claim on-demand
+/// paging, which is not charged.
 const UMEM_ACCESS: &[Rule] = &[Rule::refuse(
     When::AnyBit(!rules::ACCESS_KNOWN | rules::ACCESS_ON_DEMAND),
     Errno::EINVAL,
@@ -182,8 +220,9 @@ pub const UMEM_DEREG: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_DEVX_UMEM_DEREG_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
+/// Makes a file that delivers the answers to asynchronous queries.
 pub const CMD_FD_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_ASYNC_CMD_FD_ALLOC",
     CMD_FD,
@@ -195,6 +234,7 @@ pub const CMD_FD_ALLOC: Method = Method::new(
     )],
 );
 
+/// Makes a file that delivers subscribed events.
 pub const EVENT_FD_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC",
     EVENT_FD,
@@ -206,7 +246,8 @@ pub const EVENT_FD_ALLOC: Method = Method::new(
     ],
 );
 
-/// The kernel asks for no DEVX context here, but only DEVX objects can use such a doorbell.
+/// Allocates a virtio doorbell page. The kernel asks for no DEVX context here, but only DEVX
+/// objects can use such a page.
 pub const VAR_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_VAR_OBJ_ALLOC",
     VAR,
@@ -217,10 +258,10 @@ pub const VAR_ALLOC: Method = Method::new(
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_OFFSET", 0x1001, 8).is(Role::Bits),
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_MMAP_LENGTH", 0x1002, 4),
         Attr::out_number("MLX5_IB_ATTR_VAR_OBJ_ALLOC_PAGE_ID", 0x1003, 4),
-        // Its one flag is for emulating PCI devices.
+        // The only flag is for emulating PCI devices, and is refused.
         Attr::flags("MLX5_IB_ATTR_VAR_OBJ_ALLOC_FLAGS", 0x1004)
             .optional()
-            .ruled(&[Rule::only_bits(0)]),
+            .with_rules(&[Rule::only_bits(0)]),
     ],
 );
 
@@ -230,9 +271,9 @@ pub const VAR_DESTROY: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_VAR_OBJ_DESTROY_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);
 
-/// An entry in the packet pacing table.
+/// Allocates an entry in the packet pacing table.
 pub const PP_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_PP_OBJ_ALLOC",
     PP,
@@ -256,4 +297,4 @@ pub const PP_DESTROY: Method = Method::destroy(
     0x1001,
     &[Attr::subject("MLX5_IB_ATTR_PP_OBJ_DESTROY_HANDLE", 0x1000)],
 )
-.needs(Feature::Devx);
+.needs_feature(Feature::Devx);

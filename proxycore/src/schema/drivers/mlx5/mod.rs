@@ -1,4 +1,4 @@
-//! NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
+//! The schema for NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
 
 mod buffers;
 mod data;
@@ -11,7 +11,7 @@ use nix::unistd::{SysconfVar, sysconf};
 
 use crate::policy::{Feature, Features};
 use crate::schema::{Driver, methods};
-use crate::{Errno, Failure, Mapping};
+use crate::{Errno, Failure, MmapArgs};
 
 pub const DRIVER: Driver = Driver {
     methods: &[
@@ -58,14 +58,15 @@ pub const DRIVER: Driver = Driver {
     ..Driver::new("mlx5", 1, data::ALL)
 };
 
-/// The second byte of the page offset is a command. The rest map only what the context has allocated.
-fn check_mapping(mapping: &Mapping, features: &Features) -> Result<(), Failure> {
+/// Checks an `mmap` by its command, which is the second byte of the page offset. The commands that
+/// are not named here give the context only its own pages and the read-only clock, and are allowed.
+fn check_mapping(mapping: &MmapArgs, features: &Features) -> Result<(), Failure> {
     const CONTIGUOUS_PAGES: u64 = 1;
     const DEVICE_MEM: u64 = 8;
     let Ok(Some(page_size @ 1..)) = sysconf(SysconfVar::PAGE_SIZE) else {
         return Err(Failure::refused(Errno::EIO, "the page size is unknown"));
     };
-    match ((mapping.offset / page_size as u64) >> 8) & 0xff {
+    match ((mapping.offset / page_size.cast_unsigned()) >> 8) & 0xff {
         // The kernel's own answer is ENOSYS, which FUSE does not carry.
         CONTIGUOUS_PAGES => Err(Failure::invalid("the kernel hands out no contiguous pages")),
         DEVICE_MEM => features.require(Feature::DeviceMemory, Errno::EOPNOTSUPP),

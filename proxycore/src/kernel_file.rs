@@ -1,18 +1,32 @@
-//! Asks the kernel what an open file holds. The answers land in the worker's own memory.
+//! An open uverbs file of the host, with the queries that the proxy makes on it for itself.
+//!
+//! The answers land in the proxy's own memory, so the tenant cannot forge them, as it can the
+//! outputs of its own calls.
 
-use crate::schema::{Driver, MAX_LEN, Object, Role, methods};
+use abi::cast::to_usize;
+
+use crate::schema::{Driver, MAX_LEN, ObjectType, Role, methods};
 use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
+/// The host's file, together with what a call on it takes.
 #[derive(Clone, Copy)]
-pub(crate) struct Inventory<'a> {
+pub(crate) struct KernelFile<'a> {
+    /// The schema of the device's driver.
     pub driver: &'static Driver,
     pub file: &'a dyn HostFile,
+    /// The thread on whose behalf calls are made.
     pub caller: Caller,
 }
 
-impl Inventory<'_> {
-    /// Every handle of one type, or `None` if the kernel will not say or one answer cannot hold them.
-    pub fn handles(&self, object: Object) -> Option<Vec<u32>> {
+impl KernelFile<'_> {
+    /// Makes a call on the file.
+    pub fn call(&self, call: &mut Call) -> Result<(), Failure> {
+        self.file.call(self.caller, call)
+    }
+
+    /// Lists the handle of every object of one type. Returns `None` if the query fails, or if there
+    /// are too many for one answer.
+    pub fn handles(&self, object: ObjectType) -> Option<Vec<u32>> {
         const CAPACITY: usize = MAX_LEN / 4;
         let [id, total, list] = methods::INFO_HANDLES.attrs else {
             return None;
@@ -23,8 +37,8 @@ impl Inventory<'_> {
             Arg::new(list, vec![0; 4 * CAPACITY]),
         ];
         let mut call = Call::new(self.driver, &methods::INFO_HANDLES, args);
-        self.file.call(self.caller, &mut call).ok()?;
-        let total = call.arg(total)?.value() as usize;
+        self.call(&mut call).ok()?;
+        let total = to_usize(call.arg(total)?.value());
         let (handles, _) = call.bytes(list).as_chunks();
         (total < CAPACITY).then(|| {
             handles[..total]
@@ -40,10 +54,10 @@ impl Inventory<'_> {
         const DEREG_MR: u32 = 13;
         let command = self.driver.command(DEREG_MR).ok_or(Errno::EOPNOTSUPP)?;
         let mut call = Call::of_command(self.driver, command, handle.to_le_bytes().into());
-        self.file.call(self.caller, &mut call)
+        self.call(&mut call)
     }
 
-    /// The length and the I/O address of a memory region.
+    /// Returns the length and the I/O address of a memory region, or `None` if the query fails.
     pub fn extent(&self, handle: u32) -> Option<(u64, u64)> {
         let args = methods::QUERY_MR
             .attrs
@@ -51,7 +65,7 @@ impl Inventory<'_> {
             .map(|attr| Arg::with_value(attr, handle.into()))
             .collect();
         let mut call = Call::new(self.driver, &methods::QUERY_MR, args);
-        self.file.call(self.caller, &mut call).ok()?;
+        self.call(&mut call).ok()?;
         call.value(Role::RegionLength)
             .zip(call.value(Role::RegionIova))
     }

@@ -1,15 +1,17 @@
-//! Commands written to `rdma_cm`.
+//! Fuzzes the decoder of the commands that are written to `rdma_cm`.
 
 use proxycore::cm::{OPERATIONS, decode};
 
-use super::choices::Choices;
-use super::model::Memory;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
 
 const HEADER_LEN: usize = 8;
 
-/// No request, and no response, is longer.
-const LONGEST: usize = 1024;
+/// A bound on the length of every request and response.
+const MAX_MESSAGE_LEN: usize = 1024;
 
+/// Decodes a few commands, and checks that what each would send to the kernel is consistent.
+/// Returns how many were accepted.
 pub fn rdma_cm(input: &[u8]) -> usize {
     let mut accepted = 0;
     Choices(input).repeat(|choices| {
@@ -24,7 +26,7 @@ pub fn rdma_cm(input: &[u8]) -> usize {
         let mut bytes = [header.to_le_bytes().to_vec(), choices.sparse(len.into())].concat();
         choices.damage(&mut bytes);
 
-        let memory = Memory(choices.sparse(512).into());
+        let memory = FlatMemory(choices.sparse(512).into());
         let Ok(mut command) = decode(&memory, &bytes) else {
             return;
         };
@@ -35,7 +37,7 @@ pub fn rdma_cm(input: &[u8]) -> usize {
         assert_eq!(request[..4], bytes[..4]);
         assert_eq!(HEADER_LEN + stated(4), request.len());
         assert_eq!(stated(6), command.response_mut().len());
-        assert!(request.len().max(stated(6)) <= LONGEST);
+        assert!(request.len().max(stated(6)) <= MAX_MESSAGE_LEN);
     });
     accepted
 }

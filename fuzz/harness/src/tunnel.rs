@@ -1,9 +1,13 @@
-//! Plays the preload under gVisor, and the sentry that takes pinned pages away.
+//! Fuzzes the tunnel, by which requests leave a gVisor sandbox as frames written to a file.
+//!
+//! It plays both the preload, our library that sends the frames, and the sentry, gVisor's kernel,
+//! which can take pinned pages away.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
+use abi::cast::to_usize;
 use abi::tunnel::{
     Answer, BYTES, Frame, IOCTL, Key, MAGIC, Region, SEND, TICKETS, WRITE, answer_room,
 };
@@ -12,21 +16,22 @@ use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
 use cusedev::{Node, UverbsNode};
 use parking_lot::Mutex;
 use proxycore::{
-    Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Session, Token, Watch,
+    Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Token, UverbsSession, Watch,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::choices::Choices;
-use super::model::{Memory, Model};
-use super::requests;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
+use crate::model::ModelGrant;
+use crate::requests;
 
-/// A sandbox of one program, which is attached from the start.
+/// A gVisor sandbox of one program, which is attached from the start.
 #[derive(Clone, Default)]
-struct Sentry {
+struct FakeSentry {
     watches: Arc<Mutex<Vec<Weak<OnLoss>>>>,
 }
 
-impl Programs for Sentry {
+impl Programs for FakeSentry {
     fn attach(&self, _: Caller, _: Token, _: u64) -> Result<(), Failure> {
         Ok(())
     }
@@ -44,7 +49,7 @@ impl Programs for Sentry {
     }
 }
 
-impl Program for Sentry {
+impl Program for FakeSentry {
     fn id(&self) -> u64 {
         0
     }
@@ -69,8 +74,8 @@ impl Program for Sentry {
     }
 }
 
-impl Sentry {
-    /// Takes the pages of the oldest watch. Whatever pinned them must be gone afterwards.
+impl FakeSentry {
+    /// Reports the loss of the oldest watch's pages, and asserts that they were unpinned.
     fn take_pages(&self) {
         let oldest = self.watches.lock().iter().find_map(Weak::upgrade);
         if let Some(watch) = oldest {
@@ -80,13 +85,15 @@ impl Sentry {
     }
 }
 
+/// Sends a few verbs requests through the tunnel, and sometimes takes pages away between them.
+/// Returns how many calls reached the host.
 pub fn tunnel(input: &[u8]) -> usize {
     let mut choices = Choices(input);
-    let (model, sentry) = (Model::new(&mut choices), Sentry::default());
+    let (model, sentry) = (ModelGrant::new(&mut choices), FakeSentry::default());
     let node = TunnelNode {
         endpoint: UverbsNode {
             device: model.device.clone(),
-            sandbox: Arc::new(Memory::default()),
+            sandbox: Arc::new(FlatMemory::default()),
             host_device: 0,
         },
         programs: Arc::new(sentry.clone()),
@@ -114,11 +121,12 @@ pub fn tunnel(input: &[u8]) -> usize {
     model.finish()
 }
 
-/// Sends the frame again with whatever the worker asks for.
+/// Sends one request, and repeats it with whatever memory the proxy asks for. Returns `None` if the
+/// exchange ends early.
 fn call(
     choices: &mut Choices<'_>,
     node: &TunnelNode<UverbsNode>,
-    file: &TunnelFile<Session>,
+    file: &TunnelFile<UverbsSession>,
     kind: u32,
     memory: &[u8],
 ) -> Option<()> {
@@ -147,12 +155,12 @@ fn call(
             let region;
             (region, rest) = Region::read_from_prefix(rest).unwrap();
             match region.kind {
-                BYTES => rest = &rest[region.length as usize..],
+                BYTES => rest = &rest[to_usize(region.length)..],
                 SEND => {
                     copies.extend(
                         memory
-                            .get(region.address as usize..)?
-                            .get(..region.length as usize)?,
+                            .get(to_usize(region.address)..)?
+                            .get(..to_usize(region.length))?,
                     );
                     regions.extend(region.as_bytes());
                     frame.regions += 1;

@@ -1,10 +1,12 @@
-//! Plays the kernel's end of `/dev/cuse` to a uverbs node. Every request must get exactly its own answer.
+//! Fuzzes the CUSE server by playing the kernel's end of `/dev/cuse` to a uverbs node. Every
+//! request must get exactly one well-formed reply.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
 use cusedev::{Channel, UverbsNode};
@@ -14,10 +16,12 @@ use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 use zerocopy::IntoBytes;
 
-use super::choices::Choices;
-use super::model::{Memory, Model};
-use super::requests;
+use crate::choices::Choices;
+use crate::memory::FlatMemory;
+use crate::model::ModelGrant;
+use crate::requests;
 
+// FUSE opcodes.
 const OPEN: u32 = 14;
 const READ: u32 = 15;
 const WRITE: u32 = 16;
@@ -26,16 +30,22 @@ const INTERRUPT: u32 = 36;
 const IOCTL: u32 = 39;
 const POLL: u32 = 40;
 
+/// The length to which the body of a request is cut.
 const MAX_BODY: usize = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The kernel's end of the connection.
 struct Connection {
     socket: UnixStream,
+    /// The id of the last request.
     unique: u64,
+    /// The file handle of each open that succeeded.
     opened: Vec<u64>,
 }
 
 impl Connection {
+    /// Sends a request from process `pid`, and checks the header of its reply. An interrupt has no
+    /// reply.
     fn request(&mut self, opcode: u32, pid: u8, body: &[u8]) {
         self.unique += 2;
         let body = &body[..body.len().min(MAX_BODY)];
@@ -51,8 +61,8 @@ impl Connection {
             retry_on_intr(|| recv(&self.socket, &mut answer, RecvFlags::TRUNC)).expect("an answer");
         let [first, unique, handle] =
             [0, 1, 2].map(|at| u64::from_le_bytes(answer.as_chunks().0[at]));
-        let error = (first >> 32) as i32;
-        assert_eq!((first as u32 as usize, unique), (len, self.unique));
+        let error = low_u32(first >> 32).cast_signed();
+        assert_eq!((low_u32(first) as usize, unique), (len, self.unique));
         assert!(error == 0 || ((-511..0).contains(&error) && len == 16));
         if opcode == OPEN && error == 0 {
             self.opened.push(handle);
@@ -64,10 +74,12 @@ fn words(all: &[u64]) -> Vec<u8> {
     all.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
+/// Opens the node, sends it a few requests, and closes every file. Returns how many calls reached
+/// the host.
 pub fn cuse(input: &[u8]) -> usize {
     let mut choices = Choices(input);
-    let model = Model::new(&mut choices);
-    let memory = Arc::new(Memory::default());
+    let model = ModelGrant::new(&mut choices);
+    let memory = Arc::new(FlatMemory::default());
     let (ours, theirs) = socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
@@ -86,7 +98,10 @@ pub fn cuse(input: &[u8]) -> usize {
         unique: 0,
         opened: Vec::new(),
     };
-    connection.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection
+        .socket
+        .set_read_timeout(Some(REPLY_TIMEOUT))
+        .unwrap();
 
     connection.request(OPEN, 1, &[0; 8]);
     choices.repeat(|choices| {
@@ -99,18 +114,20 @@ pub fn cuse(input: &[u8]) -> usize {
         connection.request(RELEASE, 1, &words(&[file, 0, 0]));
     }
     // The thread that sent the last answer may hold its file for a moment longer.
-    let (budget, deadline) = (&model.device.grant.budget, Instant::now() + PATIENCE);
+    let (budget, deadline) = (&model.device.grant.budget, Instant::now() + REPLY_TIMEOUT);
     while budget.used(Resource::OpenFiles) > 0 && Instant::now() < deadline {
         std::thread::yield_now();
     }
     model.finish()
 }
 
+/// Picks a request on `file`, and returns its FUSE opcode and body. For a verbs ioctl it also fills
+/// the caller's `memory`.
 fn any_request(
     choices: &mut Choices<'_>,
     driver: &Driver,
     file: u64,
-    memory: &Memory,
+    memory: &FlatMemory,
 ) -> (u32, Vec<u8>) {
     let ioctl = |request: u32, input: &[u8]| {
         let head = words(&[file, u64::from(request) << 32, 0, input.len() as u64]);
@@ -124,7 +141,7 @@ fn any_request(
             let mut memory = memory.0.lock();
             *memory = requests::ioctl(choices, driver);
             let mut packed = Packed {
-                length: choices.number() as u32,
+                length: low_u32(choices.number()),
                 ..Packed::default()
             };
             let places = packed.bytes.as_flattened_mut().iter_mut();

@@ -1,0 +1,20 @@
+//! Runs each decoder of a tenant's bytes on arbitrary input, and panics if anything is wrong with
+//! the outcome.
+//!
+//! The libFuzzer targets in `fuzz/targets` call these functions, and so do this crate's seeded
+//! tests. Each returns how many requests were accepted, by which the tests know that their inputs
+//! get past the first check.
+
+mod choices;
+mod cm;
+mod cuse;
+mod memory;
+mod model;
+mod requests;
+mod tunnel;
+mod verbs;
+
+pub use cm::rdma_cm;
+pub use cuse::cuse;
+pub use tunnel::tunnel;
+pub use verbs::{ioctl, write};
