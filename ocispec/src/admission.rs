@@ -1,4 +1,7 @@
-//! Finds what in a spec would break an invariant. Each finding names its fix.
+//! Decides whether a container can be isolated from the host's RDMA devices, from its OCI spec.
+//!
+//! A breach is a setting that would let the container past the proxy. Each is reported as a sentence about the
+//! container that names the setting and its fix.
 
 use std::path::Path;
 
@@ -9,20 +12,21 @@ use proxycore::policy::Isolation;
 
 use crate::config::{self, Config, SECCOMP};
 use crate::host::{HostNode, HostRoot};
-use crate::view_mounts::Footprint;
+use crate::view_mounts::SpecMount;
 use crate::{device_rules, seccomp};
 
-/// With it, crun loads a filter that we cannot read in place of the spec's.
+/// The annotation with which crun loads a compiled seccomp filter, which cannot be checked, in place of the spec's.
 const RAW_FILTER: &str = "run.oci.seccomp_bpf_data";
 
-/// For a container that runs on the host's kernel.
+/// Returns the breaches of a container that runs on the host's kernel, as under runc or crun. `nodes` are the host's
+/// own RDMA nodes. Fails if the spec is malformed.
 pub fn breaches(
     config: &Config,
     host: &HostRoot,
     nodes: &[HostNode],
 ) -> anyhow::Result<Vec<String>> {
     let mut found = Vec::new();
-    if device_rules::reach_the_host(&config.device_rules()?, nodes) {
+    if device_rules::allow_host_nodes(&config.device_rules()?, nodes) {
         found.push(
             "its device rules let it open the host's own RDMA nodes: drop --privileged and wildcard \
              device rules, and with a standing grant, drop /dev/infiniband from its devices"
@@ -48,7 +52,10 @@ pub fn breaches(
         found.push(format!(
             "its seccomp filter cannot be checked: remove the annotation {RAW_FILTER}"
         ));
-    } else if !config.part(SECCOMP)?.is_some_and(seccomp::denies_the_call) {
+    } else if !config
+        .part(SECCOMP)?
+        .is_some_and(seccomp::denies_pidfd_getfd)
+    {
         found.push(
             "its seccomp profile allows pidfd_getfd, which could take the host's device: run it with \
              rdmaproxy's profile (`rdmaproxy oci seccomp` prints one), or through rdmaproxy-runtime"
@@ -59,13 +66,17 @@ pub fn breaches(
     Ok(found)
 }
 
-/// For a standing grant, whose view the engine has put among the spec's own mounts.
+/// Returns a breach for each mount that hides a part of the view (the filtered sysfs) behind the host's own sysfs.
+///
+/// This concerns a standing grant, which is made before the container: the engine has then put the view's mounts
+/// among the spec's own, and they are known by their source in rdmaproxy's run directory.
 fn mounts_over_the_view(mounts: &[Mount], host: &HostRoot) -> Vec<String> {
-    let (mut covers, mut found) = (Vec::new(), Vec::new());
+    let (mut view_dirs, mut found) = (Vec::new(), Vec::new());
     for mount in mounts {
         if config::bind_source(mount).is_some_and(|source| source.starts_with(RUN_DIRECTORY)) {
-            covers.extend(Some(config::destination(mount)).filter(|path| path.starts_with("/sys")));
-        } else if Footprint::of(mount, host).uncovers(&covers) {
+            view_dirs
+                .extend(Some(config::destination(mount)).filter(|path| path.starts_with("/sys")));
+        } else if SpecMount::of(mount, host).exposes_host_devices(&view_dirs) {
             found.push(format!(
                 "its mount on {:?} shows the host's other devices: remove it",
                 mount.destination()
@@ -75,7 +86,8 @@ fn mounts_over_the_view(mounts: &[Mount], host: &HostRoot) -> Vec<String> {
     found
 }
 
-/// runsc has no device cgroup, and its gofer opens any node that it finds in a bind mount.
+/// Returns the breaches of a container that runs under gVisor: the bind mounts that lead to the host's
+/// `/dev/infiniband`. runsc has no device cgroup, and its file server opens any node that it finds in a bind mount.
 pub fn breaches_under_runsc(config: &Config) -> anyhow::Result<Vec<String>> {
     let mounts = config.mounts()?;
     let sources = mounts.iter().filter_map(config::bind_source);
@@ -83,22 +95,24 @@ pub fn breaches_under_runsc(config: &Config) -> anyhow::Result<Vec<String>> {
         let source = source.canonicalize().unwrap_or_else(|_| source.into());
         Path::new(NODES).starts_with(&source) || source.starts_with(NODES)
     };
-    let finding = |source: &Path| {
+    let breach = |source: &Path| {
         format!(
             "its mount of {source:?} leads to the host's own RDMA nodes: remove it, or mount less"
         )
     };
-    Ok(sources.filter(reaches_nodes).map(finding).collect())
+    Ok(sources.filter(reaches_nodes).map(breach).collect())
 }
 
+/// Whether the container is privileged: its rules allow all devices, and it has `CAP_SYS_ADMIN` on the host.
 pub fn is_privileged(config: &Config) -> anyhow::Result<bool> {
     let rules = config.device_rules()?;
     let last_for_all = rules.iter().rfind(|rule| device_rules::is_for_all(rule));
     Ok(last_for_all.is_some_and(|rule| rule.allow()) && has_on_host(config, "CAP_SYS_ADMIN")?)
 }
 
-/// Strict isolation fails on a breach. Best effort returns a warning for each.
-pub fn judge(breaches: Vec<String>, isolation: Isolation) -> anyhow::Result<Vec<String>> {
+/// Applies the policy's isolation level to a container's breaches. Strict isolation fails if there is any. Best
+/// effort returns a warning for each.
+pub fn enforce(breaches: Vec<String>, isolation: Isolation) -> anyhow::Result<Vec<String>> {
     if isolation == Isolation::Strict && !breaches.is_empty() {
         bail!(
             "the container cannot be isolated: {}. To run it anyway, set `isolation = \"best-effort\"` in the policy",
@@ -109,6 +123,7 @@ pub fn judge(breaches: Vec<String>, isolation: Isolation) -> anyhow::Result<Vec<
     Ok(breaches.into_iter().map(warning).collect())
 }
 
+/// Whether the container has a capability in the host's user namespace.
 fn has_on_host(config: &Config, capability: &str) -> anyhow::Result<bool> {
     Ok(config.has_capability(capability)? && config.namespace("user")?.is_none())
 }

@@ -1,29 +1,33 @@
-//! `linux.resources.devices`: what keeps a container from the host's nodes, wherever it finds or makes them.
+//! Evaluates and writes a spec's device cgroup rules, `linux.resources.devices`.
+//!
+//! These rules are what keeps a container from the host's own RDMA nodes, wherever it finds them or makes them with
+//! `mknod`.
 
 use oci_spec::runtime::{LinuxDeviceCgroup as Rule, LinuxDeviceType};
 use serde_json::{Value, json};
 
-use crate::host::{HostNode, INFINIBAND_MAJOR, KERNEL_MINORS, Number};
+use crate::host::{DeviceNumber, HostNode, INFINIBAND_MAJOR, KERNEL_MINORS};
 
-/// Whether the device could be opened. The last rule that matches decides, and with none it is denied.
-pub fn allow(rules: &[Rule], number: Number) -> bool {
+/// Whether `rules` let a character device be opened, to read or to write. The last rule that matches decides, and if
+/// none does, the device is denied.
+pub fn allow(rules: &[Rule], number: DeviceNumber) -> bool {
     ['r', 'w'].into_iter().any(|access| {
-        let is_about_it = |rule: &&Rule| {
+        let applies = |rule: &&Rule| {
             let listed = rule.access().as_deref();
             matches(rule, number) && listed.is_none_or(|listed| listed.contains(access))
         };
-        rules.iter().rfind(is_about_it).is_some_and(Rule::allow)
+        rules.iter().rfind(applies).is_some_and(Rule::allow)
     })
 }
 
-/// Whether one of the host's nodes could be opened, now or once it is hot-plugged.
-pub fn reach_the_host(rules: &[Rule], nodes: &[HostNode]) -> bool {
+/// Whether `rules` let one of the host's RDMA nodes be opened: one of `nodes`, or one that is hot-plugged later.
+pub(crate) fn allow_host_nodes(rules: &[Rule], nodes: &[HostNode]) -> bool {
     let future = (0..KERNEL_MINORS).map(|minor| (INFINIBAND_MAJOR, minor));
     let mut numbers = nodes.iter().map(|node| node.number).chain(future);
     numbers.any(|number| allow(rules, number))
 }
 
-/// Whether a rule is about RDMA nodes alone, so that it can go without harm to other devices.
+/// Whether a rule matches only RDMA nodes, so that removing it affects no other device.
 pub fn is_for_rdma(rule: &Rule, nodes: &[HostNode]) -> bool {
     let is_for = |node: &HostNode| {
         // rdma_cm shares its major with all other misc devices.
@@ -35,16 +39,19 @@ pub fn is_for_rdma(rule: &Rule, nodes: &[HostNode]) -> bool {
         && (rule.major() == Some(INFINIBAND_MAJOR) || nodes.iter().any(is_for))
 }
 
+/// Whether a rule is of type `a`, which matches every device. A rule with no type is.
 pub fn is_for_all(rule: &Rule) -> bool {
     rule.typ().unwrap_or_default() == LinuxDeviceType::A
 }
 
-pub fn rule(allow: bool, (major, minor): Number) -> Value {
+/// Makes a rule for one character device: it allows reading and writing, or denies those and `mknod`.
+pub fn rule(allow: bool, (major, minor): DeviceNumber) -> Value {
     let access = if allow { "rw" } else { "rwm" };
     json!({"allow": allow, "type": "c", "major": major, "minor": minor, "access": access})
 }
 
-fn matches(rule: &Rule, (major, minor): Number) -> bool {
+/// Whether a rule matches a character device. An absent or negative major or minor is a wildcard.
+fn matches(rule: &Rule, (major, minor): DeviceNumber) -> bool {
     let fits =
         |wanted: Option<i64>, actual| wanted.is_none_or(|wanted| wanted < 0 || wanted == actual);
     let is_character = rule.typ() == Some(LinuxDeviceType::C);
@@ -76,7 +83,7 @@ mod tests {
             (json!([allow_all, rule(false, (231, 192))]), true),
         ] {
             let parsed: Vec<Rule> = serde_json::from_value(rules.clone()).unwrap();
-            assert_eq!(reach_the_host(&parsed, &[]), is_reached, "{rules}");
+            assert_eq!(allow_host_nodes(&parsed, &[]), is_reached, "{rules}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The host's own RDMA nodes, and the devices behind them.
+//! Reads what the checks of a spec need to know about the host: its own RDMA device nodes, the devices behind them,
+//! and where its paths lead. A copy of another machine's `sys` and `dev` can stand in for the host.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -8,50 +9,58 @@ use anyhow::Context;
 use common::NODES;
 use sysfsfs::{Device, Sysfs};
 
+/// The major number of the kernel's uverbs, umad and issm nodes, and of a worker's nodes.
 pub const INFINIBAND_MAJOR: i64 = 231;
-/// The kernel's own nodes of that major lie below this, and ours far above.
+/// The kernel's own nodes with [`INFINIBAND_MAJOR`] have minor numbers below this. A worker's start at 65536.
 pub const KERNEL_MINORS: i64 = 256;
 
-/// A character device's major and minor.
-pub type Number = (i64, i64);
+/// A character device's major and minor number, in the type that an OCI spec uses.
+pub type DeviceNumber = (i64, i64);
 
+/// The host's file system, or a directory that stands in for it.
 pub struct HostRoot {
-    /// What holds its `sys` and `dev`.
+    /// The directory that holds the host's `sys` and `dev`.
     root: PathBuf,
 }
 
+/// One of the host's own RDMA device nodes.
 #[derive(Clone, Debug)]
 pub struct HostNode {
+    /// The file name in `/dev/infiniband`, such as `uverbs0` or `rdma_cm`.
     pub name: String,
-    pub number: Number,
+    /// The node's major and minor number.
+    pub number: DeviceNumber,
 }
 
 impl HostNode {
+    /// Whether this is a node for verbs, as opposed to rdma_cm or a management node.
     pub fn is_uverbs(&self) -> bool {
         self.name.starts_with("uverbs")
     }
 
+    /// The node's path, in `/dev/infiniband`.
     pub fn path(&self) -> PathBuf {
         Path::new(NODES).join(&self.name)
     }
 }
 
 impl HostRoot {
-    /// This machine, unless `root` names a copy of another's `sys` and `dev`.
+    /// The host at `root`, which holds a copy of a machine's `sys` and `dev`. `None` is this machine.
     pub fn at(root: Option<PathBuf>) -> HostRoot {
         HostRoot {
             root: root.unwrap_or_else(|| "/".into()),
         }
     }
 
+    /// The path at which this process finds the host's path `absolute`.
     pub fn path(&self, absolute: impl AsRef<Path>) -> PathBuf {
         let absolute = absolute.as_ref();
         self.root
             .join(absolute.strip_prefix("/").unwrap_or(absolute))
     }
 
-    /// Where a path leads on this host, or the path itself if nothing is there.
-    pub fn resolve(&self, absolute: &Path) -> PathBuf {
+    /// Resolves the symbolic links in a path of the host. Returns the path as it is if nothing is there.
+    pub(crate) fn resolve(&self, absolute: &Path) -> PathBuf {
         let below_root = || {
             let (root, path) = (self.root.canonicalize(), self.path(absolute).canonicalize());
             Some(Path::new("/").join(path.ok()?.strip_prefix(root.ok()?).ok()?))
@@ -59,12 +68,12 @@ impl HostRoot {
         below_root().unwrap_or_else(|| absolute.to_owned())
     }
 
-    /// A short file, trimmed.
+    /// Reads a small file of the host, without the white space around its text. `None` if it cannot be read.
     pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
         Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())
     }
 
-    /// Every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is.
+    /// Lists every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is.
     pub fn nodes(&self) -> Vec<HostNode> {
         let members = ["/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"]
             .into_iter()
@@ -87,6 +96,8 @@ impl HostRoot {
         all.filter_map(node).collect()
     }
 
+    /// Opens the host's sysfs, as the network namespace at `network` sees it, or else as this process does. A copy of
+    /// a machine has no namespaces, so `network` is then ignored.
     pub fn sysfs(&self, network: Option<&Path>) -> anyhow::Result<Sysfs> {
         Ok(match network {
             _ if self.root != Path::new("/") => Sysfs::at(&self.root)?,
@@ -99,7 +110,8 @@ impl HostRoot {
         })
     }
 
-    /// The devices of these nodes, if a network namespace has them all.
+    /// The devices behind the uverbs nodes `nodes`, as [`Self::sysfs`] shows them for `network`. `None` unless all
+    /// are there.
     pub fn devices_of(
         &self,
         nodes: &[HostNode],

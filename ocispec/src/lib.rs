@@ -1,6 +1,7 @@
-//! Reads a container's OCI spec, and checks what it would give the container.
+//! Reads and edits a container's OCI runtime spec (`config.json`), and finds the settings in it that would let the
+//! container past the proxy.
 //!
-//! The runtime wrapper, its hooks and the worker all use these checks.
+//! The runtime wrapper, the CDI hook and the worker all use these checks. Start reading at [`admission`].
 
 pub mod admission;
 pub mod config;

@@ -1,32 +1,40 @@
-//! The system calls that a container must not make: `pidfd_getfd`, with which it could take the host's file from
-//! its delegate; `remap_file_pages`, which maps that file unchecked; and those that open RDMA netlink.
+//! Checks and edits a container's seccomp profile, so that it denies the system calls that get past the proxy.
 //!
-//! An OCI spec's `linux.seccomp` and an engine's profile have the same shape in what matters here.
+//! | Call | What it would let a container do |
+//! |---|---|
+//! | `pidfd_getfd` | Take the host's device file from a delegate, the worker's task inside the container |
+//! | `remap_file_pages` | Map any offset of that file, unchecked |
+//! | `socket` for RDMA netlink | List every device of the host, and other tenants' objects |
+//!
+//! A profile is an OCI spec's `linux.seccomp`, or a container engine's profile file. Both have the same shape in
+//! what matters here.
 
 mod netlink;
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-const CALL: &str = "pidfd_getfd";
+const PIDFD_GETFD: &str = "pidfd_getfd";
 
-/// A filter kills a program of any architecture that it does not list.
+/// The architectures of a profile that is made from nothing: all whose programs this host can run, since a filter
+/// kills a program of any architecture that it does not list.
 const ARCHITECTURES: &[&str] = if cfg!(target_arch = "x86_64") {
     &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"]
 } else {
     &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"]
 };
 
-/// Whether the profile denies `pidfd_getfd`.
-pub fn denies_the_call(profile: &Value) -> bool {
+/// Whether `profile` denies `pidfd_getfd`, whatever its arguments.
+pub fn denies_pidfd_getfd(profile: &Value) -> bool {
     let rules = profile["syscalls"].as_array().into_iter().flatten();
-    let rules: Vec<_> = rules.filter(|rule| names(rule, CALL)).collect();
+    let rules: Vec<_> = rules.filter(|rule| names_call(rule, PIDFD_GETFD)).collect();
     let is_unconditional = |rule: &&Value| rule["args"].as_array().is_none_or(Vec::is_empty);
     rules.iter().all(|rule| is_denial(&rule["action"]))
         && (is_denial(&profile["defaultAction"]) || rules.iter().any(is_unconditional))
 }
 
-/// Makes a profile deny those calls and changes nothing else. `null` becomes one that denies only them.
+/// Edits `profile` to deny `pidfd_getfd` and `remap_file_pages`, and if `hides_netlink`, every way to open RDMA
+/// netlink. It changes nothing else. A `null` profile becomes one that denies only those.
 pub fn confine(profile: &mut Value, hides_netlink: bool) -> anyhow::Result<()> {
     if profile.is_null() {
         *profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "architectures": ARCHITECTURES});
@@ -44,8 +52,8 @@ pub fn confine(profile: &mut Value, hides_netlink: bool) -> anyhow::Result<()> {
     }
     let rules = profile["syscalls"].as_array_mut();
     let rules = rules.context("the seccomp profile is malformed: syscalls is not a list")?;
-    // io_uring makes sockets past the filter.
-    let denied = [CALL, "remap_file_pages"]
+    // io_uring can make a socket without the `socket` call, where the filter would not see it.
+    let denied = [PIDFD_GETFD, "remap_file_pages"]
         .into_iter()
         .chain(hides_netlink.then_some("io_uring_setup"));
     for call in denied {
@@ -61,21 +69,23 @@ pub fn confine(profile: &mut Value, hides_netlink: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Makes a rule that fails `call` with `errno`.
 fn denial(call: &str, errno: i32) -> Value {
     json!({"names": [call], "action": "SCMP_ACT_ERRNO", "errnoRet": errno})
 }
 
-/// Takes a call out of all rules, and returns a copy of each that names it alone.
+/// Removes `call` from every rule, and drops the rules that then name no call. Returns a copy of each rule that named
+/// it, narrowed to that call alone.
 fn take_rules(rules: &mut Vec<Value>, call: &str) -> Vec<Value> {
     let mut taken = Vec::new();
     rules.retain_mut(|rule| {
-        if !names(rule, call) {
+        if !names_call(rule, call) {
             return true;
         }
-        let mut own = rule.clone();
-        own.as_object_mut().map(|own| own.remove("name"));
-        own["names"] = json!([call]);
-        taken.push(own);
+        let mut single = rule.clone();
+        single.as_object_mut().map(|single| single.remove("name"));
+        single["names"] = json!([call]);
+        taken.push(single);
         rule["names"].as_array_mut().is_some_and(|names| {
             names.retain(|name| name != call);
             !names.is_empty()
@@ -84,13 +94,15 @@ fn take_rules(rules: &mut Vec<Value>, call: &str) -> Vec<Value> {
     taken
 }
 
-fn names(rule: &Value, call: &str) -> bool {
+/// Whether `rule` is about `call`.
+fn names_call(rule: &Value, call: &str) -> bool {
     let mut names = rule["names"].as_array().into_iter().flatten();
-    // Engines' older profiles have one `name` to a rule.
+    // Engines' older profiles have a single `name` in each rule.
     rule["name"] == call || names.any(|name| name == call)
 }
 
-/// A tracer or a listener may let a call go on.
+/// Whether an action always keeps a call from running. `SCMP_ACT_TRACE` and `SCMP_ACT_NOTIFY` do not, since a tracer
+/// or a listener may let the call go on.
 fn is_denial(action: &Value) -> bool {
     let action = action.as_str().unwrap_or_default();
     action == "SCMP_ACT_ERRNO" || action == "SCMP_ACT_TRAP" || action.starts_with("SCMP_ACT_KILL")
@@ -105,30 +117,32 @@ mod tests {
     }
 
     #[test]
-    fn every_way_to_permit_the_call_is_found_and_closed() {
-        let on_it =
-            |action| json!({"names": ["read", CALL], "action": format!("SCMP_ACT_{action}")});
-        let sometimes =
-            json!({"names": [CALL], "action": "SCMP_ACT_ERRNO", "args": [{"index": 0}]});
-        for mut open in [
+    fn every_way_to_permit_pidfd_getfd_is_found_and_closed() {
+        let rule_with = |action| json!({"names": ["read", PIDFD_GETFD], "action": format!("SCMP_ACT_{action}")});
+        let conditional =
+            json!({"names": [PIDFD_GETFD], "action": "SCMP_ACT_ERRNO", "args": [{"index": 0}]});
+        for mut permissive in [
             Value::Null,
             json!({"defaultAction": "SCMP_ACT_LOG", "syscalls": null}),
-            profile("ERRNO", on_it("ALLOW")),
-            profile("ERRNO", on_it("NOTIFY")),
-            profile("KILL", on_it("TRACE")),
-            profile("ERRNO", json!({"name": CALL, "action": "SCMP_ACT_ALLOW"})),
-            profile("ALLOW", sometimes),
+            profile("ERRNO", rule_with("ALLOW")),
+            profile("ERRNO", rule_with("NOTIFY")),
+            profile("KILL", rule_with("TRACE")),
+            profile(
+                "ERRNO",
+                json!({"name": PIDFD_GETFD, "action": "SCMP_ACT_ALLOW"}),
+            ),
+            profile("ALLOW", conditional),
         ] {
-            assert!(!denies_the_call(&open), "{open}");
-            let had_read = open.to_string().contains("\"read\"");
-            confine(&mut open, true).unwrap();
-            assert!(denies_the_call(&open), "{open}");
-            assert_eq!(open.to_string().contains("\"read\""), had_read);
+            assert!(!denies_pidfd_getfd(&permissive), "{permissive}");
+            let had_read = permissive.to_string().contains("\"read\"");
+            confine(&mut permissive, true).unwrap();
+            assert!(denies_pidfd_getfd(&permissive), "{permissive}");
+            assert_eq!(permissive.to_string().contains("\"read\""), had_read);
         }
     }
 
     #[test]
-    fn what_is_no_profile_is_an_error() {
+    fn a_malformed_profile_is_an_error() {
         for mut wrong in [
             json!([]),
             json!("x"),

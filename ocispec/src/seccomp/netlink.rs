@@ -1,20 +1,27 @@
-//! Takes `socket(AF_NETLINK, _, NETLINK_RDMA)` out of what a profile allows.
+//! Takes `socket(AF_NETLINK, _, NETLINK_RDMA)` out of what a seccomp profile allows, and leaves every other socket.
 //!
-//! libseccomp lets a rule that allows win over a narrower one that denies, and takes one condition for each
-//! argument. So a rule that allows is replaced by rules for the aligned blocks of values that it is to keep.
+//! Adding a rule that denies it is not enough: libseccomp lets a rule that allows win over a narrower one that
+//! denies. It also takes only one condition for each argument of a rule. So each rule that allows `socket` is
+//! replaced by several, each for a block of values that it is to keep. A block is a range that one masked comparison
+//! matches: its size is a power of two, and its start a multiple of that.
 
 use serde_json::{Value, json};
 
 use super::{denial, is_denial, take_rules};
 
-const FAMILY: u64 = 0;
-const PROTOCOL: u64 = 2;
+/// The position of the address family among the arguments of `socket`.
+const FAMILY_ARG: u64 = 0;
+/// The position of the protocol among the arguments of `socket`.
+const PROTOCOL_ARG: u64 = 2;
 const NETLINK: u64 = libc::AF_NETLINK as u64;
 const RDMA: u64 = libc::NETLINK_RDMA as u64;
-/// The kernel knows no family, and no protocol of netlink's, from here up.
+/// A power of two above every address family that the kernel knows.
 const FAMILIES: u64 = 64;
+/// A power of two above every netlink protocol that the kernel knows.
 const PROTOCOLS: u64 = 32;
 
+/// Edits a profile's `rules` so that RDMA netlink cannot be opened. `denies_by_default` tells whether the profile
+/// denies a call that matches no rule, and `has_i386` whether it lets 32-bit x86 programs run.
 pub fn deny(rules: &mut Vec<Value>, denies_by_default: bool, has_i386: bool) {
     for rule in take_rules(rules, "socket") {
         let narrowed = match is_denial(&rule["action"]) {
@@ -24,27 +31,30 @@ pub fn deny(rules: &mut Vec<Value>, denies_by_default: bool, has_i386: bool) {
                 .flat_map(|conditions| narrow(&rule, conditions))
                 .collect(),
         };
-        narrowed.into_iter().for_each(|rule| add(rules, rule));
+        narrowed.into_iter().for_each(|rule| add_once(rules, rule));
     }
     if !denies_by_default {
         let mut rule = denial("socket", libc::EPROTONOSUPPORT);
-        rule["args"] = json!([block(FAMILY, NETLINK, 1), block(PROTOCOL, RDMA, 1)]);
-        add(rules, rule);
+        rule["args"] = json!([block(FAMILY_ARG, NETLINK, 1), block(PROTOCOL_ARG, RDMA, 1)]);
+        add_once(rules, rule);
     }
-    // Its arguments are in memory. The errno is no profile's default, or the runtime would drop the rule.
+    // i386 programs make sockets with `socketcall`, whose arguments are in memory where a filter cannot see them, so
+    // it is denied whole. The errno differs from any profile's default, since a runtime drops a rule that repeats that.
     if has_i386 {
         take_rules(rules, "socketcall");
         rules.push(denial("socketcall", libc::EAFNOSUPPORT));
     }
 }
 
-fn add(rules: &mut Vec<Value>, rule: Value) {
+/// Adds a rule unless it is there already, so that editing a profile twice changes nothing.
+fn add_once(rules: &mut Vec<Value>, rule: Value) {
     if !rules.contains(&rule) {
         rules.push(rule);
     }
 }
 
-/// The sets of conditions under which a rule applies. If an argument has two, runtimes take each alone.
+/// The sets of conditions under which a rule applies; any one set is enough. That is usually one set with all of its
+/// conditions, but if an argument has two, runtimes take each condition as a rule of its own.
 fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
     let all = rule["args"].as_array().cloned().unwrap_or_default();
     let is_repeated = |one: &Value| {
@@ -59,6 +69,8 @@ fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
     }
 }
 
+/// Returns copies of `rule` that together match what `conditions` match, except for RDMA netlink: some for the other
+/// families, and some for netlink's other protocols.
 fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
     let on = |index: u64| {
         conditions
@@ -67,7 +79,7 @@ fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
     };
     let allows = |index, value| on(index).all(|condition| holds(condition, value));
     let others = conditions.iter().filter(|condition| {
-        ![FAMILY, PROTOCOL]
+        ![FAMILY_ARG, PROTOCOL_ARG]
             .iter()
             .any(|index| condition["index"] == *index)
     });
@@ -76,22 +88,27 @@ fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
         rule["args"] = own.into_iter().chain(others.clone().cloned()).collect();
         rule
     };
-    let families = blocks(FAMILY, 0, FAMILIES, &|family| {
-        family != NETLINK && allows(FAMILY, family)
+    let families = blocks(FAMILY_ARG, 0, FAMILIES, &|family| {
+        family != NETLINK && allows(FAMILY_ARG, family)
     });
-    let families = families
-        .into_iter()
-        .map(|family| [family].into_iter().chain(on(PROTOCOL).cloned()).collect());
-    let is_kept =
-        |protocol| protocol != RDMA && allows(FAMILY, NETLINK) && allows(PROTOCOL, protocol);
-    let protocols = blocks(PROTOCOL, 0, PROTOCOLS, &is_kept).into_iter();
+    let families = families.into_iter().map(|family| {
+        [family]
+            .into_iter()
+            .chain(on(PROTOCOL_ARG).cloned())
+            .collect()
+    });
+    let is_kept = |protocol| {
+        protocol != RDMA && allows(FAMILY_ARG, NETLINK) && allows(PROTOCOL_ARG, protocol)
+    };
+    let protocols = blocks(PROTOCOL_ARG, 0, PROTOCOLS, &is_kept).into_iter();
     families
-        .chain(protocols.map(|protocol| vec![block(FAMILY, NETLINK, 1), protocol]))
+        .chain(protocols.map(|protocol| vec![block(FAMILY_ARG, NETLINK, 1), protocol]))
         .map(with)
         .collect()
 }
 
-/// The fewest conditions that cover just the values that are kept, of the `count` from `first`.
+/// The fewest conditions on the argument `index` that match just the values for which `is_kept` is true, within the
+/// block of `count` values from `first`.
 fn blocks(index: u64, first: u64, count: u64, is_kept: &dyn Fn(u64) -> bool) -> Vec<Value> {
     if (first..first + count).all(is_kept) {
         return vec![block(index, first, count)];
@@ -102,11 +119,13 @@ fn blocks(index: u64, first: u64, count: u64, is_kept: &dyn Fn(u64) -> bool) -> 
         .collect()
 }
 
-/// The kernel takes only the low half of these arguments, so the condition must ignore the rest.
+/// The condition that the argument `index` is in the block of `count` values from `first`. It ignores the upper 32
+/// bits, as the kernel does for these arguments.
 fn block(index: u64, first: u64, count: u64) -> Value {
     json!({"index": index, "value": u64::from(u32::MAX) - (count - 1), "valueTwo": first, "op": "SCMP_CMP_MASKED_EQ"})
 }
 
+/// Whether a rule's condition is true for this value of its argument.
 fn holds(condition: &Value, argument: u64) -> bool {
     let [value, second] = ["value", "valueTwo"].map(|key| condition[key].as_u64().unwrap_or(0));
     match condition["op"].as_str().unwrap_or_default() {
@@ -125,12 +144,11 @@ fn holds(condition: &Value, argument: u64) -> bool {
 mod tests {
     use super::*;
 
+    /// Whether one of `rules` allows `socket` with these arguments.
     fn allows(rules: &[Value], arguments: [u64; 3]) -> bool {
         let is_met = |condition: &Value| {
-            holds(
-                condition,
-                arguments[condition["index"].as_u64().unwrap() as usize],
-            )
+            let index = usize::try_from(condition["index"].as_u64().unwrap()).unwrap();
+            holds(condition, arguments[index])
         };
         let applies = |rule: &Value| {
             alternatives(rule)
