@@ -1,4 +1,4 @@
-//! The grant's rdma_cm node.
+//! Builds the worker's `rdma_cm` node, through which librdmacm resolves addresses and sets up connections.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,15 +12,17 @@ use proxycore::cm::{Manager, NODE, Scope};
 use proxycore::policy::Feature;
 use sysfsfs::Device;
 
-use crate::serve::Start;
-use crate::{Addresses, NodeNumber, Serving};
+use crate::addresses::Addresses;
+use crate::components::Components;
+use crate::node::PendingNode;
 
-struct Granted {
+/// Keeps rdma_cm to the granted devices. The host has one rdma_cm node for all of its devices.
+struct GrantScope {
     devices: Vec<Device>,
     addresses: Arc<Addresses>,
 }
 
-impl Scope for Granted {
+impl Scope for GrantScope {
     fn has_device(&self, index: u32) -> bool {
         let has_index = |device| self.addresses.index_of(device) == Some(index);
         self.devices
@@ -29,18 +31,19 @@ impl Scope for Granted {
     }
 
     fn lack(&self, caller: Caller) -> Option<String> {
-        self.addresses.lack(caller.tid, &self.devices)
+        self.addresses.no_address_message(caller.tid, &self.devices)
     }
 }
 
-/// There is none if the policy says so, or if the host has none: verbs work without it.
-pub fn node(serving: &Serving) -> anyhow::Result<Option<(NodeNumber, Start)>> {
-    if !serving.grant.features.has(Feature::RdmaCm) || serving.spec.sysfs_root.is_some() {
+/// Creates the node. Returns `None` if the policy turns rdma_cm off or the sysfs is a capture, and also, with a
+/// warning, if the host's node cannot be used: verbs work without it.
+pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
+    if !components.grant.features.has(Feature::RdmaCm) || components.spec.sysfs_root.is_some() {
         return Ok(None);
     }
-    let opened = host_number().and_then(|number| {
-        let path = Path::new("/dev/infiniband").join(NODE);
-        let host = HostCm::new(path.clone(), number, &serving.processes);
+    let opened = host_device_number().and_then(|number| {
+        let path = Path::new(common::NODES).join(NODE);
+        let host = HostCm::new(path.clone(), number, &components.processes);
         Ok((
             number,
             host.with_context(|| format!("cannot use {}", path.display()))?,
@@ -53,22 +56,24 @@ pub fn node(serving: &Serving) -> anyhow::Result<Option<(NodeNumber, Start)>> {
             return Ok(None);
         }
     };
-    let scope = Granted {
-        devices: serving.devices.clone(),
-        addresses: Arc::clone(&serving.addresses),
+    let scope = GrantScope {
+        devices: components.devices.clone(),
+        addresses: Arc::clone(&components.addresses),
     };
     let channel = Channel::create()?;
     let (major, minor) = (channel.major(), channel.minor());
-    let node = CmNode::new(
-        Manager::new(&serving.grant, Box::new(host), Box::new(scope)),
-        serving.processes.clone(),
+    let handler = CmNode::new(
+        Manager::new(&components.grant, Box::new(host), Box::new(scope)),
+        components.processes.clone(),
         host_device,
+        // Tells whether a descriptor that a caller names is an open of this same node.
         Box::new(move |caller, number| Ok(device_behind(caller, number)? == Some((major, minor)))),
     );
-    Ok(Some(serving.node(NODE, channel, node)))
+    Ok(Some(components.node(NODE, channel, handler)))
 }
 
-fn host_number() -> anyhow::Result<u64> {
+/// The device number of the host's own rdma_cm node.
+fn host_device_number() -> anyhow::Result<u64> {
     let text = std::fs::read_to_string("/sys/class/misc/rdma_cm/dev").ok();
     let number = text.and_then(|text| {
         let (major, minor) = text.trim().split_once(':')?;

@@ -1,14 +1,20 @@
-//! What the host and the worker must offer for the invariants to hold.
+//! Checks that this host and this process can run a worker, and that the worker could isolate its sandbox.
+//!
+//! Most conditions come from delegates: tasks in a program's address space, which the worker traces and uses to
+//! make system calls there. Each error names the unmet condition and its fix.
 
 use anyhow::bail;
+use common::proc_status::ProcStatus;
 use proxycore::policy::Isolation;
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// What a worker uses after it has started.
-pub const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
+/// The capabilities that a worker keeps while it serves, with their names for messages.
+pub(crate) const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
+    // To make mounts, enter network namespaces, and suspend a delegate's seccomp filters.
     (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN"),
+    // To trace delegates, and to reach the memory and descriptors of the sandbox's processes.
     (CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE"),
-    // To give a delegate its caller's limits and CPUs, and to end it.
+    // These three are to give a delegate its program's limits and CPU affinity, and to kill it.
     (CapabilitySet::SYS_RESOURCE, "CAP_SYS_RESOURCE"),
     (CapabilitySet::SYS_NICE, "CAP_SYS_NICE"),
     (CapabilitySet::KILL, "CAP_KILL"),
@@ -16,7 +22,8 @@ pub const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
     (CapabilitySet::DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"),
 ];
 
-/// Fails, naming the fix, unless this process could start a worker that serves nodes.
+/// Fails unless this process could start a worker that serves device nodes. That takes root, the worker's
+/// capabilities, `CAP_MKNOD`, no seccomp filter, and a Yama setting that allows tracing.
 pub fn require_privileges() -> anyhow::Result<()> {
     let held = capabilities(None)?.effective;
     let needed = WORKER_CAPABILITIES
@@ -37,11 +44,8 @@ pub fn require_privileges() -> anyhow::Result<()> {
             missing.join(", ")
         );
     }
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    if status
-        .lines()
-        .any(|line| line.starts_with("Seccomp:") && !line.ends_with('0'))
-    {
+    let status = ProcStatus::of("self")?;
+    if status.field("Seccomp").is_some_and(|mode| mode != "0") {
         bail!(
             "a process under a seccomp filter cannot hold delegates; run it on the host, or in an unconfined container"
         );
@@ -56,17 +60,19 @@ pub fn require_privileges() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Strict isolation fails on an unmet condition. Best effort returns what is then not guaranteed.
-pub fn waived(isolation: Isolation) -> anyhow::Result<Vec<String>> {
+/// Checks that the kernel has what strict isolation needs, which is `mseal`.
+///
+/// Under strict isolation an unmet condition is an error. Under best effort, this returns a sentence for each.
+pub fn check_isolation(isolation: Isolation) -> anyhow::Result<Vec<String>> {
     if passthrough::has_mseal() {
         return Ok(Vec::new());
     }
-    let lack =
+    let unmet =
         "this kernel has no mseal, so a hostile thread could change a call after it was checked";
     match isolation {
         Isolation::Strict => bail!(
-            "{lack}; use Linux 6.10 or later, or set `isolation = \"best-effort\"` in the policy"
+            "{unmet}; use Linux 6.10 or later, or set `isolation = \"best-effort\"` in the policy"
         ),
-        Isolation::BestEffort => Ok(vec![lack.to_owned()]),
+        Isolation::BestEffort => Ok(vec![unmet.to_owned()]),
     }
 }

@@ -1,4 +1,4 @@
-//! Takes a removed device's node out of the sandbox's `/dev/infiniband`.
+//! Follows the kernel's uevents, and takes the node of a removed device out of the sandbox's `/dev/infiniband`.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -9,16 +9,20 @@ use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recv, socket_with};
 use sysfsfs::Device;
 
-/// The kernel announces a removal just before it takes the device out of sysfs.
-const SETTLING: [Duration; 4] = [
+/// The pauses before each look for a removed device after a uevent. One look is not enough, since the kernel
+/// announces a removal just before it takes the device out of sysfs.
+const RECHECK_DELAYS: [Duration; 4] = [
     Duration::ZERO,
     Duration::from_millis(20),
     Duration::from_millis(200),
     Duration::from_secs(2),
 ];
 
+/// Starts a thread that unlinks a device's uverbs node from the directory `nodes` when the host loses the device.
 pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> {
-    const KERNEL_EVENTS: u32 = 1;
+    /// The multicast group of the uevents that the kernel sends, as opposed to those of udev.
+    const KERNEL_GROUP: u32 = 1;
+    // This descriptor is for the thread to keep, since the worker closes those of its mounts.
     let directory = openat(nodes, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let events = socket_with(
         AddressFamily::NETLINK,
@@ -26,25 +30,26 @@ pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> 
         SocketFlags::CLOEXEC,
         Some(KOBJECT_UEVENT),
     )?;
-    bind(&events, &SocketAddrNetlink::new(0, KERNEL_EVENTS))?;
+    bind(&events, &SocketAddrNetlink::new(0, KERNEL_GROUP))?;
     let thread = std::thread::Builder::new()
         .name("hotplug".to_owned())
         .stack_size(128 << 10);
-    thread.spawn(move || follow(devices, &events, &directory))?;
+    thread.spawn(move || unlink_removed(devices, &events, &directory))?;
     Ok(())
 }
 
-fn follow(mut devices: Vec<Device>, events: &OwnedFd, directory: &OwnedFd) {
+/// Receives uevents and unlinks nodes, until no device is left or the socket fails.
+fn unlink_removed(mut devices: Vec<Device>, events: &OwnedFd, directory: &OwnedFd) {
     let mut event = [0; 1024];
     while !devices.is_empty() {
         match recv(events, &mut event, RecvFlags::empty()) {
-            Ok((len, _)) if concerns_rdma(&event[..len]) => {}
-            // Events were lost, so any of them may have been ours.
+            Ok((len, _)) if is_rdma_removal(&event[..len]) => {}
+            // The socket overflowed, and a lost event may have been the removal of a granted device.
             Err(Errno::NOBUFS) => {}
             Ok(_) | Err(Errno::INTR) => continue,
             Err(_) => return,
         }
-        for pause in SETTLING {
+        for pause in RECHECK_DELAYS {
             std::thread::sleep(pause);
             let removed: Vec<_> = devices
                 .extract_if(.., |device| !device.is_present())
@@ -62,7 +67,8 @@ fn follow(mut devices: Vec<Device>, events: &OwnedFd, directory: &OwnedFd) {
     }
 }
 
-fn concerns_rdma(event: &[u8]) -> bool {
+/// Whether a uevent, which starts with `ACTION@DEVPATH` and a NUL, is the removal of an RDMA device or its node.
+fn is_rdma_removal(event: &[u8]) -> bool {
     let summary =
         String::from_utf8_lossy(event.split(|byte| *byte == 0).next().unwrap_or_default());
     summary.starts_with("remove@") && summary.contains("/infiniband")

@@ -1,32 +1,35 @@
-//! The process that serves one grant: its nodes and its view.
+//! The worker: the process that serves one grant, which is some of the host's RDMA devices and a policy.
 //!
-//! It is forked with a [`Spec`], and answers on the socket that is its standard input with a [`Manifest`] and
-//! three mounts that are attached nowhere yet. It ends when the last mount of its view is gone, so its life
-//! is that of the sandboxes that use it, whatever becomes of the process that started it.
+//! A supervisor forks the worker and calls [`run`] with a [`Spec`]. The worker makes the grant's device nodes and
+//! its view (a filtered sysfs), and answers on the socket that is its standard input with a [`Manifest`] and three
+//! [`Mounts`] that are attached nowhere yet. It ends when the last mount of its view is gone, so it lives as long
+//! as the sandboxes that use it, whatever becomes of the process that started it.
+//!
+//! Start reading at `serve.rs`.
 
 mod addresses;
 mod admission;
 mod backing;
 mod cm;
+mod components;
 pub mod conditions;
 mod gvisor;
 mod harden;
 mod hotplug;
+mod manifest;
 mod mounts;
+mod node;
 mod reporter;
 mod serve;
 mod spec;
 pub mod status;
+mod status_server;
+mod uverbs;
 
-pub use addresses::Links;
-pub use addresses::{Addresses, UsableGid};
+pub use addresses::NetlinkClient;
 pub use backing::{Backend, Backing, host_backing};
 pub use harden::memory_bound;
+pub use manifest::{MANIFEST_FILE, Manifest, NodeNumber, PRELOAD_FILE};
 pub use mounts::Mounts;
-pub use serve::{Serving, run};
-pub use spec::{Gvisor, Manifest, NodeNumber, SeccompSource, Spec};
-
-/// The file name of the preload library, in a worker's `library` mount.
-pub const PRELOAD_FILE: &str = "librdmaproxy-preload.so";
-/// The file name of the [`Manifest`], in the same mount.
-pub const MANIFEST_FILE: &str = "manifest.json";
+pub use serve::run;
+pub use spec::{GvisorSupport, SeccompSource, Spec};

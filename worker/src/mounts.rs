@@ -1,5 +1,7 @@
-//! The three file systems of a grant, made as mounts that are attached nowhere. Whatever crashes before
-//! they are attached leaves nothing behind.
+//! The three file systems that a worker gives its sandbox.
+//!
+//! They are made with `fsmount`, as mounts that are attached nowhere. So a crash before the worker's starter
+//! attaches them leaves nothing in any mount table.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,22 +14,26 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen,
 };
 
-use crate::NodeNumber;
+use crate::manifest::NodeNumber;
 
+/// Descriptors of a worker's detached mounts, for `move_mount`.
 pub struct Mounts {
+    /// The view: a read-only FUSE file system that is sysfs with only the granted devices.
     pub view: OwnedFd,
+    /// A tmpfs with the worker's device nodes, which becomes the sandbox's `/dev/infiniband`.
     pub nodes: OwnedFd,
-    /// The preload and the manifest.
+    /// A tmpfs with the preload library and the manifest.
     pub library: OwnedFd,
 }
 
 impl Mounts {
-    /// Also returns the `/dev/fuse` descriptor on which the view is to be served.
-    pub(super) fn new(instance: &str) -> anyhow::Result<(Mounts, OwnedFd)> {
+    /// Makes the mounts, with `instance` as their source and the two tmpfs empty. Also returns the `/dev/fuse`
+    /// descriptor on which the view is to be served.
+    pub(crate) fn new(instance: &str) -> anyhow::Result<(Mounts, OwnedFd)> {
         let fuse = File::options().read(true).write(true).open("/dev/fuse");
         let fuse = fuse.context("cannot open /dev/fuse (run `modprobe fuse`, as root)")?;
         let number = fuse.as_raw_fd().to_string();
-        let options = [
+        let fuse_options = [
             ("subtype", "rdmaproxy"),
             ("fd", &number),
             ("rootmode", "40000"),
@@ -41,22 +47,22 @@ impl Mounts {
             MountAttrFlags::MOUNT_ATTR_NODEV,
             MountAttrFlags::MOUNT_ATTR_NOEXEC,
         );
-        let small = [("mode", "755"), ("size", "1m"), ("nr_inodes", "1k")];
+        let tmpfs_options = [("mode", "755"), ("size", "1m"), ("nr_inodes", "1k")];
         let mounts = Mounts {
             view: mount(
                 "fuse",
                 instance,
-                &options,
+                &fuse_options,
                 no_devices | no_programs | MountAttrFlags::MOUNT_ATTR_RDONLY,
             )?,
-            nodes: mount("tmpfs", instance, &small, no_programs)?,
-            library: mount("tmpfs", instance, &small, no_devices)?,
+            nodes: mount("tmpfs", instance, &tmpfs_options, no_programs)?,
+            library: mount("tmpfs", instance, &tmpfs_options, no_devices)?,
         };
         Ok((mounts, fuse.into()))
     }
 
-    /// Any user of the sandbox may open it, as udev lets any user of a host.
-    pub(super) fn add_node(&self, node: &NodeNumber) -> anyhow::Result<()> {
+    /// Creates a character device in the `nodes` mount. Any user may open it, as udev arranges on a host.
+    pub(crate) fn add_node(&self, node: &NodeNumber) -> anyhow::Result<()> {
         let (name, mode) = (node.name.as_str(), Mode::from_raw_mode(0o666));
         mknodat(
             &self.nodes,
@@ -69,12 +75,14 @@ impl Mounts {
         .with_context(|| format!("cannot create the node {name}"))
     }
 
-    pub(super) fn add_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<File> {
+    /// Creates a read-only file in the `library` mount, and returns it open for writing.
+    pub(crate) fn add_library_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<File> {
         create_file(&self.library, name, contents)
     }
 
-    /// Unlike the library, the nodes have the same path in every sandbox.
-    pub(super) fn add_file_beside_nodes(
+    /// Creates a read-only file in the `nodes` mount, and returns it open for writing. The preload can find such a
+    /// file, since that mount has the same path in every sandbox, which `library` has not.
+    pub(crate) fn add_file_beside_nodes(
         &self,
         name: &str,
         contents: &[u8],
@@ -83,6 +91,7 @@ impl Mounts {
     }
 }
 
+/// Creates a file with mode 0444, whatever the umask, and returns it open for writing.
 fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Result<File> {
     let mode = Mode::from_raw_mode(0o444);
     let file = openat(
@@ -98,15 +107,15 @@ fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Resu
     Ok(file)
 }
 
-/// An option with an empty value is a flag.
+/// Makes a detached `nosuid` mount of a new file system. An option with an empty value is a flag.
 fn mount(
-    kind: &str,
+    fs_type: &str,
     source: &str,
     options: &[(&str, &str)],
     attributes: MountAttrFlags,
 ) -> anyhow::Result<OwnedFd> {
     let create = || {
-        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        let context = fsopen(fs_type, FsOpenFlags::FSOPEN_CLOEXEC)?;
         for (key, value) in [("source", source)].iter().chain(options) {
             if value.is_empty() {
                 fsconfig_set_flag(&context, *key)
@@ -122,6 +131,6 @@ fn mount(
         )
     };
     create().with_context(|| {
-        format!("cannot mount a {kind} file system (it takes CAP_SYS_ADMIN; run it as root)")
+        format!("cannot mount a {fs_type} file system (it takes CAP_SYS_ADMIN; run it as root)")
     })
 }

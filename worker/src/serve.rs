@@ -1,300 +1,174 @@
-//! Puts a worker together from its spec.
+//! A worker's main function: it sets everything up, confines itself, answers its starter, and then serves the view
+//! (the grant's filtered sysfs) on the main thread. Each device node is served by threads of its own.
 
-use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
 use common::handshake;
-use cusedev::tunnel::Endpoint;
-use cusedev::{Channel, Node, UverbsNode};
-use passthrough::Processes;
+use ocispec::host::HostRoot;
 use proxycore::policy::Feature;
-use proxycore::schema::drivers::{self, NoSchema};
-use proxycore::{CallFilter, Grant};
-use rustix::fs::makedev;
-use sysfsfs::{Device, ReaderNetwork, Sysfs, View, ViewOptions};
+use sysfsfs::{ReaderNetwork, Sysfs, View, ViewOptions};
 
-use crate::addresses::{self, Addresses, GidFilter};
-use crate::gvisor::{self, Tunnel};
+use crate::components::Components;
+use crate::manifest::{MANIFEST_FILE, Manifest, PRELOAD_FILE};
+use crate::mounts::Mounts;
+use crate::node::PendingNode;
 use crate::reporter::WorkerReporter;
-use crate::{
-    Manifest, Mounts, NodeNumber, Spec, admission, cm, conditions, harden, hotplug, status,
-};
+use crate::spec::Spec;
+use crate::status::ended;
+use crate::status_server::StatusServer;
+use crate::{cm, conditions, harden, hotplug, uverbs};
 
-/// Starts threads that serve the tenant. They must come after the worker has confined itself.
-pub type Start = Box<dyn FnOnce() -> anyhow::Result<()>>;
-
-/// What the parts of a worker share.
-pub struct Serving {
-    pub spec: Spec,
-    pub grant: Arc<Grant>,
-    pub reporter: Arc<WorkerReporter>,
-    pub processes: Arc<Processes>,
-    pub devices: Vec<Device>,
-    pub addresses: Arc<Addresses>,
-    /// Set if the sandbox is gVisor's.
-    pub(super) tunnel: Option<Tunnel>,
-    /// What best-effort isolation leaves unguaranteed here.
-    pub waived: Vec<String>,
-}
-
+/// Makes this process the worker for `spec`, and returns when the last mount of its view is gone.
+///
+/// The process must have one thread. Its standard input must be the helper's end of a [`handshake`] socket, on
+/// which it sends the [`Manifest`] and the [`Mounts`], or the error that kept it from starting. Its standard output
+/// must be an [`ended::refusals_file`].
 pub fn run(spec: Spec) -> anyhow::Result<()> {
-    // A thread that died alone would leave callers waiting, unkillably. With the process gone they get errors.
-    let report = std::panic::take_hook();
+    // A panic ends the whole process, so that callers get errors. If only one thread died, the callers that wait
+    // for it could not even be killed.
+    let print_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        print_panic(panic);
         std::process::abort();
     }));
 
-    // A huge page would hold 2 MiB for a stack that needs a few KiB.
+    // A transparent huge page would hold 2 MiB for a thread's stack that needs a few KiB.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 
-    match start(spec) {
-        Ok(Started {
-            manifest,
-            mounts,
-            view,
-            fuse,
-            reporter,
-        }) => {
-            let Mounts {
-                view: mount,
-                nodes,
-                library,
-            } = mounts;
-            handshake::answer(
-                Ok(manifest),
-                &[mount.as_fd(), nodes.as_fd(), library.as_fd()],
-            )?;
-            // Holding the view's mount would keep us alive for ever.
-            drop((mount, nodes, library));
-            let served = sysfsfs::serve(view, fuse);
-            status::ended::bequeath(|| reporter.refusals());
-            Ok(served?)
-        }
-        Err(error) => handshake::answer::<Manifest>(Err(error), &[]),
-    }
+    let started = match start(spec) {
+        Ok(started) => started,
+        Err(error) => return handshake::answer::<Manifest>(Err(error), &[]),
+    };
+    let mounts = started.mounts;
+    let descriptors = [&mounts.view, &mounts.nodes, &mounts.library].map(AsFd::as_fd);
+    handshake::answer(Ok(started.manifest), &descriptors)?;
+    // The worker ends with the last mount of its view, so it must not hold one itself.
+    drop(mounts);
+    let served = sysfsfs::serve(started.view, started.fuse);
+    ended::save_refusals(|| started.reporter.refusals());
+    Ok(served?)
 }
 
+/// What the main thread still needs once the other threads run.
 struct Started {
     manifest: Manifest,
     mounts: Mounts,
     view: View,
+    /// The `/dev/fuse` descriptor on which the view's requests arrive.
     fuse: OwnedFd,
     reporter: Arc<WorkerReporter>,
 }
 
+/// Opens all that the worker needs, confines the process, and only then starts the threads that serve the sandbox.
 fn start(spec: Spec) -> anyhow::Result<Started> {
-    let waived = if spec.sysfs_only {
-        Vec::new()
-    } else {
-        conditions::require_privileges()?;
-        match spec.gvisor {
-            // A window in a stub needs no `mseal`.
-            Some(_) => Vec::new(),
-            None => conditions::waived(spec.policy.isolation)?,
-        }
-    };
-    waived
-        .iter()
-        .for_each(|lack| tracing::warn!("isolation is best-effort: {lack}"));
+    let unmet_conditions = check_conditions(&spec)?;
+    for condition in &unmet_conditions {
+        tracing::warn!("isolation is best-effort: {condition}");
+    }
     harden::drop_capabilities()?;
 
-    let sysfs = match &spec.network {
-        Some(path) => Sysfs::of_network(
-            File::open(path)
-                .with_context(|| format!("cannot open {}", path.display()))?
-                .as_fd(),
-        )?,
+    let sysfs = match spec.network.as_deref() {
+        Some(network) => HostRoot::at(None).sysfs(Some(network))?,
         None => Sysfs::at_or_host(spec.sysfs_root.as_deref())?,
     };
     let (mounts, fuse) = Mounts::new(&spec.instance)?;
-    let reporter = Arc::new(WorkerReporter::new(&spec, &mounts)?);
-    let grant = Grant::new(
-        &gvisor::narrowed(&spec),
-        reporter.clone(),
-        rustix::param::page_size() as u64,
-    );
-    let sandbox = gvisor::sandbox(&spec, &mounts)?;
-    let processes = Processes::new(&grant.budget, passthrough::has_mseal(), sandbox)?;
-    let devices = sysfs.select(&spec.devices)?;
-    let addresses = Addresses::new(&devices, spec.network.as_deref(), &processes)?;
-    let mut serving = Serving {
-        tunnel: Tunnel::new(&processes, &grant),
-        spec,
-        grant,
-        reporter,
-        processes,
-        devices,
-        addresses,
-        waived,
+    let mut components = Components::new(spec, &sysfs, &mounts)?;
+    let has_nodes = !components.spec.sysfs_only;
+    let nodes = match has_nodes {
+        true => create_nodes(&mut components, &mounts)?,
+        false => Vec::new(),
     };
+    let status_server = StatusServer::bind(&components.spec, unmet_conditions);
+    let view = create_view(&components, sysfs)?;
+    let manifest = describe(&components, &nodes, &view);
+    mounts.add_library_file(PRELOAD_FILE, cusedev::PRELOAD)?;
+    mounts.add_library_file(MANIFEST_FILE, &serde_json::to_vec(&manifest)?)?;
 
-    let (nodes, mut starts): (Vec<_>, Vec<_>) = if serving.spec.sysfs_only {
-        Default::default()
-    } else {
-        let uverbs = uverbs_nodes(&mut serving)?;
-        let events = serving
-            .tunnel
-            .as_ref()
-            .map(Tunnel::events_node)
-            .transpose()?;
-        uverbs
-            .into_iter()
-            .chain(cm::node(&serving)?)
-            .chain(events)
-            .unzip()
-    };
-    nodes.iter().try_for_each(|node| mounts.add_node(node))?;
-    starts.push(status::prepare(&serving)?);
-
-    // A capture's netdevs are in no namespace of this host.
-    let is_live = serving.spec.sysfs_root.is_none();
-    if is_live && serving.tunnel.is_none() && !nodes.is_empty() {
-        // Without it libibverbs finds its devices in the view, and knows less of them.
-        match serving.addresses.netlink_answers() {
-            Ok(answers) => drop(mounts.add_file_beside_nodes(abi::netlink::FILE, &answers)?),
-            Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
-        }
-    }
-    let options = ViewOptions {
-        hide_counters: !serving.grant.features.has(Feature::Counters),
-        reader: is_live.then(|| serving.addresses.clone() as Arc<dyn ReaderNetwork>),
-    };
-    let view = View::new(sysfs, serving.devices.clone(), options)?;
-    let manifest = Manifest {
-        version: Manifest::VERSION,
-        instance: serving.spec.instance.clone(),
-        worker_pid: std::process::id(),
-        devices: serving
-            .devices
-            .iter()
-            .map(|device| device.name().to_owned())
-            .collect(),
-        nodes,
-        covers: view.covers(),
-        runsc_covers: view.covers_for_runsc(),
-        shows_netlink: serving.grant.features.has(Feature::RdmaNetlink),
-    };
-    mounts.add_file(crate::PRELOAD_FILE, cusedev::PRELOAD)?;
-    mounts.add_file(crate::MANIFEST_FILE, &serde_json::to_vec(&manifest)?)?;
-
+    // The spec's relative paths have been resolved, and the starter's directory must not stay busy.
     std::env::set_current_dir("/")?;
-    harden::bound_resources(
-        serving.grant.budget.limits(),
-        serving.devices.len(),
-        serving.tunnel.is_some(),
+    harden::set_resource_limits(
+        components.grant.budget.limits(),
+        components.devices.len(),
+        components.tunnel.is_some(),
     )?;
     harden::confine()?;
-    // From this thread, as the nodes' are, so that all share the credentials that open the host's rdma_cm.
-    if !manifest.nodes.is_empty() {
-        Arc::clone(serving.processes.watcher()).start()?;
+
+    if has_nodes {
+        // The watcher and the nodes' threads all start from this thread, so that they share its credentials: the
+        // kernel accepts a write to the host's rdma_cm file only with the credentials that opened it.
+        Arc::clone(components.processes.watcher()).start()?;
+        nodes.into_iter().try_for_each(PendingNode::start)?;
+        hotplug::watch(components.devices.clone(), mounts.nodes.as_fd())?;
     }
-    starts.into_iter().try_for_each(|start| start())?;
-    if !manifest.nodes.is_empty() {
-        hotplug::watch(serving.devices, mounts.nodes.as_fd())?;
+    let reporter = Arc::clone(&components.reporter);
+    if let Some(server) = status_server {
+        server.start(components)?;
     }
     Ok(Started {
         manifest,
         mounts,
         view,
         fuse,
-        reporter: serving.reporter,
+        reporter,
     })
 }
 
-/// Creates a node for each device. If all were asked for, those without a schema leave the grant.
-fn uverbs_nodes(serving: &mut Serving) -> anyhow::Result<Vec<(NodeNumber, Start)>> {
-    if serving.devices.is_empty() {
-        bail!(
-            "this host has no RDMA device; load its driver, or make one with `rdma link add rxe0 type rxe netdev eth0`"
-        );
+/// Fails unless this host can serve `spec`. Returns the conditions that best-effort isolation leaves unmet.
+fn check_conditions(spec: &Spec) -> anyhow::Result<Vec<String>> {
+    if spec.sysfs_only {
+        return Ok(Vec::new());
     }
-    let mut nodes = Vec::new();
-    let mut left_out = Vec::new();
-    for device in std::mem::take(&mut serving.devices) {
-        match uverbs_node(serving, &device)
-            .with_context(|| format!("cannot serve {}", device.name()))
-        {
-            Ok(node) => {
-                nodes.push(node);
-                serving.devices.push(device);
-            }
-            Err(error) if serving.spec.devices.is_empty() && error.is::<NoSchema>() => {
-                left_out.push(error)
-            }
-            Err(error) => return Err(error),
+    conditions::require_privileges()?;
+    match spec.gvisor {
+        // A gVisor program cannot change its host process's mappings itself, so those need no `mseal`.
+        Some(_) => Ok(Vec::new()),
+        None => conditions::check_isolation(spec.policy.isolation),
+    }
+}
+
+/// Creates the grant's device nodes, and fills the mount that becomes the sandbox's `/dev/infiniband`.
+fn create_nodes(components: &mut Components, mounts: &Mounts) -> anyhow::Result<Vec<PendingNode>> {
+    let mut nodes = uverbs::nodes(components)?;
+    nodes.extend(cm::node(components)?);
+    if let Some(tunnel) = &components.tunnel {
+        nodes.push(tunnel.events_node()?);
+    } else if components.spec.sysfs_root.is_none() {
+        // The preload answers RDMA netlink queries from this file. It is optional: without it libibverbs finds its
+        // devices in the view, and knows less about them.
+        match components.addresses.netlink_answers() {
+            Ok(answers) => drop(mounts.add_file_beside_nodes(abi::netlink::FILE, &answers)?),
+            Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
         }
     }
-    if nodes.is_empty() {
-        return Err(left_out.swap_remove(0));
+    for node in &nodes {
+        mounts.add_node(&node.number)?;
     }
-    left_out
-        .iter()
-        .for_each(|error| tracing::warn!("{error:#}"));
     Ok(nodes)
 }
 
-fn uverbs_node(serving: &Serving, device: &Device) -> anyhow::Result<(NodeNumber, Start)> {
-    let Serving {
-        spec,
-        grant,
-        processes,
-        addresses,
-        ..
-    } = serving;
-    let uverbs = device
-        .uverbs()
-        .context("it has no uverbs node; run `modprobe ib_uverbs`")?;
-    let backing = (spec.backend)(device, uverbs, processes)?;
-    let mut host = admission::guarded(backing.host, spec);
-    let mut filters: Vec<Box<dyn CallFilter>> = Vec::new();
-    if spec.sysfs_root.is_none() {
-        host = addresses::watched(host, addresses, device);
-        filters.push(Box::new(GidFilter::new(addresses, device)));
-    }
-    let driver = drivers::by_id(backing.driver_id)?;
-    gvisor::check_driver(spec, driver)?;
-    let node = UverbsNode {
-        device: Arc::new(proxycore::Device {
-            name: device.name().to_owned(),
-            driver,
-            grant: Arc::clone(grant),
-            host,
-            filters,
-        }),
-        sandbox: processes.clone(),
-        host_device: makedev(uverbs.major, uverbs.minor),
+/// Builds the view of `sysfs` that shows only the granted devices, and to each reader only its own GIDs.
+fn create_view(components: &Components, sysfs: Sysfs) -> anyhow::Result<View> {
+    // The netdevs of a captured sysfs are in no namespace of this host, so its GIDs are not filtered.
+    let is_live = components.spec.sysfs_root.is_none();
+    let options = ViewOptions {
+        hide_counters: !components.grant.features.has(Feature::Counters),
+        reader: is_live.then(|| components.addresses.clone() as Arc<dyn ReaderNetwork>),
     };
-    Ok(serving.node(&uverbs.name, Channel::create()?, node))
+    Ok(View::new(sysfs, components.devices.clone(), options)?)
 }
 
-impl Serving {
-    /// Prepares to serve a node, behind the tunnel if the sandbox is gVisor's.
-    pub(super) fn node(
-        &self,
-        name: &str,
-        channel: Arc<Channel>,
-        node: impl Node + Endpoint,
-    ) -> (NodeNumber, Start) {
-        match &self.tunnel {
-            Some(tunnel) => on_channel(name, channel, tunnel.node(node)),
-            None => on_channel(name, channel, node),
-        }
+/// The manifest of this worker.
+fn describe(components: &Components, nodes: &[PendingNode], view: &View) -> Manifest {
+    let devices = components.devices.iter();
+    Manifest {
+        version: Manifest::VERSION,
+        instance: components.spec.instance.clone(),
+        worker_pid: std::process::id(),
+        devices: devices.map(|device| device.name().to_owned()).collect(),
+        nodes: nodes.iter().map(|node| node.number.clone()).collect(),
+        covers: view.covers(),
+        runsc_covers: view.covers_for_runsc(),
+        shows_netlink: components.grant.features.has(Feature::RdmaNetlink),
     }
-}
-
-/// Prepares to serve a node as it is.
-pub(super) fn on_channel(
-    name: &str,
-    channel: Arc<Channel>,
-    node: impl Node,
-) -> (NodeNumber, Start) {
-    let number = NodeNumber {
-        name: name.to_owned(),
-        major: channel.major(),
-        minor: channel.minor(),
-    };
-    (number, Box::new(move || Ok(cusedev::serve(channel, node)?)))
 }

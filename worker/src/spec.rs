@@ -1,4 +1,5 @@
-//! What a worker is asked to serve, and what it then serves.
+//! What a worker is asked to serve: a grant (some of the host's RDMA devices and a policy), and the kind of
+//! sandbox that will use it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
@@ -8,53 +9,53 @@ use serde::{Deserialize, Serialize};
 
 use crate::backing::{Backend, host_backing};
 
-/// What a worker is to serve. The worker inherits it by `fork`.
+/// The settings of one worker, which inherits them by `fork`.
 #[derive(Clone, Debug)]
 pub struct Spec {
-    /// The grant's name in logs and in `status`.
+    /// The grant's name in logs and in `rdmaproxy status`.
     pub grant: String,
-    /// Unique to this worker, and the source of each of its mounts.
+    /// A random id for this worker. It names the status socket, and is the source of each of the worker's mounts.
     pub instance: String,
-    /// None means all.
+    /// The devices to grant. Empty grants every device.
     pub devices: Vec<String>,
+    /// The grant's limits, features and isolation level.
     pub policy: Policy,
-    pub filter: SeccompSource,
-    /// Whether we write the sandbox's seccomp filter, which then hides RDMA netlink unless the policy shows it.
+    /// Who makes sure that the sandbox has a seccomp filter that denies `pidfd_getfd`.
+    pub seccomp_source: SeccompSource,
+    /// Whether rdmaproxy writes the sandbox's seccomp filter. If so, the filter also denies RDMA netlink, unless
+    /// the policy allows that.
     pub writes_filter: bool,
+    /// Whether to log every call, as `--trace` asks.
     pub trace: bool,
-    /// A capture to serve in place of the host's `/sys`.
+    /// The root of a captured sysfs tree to serve in place of the host's `/sys`.
     pub sysfs_root: Option<PathBuf>,
+    /// Whether to serve only the filtered sysfs, and no device nodes.
     pub sysfs_only: bool,
-    /// The network namespace in which to look for the devices, if not the worker's own.
+    /// The path of the network namespace in which to look for the devices, if not the worker's own. Its addresses
+    /// then count as every caller's.
     pub network: Option<PathBuf>,
-    /// Set if the sandbox is gVisor's, whose calls arrive through the tunnel.
-    pub gvisor: Option<Gvisor>,
-    /// Opens what stands behind each device: the host's node, or in tests a model.
+    /// What the worker supports in a gVisor sandbox. `None` for a sandbox that runs on the host's kernel.
+    pub gvisor: Option<GvisorSupport>,
+    /// The function that gives access to each device: through the host's node, or in tests through a model.
     pub backend: Backend,
 }
 
-/// What a worker can do for a gVisor sandbox.
-#[derive(Clone, Debug)]
-pub enum Gvisor {
-    /// Everything, through delegates in the systrap platform's stub processes.
-    Systrap {
-        /// The `RLIMIT_MEMLOCK` of each program, unless the policy sets `pinned_bytes`. `None` is no limit.
-        memlock: Option<u64>,
-    },
-    /// Discovery and queries. `reason` tells the user why no data can move, and what to change.
-    Queries { reason: String },
-}
-
 impl Spec {
-    pub fn new(grant: String, devices: Vec<String>, policy: Policy, filter: SeccompSource) -> Spec {
+    /// Makes a spec with a new instance id, to serve the host's own devices to a sandbox on the host's kernel.
+    pub fn new(
+        grant: String,
+        devices: Vec<String>,
+        policy: Policy,
+        seccomp_source: SeccompSource,
+    ) -> Spec {
         let instance = format!("rdmaproxy-{:016x}", RandomState::new().hash_one(0));
         Spec {
             grant,
             instance,
             devices,
             policy,
-            filter,
-            writes_filter: filter == SeccompSource::Exec,
+            seccomp_source,
+            writes_filter: seccomp_source == SeccompSource::Exec,
             trace: false,
             sysfs_root: None,
             sysfs_only: false,
@@ -65,44 +66,36 @@ impl Spec {
     }
 }
 
-/// Who sees to it that the sandbox is denied `pidfd_getfd`.
+/// How much of RDMA a worker can offer a gVisor sandbox. That depends on how runsc runs the sandbox's programs.
+#[derive(Clone, Debug)]
+pub enum GvisorSupport {
+    /// Data transfer too. On the systrap platform each program runs in a host process (a stub), in which the worker
+    /// can have queues mapped and memory registered.
+    Systrap {
+        /// The `RLIMIT_MEMLOCK` of each program, unless the policy sets `pinned_bytes`. `None` is no limit.
+        memlock: Option<u64>,
+    },
+    /// Discovery and queries only.
+    Queries {
+        /// The message that tells the user why no data can move, and what to change.
+        reason: String,
+    },
+}
+
+/// Who makes sure that the sandbox's seccomp filter denies `pidfd_getfd`. With that call a program could take the
+/// host's device file from its delegate, the task in its address space that makes calls for the worker.
+///
+/// A standing grant's record stores this value, so the variants' names are a stored format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SeccompSource {
-    /// We added the rule, or a hook found it in the spec.
+    /// The runtime wrapper adds the rule to the container's OCI spec, or the CDI hook checks that it is there.
     Verified,
-    /// The worker, which reads a container's spec at its first open.
+    /// The worker checks a container's OCI spec when the container first opens a device.
     #[default]
     CheckedAtOpen,
-    /// `rdmaproxy exec`, which adds the rule but leaves its command in the host's pid namespace and cgroup.
+    /// `rdmaproxy exec` adds the rule, but leaves its command in the host's pid namespace and cgroup.
     Exec,
-    /// The operator, who runs programs against a manual mount.
+    /// Nothing is checked: the operator runs programs against `rdmaproxy mount`, and must confine them.
     Manual,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Manifest {
-    pub version: u32,
-    pub instance: String,
-    pub worker_pid: u32,
-    pub devices: Vec<String>,
-    pub nodes: Vec<NodeNumber>,
-    /// The directories of the view to bind over a Linux sysfs, and over runsc's; relative to `/sys`.
-    pub covers: Vec<PathBuf>,
-    pub runsc_covers: Vec<PathBuf>,
-    /// Whether the policy leaves a sandbox RDMA netlink.
-    #[serde(default)]
-    pub shows_netlink: bool,
-}
-
-impl Manifest {
-    pub const VERSION: u32 = 1;
-}
-
-/// One of our nodes in `/dev/infiniband`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct NodeNumber {
-    pub name: String,
-    pub major: u32,
-    pub minor: u32,
 }

@@ -1,11 +1,13 @@
-//! The whole of rdmaproxy, with a model of a driver's kernel side behind every granted device.
-//! `RDMAPROXY_MODEL` is `mlx5` or `efa`.
+//! A test build of the whole of rdmaproxy, in which a model of a kernel driver stands behind every granted device.
+//! It lets the vendor's real libraries run through the proxy without their hardware. The variable `RDMAPROXY_MODEL`
+//! chooses the driver: `mlx5` or `efa`.
 //!
-//! The model reads the bytes that the kernel would be given, by the kernel's numbers, and takes nothing
-//! from the schemas. It moves no packets. It says what it sees on standard error, after `model:`; a
-//! `violation` is something that a real kernel would have done wrongly rather than refused.
+//! The model parses the bytes that the kernel would be given, with the kernel's own constants. It takes nothing from
+//! the proxy's schemas, so that it can catch their mistakes. It moves no packets. It reports what it sees on standard
+//! error, in lines that start with `model:`. A `violation` there is a request that a real kernel would not have
+//! refused, and would have carried out wrongly.
 
-/// One line on standard error, in one write.
+/// Prints a `model:` line on standard error. It makes a single write, so that lines of threads do not mix.
 macro_rules! note {
     ($($text:tt)*) => {{
         let line = format!("model: {}\n", format_args!($($text)*));
@@ -33,18 +35,24 @@ use worker::Backing;
 use file::{Driver, File};
 use request::Request;
 
+/// mlx5's value of the kernel's `enum rdma_driver_id`.
+const RDMA_DRIVER_MLX5: u32 = 1;
+/// efa's value of the kernel's `enum rdma_driver_id`.
+const RDMA_DRIVER_EFA: u32 = 17;
+
 fn main() -> ExitCode {
     rdmaproxy::main(backing)
 }
 
+/// The worker's backend: it puts the chosen model behind a device, whatever that device really is.
 fn backing(_: &Device, _: &Uverbs, processes: &Arc<Processes>) -> anyhow::Result<Backing> {
     let (driver_id, driver): (u32, fn() -> Box<dyn Driver>) =
         match std::env::var("RDMAPROXY_MODEL").as_deref() {
-            Ok("mlx5") => (1, || Box::<mlx5::Mlx5>::default()),
-            Ok("efa") => (17, || Box::new(efa::Efa)),
+            Ok("mlx5") => (RDMA_DRIVER_MLX5, || Box::<mlx5::Mlx5>::default()),
+            Ok("efa") => (RDMA_DRIVER_EFA, || Box::new(efa::Efa)),
             _ => anyhow::bail!("set RDMAPROXY_MODEL to mlx5 or efa"),
         };
-    let model = Model {
+    let model = ModelHost {
         driver_id,
         driver,
         processes: Arc::clone(processes),
@@ -55,28 +63,32 @@ fn backing(_: &Device, _: &Uverbs, processes: &Arc<Processes>) -> anyhow::Result
     })
 }
 
-struct Model {
+/// A modelled device, in place of the host's uverbs node.
+struct ModelHost {
     driver_id: u32,
+    /// Makes the driver's state for one open file.
     driver: fn() -> Box<dyn Driver>,
     processes: Arc<Processes>,
 }
 
-impl Host for Model {
+impl Host for ModelHost {
     fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
         let state = Mutex::new((File::new(&self.processes)?, (self.driver)()));
-        Ok(Box::new(OpenModel {
+        Ok(Box::new(OpenModelDevice {
             driver_id: self.driver_id,
             state,
         }))
     }
 }
 
-struct OpenModel {
+/// One open file of a modelled device.
+struct OpenModelDevice {
     driver_id: u32,
+    /// The state that the kernel's core keeps for the file, and that of the driver. Calls run one at a time.
     state: Mutex<(File, Box<dyn Driver>)>,
 }
 
-impl HostFile for OpenModel {
+impl HostFile for OpenModelDevice {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
         let (file, driver) = &mut *self.state.lock();
         let mut request = Request::new(caller, call);

@@ -1,19 +1,23 @@
-//! Makes another namespace's GIDs empty slots to the verbs calls.
+//! Hides the GIDs (addresses) of other network namespaces from verbs calls.
+//!
+//! A RoCE device has one GID table for all namespaces. To a GID query, another namespace's slot looks empty. A call
+//! that would use such a slot as its source address, for an address handle or a QP, is refused.
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use abi::cast::{low_u32, to_usize};
 use proxycore::schema::methods::{QUERY_GID_ENTRY, QUERY_GID_TABLE};
 use proxycore::schema::{Attr, CORE_IN, Field, Method, Verb};
 use proxycore::{Arg, Call, CallFilter, Caller, Errno, Failure, HostFile};
 use sysfsfs::Device;
 use zerocopy::FromBytes;
 
-use super::Addresses;
-use super::links::Netdev;
+use super::lookup::Addresses;
+use super::netlink::Netdev;
 
-/// `struct ib_uverbs_gid_entry`
+/// The kernel's `struct ib_uverbs_gid_entry`: one slot in the answer to a GID query.
 #[derive(FromBytes)]
 #[repr(C)]
 struct GidEntry {
@@ -21,9 +25,11 @@ struct GidEntry {
     _index: u32,
     port: u32,
     _kind: u32,
+    /// The index of the GID's netdev, in whichever namespace that is. 0 if it has none.
     netdev: u32,
 }
 
+// The attributes of the two GID queries, by their ids in `ib_user_ioctl_cmds.h`.
 const ENTRY_PORT: &Attr = attr(&QUERY_GID_ENTRY, 0);
 const ENTRY_INDEX: &Attr = attr(&QUERY_GID_ENTRY, 1);
 const ENTRY_FLAGS: &Attr = attr(&QUERY_GID_ENTRY, 2);
@@ -32,45 +38,53 @@ const TABLE_ENTRY_SIZE: &Attr = attr(&QUERY_GID_TABLE, 0);
 const TABLE_ENTRIES: &Attr = attr(&QUERY_GID_TABLE, 2);
 const TABLE_COUNT: &Attr = attr(&QUERY_GID_TABLE, 3);
 
+/// Finds a method's attribute by its id, at compile time.
 const fn attr(method: &'static Method, id: u16) -> &'static Attr {
     let attr = &method.attrs[id as usize];
     assert!(attr.id == id, "these methods list their attributes by id");
     attr
 }
 
-/// Where an address vector lies in a request.
-struct Vector {
+/// Where the one-byte fields of an address vector lie in a command. The vector describes a path to a peer.
+struct VectorOffsets {
+    /// The index of the source address in the port's GID table.
     sgid_index: usize,
+    /// The flag that says that the path uses GIDs. `sgid_index` counts only if it is set.
     is_global: usize,
     port: usize,
 }
 
-const HANDLE_VECTOR: Vector = Vector {
+/// The address vector in `struct ib_uverbs_create_ah`.
+const CREATE_AH_VECTOR: VectorOffsets = VectorOffsets {
     sgid_index: 44,
     is_global: 53,
     port: 54,
 };
-const QP_CHANGES: Field = Field::new("attr_mask", 68, 4);
-/// With `IB_QP_AV` and `IB_QP_ALT_PATH`. The kernel looks each source up on the vector's own port.
-const QP_VECTORS: [(u64, Vector); 2] = [(1 << 7, qp_vector(0)), (1 << 14, qp_vector(32))];
+/// The field of `struct ib_uverbs_modify_qp` that says which attributes the call sets.
+const QP_ATTR_MASK: Field = Field::new("attr_mask", 68, 4);
+/// The two address vectors in `struct ib_uverbs_modify_qp`, each with its bit in the mask: `IB_QP_AV` and
+/// `IB_QP_ALT_PATH`. The kernel looks each source address up on the vector's own port.
+const QP_VECTORS: [(u64, VectorOffsets); 2] = [(1 << 7, qp_vector(0)), (1 << 14, qp_vector(32))];
 
-/// `struct ib_uverbs_qp_dest`
-const fn qp_vector(start: usize) -> Vector {
-    Vector {
+/// The offsets in a `struct ib_uverbs_qp_dest` that lies at `start`.
+const fn qp_vector(start: usize) -> VectorOffsets {
+    VectorOffsets {
         sgid_index: start + 24,
         is_global: start + 30,
         port: start + 31,
     }
 }
 
+/// The filter on one device's calls that keeps each caller to the GIDs of its own network namespace.
 pub struct GidFilter {
     addresses: Arc<Addresses>,
     device: Device,
-    /// Whether a query has been told that a filled slot is empty.
+    /// Whether a query for one slot has ever been told that a filled slot is empty.
     has_hidden: AtomicBool,
 }
 
 impl GidFilter {
+    /// Makes the filter for `device`.
     pub fn new(addresses: &Arc<Addresses>, device: &Device) -> GidFilter {
         GidFilter {
             addresses: Arc::clone(addresses),
@@ -79,30 +93,34 @@ impl GidFilter {
         }
     }
 
+    /// Whether the caller may use the GID in `entry`, which holds a [`GidEntry`] from the kernel.
     fn is_own(&self, caller: Caller, entry: &[u8]) -> bool {
         let Ok((entry, _)) = GidEntry::read_from_prefix(entry) else {
             return false;
         };
         let (addresses, gid) = (&self.addresses, Ipv6Addr::from(entry.gid));
-        let netdev = Some(Netdev::Index(entry.netdev));
+        let netdev = Netdev::Index(entry.netdev);
         entry.netdev == 0
-            || addresses.network_of(caller.tid).is_ok_and(|network| {
-                addresses.owns(&network, &self.device, entry.port, gid, netdev)
+            || addresses.namespace_of(caller.tid).is_ok_and(|namespace| {
+                addresses.owns(&namespace, &self.device, entry.port, gid, netdev)
             })
     }
 
+    /// Refuses `call` if the address vector at `vector` has another namespace's GID as its source. It asks the kernel
+    /// for that GID through `file`.
     fn check_source(
         &self,
         caller: Caller,
         call: &Call,
-        vector: &Vector,
+        vector: &VectorOffsets,
         file: &dyn HostFile,
     ) -> Result<(), Failure> {
         let byte = |offset| Field::new("", offset, 1).read(call.bytes(&CORE_IN));
-        let (port, index) = (byte(vector.port), byte(vector.sgid_index));
+        let (port, index) = (low_u32(byte(vector.port)), byte(vector.sgid_index));
         if byte(vector.is_global) == 0 {
-            // RoCE takes no such vector, which is what a program makes of an empty GID.
-            let is_roce = || self.device.link_layer(port as u32).as_deref() == Some("Ethernet");
+            // A vector that is not global has no source GID, and RoCE refuses it. Programs make one when their GID
+            // reads as empty, so if this filter may be the cause, it refuses the call itself, with an explanation.
+            let is_roce = || self.device.link_layer(port).as_deref() == Some("Ethernet");
             if self.has_hidden.load(Ordering::Relaxed) && is_roce() {
                 let cause =
                     "RoCE needs a GID, and an index of another network namespace reads as empty";
@@ -111,14 +129,14 @@ impl GidFilter {
             return Ok(());
         }
         let args = [
-            (ENTRY_PORT, port),
+            (ENTRY_PORT, port.into()),
             (ENTRY_INDEX, index),
             (ENTRY_FLAGS, 0),
             (ENTRY, 0),
         ];
         let args = args.map(|(attr, value)| Arg::with_value(attr, value));
         let mut query = Call::new(call.driver, &QUERY_GID_ENTRY, args.into());
-        // An empty slot or a bad port fails this as it would fail the call.
+        // For an empty slot or a bad port, this query fails with the error that the call itself would get.
         file.call(caller, &mut query)?;
         if self.is_own(caller, query.bytes(ENTRY)) {
             return Ok(());
@@ -131,17 +149,17 @@ impl GidFilter {
         ))
     }
 
-    /// Adds to `cause` which indexes the sandbox can use, or says that it has none.
-    fn reason(&self, caller: Caller, cause: &str, port: u64) -> String {
-        const MOST_NAMED: usize = 8;
-        let lack = self
+    /// Words a refusal: `cause` and the indexes that the caller can use on `port`, or that it has no address at all.
+    fn reason(&self, caller: Caller, cause: &str, port: u32) -> String {
+        const MAX_LISTED: usize = 8;
+        let no_address = self
             .addresses
-            .lack(caller.tid, std::slice::from_ref(&self.device));
-        lack.unwrap_or_else(|| {
+            .no_address_message(caller.tid, std::slice::from_ref(&self.device));
+        no_address.unwrap_or_else(|| {
             let own = self
                 .addresses
-                .own_indexes(caller.tid, &self.device, port as u32)
-                .take(MOST_NAMED);
+                .own_indexes(caller.tid, &self.device, port)
+                .take(MAX_LISTED);
             let own: Vec<_> = own.map(|index| index.to_string()).collect();
             format!(
                 "{cause}; use one of the container's own GID indexes: {}",
@@ -150,9 +168,10 @@ impl GidFilter {
         })
     }
 
-    /// Moves the caller's entries to the front, and blanks the rest.
+    /// Edits the answer to a query for the whole table: moves the caller's entries to the front, zeroes the rest, and
+    /// corrects the count.
     fn filter_table(&self, caller: Caller, call: &mut Call) {
-        let value = |attr| call.arg(attr).map_or(0, Arg::value) as usize;
+        let value = |attr| to_usize(call.arg(attr).map_or(0, Arg::value));
         let (size, count) = (value(TABLE_ENTRY_SIZE), value(TABLE_COUNT));
         let Some(entries) = call.arg_mut(TABLE_ENTRIES) else {
             return;
@@ -175,12 +194,12 @@ impl GidFilter {
 impl CallFilter for GidFilter {
     fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure> {
         match call.routing().verb {
-            Verb::CreateAh => self.check_source(caller, call, &HANDLE_VECTOR, file),
+            Verb::CreateAh => self.check_source(caller, call, &CREATE_AH_VECTOR, file),
             Verb::ModifyQp => {
-                let changes = QP_CHANGES.read(call.bytes(&CORE_IN));
+                let mask = QP_ATTR_MASK.read(call.bytes(&CORE_IN));
                 QP_VECTORS
                     .iter()
-                    .filter(|(bit, _)| changes & bit != 0)
+                    .filter(|(bit, _)| mask & bit != 0)
                     .try_for_each(|(_, vector)| self.check_source(caller, call, vector, file))
             }
             Verb::QueryGidTable

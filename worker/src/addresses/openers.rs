@@ -1,4 +1,7 @@
-//! Notes which network namespaces have a device open.
+//! Tracks which network namespaces have a device open, by wrapping the host's device and its open files.
+//!
+//! `rdmaproxy status` lists the GIDs (addresses) of those namespaces, and the worker keeps its cache of a
+//! namespace's GIDs for as long as that has a file open.
 
 use std::sync::Arc;
 
@@ -7,48 +10,47 @@ use proxycore::schema::Driver;
 use proxycore::{Call, Caller, Charges, Failure, Host, HostFile, Mapping};
 use sysfsfs::Device;
 
-use super::{Addresses, Network};
+use super::lookup::Addresses;
+use super::ownership::NetNamespace;
 
-/// `host`, noting the namespace of each file for as long as that is open.
-pub fn watched(host: Box<dyn Host>, addresses: &Arc<Addresses>, device: &Device) -> Box<dyn Host> {
-    Box::new(Watched {
+/// Wraps `host`, so that `addresses` knows the opener's namespace for as long as each file of `device` is open.
+pub fn track_openers(
+    host: Box<dyn Host>,
+    addresses: &Arc<Addresses>,
+    device: &Device,
+) -> Box<dyn Host> {
+    Box::new(TrackedHost {
         host,
         addresses: Arc::clone(addresses),
         device: device.clone(),
     })
 }
 
-struct Watched {
+/// A device that notes the namespace of each thread that opens it.
+struct TrackedHost {
     host: Box<dyn Host>,
     addresses: Arc<Addresses>,
     device: Device,
 }
 
-struct WatchedFile {
+/// An open file that passes every call on unchanged.
+struct TrackedFile {
     file: Box<dyn HostFile>,
-    _network: Arc<Network>,
+    /// The opener's namespace, which counts as having the device open until this is dropped.
+    _namespace: Arc<NetNamespace>,
 }
 
-impl Host for Watched {
+impl Host for TrackedHost {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
         let file = self.host.open(caller)?;
-        let granted = self.addresses.granted(&self.device);
-        let (Some(granted), Ok(network)) = (granted, self.addresses.network_of(caller.tid)) else {
-            return Ok(file);
-        };
-        let mut openers = granted.openers.lock();
-        openers.retain(|opener| opener.strong_count() > 0);
-        let mut open = openers.iter().filter_map(|opener| opener.upgrade());
-        let known = open.find(|known| known.inode == network.inode);
-        let _network = known.unwrap_or_else(|| {
-            openers.push(Arc::downgrade(&network));
-            network
-        });
-        Ok(Box::new(WatchedFile { file, _network }))
+        Ok(match self.addresses.add_opener(caller.tid, &self.device) {
+            Some(_namespace) => Box::new(TrackedFile { file, _namespace }),
+            None => file,
+        })
     }
 }
 
-impl HostFile for WatchedFile {
+impl HostFile for TrackedFile {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
         self.file.call(caller, call)
     }

@@ -1,168 +1,224 @@
-//! Whether a GID's netdev is in a network namespace.
+//! Decides whether the netdev of a GID (an address of an RDMA port) is in a given network namespace.
 //!
-//! The kernel gives that netdev's index and name, and not its namespace. A tenant can make a link with any
-//! index, name and address, so the link must also stand on the GID's port, which only the host can arrange.
+//! The kernel gives that netdev's index and name, but not its namespace. So the worker looks in the namespace for a
+//! link with that index or name and that address. A tenant can make a link with any of those, so the link must also
+//! be the port's own netdev or be stacked on it, which only the host can arrange.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::net::Ipv6Addr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
+use common::netlink::Changes;
+use parking_lot::Mutex;
 use passthrough::Processes;
 
-use super::Network;
-use super::links::{Link, Links, Lower, Netdev, Port};
-use common::netlink::Changes;
+use super::netlink::{DevicePort, LinkInfo, LowerLink, Netdev, NetlinkClient};
 
-/// A tenant decides how deep and wide its links are stacked.
+/// How many links one search may visit. A tenant decides how deep and wide its links are stacked.
 const MAX_LINKS_VISITED: usize = 32;
-const MAX_REMEMBERED: usize = 256;
+/// The size at which a namespace's cache is emptied.
+const MAX_CACHED: usize = 256;
 
-/// A filled slot of a GID table.
+/// A GID that has a netdev, as the kernel reports it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Entry {
-    pub port: Port,
+pub struct NetdevGid {
+    /// The port whose table holds the GID.
+    pub port: DevicePort,
+    /// The address.
     pub gid: Ipv6Addr,
+    /// The index or name of the netdev, in a namespace that the kernel does not tell.
     pub netdev: Netdev,
 }
 
-/// The entries that were found to be a namespace's own since its links and addresses last changed.
-/// It spares a job that makes thousands of QPs or address handles a search for each.
-pub struct Owned {
-    entries: HashSet<Entry>,
+/// The GIDs that were found to be a namespace's own. It spares a job that makes thousands of QPs or address handles a
+/// search for each.
+struct GidCache {
+    entries: HashSet<NetdevGid>,
+    /// Tells when a link or an address of the namespace has changed, which makes the cache invalid.
     changes: Changes,
 }
 
+/// A network namespace, which this value keeps alive.
+pub struct NetNamespace {
+    /// The open namespace file.
+    pub file: File,
+    /// The inode of that file, which identifies the namespace.
+    pub inode: u64,
+    cache: Mutex<Option<GidCache>>,
+}
+
+impl NetNamespace {
+    /// Opens the namespace at `path`, such as `/proc/PID/ns/net`, with an empty cache.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Arc<NetNamespace>> {
+        let file = File::open(path)?;
+        let inode = file.metadata()?.ino();
+        Ok(Arc::new(NetNamespace {
+            file,
+            inode,
+            cache: Mutex::default(),
+        }))
+    }
+}
+
+/// Searches network namespaces for the netdevs of GIDs.
 pub struct Ownership {
     processes: Arc<Processes>,
-    /// Where a tenant's link may have its lower link: the worker's namespace, and the host's.
-    homes: Vec<File>,
+    /// The namespaces in which a tenant's link may have its lower link: the worker's, and that of pid 1.
+    host_namespaces: Vec<File>,
 }
 
 impl Ownership {
+    /// Opens the host's namespaces. `processes` is used to enter namespaces.
     pub fn new(processes: &Arc<Processes>) -> Ownership {
-        let homes = ["/proc/thread-self/ns/net", "/proc/1/ns/net"].map(File::open);
+        let host_namespaces = ["/proc/thread-self/ns/net", "/proc/1/ns/net"].map(File::open);
         Ownership {
             processes: Arc::clone(processes),
-            homes: homes.into_iter().flatten().collect(),
+            host_namespaces: host_namespaces.into_iter().flatten().collect(),
         }
     }
 
-    pub fn links(&self, namespace: &File) -> io::Result<Links> {
-        self.processes.in_network(namespace, Links::open)?
+    /// Opens netlink sockets in the network namespace whose file is `namespace`.
+    pub fn netlink_in(&self, namespace: &File) -> io::Result<NetlinkClient> {
+        self.processes.in_network(namespace, NetlinkClient::open)?
     }
 
-    /// False too if it cannot be found out.
-    pub fn holds(&self, network: &Network, entry: Entry) -> bool {
-        self.recall_or_search(network, &entry)
+    /// Whether the netdev of `entry` is in `namespace`. An error counts as no.
+    pub fn owns(&self, namespace: &NetNamespace, entry: &NetdevGid) -> bool {
+        self.cached_search(namespace, entry)
             .unwrap_or_else(|error| {
                 tracing::debug!(?entry, %error, "found no netdev for a GID");
                 false
             })
     }
 
-    fn recall_or_search(&self, network: &Network, entry: &Entry) -> io::Result<bool> {
-        let mut remembered = network.owned.lock();
-        let is_valid = |owned: &Owned| !owned.changes.any() && owned.entries.len() < MAX_REMEMBERED;
-        let owned = match remembered.take().filter(is_valid) {
-            Some(owned) => owned,
+    /// Answers from the namespace's cache, or else by [`Self::search`]. Only a yes is cached.
+    fn cached_search(&self, namespace: &NetNamespace, entry: &NetdevGid) -> io::Result<bool> {
+        let mut guard = namespace.cache.lock();
+        let is_valid = |cache: &GidCache| !cache.changes.any() && cache.entries.len() < MAX_CACHED;
+        let cache = match guard.take().filter(is_valid) {
+            Some(cache) => cache,
             // Watching starts before the search, so that no change falls between the two.
-            None => Owned {
+            None => GidCache {
                 entries: HashSet::new(),
-                changes: self.processes.in_network(&network.file, Changes::watch)??,
+                changes: self
+                    .processes
+                    .in_network(&namespace.file, Changes::watch)??,
             },
         };
-        let entries = &mut remembered.insert(owned).entries;
-        if !entries.contains(entry) && self.search(network, entry)? {
+        let entries = &mut guard.insert(cache).entries;
+        if !entries.contains(entry) && self.search(namespace, entry)? {
             entries.insert(entry.clone());
         }
         Ok(entries.contains(entry))
     }
 
-    fn search(&self, network: &Network, entry: &Entry) -> io::Result<bool> {
-        let links = self.links(&network.file)?;
-        let link = links.link(&entry.netdev)?;
-        let has_address = link.mac.is_some_and(|mac| is_made_from(entry.gid, mac))
-            || links.addresses(&link)?.contains(&entry.gid);
-        let mut visits = MAX_LINKS_VISITED;
-        Ok(has_address && self.stands_on(&links, &link, entry.port, &mut visits)?)
+    /// Whether `namespace` has a link that matches the netdev of `entry`, has its address, and is on its port.
+    fn search(&self, namespace: &NetNamespace, entry: &NetdevGid) -> io::Result<bool> {
+        let netlink = self.netlink_in(&namespace.file)?;
+        let link = netlink.link(&entry.netdev)?;
+        let has_address = link
+            .mac
+            .is_some_and(|mac| is_derived_from_mac(entry.gid, mac))
+            || netlink.addresses(&link)?.contains(&entry.gid);
+        let mut visits_left = MAX_LINKS_VISITED;
+        Ok(has_address && self.is_stacked_on(&netlink, &link, entry.port, &mut visits_left)?)
     }
 
-    /// Whether the link is the port's own, or a VLAN, macvlan, bond or the like above that.
-    fn stands_on(
+    /// Whether `link` is the port's own netdev, or a VLAN, macvlan, bond or the like above that. `netlink` is of the
+    /// link's namespace.
+    fn is_stacked_on(
         &self,
-        links: &Links,
-        link: &Link,
-        port: Port,
-        visits: &mut usize,
+        netlink: &NetlinkClient,
+        link: &LinkInfo,
+        port: DevicePort,
+        visits_left: &mut usize,
     ) -> io::Result<bool> {
-        *visits = visits
+        *visits_left = visits_left
             .checked_sub(1)
             .ok_or_else(|| io::Error::other("too many links are stacked"))?;
-        let own = links.netdev_of(port)?;
-        if own == Some(link.index) {
+        let port_netdev = netlink.netdev_of(port)?;
+        if port_netdev == Some(link.index) {
             return Ok(true);
         }
         let below = match link.lower {
-            Some(Lower {
+            Some(LowerLink {
                 index,
                 namespace: Some(id),
-            }) => return self.stands_on_at_home(links, id, index, port, visits),
-            Some(Lower { index, .. }) => vec![links.link(&Netdev::Index(index))?],
-            None => links.members(link)?,
+            }) => return self.is_stacked_on_in_host(netlink, id, index, port, visits_left),
+            Some(LowerLink { index, .. }) => vec![netlink.link(&Netdev::Index(index))?],
+            None => netlink.members(link)?,
         };
-        // A bridge can have more members than may be visited.
-        if below.iter().any(|lower| own == Some(lower.index)) {
+        // Look for the port's netdev among all the lower links first, since a bridge can have more members
+        // than may be visited.
+        if below.iter().any(|lower| port_netdev == Some(lower.index)) {
             return Ok(true);
         }
         for lower in &below {
-            if self.stands_on(links, lower, port, visits)? {
+            if self.is_stacked_on(netlink, lower, port, visits_left)? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn stands_on_at_home(
+    /// Continues [`Self::is_stacked_on`] at the lower link `index`, which is in the namespace that `netlink` knows as
+    /// `namespace_id`. The answer is no unless that is one of the host's namespaces.
+    fn is_stacked_on_in_host(
         &self,
-        links: &Links,
-        namespace: u32,
+        netlink: &NetlinkClient,
+        namespace_id: u32,
         index: u32,
-        port: Port,
-        visits: &mut usize,
+        port: DevicePort,
+        visits_left: &mut usize,
     ) -> io::Result<bool> {
-        let is_it = |home: &&File| links.id_of(home).is_ok_and(|id| id == Some(namespace));
-        let Some(home) = self.homes.iter().find(is_it) else {
+        let has_id = |host: &&File| {
+            netlink
+                .namespace_id(host)
+                .is_ok_and(|id| id == Some(namespace_id))
+        };
+        let Some(host) = self.host_namespaces.iter().find(has_id) else {
             return Ok(false);
         };
-        let links = self.links(home)?;
-        // In exclusive mode the device went to the tenant, and the host is no longer told its netdev.
+        let netlink = self.netlink_in(host)?;
+        // In RDMA's exclusive namespace mode the device has moved to the tenant's namespace, and the host can no
+        // longer ask for its netdev. A lower link on the host is then enough.
         let is_exclusive = |error: io::Error| error.raw_os_error() == Some(libc::EINVAL);
-        Ok(links.netdev_of(port).is_err_and(is_exclusive)
-            || self.stands_on(&links, &links.link(&Netdev::Index(index))?, port, visits)?)
+        Ok(netlink.netdev_of(port).is_err_and(is_exclusive)
+            || self.is_stacked_on(
+                &netlink,
+                &netlink.link(&Netdev::Index(index))?,
+                port,
+                visits_left,
+            )?)
     }
 }
 
-/// Whether it is RoCE's default GID, or iWARP's only one, for a netdev with this MAC address.
-fn is_made_from(gid: Ipv6Addr, mac: [u8; 6]) -> bool {
+/// Whether `gid` is RoCE's default GID, or iWARP's only one, for a netdev with this MAC address.
+fn is_derived_from_mac(gid: Ipv6Addr, mac: [u8; 6]) -> bool {
     match gid.octets() {
-        // A netdev with a `dev_id` has that in place of ff:fe, and its first byte unchanged.
+        // RoCE: the link-local address in modified EUI-64 form. A netdev with a `dev_id` has that in place of
+        // ff:fe, and no bit of its first byte flipped.
         [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a, b, c, x, y, d, e, f] => {
             let flipped = if [x, y] == [0xff, 0xfe] { 2 } else { 0 };
             [a ^ flipped, b, c, d, e, f] == mac
         }
+        // iWARP: the MAC address, and then zeros.
         octets => octets[..6] == mac && octets[6..] == [0; 10],
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::is_made_from;
+    use super::is_derived_from_mac;
 
     #[test]
     fn default_gids_are_matched_to_their_mac_address() {
-        let is_ours = |gid: &str| is_made_from(gid.parse().unwrap(), [0x52, 0x54, 0, 1, 2, 3]);
+        let is_ours =
+            |gid: &str| is_derived_from_mac(gid.parse().unwrap(), [0x52, 0x54, 0, 1, 2, 3]);
         assert!(is_ours("fe80::5054:ff:fe01:203"));
         assert!(is_ours("fe80::5254:0:101:203"));
         assert!(is_ours("5254:1:203::"));

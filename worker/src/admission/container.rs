@@ -1,64 +1,75 @@
-//! Finds the container that a thread runs in, and its OCI spec.
+//! Finds the container that a thread runs in, and the file with its OCI spec.
 //!
-//! The id comes from the thread's cgroup, and the spec from the runtime's monitor: containerd's shim, or CRI-O's
-//! conmon. A container that is not privileged can change neither.
+//! The container's id comes from the thread's cgroup. The spec is found through the container's monitor, its nearest
+//! ancestor on the host: containerd's shim, or CRI-O's conmon. A container that is not privileged can change neither.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use common::proc_status::ProcStatus;
 use ocispec::config::FILE_NAME;
 
 /// The number of hexadecimal digits in a container's id.
 const ID_LEN: usize = 64;
-/// A tenant decides how deep its processes are nested.
+/// How many ancestors are searched for the monitor. A container decides how deep its processes are nested.
 const MAX_ANCESTORS: usize = 1024;
 /// Where CRI-O keeps its bundles by default. conmon-rs, unlike conmon, names none in its arguments.
 const CRIO_CONTAINERS: &str = "/run/containers/storage/overlay-containers";
 
-/// A running container.
-pub struct Container {
+/// A container that containerd or CRI-O is running.
+pub struct RunningContainer {
+    /// The runtime's id for the container.
     pub id: String,
-    /// Its `config.json`.
-    pub spec: PathBuf,
+    /// The path of the container's OCI spec, `config.json`. It leads through the monitor's directory in `/proc`.
+    pub config_path: PathBuf,
 }
 
-impl Container {
-    /// The thread must be waiting for our answer, so that its id is still its own.
-    pub fn of(tid: u32) -> Option<Container> {
-        Container::find(Path::new("/proc"), tid)
+impl RunningContainer {
+    /// Finds the container of the thread `tid`. The thread must be waiting for the worker's answer, so that its id
+    /// cannot have been reused.
+    pub fn of(tid: u32) -> Option<RunningContainer> {
+        RunningContainer::find(Path::new("/proc"), tid)
     }
 
-    fn find(proc: &Path, tid: u32) -> Option<Container> {
+    /// Finds the container of the thread `tid` in the procfs at `proc`, which tests replace.
+    fn find(proc: &Path, tid: u32) -> Option<RunningContainer> {
         let thread = proc.join(tid.to_string());
-        let cgroups = text(&thread, "cgroup")?;
-        let parent = |process: &PathBuf| Some(proc.join(status(process, "PPid")?));
-        // A process of the container is in its cgroup, and one of its pod in another pid namespace than ours.
+        let cgroups = read_lossy(&thread, "cgroup")?;
+        let parent = |process: &PathBuf| Some(proc.join(status(process)?.field("PPid")?));
+        // The monitor is in another cgroup, unlike the container's processes, and in the worker's pid namespace,
+        // unlike those of the container's pod. `NSpid` has an id for each nested pid namespace.
+        let has_one_pid = |status: &ProcStatus| {
+            status
+                .field("NSpid")
+                .is_some_and(|pids| !pids.contains('\t'))
+        };
         let is_monitor = |process: &PathBuf| {
-            text(process, "cgroup").is_some_and(|its| its != cgroups)
-                && status(process, "NSpid").is_some_and(|pids| !pids.contains('\t'))
+            read_lossy(process, "cgroup").is_some_and(|its| its != cgroups)
+                && status(process).is_some_and(|status| has_one_pid(&status))
         };
         let monitor = std::iter::successors(parent(&thread), parent)
             .take(MAX_ANCESTORS)
             .find(is_monitor)?;
-        // Outermost first: a container may name the cgroups below its own as it likes.
+        // The outermost id is tried first, since a container may name the cgroups below its own as it likes.
         let words = cgroups.split(|c: char| !c.is_ascii_hexdigit());
         words.filter(|word| word.len() == ID_LEN).find_map(|id| {
             let mut specs = bundles(&monitor, id).map(|bundle| bundle.join(FILE_NAME));
-            let spec = specs.find(|spec| spec.is_file())?;
-            Some(Container {
+            let config_path = specs.find(|spec| spec.is_file())?;
+            Some(RunningContainer {
                 id: id.to_owned(),
-                spec,
+                config_path,
             })
         })
     }
 }
 
-/// Where the bundle of a monitor's container may be.
+/// The directories that may be the bundle of the container `id`, which holds its spec. `monitor` is the monitor's
+/// directory in `/proc`.
 fn bundles(monitor: &Path, id: &str) -> impl Iterator<Item = PathBuf> {
     let seen_by_monitor = |path: &str| monitor.join("root").join(path.trim_start_matches('/'));
-    // A shim runs in the bundle of its pod's first container, and the others are beside that.
+    // A shim's working directory is the bundle of its pod's first container, and the other bundles are beside it.
     let of_shim = monitor.join("cwd/..").join(id);
-    let arguments = text(monitor, "cmdline").unwrap_or_default();
+    let arguments = read_lossy(monitor, "cmdline").unwrap_or_default();
     let mut from_flag = arguments
         .split('\0')
         .skip_while(|word| !matches!(*word, "-b" | "--bundle"));
@@ -72,22 +83,15 @@ fn bundles(monitor: &Path, id: &str) -> impl Iterator<Item = PathBuf> {
         .flatten()
 }
 
-/// A file of a process. Its name, which some of them hold, need not be UTF-8.
-fn text(process: &Path, file: &str) -> Option<String> {
+/// Reads a file in a process's directory in `/proc`. The `procfs` crate would fail on a cgroup's name or an argument
+/// that is not UTF-8, and a container can choose those.
+fn read_lossy(process: &Path, file: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(process.join(file)).ok()?).into_owned())
 }
 
-fn status(process: &Path, field: &str) -> Option<String> {
-    let status = text(process, "status")?;
-    let value = |line: &str| {
-        Some(
-            line.strip_prefix(field)?
-                .strip_prefix(':')?
-                .trim()
-                .to_owned(),
-        )
-    };
-    status.split('\n').find_map(value)
+/// Reads the `status` file in a process's directory in `/proc`.
+fn status(process: &Path) -> Option<ProcStatus> {
+    Some(ProcStatus::new(&fs::read(process.join("status")).ok()?))
 }
 
 #[cfg(test)]
@@ -96,25 +100,26 @@ mod tests {
 
     use super::*;
 
-    /// A directory that stands for both `/` and `/proc`. Thread 30 is a child of 20, and that of the monitor, 10.
-    struct Machine(tempfile::TempDir);
+    /// A directory that stands for both `/` and `/proc`. Thread 30 is in the container. Its parent 20 is another
+    /// process of the pod, and the parent of that is the monitor, 10.
+    struct FakeHost(tempfile::TempDir);
 
-    impl Machine {
-        fn new(cgroup: &str) -> Machine {
-            let machine = Machine(tempfile::tempdir().unwrap());
+    impl FakeHost {
+        fn new(cgroup: &str) -> FakeHost {
+            let host = FakeHost(tempfile::tempdir().unwrap());
             for (pid, cgroup, pids) in [
                 (10, "monitor", "10"),
                 (20, "pause", "20\t1"),
                 (30, cgroup, "30\t7"),
             ] {
-                machine.write(&format!("{pid}/cgroup"), &format!("0::/{cgroup}\n"));
-                machine.write(
+                host.write(&format!("{pid}/cgroup"), &format!("0::/{cgroup}\n"));
+                host.write(
                     &format!("{pid}/status"),
                     &format!("PPid:\t{}\nNSpid:\t{pids}\n", pid - 10),
                 );
             }
-            machine.link("10/root", "");
-            machine
+            host.link("10/root", "");
+            host
         }
 
         fn write(&self, path: &str, text: &str) {
@@ -129,8 +134,9 @@ mod tests {
             symlink(directory, self.0.path().join(path)).unwrap();
         }
 
+        /// The text of the spec that is found for thread 30.
         fn spec(&self) -> Option<String> {
-            fs::read_to_string(Container::find(self.0.path(), 30)?.spec).ok()
+            fs::read_to_string(RunningContainer::find(self.0.path(), 30)?.config_path).ok()
         }
     }
 
@@ -150,27 +156,27 @@ mod tests {
             ),
             (format!("kubepods/crio-{id}"), by_crio),
         ] {
-            let machine = Machine::new(&cgroup);
-            machine.link("10/cwd", "tasks/sandbox");
-            machine.write(
+            let host = FakeHost::new(&cgroup);
+            host.link("10/cwd", "tasks/sandbox");
+            host.write(
                 "10/cmdline",
                 &format!("monitor\0-b\0/store/{id}/userdata\0"),
             );
-            assert_eq!(machine.spec(), None);
-            machine.write(&format!("{bundle}/{FILE_NAME}"), "own");
-            assert_eq!(machine.spec().as_deref(), Some("own"), "{cgroup}");
+            assert_eq!(host.spec(), None);
+            host.write(&format!("{bundle}/{FILE_NAME}"), "own");
+            assert_eq!(host.spec().as_deref(), Some("own"), "{cgroup}");
         }
     }
 
     #[test]
     fn neither_a_process_of_the_pod_nor_an_inner_cgroup_leads_to_another_spec() {
         let [id, other] = ["c", "d"].map(|digit| digit.repeat(ID_LEN));
-        let machine = Machine::new(&format!("kubepods/{id}/{other}"));
-        machine.link("10/cwd", "tasks/sandbox");
-        machine.link("20/cwd", "volume/sandbox");
-        machine.write(&format!("tasks/{id}/{FILE_NAME}"), "own");
-        machine.write(&format!("tasks/{other}/{FILE_NAME}"), "a neighbour's");
-        machine.write(&format!("volume/{id}/{FILE_NAME}"), "the pod's copy");
-        assert_eq!(machine.spec().as_deref(), Some("own"));
+        let host = FakeHost::new(&format!("kubepods/{id}/{other}"));
+        host.link("10/cwd", "tasks/sandbox");
+        host.link("20/cwd", "volume/sandbox");
+        host.write(&format!("tasks/{id}/{FILE_NAME}"), "own");
+        host.write(&format!("tasks/{other}/{FILE_NAME}"), "a neighbour's");
+        host.write(&format!("volume/{id}/{FILE_NAME}"), "the pod's copy");
+        assert_eq!(host.spec().as_deref(), Some("own"));
     }
 }

@@ -1,5 +1,7 @@
-//! Checks a container's spec when it first opens a device, as the CDI hook does before it starts.
-//! The device plugin's grants need this, since a runtime without CDI runs no hook.
+//! Checks that a container can be isolated, by reading its OCI spec when it first opens a device.
+//!
+//! The CDI hook makes the same check before a container starts. The Kubernetes device plugin's grants need this one,
+//! since a runtime without CDI runs no hook.
 
 mod container;
 
@@ -7,29 +9,31 @@ use std::collections::BTreeSet;
 
 use anyhow::Context;
 use ocispec::config::{Config, SECCOMP};
+use ocispec::host::HostRoot;
 use ocispec::{admission, seccomp};
 use parking_lot::Mutex;
 use proxycore::policy::Isolation;
 use proxycore::{Caller, Errno, Failure, Host, HostFile};
 
-use crate::{SeccompSource, Spec};
-use container::Container;
+use crate::spec::{SeccompSource, Spec};
+use container::RunningContainer;
 
-/// How a pod gets a seccomp profile that passes.
+/// Advice for Kubernetes users, added when the seccomp profile is among the faults.
 const POD_FIX: &str = "in a pod, set securityContext.seccompProfile.type to RuntimeDefault, and do not add SYS_PTRACE";
 
-/// A device that only admitted containers can open.
-struct Guarded {
+/// A device that a container can open only after its OCI spec has passed the check.
+struct CheckedHost {
     host: Box<dyn Host>,
     isolation: Isolation,
-    /// The ids of the containers that have been let in. `None` stands for any that was not found.
+    /// The ids of the containers that have been admitted, which are not checked again. `None` stands for all callers
+    /// whose container was not found, whom only best-effort isolation admits.
     admitted: Mutex<BTreeSet<Option<String>>>,
 }
 
-/// `host`, behind the check that the spec calls for.
-pub fn guarded(host: Box<dyn Host>, spec: &Spec) -> Box<dyn Host> {
-    match spec.filter {
-        SeccompSource::CheckedAtOpen => Box::new(Guarded {
+/// Puts the check in front of `host` if `spec` leaves it to the worker, and otherwise returns `host` as it is.
+pub fn check_at_open(host: Box<dyn Host>, spec: &Spec) -> Box<dyn Host> {
+    match spec.seccomp_source {
+        SeccompSource::CheckedAtOpen => Box::new(CheckedHost {
             host,
             isolation: spec.policy.isolation,
             admitted: Mutex::default(),
@@ -38,18 +42,20 @@ pub fn guarded(host: Box<dyn Host>, spec: &Spec) -> Box<dyn Host> {
     }
 }
 
-impl Guarded {
+impl CheckedHost {
+    /// Checks the calling thread's container. Under strict isolation a fault is an error; under best effort it is
+    /// logged. A spec that cannot be found or read is a fault too.
     fn admit(&self, caller: Caller) -> anyhow::Result<()> {
-        let container = Container::of(caller.tid);
+        let container = RunningContainer::of(caller.tid);
         let id = container.as_ref().map(|container| container.id.clone());
         if self.admitted.lock().contains(&id) {
             return Ok(());
         }
         let breaches = container
             .context("its OCI spec was not found; run it with containerd or CRI-O")
-            .and_then(|container| breaches(&Config::read(&container.spec)?))
+            .and_then(|container| breaches(&Config::read(&container.config_path)?))
             .unwrap_or_else(|error| vec![format!("{error:#}")]);
-        for warning in admission::judge(breaches, self.isolation)? {
+        for warning in admission::enforce(breaches, self.isolation)? {
             tracing::warn!("{warning}");
         }
         self.admitted.lock().insert(id);
@@ -57,16 +63,21 @@ impl Guarded {
     }
 }
 
+/// Returns a sentence for each setting in a container's spec that would break isolation.
 fn breaches(config: &Config) -> anyhow::Result<Vec<String>> {
-    let host = ocispec::host::HostRoot::at(None);
+    let host = HostRoot::at(None);
     let mut found = admission::breaches(config, &host, &host.nodes())?;
-    if !found.is_empty() && !config.part(SECCOMP)?.is_some_and(seccomp::denies_the_call) {
+    if !found.is_empty()
+        && !config
+            .part(SECCOMP)?
+            .is_some_and(seccomp::denies_pidfd_getfd)
+    {
         found.push(POD_FIX.to_owned());
     }
     Ok(found)
 }
 
-impl Host for Guarded {
+impl Host for CheckedHost {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
         self.admit(caller)
             .map_err(|error| Failure::refused(Errno::EPERM, format!("{error:#}")))?;

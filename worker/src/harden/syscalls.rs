@@ -1,15 +1,19 @@
-//! The system calls that a serving thread may make.
+//! The worker's own seccomp filter: an allow-list of the system calls that it may make while it serves.
+//!
+//! Code that runs after [`restrict`] must keep to this list. The list has no `execve`, `fork`, `ptrace` or `mknod`.
+//! Only the threads that trace delegates are outside this filter: they descend from a thread that starts earlier.
 
 use std::collections::BTreeMap;
 
+use linux_raw_sys::ioctl::{TIOCLINUX, TIOCSTI};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
 
-/// Allowed with any arguments.
+/// The system calls that are allowed with any arguments.
 #[rustfmt::skip]
-const PLAIN: &[i64] = {
+const UNCONDITIONAL: &[i64] = {
     use libc::*;
     &[
         // Files, which include the nodes, sysfs and /proc.
@@ -26,7 +30,7 @@ const PLAIN: &[i64] = {
         SYS_setsockopt, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg,
         // A private mount for each host node, and the sysfs of a caller's network namespace.
         SYS_open_tree, SYS_mount_setattr, SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_move_mount, SYS_setns,
-        // Callers and their delegates.
+        // The sandbox's threads, and the delegates that make calls in their address spaces.
         SYS_process_vm_readv, SYS_process_vm_writev, SYS_kcmp, SYS_pidfd_open, SYS_pidfd_getfd,
         SYS_pidfd_send_signal, SYS_prlimit64, SYS_capget,
         // Scheduling.
@@ -41,18 +45,20 @@ const PLAIN: &[i64] = {
     ]
 };
 
-/// Older spellings of the above, which newer architectures lack.
+/// Older forms of the calls in [`UNCONDITIONAL`], which libc uses on x86-64 and newer architectures lack.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
-const OLDER: &[i64] = {
+const X86_ONLY: &[i64] = {
     use libc::*;
     &[SYS_open, SYS_stat, SYS_lstat, SYS_readlink, SYS_access, SYS_unlink, SYS_dup2, SYS_poll, SYS_epoll_wait]
 };
 #[cfg(not(target_arch = "x86_64"))]
-const OLDER: &[i64] = &[];
+const X86_ONLY: &[i64] = &[];
 
-/// Filters this thread and those that it starts. Any other call fails with ENOSYS, to which a libc answers
-/// with an older call: so `clone3`, whose flags a filter cannot see, becomes `clone`.
+/// Installs the filter on this thread, and so on those that it starts.
+///
+/// A call that is not listed fails with `ENOSYS`, on which libc falls back to an older call. So `clone3`, whose flags
+/// a filter cannot see, becomes `clone`.
 pub fn restrict() -> anyhow::Result<()> {
     let filter = SeccompFilter::new(
         rules()?,
@@ -63,6 +69,7 @@ pub fn restrict() -> anyhow::Result<()> {
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }
 
+/// The allowed calls by number. A call's arguments must match one of its rules, if it has any.
 fn rules() -> anyhow::Result<BTreeMap<i64, Vec<SeccompRule>>> {
     use SeccompCmpOp::{Eq, MaskedEq, Ne};
     const THREAD: u64 = libc::CLONE_THREAD as u64;
@@ -71,8 +78,6 @@ fn rules() -> anyhow::Result<BTreeMap<i64, Vec<SeccompRule>>> {
         | libc::CLONE_NEWUTS
         | libc::CLONE_NEWIPC
         | libc::CLONE_NEWCGROUP) as u64;
-    const TIOCSTI: u64 = 0x5412;
-    const TIOCLINUX: u64 = 0x541c;
 
     let argument = |index, comparison, value| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)
@@ -80,31 +85,37 @@ fn rules() -> anyhow::Result<BTreeMap<i64, Vec<SeccompRule>>> {
     let only =
         |index, comparison, value| SeccompRule::new(vec![argument(index, comparison, value)?]);
     let first_among = |values: &[i32]| -> Result<Vec<_>, _> {
-        values.iter().map(|it| only(0, Eq, *it as u64)).collect()
+        let rule = |value: &i32| only(0, Eq, value.cast_unsigned().into());
+        values.iter().map(rule).collect()
     };
     let not_executable = only(2, MaskedEq(libc::PROT_EXEC as u64), 0)?;
-    // The log may be a terminal, which CAP_SYS_ADMIN could type on.
-    let no_typing = SeccompRule::new(vec![argument(1, Ne, TIOCSTI)?, argument(1, Ne, TIOCLINUX)?])?;
+    // The worker's log may be a terminal, into which these ioctls could inject input, given CAP_SYS_ADMIN.
+    let no_terminal_input = SeccompRule::new(vec![
+        argument(1, Ne, TIOCSTI.into())?,
+        argument(1, Ne, TIOCLINUX.into())?,
+    ])?;
     let families = [libc::AF_UNIX, libc::AF_NETLINK];
-    let options = [
+    let prctl_options = [
         libc::PR_SET_NAME,
         libc::PR_GET_NAME,
         libc::PR_SET_TIMERSLACK,
     ];
 
-    let checked = [
+    let conditional = [
+        // `clone` may make a thread, but no process and no namespace.
         (
             libc::SYS_clone,
             vec![only(0, MaskedEq(THREAD | NAMESPACES), THREAD)?],
         ),
         (libc::SYS_mmap, vec![not_executable.clone()]),
         (libc::SYS_mprotect, vec![not_executable]),
-        (libc::SYS_ioctl, vec![no_typing]),
+        (libc::SYS_ioctl, vec![no_terminal_input]),
         (libc::SYS_socket, first_among(&families)?),
-        (libc::SYS_prctl, first_among(&options)?),
+        (libc::SYS_prctl, first_among(&prctl_options)?),
     ];
-    let plain = PLAIN.iter().chain(OLDER).map(|call| (*call, Vec::new()));
-    Ok(plain.chain(checked).collect())
+    let calls = UNCONDITIONAL.iter().chain(X86_ONLY);
+    let unconditional = calls.map(|call| (*call, Vec::new()));
+    Ok(unconditional.chain(conditional).collect())
 }
 
 #[cfg(test)]
@@ -118,7 +129,7 @@ mod tests {
     use rustix::net::{AddressFamily, SocketType, socket};
 
     #[test]
-    fn a_filtered_thread_makes_threads_and_no_programs() {
+    fn a_filtered_thread_can_start_threads_but_not_programs() {
         let filtered = || {
             super::restrict().unwrap();
             assert!(

@@ -1,7 +1,7 @@
-//! What `status` still knows of workers that have ended with a failure or with refusals.
+//! Records of workers that ended with a failure or after refusing calls, which `rdmaproxy status` still shows.
 //!
-//! A worker keeps its refusals in a memfd of its supervisor's, which is its standard output. The supervisor
-//! makes a record of that, so it does not matter how the worker ends.
+//! A worker saves its counts of refusals to its standard output, which is a memfd that its supervisor (its parent)
+//! made. When the worker has ended, however that happened, the supervisor writes the record from that file.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,45 +9,50 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use abi::cast::to_usize;
 use common::{RUN_DIRECTORY, files, logs};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Ended, Refusals};
+use super::report::{EndedWorker, Refusals};
 
-/// How many records are kept, and for how long.
-const KEPT: usize = 32;
-const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+/// How many records are kept.
+const MAX_RECORDS: usize = 32;
+/// How long a record is kept.
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
+/// The directory of the records, each of which is `INSTANCE.json`.
 fn directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("ended")
 }
 
-/// The file to make a worker's standard output.
-pub fn legacy_file() -> io::Result<File> {
+/// Creates the memfd that a supervisor gives its worker as standard output, and later passes to [`record`].
+pub fn refusals_file() -> io::Result<File> {
     Ok(memfd_create("rdmaproxy-refusals", MemfdFlags::CLOEXEC)?.into())
 }
 
-/// In a worker, replaces the refusals that its supervisor will find.
-pub fn bequeath(refusals: impl FnOnce() -> Refusals) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
+/// In a worker, overwrites the counts in its [`refusals_file`]. `refusals` is called under a lock, so that older
+/// counts never replace newer ones.
+pub(crate) fn save_refusals(refusals: impl FnOnce() -> Refusals) {
+    static WRITING: Mutex<()> = Mutex::new(());
+    let _writing = WRITING.lock();
     if let Ok(text) = serde_json::to_vec(&refusals()) {
         let _ = rustix::io::pwrite(io::stdout(), &text, 0);
     }
 }
 
-/// In a supervisor, records its worker's end, if there is anything to tell.
+/// In a supervisor, writes the record of its worker, which served the grant `name` and has ended. Does nothing if the
+/// worker neither failed nor refused a call.
 pub fn record(
     name: &str,
     instance: &str,
     worker_pid: u32,
     failure: Option<String>,
-    legacy: &File,
+    refusals_file: &File,
 ) -> anyhow::Result<()> {
-    let mut text = vec![0; legacy.metadata()?.len() as usize];
-    legacy.read_exact_at(&mut text, 0)?;
-    // The end of a longer, earlier text may follow.
+    let mut text = vec![0; to_usize(refusals_file.metadata()?.len())];
+    refusals_file.read_exact_at(&mut text, 0)?;
+    // Only the first JSON value counts: the file is never truncated, so the end of a longer, older one may follow.
     let first = serde_json::Deserializer::from_slice(&text)
         .into_iter()
         .next();
@@ -57,7 +62,7 @@ pub fn record(
     }
     let (name, instance, time) = (name.to_owned(), instance.to_owned(), logs::now());
     let path = directory().join(format!("{instance}.json"));
-    let ended = Ended {
+    let ended = EndedWorker {
         name,
         instance,
         worker_pid,
@@ -65,14 +70,15 @@ pub fn record(
         failure,
         refusals,
     };
-    common::files::make_directories(&directory())?;
+    files::make_directories(&directory())?;
     files::replace(&path, &serde_json::to_vec(&ended)?, 0o600)?;
+    // Listing the records removes the surplus.
     all();
     Ok(())
 }
 
-/// The records, newest first. This removes those that are too old or too many.
-pub fn all() -> Vec<Ended> {
+/// Returns the records, newest first, and removes those that are too old or too many.
+pub fn all() -> Vec<EndedWorker> {
     let read = |path: PathBuf| {
         let age = path
             .metadata()
@@ -81,7 +87,7 @@ pub fn all() -> Vec<Ended> {
             .ok()?
             .elapsed()
             .unwrap_or_default();
-        let ended: Ended = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+        let ended: EndedWorker = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
         Some((age, path, ended))
     };
     let paths = fs::read_dir(directory())
@@ -95,8 +101,8 @@ pub fn all() -> Vec<Ended> {
         .collect();
     records.sort_by_key(|(age, ..)| *age);
     let kept = records
-        .partition_point(|(age, ..)| *age < KEPT_FOR)
-        .min(KEPT);
+        .partition_point(|(age, ..)| *age < MAX_AGE)
+        .min(MAX_RECORDS);
     for (_, path, _) in records.drain(kept..) {
         let _ = fs::remove_file(path);
     }

@@ -1,96 +1,136 @@
-//! What `status --json` prints. Fields may be added; any other change raises the version.
+//! The format of `rdmaproxy status --json`. A worker answers with a [`GrantStatus`], and an [`EndedWorker`] is
+//! also stored on disk. Fields may be added; any other change raises [`StatusReport::VERSION`].
 
 use std::collections::BTreeMap;
 
 use proxycore::policy::Isolation;
 use serde::{Deserialize, Serialize};
 
+/// The state of every worker on the host. A worker is the process that serves one grant.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Report {
+pub struct StatusReport {
+    /// The version of the format: [`StatusReport::VERSION`].
     pub version: u32,
+    /// The answers of the running workers.
     pub grants: Vec<GrantStatus>,
-    pub unresponsive: Vec<Unresponsive>,
-    pub ended: Vec<Ended>,
+    /// The workers that are running but did not answer.
+    pub unresponsive: Vec<UnresponsiveWorker>,
+    /// The workers that recently ended with a failure or after refusals, newest first.
+    pub ended: Vec<EndedWorker>,
 }
 
-impl Report {
+impl StatusReport {
+    /// The version of the format that this build prints.
     pub const VERSION: u32 = 1;
 }
 
-/// A worker outlives upgrades, so whatever an older one leaves out has a default.
+/// A running worker's description of its grant. A worker keeps running through an upgrade, so each field has a
+/// default for an older worker that leaves it out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GrantStatus {
+    /// The grant's name.
     pub name: String,
+    /// The worker's unique id.
     pub instance: String,
+    /// The worker's process id, in its own pid namespace.
     pub worker_pid: u32,
+    /// The isolation that holds: the policy's, or best-effort if `not_guaranteed` has an entry.
     pub isolation: Isolation,
+    /// A sentence for each condition of strict isolation that is not met.
     pub not_guaranteed: Vec<String>,
-    /// What a tenant can see of others, though it can use none of it.
+    /// A sentence for each way in which the sandbox may see other grants, though it can use nothing of theirs.
     pub notes: Vec<String>,
-    /// Those that are on.
+    /// The policy keys of the features that are on.
     pub features: Vec<String>,
+    /// The granted devices.
     pub devices: Vec<DeviceStatus>,
-    /// By the keys of `[limits]`.
+    /// The use of each resource, by its key in the policy's `[limits]`.
     pub resources: BTreeMap<String, Usage>,
+    /// The calls that the worker has refused since it started.
     pub refusals: Refusals,
+    /// How many log lines were dropped because the log's reader did not keep up.
     pub lost_log_lines: u64,
 }
 
+/// One granted device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeviceStatus {
+    /// The device's name, such as `mlx5_0`.
     pub name: String,
-    /// False once the host has lost it.
+    /// Whether the device still exists. False once it is removed, or moved to another network namespace.
     pub present: bool,
+    /// The device's ports.
     pub ports: Vec<PortStatus>,
 }
 
+/// One port of a granted device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PortStatus {
+    /// The port's number, as verbs and sysfs count it.
     pub port: u32,
-    /// Those that the sandbox can use as a source.
+    /// The indexes in the port's GID table that the sandbox can use as a source address.
     pub gid_indexes: Vec<u32>,
 }
 
+/// How much of one resource a grant holds: bytes for pinned memory, and otherwise a number of objects.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Usage {
+    /// The amount that is held now.
     pub used: u64,
+    /// The most that may be held. `None` if the grant has no limit.
     pub limit: Option<u64>,
 }
 
+/// Counts of the calls that a worker has refused.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Refusals {
+    /// The number of all refusals. It can exceed the sum over `kinds`, since that list has a maximum length.
     pub total: u64,
+    /// The refusals, grouped by device, method and errno.
     pub kinds: Vec<RefusalKind>,
 }
 
+/// The refusals that share a device, a method and an errno.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RefusalKind {
+    /// The name of the device on which the calls were made.
     pub device: String,
+    /// The short name of the method or command, such as `REG_MR`.
     pub method: String,
+    /// The name of the error that the caller got, such as `ENOMEM`.
     pub errno: String,
+    /// How many such calls were refused, whether or not they were logged.
     pub count: u64,
+    /// Why the latest of them was refused.
     pub last_reason: String,
 }
 
-/// A worker that exists, and gave no answer in time.
+/// A worker whose socket exists, and which gave no valid answer in time.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Unresponsive {
+pub struct UnresponsiveWorker {
+    /// The worker's unique id, from the name of its socket.
     pub instance: String,
+    /// The worker's process id, from the name of its socket.
     pub worker_pid: u32,
+    /// What went wrong when it was asked.
     pub error: String,
 }
 
-/// A worker that has ended with a failure, or after refusals.
+/// The record of a worker that has ended with a failure, or after it refused calls.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ended {
+pub struct EndedWorker {
+    /// The name of the grant that the worker served.
     pub name: String,
+    /// The worker's unique id.
     pub instance: String,
+    /// The process id that the worker had.
     pub worker_pid: u32,
-    /// As RFC 3339 writes it.
+    /// When the worker ended, in RFC 3339 format.
     pub time: String,
-    /// The cause and the fix.
+    /// How the worker failed, and what to do about it. `None` if it ended normally.
     pub failure: Option<String>,
+    /// The worker's refusals, as it last saved them.
     pub refusals: Refusals,
 }

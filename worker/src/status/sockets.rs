@@ -1,4 +1,7 @@
-//! The workers' sockets, each named `INSTANCE.PID.sock`, in a directory that only root may enter.
+//! The Unix sockets on which running workers answer `rdmaproxy status`.
+//!
+//! Each is named `INSTANCE.PID.sock`, after its worker's unique id and process id, in a directory that only root may
+//! enter. A worker does not remove its socket when it ends; [`clear_stale`] does.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
@@ -10,11 +13,13 @@ use anyhow::Context;
 use common::RUN_DIRECTORY;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
+/// The directory that holds the sockets.
 pub fn directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("workers")
 }
 
-pub(super) fn listen(instance: &str) -> anyhow::Result<UnixListener> {
+/// In a worker, creates its socket, and the directory if need be. Also removes stale sockets.
+pub(crate) fn listen(instance: &str) -> anyhow::Result<UnixListener> {
     let directory = directory();
     let path = directory.join(format!("{instance}.{}.sock", std::process::id()));
     let create = || {
@@ -22,7 +27,7 @@ pub(super) fn listen(instance: &str) -> anyhow::Result<UnixListener> {
         builder.recursive(true).mode(0o755).create(RUN_DIRECTORY)?;
         builder.mode(0o700).create(&directory)?;
         fs::set_permissions(&directory, Permissions::from_mode(0o700))?;
-        // Until it listens it would look stale.
+        // The socket gets its name only once it listens. Until then it would look stale, and could be removed.
         let unfinished = path.with_extension("new");
         let listener = UnixListener::bind(&unfinished)?;
         fs::rename(&unfinished, &path)?;
@@ -32,30 +37,40 @@ pub(super) fn listen(instance: &str) -> anyhow::Result<UnixListener> {
     create().with_context(|| format!("cannot create {}", path.display()))
 }
 
-pub struct Socket {
+/// A socket file in [`directory`]. Its worker may have ended.
+pub struct StatusSocket {
     path: PathBuf,
+    /// The worker's unique id.
     pub instance: String,
+    /// The worker's process id, in its own pid namespace.
     pub pid: u32,
 }
 
-impl Socket {
-    pub fn all() -> io::Result<Vec<Socket>> {
+impl StatusSocket {
+    /// Lists the sockets, stale ones included.
+    pub fn all() -> io::Result<Vec<StatusSocket>> {
         let entries = fs::read_dir(directory())?.flatten();
-        Ok(entries.filter_map(|it| Socket::at(it.path())).collect())
+        Ok(entries
+            .filter_map(|it| StatusSocket::at(it.path()))
+            .collect())
     }
 
-    fn at(path: PathBuf) -> Option<Socket> {
+    /// Parses the name of a socket file. Returns `None` for any other file.
+    fn at(path: PathBuf) -> Option<StatusSocket> {
         let name = path.file_name()?.to_str()?.strip_suffix(".sock")?;
         let (instance, pid) = name.rsplit_once('.')?;
         let (instance, pid) = (instance.to_owned(), pid.parse().ok()?);
-        Some(Socket {
+        Some(StatusSocket {
             path,
             instance,
             pid,
         })
     }
 
-    /// A live socket tells a datagram that it is of the wrong type, and its worker is not even woken.
+    /// Whether the socket's worker has ended.
+    ///
+    /// The probe connects a datagram socket. That fails with `EPROTOTYPE` if a stream socket listens there, so a live
+    /// worker is not even woken.
     pub fn is_stale(&self) -> bool {
         let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(&self.path));
         probe.is_err_and(|error| {
@@ -66,7 +81,8 @@ impl Socket {
         })
     }
 
-    /// Never waits, as a blocking `connect` would for a stopped worker whose backlog is full.
+    /// Connects to the worker, and returns a blocking stream. Connecting fails rather than waits if the worker is
+    /// stopped and its backlog is full.
     pub fn connect(&self) -> io::Result<UnixStream> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
@@ -79,9 +95,9 @@ impl Socket {
 
 /// Removes the sockets of workers that have ended.
 pub fn clear_stale() {
-    let sockets = Socket::all().unwrap_or_default();
+    let sockets = StatusSocket::all().unwrap_or_default();
     for socket in sockets.iter().filter(|socket| socket.is_stale()) {
-        // Another process may be doing the same.
+        // Another process may have removed the socket first.
         let _ = fs::remove_file(&socket.path);
     }
 }

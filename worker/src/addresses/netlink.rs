@@ -1,4 +1,5 @@
-//! What the kernel says about the links and RDMA devices of one network namespace.
+//! The netlink queries that the worker makes of one network namespace: rtnetlink about its links (netdevs) and
+//! their addresses, and RDMA netlink about devices and ports.
 
 use std::fs::File;
 use std::io;
@@ -6,80 +7,108 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 
 use abi::netlink::Record;
+use common::netlink::{Netlink, Query, attribute, number, text};
 use zerocopy::IntoBytes;
 
-use common::netlink::{Netlink, Query, attribute, number, text};
-
-/// The kinds of link that send through their `IFLA_LINK`. A veth's is merely its peer.
+/// The kinds of link that send through the link in their `IFLA_LINK`. A veth has that attribute too, but it names
+/// only its peer.
 const STACKED_KINDS: [&[u8]; 6] = [
     b"vlan", b"macvlan", b"macvtap", b"ipvlan", b"ipvtap", b"macsec",
 ];
+/// The size of `struct ifinfomsg`, which has the link's index at offset 4.
 const LINK_HEADER_LEN: usize = 16;
+/// The size of `struct ifaddrmsg`, which has the link's index at offset 4.
 const ADDRESS_HEADER_LEN: usize = 8;
-/// `RTEXT_FILTER_SKIP_STATS`
-const SKIP_STATISTICS: (u16, &[u8]) = (libc::IFLA_EXT_MASK, &8u32.to_ne_bytes());
+/// The attribute that asks the kernel to leave a link's counters out of its answer.
+const SKIP_STATISTICS: (u16, &[u8]) = (
+    libc::IFLA_EXT_MASK,
+    &libc::RTEXT_FILTER_SKIP_STATS.to_ne_bytes(),
+);
 
-/// From `net_namespace.h`.
+/// The attribute of `RTM_GETNSID` that holds the id, from `net_namespace.h`.
 const NETNSA_NSID: u16 = 1;
+/// The attribute of `RTM_GETNSID` that names a namespace by a descriptor.
 const NETNSA_FD: u16 = 3;
 
-/// From `rdma_netlink.h`.
+/// RDMA netlink's message types (`RDMA_NLDEV_CMD_*`) and attributes (`RDMA_NLDEV_ATTR_*`), from `rdma_netlink.h`.
 mod nldev {
+    /// `RDMA_NL_NLDEV`, at its place in a message type.
     const CLIENT: u16 = 5 << 10;
+    /// The query for a device, or in a dump for all.
     pub const GET: u16 = CLIENT | 1;
+    /// The query for a port.
     pub const PORT_GET: u16 = CLIENT | 5;
+    /// The query for the settings of the RDMA subsystem.
     pub const SYS_GET: u16 = CLIENT | 6;
+    /// The query for a character device, such as a uverbs node.
     pub const GET_CHARDEV: u16 = CLIENT | 15;
+    /// A device's index, as a `u32`.
     pub const DEV_INDEX: u16 = 1;
+    /// A device's name, as a C string.
     pub const DEV_NAME: u16 = 2;
+    /// A port's number, as a `u32`.
     pub const PORT_INDEX: u16 = 3;
+    /// The index of a port's netdev, as a `u32`.
     pub const NDEV_INDEX: u16 = 50;
+    /// The kind of character device, as a C string.
     pub const CHARDEV_TYPE: u16 = 69;
+    /// A device's `enum rdma_driver_id`, as a `u32`.
     pub const UVERBS_DRIVER_ID: u16 = 73;
 }
 
-/// How a GID names its netdev: by index in a query, and by name in sysfs.
+/// A netdev, as the kernel names it beside a GID. Neither form says which namespace it is in.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Netdev {
+    /// The interface index, which a verbs query gives.
     Index(u32),
+    /// The interface name, which sysfs gives.
     Name(String),
 }
 
-/// A port, with the kernel's index of its device.
+/// A port of an RDMA device, as RDMA netlink names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Port {
+pub struct DevicePort {
+    /// The kernel's index of the device.
     pub device: u32,
-    pub number: u32,
+    /// The port's number on that device.
+    pub port: u32,
 }
 
-pub struct Link {
+/// What the worker needs to know of a link.
+pub struct LinkInfo {
+    /// The interface index, which is unique only in the link's namespace.
     pub index: u32,
+    /// The Ethernet address, if the link has one.
     pub mac: Option<[u8; 6]>,
-    pub lower: Option<Lower>,
+    /// The link that this one sends through, if it is a VLAN, a macvlan or the like.
+    pub lower: Option<LowerLink>,
 }
 
 /// The link that a stacked one sends through.
-pub struct Lower {
+pub struct LowerLink {
+    /// The interface index, in the lower link's own namespace.
     pub index: u32,
-    /// The upper link's namespace's id for the lower's, if they differ.
+    /// The id by which the upper link's namespace knows that of the lower link. `None` if they are the same.
     pub namespace: Option<u32>,
 }
 
-pub struct Links {
+/// An rtnetlink socket and an RDMA netlink socket, both of one network namespace.
+pub struct NetlinkClient {
     route: Netlink,
     rdma: Netlink,
 }
 
-impl Links {
-    /// Those of this thread's namespace.
-    pub fn open() -> io::Result<Links> {
-        Ok(Links {
+impl NetlinkClient {
+    /// Opens the sockets in the calling thread's network namespace.
+    pub fn open() -> io::Result<NetlinkClient> {
+        Ok(NetlinkClient {
             route: Netlink::open(libc::NETLINK_ROUTE)?,
             rdma: Netlink::open(libc::NETLINK_RDMA)?,
         })
     }
 
-    pub fn link(&self, netdev: &Netdev) -> io::Result<Link> {
+    /// Looks up one link.
+    pub(super) fn link(&self, netdev: &Netdev) -> io::Result<LinkInfo> {
         let mut header = [0; LINK_HEADER_LEN];
         let mut attributes = vec![SKIP_STATISTICS];
         let terminated;
@@ -91,20 +120,20 @@ impl Links {
             }
         }
         let query = Query(libc::RTM_GETLINK, &header, &attributes);
-        Link::parse(&self.route.get(query)?).ok_or_else(|| io::ErrorKind::InvalidData.into())
+        LinkInfo::parse(&self.route.get(query)?).ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
-    /// The members of a bond, a team or a bridge.
-    pub fn members(&self, master: &Link) -> io::Result<Vec<Link>> {
+    /// Lists the members of a bond, a team or a bridge. Any other link has none.
+    pub(super) fn members(&self, master: &LinkInfo) -> io::Result<Vec<LinkInfo>> {
         let index = master.index.to_ne_bytes();
         let filter = [SKIP_STATISTICS, (libc::IFLA_MASTER, &index)];
         let query = Query(libc::RTM_GETLINK, &[0; LINK_HEADER_LEN], &filter);
         let members = self.route.dump(query)?;
-        Ok(members.iter().filter_map(|m| Link::parse(m)).collect())
+        Ok(members.iter().filter_map(|m| LinkInfo::parse(m)).collect())
     }
 
-    /// A link's IP addresses, as GIDs.
-    pub fn addresses(&self, link: &Link) -> io::Result<Vec<Ipv6Addr>> {
+    /// Lists a link's IP addresses in the form of GIDs, so with IPv4 mapped into IPv6.
+    pub(super) fn addresses(&self, link: &LinkInfo) -> io::Result<Vec<Ipv6Addr>> {
         let mut header = [0; ADDRESS_HEADER_LEN];
         header[4..].copy_from_slice(&link.index.to_ne_bytes());
         let as_gid = |message: &Vec<u8>| {
@@ -120,16 +149,18 @@ impl Links {
         Ok(messages.iter().filter_map(as_gid).collect())
     }
 
-    /// This namespace's id for another.
-    pub fn id_of(&self, namespace: &File) -> io::Result<Option<u32>> {
+    /// The id by which this namespace knows another, if it has assigned one.
+    pub(super) fn namespace_id(&self, namespace: &File) -> io::Result<Option<u32>> {
         let descriptor = namespace.as_raw_fd().to_ne_bytes();
         let query = Query(libc::RTM_GETNSID, &[0; 4], &[(NETNSA_FD, &descriptor)]);
         let answer = self.route.get(query)?;
+        // The attributes follow a padded `struct rtgenmsg`. An id of -1 means that none is assigned.
         let id = attribute(answer.get(4..).unwrap_or_default(), NETNSA_NSID).and_then(number);
         Ok(id.filter(|id| *id != u32::MAX))
     }
 
-    pub fn device_index(&self, name: &str) -> io::Result<Option<u32>> {
+    /// The kernel's index of the RDMA device `name`, or `None` if this namespace has no such device.
+    pub(super) fn device_index(&self, name: &str) -> io::Result<Option<u32>> {
         let devices = self.rdma.dump(Query(nldev::GET, &[], &[]))?;
         Ok(devices
             .iter()
@@ -137,7 +168,8 @@ impl Links {
             .and_then(|device| number(attribute(device, nldev::DEV_INDEX)?)))
     }
 
-    /// The `rdma_driver_id` of a device that has a uverbs node.
+    /// The `enum rdma_driver_id` of the RDMA device `name`, which must have a uverbs node. `None` if this namespace
+    /// has no such device, or the kernel does not say.
     pub fn driver_id(&self, name: &str) -> io::Result<Option<u32>> {
         let Some(index) = self.device_index(name)? else {
             return Ok(None);
@@ -150,16 +182,17 @@ impl Links {
         Ok(attribute(&answer, nldev::UVERBS_DRIVER_ID).and_then(number))
     }
 
-    /// Asks what libibverbs and librdmacm ask, about these devices alone, and returns the [`Record`]s.
-    pub fn answers_about(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
+    /// Makes the queries that libibverbs and librdmacm make, about the devices with these indexes alone. Returns each
+    /// query and its answer in the format of [`abi::netlink`], from which the preload library answers in the sandbox.
+    pub(super) fn record_answers(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
         let mut records = Vec::new();
         let mut ask = |kind, attributes: &[(u16, &[u8])]| {
             let query = Query(kind, &[], attributes);
             let (question, answer) = (query.payload(), self.rdma.get(query)?);
             let record = Record {
                 kind,
-                question_len: question.len() as u16,
-                answer_len: answer.len() as u16,
+                question_len: u16::try_from(question.len()).map_err(io::Error::other)?,
+                answer_len: u16::try_from(answer.len()).map_err(io::Error::other)?,
             };
             records.extend([record.as_bytes(), &question, &answer].concat());
             io::Result::Ok(())
@@ -173,35 +206,36 @@ impl Links {
             )?;
         }
         ask(nldev::SYS_GET, &[])?;
-        // The host may have none.
+        // This query fails on a host that has no rdma_cm node, which is no error.
         let _ = ask(nldev::GET_CHARDEV, &[(nldev::CHARDEV_TYPE, b"rdma_cm\0")]);
         Ok(records)
     }
 
-    /// The index of the port's own netdev, which the kernel tells only the namespace that has it.
-    /// EINVAL means that the device belongs exclusively to another namespace.
-    pub fn netdev_of(&self, port: Port) -> io::Result<Option<u32>> {
+    /// The interface index of the port's own netdev, or `None` unless that is in this namespace. Fails with `EINVAL`
+    /// if the device belongs exclusively to another namespace.
+    pub(super) fn netdev_of(&self, port: DevicePort) -> io::Result<Option<u32>> {
         let attributes = [
             (nldev::DEV_INDEX, &port.device.to_ne_bytes()[..]),
-            (nldev::PORT_INDEX, &port.number.to_ne_bytes()),
+            (nldev::PORT_INDEX, &port.port.to_ne_bytes()),
         ];
         let answer = self.rdma.get(Query(nldev::PORT_GET, &[], &attributes))?;
         Ok(attribute(&answer, nldev::NDEV_INDEX).and_then(number))
     }
 }
 
-impl Link {
-    fn parse(message: &[u8]) -> Option<Link> {
+impl LinkInfo {
+    /// Parses the payload of an `RTM_NEWLINK` message.
+    fn parse(message: &[u8]) -> Option<LinkInfo> {
         let (header, attributes) = message.split_at_checked(LINK_HEADER_LEN)?;
         let value = |kind| attribute(attributes, kind);
         let kind =
             value(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND));
         let is_stacked = kind.is_some_and(|kind| STACKED_KINDS.contains(&text(kind)));
         let lower = value(libc::IFLA_LINK).and_then(number);
-        Some(Link {
+        Some(LinkInfo {
             index: number(&header[4..])?,
             mac: value(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()),
-            lower: lower.filter(|_| is_stacked).map(|index| Lower {
+            lower: lower.filter(|_| is_stacked).map(|index| LowerLink {
                 index,
                 namespace: value(libc::IFLA_LINK_NETNSID).and_then(number),
             }),

@@ -1,0 +1,71 @@
+//! The long-lived parts of a worker, which its device nodes and its status server share.
+
+use std::sync::Arc;
+
+use cusedev::tunnel::Endpoint;
+use cusedev::{Channel, Node};
+use passthrough::Processes;
+use proxycore::Grant;
+use sysfsfs::{Device, Sysfs};
+
+use crate::addresses::Addresses;
+use crate::gvisor::{self, Tunnel};
+use crate::mounts::Mounts;
+use crate::node::PendingNode;
+use crate::reporter::WorkerReporter;
+use crate::spec::Spec;
+
+/// The state of one worker, built once at its start.
+pub struct Components {
+    /// What the worker was asked to serve.
+    pub spec: Spec,
+    /// The policy in force, and what the sandbox uses of each limit.
+    pub grant: Arc<Grant>,
+    /// Counts and logs refused calls.
+    pub reporter: Arc<WorkerReporter>,
+    /// Access to the sandbox's processes: their memory, descriptors and namespaces.
+    pub processes: Arc<Processes>,
+    /// The granted devices.
+    pub devices: Vec<Device>,
+    /// Tells which of the devices' GIDs a caller may use.
+    pub addresses: Arc<Addresses>,
+    /// The way by which a gVisor sandbox's calls arrive. `None` for any other sandbox.
+    pub tunnel: Option<Tunnel>,
+}
+
+impl Components {
+    /// Finds the spec's devices in `sysfs` and builds the parts. Some of them add a file to `mounts`.
+    pub fn new(spec: Spec, sysfs: &Sysfs, mounts: &Mounts) -> anyhow::Result<Components> {
+        let reporter = Arc::new(WorkerReporter::new(&spec, mounts)?);
+        let grant = Grant::new(
+            &gvisor::effective_policy(&spec),
+            reporter.clone(),
+            rustix::param::page_size() as u64,
+        );
+        let sandbox = gvisor::describe_sandbox(&spec, mounts)?;
+        let processes = Processes::new(&grant.budget, passthrough::has_mseal(), sandbox)?;
+        let devices = sysfs.select(&spec.devices)?;
+        Ok(Components {
+            addresses: Addresses::new(&devices, spec.network.as_deref(), &processes)?,
+            tunnel: Tunnel::new(&processes, &grant),
+            spec,
+            grant,
+            reporter,
+            processes,
+            devices,
+        })
+    }
+
+    /// Prepares to serve `handler` on the CUSE device `channel`, behind the tunnel if the sandbox is gVisor's.
+    pub fn node(
+        &self,
+        name: &str,
+        channel: Arc<Channel>,
+        handler: impl Node + Endpoint,
+    ) -> PendingNode {
+        match &self.tunnel {
+            Some(tunnel) => PendingNode::new(name, channel, tunnel.wrap(handler)),
+            None => PendingNode::new(name, channel, handler),
+        }
+    }
+}

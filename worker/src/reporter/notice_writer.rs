@@ -1,0 +1,73 @@
+//! Writes notices: lines that say why the worker refused a call.
+//!
+//! The latest few are kept in a ring in a read-only file of the sandbox's `/dev/infiniband`, whose layout is in
+//! [`abi::notices`]. The preload library reads it after a call has failed, and prints the line for the user.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
+
+use abi::cast::{low_u32, to_usize};
+use abi::notices::{self, Board, KEPT, Notice};
+use parking_lot::Mutex;
+use proxycore::Errno;
+use zerocopy::IntoBytes;
+
+use crate::mounts::Mounts;
+
+/// The writing end of the file of notices.
+pub struct NoticeWriter {
+    file: File,
+    /// How many notices have been written. Its lock also serializes the writes.
+    count: Mutex<u64>,
+}
+
+impl NoticeWriter {
+    /// Creates the file, with no notice in it, beside the device nodes.
+    pub fn new(mounts: &Mounts) -> anyhow::Result<NoticeWriter> {
+        // The preload prints no notice if the program's standard error is this log, which has the line already.
+        let log = rustix::fs::fstat(std::io::stderr())?;
+        let empty = Board {
+            log: [log.st_dev, log.st_ino],
+            ..Board::default()
+        };
+        Ok(NoticeWriter {
+            file: mounts.add_file_beside_nodes(notices::FILE, empty.as_bytes())?,
+            count: Mutex::new(0),
+        })
+    }
+
+    /// Adds a notice about a call that failed with `errno`, in place of the oldest. Long text is cut off.
+    pub fn post(&self, errno: Errno, text: &str) {
+        let mut notice = Notice {
+            errno: errno.0,
+            kind: kind_of(text),
+            ..Notice::default()
+        };
+        let (line, buffer) = (format!("rdmaproxy: {text}"), notice.text.as_flattened_mut());
+        let len = line.len().min(buffer.len() - 1);
+        buffer[..len].copy_from_slice(&line.as_bytes()[..len]);
+        buffer[len] = b'\n';
+        notice.len = low_u32(len as u64 + 1);
+
+        let mut count = self.count.lock();
+        let offset = offset_of!(Board, notices) + to_usize(*count) % KEPT * size_of::<Notice>();
+        *count += 1;
+        // The file's pages exist already, so these writes cannot fail. The count, which is the file's first field,
+        // comes last, so that a reader finds the notice complete.
+        let _ = self.file.write_all_at(notice.as_bytes(), offset as u64);
+        let _ = self.file.write_all_at(count.as_bytes(), 0);
+    }
+}
+
+/// Hashes the words of `text` that have no digit, so that notices which differ only in their numbers get the same
+/// value, and a program prints one of them. The result is never 0.
+fn kind_of(text: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let words = text
+        .split(' ')
+        .filter(|word| !word.contains(|letter: char| letter.is_ascii_digit()));
+    words.for_each(|word| word.hash(&mut hasher));
+    hasher.finish() | (1 << 63)
+}

@@ -1,0 +1,141 @@
+//! The worker's side of `rdmaproxy status`: a thread that writes one [`GrantStatus`], as JSON, to each client that
+//! connects to the worker's Unix socket. It reads nothing from the client.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use proxycore::policy::{Feature, Isolation, Resource, UNLIMITED};
+use sysfsfs::Device;
+
+use crate::addresses::Addresses;
+use crate::components::Components;
+use crate::spec::{SeccompSource, Spec};
+use crate::status::{DeviceStatus, GrantStatus, PortStatus, Usage, sockets};
+
+/// How long a client that does not read can hold up the next.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pause after an error. With no descriptor to spare, `accept` would fail again at once.
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+/// A worker's listening status socket.
+pub struct StatusServer {
+    listener: UnixListener,
+    /// The reasons why this grant's isolation is only best-effort. Empty if there are none.
+    not_guaranteed: Vec<String>,
+}
+
+impl StatusServer {
+    /// Creates the socket, which must happen before the worker is confined. `unmet_conditions` are the conditions
+    /// of strict isolation that the host lacks.
+    ///
+    /// The sandbox does not depend on the socket, so a failure is only logged, and returns `None`.
+    pub fn bind(spec: &Spec, mut unmet_conditions: Vec<String>) -> Option<StatusServer> {
+        let listener = sockets::listen(&spec.instance)
+            .inspect_err(|error| {
+                tracing::warn!("`rdmaproxy status` will not show this grant: {error:#}");
+            })
+            .ok()?;
+        unmet_conditions.extend(sandbox_caveat(spec).map(str::to_owned));
+        Some(StatusServer {
+            listener,
+            not_guaranteed: unmet_conditions,
+        })
+    }
+
+    /// Starts the thread that answers clients. Call this only after [`crate::harden::confine`].
+    pub fn start(self, components: Components) -> io::Result<()> {
+        let thread = std::thread::Builder::new()
+            .name("status".to_owned())
+            .stack_size(256 << 10);
+        thread.spawn(move || self.serve(&components)).map(drop)
+    }
+
+    fn serve(&self, components: &Components) {
+        for connection in self.listener.incoming() {
+            let answered = connection.and_then(|mut connection| {
+                connection.set_write_timeout(Some(WRITE_TIMEOUT))?;
+                connection.write_all(&serde_json::to_vec(&self.status(components))?)
+            });
+            if answered.is_err() {
+                std::thread::sleep(RETRY_DELAY);
+            }
+        }
+    }
+
+    fn status(&self, components: &Components) -> GrantStatus {
+        let (spec, budget) = (&components.spec, &components.grant.budget);
+        let usage = |resource: &Resource| {
+            let (used, limit) = (budget.used(*resource), budget.limits().in_force(*resource));
+            let limit = limit.filter(|limit| *limit != UNLIMITED);
+            (resource.key().to_owned(), Usage { used, limit })
+        };
+        let features = components.grant.features.0.iter();
+        let device = |device| device_status(device, &components.addresses);
+        GrantStatus {
+            name: spec.grant.clone(),
+            instance: spec.instance.clone(),
+            worker_pid: std::process::id(),
+            isolation: match self.not_guaranteed.is_empty() {
+                true => spec.policy.isolation,
+                false => Isolation::BestEffort,
+            },
+            not_guaranteed: self.not_guaranteed.clone(),
+            notes: netlink_note(spec).into_iter().collect(),
+            features: features.map(|feature| feature.key().to_owned()).collect(),
+            devices: components.devices.iter().map(device).collect(),
+            resources: Resource::ALL.iter().map(usage).collect(),
+            refusals: components.reporter.refusals(),
+            lost_log_lines: components.reporter.lost_lines(),
+        }
+    }
+}
+
+fn device_status(device: &Device, addresses: &Addresses) -> DeviceStatus {
+    let usable = addresses.usable_gids(device);
+    let port_status = |port| {
+        let on_port = usable.iter().filter(|slot| slot.port == port);
+        PortStatus {
+            port,
+            gid_indexes: on_port.map(|slot| slot.index).collect(),
+        }
+    };
+    DeviceStatus {
+        name: device.name().to_owned(),
+        present: device.is_present(),
+        ports: device.ports().into_iter().map(port_status).collect(),
+    }
+}
+
+/// Says why isolation is not guaranteed, if the cause is the way in which the sandbox is made.
+fn sandbox_caveat(spec: &Spec) -> Option<&'static str> {
+    match spec.seccomp_source {
+        _ if spec.sysfs_only => None,
+        SeccompSource::Verified => None,
+        SeccompSource::CheckedAtOpen if spec.policy.isolation == Isolation::Strict => None,
+        SeccompSource::CheckedAtOpen => Some(
+            "a container whose spec breaks isolation is let in; the grant's log says if one was",
+        ),
+        SeccompSource::Exec => Some(
+            "`rdmaproxy exec` makes no container, so root, or a user with a process outside it, can open the host's \
+            own nodes; run an untrusted program in a container",
+        ),
+        SeccompSource::Manual => Some(
+            "`rdmaproxy mount` confines no program, so one that uses it can open the host's own nodes or call \
+            pidfd_getfd; run an untrusted program in a container",
+        ),
+    }
+}
+
+/// A warning for the status, if the sandbox may be able to open RDMA netlink. gVisor does not offer that socket.
+fn netlink_note(spec: &Spec) -> Option<String> {
+    let condition = match spec.policy.features.has(Feature::RdmaNetlink) {
+        _ if spec.gvisor.is_some() || spec.sysfs_only => return None,
+        true => "rdma_netlink is on",
+        false if spec.writes_filter => return None,
+        false => "unless a container's seccomp profile is from `rdmaproxy oci seccomp`",
+    };
+    Some(format!(
+        "RDMA netlink can show other devices and other grants' objects ({condition})"
+    ))
+}
