@@ -1,11 +1,11 @@
 //! Builds the worker's `rdma_cm` node, through which librdmacm resolves addresses and sets up connections.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use cusedev::Channel;
 use cusedev::cm::CmNode;
+use ocispec::host::HostRoot;
 use passthrough::cm::{HostCm, device_behind};
 use proxycore::Caller;
 use proxycore::cm::{Manager, NODE, Scope};
@@ -41,15 +41,7 @@ pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
     if !components.grant.features.has(Feature::RdmaCm) || components.spec.sysfs_root.is_some() {
         return Ok(None);
     }
-    let opened = host_device_number().and_then(|number| {
-        let path = Path::new(common::NODES).join(NODE);
-        let host = HostCm::new(path.clone(), number, &components.processes);
-        Ok((
-            number,
-            host.with_context(|| format!("cannot use {}", path.display()))?,
-        ))
-    });
-    let (host_device, host) = match opened {
+    let (host_device, host) = match open_host(components) {
         Ok(opened) => opened,
         Err(error) => {
             tracing::warn!("programs that use librdmacm will not work: {error:#}");
@@ -72,15 +64,14 @@ pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
     Ok(Some(components.node(NODE, channel, handler)))
 }
 
-/// The device number of the host's own rdma_cm node.
-fn host_device_number() -> anyhow::Result<u64> {
-    let text = std::fs::read_to_string("/sys/class/misc/rdma_cm/dev").ok();
-    let number = text.and_then(|text| {
-        let (major, minor) = text.trim().split_once(':')?;
-        Some(rustix::fs::makedev(
-            major.parse().ok()?,
-            minor.parse().ok()?,
-        ))
-    });
-    number.context("the rdma_ucm module is not loaded; run `modprobe rdma_ucm`")
+/// Prepares to use the host's own rdma_cm node. Also returns that node's device number.
+fn open_host(components: &Components) -> anyhow::Result<(u64, HostCm)> {
+    let mut nodes = HostRoot::at(None).nodes().into_iter();
+    let node = nodes.find(|node| node.name == NODE);
+    let node = node.context("the rdma_ucm module is not loaded; run `modprobe rdma_ucm`")?;
+    let (major, minor) = node.number;
+    let number = rustix::fs::makedev(major.try_into()?, minor.try_into()?);
+    let host = HostCm::new(node.path(), number, &components.processes)
+        .with_context(|| format!("cannot use {}", node.path().display()))?;
+    Ok((number, host))
 }

@@ -43,10 +43,8 @@ impl Mounts {
             ("default_permissions", ""),
             ("ro", ""),
         ];
-        let (no_devices, no_programs) = (
-            MountAttrFlags::MOUNT_ATTR_NODEV,
-            MountAttrFlags::MOUNT_ATTR_NOEXEC,
-        );
+        let no_devices = MountAttrFlags::MOUNT_ATTR_NODEV;
+        let no_programs = MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let tmpfs_options = [("mode", "755"), ("size", "1m"), ("nr_inodes", "1k")];
         let mounts = Mounts {
             view: mount(

@@ -124,20 +124,20 @@ impl Ownership {
             .mac
             .is_some_and(|mac| is_derived_from_mac(entry.gid, mac))
             || netlink.addresses(&link)?.contains(&entry.gid);
-        let mut visits_left = MAX_LINKS_VISITED;
-        Ok(has_address && self.is_stacked_on(&netlink, &link, entry.port, &mut visits_left)?)
+        let mut budget = MAX_LINKS_VISITED;
+        Ok(has_address && self.is_stacked_on(&netlink, &link, entry.port, &mut budget)?)
     }
 
     /// Whether `link` is the port's own netdev, or a VLAN, macvlan, bond or the like above that. `netlink` is of the
-    /// link's namespace.
+    /// link's namespace, and `budget` is how many more links may be visited.
     fn is_stacked_on(
         &self,
         netlink: &NetlinkClient,
         link: &LinkInfo,
         port: DevicePort,
-        visits_left: &mut usize,
+        budget: &mut usize,
     ) -> io::Result<bool> {
-        *visits_left = visits_left
+        *budget = budget
             .checked_sub(1)
             .ok_or_else(|| io::Error::other("too many links are stacked"))?;
         let port_netdev = netlink.netdev_of(port)?;
@@ -148,7 +148,7 @@ impl Ownership {
             Some(LowerLink {
                 index,
                 namespace: Some(id),
-            }) => return self.is_stacked_on_in_host(netlink, id, index, port, visits_left),
+            }) => return self.is_stacked_on_in_host(netlink, id, index, port, budget),
             Some(LowerLink { index, .. }) => vec![netlink.link(&Netdev::Index(index))?],
             None => netlink.members(link)?,
         };
@@ -158,7 +158,7 @@ impl Ownership {
             return Ok(true);
         }
         for lower in &below {
-            if self.is_stacked_on(netlink, lower, port, visits_left)? {
+            if self.is_stacked_on(netlink, lower, port, budget)? {
                 return Ok(true);
             }
         }
@@ -173,7 +173,7 @@ impl Ownership {
         namespace_id: u32,
         index: u32,
         port: DevicePort,
-        visits_left: &mut usize,
+        budget: &mut usize,
     ) -> io::Result<bool> {
         let has_id = |host: &&File| {
             netlink
@@ -192,7 +192,7 @@ impl Ownership {
                 &netlink,
                 &netlink.link(&Netdev::Index(index))?,
                 port,
-                visits_left,
+                budget,
             )?)
     }
 }

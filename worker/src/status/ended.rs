@@ -80,15 +80,9 @@ pub fn record(
 /// Returns the records, newest first, and removes those that are too old or too many.
 pub fn all() -> Vec<EndedWorker> {
     let read = |path: PathBuf| {
-        let age = path
-            .metadata()
-            .ok()?
-            .modified()
-            .ok()?
-            .elapsed()
-            .unwrap_or_default();
+        let written = path.metadata().ok()?.modified().ok()?;
         let ended: EndedWorker = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
-        Some((age, path, ended))
+        Some((written.elapsed().unwrap_or_default(), path, ended))
     };
     let paths = fs::read_dir(directory())
         .into_iter()
