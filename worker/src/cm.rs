@@ -1,26 +1,28 @@
-//! The grant's rdma_cm node.
+//! Builds the worker's `rdma_cm` node, through which librdmacm resolves addresses and sets up connections.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use cusedev::Channel;
 use cusedev::cm::CmNode;
+use ocispec::host::HostRoot;
 use passthrough::cm::{HostCm, device_behind};
 use proxycore::Caller;
 use proxycore::cm::{Manager, NODE, Scope};
 use proxycore::policy::Feature;
 use sysfsfs::Device;
 
-use crate::serve::Start;
-use crate::{Addresses, NodeNumber, Serving};
+use crate::addresses::Addresses;
+use crate::components::Components;
+use crate::node::PendingNode;
 
-struct Granted {
+/// Keeps rdma_cm to the granted devices. The host has one rdma_cm node for all of its devices.
+struct GrantScope {
     devices: Vec<Device>,
     addresses: Arc<Addresses>,
 }
 
-impl Scope for Granted {
+impl Scope for GrantScope {
     fn has_device(&self, index: u32) -> bool {
         let has_index = |device| self.addresses.index_of(device) == Some(index);
         self.devices
@@ -29,53 +31,47 @@ impl Scope for Granted {
     }
 
     fn lack(&self, caller: Caller) -> Option<String> {
-        self.addresses.lack(caller.tid, &self.devices)
+        self.addresses.no_address_message(caller.tid, &self.devices)
     }
 }
 
-/// There is none if the policy says so, or if the host has none: verbs work without it.
-pub fn node(serving: &Serving) -> anyhow::Result<Option<(NodeNumber, Start)>> {
-    if !serving.grant.features.has(Feature::RdmaCm) || serving.spec.sysfs_root.is_some() {
+/// Creates the node. Returns `None` if the policy turns rdma_cm off or the sysfs is a capture, and also, with a
+/// warning, if the host's node cannot be used: verbs work without it.
+pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
+    if !components.grant.features.has(Feature::RdmaCm) || components.spec.sysfs_root.is_some() {
         return Ok(None);
     }
-    let opened = host_number().and_then(|number| {
-        let path = Path::new("/dev/infiniband").join(NODE);
-        let host = HostCm::new(path.clone(), number, &serving.processes);
-        Ok((
-            number,
-            host.with_context(|| format!("cannot use {}", path.display()))?,
-        ))
-    });
-    let (host_device, host) = match opened {
+    let (host_device, host) = match open_host(components) {
         Ok(opened) => opened,
         Err(error) => {
             tracing::warn!("programs that use librdmacm will not work: {error:#}");
             return Ok(None);
         }
     };
-    let scope = Granted {
-        devices: serving.devices.clone(),
-        addresses: Arc::clone(&serving.addresses),
+    let scope = GrantScope {
+        devices: components.devices.clone(),
+        addresses: Arc::clone(&components.addresses),
     };
     let channel = Channel::create()?;
     let (major, minor) = (channel.major(), channel.minor());
-    let node = CmNode::new(
-        Manager::new(&serving.grant, Box::new(host), Box::new(scope)),
-        serving.processes.clone(),
+    let handler = CmNode::new(
+        Manager::new(&components.grant, Box::new(host), Box::new(scope)),
+        components.processes.clone(),
         host_device,
+        // Tells whether a descriptor that a caller names is an open of this same node.
         Box::new(move |caller, number| Ok(device_behind(caller, number)? == Some((major, minor)))),
     );
-    Ok(Some(serving.node(NODE, channel, node)))
+    Ok(Some(components.node(NODE, channel, handler)))
 }
 
-fn host_number() -> anyhow::Result<u64> {
-    let text = std::fs::read_to_string("/sys/class/misc/rdma_cm/dev").ok();
-    let number = text.and_then(|text| {
-        let (major, minor) = text.trim().split_once(':')?;
-        Some(rustix::fs::makedev(
-            major.parse().ok()?,
-            minor.parse().ok()?,
-        ))
-    });
-    number.context("the rdma_ucm module is not loaded; run `modprobe rdma_ucm`")
+/// Prepares to use the host's own rdma_cm node. Also returns that node's device number.
+fn open_host(components: &Components) -> anyhow::Result<(u64, HostCm)> {
+    let mut nodes = HostRoot::at(None).nodes().into_iter();
+    let node = nodes.find(|node| node.name == NODE);
+    let node = node.context("the rdma_ucm module is not loaded; run `modprobe rdma_ucm`")?;
+    let (major, minor) = node.number;
+    let number = rustix::fs::makedev(major.try_into()?, minor.try_into()?);
+    let host = HostCm::new(node.path(), number, &components.processes)
+        .with_context(|| format!("cannot use {}", node.path().display()))?;
+    Ok((number, host))
 }
