@@ -1,152 +1,155 @@
-//! The socket of one resource, kept in place and registered whatever the kubelet does.
+//! Keeps one resource's gRPC socket in place and registered with the kubelet.
+//!
+//! A kubelet that starts deletes every socket in its `device-plugins` directory, and one that runs may close a
+//! plugin's stream and forget it. Neither is announced, so the endpoint polls, and binds or registers again.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::WatchStream;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::Server;
 
-use crate::notices::Notices;
-use crate::plugin::Plugin;
-use crate::pods::{Allocation, digest};
+use crate::allocation::stable_hash;
+use crate::allocator::Allocator;
+use crate::api::device_plugin_server::DevicePluginServer;
+use crate::api::registration_client::RegistrationClient;
+use crate::dedup_log::DedupLog;
+use crate::service::{OPTIONS, ResourceService};
 use crate::{api, grpc};
 
-const OPTIONS: api::Options = api::Options {
-    pre_start_required: true,
-    get_preferred_allocation_available: true,
-};
-/// How long a kubelet that took a registration may take to open its stream.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the kubelet may take to call `ListAndWatch` after a registration, before the plugin registers again.
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// All the units of a resource: the items that the kubelet counts and hands out.
 type Units = Vec<api::Device>;
 
-/// Runs until the sender of `units` is dropped.
-pub async fn maintain(plugin: Arc<Plugin>, resource: String, mut units: watch::Receiver<Units>) {
-    let directory = plugin.settings.kubelet_directory.join("device-plugins");
-    let mut endpoint = Endpoint {
-        // The resource's own name could be too long for a socket.
-        file_name: format!("rdmaproxy-{}.sock", digest(&resource)),
-        plugin,
-        resource,
-        directory,
-        listener: None,
-    };
-    let mut notices = Notices::default();
-    loop {
-        let current = units.borrow_and_update().clone();
-        let failure = endpoint.mend(current).await.err();
-        notices.update(
-            failure
-                .map(|error| format!("{}: waiting for the kubelet: {error:#}", endpoint.resource)),
-        );
-        let pause = endpoint.plugin.settings.period / 4;
-        if let Ok(Err(_)) = tokio::time::timeout(pause, units.changed()).await {
-            return;
+/// What is needed to serve one resource to the kubelet.
+pub struct ResourceEndpoint {
+    /// The resource's full name, such as `rdma/hca`.
+    pub resource: String,
+    /// The state that the kubelet's calls act on.
+    pub allocator: Arc<Allocator>,
+    /// The kubelet's `--root-dir`.
+    pub kubelet_directory: PathBuf,
+    /// How often the socket and the registration are checked.
+    pub poll_interval: Duration,
+}
+
+impl ResourceEndpoint {
+    /// Serves the resource, and passes each change of `units` on to the kubelet. When the sender of `units` is dropped,
+    /// it removes the socket and returns.
+    pub async fn run(self, mut units: watch::Receiver<Units>) {
+        let mut server = None;
+        let mut log = DedupLog::default();
+        loop {
+            let current = units.borrow_and_update().clone();
+            let error = self.reconcile(&mut server, current).await.err();
+            log.update(
+                error.map(|error| format!("{}: waiting for the kubelet: {error:#}", self.resource)),
+            );
+            if let Ok(Err(_)) = tokio::time::timeout(self.poll_interval, units.changed()).await {
+                return;
+            }
         }
     }
-}
 
-struct Endpoint {
-    plugin: Arc<Plugin>,
-    resource: String,
-    directory: PathBuf,
-    file_name: String,
-    listener: Option<Listener>,
-}
-
-impl Endpoint {
-    async fn mend(&mut self, units: Units) -> anyhow::Result<()> {
-        // A kubelet that starts deletes every socket in the directory.
-        let listener = match self.listener.take().filter(Listener::is_in_place) {
-            Some(listener) => listener,
-            None => Listener::bind(
-                self.directory.join(&self.file_name),
-                &self.plugin,
-                &self.resource,
-            )?,
+    /// Starts a new server if the socket has gone, sends `units` if they have changed, and registers if the kubelet
+    /// has no stream open.
+    async fn reconcile(
+        &self,
+        server: &mut Option<SocketServer>,
+        units: Units,
+    ) -> anyhow::Result<()> {
+        let directory = self.kubelet_directory.join("device-plugins");
+        // The resource's own name could make the path too long for a Unix socket.
+        let file_name = format!("rdmaproxy-{}.sock", stable_hash(&self.resource));
+        let running = match server.take().filter(SocketServer::is_in_place) {
+            Some(running) => running,
+            None => self.start_server(directory.join(&file_name))?,
         };
-        let listener = self.listener.insert(listener);
-        listener.units.send_if_modified(|sent| {
+        let server = server.insert(running);
+        server.units.send_if_modified(|sent| {
             let differs = *sent != units;
             *sent = units;
             differs
         });
 
-        let kubelet = self.directory.join("kubelet.sock");
-        let is_watched = listener.units.receiver_count() > 0;
-        if is_watched {
-            listener.registered = None;
-        } else if listener
-            .registered
-            .is_none_or(|when| when.elapsed() > PATIENCE)
-        {
+        let is_overdue = |time: Instant| time.elapsed() > REGISTRATION_TIMEOUT;
+        if server.units.receiver_count() > 0 {
+            server.registered_at = None;
+        } else if server.registered_at.is_none_or(is_overdue) {
             let request = api::RegisterRequest {
                 version: api::VERSION.to_owned(),
-                endpoint: self.file_name.clone(),
+                endpoint: file_name,
                 resource_name: self.resource.clone(),
                 options: Some(OPTIONS),
             };
-            let () = grpc::call(&kubelet, api::REGISTER, request).await?;
-            listener.registered = Some(Instant::now());
+            let register =
+                |channel| async { RegistrationClient::new(channel).register(request).await };
+            grpc::call(&directory.join("kubelet.sock"), register).await?;
+            server.registered_at = Some(Instant::now());
             tracing::info!("{}: registered with the kubelet", self.resource);
         }
         Ok(())
     }
-}
 
-/// Dropping it ends the streams and the server, and removes the socket.
-struct Listener {
-    path: PathBuf,
-    /// No later file can have it while we listen on this one.
-    inode: u64,
-    /// Each receiver is an open `ListAndWatch`.
-    units: Arc<watch::Sender<Units>>,
-    /// When the kubelet took a registration, until it opens its stream.
-    registered: Option<Instant>,
-    _serving: oneshot::Sender<()>,
-}
-
-impl Listener {
-    fn bind(path: PathBuf, plugin: &Arc<Plugin>, resource: &str) -> anyhow::Result<Listener> {
+    /// Binds a socket at `path`, in place of any file there, and serves the resource on it in a new task.
+    fn start_server(&self, path: PathBuf) -> anyhow::Result<SocketServer> {
         let _ = fs::remove_file(&path);
-        let socket = UnixListener::bind(&path)
+        let listener = UnixListener::bind(&path)
             .with_context(|| format!("cannot listen on {} (see --kubelet-dir)", path.display()))?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
         let inode = inode_of(&path).context("the socket was removed at once")?;
         let units = Arc::new(watch::Sender::default());
-        let service = Service {
-            plugin: Arc::clone(plugin),
-            resource: resource.to_owned(),
+        let service = ResourceService {
+            resource: self.resource.clone(),
+            allocator: Arc::clone(&self.allocator),
+            kubelet_directory: self.kubelet_directory.clone(),
             units: Arc::downgrade(&units),
         };
-        let (serving, ended) = oneshot::channel();
-        let end = async { drop(ended.await) };
-        tokio::spawn(grpc::serve(
-            socket,
-            move |call| service.clone().answer(call),
-            end,
+        let (shutdown, shutdown_receiver) = oneshot::channel();
+        tokio::spawn(Server::builder().serve_with_incoming_shutdown(
+            DevicePluginServer::new(service),
+            UnixListenerStream::new(listener),
+            async { drop(shutdown_receiver.await) },
         ));
-        Ok(Listener {
+        Ok(SocketServer {
             path,
             inode,
             units,
-            registered: None,
-            _serving: serving,
+            registered_at: None,
+            _shutdown: shutdown,
         })
     }
+}
 
+/// A running gRPC server. Dropping it ends its streams, stops it, and removes its socket.
+struct SocketServer {
+    path: PathBuf,
+    /// The socket file's inode number. No other file can get that number while the server listens.
+    inode: u64,
+    /// The units that the kubelet was last sent. Each receiver is an open `ListAndWatch` stream.
+    units: Arc<watch::Sender<Units>>,
+    /// When the kubelet accepted a registration for which it has not yet opened a stream.
+    registered_at: Option<Instant>,
+    /// Dropping this sender stops the server, once the calls in progress have returned.
+    _shutdown: oneshot::Sender<()>,
+}
+
+impl SocketServer {
+    /// Returns whether the file at the socket's path is still this server's socket.
     fn is_in_place(&self) -> bool {
         inode_of(&self.path) == Some(self.inode)
     }
 }
 
-impl Drop for Listener {
+impl Drop for SocketServer {
     fn drop(&mut self) {
         if self.is_in_place() {
             let _ = fs::remove_file(&self.path);
@@ -156,46 +159,4 @@ impl Drop for Listener {
 
 fn inode_of(path: &Path) -> Option<u64> {
     Some(fs::symlink_metadata(path).ok()?.ino())
-}
-
-#[derive(Clone)]
-struct Service {
-    plugin: Arc<Plugin>,
-    resource: String,
-    units: Weak<watch::Sender<Units>>,
-}
-
-impl Service {
-    async fn answer(self, call: grpc::Call) -> grpc::Answer {
-        let Service {
-            plugin,
-            resource,
-            units,
-        } = &self;
-        let allocation = |container: api::DeviceIds| Allocation::new(resource, container.ids);
-        match call.uri().path() {
-            api::GET_OPTIONS => grpc::unary(call, |()| async { Ok(OPTIONS) }).await,
-            api::LIST_AND_WATCH => {
-                let open = || {
-                    let units = units.upgrade().context("this socket has been replaced")?;
-                    Ok(WatchStream::new(units.subscribe())
-                        .map(|devices| Ok(api::ListAndWatchResponse { devices })))
-                };
-                grpc::streaming(call, open).await
-            }
-            api::GET_PREFERRED => {
-                grpc::unary(call, |request| plugin.prefer(resource.clone(), request)).await
-            }
-            api::ALLOCATE => {
-                let allocate = |request: api::IdsByContainer| {
-                    plugin.allocate(request.containers.into_iter().map(allocation).collect())
-                };
-                grpc::unary(call, allocate).await
-            }
-            api::PRE_START => {
-                grpc::unary(call, |request| plugin.prepare_start(allocation(request))).await
-            }
-            _ => grpc::unimplemented(&call),
-        }
-    }
 }

@@ -1,123 +1,38 @@
-//! gRPC over Unix sockets, without generated code.
+//! Makes gRPC calls to the kubelet, over its Unix sockets.
 
-use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use hyper_util::rt::TokioIo;
-use prost::Message;
-use tokio::net::{UnixListener, UnixStream};
-use tokio_stream::Stream;
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::body::Body;
-use tonic::codegen::http::{self, uri::PathAndQuery};
-use tonic::transport::{Channel, Endpoint, Server};
-use tonic::{Request, Response, Status};
-use tonic_prost::ProstCodec;
-use tower::service_fn;
+use anyhow::anyhow;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
 
-/// A call before it is decoded, and its encoded answer.
-pub type Call = http::Request<Body>;
-pub type Answer = http::Response<Body>;
+/// The limit for one call. It is well below the 30 s that the kubelet allows `PreStartContainer`, during which the
+/// plugin makes a call of its own.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Well below the 30 s that the kubelet gives `PreStartContainer`, which makes a call of its own.
-const TIMEOUT: Duration = Duration::from_secs(15);
-const LARGEST_ANSWER: usize = 64 << 20;
-
-pub async fn connect(socket: &Path) -> anyhow::Result<tonic::client::Grpc<Channel>> {
-    let stream = UnixStream::connect(socket).await;
-    let mut stream =
-        Some(stream.with_context(|| format!("cannot connect to {}", socket.display()))?);
-    let once = service_fn(move |_| {
-        std::future::ready(
-            stream
-                .take()
-                .map(TokioIo::new)
-                .ok_or("the connection was closed"),
-        )
-    });
-    // The address only fills the `:authority` header.
-    let channel = Endpoint::from_static("http://localhost")
-        .connect_with_connector(once)
-        .await?;
-    let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(LARGEST_ANSWER);
-    client.ready().await?;
-    Ok(client)
-}
-
-/// One call, on a connection of its own: the kubelet may have been replaced since the last.
-pub async fn call<Q, A>(socket: &Path, method: &'static str, request: Q) -> anyhow::Result<A>
+/// Connects to `socket`, and returns the result of the one call that `request` makes on that connection.
+///
+/// Each call has a new connection, because the kubelet may have been restarted since the last.
+pub async fn call<T, F>(socket: &Path, request: impl FnOnce(Channel) -> F) -> anyhow::Result<T>
 where
-    Q: Message + 'static,
-    A: Message + Default + 'static,
+    F: Future<Output = Result<Response<T>, Status>>,
 {
+    let socket = socket.display();
     let exchange = async {
-        let mut client = connect(socket).await?;
-        let path = PathAndQuery::from_static(method);
-        let answer = client
-            .unary(Request::new(request), path, ProstCodec::default())
-            .await;
-        answer
+        let endpoint = Endpoint::from_shared(format!("unix://{socket}"))?;
+        let channel = endpoint.connect().await.map_err(|error| {
+            // The outer errors only say "transport error", or repeat the innermost.
+            anyhow!(
+                "cannot connect to {socket}: {}",
+                anyhow!(error).root_cause()
+            )
+        })?;
+        let response = request(channel).await;
+        response
             .map(Response::into_inner)
             .map_err(|status| anyhow!("{}", status.message()))
     };
-    let answer = tokio::time::timeout(TIMEOUT, exchange).await;
-    answer.map_err(|_| anyhow!("{} did not answer within {TIMEOUT:?}", socket.display()))?
-}
-
-/// Serves until `end`, and then until the calls in progress are over.
-pub async fn serve<F>(
-    listener: UnixListener,
-    route: impl Fn(Call) -> F + Clone + Send + 'static,
-    end: impl Future<Output = ()>,
-) -> anyhow::Result<()>
-where
-    F: Future<Output = Answer> + Send + 'static,
-{
-    let service = service_fn(move |call| {
-        let answer = route(call);
-        async { Ok::<_, Infallible>(answer.await) }
-    });
-    let incoming = UnixListenerStream::new(listener);
-    Ok(Server::builder()
-        .serve_with_incoming_shutdown(service, incoming, end)
-        .await?)
-}
-
-/// Decodes the call for `handler`. The kubelet shows an error's text in the pod's events.
-pub async fn unary<Q, A, F>(call: Call, mut handler: impl FnMut(Q) -> F) -> Answer
-where
-    Q: Message + Default + 'static,
-    A: Message + 'static,
-    F: Future<Output = anyhow::Result<A>>,
-{
-    let service = service_fn(|request: Request<Q>| {
-        let answer = handler(request.into_inner());
-        async { answer.await.map(Response::new).map_err(failure) }
-    });
-    tonic::server::Grpc::new(ProstCodec::default())
-        .unary(service, call)
-        .await
-}
-
-/// Answers a call that has no arguments with the stream that `open` makes.
-pub async fn streaming<A, S>(call: Call, mut open: impl FnMut() -> anyhow::Result<S>) -> Answer
-where
-    A: Message + 'static,
-    S: Stream<Item = Result<A, Status>> + Send + 'static,
-{
-    let service =
-        service_fn(|_: Request<()>| std::future::ready(open().map(Response::new).map_err(failure)));
-    tonic::server::Grpc::new(ProstCodec::default())
-        .server_streaming(service, call)
-        .await
-}
-
-pub fn unimplemented(call: &Call) -> Answer {
-    Status::unimplemented(call.uri().path()).into_http()
-}
-
-fn failure(error: anyhow::Error) -> Status {
-    Status::failed_precondition(format!("rdmaproxy: {error:#}"))
+    let result = tokio::time::timeout(CALL_TIMEOUT, exchange).await;
+    result.map_err(|_| anyhow!("{socket} did not answer within {CALL_TIMEOUT:?}"))?
 }

@@ -1,7 +1,7 @@
-//! Leaves the plugin's container for the node's namespaces.
+//! `--install-on-host`: moves the plugin out of its container, into the node's namespaces.
 //!
-//! Workers, their mounts and the CDI hook must outlive that container. Sharing mounts from inside it would take
-//! `privileged: true`, and would keep its image in use for as long as any pod runs.
+//! The workers that serve pods, their mounts and the CDI hook must outlive that container. Sharing mounts from inside
+//! it would take `privileged: true`, and would keep its image in use for as long as any pod runs.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -16,20 +16,24 @@ use anyhow::{Context, anyhow, ensure};
 use nix::sched::{CloneFlags, setns};
 use rustix::process::{Pid, PidfdFlags, fchdir, pidfd_open};
 
+/// The file name of the installed program.
 const PROGRAM: &str = "rdmaproxy";
-const RUNTIME: &str = "rdmaproxy-runtime";
+/// The name of a link to the program. Run by this name, it acts as the OCI runtime wrapper.
+const RUNTIME_WRAPPER: &str = "rdmaproxy-runtime";
 
-/// Installs this program in `install_directory` of the node, and runs it from there in place of this process.
-/// Its working directory is the container's `directory`, which is how it goes on seeing the ConfigMap.
+/// Installs this program in `install_directory` of the node, and executes it there with `arguments`, in place of this
+/// process. Returns only if that fails. The process must have a single thread, or it cannot change its mount namespace.
+///
+/// `working_directory` is a directory of the container. The new program starts in it, and so still sees the ConfigMap.
 pub fn move_to_host(
     install_directory: &Path,
-    directory: &Path,
+    working_directory: &Path,
     arguments: &[OsString],
 ) -> anyhow::Error {
     let prepare = || {
         let mut program = File::open("/proc/self/exe")?;
-        let directory = File::open(directory)
-            .with_context(|| format!("cannot open {}", directory.display()))?;
+        let directory = File::open(working_directory)
+            .with_context(|| format!("cannot open {}", working_directory.display()))?;
         enter_namespaces()?;
         install(&mut program, install_directory).with_context(|| {
             format!(
@@ -50,14 +54,16 @@ pub fn move_to_host(
     )
 }
 
+/// Joins the mount, cgroup and network namespaces of process 1, which with `hostPID` is the node's init. One `setns`
+/// on a pidfd joins all three or none.
 fn enter_namespaces() -> anyhow::Result<()> {
     const FIX: &str = "the pod needs hostPID: true, the capabilities SYS_ADMIN, SYS_CHROOT and SYS_PTRACE, \
         and no seccomp or AppArmor profile";
-    let mounts_of =
+    let mount_namespace_of =
         |process| fs::metadata(format!("/proc/{process}/ns/mnt")).map(|namespace| namespace.ino());
-    let is_apart = mounts_of("1").context(FIX)? != mounts_of("self")?;
+    let is_separate = mount_namespace_of("1").context(FIX)? != mount_namespace_of("self")?;
     ensure!(
-        is_apart,
+        is_separate,
         "process 1 has our own mounts, so it is not the node's; {FIX}"
     );
     let init = pidfd_open(Pid::INIT, PidfdFlags::empty()).context(FIX)?;
@@ -66,7 +72,8 @@ fn enter_namespaces() -> anyhow::Result<()> {
     setns(init.as_fd(), namespaces).context(FIX)
 }
 
-/// By renaming, so that a hook or a worker that runs meanwhile has the old program or the new.
+/// Copies `program` into `directory`, and links the runtime wrapper's name to it. The copy is renamed into place, so
+/// that a hook or a worker that starts meanwhile gets either the old program or the new one, whole.
 fn install(program: &mut File, directory: &Path) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     let mut copy = tempfile::NamedTempFile::new_in(directory)?;
@@ -75,7 +82,7 @@ fn install(program: &mut File, directory: &Path) -> io::Result<()> {
         .set_permissions(fs::Permissions::from_mode(0o755))?;
     copy.as_file().sync_all()?;
     copy.persist(directory.join(PROGRAM))?;
-    match std::os::unix::fs::symlink(PROGRAM, directory.join(RUNTIME)) {
+    match std::os::unix::fs::symlink(PROGRAM, directory.join(RUNTIME_WRAPPER)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         linked => linked,
     }

@@ -1,4 +1,6 @@
-//! The node's RDMA devices, and those that it has lost.
+//! Reads the node's RDMA devices from sysfs, and judges whether a new pod could use each.
+//!
+//! A device that has left the host stays in the inventory, so that its units turn unhealthy and the log can say why.
 
 use std::path::{Path, PathBuf};
 
@@ -8,26 +10,32 @@ use sysfsfs::{Device, PortState, Sysfs};
 use crate::schemas;
 
 /// The GID slots that one IP address can take: one for RoCE v1, and one for v2.
-pub const SLOTS_PER_ADDRESS: u32 = 2;
+pub const GID_SLOTS_PER_ADDRESS: u32 = 2;
 
+/// What the plugin knows about one RDMA device.
 #[derive(Clone, Debug)]
 pub struct Nic {
+    /// The RDMA device's name, such as `mlx5_0`.
     pub name: String,
-    pub kind: Kind,
-    /// Empty while its netdev is in a pod's network namespace.
+    /// Whether the device is a PCI function, a subfunction or software.
+    pub kind: NicKind,
+    /// The device's netdevs on the node. The list is empty while its netdev is in a pod's network namespace.
     pub netdevs: Vec<String>,
+    /// Each port's link layer as sysfs spells it: `InfiniBand` or `Ethernet`.
     pub link_layers: Vec<String>,
-    /// The length of its shortest RoCE GID table.
+    /// The length of the shortest GID table among the device's RoCE ports, if it has any.
     pub gid_slots: Option<u32>,
-    /// For a soft device, that of its netdev.
+    /// The device's PCI function and its place in the PCI tree. A soft device has that of its netdev, if any.
     pub placement: Option<Placement>,
+    /// The NUMA node of that PCI function, if the kernel knows one.
     pub numa_node: Option<u32>,
-    pub state: State,
+    /// Whether a new pod could use the device.
+    pub state: NicState,
 }
 
-/// What a device's parent is.
+/// The kind of parent that an RDMA device has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum NicKind {
     /// A PCI function, physical or virtual.
     Function,
     /// A part of a function, which an operator has made for a tenant.
@@ -36,46 +44,60 @@ pub enum Kind {
     Soft,
 }
 
+/// Whether a new pod could use a device, and if not, why.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum NicState {
+    /// The device is healthy.
     Active,
+    /// No port is active.
     PortsDown,
-    /// No active port has room for another pod's address.
+    /// No active port has room in its GID table for another pod's address.
     GidTableFull,
+    /// The device has no uverbs node, through which programs would reach it.
     NoUverbs,
-    /// A worker would refuse it, for this reason.
+    /// A worker would refuse the device, since its driver has no schema. The text says so.
     Refused(String),
+    /// The device was seen earlier, and has left the host.
     Lost,
 }
 
-impl State {
+impl NicState {
+    /// Returns whether a worker can serve the device. That includes one that is unhealthy for now, and may recover.
     pub fn can_be_granted(&self) -> bool {
-        matches!(self, State::Active | State::PortsDown | State::GidTableFull)
+        matches!(
+            self,
+            NicState::Active | NicState::PortsDown | NicState::GidTableFull
+        )
     }
 
-    pub fn complaint(&self) -> Option<&str> {
+    /// Describes what is wrong with an unhealthy device, in words that follow the device's name in a sentence.
+    pub fn problem(&self) -> Option<&str> {
         match self {
-            State::Active => None,
-            State::PortsDown => Some(
+            NicState::Active => None,
+            NicState::PortsDown => Some(
                 "has no active port; set its link up, and check the cable and the subnet manager",
             ),
-            State::GidTableFull => Some(
+            NicState::GidTableFull => Some(
                 "has no room in its GID table for another pod's address; remove addresses from its netdevs, \
                 or give pods VFs",
             ),
-            State::NoUverbs => Some("has no uverbs node; run `modprobe ib_uverbs`"),
-            State::Refused(reason) => Some(reason),
-            State::Lost => Some("has left the host"),
+            NicState::NoUverbs => Some("has no uverbs node; run `modprobe ib_uverbs`"),
+            NicState::Refused(reason) => Some(reason),
+            NicState::Lost => Some("has left the host"),
         }
     }
 }
 
+/// Every RDMA device that the node has had since the plugin started.
 pub struct Inventory {
+    /// A capture of sysfs that is read instead of this machine's.
     sysfs_root: Option<PathBuf>,
+    /// Each device's handle in sysfs, which identifies it across a rename, and what was last read from it.
     known: Vec<(Device, Nic)>,
 }
 
 impl Inventory {
+    /// Makes an empty inventory of this machine, or of the capture at `sysfs_root`.
     pub fn new(sysfs_root: Option<PathBuf>) -> Inventory {
         Inventory {
             sysfs_root,
@@ -83,16 +105,17 @@ impl Inventory {
         }
     }
 
+    /// Reads all devices again, and marks those that have gone as lost. Management-only devices are left out.
     pub fn scan(&mut self) -> anyhow::Result<()> {
         let devices = Sysfs::at_or_host(self.sysfs_root.as_deref())?.devices()?;
         let read = devices
             .into_iter()
             .map(|device| (self.read(&device), device));
-        // One that left while we read it has lost its attributes, by which selectors would find it.
+        // A device that left during the read may lack the attributes that selectors match, so its old entry is kept.
         let present = read.filter(|(_, device)| device.is_present());
         let mut known: Vec<_> = present.map(|(nic, device)| (device, nic)).collect();
         for (old, nic) in self.known.drain(..) {
-            // udev renames a device soon after it appears.
+            // Match by identity as well as by name, since udev renames a device soon after it appears.
             match known
                 .iter_mut()
                 .find(|(new, _)| new.name() == old.name() || *new == old)
@@ -100,14 +123,14 @@ impl Inventory {
                 None => known.push((
                     old,
                     Nic {
-                        state: State::Lost,
+                        state: NicState::Lost,
                         ..nic
                     },
                 )),
-                // It may be on its way out: the node goes first, and then the attributes.
-                Some((_, new)) if new.state == State::NoUverbs && new.name == nic.name => {
+                // The device may be leaving: its node goes first, and then its attributes. Keep the old attributes.
+                Some((_, new)) if new.state == NicState::NoUverbs && new.name == nic.name => {
                     *new = Nic {
-                        state: State::NoUverbs,
+                        state: NicState::NoUverbs,
                         ..nic
                     }
                 }
@@ -119,25 +142,28 @@ impl Inventory {
         Ok(())
     }
 
+    /// Reads one device, and checks that its driver has a schema, unless it passed that check in an earlier scan.
     fn read(&self, device: &Device) -> Nic {
         let mut nic = Nic::read(device);
-        let has_passed = |(old, nic): &(Device, Nic)| old == device && nic.state.can_be_granted();
-        let verdict = match device.uverbs() {
-            Some(_) if self.known.iter().any(has_passed) => Ok(()),
+        let was_accepted = |(old, nic): &(Device, Nic)| old == device && nic.state.can_be_granted();
+        let schema_check = match device.uverbs() {
+            Some(_) if self.known.iter().any(was_accepted) => Ok(()),
             Some(_) if self.sysfs_root.is_none() => schemas::check(device),
             Some(_) => schemas::check_by_name(device),
             None => Ok(()),
         };
-        if let Err(reason) = verdict {
-            nic.state = State::Refused(reason);
+        if let Err(reason) = schema_check {
+            nic.state = NicState::Refused(reason);
         }
         nic
     }
 
+    /// Returns the devices as of the last scan, lost ones too.
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
         self.known.iter().map(|(_, nic)| nic)
     }
 
+    /// Returns whether the kernel has the `rdma_cm` device, which the module `rdma_ucm` provides.
     pub fn has_rdma_cm(&self) -> bool {
         let root = self.sysfs_root.as_deref().unwrap_or(Path::new("/"));
         root.join("sys/class/misc/rdma_cm").exists()
@@ -145,6 +171,7 @@ impl Inventory {
 }
 
 impl Nic {
+    /// Reads a device's attributes and the state of its ports.
     fn read(device: &Device) -> Nic {
         let ports = device.ports();
         let is_active = |port: &u32| {
@@ -155,18 +182,20 @@ impl Nic {
         };
         let active: Vec<_> = ports.iter().copied().filter(is_active).collect();
         let state = match device.uverbs() {
-            None => State::NoUverbs,
-            Some(_) if active.is_empty() => State::PortsDown,
-            Some(_) if active.iter().all(|port| is_full(device, *port)) => State::GidTableFull,
-            Some(_) => State::Active,
+            None => NicState::NoUverbs,
+            Some(_) if active.is_empty() => NicState::PortsDown,
+            Some(_) if active.iter().all(|port| is_gid_table_full(device, *port)) => {
+                NicState::GidTableFull
+            }
+            Some(_) => NicState::Active,
         };
         let kind = match (device.is_soft(), device.is_subfunction()) {
-            (true, _) => Kind::Soft,
-            (false, true) => Kind::Subfunction,
-            (false, false) => Kind::Function,
+            (true, _) => NicKind::Soft,
+            (false, true) => NicKind::Subfunction,
+            (false, false) => NicKind::Function,
         };
         // A port goes on naming a netdev that has moved into a pod, by whatever name it has there.
-        let has_netdevs = kind == Kind::Soft || !device.own_netdevs().is_empty();
+        let has_netdevs = kind == NicKind::Soft || !device.own_netdevs().is_empty();
         let carrier = device.carrier();
         Nic {
             name: device.name().to_owned(),
@@ -178,7 +207,7 @@ impl Nic {
             },
             gid_slots: ports
                 .iter()
-                .filter_map(|port| roce_slots(device, *port))
+                .filter_map(|port| roce_gid_slots(device, *port))
                 .min(),
             link_layers: ports
                 .iter()
@@ -191,24 +220,24 @@ impl Nic {
     }
 }
 
-/// The length of a port's GID table, if it is a RoCE port. iWARP's table has a single slot.
-fn roce_slots(device: &Device, port: u32) -> Option<u32> {
+/// Returns the length of a port's GID table, if it is a RoCE port. An Ethernet port with a single slot is iWARP.
+fn roce_gid_slots(device: &Device, port: u32) -> Option<u32> {
     let is_ethernet = device.link_layer(port).as_deref() == Some("Ethernet");
     is_ethernet
         .then(|| device.gid_table_len(port))
         .filter(|slots| *slots > 1)
 }
 
-/// Whether a RoCE port's GID table has no room for one more address.
-fn is_full(device: &Device, port: u32) -> bool {
-    roce_slots(device, port).is_some_and(|slots| {
+/// Returns whether a RoCE port's GID table has no room for one more address.
+fn is_gid_table_full(device: &Device, port: u32) -> bool {
+    roce_gid_slots(device, port).is_some_and(|slots| {
         let is_empty = |index: &u32| {
             device
                 .gid(port, *index)
                 .is_some_and(|gid| gid.is_unspecified())
         };
-        // From the end, since the kernel fills the lowest free slot.
+        // Search from the end, since the kernel fills the lowest free slot.
         let mut empty = (0..slots).rev().filter(is_empty);
-        empty.nth(SLOTS_PER_ADDRESS as usize - 1).is_none()
+        empty.nth(GID_SLOTS_PER_ADDRESS as usize - 1).is_none()
     })
 }

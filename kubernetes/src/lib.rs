@@ -1,31 +1,47 @@
-//! The kubelet device plugin.
+//! The Kubernetes device plugin, which gives each container that asks for RDMA devices a grant of its own.
 //!
-//! The [`Node`] turns the configuration and sysfs into each resource's units, which an endpoint keeps registered.
-//! The kubelet's calls reach the [`Plugin`], whose ledger starts a grant for each container, and ends it once the
-//! kubelet no longer lists the container.
+//! A *grant* is a set of the node's RDMA devices and a policy, served by one worker process. Pods ask for an extended
+//! *resource*, such as `rdma/hca`, and the kubelet hands out that resource's *units*, which its API calls devices.
+//! An *allocation* is the units of one resource that one container was given.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `command` | The entry points of `rdmaproxy device-plugin` |
+//! | `plugin` | The loops that follow the node and its pods |
+//! | `endpoint`, `service` | Each resource's socket, and the kubelet's calls on it |
+//! | `allocator` | What those calls and loops do |
+//! | `node`, `config`, `inventory`, `selectors`, `offer` | From the configuration and sysfs to each resource's units |
+//! | `links`, `backend`, `standing` | Starting a grant for each allocation, and ending it |
+//! | `host` | Moving from the plugin's container to the node |
 
+mod allocation;
+mod allocator;
 pub mod api;
+mod backend;
+mod command;
 mod config;
+mod dedup_log;
 mod endpoint;
-mod fields;
-pub mod grpc;
+mod grpc;
 mod host;
 mod inventory;
-mod ledger;
+mod json;
+mod links;
 mod node;
-mod notices;
 mod offer;
 mod plugin;
 mod pods;
 mod preference;
-mod relay;
 mod schemas;
 mod selectors;
+mod service;
 mod standing;
 
+pub use command::{CheckOutput, check, serve};
 pub use host::move_to_host;
-pub use ledger::{Grants, Running};
-pub use node::{Entitlement, Listing, Node};
-pub use plugin::{Plugin, Settings};
-pub use pods::Container;
-pub use standing::StandingGrants;
+
+// The tests in `tests/kubelet` use these to run a plugin on fake grants.
+pub use allocation::ContainerName;
+pub use backend::{Entitlement, GrantBackend, GrantInfo};
+pub use node::NodeResources;
+pub use plugin::{Plugin, PluginSettings};

@@ -1,4 +1,4 @@
-//! The configuration in force and the node's devices, both kept up to date.
+//! What this node offers: the configuration in force, applied to the node's RDMA devices.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -6,57 +6,60 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use proxycore::policy::Policy;
 
+use crate::allocation::Allocation;
 use crate::api;
-use crate::config::Config;
+use crate::backend::Entitlement;
+use crate::config::PluginConfig;
 use crate::inventory::Inventory;
 use crate::offer::Offer;
-use crate::pods::Allocation;
 
-pub struct Node {
+/// The plugin's configuration and the node's devices, as they were last read.
+pub struct NodeResources {
     config_path: PathBuf,
-    config: Config,
-    /// Why the file is not the configuration in force.
-    rejection: Option<String>,
+    /// The last valid contents of the file.
+    config: PluginConfig,
+    /// The warning that says why the last reload failed, if it did.
+    reload_error: Option<String>,
     inventory: Inventory,
 }
 
-/// What a container is to get.
-pub struct Entitlement {
-    pub devices: BTreeSet<String>,
-    pub policy: Policy,
-}
-
-/// What the kubelet and the operator are told about a resource.
-pub struct Listing {
+/// What the kubelet and the operator are told about one resource.
+pub struct ResourceListing {
+    /// The resource's full name, such as `rdma/hca`.
     pub resource: String,
+    /// The units for the kubelet to count and hand out.
     pub units: Vec<api::Device>,
+    /// One line for the operator.
     pub summary: String,
 }
 
-fn load(path: &Path) -> anyhow::Result<Config> {
-    Config::parse(&common::text::read(path)?).with_context(|| path.display().to_string())
+fn load_config(path: &Path) -> anyhow::Result<PluginConfig> {
+    PluginConfig::parse(&common::text::read(path)?).with_context(|| path.display().to_string())
 }
 
-impl Node {
-    pub fn read(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<Node> {
-        let config = load(config_path)?;
-        config
-            .resources
-            .iter()
-            .try_for_each(|resource| resource.policy_in_force().map(drop))?;
+impl NodeResources {
+    /// Reads the configuration and the devices, which come from the capture at `sysfs_root` if one is given. Fails if
+    /// the configuration is invalid, or the node's policy file where a resource uses that.
+    pub fn read(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<NodeResources> {
+        let config = load_config(config_path)?;
+        for resource in &config.resources {
+            resource.effective_policy()?;
+        }
         let mut inventory = Inventory::new(sysfs_root.map(Path::to_owned));
         inventory.scan()?;
-        Ok(Node {
+        Ok(NodeResources {
             config_path: config_path.to_owned(),
             config,
-            rejection: None,
+            reload_error: None,
             inventory,
         })
     }
 
-    /// The file is read, not watched: the kubelet updates a ConfigMap by swapping a link above it.
-    pub fn reload(&mut self) {
-        self.rejection = match load(&self.config_path) {
+    /// Reads the configuration file again. If it is invalid, the previous configuration stays, with a warning.
+    ///
+    /// The file is polled and not watched, because the kubelet updates a ConfigMap by swapping a link above it.
+    pub(crate) fn reload_config(&mut self) {
+        self.reload_error = match load_config(&self.config_path) {
             Ok(config) => {
                 if config != self.config {
                     tracing::info!("{} has been reloaded", self.config_path.display());
@@ -68,44 +71,56 @@ impl Node {
         };
     }
 
-    pub fn scan(&mut self) -> anyhow::Result<()> {
+    /// Reads the devices and their states from sysfs again.
+    pub(crate) fn scan_devices(&mut self) -> anyhow::Result<()> {
         self.inventory.scan()
     }
 
+    /// Returns whether `resource` is in the configuration, and so is not another plugin's.
+    pub(crate) fn has_resource(&self, resource: &str) -> bool {
+        self.config.resource(resource).is_some()
+    }
+
+    /// Returns what each resource offers to a new pod.
     fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
-        self.config
-            .resources
-            .iter()
-            .map(|resource| Offer::new(resource, &self.inventory, &BTreeSet::new()))
+        let resources = self.config.resources.iter();
+        resources.map(|resource| Offer::new(resource, &self.inventory, &BTreeSet::new()))
     }
 
-    pub fn offer(&self, resource: &str) -> anyhow::Result<Offer<'_>> {
-        self.offer_to(resource, &BTreeSet::new())
-    }
-
-    fn offer_to(&self, resource: &str, allocated: &BTreeSet<String>) -> anyhow::Result<Offer<'_>> {
+    /// Returns what `resource` offers to a container that already has the `allocated` devices. Those stay selected
+    /// even if their netdevs have moved into its pod.
+    pub(crate) fn offer(
+        &self,
+        resource: &str,
+        allocated: &BTreeSet<String>,
+    ) -> anyhow::Result<Offer<'_>> {
         let found = self.config.resource(resource);
         let found = found
             .with_context(|| format!("{resource} is no longer in the plugin's configuration"))?;
         Ok(Offer::new(found, &self.inventory, allocated))
     }
 
-    /// The units of each resource, and a line for the operator. All are unhealthy if `check_node` refuses the
-    /// resource's policy: a pod whose `Allocate` fails is lost, and its successor would be sent here again.
-    pub fn listings(&self, check_node: impl Fn(&Policy) -> anyhow::Result<()>) -> Vec<Listing> {
+    /// Returns the listing of each resource.
+    ///
+    /// All of a resource's units are unhealthy if `check_node` rejects its policy. Otherwise the scheduler would keep
+    /// sending pods here, and each would fail for good at `Allocate`.
+    pub(crate) fn listings(
+        &self,
+        check_node: impl Fn(&Policy) -> anyhow::Result<()>,
+    ) -> Vec<ResourceListing> {
         let listing = |offer: Offer<'_>| {
             let (resource, mut units) = (offer.resource.name.clone(), offer.units());
-            let policy = offer.resource.policy_in_force();
+            let policy = offer.resource.effective_policy();
             let summary = match policy.and_then(|policy| check_node(&policy)) {
                 Err(error) if !units.is_empty() => {
-                    units
-                        .iter_mut()
-                        .for_each(|unit| unit.health = api::UNHEALTHY.to_owned());
+                    for unit in &mut units {
+                        unit.health = api::UNHEALTHY.to_owned();
+                    }
                     format!("{resource} is unhealthy: {error:#}")
                 }
                 _ => offer.summary(),
             };
-            Listing {
+            ResourceListing {
                 resource,
                 units,
                 summary,
@@ -114,18 +129,15 @@ impl Node {
         self.offers().map(listing).collect()
     }
 
-    pub fn warnings(&self) -> Vec<String> {
+    /// Returns a line for each current problem of the configuration, the devices or the kernel's modules.
+    pub(crate) fn warnings(&self) -> Vec<String> {
         let file = self.config_path.display();
-        let mut warnings: Vec<_> = self
-            .config
-            .warnings
-            .iter()
-            .map(|warning| format!("{file}: {warning}"))
-            .collect();
-        warnings.extend(self.rejection.clone());
-        warnings.extend(self.offers().flat_map(|offer| offer.complaints()));
+        let in_file = |warning| format!("{file}: {warning}");
+        let mut warnings: Vec<_> = self.config.warnings.iter().map(in_file).collect();
+        warnings.extend(self.reload_error.clone());
+        warnings.extend(self.offers().flat_map(|offer| offer.device_problems()));
         for offer in self.offers() {
-            warnings.extend(offer.overcommitments());
+            warnings.extend(offer.gid_table_warnings());
         }
         if self.inventory.nics().next().is_some() && !self.inventory.has_rdma_cm() {
             warnings.push("rdma_ucm is not loaded, so new pods get verbs but no rdma_cm; run `modprobe rdma_ucm`".to_owned());
@@ -133,21 +145,23 @@ impl Node {
         warnings
     }
 
-    /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant.
-    /// `allocated` has the devices of the grants that they have had so far.
-    pub fn entitlement(
+    /// Returns the devices and the policy for a container that has the allocation `first`, and perhaps `others`.
+    ///
+    /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant, and their policies
+    /// must be equal. `allocated` has the devices of the grants that these allocations have had so far.
+    pub(crate) fn entitlement(
         &self,
         first: &Allocation,
         others: &[Allocation],
         allocated: &BTreeSet<String>,
     ) -> anyhow::Result<Entitlement> {
-        let offer = self.offer_to(&first.resource, allocated)?;
+        let offer = self.offer(&first.resource, allocated)?;
         let mut devices = offer.devices(&first.ids)?;
-        let policy = offer.resource.policy_in_force()?;
+        let policy = offer.resource.effective_policy()?;
         for other in others {
-            let offer = self.offer_to(&other.resource, allocated)?;
+            let offer = self.offer(&other.resource, allocated)?;
             ensure!(
-                offer.resource.policy_in_force()? == policy,
+                offer.resource.effective_policy()? == policy,
                 "{} and {} have different policies, and a container runs under one; ask for them in separate containers",
                 first.resource,
                 other.resource

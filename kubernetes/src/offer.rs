@@ -1,22 +1,34 @@
-//! The units of a resource, and the devices that they stand for.
+//! Maps between a resource's units, which the kubelet counts and hands out, and the RDMA devices that they stand for.
+//!
+//! A shared resource has the units `0`, `1` and so on, and each stands for all its devices. A `perDevice` resource has
+//! the units `DEVICE/0`, `DEVICE/1` and so on for each device, and each stands for that device alone.
 
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
 
 use crate::api;
-use crate::config::Resource;
-use crate::inventory::{Inventory, Nic, SLOTS_PER_ADDRESS, State};
+use crate::config::ResourceConfig;
+use crate::inventory::{GID_SLOTS_PER_ADDRESS, Inventory, Nic, NicState};
 
+/// Returns the name of the device in the id of a `perDevice` unit, or `None` for the id of a shared unit.
+pub fn device_of_unit(id: &str) -> Option<&str> {
+    id.split_once('/').map(|(device, _)| device)
+}
+
+/// One resource, and the devices that it selects now.
 pub struct Offer<'a> {
-    pub resource: &'a Resource,
+    /// The resource's entry in the configuration.
+    pub resource: &'a ResourceConfig,
+    /// The selected devices, unhealthy and lost ones too.
     pub nics: Vec<&'a Nic>,
 }
 
 impl<'a> Offer<'a> {
-    /// `allocated` is as in [`super::selectors::Selectors::select`].
+    /// Applies the resource's selectors to the inventory. `allocated` has the devices that a starting container already
+    /// has, which stay selected even if their netdevs have moved into its pod.
     pub fn new(
-        resource: &'a Resource,
+        resource: &'a ResourceConfig,
         inventory: &'a Inventory,
         allocated: &BTreeSet<String>,
     ) -> Self {
@@ -27,7 +39,8 @@ impl<'a> Offer<'a> {
         }
     }
 
-    /// The devices that the units stand for. A shared unit does without those that cannot be granted.
+    /// Returns the devices that the units stand for. A shared unit leaves out those that cannot be granted, unless that
+    /// is all of them.
     fn members(&self) -> Vec<&'a Nic> {
         let mut nics = self.nics.clone();
         if !self.resource.per_device && nics.iter().any(|nic| nic.state.can_be_granted()) {
@@ -36,7 +49,10 @@ impl<'a> Offer<'a> {
         nics
     }
 
-    /// Shared units have the other plugin's ids, so that the kubelet goes on counting pods that it gave them to.
+    /// Returns the list of units for the kubelet.
+    ///
+    /// Shared units have the same ids as under k8s-rdma-shared-dev-plugin, so that after a change of plugin the kubelet
+    /// still counts the pods that have them.
     pub fn units(&self) -> Vec<api::Device> {
         let numbers = 0..self.resource.units;
         if self.resource.per_device {
@@ -56,8 +72,9 @@ impl<'a> Offer<'a> {
         }
     }
 
+    /// Describes the unit `id`, which stands for `nics`. It is healthy if any of them is.
     fn unit(&self, id: String, nics: &[&Nic]) -> api::Device {
-        let is_healthy = nics.iter().any(|nic| nic.state == State::Active);
+        let is_healthy = nics.iter().any(|nic| nic.state == NicState::Active);
         let nodes: BTreeSet<_> = nics.iter().filter_map(|nic| nic.numa_node).collect();
         let nodes: Vec<_> = nodes
             .into_iter()
@@ -76,19 +93,13 @@ impl<'a> Offer<'a> {
         }
     }
 
-    /// The device of a unit that is one device.
-    pub fn nic_of(&self, id: &str) -> Option<&'a Nic> {
-        let (name, _) = id.split_once('/')?;
-        self.nics.iter().copied().find(|nic| nic.name == name)
-    }
-
-    /// The devices for a container that holds these units.
+    /// Returns the names of the devices for a container that has the units `ids`. Fails if they cannot be granted.
     pub fn devices(&self, ids: &BTreeSet<String>) -> anyhow::Result<BTreeSet<String>> {
         let resource = &self.resource.name;
         ensure!(!ids.is_empty(), "no unit of {resource} was asked for");
         ensure!(
             ids.iter()
-                .all(|id| id.contains('/') == self.resource.per_device),
+                .all(|id| device_of_unit(id).is_some() == self.resource.per_device),
             "perDevice of {resource} has changed since this pod was admitted; create the pod again"
         );
         if self.resource.per_device {
@@ -96,14 +107,16 @@ impl<'a> Offer<'a> {
         }
         let usable = self.nics.iter().filter(|nic| nic.state.can_be_granted());
         let devices: BTreeSet<_> = usable.map(|nic| nic.name.clone()).collect();
-        ensure!(!devices.is_empty(), "{}", self.complaints().join("; "));
+        ensure!(!devices.is_empty(), "{}", self.device_problems().join("; "));
         Ok(devices)
     }
 
+    /// Returns the name of the device of the `perDevice` unit `id`. Fails if it cannot be granted.
     fn device(&self, id: &str) -> anyhow::Result<String> {
-        match self.nic_of(id) {
+        let name = device_of_unit(id);
+        match self.nics.iter().find(|nic| name == Some(&nic.name)) {
             Some(nic) if nic.state.can_be_granted() => Ok(nic.name.clone()),
-            Some(nic) => bail!("{}", self.complaint(nic).unwrap_or_default()),
+            Some(nic) => bail!("{}", self.problem(nic).unwrap_or_default()),
             None => bail!(
                 "{} no longer has the device of unit {id:?}; create the pod again",
                 self.resource.name
@@ -111,7 +124,8 @@ impl<'a> Offer<'a> {
         }
     }
 
-    pub fn complaints(&self) -> Vec<String> {
+    /// Returns a line for each unhealthy device, or one that says that no device is selected.
+    pub fn device_problems(&self) -> Vec<String> {
         if self.nics.is_empty() {
             return vec![format!(
                 "{}: no device of this node matches its selectors",
@@ -120,25 +134,26 @@ impl<'a> Offer<'a> {
         }
         self.nics
             .iter()
-            .filter_map(|nic| self.complaint(nic))
+            .filter_map(|nic| self.problem(nic))
             .collect()
     }
 
-    fn complaint(&self, nic: &Nic) -> Option<String> {
+    /// Returns the line that says why `nic` is unhealthy, if it is.
+    fn problem(&self, nic: &Nic) -> Option<String> {
         Some(format!(
             "{}: {} {}",
             self.resource.name,
             nic.name,
-            nic.state.complaint()?
+            nic.state.problem()?
         ))
     }
 
-    /// A warning for each RoCE device whose GID table could fill up before the units are all taken.
-    pub fn overcommitments(&self) -> impl Iterator<Item = String> {
+    /// Returns a warning for each RoCE device whose GID table could fill up before the units are all taken.
+    pub fn gid_table_warnings(&self) -> impl Iterator<Item = String> {
         self.nics.iter().filter_map(|nic| {
-            // A pod's netdev has its address, and a link-local one.
-            let pods = nic.gid_slots? / (2 * SLOTS_PER_ADDRESS);
-            let Resource { name, units, .. } = self.resource;
+            // A pod's netdev has two addresses: its own, and a link-local one.
+            let pods = nic.gid_slots? / (2 * GID_SLOTS_PER_ADDRESS);
+            let ResourceConfig { name, units, .. } = self.resource;
             (*units > pods.max(1)).then(|| {
                 format!(
                     "{name}: the GID table of {} may hold the addresses of only {pods} pods, not {units}; \
@@ -149,7 +164,7 @@ impl<'a> Offer<'a> {
         })
     }
 
-    /// One line for the operator.
+    /// Returns the operator's line about the resource: how many units are healthy, and which devices they stand for.
     pub fn summary(&self) -> String {
         let units = self.units();
         let healthy = units

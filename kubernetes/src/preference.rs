@@ -1,4 +1,8 @@
-//! Chooses the units that keep a container's devices under one switch, or else on one NUMA node.
+//! Answers `GetPreferredAllocation`: chooses the units that keep a container's devices under one PCIe switch, or else
+//! on one NUMA node.
+//!
+//! Only a `perDevice` resource has a choice to make. Each of its units stands for one device, and several units may
+//! share a device.
 
 use std::cmp::Reverse;
 
@@ -6,44 +10,54 @@ use sysfsfs::topology::Distance;
 
 use crate::api::ContainerPreferredAllocationRequest;
 use crate::inventory::Nic;
-use crate::offer::Offer;
+use crate::offer::{Offer, device_of_unit};
 
+/// A device that has units among those that the kubelet lets us choose from.
 struct Candidate<'a> {
     nic: &'a Nic,
+    /// The ids of its units that may be chosen, sorted.
     free: Vec<&'a String>,
-    /// Its units among those that the container must have.
-    held: usize,
+    /// How many of its units the choice must include anyway.
+    required: usize,
 }
 
-/// Empty if any choice is as good as another.
+impl<'a> Candidate<'a> {
+    fn new(nic: &'a Nic, request: &'a ContainerPreferredAllocationRequest) -> Self {
+        let is_on_nic = |id: &&String| device_of_unit(id) == Some(&nic.name);
+        let required = &request.must_include_device_ids;
+        let available = request.available_device_ids.iter().filter(is_on_nic);
+        let mut free: Vec<_> = available.filter(|id| !required.contains(id)).collect();
+        free.sort();
+        Candidate {
+            nic,
+            free,
+            required: required.iter().filter(is_on_nic).count(),
+        }
+    }
+}
+
+/// Returns the ids of the best units for one container. The list is empty for a shared resource, whose units are all
+/// alike.
 pub fn choose(offer: &Offer<'_>, request: &ContainerPreferredAllocationRequest) -> Vec<String> {
     if !offer.resource.per_device {
         return Vec::new();
     }
-    let candidate = |nic: &&'_ Nic| {
-        let is_its = |id: &&String| id.split_once('/').is_some_and(|(name, _)| name == nic.name);
-        let free = request.available.iter().filter(is_its);
-        let mut free: Vec<_> = free
-            .filter(|id| !request.must_include.contains(id))
-            .collect();
-        free.sort();
-        (free, request.must_include.iter().filter(is_its).count())
-    };
     let candidates: Vec<_> = (offer.nics.iter())
-        .map(|nic| (nic, candidate(nic)))
-        .map(|(nic, (free, held))| Candidate { nic, free, held })
-        .filter(|candidate| candidate.held + candidate.free.len() > 0)
+        .map(|nic| Candidate::new(nic, request))
+        .filter(|candidate| candidate.required + candidate.free.len() > 0)
         .collect();
-    let wanted = usize::try_from(request.size)
+    let required = &request.must_include_device_ids;
+    let wanted = usize::try_from(request.allocation_size)
         .unwrap_or(0)
-        .saturating_sub(request.must_include.len());
+        .saturating_sub(required.len());
 
-    // The distances are those of a tree, so the best set is the neighbourhood of one of its members.
-    let has_start = candidates.iter().any(|candidate| candidate.held > 0);
+    // PCI distances are those of a tree, so the best set is made of the devices nearest to one of its members. Try
+    // each required device as that centre, or every device if none is required.
+    let has_required = candidates.iter().any(|candidate| candidate.required > 0);
     let centres = candidates
         .iter()
-        .filter(|candidate| !has_start || candidate.held > 0);
-    let choices = centres.map(|centre| around(centre.nic, &candidates, wanted));
+        .filter(|candidate| !has_required || candidate.required > 0);
+    let choices = centres.map(|centre| nearest_units(centre.nic, &candidates, wanted));
     let best = choices
         .min_by_key(|taken| cost(&candidates, taken))
         .unwrap_or_default();
@@ -51,16 +65,12 @@ pub fn choose(offer: &Offer<'_>, request: &ContainerPreferredAllocationRequest) 
         .iter()
         .zip(best)
         .flat_map(|(candidate, taken)| &candidate.free[..taken]);
-    request
-        .must_include
-        .iter()
-        .chain(chosen.copied())
-        .cloned()
-        .collect()
+    required.iter().chain(chosen.copied()).cloned().collect()
 }
 
-/// How many free units to take of each candidate. A device comes twice only when every other has come once.
-fn around(centre: &Nic, candidates: &[Candidate<'_>], wanted: usize) -> Vec<usize> {
+/// Picks the `wanted` free units nearest to `centre`, and returns how many it took of each candidate. A device gives a
+/// second unit only when every other device has given one.
+fn nearest_units(centre: &Nic, candidates: &[Candidate<'_>], wanted: usize) -> Vec<usize> {
     let mut units = Vec::new();
     for (index, candidate) in candidates.iter().enumerate() {
         let rank = (
@@ -68,25 +78,27 @@ fn around(centre: &Nic, candidates: &[Candidate<'_>], wanted: usize) -> Vec<usiz
             Reverse(candidate.free.len()),
             candidate.nic.name != centre.name,
         );
-        units.extend(
-            (0..candidate.free.len().min(wanted)).map(|turn| (candidate.held + turn, rank, index)),
-        );
+        let rounds = 0..candidate.free.len().min(wanted);
+        units.extend(rounds.map(|round| (candidate.required + round, rank, index)));
     }
     units.sort_unstable();
     let mut taken = vec![0; candidates.len()];
-    units
-        .iter()
-        .take(wanted)
-        .for_each(|(_, _, index)| taken[*index] += 1);
+    for (_, _, index) in units.into_iter().take(wanted) {
+        taken[index] += 1;
+    }
     taken
 }
 
-/// Nearness first, then the least shared devices, then the choice that leaves whole switches to later pods.
+/// Returns the sort key of a choice that takes `taken[i]` units of `candidates[i]`. The lowest is best.
+///
+/// In order of weight, a good choice has the smallest greatest distance between its devices, the smallest sum of those
+/// distances, and the least used devices. Last, it is far from the devices that it leaves, which keeps whole switches
+/// free for later pods.
 fn cost(candidates: &[Candidate<'_>], taken: &[usize]) -> impl Ord + use<> {
     let (chosen, left): (Vec<_>, Vec<_>) = candidates
         .iter()
         .zip(taken)
-        .partition(|(candidate, taken)| candidate.held + **taken > 0);
+        .partition(|(candidate, taken)| candidate.required + **taken > 0);
     let distances_to = |others: &[(&Candidate<'_>, &usize)]| -> Vec<u32> {
         let from = |nic| {
             others
@@ -96,19 +108,16 @@ fn cost(candidates: &[Candidate<'_>], taken: &[usize]) -> impl Ord + use<> {
         chosen.iter().flat_map(|(one, _)| from(one.nic)).collect()
     };
     let inside = distances_to(&chosen);
+    let free_units: usize = chosen.iter().map(|(each, _)| each.free.len()).sum();
     (
         inside.iter().copied().max(),
         inside.iter().sum::<u32>(),
-        Reverse(
-            chosen
-                .iter()
-                .map(|(candidate, _)| candidate.free.len())
-                .sum::<usize>(),
-        ),
+        Reverse(free_units),
         Reverse(distances_to(&left).iter().sum::<u32>()),
     )
 }
 
+/// Returns the PCI distance between two devices. A device that has no PCI function is as far as can be from all others.
 fn distance(one: &Nic, other: &Nic) -> Distance {
     match (&one.placement, &other.placement) {
         _ if one.name == other.name => Distance::Pix,

@@ -1,10 +1,12 @@
-//! Finds out whether a device's driver has a schema. A worker refuses a device whose driver has none.
+//! Finds out whether a device's driver has a schema: the list of the driver's calls that the proxy allows.
+//!
+//! A worker refuses a device whose driver has none, so the plugin must not offer that device as healthy.
 
 use proxycore::schema::drivers;
 use sysfsfs::Device;
 use worker::Links;
 
-/// The bus drivers whose names do not start with that of their RDMA driver.
+/// Pairs of a bus driver and its RDMA driver, for the bus drivers whose names do not start with the RDMA driver's.
 const RDMA_DRIVER_OF: [(&str, &str); 6] = [
     ("bnxt_en", "bnxt_re"),
     ("i40e", "irdma"),
@@ -14,17 +16,19 @@ const RDMA_DRIVER_OF: [(&str, &str); 6] = [
     ("qede", "qedr"),
 ];
 
-/// Asks the kernel for the driver of one of this machine's devices. It uses netlink, because the plugin's device
-/// cgroup lets it open no node. The error continues a sentence that starts with the device's name.
+/// Fails if the driver of one of this machine's devices has no schema. The error is worded to follow the device's name.
+///
+/// The driver's id comes from RDMA netlink, because the plugin's device cgroup lets it open no uverbs node.
 pub fn check(device: &Device) -> Result<(), String> {
     match Links::open().and_then(|links| links.driver_id(device.name())) {
         Ok(Some(id)) => check_id(id),
-        // It has just been renamed or removed.
+        // Netlink gave no id, as happens when the device has just been renamed or removed.
         _ => check_by_name(device),
     }
 }
 
-/// As [`check`], but by the name of the bus driver, which is all that a capture has.
+/// Does what [`check`] does, but infers the RDMA driver from the name of the bus driver, which is all that a capture
+/// of sysfs has. Soft devices and devices without a bus driver pass.
 pub fn check_by_name(device: &Device) -> Result<(), String> {
     let Some(bus_driver) = device.driver().filter(|_| !device.is_soft()) else {
         return Ok(());
@@ -33,11 +37,13 @@ pub fn check_by_name(device: &Device) -> Result<(), String> {
         .iter()
         .find(|(known, _)| *known == bus_driver)
         .map_or(bus_driver.as_str(), |(_, rdma_driver)| rdma_driver);
-    let mut names = drivers::KERNEL_NAMES.iter();
-    // The first name is `unknown`.
-    check_id(names.position(|known| name.starts_with(known)).unwrap_or(0) as u32)
+    // A name's index is the kernel's id for that driver, and id 0 is `unknown`.
+    let mut ids = (0..).zip(drivers::KERNEL_NAMES);
+    let found = ids.find(|(_, known)| name.starts_with(*known));
+    check_id(found.map_or(0, |(id, _)| id))
 }
 
+/// Fails if the driver with this value of the kernel's `enum rdma_driver_id` has no schema.
 fn check_id(id: u32) -> Result<(), String> {
     drivers::by_id(id)
         .map(drop)

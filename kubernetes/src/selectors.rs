@@ -1,43 +1,58 @@
-//! Which devices belong to a resource.
+//! A resource's `selectors`, which say which of the node's RDMA devices belong to it.
+//!
+//! They select what they would under k8s-rdma-shared-dev-plugin, "the shared plugin" below, so that its configuration
+//! keeps its meaning. That plugin knows only PCI functions, and so subfunctions and soft devices have rules of ours.
 
 use std::collections::BTreeSet;
 
-use crate::config::VITAL_KEYS;
-use crate::fields::Field;
-use crate::inventory::{Kind, Nic};
+use crate::inventory::{Nic, NicKind};
+use crate::json::JsonField;
 
-/// Each has a list of values, of which a device must have one.
+/// The selectors of one resource, each with its normalized values. A device must have one value of every selector.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Selectors(Vec<(Key, Vec<String>)>);
+pub struct Selectors(Vec<(SelectorKey, Vec<String>)>);
 
+/// The property of a device that a selector tests.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Key {
+enum SelectorKey {
+    /// The PCI vendor id, such as `15b3`.
     Vendors,
+    /// The PCI device id, such as `101b`.
     DeviceIds,
+    /// The PCI function's driver, such as `mlx5_core`.
     Drivers,
+    /// The name of a netdev.
     IfNames,
+    /// A port's link layer: `ether` or `infiniband`.
     LinkTypes,
+    /// The RDMA device's own name, such as `mlx5_0`. The shared plugin lacks this selector.
     RdmaDevices,
 }
 
-const KEYS: [(Key, &str); 6] = [
-    (Key::Vendors, "vendors"),
-    (Key::DeviceIds, "deviceIDs"),
-    (Key::Drivers, "drivers"),
-    (Key::IfNames, "ifNames"),
-    (Key::LinkTypes, "linkTypes"),
-    (Key::RdmaDevices, "rdmaDevices"),
+/// Each selector's key in the configuration.
+const KEYS: [(SelectorKey, &str); 6] = [
+    (SelectorKey::Vendors, "vendors"),
+    (SelectorKey::DeviceIds, "deviceIDs"),
+    (SelectorKey::Drivers, "drivers"),
+    (SelectorKey::IfNames, "ifNames"),
+    (SelectorKey::LinkTypes, "linkTypes"),
+    (SelectorKey::RdmaDevices, "rdmaDevices"),
 ];
 
 impl Selectors {
+    /// Parses the `selectors` object, if there is one, and adds its harmless mistakes to `warnings`.
+    ///
+    /// `restricting_keys` are the keys of the enclosing entry that narrow what a pod gets. It is an error to put one
+    /// of them here, or to misspell `rdmaDevices`.
     pub fn parse(
-        field: Option<Field<'_>>,
+        field: Option<JsonField<'_>>,
+        restricting_keys: &[&str],
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<Selectors> {
         let mut selectors = Selectors::default();
         if let Some(field) = field {
-            let vital = [&VITAL_KEYS[..], &["rdmaDevices"]].concat();
-            let object = field.object(&KEYS.map(|(_, name)| name), &vital, warnings)?;
+            let restricting = [restricting_keys, &["rdmaDevices"]].concat();
+            let object = field.object(&KEYS.map(|(_, name)| name), &restricting, warnings)?;
             for (key, name) in KEYS {
                 selectors.add(key, object.get(name), warnings)?;
             }
@@ -45,24 +60,25 @@ impl Selectors {
         Ok(selectors)
     }
 
-    /// The older form of `ifNames`.
-    pub fn of_netdevs(list: Option<Field<'_>>) -> anyhow::Result<Selectors> {
+    /// Parses an entry's `devices` list, which is the older form of `selectors.ifNames`.
+    pub fn from_netdevs(list: Option<JsonField<'_>>) -> anyhow::Result<Selectors> {
         let mut selectors = Selectors::default();
-        selectors.add(Key::IfNames, list, &mut Vec::new())?;
+        selectors.add(SelectorKey::IfNames, list, &mut Vec::new())?;
         Ok(selectors)
     }
 
+    /// Adds the selector `key` with the values in `list`, unless the list is missing or empty.
     fn add(
         &mut self,
-        key: Key,
-        list: Option<Field<'_>>,
+        key: SelectorKey,
+        list: Option<JsonField<'_>>,
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<()> {
         let mut values = Vec::new();
         for item in list.map_or(Ok(Vec::new()), |list| list.list())? {
-            let text = item.text()?.trim();
-            // The other plugin starts with such a value, so we must too.
-            values.push(key.normal_form(text).unwrap_or_else(|wanted| {
+            let text = item.string()?.trim();
+            // An invalid value is only a warning, because the shared plugin starts with one.
+            values.push(key.normalize(text).unwrap_or_else(|wanted| {
                 warnings.push(format!("{}, and matches nothing", item.must_be(wanted)));
                 text.to_owned()
             }));
@@ -73,97 +89,114 @@ impl Selectors {
         Ok(())
     }
 
+    /// Returns whether no selector has a value.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The devices that the shared plugin would select, and those that are asked for by name. If that is none,
-    /// the matching ones that it cannot see: soft devices, and InfiniBand ports without IPoIB.
+    /// Returns the devices among `all` that belong to the resource.
+    ///
+    /// The primary matches are the devices that the shared plugin would select, and those that are asked for by name.
+    /// If there is none, the result is the matching devices that the shared plugin cannot see: soft devices, and
+    /// InfiniBand ports without IPoIB.
     ///
     /// `allocated` has the devices that a starting container was allocated. A network plugin may since have moved
     /// their netdevs into its pod, and they are then judged by their other properties.
     pub fn select<'a>(&self, all: &[&'a Nic], allocated: &BTreeSet<String>) -> Vec<&'a Nic> {
         let has_moved = |nic: &Nic| nic.netdevs.is_empty() && allocated.contains(&nic.name);
         let matches = |nic: &&Nic| {
-            let is_excused = |key| key == Key::IfNames && has_moved(nic);
+            let is_skipped = |key| key == SelectorKey::IfNames && has_moved(nic);
             let mut keys = self.0.iter();
             keys.all(|(key, wanted)| {
-                is_excused(*key)
+                is_skipped(*key)
                     || key
                         .values_of(nic)
                         .iter()
                         .any(|value| wanted.contains(value))
             })
         };
-        let is_plain_match = |nic: &&Nic| match nic.kind {
-            _ if self.has(Key::RdmaDevices) => true,
+        let is_primary = |nic: &&Nic| match nic.kind {
+            _ if self.has(SelectorKey::RdmaDevices) => true,
             // The shared plugin reads the link type from the netdev.
-            Kind::Function => {
-                !self.has(Key::LinkTypes) || !nic.netdevs.is_empty() || has_moved(nic)
+            NicKind::Function => {
+                !self.has(SelectorKey::LinkTypes) || !nic.netdevs.is_empty() || has_moved(nic)
             }
-            Kind::Subfunction => self.has(Key::IfNames),
-            Kind::Soft => self.has(Key::IfNames) && !shares_a_netdev_with_a_card(nic, all),
+            NicKind::Subfunction => self.has(SelectorKey::IfNames),
+            NicKind::Soft => {
+                self.has(SelectorKey::IfNames) && !shares_netdev_with_hardware(nic, all)
+            }
         };
         // A RoCE port with no netdev on the node has been given to a pod.
         let is_fallback = |nic: &&Nic| match nic.kind {
-            Kind::Function => !nic.link_layers.iter().any(|layer| layer == "Ethernet"),
-            Kind::Subfunction => false,
-            Kind::Soft => true,
+            NicKind::Function => !nic.link_layers.iter().any(|layer| layer == "Ethernet"),
+            NicKind::Subfunction => false,
+            NicKind::Soft => true,
         };
         let matching = all.iter().copied().filter(matches);
-        let (plain, mut others): (Vec<_>, Vec<_>) = matching.partition(is_plain_match);
-        others.retain(is_fallback);
-        if plain.is_empty() { others } else { plain }
+        let (primary, mut fallback): (Vec<_>, Vec<_>) = matching.partition(is_primary);
+        fallback.retain(is_fallback);
+        if primary.is_empty() {
+            fallback
+        } else {
+            primary
+        }
     }
 
-    fn has(&self, key: Key) -> bool {
+    /// Returns whether the selector `key` is in use.
+    fn has(&self, key: SelectorKey) -> bool {
         self.0.iter().any(|(used, _)| *used == key)
     }
 }
 
-fn shares_a_netdev_with_a_card(soft: &Nic, all: &[&Nic]) -> bool {
-    let cards = all.iter().filter(|nic| nic.kind != Kind::Soft);
-    let mut netdevs = cards.flat_map(|card| &card.netdevs);
+/// Returns whether a soft device runs on a netdev of a hardware RDMA device. In `ifNames`, that netdev means the
+/// hardware device.
+fn shares_netdev_with_hardware(soft: &Nic, all: &[&Nic]) -> bool {
+    let hardware = all.iter().filter(|nic| nic.kind != NicKind::Soft);
+    let mut netdevs = hardware.flat_map(|device| &device.netdevs);
     netdevs.any(|netdev| soft.netdevs.contains(netdev))
 }
 
-impl Key {
-    /// The error says what a value must be.
-    fn normal_form(self, text: &str) -> Result<String, &'static str> {
+impl SelectorKey {
+    /// Converts a configured value to the form that [`Self::values_of`] returns. The error describes a valid value.
+    fn normalize(self, text: &str) -> Result<String, &'static str> {
         let lower = text.to_ascii_lowercase();
         match self {
-            Key::Vendors | Key::DeviceIds => {
+            SelectorKey::Vendors | SelectorKey::DeviceIds => {
                 u16::from_str_radix(lower.trim_start_matches("0x"), 16)
                     .map(pci_id)
                     .map_err(|_| "four hexadecimal digits, as `lspci -n` prints them")
             }
-            Key::LinkTypes => link_type(&lower).ok_or("ether or infiniband"),
-            Key::Drivers | Key::IfNames | Key::RdmaDevices => Ok(text.to_owned()),
+            SelectorKey::LinkTypes => link_type(&lower).ok_or("ether or infiniband"),
+            SelectorKey::Drivers | SelectorKey::IfNames | SelectorKey::RdmaDevices => {
+                Ok(text.to_owned())
+            }
         }
     }
 
+    /// Returns the values that `nic` has for this selector.
     fn values_of(self, nic: &Nic) -> Vec<String> {
         let function = nic.placement.iter();
         match self {
-            Key::Vendors => function.filter_map(|pci| pci.vendor.map(pci_id)).collect(),
-            Key::DeviceIds => function.filter_map(|pci| pci.device.map(pci_id)).collect(),
-            Key::Drivers => function.filter_map(|pci| pci.driver.clone()).collect(),
-            Key::IfNames => nic.netdevs.clone(),
-            Key::LinkTypes => nic
+            SelectorKey::Vendors => function.filter_map(|pci| pci.vendor.map(pci_id)).collect(),
+            SelectorKey::DeviceIds => function.filter_map(|pci| pci.device.map(pci_id)).collect(),
+            SelectorKey::Drivers => function.filter_map(|pci| pci.driver.clone()).collect(),
+            SelectorKey::IfNames => nic.netdevs.clone(),
+            SelectorKey::LinkTypes => nic
                 .link_layers
                 .iter()
                 .filter_map(|layer| link_type(&layer.to_ascii_lowercase()))
                 .collect(),
-            Key::RdmaDevices => vec![nic.name.clone()],
+            SelectorKey::RdmaDevices => vec![nic.name.clone()],
         }
     }
 }
 
+/// Formats a PCI id as `lspci -n` does.
 fn pci_id(id: u16) -> String {
     format!("{id:04x}")
 }
 
-/// `ip link` says ether, and sysfs Ethernet.
+/// Normalizes a link type that is in lower case. `ip link` says `ether` where sysfs says `Ethernet`.
 fn link_type(name: &str) -> Option<String> {
     match name {
         "ether" | "ethernet" => Some("ether".to_owned()),

@@ -1,4 +1,7 @@
-//! The plugin's grants are standing grants, which it knows again by their owner.
+//! The real [`GrantBackend`], which makes each container's grant a standing grant.
+//!
+//! A standing grant lasts until it is removed, so it survives a restart of the plugin. The plugin recognizes its own
+//! by their owner field.
 
 use std::path::{Path, PathBuf};
 
@@ -8,26 +11,31 @@ use grants::{Grant, Request};
 use proxycore::policy::Policy;
 use worker::{SeccompSource, conditions};
 
+use crate::allocation::ContainerName;
 use crate::api::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
-use crate::ledger::{Grants, Running};
-use crate::node::Entitlement;
-use crate::pods::Container;
+use crate::backend::{Entitlement, GrantBackend, GrantInfo};
 
-/// Followed by a space and the container, once that is known.
+/// The first word of the owner field of the plugin's grants. The container's name follows, if it is known.
 const OWNER: &str = "kubelet";
+/// The vendor and class of the allocations' devices in the Container Device Interface (CDI).
 const CDI_KIND: &str = "rdmaproxy.io/allocation";
-/// Programs use the mount at `/dev/infiniband`; these copies only come with the device cgroup's rules. The host
-/// must have no such path, since a runtime that cannot make a node binds the host's file of that name.
-const ALLOWED_NODES: &str = "/dev/rdmaproxy-nodes";
+/// Where the runtime creates copies of the grant's nodes in a container.
+///
+/// Programs use the mount at `/dev/infiniband` instead. The copies are asked for only because the runtime then allows
+/// their numbers in the device cgroup. The host must have no such path: a runtime that cannot create a node binds the
+/// host's file of that name.
+const NODE_COPIES: &str = "/dev/rdmaproxy-nodes";
 
+/// Starts and ends standing grants on this machine.
 pub struct StandingGrants {
+    /// Whether each allocation also gets a CDI device. `--no-cdi` turns that off.
     pub cdi: bool,
 }
 
-impl Grants for StandingGrants {
+impl GrantBackend for StandingGrants {
     fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
         for module in ["fuse", "cuse"] {
-            // systemd makes the node beforehand, and opening it loads the module.
+            // The node is enough: systemd creates it in advance, and opening it loads the module.
             ensure!(
                 Path::new("/dev").join(module).exists(),
                 "/dev/{module} is missing; run `modprobe {module}`"
@@ -36,49 +44,45 @@ impl Grants for StandingGrants {
         conditions::waived(policy.isolation).map(drop)
     }
 
-    fn running(&self) -> anyhow::Result<Vec<Running>> {
+    fn list(&self) -> anyhow::Result<Vec<GrantInfo>> {
         let is_ours = |grant: &Grant| {
-            grant
-                .owner
-                .as_deref()
-                .and_then(|owner| owner.split(' ').next())
-                == Some(OWNER)
+            let owner = grant.owner.as_deref().unwrap_or_default();
+            owner.split(' ').next() == Some(OWNER)
         };
-        Ok(grants::list()?
-            .into_iter()
-            .filter(is_ours)
-            .map(running)
-            .collect())
+        let ours = grants::list()?.into_iter().filter(is_ours);
+        Ok(ours.map(grant_info).collect())
     }
 
     fn start(
         &mut self,
         name: String,
-        container: Option<Container>,
+        container: Option<&ContainerName>,
         entitlement: Entitlement,
-    ) -> anyhow::Result<Running> {
+    ) -> anyhow::Result<GrantInfo> {
         let request = Request {
             devices: entitlement.devices.into_iter().collect(),
             policy: entitlement.policy,
-            // We cannot know whether the runtime will run the hook.
+            // A runtime without CDI runs no admission hook, so the worker checks the container at its first open.
             filter: SeccompSource::CheckedAtOpen,
             owner: Some(
                 container.map_or(OWNER.to_owned(), |container| format!("{OWNER} {container}")),
             ),
             cdi: self.cdi,
-            // Where no runtime looks: they get a copy under the allocation's name.
+            // The grant's own CDI spec goes where no runtime looks. `publish` writes one under the allocation's name.
             cdi_directory: Some(grants::served(&name).directory),
             name,
             ..Request::default()
         };
-        grants::create_in_child(&request).map(running)
+        // The plugin has threads, so it cannot fork the worker itself.
+        grants::create_in_child(&request).map(grant_info)
     }
 
     fn end(&mut self, name: &str) -> anyhow::Result<()> {
         grants::remove(name)
     }
 
-    /// Both forms: a runtime without CDI ignores that part silently, and one with it lets it replace the rest.
+    /// Returns both plain mounts and a CDI device. A runtime without CDI silently ignores the CDI device, and in one
+    /// with CDI its mounts replace the plain ones.
     fn publish(
         &mut self,
         grant: &str,
@@ -86,7 +90,7 @@ impl Grants for StandingGrants {
         link: &Path,
     ) -> anyhow::Result<ContainerAllocateResponse> {
         let grant = grants::find(grant)?;
-        let linked = |path: &Path| {
+        let through_link = |path: &Path| {
             let inside = path.strip_prefix(&grant.served.directory);
             inside
                 .map_or(path.to_owned(), |inside| link.join(inside))
@@ -96,19 +100,16 @@ impl Grants for StandingGrants {
         let edits = grant.edits();
         let mounts = edits.mounts.iter().map(|bind| Mount {
             container_path: bind.container_path.display().to_string(),
-            host_path: linked(&bind.host_path),
+            host_path: through_link(&bind.host_path),
             read_only: bind.read_only,
         });
-        // A directory stands for the nodes in it, whatever their names and numbers are at the next start.
+        // A directory stands for all the nodes in it, whatever their names and numbers are at the next start.
         let nodes = DeviceSpec {
-            container_path: ALLOWED_NODES.to_owned(),
-            host_path: linked(&grant.served.nodes()),
+            container_path: NODE_COPIES.to_owned(),
+            host_path: through_link(&grant.served.nodes()),
             permissions: "rw".to_owned(),
         };
-        let cdi_device = grant
-            .cdi_spec
-            .as_deref()
-            .map(|_| publish_cdi_device(&grant, allocation));
+        let cdi_device = self.cdi.then(|| publish_cdi_device(&grant, allocation));
         Ok(ContainerAllocateResponse {
             mounts: mounts.collect(),
             devices: vec![nodes],
@@ -124,20 +125,15 @@ impl Grants for StandingGrants {
     }
 }
 
-fn running(grant: Grant) -> Running {
-    let owner = grant.owner.unwrap_or_default();
-    Running {
+fn grant_info(grant: Grant) -> GrantInfo {
+    GrantInfo {
         name: grant.name,
         directory: grant.served.directory,
-        log: grant.log,
         devices: grant.manifest.devices,
-        container: owner
-            .split_once(' ')
-            .and_then(|(_, container)| Container::parse(container)),
     }
 }
 
-/// Offers a grant as the CDI device of one allocation.
+/// Writes the CDI spec that offers `grant` as the device of one allocation, and returns that device's name.
 fn publish_cdi_device(grant: &Grant, allocation: &str) -> anyhow::Result<CdiDevice> {
     grants::cdi::write(grant, CDI_KIND, allocation, &cdi_path(allocation))?;
     Ok(CdiDevice {
@@ -145,6 +141,7 @@ fn publish_cdi_device(grant: &Grant, allocation: &str) -> anyhow::Result<CdiDevi
     })
 }
 
+/// Returns the path of an allocation's CDI spec, in the directory that runtimes read.
 fn cdi_path(allocation: &str) -> PathBuf {
     Path::new(grants::cdi::DIRECTORY).join(format!("rdmaproxy.io-allocation_{allocation}.json"))
 }

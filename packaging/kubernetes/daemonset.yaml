@@ -1,3 +1,4 @@
+# Runs the device plugin on every node. It reads the ConfigMap in configmap.yaml. See docs/kubernetes.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,7 +17,7 @@ spec:
     spec:
       # Workers trace processes of other pods, and the plugin finds the node's namespaces through process 1.
       hostPID: true
-      # So that it starts before the network plugin does. It opens no port.
+      # The host's network lets the plugin start before the network plugin is ready. It opens no port.
       hostNetwork: true
       automountServiceAccountToken: false
       priorityClassName: system-node-critical
@@ -33,8 +34,7 @@ spec:
             - --config=/config/config.json
             - --install-on-host=/opt/rdmaproxy/bin
             - --kubelet-dir=/var/lib/kubelet
-            - --pod-logs-dir=/var/log/pods
-          # Workers leave this pod's cgroup, and are not counted here.
+          # The workers that serve other pods leave this pod's cgroup, and are not counted here.
           resources:
             requests:
               cpu: 20m
@@ -44,7 +44,7 @@ spec:
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
-            # docs/kubernetes.md says what each is for.
+            # docs/kubernetes.md says what each capability and profile is for.
             capabilities:
               drop: [ALL]
               add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SYS_ADMIN, SYS_CHROOT, SYS_NICE, SYS_PTRACE,

@@ -1,3 +1,4 @@
+# A pod that asks for rdma/hca and prints its RDMA devices. It needs neither root nor any capability.
 apiVersion: v1
 kind: Pod
 metadata:

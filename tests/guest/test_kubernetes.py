@@ -1,4 +1,7 @@
-"""The device plugin, run from the shipped DaemonSet by a real kubelet on containerd."""
+"""Tests the device plugin in the pod of the shipped DaemonSet, under a real kubelet on containerd.
+
+Pods start slowly under emulation, so the tests share them, and some rely on running in the order written.
+"""
 
 import contextlib
 import json
@@ -11,7 +14,7 @@ import pytest
 from harness import TARGET, Rxe, listening, run, traffic, wait_until, workers
 from harness.kubelet import WORK, kubernetes_node, replace_file, shipped
 
-# It has NICs on a NUMA node. The limit is for a kubelet under emulation on a busy host.
+# The machine `numa` has NICs on a NUMA node. The timeout allows for an emulated kubelet on a busy host.
 pytestmark = [pytest.mark.machine("numa"), pytest.mark.needs("kubelet"), pytest.mark.timeout(1200)]
 
 CONFIG_FILE = WORK / "config/config.json"
@@ -34,10 +37,13 @@ CONFIG = {
         },
     ],
 }
+# The name of the container in the plugin's pod.
 PLUGIN = "device-plugin"
+# Where the plugin keeps a symbolic link from each allocation to its grant.
 LINKS = Path("/run/rdmaproxy/kubelet")
-# It waits for events: two ends that poll would starve their workers.
+# With -e it sleeps on completion events. Two ends that poll would leave no CPU for their workers.
 PINGPONG = "ibv_rc_pingpong -d rxe0 -g 1 -n 50 -c -e"
+# Prints the devices that a container has in sysfs, in /dev and in libibverbs, and its user id.
 SHOW = (
     "cd /sys/class/infiniband; echo sys *; cd /dev/infiniband; echo dev uverbs*;"
     "echo verbs $(ibv_devices | grep -o 'rxe[0-9]' | sort); echo user $(id -u);"
@@ -45,18 +51,19 @@ SHOW = (
 
 
 def container(script, limits=None, name="main"):
+    """Returns the example pod's container, changed to run `script` and to ask for the resources `limits`."""
     example = shipped("example-pod")["spec"]["containers"][0]
     resources = {"limits": limits or example["resources"]["limits"]}
     return example | {"name": name, "command": ["sh", "-c", script], "resources": resources}
 
 
 def spec(*containers, **fields):
-    """That of the example pod: not root, no capabilities, the runtime's seccomp profile."""
+    """Returns the example pod's spec (not root, the runtime's seccomp profile) with these containers."""
     return shipped("example-pod")["spec"] | {"containers": list(containers)} | fields
 
 
 def grant_of(pod):
-    """Its name and its worker's pid."""
+    """Returns the name and the worker's pid of the grant of the pod's container `main`, or None."""
     for link in LINKS.iterdir():
         with contextlib.suppress(FileNotFoundError):
             record = json.loads((link / "grant.json").read_text())
@@ -71,7 +78,7 @@ def plugin_pid():
 
 @pytest.fixture(scope="module")
 def devices():
-    """rxe0 is on NUMA node 1, rxe1 on none, and rxe3 on node 0."""
+    """Adds rxe1, which is on no NUMA node, and rxe3 on node 0. The guest's own rxe0 is on node 1."""
     numa_node = Path("/sys/class/net/eth1/device").resolve().parent / "numa_node"
     numa_node.write_text("0")
     run("ip", "link", "set", "eth1", "up")
@@ -86,6 +93,7 @@ def devices():
 
 @pytest.fixture(scope="module")
 def node(devices):
+    """The Kubernetes node. Afterwards, whatever the plugin left on the machine is removed."""
     workers_before = workers()
     try:
         with kubernetes_node() as node:
@@ -99,6 +107,7 @@ def node(devices):
 
 @pytest.fixture(scope="module")
 def plugin(node):
+    """The plugin's pod, once the kubelet has its resources."""
     CONFIG_FILE.parent.mkdir()
     CONFIG_FILE.write_text(json.dumps(CONFIG))
     template = shipped("daemonset")["spec"]["template"]["spec"]
@@ -111,14 +120,14 @@ def plugin(node):
 
 @pytest.fixture(scope="module")
 def server(node, plugin):
-    """After one ping-pong it runs traffic to itself, for as long as the tests last."""
+    """A pod that serves one ping-pong, and then runs traffic to itself until it is deleted."""
     script = f"{SHOW} echo env $RDMAPROXY_DEVICES; {PINGPONG}; echo status $?; exec steady_traffic"
     return node.add("server", spec(container(script)))
 
 
 @pytest.fixture(scope="module")
 def client(node, server):
-    """Every container costs seconds here, so this pod has several parts to play."""
+    """The other end of the ping-pong. To save a pod, it also has an init container and two resources."""
     node.wait_for(listening, "the server to listen")
     main = container(
         f"{SHOW} {PINGPONG} 127.0.0.1; echo status $?; exec sleep inf", {"rdma/hca": 1, "example.com/nic": 3}
@@ -131,7 +140,7 @@ def client(node, server):
 
 
 def assert_steady(server):
-    """It is still making rounds. It would have exited for good at the first failure."""
+    """Asserts that the server's traffic still runs, and has never failed or started over."""
     rounds = server.log().count("round")
     server.node.wait_for(
         lambda: server.log().count("round") > rounds + 1 or "failed" in server.log(), "traffic"
@@ -172,22 +181,23 @@ def test_a_pod_without_seccomp_is_told_what_to_set(node, plugin):
     pod = node.add(
         "unconfined", spec(container("ibv_devinfo; echo status $?"), securityContext={"runAsUser": 1000})
     )
-    pod.wait_for_log("set securityContext.seccompProfile.type to RuntimeDefault")
+    pod.wait_for_notice("set securityContext.seccompProfile.type to RuntimeDefault")
     assert "hca_id" not in pod.wait_for_log("status")
     pod.delete()
 
 
 def test_without_cdi_a_containers_spec_is_checked_as_the_hook_would(node, plugin):
-    def trying(name, wrapper="", **context):
+    def devinfo(name, wrapper="", **context):
+        """Returns a container that runs ibv_devinfo, with `context` added to its security context."""
         made = container(f"{wrapper} ibv_devinfo; echo status $?", name=name)
         return made | {"securityContext": made["securityContext"] | context}
 
     capable = spec(
-        trying("tracer", capabilities={"add": ["SYS_PTRACE"]}),
-        trying("admin", capabilities={"add": ["SYS_ADMIN"]}),
-        trying("own-filter", "/programs/without_netlink", seccompProfile={"type": "Unconfined"}),
+        devinfo("tracer", capabilities={"add": ["SYS_PTRACE"]}),
+        devinfo("admin", capabilities={"add": ["SYS_ADMIN"]}),
+        devinfo("own-filter", "/programs/without_netlink", seccompProfile={"type": "Unconfined"}),
     )
-    pods = [node.add("capable", capable), node.add("host-pid", spec(trying("main"), hostPID=True))]
+    pods = [node.add("capable", capable), node.add("host-pid", spec(devinfo("main"), hostPID=True))]
     for pod, name, reason in [
         (pods[0], "tracer", "allows pidfd_getfd"),
         (pods[0], "admin", "CAP_SYS_ADMIN"),
@@ -195,7 +205,7 @@ def test_without_cdi_a_containers_spec_is_checked_as_the_hook_would(node, plugin
         (pods[1], "main", "shares a pid namespace"),
     ]:
         assert "hca_id" not in pod.wait_for_log("status", name), name
-        pod.wait_for_log(reason, name)
+        pod.wait_for_notice(reason, name)
     for pod in pods:
         pod.delete()
 
@@ -229,7 +239,7 @@ def test_health_follows_hot_plug_and_the_port(node, plugin, request):
 
 
 @pytest.fixture(scope="module")
-def latecomer(node, plugin, server):
+def late_pod(node, plugin, server):
     """A pod that starts after the plugin was killed, and then the kubelet twice, while traffic ran."""
     assert_steady(server)
     grant = grant_of(server)
@@ -243,26 +253,26 @@ def latecomer(node, plugin, server):
     node.wait_for(lambda: node.healthy("rdma/limited"), "the new kubelet to have all resources")
 
     script = f"ibv_devinfo; echo status $?; {PINGPONG}; exec sleep 86399"
-    pod = node.add("latecomer", spec(container(script, {"rdma/limited": 1}), restartPolicy="Always"))
+    pod = node.add("late-pod", spec(container(script, {"rdma/limited": 1}), restartPolicy="Always"))
     pod.wait_for_log("status")
     assert grant_of(server) == grant
     return pod
 
 
-def test_traffic_outlasts_the_plugin_and_the_kubelet_and_a_new_pod_starts(server, latecomer):
-    assert "status 0" in latecomer.log()
+def test_traffic_survives_plugin_and_kubelet_restarts_and_a_new_pod_starts(server, late_pod):
+    assert "status 0" in late_pod.log()
     assert_steady(server)
 
 
-def test_a_resource_has_its_own_policy(latecomer):
-    latecomer.wait_for_log("Couldn't allocate PD")
-    latecomer.wait_for_log("pds")
+def test_a_resource_has_its_own_policy(late_pod):
+    late_pod.wait_for_log("Couldn't allocate PD")
+    late_pod.wait_for_notice("pds")
 
 
-def test_a_container_starts_again_after_its_grant_and_rdma_ucm_have_gone(node, plugin, server, latecomer):
-    """As after a reboot, the kubelet repeats an old answer and calls no Allocate."""
+def test_a_container_starts_again_after_its_grant_and_rdma_ucm_have_gone(node, plugin, server, late_pod):
+    """As after a reboot, the kubelet reuses the response that it stored, and does not call Allocate."""
     server.delete()
-    name, worker = grant_of(latecomer)
+    name, worker = grant_of(late_pod)
     run("rdmaproxy", "grant", "remove", name)
     node.wait_for(lambda: run("rmmod", "rdma_ucm", check=False).status == 0, "rdma_ucm to be unused")
     try:
@@ -271,8 +281,8 @@ def test_a_container_starts_again_after_its_grant_and_rdma_ucm_have_gone(node, p
             lambda: run("pgrep", "-fx", "sleep 86399", check=False).stdout, "its last command"
         )
         os.kill(int(sleeper), signal.SIGKILL)
-        assert "status 0" in latecomer.wait_for_log("status", restarts=1)
-        assert grant_of(latecomer)[1] != worker
+        assert "status 0" in late_pod.wait_for_log("status", restarts=1)
+        assert grant_of(late_pod)[1] != worker
         assert len(node.healthy("rdma/hca")) == 20
     finally:
         run("modprobe", "rdma_ucm")

@@ -1,11 +1,7 @@
+//! `rdmaproxy device-plugin`: the command line of the Kubernetes device plugin, which is in the `kubernetes` crate.
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use common::RUN_DIRECTORY;
-use kubernetes::{Grants, Node, Plugin, Settings, StandingGrants, move_to_host};
-use tokio::signal::unix::{SignalKind, signal};
-use worker::conditions;
 
 /// Offer RDMA devices to Kubernetes pods
 ///
@@ -16,7 +12,7 @@ use worker::conditions;
   rdmaproxy device-plugin --config config.json --check
   sudo rdmaproxy device-plugin --config config.json")]
 pub struct Args {
-    /// The resources, in JSON
+    /// The JSON file that defines the resources
     #[arg(long, alias = "config-file", value_name = "FILE")]
     config: PathBuf,
     /// Print what would be offered, and exit
@@ -28,10 +24,10 @@ pub struct Args {
     /// The directory that holds the kubelet's device-plugins/ and pod-resources/
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
-    /// The kubelet's podLogsDir. The reasons for refusals are added to the containers' logs there
-    #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
-    pod_logs_dir: PathBuf,
-    /// Answer without CDI devices, for a runtime that has CDI but does not read /var/run/cdi
+    /// Ignored. It is accepted because the DaemonSet and the chart of release 0.1.0 pass it
+    #[arg(long, value_name = "DIR", hide = true)]
+    pod_logs_dir: Option<PathBuf>,
+    /// Give containers no CDI device, for a runtime that has CDI but does not read /var/run/cdi
     #[arg(long)]
     no_cdi: bool,
     /// From a pod with hostPID: copy this program to DIR on the node, and run it in the node's namespaces
@@ -39,79 +35,37 @@ pub struct Args {
     install_on_host: Option<PathBuf>,
 }
 
+/// Runs the plugin until it is told to stop, or with `--check` prints what it would offer.
 pub fn run(args: Args) -> anyhow::Result<()> {
     if let Some(directory) = &args.install_on_host {
-        return Err(args.run_on_host(directory));
+        return Err(exec_on_host(&args, directory));
     }
-    let node = Node::read(&args.config, args.sysfs_root.as_deref())?;
-    if args.check {
-        return check(&node, args.sysfs_root.is_none());
+    if !args.check {
+        return kubernetes::serve(&args.config, &args.kubelet_dir, !args.no_cdi);
     }
-    conditions::require_privileges()?;
-    let settings = Settings {
-        kubelet_directory: args.kubelet_dir,
-        pod_logs_directory: args.pod_logs_dir,
-        state_directory: Path::new(RUN_DIRECTORY).join("kubelet"),
-        period: Duration::from_secs(2),
-        grace: Duration::from_secs(120),
-    };
-    let plugin = Plugin::new(
-        settings,
-        node,
-        Box::new(StandingGrants { cdi: !args.no_cdi }),
-    )?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        // Operators send it to have a file read again, which happens anyway.
-        let _hangup = signal(SignalKind::hangup())?;
-        tokio::select! {
-            () = plugin.run() => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        Ok(())
-    })
+    let output = kubernetes::check(&args.config, args.sysfs_root.as_deref())?;
+    for warning in &output.warnings {
+        tracing::warn!("{warning}");
+    }
+    super::print(&output.summary)
 }
 
-fn check(node: &Node, is_this_machine: bool) -> anyhow::Result<()> {
-    node.warnings()
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-    // A capture says nothing about its machine's kernel.
-    let check_node = |policy: &_| match is_this_machine {
-        true => StandingGrants { cdi: false }.check_node(policy),
-        false => Ok(()),
+/// Replaces this process with the same command, less `--install-on-host`, in the node's namespaces. Returns only if
+/// that fails.
+fn exec_on_host(args: &Args, install_directory: &Path) -> anyhow::Error {
+    let config = std::path::absolute(&args.config).unwrap_or_default();
+    let Some((config_directory, config_file)) = config.parent().zip(config.file_name()) else {
+        return anyhow::anyhow!("--config must name a file");
     };
-    for listing in node.listings(check_node) {
-        super::print(&format!("{}\n", listing.summary.escape_debug()))?;
-    }
-    Ok(())
-}
-
-impl Args {
-    fn run_on_host(&self, install_directory: &Path) -> anyhow::Error {
-        let config = std::path::absolute(&self.config).unwrap_or_default();
-        let Some((directory, file)) = config.parent().zip(config.file_name()) else {
-            return anyhow::anyhow!("--config must name a file");
-        };
-        let mut arguments: Vec<OsString> = vec![
-            "device-plugin".into(),
-            "--config".into(),
-            Path::new(".").join(file).into(),
-            "--kubelet-dir".into(),
-            self.kubelet_dir.clone().into(),
-            "--pod-logs-dir".into(),
-            self.pod_logs_dir.clone().into(),
-        ];
-        arguments.extend(self.no_cdi.then(|| "--no-cdi".into()));
-        move_to_host(
-            &Path::new("/").join(install_directory),
-            directory,
-            &arguments,
-        )
-    }
+    // The container's paths do not exist on the node, so the file is named relative to the working directory.
+    let mut arguments: Vec<OsString> = vec![
+        "device-plugin".into(),
+        "--config".into(),
+        Path::new(".").join(config_file).into(),
+        "--kubelet-dir".into(),
+        args.kubelet_dir.clone().into(),
+    ];
+    arguments.extend(args.no_cdi.then(|| "--no-cdi".into()));
+    let install_directory = Path::new("/").join(install_directory);
+    kubernetes::move_to_host(&install_directory, config_directory, &arguments)
 }

@@ -1,4 +1,4 @@
-{{- /* packaging/kubernetes/daemonset.yaml gives the reasons. A test keeps the two alike. */ -}}
+{{- /* The device plugin. packaging/kubernetes/daemonset.yaml explains each setting, and a test keeps the two equal. */ -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -36,7 +36,6 @@ spec:
             - --config=/config/config.json
             - {{ print "--install-on-host=" .Values.installDir | quote }}
             - {{ print "--kubelet-dir=" .Values.kubeletDir | quote }}
-            - {{ print "--pod-logs-dir=" .Values.podLogsDir | quote }}
             {{- if not .Values.cdi }}
             - --no-cdi
             {{- end }}

@@ -1,48 +1,12 @@
-//! Configurations, through `rdmaproxy device-plugin --check`.
+//! Tests how configuration files are read: what they offer, and which mistakes are errors or warnings.
 
-use std::process::Command;
+use serde_json::json;
 
-use serde_json::{Value, json};
-
-use crate::machine::Machine;
-
-/// Standard output and standard error, or else the error.
-pub fn check(machine: &Machine, text: impl AsRef<[u8]>) -> Result<(String, String), String> {
-    std::fs::write(machine.root().join("config.json"), text).unwrap();
-    let output = Command::new(env!("CARGO_BIN_EXE_rdmaproxy"))
-        .args([
-            "device-plugin",
-            "--config",
-            "config.json",
-            "--check",
-            "--sysfs-root",
-            ".",
-        ])
-        .current_dir(machine.root())
-        .output()
-        .unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    match output.status.code() {
-        Some(0) => Ok((stdout, stderr)),
-        Some(1) => Err(stderr),
-        _ => panic!("{}: {stderr}", output.status),
-    }
-}
-
-/// One resource, with `changes` to its keys.
-pub fn config(changes: Value) -> String {
-    let mut resource =
-        json!({"resourceName": "hca", "rdmaHcaMax": 2, "selectors": {"ifNames": ["ib0"]}});
-    resource
-        .as_object_mut()
-        .unwrap()
-        .extend(changes.as_object().unwrap().clone());
-    json!({"configList": [resource]}).to_string()
-}
+use crate::configs::{check, config, selected};
+use crate::fake_sysfs::FakeSysfs;
 
 #[test]
-fn the_other_plugins_file_gives_its_names_however_it_was_saved() {
+fn the_shared_plugins_file_is_read_in_any_encoding_and_letter_case() {
     let text = r#"{
         "periodicUpdateInterval": 0,
         "configList": [
@@ -55,7 +19,7 @@ fn the_other_plugins_file_gives_its_names_however_it_was_saved() {
         example.com/fabric_b: 63 of 63 units healthy, each all of mlx5_4 (NUMA node 1)\n";
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let machine = Machine::with_eight_nics();
+    let sysfs = FakeSysfs::with_eight_nics();
     for bytes in [
         text.into(),
         text.to_lowercase().into_bytes(),
@@ -63,7 +27,7 @@ fn the_other_plugins_file_gives_its_names_however_it_was_saved() {
         utf16,
     ] {
         assert_eq!(
-            check(&machine, bytes),
+            check(&sysfs, bytes),
             Ok((expected.to_owned(), String::new()))
         );
     }
@@ -71,11 +35,11 @@ fn the_other_plugins_file_gives_its_names_however_it_was_saved() {
 
 #[test]
 fn selectors_take_any_value_of_every_key() {
-    let machine = Machine::new();
-    machine.plug(0, -1);
-    machine.plug(1, -1);
-    machine.write(&format!("{}/device", Machine::function(1)), "0x1021");
-    machine.add_soft_device("rxe0", "eth0");
+    let sysfs = FakeSysfs::new();
+    sysfs.plug(0, -1);
+    sysfs.plug(1, -1);
+    sysfs.write(&format!("{}/device", FakeSysfs::function(1)), "0x1021");
+    sysfs.add_soft_device("rxe0", "eth0");
     for (selectors, expected) in [
         (json!({"vendors": ["8086", "0x15B3"]}), "mlx5_0, mlx5_1"),
         (
@@ -93,17 +57,13 @@ fn selectors_take_any_value_of_every_key() {
         (json!({"vendors": ["15b3"], "linkTypes": ["ether"]}), ""),
         (json!({"vendors": ["Mellanox"]}), ""),
     ] {
-        let (offer, _) = check(&machine, config(json!({"selectors": selectors}))).unwrap();
-        let devices = offer
-            .split_once("each all of ")
-            .map_or("", |(_, devices)| devices.trim_end());
-        assert_eq!(devices, expected, "{selectors}");
+        assert_eq!(selected(&sysfs, &selectors), expected, "{selectors}");
     }
 }
 
 #[test]
 fn an_error_names_the_field() {
-    let machine = Machine::new();
+    let sysfs = FakeSysfs::new();
     let entries = [
         (
             json!({"rdmaHcaMax": -1}),
@@ -191,21 +151,22 @@ fn an_error_names_the_field() {
     ];
     let entries =
         entries.map(|(changes, message)| (config(changes), format!("configList[0]{message}")));
+    let file_name = format!("{}: ", sysfs.root().join("config.json").display());
     for (text, message) in entries
         .into_iter()
         .chain(files.map(|(text, message)| (text, message.to_owned())))
     {
-        let error = check(&machine, text).unwrap_err();
+        let error = check(&sysfs, text).unwrap_err();
         assert!(
-            error.starts_with("rdmaproxy: config.json: ") && error.contains(&message),
+            error.starts_with(&file_name) && error.contains(&message),
             "{error}"
         );
     }
 }
 
 #[test]
-fn what_the_other_plugin_starts_with_is_only_a_warning() {
-    let machine = Machine::with_eight_nics();
+fn a_mistake_that_the_shared_plugin_tolerates_is_only_a_warning() {
+    let sysfs = FakeSysfs::with_eight_nics();
     for (changes, warning) in [
         (
             json!({"comment": "x"}),
@@ -225,18 +186,18 @@ fn what_the_other_plugin_starts_with_is_only_a_warning() {
             "no device of this node matches",
         ),
     ] {
-        let (_, warnings) = check(&machine, config(changes)).unwrap();
+        let (_, warnings) = check(&sysfs, config(changes)).unwrap();
         assert!(warnings.contains(warning), "{warnings}");
     }
 }
 
 #[test]
 fn only_uverbs_is_needed_and_a_missing_module_is_named() {
-    let machine = Machine::with_eight_nics();
-    machine.remove("class/misc/rdma_cm");
-    let (offer, warnings) = check(&machine, config(json!({}))).unwrap();
-    assert!(offer.contains("2 of 2 units healthy") && warnings.contains("modprobe rdma_ucm"));
-    machine.remove(&format!("{}/infiniband_verbs", Machine::function(0)));
-    let (offer, warnings) = check(&machine, config(json!({}))).unwrap();
-    assert!(offer.contains("0 of 2 units healthy") && warnings.contains("modprobe ib_uverbs"));
+    let sysfs = FakeSysfs::with_eight_nics();
+    sysfs.remove("class/misc/rdma_cm");
+    let (summary, warnings) = check(&sysfs, config(json!({}))).unwrap();
+    assert!(summary.contains("2 of 2 units healthy") && warnings.contains("modprobe rdma_ucm"));
+    sysfs.remove(&format!("{}/infiniband_verbs", FakeSysfs::function(0)));
+    let (summary, warnings) = check(&sysfs, config(json!({}))).unwrap();
+    assert!(summary.contains("0 of 2 units healthy") && warnings.contains("modprobe ib_uverbs"));
 }

@@ -1,4 +1,7 @@
-//! A sysfs tree with RDMA devices, which a test changes while the plugin reads it.
+//! A fake sysfs tree with RDMA devices, which a test can change while the plugin reads it.
+//!
+//! Card `N` is a ConnectX function with the RDMA device `mlx5_N` and the netdev `ibN`. Cards 0 and 1 share a PCIe
+//! switch, as do 2 and 3, and so on. Files and directories come and go by renaming, so no reader sees half of one.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -6,43 +9,49 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-pub struct Machine {
+/// A temporary directory that holds the tree as `sys/`.
+pub struct FakeSysfs {
     root: TempDir,
 }
 
-impl Machine {
-    pub fn new() -> Machine {
-        let machine = Machine {
+impl FakeSysfs {
+    /// Makes a tree with the RDMA modules loaded, and no device.
+    pub fn new() -> FakeSysfs {
+        let sysfs = FakeSysfs {
             root: TempDir::new().unwrap(),
         };
-        machine.write("class/misc/rdma_cm/dev", "10:121");
-        machine.write("class/infiniband_verbs/abi_version", "6");
-        machine
+        sysfs.write("class/misc/rdma_cm/dev", "10:121");
+        sysfs.write("class/infiniband_verbs/abi_version", "6");
+        sysfs
     }
 
-    /// `mlx5_0` to `mlx5_7` on `ib0` to `ib7`: two under each switch, and two switches on each NUMA node.
-    pub fn with_eight_nics() -> Machine {
-        let machine = Machine::new();
-        (0..8).for_each(|number| machine.plug(number, (number / 4).into()));
-        machine
+    /// Makes a tree with cards 0 to 7: two under each switch, and two switches on each NUMA node.
+    pub fn with_eight_nics() -> FakeSysfs {
+        let sysfs = FakeSysfs::new();
+        (0..8).for_each(|number| sysfs.plug(number, (number / 4).into()));
+        sysfs
     }
 
+    /// Returns the directory that holds `sys/`.
     pub fn root(&self) -> &Path {
         self.root.path()
     }
 
+    /// Returns the full path of `path`, which is relative to `sys/`, and creates its parent directories.
     fn path(&self, path: &str) -> PathBuf {
         let path = self.root().join("sys").join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         path
     }
 
+    /// Sets the contents of a file under `sys/`.
     pub fn write(&self, path: &str, text: &str) {
         let draft = self.root().join("draft");
         fs::write(&draft, format!("{text}\n")).unwrap();
         fs::rename(draft, self.path(path)).unwrap();
     }
 
+    /// Removes a file or a whole directory under `sys/`.
     pub fn remove(&self, path: &str) {
         fs::rename(
             self.path(path),
@@ -51,11 +60,13 @@ impl Machine {
         .unwrap();
     }
 
+    /// Returns the directory of a card's PCIe switch.
     fn switch(number: u8) -> String {
         let bus = number / 2 + 1;
         format!("devices/pci0000:{bus}0/0000:{bus}0:00.0/0000:{bus}1:00.0")
     }
 
+    /// Returns the directory of a card's PCI function.
     pub fn function(number: u8) -> String {
         let (bus, port) = (number / 2 + 1, number % 2);
         format!(
@@ -65,6 +76,7 @@ impl Machine {
         )
     }
 
+    /// Adds a card with one active InfiniBand port. A `numa_node` of -1 is none.
     pub fn plug(&self, number: u8, numa_node: i32) {
         let function = Self::function(number);
         for (file, text) in [
@@ -91,6 +103,7 @@ impl Machine {
         );
     }
 
+    /// Adds a Soft-RoCE device on `netdev`.
     pub fn add_soft_device(&self, name: &str, netdev: &str) {
         self.add_device(
             "devices/virtual",
@@ -145,11 +158,12 @@ impl Machine {
         .unwrap();
     }
 
+    /// Adds the RDMA device `name`, with the node `uverbsNUMBER` and the attributes in `files`, under `parent`.
     fn add_device(&self, parent: &str, name: &str, number: u8, files: &[(&str, &str)]) {
         let verbs = format!("infiniband_verbs/uverbs{number}");
         self.write(&format!("{parent}/{verbs}/ibdev"), name);
         self.write(&format!("{parent}/{verbs}/dev"), &format!("231:{number}"));
-        // It appears whole, as in the kernel's sysfs.
+        // The device's directory appears with all its files at once, as in the kernel's sysfs.
         for (file, text) in files.iter().chain(&[("ports/1/state", "4: ACTIVE")]) {
             self.write(&format!("staged/{file}"), text);
         }
@@ -166,10 +180,12 @@ impl Machine {
         }
     }
 
+    /// Removes a card's RDMA device.
     pub fn unplug(&self, number: u8) {
         self.remove(&format!("{}/infiniband", Self::function(number)));
     }
 
+    /// Sets the state of a card's port, such as `1: DOWN`.
     pub fn set_port(&self, number: u8, state: &str) {
         self.write_port(number, "state", state);
     }

@@ -1,0 +1,158 @@
+//! Reads the plugin's JSON configuration as Go would, with errors that name the field.
+//!
+//! The files were written for k8s-rdma-shared-dev-plugin, a Go program. So a key's letter case does not matter, the
+//! last of two such keys wins, and `null` is the same as a missing key.
+
+use anyhow::{anyhow, ensure};
+use serde_json::{Map, Value};
+
+/// A JSON value, and its place in the file.
+pub struct JsonField<'a> {
+    /// The path for messages, such as `configList[0].rdmaHcaMax`. It is empty for the whole file.
+    pub path: String,
+    /// The value, whose type has not been checked yet.
+    pub value: &'a Value,
+}
+
+/// A JSON object whose keys have been checked, and its path in the file.
+pub struct JsonObject<'a> {
+    path: String,
+    members: &'a Map<String, Value>,
+}
+
+impl<'a> JsonField<'a> {
+    /// Makes the field that is the whole file.
+    pub fn root(value: &'a Value) -> Self {
+        JsonField {
+            path: String::new(),
+            value,
+        }
+    }
+
+    /// Returns the error `PATH must be WANTED, not VALUE`.
+    pub fn must_be(&self, wanted: &str) -> anyhow::Error {
+        let path = if self.path.is_empty() {
+            "the file"
+        } else {
+            &self.path
+        };
+        anyhow!(
+            "{path} must be {wanted}, not {}",
+            truncated(&self.value.to_string())
+        )
+    }
+
+    /// Returns the value, which must be a string.
+    pub fn string(&self) -> anyhow::Result<&'a str> {
+        self.value
+            .as_str()
+            .ok_or_else(|| self.must_be("a string in quotes"))
+    }
+
+    /// Returns the value, which must be `true` or `false`.
+    pub fn boolean(&self) -> anyhow::Result<bool> {
+        self.value
+            .as_bool()
+            .ok_or_else(|| self.must_be("true or false, without quotes"))
+    }
+
+    /// Returns the value, which must be an integer from 0 to `max`.
+    pub fn count(&self, max: u32) -> anyhow::Result<u32> {
+        let count = self.value.as_u64().and_then(|count| count.try_into().ok());
+        count
+            .filter(|count| *count <= max)
+            .ok_or_else(|| self.must_be(&format!("a whole number from 0 to {max}, without quotes")))
+    }
+
+    /// Returns the items of the value, which must be an array.
+    pub fn list(&self) -> anyhow::Result<Vec<JsonField<'a>>> {
+        let items = self
+            .value
+            .as_array()
+            .ok_or_else(|| self.must_be("a list in [ ]"))?;
+        let field = |(index, value)| JsonField {
+            path: format!("{}[{index}]", self.path),
+            value,
+        };
+        Ok(items.iter().enumerate().map(field).collect())
+    }
+
+    /// Returns the value, which must be an object, and adds a warning for each of its keys that is not in `keys`.
+    ///
+    /// An unknown key within two edits of a `restricting` key is an error instead. Those keys narrow what a pod gets,
+    /// so ignoring a misspelt or misplaced one would give pods more than was meant.
+    pub fn object(
+        &self,
+        keys: &[&str],
+        restricting: &[&str],
+        warnings: &mut Vec<String>,
+    ) -> anyhow::Result<JsonObject<'a>> {
+        let members = self
+            .value
+            .as_object()
+            .ok_or_else(|| self.must_be("an object in { }"))?;
+        let object = JsonObject {
+            path: self.path.clone(),
+            members,
+        };
+        for found in members.keys() {
+            if keys.iter().any(|key| key.eq_ignore_ascii_case(found)) {
+                continue;
+            }
+            let found = truncated(found);
+            let is_near =
+                |key: &&&str| strsim::osa_distance(&key.to_lowercase(), &found.to_lowercase()) <= 2;
+            let unknown = format!("{} is not a known key", object.path_of(&found));
+            match restricting.iter().chain(keys).find(is_near) {
+                Some(key) => {
+                    ensure!(
+                        keys.contains(key),
+                        "{unknown}; did you mean {key}, directly in an entry of configList?"
+                    );
+                    ensure!(!restricting.contains(key), "{unknown}; did you mean {key}?");
+                    warnings.push(format!("{unknown}, and is ignored; did you mean {key}?"));
+                }
+                None => warnings.push(format!("{unknown}, and is ignored")),
+            }
+        }
+        Ok(object)
+    }
+}
+
+impl<'a> JsonObject<'a> {
+    /// Returns the member `key`, unless it is missing or `null`.
+    pub fn get(&self, key: &str) -> Option<JsonField<'a>> {
+        let (_, value) = self
+            .members
+            .iter()
+            .rfind(|(found, _)| found.eq_ignore_ascii_case(key))?;
+        (!value.is_null()).then(|| JsonField {
+            path: self.path_of(key),
+            value,
+        })
+    }
+
+    /// Returns the member `key`, and fails if it is missing or `null`.
+    pub fn require(&self, key: &str) -> anyhow::Result<JsonField<'a>> {
+        self.get(key)
+            .ok_or_else(|| anyhow!("{} is missing", self.path_of(key)))
+    }
+
+    /// Returns the path of the member `key`.
+    fn path_of(&self, key: &str) -> String {
+        if self.path.is_empty() {
+            key.to_owned()
+        } else {
+            format!("{}.{key}", self.path)
+        }
+    }
+}
+
+/// Cuts `long` to a length that suits a message.
+fn truncated(long: &str) -> String {
+    const MAX_CHARS: usize = 70;
+    match long.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{}…", &long[..end]),
+        None => long.to_owned(),
+    }
+}
