@@ -1,4 +1,5 @@
-//! Locks and stored records under `/run/rdmaproxy`, which many short-lived processes share.
+//! Locks, atomic writes and versioned JSON records, for the state under `/run/rdmaproxy` that many short-lived
+//! processes share.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -12,21 +13,23 @@ use serde::de::DeserializeOwned;
 
 use crate::RUN_DIRECTORY;
 
-/// Held until it is dropped or the process ends.
+/// A named, exclusive lock between processes: an `flock` on `/run/rdmaproxy/locks/NAME`. It is released when it is
+/// dropped or the process ends.
 pub struct Lock {
     path: PathBuf,
     _file: File,
 }
 
 impl Lock {
-    /// Waits for as long as another holds it.
+    /// Takes the lock `name`, waiting for as long as it is held elsewhere.
     pub fn take(name: &str) -> anyhow::Result<Lock> {
-        Lock::take_by(name, File::lock)
+        Lock::take_with(name, File::lock)
     }
 
-    pub fn take_within(name: &str, patience: Duration) -> anyhow::Result<Lock> {
-        let deadline = Instant::now() + patience;
-        Lock::take_by(name, |file| {
+    /// Takes the lock `name`, or fails if it is still held elsewhere after `timeout`.
+    pub fn take_within(name: &str, timeout: Duration) -> anyhow::Result<Lock> {
+        let deadline = Instant::now() + timeout;
+        Lock::take_with(name, |file| {
             loop {
                 match file.try_lock() {
                     Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
@@ -38,14 +41,15 @@ impl Lock {
         })
     }
 
-    fn take_by(name: &str, lock: impl Fn(&File) -> io::Result<()>) -> anyhow::Result<Lock> {
+    /// Opens the lock file and calls `lock` on it, until the file that is locked is still the one at its path.
+    fn take_with(name: &str, lock: impl Fn(&File) -> io::Result<()>) -> anyhow::Result<Lock> {
         let directory = Path::new(RUN_DIRECTORY).join("locks");
         make_directories(&directory)?;
         let path = directory.join(name);
         let attempt = || -> io::Result<Option<File>> {
             let file = private_file(&path)?;
             lock(&file)?;
-            // The last holder has removed the file that we waited on.
+            // Releasing a lock unlinks its file. A lock on an unlinked file excludes nobody, so try again.
             Ok((file.metadata()?.nlink() > 0).then_some(file))
         };
         loop {
@@ -72,7 +76,8 @@ pub fn private_file(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// A reader sees the old contents or the new, never a part.
+/// Writes a file atomically, with the permissions `mode`, and creates its directory if necessary. A reader sees the
+/// old contents or the new, never a part.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> anyhow::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("/"));
     make_directories(directory)?;
@@ -87,13 +92,15 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> anyhow::Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Removes a file. A file that does not exist is no error.
 pub fn remove(path: &Path) -> anyhow::Result<()> {
     if_present(fs::remove_file(path))
         .map(drop)
         .with_context(|| format!("cannot remove {}", path.display()))
 }
 
-/// Reads a JSON record whose `version` is at most `newest`, if there is one.
+/// Reads a JSON record, or returns `None` if the file does not exist. Fails if its `version` field is above
+/// `newest`.
 pub fn read_record<T: DeserializeOwned>(path: &Path, newest: u32) -> anyhow::Result<Option<T>> {
     #[derive(Deserialize)]
     struct Versioned {
@@ -114,7 +121,8 @@ pub fn read_record<T: DeserializeOwned>(path: &Path, newest: u32) -> anyhow::Res
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// None if there is no such directory.
+/// Lists the names in a directory, in no particular order. A missing directory counts as empty, and names that are
+/// not UTF-8 are left out.
 pub fn names_in(directory: &Path) -> anyhow::Result<Vec<String>> {
     let entries = if_present(fs::read_dir(directory))
         .with_context(|| format!("cannot list {}", directory.display()))?;
@@ -124,6 +132,7 @@ pub fn names_in(directory: &Path) -> anyhow::Result<Vec<String>> {
         .collect())
 }
 
+/// Turns a "not found" error into `None`.
 fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -131,7 +140,8 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Creates a directory and its parents so that a sandbox's user can pass through, whatever our umask.
+/// Creates a directory and its missing parents with mode 0755 whatever the umask, so that a sandbox's user can pass
+/// through them.
 pub fn make_directories(path: &Path) -> anyhow::Result<()> {
     if path.is_dir() || path.as_os_str().is_empty() {
         return Ok(());

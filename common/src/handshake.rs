@@ -14,10 +14,12 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// The size of the longest message that can be received, in bytes.
 const MAX_LEN: usize = 128 << 10;
-const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
+/// The size of the ancillary data buffer, which has room for four descriptors.
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(4));
 
-/// Makes the socket: the starter's end, and the helper's.
+/// Creates the socket pair, and returns the starter's end and the helper's.
 pub fn pair() -> std::io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(
         AddressFamily::UNIX,
@@ -27,7 +29,7 @@ pub fn pair() -> std::io::Result<(OwnedFd, OwnedFd)> {
     )?)
 }
 
-/// In a helper, sends its one answer.
+/// Sends a helper's one answer to its starter, on standard input. An error is sent as its text.
 pub fn answer<T: Serialize>(
     outcome: anyhow::Result<T>,
     descriptors: &[BorrowedFd<'_>],
@@ -46,13 +48,13 @@ pub fn await_answer<T: DeserializeOwned>(
     Ok((outcome.map_err(|message| anyhow!(message))?, descriptors))
 }
 
-/// Sends one message.
+/// Sends one message, with copies of `descriptors`. A closed peer is an error, and raises no `SIGPIPE`.
 pub fn send(
     socket: impl AsFd,
     message: &impl Serialize,
     descriptors: &[BorrowedFd<'_>],
 ) -> anyhow::Result<()> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut space);
     anyhow::ensure!(
         control.push(SendAncillaryMessage::ScmRights(descriptors)),
@@ -70,9 +72,9 @@ pub fn send(
     Ok(())
 }
 
-/// Waits for one message.
+/// Waits for one message, and returns it with its descriptors. Fails if the peer closes the socket first.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> anyhow::Result<(T, Vec<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut text = vec![0; MAX_LEN];
     let received = retry_on_intr(|| {

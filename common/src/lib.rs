@@ -1,4 +1,5 @@
-//! What several parts of rdmaproxy need, and has nothing to do with RDMA: logs, state files and namespaces.
+//! Utilities that several crates of rdmaproxy share: logging, state files, text files, namespaces, netlink, and the
+//! protocol between a process and its helpers.
 
 pub mod files;
 pub mod handshake;
@@ -10,7 +11,7 @@ pub mod proc_status;
 pub mod shell;
 pub mod text;
 
-/// Where workers keep their sockets, and grants their mounts. It does not outlive a reboot.
+/// The directory of all run-time state: grants, workers' sockets, locks and logs. A reboot empties it.
 pub const RUN_DIRECTORY: &str = "/run/rdmaproxy";
 
 /// The directory of the RDMA device nodes, on the host and in a sandbox.

@@ -1,4 +1,5 @@
-//! Messages go to standard error, one line each.
+//! Writes this process's messages to standard error, one line each. The files that store a worker's messages are in
+//! [`crate::logs`].
 
 use std::fmt;
 use std::io::Write;
@@ -8,9 +9,10 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-struct Plain;
+/// Formats a `tracing` event as `rdmaproxy: MESSAGE`, with no time or level.
+struct LineFormat;
 
-impl<S, N> FormatEvent<S, N> for Plain
+impl<S, N> FormatEvent<S, N> for LineFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -27,7 +29,7 @@ where
     }
 }
 
-/// Text with its control characters escaped, so that a name in it cannot forge a line.
+/// Displays text with its control characters escaped, so that a name in it cannot forge a log line.
 pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {
@@ -42,7 +44,8 @@ impl fmt::Display for OneLine<'_> {
     }
 }
 
-/// `RDMAPROXY_LOG` names the lowest level that is shown.
+/// Sends `tracing` events to standard error. Call it once. The variable `RDMAPROXY_LOG` names the least severe
+/// level that is shown, by default `info`.
 pub fn init() {
     let level = std::env::var("RDMAPROXY_LOG")
         .ok()
@@ -53,17 +56,17 @@ pub fn init() {
         .log_internal_errors(false);
     builder
         .with_writer(std::io::stderr)
-        .event_format(Plain)
+        .event_format(LineFormat)
         .init();
 }
 
-/// Says why a process ends.
+/// Prints the error that ends this process, with its causes, whatever the log level.
 pub fn failure(error: &anyhow::Error) {
     line(format_args!("rdmaproxy: {error:#}"));
 }
 
-/// Writes a line in one piece, since threads and the sandboxed program share the stream.
+/// Prints a line with a single write, since other threads and the sandboxed program may share standard error.
 pub fn line(text: fmt::Arguments<'_>) {
-    // With standard error closed there is nobody to tell.
+    // A failure to write to standard error cannot be reported anywhere.
     let _ = std::io::stderr().write_all(format!("{}\n", OneLine(&text.to_string())).as_bytes());
 }

@@ -1,4 +1,5 @@
-//! A grant's log: a bounded file that outlives its worker, since it is read after a job has failed.
+//! The grants' log files, `/run/rdmaproxy/logs/NAME.log`. Each is rotated at a fixed size, and is kept after its
+//! worker has ended, since it is usually read after a job has failed.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,12 +12,14 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use crate::RUN_DIRECTORY;
 use crate::files::{self, make_directories};
 
-/// A full log becomes `NAME.log.1`, in place of the one before.
+/// The size in bytes at which a log is renamed to `NAME.log.1`, which replaces the previous file of that name.
 const MAX_LEN: u64 = 512 << 10;
+/// The most bytes of a line that are buffered. A longer line is written in pieces.
 const MAX_LINE_LEN: u64 = 16 << 10;
-/// Of the files that no worker writes any more.
-const KEPT: usize = 64;
+/// How many files [`prune`] keeps of those that no process has open for writing.
+const MAX_IDLE_LOGS: usize = 64;
 
+/// Returns the path of a grant's log, which need not exist.
 pub fn path(grant: &str) -> PathBuf {
     directory().join(format!("{grant}.log"))
 }
@@ -25,7 +28,8 @@ fn directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("logs")
 }
 
-/// Adds a line from outside the worker. A log that cannot be written must not stop a container.
+/// Appends a line to a grant's log from a process other than its worker, such as a hook. Errors are ignored, since
+/// a log that cannot be written must not stop a container.
 pub fn note(grant: &str, text: &str) {
     if let Ok(mut log) = LogFile::open(path(grant)) {
         let text = text.replace(char::is_control, " ");
@@ -33,20 +37,22 @@ pub fn note(grant: &str, text: &str) {
     }
 }
 
-/// As RFC 3339 writes it.
+/// Returns the current time in UTC, in the format of RFC 3339.
 pub fn now() -> String {
     let mut time = String::new();
     let _ = SystemTime.format_time(&mut Writer::new(&mut time));
     time
 }
 
+/// A log that is open for appending.
 pub struct LogFile {
     path: PathBuf,
-    /// With a shared lock, which keeps it from being pruned.
+    /// The open file. It holds a shared `flock`, which tells [`prune`] that the log is in use.
     file: File,
 }
 
 impl LogFile {
+    /// Opens the log at `path`, and creates it and its directory if necessary.
     pub fn open(path: PathBuf) -> anyhow::Result<LogFile> {
         path.parent().map_or(Ok(()), make_directories)?;
         let file = files::private_file(&path).and_then(|file| file.lock_shared().map(|()| file));
@@ -54,7 +60,8 @@ impl LogFile {
         Ok(LogFile { path, file })
     }
 
-    /// Copies lines until the end of `source`, which never blocks on a full disk.
+    /// Copies lines from `source` until it ends. Lines that cannot be written are dropped, so a full disk never
+    /// blocks the process that writes to `source`.
     pub fn follow(mut self, source: impl Read) {
         let mut source = BufReader::new(source);
         let mut line = Vec::new();
@@ -68,6 +75,7 @@ impl LogFile {
         }
     }
 
+    /// Writes a line after a timestamp. A full log is rotated first.
     fn append(&mut self, line: &[u8]) {
         if self.file.metadata().is_ok_and(|file| file.len() >= MAX_LEN) {
             let _ = fs::rename(&self.path, self.path.with_extension("log.1"));
@@ -82,7 +90,7 @@ impl LogFile {
     }
 }
 
-/// Of the logs that no worker writes, removes the empty ones and all but the newest.
+/// Removes logs that are not in use: the empty ones, and all but the newest 64 of the others.
 pub fn prune() {
     prune_in(&directory());
 }
@@ -95,13 +103,13 @@ fn prune_in(directory: &Path) {
             continue;
         };
         match file.metadata() {
-            Ok(about) if about.len() == 0 => drop(fs::remove_file(path)),
-            Ok(about) => idle.push((about.modified().ok(), path)),
+            Ok(metadata) if metadata.len() == 0 => drop(fs::remove_file(path)),
+            Ok(metadata) => idle.push((metadata.modified().ok(), path)),
             Err(_) => {}
         }
     }
     idle.sort();
-    for (_, path) in idle.iter().rev().skip(KEPT) {
+    for (_, path) in idle.iter().rev().skip(MAX_IDLE_LOGS) {
         let _ = fs::remove_file(path);
     }
 }
@@ -131,12 +139,15 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let in_use = LogFile::open(directory.path().join("live.log")).unwrap();
         fs::write(directory.path().join("empty.log"), "").unwrap();
-        for number in 0..KEPT + 5 {
+        for number in 0..MAX_IDLE_LOGS + 5 {
             fs::write(directory.path().join(format!("{number}.log")), "x").unwrap();
         }
         prune_in(directory.path());
         assert!(in_use.path.exists());
         assert!(!directory.path().join("empty.log").exists());
-        assert_eq!(files::names_in(directory.path()).unwrap().len(), KEPT + 1);
+        assert_eq!(
+            files::names_in(directory.path()).unwrap().len(),
+            MAX_IDLE_LOGS + 1
+        );
     }
 }

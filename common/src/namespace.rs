@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use nix::sched::{CloneFlags, setns, unshare};
 
-/// Moves the calling thread into the namespace that `namespace` refers to, for good.
+/// Moves the calling thread permanently into the namespace that `namespace` refers to, which may be of any type.
 pub fn join(namespace: impl AsFd) -> io::Result<()> {
     Ok(setns(namespace, CloneFlags::empty())?)
 }

@@ -7,7 +7,8 @@
 pub struct ProcStatus(String);
 
 impl ProcStatus {
-    /// Takes the file's bytes. Only the task's name can be invalid UTF-8, and the kernel escapes newlines in it.
+    /// Wraps the bytes of a `status` file. Only the task's name can be invalid UTF-8, and the kernel escapes
+    /// newlines in it, so a name cannot forge a field.
     pub fn new(bytes: &[u8]) -> ProcStatus {
         ProcStatus(String::from_utf8_lossy(bytes).into_owned())
     }
@@ -19,7 +20,7 @@ impl ProcStatus {
         ))?))
     }
 
-    /// The value of the field `name`, such as `Tgid`, without the space around it.
+    /// Returns the value of the field `name`, such as `Tgid`, without the space around it.
     pub fn field(&self, name: &str) -> Option<&str> {
         let value = |line| str::strip_prefix(line, name)?.strip_prefix(':');
         self.0.split('\n').find_map(value).map(str::trim)

@@ -1,6 +1,6 @@
-//! Text for commands that we suggest.
+//! Shell quoting, for the commands that messages suggest to the user.
 
-/// One word for a shell, whatever it holds.
+/// Quotes `text`, if necessary, so that a POSIX shell reads it as one literal word.
 pub fn quoted(text: &str) -> String {
     let is_plain = !text.is_empty()
         && text
