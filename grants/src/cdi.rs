@@ -1,31 +1,35 @@
-//! A standing grant as a Container Device Interface spec.
+//! Publishes a standing grant as a Container Device Interface (CDI) spec: a JSON file that tells container runtimes
+//! which mounts, device nodes and hooks to add to a container that asks for the device by name.
 
 use std::path::{Path, PathBuf};
 
 use common::files;
 use serde::Serialize;
 
-use crate::{Grant, hook_binary};
+use crate::grant::{CDI_KIND, Grant};
+use crate::hook_binary;
 
-pub const KIND: &str = "rdmaproxy.io/grant";
-/// The oldest with `hostPath`. A runtime refuses a spec that is newer than it knows.
+/// The CDI version that specs declare: the oldest that has `hostPath`, since a runtime refuses a version newer than
+/// it knows.
 const VERSION: &str = "0.5.0";
-/// Like the grants, it does not outlive a reboot.
+/// The standard directory for generated specs. A reboot empties it, as it ends the grants.
 pub const DIRECTORY: &str = "/var/run/cdi";
 
-pub fn path(directory: Option<&Path>, name: &str) -> PathBuf {
+/// Returns the absolute path for the spec of the grant `name`, in `directory` or else in [`DIRECTORY`].
+pub(crate) fn path(directory: Option<&Path>, name: &str) -> PathBuf {
     let directory = directory.unwrap_or(Path::new(DIRECTORY));
     std::path::absolute(directory)
         .unwrap_or_else(|_| directory.to_owned())
         .join(format!("rdmaproxy.io-grant_{name}.json"))
 }
 
-pub fn publish(grant: &Grant) -> anyhow::Result<()> {
+/// Installs the program for a grant's hook and writes its spec. Does nothing for a grant that has no `cdi_spec`.
+pub(crate) fn publish(grant: &Grant) -> anyhow::Result<()> {
     let Some(path) = &grant.cdi_spec else {
         return Ok(());
     };
     hook_binary::install(&grant.name)?;
-    write(grant, KIND, &grant.name, path)
+    write(grant, CDI_KIND, &grant.name, path)
 }
 
 /// Writes a spec to `path` that offers a published grant as the CDI device `KIND=NAME`.
@@ -41,11 +45,13 @@ pub fn write(grant: &Grant, kind: &str, name: &str, path: &Path) -> anyhow::Resu
     files::replace(path, &serde_json::to_vec_pretty(&spec)?, 0o644)
 }
 
-pub fn withdraw(path: &Path, name: &str) -> anyhow::Result<()> {
+/// Removes the spec at `path`, and the hook program of the grant `name`.
+pub(crate) fn withdraw(path: &Path, name: &str) -> anyhow::Result<()> {
     files::remove(path)?;
     hook_binary::uninstall(name)
 }
 
+/// A spec file. This and the following structs have the field names of the CDI specification.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct CdiSpec<'a> {
@@ -99,6 +105,7 @@ struct CdiHook<'a> {
 }
 
 impl ContainerEdits<'_> {
+    /// Converts a grant's edits, and adds the hook that checks each container before it starts.
     fn of(grant: &Grant) -> ContainerEdits<'_> {
         let edits = grant.edits();
         // The nodes are listed for their cgroup rules. In a user namespace a runtime binds the host's file of the

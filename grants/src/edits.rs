@@ -1,4 +1,5 @@
-//! What a container needs in order to use a grant.
+//! The changes that give a container a grant: bind mounts, device rules and environment variables. They are in a
+//! neutral form, from which OCI specs, CDI specs and answers to the kubelet are made.
 
 use std::fs::File;
 use std::io::Write;
@@ -11,39 +12,55 @@ use worker::{Manifest, Mounts};
 
 use crate::served::{DEVICES_VARIABLE, Served};
 
-/// Paths in a container. The library is under `/dev`, where a read-only root is no obstacle.
+/// The path in a container of the preload, the library that verbs programs need in order to use the proxy's nodes.
 pub const PRELOAD: &str = "/dev/rdmaproxy/librdmaproxy-preload.so";
+/// The path in a container of the file that makes the dynamic loader load the preload into every program.
 pub const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+/// The mount point in a container of the preload's directory. It is under `/dev`, so that a read-only root is no
+/// obstacle.
 const LIBRARY: &str = "/dev/rdmaproxy";
 
+/// The name, in the worker's library mount, of the file that is bound at [`PRELOAD_LIST`].
 const PRELOAD_LIST_NAME: &str = "ld.so.preload";
 
+/// All that a container needs in order to use one grant.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edits {
-    /// For the device cgroup to allow, for reading and writing. The nodes themselves are in a mount.
+    /// The nodes that the device cgroup must allow for reading and writing. The files themselves come with a mount.
     pub devices: Vec<DeviceNode>,
-    /// In order.
+    /// The bind mounts, in the order in which to make them.
     pub mounts: Vec<Bind>,
+    /// The environment variables, as names and values.
     pub env: Vec<(String, String)>,
 }
 
+/// One of the character devices that the worker serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
+    /// Its path in the container, under `/dev/infiniband`.
     pub container_path: PathBuf,
+    /// Its path on the host, in the grant's directory.
     pub host_path: PathBuf,
+    /// Its major device number.
     pub major: u32,
+    /// Its minor device number, which is not that of the host's real node.
     pub minor: u32,
 }
 
+/// A bind mount from the host into a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Bind {
+    /// The source of the mount.
     pub host_path: PathBuf,
+    /// The mount point.
     pub container_path: PathBuf,
+    /// Whether the mount is read-only.
     pub read_only: bool,
 }
 
 impl Edits {
-    /// `covers` is one of the manifest's two lists.
+    /// Returns the edits for the worker that is mounted in `served`. `covers` names the directories of its filtered
+    /// sysfs to bind over `/sys`: the manifest's list for Linux, or the one for runsc.
     pub fn new(served: &Served, manifest: &Manifest, covers: &[PathBuf]) -> Edits {
         let devices = manifest.nodes.iter().map(|node| DeviceNode {
             container_path: Path::new(NODES).join(&node.name),
@@ -68,6 +85,7 @@ impl Edits {
 }
 
 impl Bind {
+    /// Returns a read-only bind mount.
     pub fn new(host_path: PathBuf, container_path: impl Into<PathBuf>) -> Bind {
         Bind {
             host_path,
@@ -76,7 +94,8 @@ impl Bind {
         }
     }
 
-    /// In a user namespace, a bind that is made read-only must repeat the restrictions of its source.
+    /// Returns the mount options, for an OCI or CDI spec. They repeat the restrictions of the source, as a bind
+    /// that is made read-only in a user namespace must.
     pub fn options(&self) -> Vec<&'static str> {
         let is_at = |path| self.container_path.starts_with(path);
         let wanted = [
@@ -92,7 +111,7 @@ impl Bind {
     }
 }
 
-/// Puts a container's `/etc/ld.so.preload` beside the library.
+/// Writes the file that becomes a container's `/etc/ld.so.preload` into the worker's library mount.
 pub(super) fn add_preload_list(mounts: &Mounts) -> anyhow::Result<()> {
     let mode = Mode::from_raw_mode(0o444);
     let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;

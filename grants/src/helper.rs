@@ -1,4 +1,5 @@
-//! Helper processes that answer their starter once, and then outlive it.
+//! Starts helper processes, which answer their starter once and then outlive it. An OCI hook uses one for work that
+//! must go on after the hook has returned, such as giving network devices back to the host when the container ends.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -9,8 +10,11 @@ use serde::de::DeserializeOwned;
 
 use crate::fork::Fork;
 
-/// Runs `work` in a detached fork of this process, and returns what it gives to [`handshake::answer`].
-/// `ps` shows the helper as `rdmaproxy ROLE`.
+/// Runs `work` in a detached fork of this process, and returns what `work` passes to [`handshake::answer`], or the
+/// error with which it fails before that. `ps` shows the helper as `rdmaproxy ROLE`.
+///
+/// This process must have a single thread, and must not have built a tokio runtime if `work` builds one. `work`
+/// runs in `/` with its output discarded, and cannot use any descriptor of this process.
 pub fn start<T: DeserializeOwned>(
     role: &'static str,
     work: impl FnOnce() -> anyhow::Result<()>,
@@ -24,7 +28,7 @@ pub fn start<T: DeserializeOwned>(
         stderr: null.as_fd(),
     };
     let in_helper = || {
-        // The helper must not keep its starter's directory from being unmounted.
+        // The helper must not keep its starter's working directory from being unmounted.
         std::env::set_current_dir("/")?;
         work()
     };

@@ -1,5 +1,8 @@
-//! The copy of this program that a grant's CDI hook runs. The original may be inside a pod's image, or be
-//! replaced by an upgrade. Each grant has a hard link, so one copy serves all and goes with the last.
+//! Installs the copy of this program that the hook in a grant's CDI (Container Device Interface) spec runs.
+//!
+//! The hook cannot run the original, which may be inside a pod's image, or be replaced by an upgrade.
+//! `/run/rdmaproxy/hooks` has one copy for each build, and for each grant a hard link to a copy. A copy is removed
+//! with its last link.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -15,14 +18,16 @@ use rustix::mount::{MountFlags, mount};
 
 const THIS_PROGRAM: &str = "/proc/self/exe";
 const HOST_ROOT: &str = "/proc/1/root";
-/// No grant's name starts like this.
+/// The start of a copy's file name, which tells it from the links: no standing grant's name has an `@`.
 const COPY_PREFIX: &str = "@";
 
-/// The program that a grant's hook runs, once it is installed.
+/// Returns the path of a grant's link, which its hook runs.
 pub fn path(grant: &str) -> PathBuf {
     directory().join(grant)
 }
 
+/// Makes a grant's link, and first the copy if there is none of this build. If the directory is `noexec`, as `/run`
+/// often is, a tmpfs is mounted on it.
 pub fn install(grant: &str) -> anyhow::Result<()> {
     let _lock = Lock::take("hooks")?;
     let directory = directory();
@@ -45,6 +50,7 @@ pub fn install(grant: &str) -> anyhow::Result<()> {
     fs::hard_link(&copy, &link).with_context(|| format!("cannot create {}", link.display()))
 }
 
+/// Removes a grant's link, and every copy that no link refers to.
 pub fn uninstall(grant: &str) -> anyhow::Result<()> {
     let _lock = Lock::take("hooks")?;
     files::remove(&path(grant))?;
@@ -61,7 +67,8 @@ fn directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("hooks")
 }
 
-/// From inside a pod, finds out now that the host cannot run the hook, and not as each container starts.
+/// Checks, when this process is in a pod, that `copy` runs in the host's root directory. This reports a problem
+/// once and early, and not as each container starts.
 fn check_on_host(copy: &Path) -> anyhow::Result<()> {
     let identity = |path| fs::metadata(path).ok().map(|root| (root.dev(), root.ino()));
     if identity(HOST_ROOT).is_none_or(|host| Some(host) == identity("/")) {
@@ -69,7 +76,7 @@ fn check_on_host(copy: &Path) -> anyhow::Result<()> {
     }
     let on_host = || {
         let entered = unshare(CloneFlags::CLONE_FS).and_then(|()| nix::unistd::chroot(HOST_ROOT));
-        // Without the right to look, the first container will tell.
+        // Without the right to enter the host's root, skip the check. A problem then shows when a container starts.
         entered.is_err()
             || Command::new(copy)
                 .arg("--version")
@@ -77,7 +84,7 @@ fn check_on_host(copy: &Path) -> anyhow::Result<()> {
                 .is_ok_and(|output| output.status.success())
     };
     ensure!(
-        std::thread::scope(|scope| scope.spawn(on_host).join()).unwrap_or(false),
+        common::namespace::on_a_thread(on_host)?,
         "the host cannot run the hook {}; share {RUN_DIRECTORY} with the host in both directions, \
          and use a static build of rdmaproxy",
         copy.display()

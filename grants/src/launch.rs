@@ -1,4 +1,6 @@
-//! Starts a worker that owes nothing to the process that started it.
+//! Launches a worker, the process that serves a grant, under a supervisor that cleans up after it.
+//!
+//! The supervisor is a detached fork of the calling process (the launcher), so both can outlive the launcher.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -12,32 +14,38 @@ use worker::{Manifest, Mounts, Spec};
 
 use crate::fork::Fork;
 use crate::supervisor;
-pub use crate::supervisor::{Lifetime, Log};
+pub use crate::supervisor::{Lifetime, LogTarget};
 
+/// A worker that has started and is serving.
 pub struct Launched {
+    /// What the worker serves.
     pub manifest: Manifest,
+    /// The worker's mounts, not yet attached anywhere. The worker ends if they are dropped unattached.
     pub mounts: Mounts,
+    /// The launcher's connection to the supervisor. Dropping it only matters for [`Lifetime::WhileLifelineOpen`].
     pub lifeline: Lifeline,
 }
 
-/// A socket to the supervisor, which closes it when the worker has ended and its mounts are gone.
+/// A socket to the supervisor that carries no data. It becomes readable when the supervisor exits, which is after
+/// the worker has ended and its mounts are gone.
 pub struct Lifeline(pub UnixStream);
 
 impl Lifeline {
-    /// Ends a worker that lives [`Lifetime::WhileHeld`], and waits for the clean-up.
+    /// Ends a worker that was launched with [`Lifetime::WhileLifelineOpen`], and waits for the supervisor's clean-up.
     pub fn release(mut self) {
         let _ = self.0.shutdown(Shutdown::Write);
         let _ = self.0.read_to_end(&mut Vec::new());
     }
 }
 
-/// Starts a supervisor, which starts a worker, and returns once that serves. This process must have one thread.
-pub fn launch(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<Launched> {
+/// Forks a supervisor, which forks a worker for `spec`, and returns once the worker serves. This process must have
+/// a single thread.
+pub fn launch(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result<Launched> {
     let (ours, theirs) = handshake::pair()?;
     let (lifeline, their_lifeline) = UnixStream::pair()?;
     let stderr = match log {
-        Log::OfGrant => File::options().write(true).open("/dev/null")?.into(),
-        Log::Shared => io::stderr().as_fd().try_clone_to_owned()?,
+        LogTarget::GrantLog => File::options().write(true).open("/dev/null")?.into(),
+        LogTarget::Stderr => io::stderr().as_fd().try_clone_to_owned()?,
     };
     let fork = Fork {
         role: "supervisor",

@@ -1,4 +1,5 @@
-//! What is stored of a grant. Later versions of rdmaproxy read it.
+//! A grant's stored record: `grant.json` in its directory. A grant can outlive an upgrade, so later versions of
+//! rdmaproxy read the record, and its field names must not change.
 
 use std::path::PathBuf;
 
@@ -7,26 +8,36 @@ use proxycore::policy::Isolation;
 use serde::{Deserialize, Serialize};
 use worker::Manifest;
 
-use crate::holders::Process;
-use crate::served;
+use crate::paths::served;
+use crate::process::Process;
 
+/// The contents of `grant.json`.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct GrantRecord {
+    /// The [`GrantRecord::VERSION`] of the program that wrote the record.
     pub version: u32,
+    /// Free text by which the program that created a standing grant recognises it.
     pub owner: Option<String>,
+    /// The isolation level that the grant's policy asks for.
     pub isolation: Isolation,
+    /// The path of the grant's CDI spec, if it is published. The spec is removed with the grant.
     pub cdi_spec: Option<PathBuf>,
+    /// The process that serves the grant.
     pub worker: Process,
+    /// What the worker serves, as it reported when it started.
     pub manifest: Manifest,
 }
 
-impl Record {
+impl GrantRecord {
+    /// The format that this program writes, and the newest that it reads.
     pub const VERSION: u32 = 1;
 
-    pub fn read(name: &str) -> anyhow::Result<Option<Record>> {
-        files::read_record(&path(name), Record::VERSION)
+    /// Reads the record of the grant `name`, or returns `None` if there is none.
+    pub fn read(name: &str) -> anyhow::Result<Option<GrantRecord>> {
+        files::read_record(&path(name), GrantRecord::VERSION)
     }
 
+    /// Stores this as the record of the grant `name`, atomically.
     pub fn write(&self, name: &str) -> anyhow::Result<()> {
         files::replace(&path(name), &serde_json::to_vec(self)?, 0o644)
     }

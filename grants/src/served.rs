@@ -1,4 +1,7 @@
-//! A directory that holds a worker's mounts: `sys`, `dev/infiniband` and `lib`.
+//! Attaches a worker's three mounts in a directory, and detaches them again.
+//!
+//! The mounts are `sys` (the view, a filtered sysfs), `dev/infiniband` (the proxy's device nodes) and `lib` (the
+//! library that is preloaded into the sandbox, and the worker's manifest).
 
 use std::ffi::OsString;
 use std::fs;
@@ -13,32 +16,39 @@ use rustix::mount::{
 };
 use worker::{Manifest, Mounts};
 
-/// The granted devices' names, separated by commas.
+/// The environment variable that tells a sandbox the names of its devices, separated by commas.
 pub const DEVICES_VARIABLE: &str = "RDMAPROXY_DEVICES";
 
+/// A directory in which a worker's mounts are attached, or are to be.
 pub struct Served {
+    /// The path of the directory.
     pub directory: PathBuf,
 }
 
 impl Served {
+    /// Wraps a path, without looking at the file system.
     pub fn at(directory: impl Into<PathBuf>) -> Served {
         Served {
             directory: directory.into(),
         }
     }
 
+    /// Returns the mount point of the filtered sysfs.
     pub fn view(&self) -> PathBuf {
         self.directory.join("sys")
     }
 
+    /// Returns the mount point of the device nodes.
     pub fn nodes(&self) -> PathBuf {
         self.directory.join("dev/infiniband")
     }
 
+    /// Returns the mount point of the preload library and the manifest.
     pub fn library(&self) -> PathBuf {
         self.directory.join("lib")
     }
 
+    /// Returns the path of the preload library.
     pub fn preload(&self) -> PathBuf {
         self.library().join(worker::PRELOAD_FILE)
     }
@@ -47,9 +57,10 @@ impl Served {
         [self.view(), self.nodes(), self.library()]
     }
 
-    /// Clears what a dead worker left, and fails if a mount would hide anything.
-    pub fn make_room(&self) -> anyhow::Result<()> {
-        // `statfs` is never answered from a cache.
+    /// Detaches the mounts of a dead worker, and then fails if a mount point is not empty, since a mount would hide
+    /// its contents.
+    pub fn check_mount_points(&self) -> anyhow::Result<()> {
+        // A FUSE mount whose server has died fails with ENOTCONN. Unlike `stat`, `statfs` is never answered from a cache.
         if rustix::fs::statfs(self.view()).is_err_and(|errno| errno == rustix::io::Errno::NOTCONN) {
             self.unmount();
         }
@@ -64,6 +75,7 @@ impl Served {
         Ok(())
     }
 
+    /// Creates the mount points, and attaches a worker's mounts to them.
     pub fn attach(&self, mounts: Mounts) -> anyhow::Result<()> {
         for (mount, point) in [mounts.view, mounts.nodes, mounts.library]
             .into_iter()
@@ -82,14 +94,15 @@ impl Served {
         Ok(())
     }
 
-    /// Sandboxes that have bound the mounts keep them, and with them the worker.
-    pub fn unmount(&self) {
+    /// Detaches the mounts, ignoring errors. Sandboxes that have bound them keep their copies, and with those the
+    /// worker.
+    pub(crate) fn unmount(&self) {
         for point in self.mount_points() {
             let _ = unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
     }
 
-    /// Removes the mount points, as far as they are empty.
+    /// Removes those of the mount points, and of `dev`, that are empty.
     pub fn remove_mount_points(&self) {
         for point in self
             .mount_points()
@@ -100,6 +113,7 @@ impl Served {
         }
     }
 
+    /// Reads the manifest, which says what the worker that is mounted here serves.
     pub fn manifest(&self) -> anyhow::Result<Manifest> {
         let Ok(text) = fs::read(self.library().join(worker::MANIFEST_FILE)) else {
             bail!(
@@ -117,7 +131,8 @@ impl Served {
         Ok(manifest)
     }
 
-    /// Puts the nodes at `/dev/infiniband` and the view over `/sys`, in this mount namespace.
+    /// Binds the nodes over `/dev/infiniband`, and the view's directories over those of `/sys`. The caller must be
+    /// in a mount namespace of its own.
     pub fn bind_over_host(&self, manifest: &Manifest) -> anyhow::Result<()> {
         let nodes = Path::new("/dev/infiniband");
         bind(&self.nodes(), nodes)?;
@@ -137,16 +152,17 @@ fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {
     mount_bind(source, target).with_context(|| format!("cannot mount on {}", target.display()))
 }
 
-/// Detaches every mount of one worker from this mount namespace. They are found by their source, since a
-/// path may by now belong to a successor.
-pub fn unmount_all(instance: &str) -> anyhow::Result<()> {
+/// Detaches every mount of the worker `instance` from this mount namespace. They are found by their source and not
+/// by path, since a newer worker may have taken the path.
+pub(crate) fn unmount_all(instance: &str) -> anyhow::Result<()> {
+    // `procfs` fails on a table in which any path is not UTF-8, and does not unescape spaces.
     let table = fs::read("/proc/self/mounts")?;
     for line in table.split(|byte| *byte == b'\n').rev() {
         let mut fields = line.split(|byte| *byte == b' ');
         if let (Some(source), Some(point)) = (fields.next(), fields.next())
             && source == instance.as_bytes()
         {
-            // It fails for one that went with its parent.
+            // This fails, harmlessly, for a mount that was detached along with its parent.
             let _ = unmount(
                 unescape(point),
                 UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
@@ -156,7 +172,7 @@ pub fn unmount_all(instance: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The mount table writes spaces, tabs, newlines and backslashes in octal.
+/// Decodes a path from the mount table, which writes spaces, tabs, newlines and backslashes as octal escapes.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut pieces = field.split(|byte| *byte == b'\\');
     let mut path = pieces.next().unwrap_or_default().to_vec();

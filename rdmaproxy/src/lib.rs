@@ -1,17 +1,18 @@
-//! Gives a sandbox the RDMA devices it was granted, without the host's driver.
+//! The command line of rdmaproxy, which gives a sandbox only the RDMA devices that it was granted.
 //!
-//! A command describes a grant in a [`worker::Spec`], and [`launch`] starts a [`worker`] for it under a
-//! [`supervisor`]. The worker answers with mounts, which [`served`] puts in a directory and from there into
-//! a sandbox.
+//! This crate parses arguments and prints results. The other crates do the work: start at [`grants`] for what a
+//! grant is and how one is started, and at [`worker`] for the process that serves it. The program is a library so
+//! that the tests can build it around a model of a device.
 
-pub mod commands;
+mod commands;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use common::log;
 
-/// The whole program. `backend` stands behind the devices of `exec`, so that a test can put a model there.
+/// Runs the program, and returns its exit status. `backend` opens what stands behind each device that `exec`
+/// grants: the host's node, or in tests a model.
 pub fn main(backend: worker::Backend) -> ExitCode {
     log::init();
     let cli = commands::Cli::parse_from(commands::runtime::command_line());

@@ -1,28 +1,37 @@
-//! A report in Prometheus's text format.
+//! Formats a status report as metrics, in Prometheus's text format.
+//!
+//! The samples go straight to the `prometheus` crate's encoder. Its registry is of no use here, since each report
+//! is a fresh snapshot, and it would reorder the labels.
 
+use abi::cast::low_u32;
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use worker::status::{GrantStatus, Report};
 
-/// The labels of one sample, besides those of its grant, and its value.
+/// One sample: its labels, as names and values, and its value.
 type Sample = (Vec<(&'static str, String)>, u64);
 
-struct Family {
+/// A metric that has samples for each grant.
+struct GrantFamily {
+    /// The metric's name, without the prefix `rdmaproxy_`.
     name: &'static str,
     help: &'static str,
+    /// Returns one grant's samples, without the labels that identify the grant.
     samples: fn(&GrantStatus) -> Vec<Sample>,
 }
 
-const FAMILIES: [Family; 9] = [
-    Family {
+const GRANT_FAMILIES: [GrantFamily; 9] = [
+    GrantFamily {
         name: "grant_info",
         help: "A grant that is being served, and its isolation level.",
         samples: |grant| vec![(vec![("isolation", grant.isolation.key().to_owned())], 1)],
     },
-    Family {
+    GrantFamily {
         name: "unmet_conditions",
         help: "Conditions of isolation that are unmet or unverified.",
         samples: |grant| vec![(vec![], grant.not_guaranteed.len() as u64)],
     },
-    Family {
+    GrantFamily {
         name: "device_present",
         help: "Whether the host still has a granted device.",
         samples: |grant| {
@@ -31,12 +40,12 @@ const FAMILIES: [Family; 9] = [
                 .collect()
         },
     },
-    Family {
+    GrantFamily {
         name: "usable_gid_info",
         help: "A GID index that the sandbox can use as a source.",
         samples: usable_gids,
     },
-    Family {
+    GrantFamily {
         name: "resource_used",
         help: "Use of a resource, by its key in the policy.",
         samples: |grant| {
@@ -45,7 +54,7 @@ const FAMILIES: [Family; 9] = [
                 .collect()
         },
     },
-    Family {
+    GrantFamily {
         name: "resource_limit",
         help: "The limit of a resource, where it has one.",
         samples: |grant| {
@@ -54,17 +63,17 @@ const FAMILIES: [Family; 9] = [
                 .collect()
         },
     },
-    Family {
+    GrantFamily {
         name: "refusals_total",
         help: "Calls that the proxy refused.",
         samples: |grant| vec![(vec![], grant.refusals.total)],
     },
-    Family {
+    GrantFamily {
         name: "method_refusals_total",
         help: "Calls that the proxy refused, by device, method and error.",
         samples: refusals,
     },
-    Family {
+    GrantFamily {
         name: "lost_log_lines_total",
         help: "Lines given up because the log was not being read.",
         samples: |grant| vec![(vec![], grant.lost_log_lines)],
@@ -100,29 +109,26 @@ fn refusals(grant: &GrantStatus) -> Vec<Sample> {
     samples.collect()
 }
 
-pub fn to_metrics(report: &Report) -> String {
-    let mut text = heading("unresponsive_workers", "Workers that did not answer.");
-    text += &format!(
-        "rdmaproxy_unresponsive_workers {}\n",
-        report.unresponsive.len()
-    );
-    text += &heading(
-        "worker_failure_info",
-        "A worker that has died lately, and how.",
-    );
-    for ended in &report.ended {
-        if let Some(failure) = &ended.failure {
-            let labels = [
-                ("grant", ended.name.clone()),
-                ("worker", ended.worker_pid.to_string()),
-                ("failure", failure.clone()),
-            ];
-            text += &format!(
-                "rdmaproxy_worker_failure_info{{{}}} 1\n",
-                labels.each_ref().map(label).join(",")
-            );
-        }
-    }
+/// Returns the metrics of a report. A metric that has no samples is left out.
+pub fn to_metrics(report: &Report) -> anyhow::Result<String> {
+    let unresponsive = (vec![], report.unresponsive.len() as u64);
+    let failures = report.ended.iter().filter_map(|ended| {
+        let sample = (vec![("failure", ended.failure.clone()?)], 1);
+        Some(with_grant_labels(&ended.name, ended.worker_pid, sample))
+    });
+    let mut families = vec![
+        family(
+            "unresponsive_workers",
+            "Workers that did not answer.",
+            [unresponsive],
+        ),
+        family(
+            "worker_failure_info",
+            "A worker that has died lately, and how.",
+            failures,
+        ),
+    ];
+    // Workers that have ended still count in the metrics of refusals, and in no others.
     let ended = report.ended.iter().map(|ended| GrantStatus {
         name: ended.name.clone(),
         worker_pid: ended.worker_pid,
@@ -130,47 +136,65 @@ pub fn to_metrics(report: &Report) -> String {
         ..GrantStatus::default()
     });
     let ended: Vec<_> = ended.collect();
-    for family in FAMILIES {
-        text += &heading(family.name, family.help);
-        let outlives_workers = family.name.ends_with("refusals_total");
-        for grant in report
-            .grants
-            .iter()
-            .chain(ended.iter().filter(|_| outlives_workers))
-        {
-            // Two grants can share a name, and `instance` is Prometheus's own label.
-            let own = [
-                ("grant", grant.name.clone()),
-                ("worker", grant.worker_pid.to_string()),
-            ];
-            for (labels, value) in (family.samples)(grant) {
-                let labels: Vec<_> = own.iter().chain(&labels).map(label).collect();
-                text += &format!(
-                    "rdmaproxy_{}{{{}}} {value}\n",
-                    family.name,
-                    labels.join(",")
-                );
-            }
-        }
+    for GrantFamily {
+        name,
+        help,
+        samples,
+    } in GRANT_FAMILIES
+    {
+        let ended = ended.iter().filter(|_| name.ends_with("refusals_total"));
+        let samples = report.grants.iter().chain(ended).flat_map(|grant| {
+            let labelled = |sample| with_grant_labels(&grant.name, grant.worker_pid, sample);
+            samples(grant).into_iter().map(labelled)
+        });
+        families.push(family(name, help, samples));
     }
-    text
+    families.retain(|family| !family.get_metric().is_empty());
+    Ok(TextEncoder::new().encode_to_string(&families)?)
 }
 
-fn heading(name: &str, help: &str) -> String {
+/// Puts the labels that identify a grant before a sample's own. Two grants can share a name, so the worker's pid
+/// is added. It is called `worker` because Prometheus sets `instance` itself.
+fn with_grant_labels(name: &str, worker_pid: u32, (labels, value): Sample) -> Sample {
+    let grant = vec![
+        ("grant", name.to_owned()),
+        ("worker", worker_pid.to_string()),
+    ];
+    ([grant, labels].concat(), value)
+}
+
+/// Builds the metric `rdmaproxy_NAME`. It is a counter if its name ends in `_total`, and otherwise a gauge.
+fn family(name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) -> MetricFamily {
     let kind = if name.ends_with("_total") {
-        "counter"
+        MetricType::COUNTER
     } else {
-        "gauge"
+        MetricType::GAUGE
     };
-    format!("# HELP rdmaproxy_{name} {help}\n# TYPE rdmaproxy_{name} {kind}\n")
+    let mut family = MetricFamily::default();
+    family.set_name(format!("rdmaproxy_{name}"));
+    family.set_help(help.to_owned());
+    family.set_field_type(kind);
+    family.set_metric(samples.into_iter().map(metric).collect());
+    family
 }
 
-fn label((name, value): &(&str, String)) -> String {
-    let value = value
-        .replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n");
-    format!("{name}=\"{value}\"")
+/// Converts a sample for the encoder, which reads it as a counter or as a gauge according to its family.
+fn metric((labels, value): Sample) -> Metric {
+    let label = |(name, value): (&str, String)| {
+        let mut label = LabelPair::default();
+        label.set_name(name.to_owned());
+        label.set_value(value);
+        label
+    };
+    // Prometheus's values are doubles, so one above 2^53 is rounded.
+    let value = f64::from(low_u32(value >> 32)) * 4_294_967_296.0 + f64::from(low_u32(value));
+    let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
+    counter.set_value(value);
+    gauge.set_value(value);
+    let mut metric = Metric::from_label(labels.into_iter().map(label).collect());
+    metric.set_counter(counter);
+    metric.set_gauge(gauge);
+    metric
 }
 
 #[cfg(test)]
@@ -178,7 +202,55 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_grants_name_stays_text() {
+    fn names_labels_and_types_are_stable() {
+        let refusals = serde_json::json!({"total": 3, "kinds": [
+            {"device": "rxe0", "method": "QP_CREATE", "errno": "ENOMEM", "count": 3, "last_reason": "qps"},
+        ]});
+        let report = serde_json::json!({
+            "version": 1,
+            "unresponsive": [],
+            "grants": [{
+                "name": "a", "worker_pid": 7, "isolation": "strict",
+                "devices": [{"name": "rxe0", "present": true, "ports": [{"port": 1, "gid_indexes": [2]}]}],
+                "resources": {"pinned_bytes": {"used": 1 << 20, "limit": (1u64 << 50) + 1}},
+            }],
+            "ended": [{
+                "name": "b", "instance": "i", "worker_pid": 8, "time": "", "failure": "killed", "refusals": refusals,
+            }],
+        });
+        let text = to_metrics(&serde_json::from_value(report).unwrap()).unwrap();
+        let lines: Vec<_> = text
+            .lines()
+            .filter(|line| !line.starts_with("# HELP rdmaproxy_"))
+            .collect();
+        let expected = r#"# TYPE rdmaproxy_unresponsive_workers gauge
+rdmaproxy_unresponsive_workers 0
+# TYPE rdmaproxy_worker_failure_info gauge
+rdmaproxy_worker_failure_info{grant="b",worker="8",failure="killed"} 1
+# TYPE rdmaproxy_grant_info gauge
+rdmaproxy_grant_info{grant="a",worker="7",isolation="strict"} 1
+# TYPE rdmaproxy_unmet_conditions gauge
+rdmaproxy_unmet_conditions{grant="a",worker="7"} 0
+# TYPE rdmaproxy_device_present gauge
+rdmaproxy_device_present{grant="a",worker="7",device="rxe0"} 1
+# TYPE rdmaproxy_usable_gid_info gauge
+rdmaproxy_usable_gid_info{grant="a",worker="7",device="rxe0",port="1",index="2"} 1
+# TYPE rdmaproxy_resource_used gauge
+rdmaproxy_resource_used{grant="a",worker="7",resource="pinned_bytes"} 1048576
+# TYPE rdmaproxy_resource_limit gauge
+rdmaproxy_resource_limit{grant="a",worker="7",resource="pinned_bytes"} 1125899906842625
+# TYPE rdmaproxy_refusals_total counter
+rdmaproxy_refusals_total{grant="a",worker="7"} 0
+rdmaproxy_refusals_total{grant="b",worker="8"} 3
+# TYPE rdmaproxy_method_refusals_total counter
+rdmaproxy_method_refusals_total{grant="b",worker="8",device="rxe0",method="QP_CREATE",errno="ENOMEM"} 3
+# TYPE rdmaproxy_lost_log_lines_total counter
+rdmaproxy_lost_log_lines_total{grant="a",worker="7"} 0"#;
+        assert_eq!(lines.join("\n"), expected);
+    }
+
+    #[test]
+    fn a_grants_name_is_escaped() {
         let grant = GrantStatus {
             name: "a\"} 1\n\\\x1b[2J".to_owned(),
             ..GrantStatus::default()
@@ -190,7 +262,12 @@ mod tests {
             ended: Vec::new(),
         };
         let sample = "rdmaproxy_refusals_total{grant=\"a\\\"} 1\\n\\\\\x1b[2J\",worker=\"0\"} 0";
-        assert!(to_metrics(&report).lines().any(|line| line == sample));
+        assert!(
+            to_metrics(&report)
+                .unwrap()
+                .lines()
+                .any(|line| line == sample)
+        );
         assert!(
             crate::status::text::Text(&report)
                 .to_string()

@@ -1,66 +1,9 @@
-//! The client of `rdmaproxy status`: asks every worker, and prints the answers as text or as metrics.
+//! The parts of `rdmaproxy status`: [`collect`] asks every worker for its status, [`text`] and [`metrics`] format the
+//! resulting report, and [`server`] serves the metrics over HTTP.
 
+mod client;
 pub mod metrics;
-pub mod scrape;
+pub mod server;
 pub mod text;
 
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
-
-use anyhow::{Context, bail};
-use worker::status::sockets::{Socket, clear_stale, directory};
-use worker::status::{GrantStatus, Report, Unresponsive, ended};
-
-const MAX_ANSWER: u64 = 4 << 20;
-
-/// How many workers are asked at once: well within the usual limit of 1,024 descriptors.
-const BATCH: usize = 256;
-
-/// Asks every worker. They have `patience` to answer, all at the same time.
-pub fn collect(patience: Duration) -> anyhow::Result<Report> {
-    clear_stale();
-    let sockets = match Socket::all() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            bail!("only root may ask the workers; run it with sudo")
-        }
-        listed => listed.with_context(|| format!("cannot list {}", directory().display()))?,
-    };
-    let (mut grants, mut unresponsive) = (Vec::new(), Vec::new());
-    for batch in sockets.chunks(BATCH) {
-        let connections: Vec<_> = batch.iter().map(Socket::connect).collect();
-        let deadline = Instant::now() + patience;
-        for (socket, connection) in batch.iter().zip(connections) {
-            match connection.and_then(|connection| answer(connection, deadline)) {
-                Ok(grant) => grants.push(grant),
-                Err(_) if socket.is_stale() => {}
-                Err(error) => unresponsive.push(Unresponsive {
-                    instance: socket.instance.clone(),
-                    worker_pid: socket.pid,
-                    error: match error.kind() {
-                        ErrorKind::WouldBlock => "no answer in time; is it stopped?".to_owned(),
-                        _ => error.to_string(),
-                    },
-                }),
-            }
-        }
-    }
-    grants.sort_by(|a, b| (&a.name, &a.instance).cmp(&(&b.name, &b.instance)));
-    unresponsive.sort_by_key(|worker| worker.worker_pid);
-    Ok(Report {
-        version: Report::VERSION,
-        grants,
-        unresponsive,
-        ended: ended::all(),
-    })
-}
-
-fn answer(connection: UnixStream, deadline: Instant) -> io::Result<GrantStatus> {
-    // Past the deadline, an answer that has arrived is still taken.
-    let left = deadline.saturating_duration_since(Instant::now());
-    connection.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
-    let mut text = Vec::new();
-    connection.take(MAX_ANSWER).read_to_end(&mut text)?;
-    Ok(serde_json::from_slice(&text)?)
-}
+pub use client::collect;

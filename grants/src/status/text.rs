@@ -1,12 +1,12 @@
-//! A report for people.
+//! Formats a status report as the text that `rdmaproxy status` prints: a block of labelled rows for each grant.
 
 use std::fmt::{self, Display, Formatter};
 
 use proxycore::policy::{Resource, show_size};
 use worker::status::{DeviceStatus, Ended, GrantStatus, Refusals, Report, Usage};
 
-/// These are shown even when unused and at their default limit.
-const MAIN: [Resource; 5] = [
+/// The resources that are shown even when they are unused and at their default limit.
+const ALWAYS_SHOWN: [Resource; 5] = [
     Resource::PinnedBytes,
     Resource::Qps,
     Resource::Cqs,
@@ -22,14 +22,14 @@ impl Display for Text<'_, Report> {
         let is_idle = self.0.grants.is_empty() && self.0.unresponsive.is_empty();
         let idle = is_idle.then(|| "No grant is being served.\n".to_owned());
         let grants = self.0.grants.iter().map(|grant| Text(grant).to_string());
-        let silent = self.0.unresponsive.iter().map(|worker| {
-            let (instance, error) = (plain(&worker.instance), plain(&worker.error));
+        let unresponsive = self.0.unresponsive.iter().map(|worker| {
+            let (instance, error) = (printable(&worker.instance), printable(&worker.error));
             format!("{instance} (worker {}): {error}\n", worker.worker_pid)
         });
         let ended = self.0.ended.iter().map(|ended| Text(ended).to_string());
         f.write_str(
             &grants
-                .chain(silent)
+                .chain(unresponsive)
                 .chain(idle)
                 .chain(ended)
                 .collect::<Vec<_>>()
@@ -43,9 +43,9 @@ impl Display for Text<'_, Ended> {
         writeln!(
             f,
             "{} (worker {}, ended {})",
-            plain(&self.0.name),
+            printable(&self.0.name),
             self.0.worker_pid,
-            plain(&self.0.time)
+            printable(&self.0.time)
         )?;
         self.0
             .failure
@@ -70,30 +70,38 @@ impl Display for Text<'_, Refusals> {
     }
 }
 
+/// Writes one indented row, with its label in a column of fixed width.
 fn row(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
-    writeln!(f, "  {label:<15} {}", plain(text))
+    writeln!(f, "  {label:<15} {}", printable(text))
 }
 
 impl Display for Text<'_, GrantStatus> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} (worker {})", plain(&self.0.name), self.0.worker_pid)?;
+        writeln!(
+            f,
+            "{} (worker {})",
+            printable(&self.0.name),
+            self.0.worker_pid
+        )?;
         row(f, "isolation", self.0.isolation.key())?;
-        for lack in &self.0.not_guaranteed {
-            row(f, "not guaranteed", lack)?;
+        for condition in &self.0.not_guaranteed {
+            row(f, "not guaranteed", condition)?;
         }
         for note in &self.0.notes {
             row(f, "note", note)?;
         }
         for device in &self.0.devices {
-            row(f, "device", &describe(device))?;
+            row(f, "device", &describe_device(device))?;
         }
         row(f, "features", &self.0.features.join(", "))?;
         for resource in Resource::ALL {
             let is_notable = |usage: &&Usage| {
-                MAIN.contains(resource) || usage.used > 0 || usage.limit != resource.default_limit()
+                ALWAYS_SHOWN.contains(resource)
+                    || usage.used > 0
+                    || usage.limit != resource.default_limit()
             };
             if let Some(usage) = self.0.resources.get(resource.key()).filter(is_notable) {
-                row(f, resource.key(), &amounts(*resource, usage))?;
+                row(f, resource.key(), &describe_usage(*resource, usage))?;
             }
         }
         Text(&self.0.refusals).fmt(f)?;
@@ -104,7 +112,8 @@ impl Display for Text<'_, GrantStatus> {
     }
 }
 
-fn describe(device: &DeviceStatus) -> String {
+/// Returns a device's name, with the usable GID indexes of each port.
+fn describe_device(device: &DeviceStatus) -> String {
     if !device.present {
         return format!("{}, removed from the host", device.name);
     }
@@ -122,7 +131,8 @@ fn describe(device: &DeviceStatus) -> String {
     device.name.clone() + &ports.collect::<String>()
 }
 
-fn amounts(resource: Resource, usage: &Usage) -> String {
+/// Returns `USED of LIMIT`, or only the use of a resource that has no limit.
+fn describe_usage(resource: Resource, usage: &Usage) -> String {
     let show = |amount: u64| match resource {
         Resource::PinnedBytes => show_size(amount),
         _ => amount.to_string(),
@@ -133,7 +143,7 @@ fn amounts(resource: Resource, usage: &Usage) -> String {
     }
 }
 
-/// Keeps a name from steering the terminal.
-fn plain(text: &str) -> String {
+/// Replaces control characters, so that a name cannot send escape sequences to the terminal.
+fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }

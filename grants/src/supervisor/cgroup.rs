@@ -1,41 +1,42 @@
-//! Takes workers out of their launcher's cgroup, which systemd or a kubelet empties when the launcher stops, and
-//! bounds their CPU and memory.
+//! Moves workers and supervisors out of the cgroup of the process that launched them, and limits the workers' CPU
+//! and memory. systemd or a kubelet kills everything in the launcher's cgroup when the launcher stops, and a grant
+//! must survive that.
 //!
-//! Each worker has `rdmaproxy/INSTANCE`, and the supervisors share `rdmaproxy/supervisors`.
+//! In the unified hierarchy each worker has the cgroup `rdmaproxy/INSTANCE`. Supervisors and helpers share
+//! `rdmaproxy/supervisors`.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-/// As the host sees it, also from a pod that shares its pid namespace. Mounting a cgroup2 of our own
-/// would reset the options of the host's.
+/// The host's cgroup mount, by a path that also works from a pod in the host's pid namespace. Mounting a cgroup2 of
+/// our own would reset the options of the host's.
 const HOST_MOUNT: &str = "/proc/1/root/sys/fs/cgroup";
+/// The cgroup that holds all of ours, directly under the root.
 const PARENT: &str = "rdmaproxy";
 const SUPERVISORS: &str = "supervisors";
-const MEMBERS: &str = "cgroup.procs";
-/// Four CPUs, as a quota and a period in microseconds.
+const PROCS_FILE: &str = "cgroup.procs";
+/// A worker's `cpu.max`: four CPUs, as a quota and a period in microseconds.
 const CPU_MAX: &str = "400000 100000";
 
+/// The host's cgroup hierarchies.
 pub struct Cgroups {
-    /// Our directory in the unified hierarchy.
+    /// The `rdmaproxy` cgroup in the unified (v2) hierarchy, if the host has that hierarchy. It may not exist yet.
     parent: Option<PathBuf>,
-    /// The roots of the v1 hierarchies. Children there need setting up, so we use the roots themselves.
+    /// The roots of the v1 hierarchies. A new cgroup there would need setting up, so processes are moved to the
+    /// roots.
     legacy: Vec<PathBuf>,
 }
 
 impl Cgroups {
-    /// Also enters the host's cgroup namespace: from inside another, nothing can be moved out of it.
+    /// Finds the host's hierarchies. It also tries to move the calling thread into the host's cgroup namespace,
+    /// since a process cannot be moved beyond the namespace of the thread that moves it.
     pub fn of_host() -> Cgroups {
-        if let Ok(namespace) = File::open("/proc/1/ns/cgroup") {
-            let kind = Some(LinkNameSpaceType::ControlGroup);
-            let _ = move_into_link_name_space(namespace.as_fd(), kind);
-        }
+        let _ = File::open("/proc/1/ns/cgroup").and_then(common::namespace::join);
         let mount = PathBuf::from(HOST_MOUNT);
-        let is_hierarchy = |path: &PathBuf| path.join(MEMBERS).exists();
+        let is_hierarchy = |path: &PathBuf| path.join(PROCS_FILE).exists();
         let roots = if is_hierarchy(&mount) {
             vec![mount]
         } else {
@@ -52,13 +53,16 @@ impl Cgroups {
         }
     }
 
+    /// Moves this process into `rdmaproxy/supervisors`.
     pub fn move_this_process(&self) -> anyhow::Result<()> {
         self.move_process(std::process::id(), SUPERVISORS)
     }
 
-    pub fn move_process(&self, pid: u32, name: &str) -> anyhow::Result<()> {
+    /// Moves a process into `rdmaproxy/NAME`, which is created if necessary, and to the root of each v1 hierarchy.
+    /// A process that has ended is no error.
+    pub(super) fn move_process(&self, pid: u32, name: &str) -> anyhow::Result<()> {
         const ATTEMPTS: usize = 8;
-        let join = |cgroup: &Path| fs::write(cgroup.join(MEMBERS), pid.to_string());
+        let join = |cgroup: &Path| fs::write(cgroup.join(PROCS_FILE), pid.to_string());
         let moved = || -> io::Result<()> {
             self.legacy.iter().try_for_each(|root| join(root))?;
             let Some(cgroup) = self.parent.as_ref().map(|parent| parent.join(name)) else {
@@ -82,8 +86,9 @@ impl Cgroups {
         }
     }
 
-    /// Limits a worker's cgroup. With cgroups v1 alone there is none.
-    pub fn bound(&self, name: &str, memory: u64) -> anyhow::Result<()> {
+    /// Limits `rdmaproxy/NAME` to `memory` bytes and [`CPU_MAX`], enabling the controllers if necessary. A
+    /// controller that the unified hierarchy lacks is skipped, so a host with only cgroups v1 sets no limit.
+    pub(super) fn set_limits(&self, name: &str, memory: u64) -> anyhow::Result<()> {
         let Some(parent) = &self.parent else {
             return Ok(());
         };
@@ -130,8 +135,9 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Removes the cgroups that are empty: this worker's, and those whose supervisor was killed.
-    pub fn sweep(&self) {
+    /// Removes every empty cgroup under `rdmaproxy`: that of the worker that has just ended, and those whose
+    /// supervisor was killed.
+    pub(super) fn sweep(&self) {
         let entries = self.parent.iter().flat_map(fs::read_dir).flatten();
         for entry in entries.flatten() {
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {

@@ -1,5 +1,8 @@
-//! The worker's parent. It gives the worker its cgroup and log.
-//! However the worker ends, this removes its mounts and records a failure. It continues one that is stopped.
+//! The supervisor: the parent process of a worker, which serves one grant.
+//!
+//! The supervisor moves the worker into a cgroup of its own, copies its messages to the grant's log, and continues
+//! it if it stays stopped. However the worker ends, the supervisor then records any failure and removes the
+//! worker's mounts. The process that forks the supervisor is called the launcher.
 
 pub mod cgroup;
 mod sentries;
@@ -24,107 +27,115 @@ use crate::fork::Fork;
 use crate::{holders, served};
 use cgroup::Cgroups;
 
-/// A process that closes a node waits for the worker, and cannot be killed meanwhile.
-const LONGEST_STOP: Duration = Duration::from_secs(10);
+/// How long a worker may stay stopped before it is sent `SIGCONT`. A process that closes one of its nodes waits for
+/// the worker, and cannot be killed meanwhile.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What ends a worker. Every worker ends when the last mount of its view (its filtered sysfs) is gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lifetime {
-    /// Until the last mount of its view is gone.
+    /// Only the last unmount ends the worker.
     WhileMounted,
-    /// The same, or until its [`Lifeline`] is dropped, also by a crash.
-    WhileHeld,
-    /// As the first, and its grant's directory is cleared when the grant has no holder left.
-    WhileUsed,
+    /// The worker is also killed when the launcher closes its [`Lifeline`](crate::launch::Lifeline), or dies.
+    WhileLifelineOpen,
+    /// The supervisor also removes the grant's directory, and the mounts in it, once all of the grant's [`holders`]
+    /// have ended.
+    WithHolders,
 }
 
 /// Where a worker's messages go.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Log {
-    /// To the launcher's standard error.
-    Shared,
-    /// To the bounded file that [`common::logs::path`] names.
-    OfGrant,
+pub enum LogTarget {
+    /// The launcher's standard error.
+    Stderr,
+    /// The grant's log file, which [`common::logs::path`] names.
+    GrantLog,
 }
 
-/// Supervises a new worker until it ends. Standard input is the worker's socket, and standard output the
-/// launcher's lifeline.
-pub fn run(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<()> {
+/// Forks a worker and supervises it until it ends. Standard input is the socket on which the worker answers the
+/// launcher. Standard output is the lifeline: a socket whose closing tells each side that the other is done.
+pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result<()> {
     let Spec {
         grant, instance, ..
     } = spec;
-    let (has_holders, has_log) = (lifetime == Lifetime::WhileUsed, log == Log::OfGrant);
+    let (has_holders, has_log) = (
+        lifetime == Lifetime::WithHolders,
+        log == LogTarget::GrantLog,
+    );
     let cgroups = (!spec.sysfs_only).then(Cgroups::of_host);
-    // Changing cgroups waits for the kernel's next grace period. Under a runtime that overlaps with the
-    // container's start. Any other launcher may exit, and have its cgroup emptied, as soon as it has its answer.
+    // Changing cgroups is slow: it waits for an RCU grace period. Under a container runtime it is put off, to overlap
+    // with the container's start. Any other launcher may exit, and have its cgroup killed, as soon as the worker
+    // answers, so the move must come first. A failure is reported by the second attempt, below.
     if !has_holders && let Some(cgroups) = &cgroups {
         let _ = cgroups.move_this_process();
     }
     let log = has_log.then(|| redirect_stderr(grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    let legacy = ended::legacy_file()?;
-    let copy = Fork {
+    let refusals = ended::legacy_file()?;
+    let fork = Fork {
         role: "worker",
         stdin: rustix::stdio::stdin(),
-        stdout: legacy.as_fd(),
+        stdout: refusals.as_fd(),
         stderr: rustix::stdio::stderr(),
     };
-    // The worker inherits the directory, to resolve the spec's paths. Neither may keep it busy after that.
-    let worker = copy.child(|| worker::run(spec.clone()))?;
+    // The worker inherits the working directory, to resolve the spec's paths. Neither process may keep that
+    // directory busy afterwards.
+    let worker = fork.child(|| worker::run(spec.clone()))?;
+    let worker_pid = worker.as_raw_pid().cast_unsigned();
     std::env::set_current_dir("/")?;
+    // Only the worker keeps the socket, so that the launcher notices if the worker dies before it answers.
     rustix::stdio::dup2_stdin(&null)?;
-    let handle = Arc::new(Worker {
+    let handle = Arc::new(WorkerHandle {
         pidfd: pidfd_open(worker, PidfdFlags::empty())?,
-        is_dismissed: AtomicBool::new(false),
+        was_killed_by_us: AtomicBool::new(false),
     });
 
-    let endings: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
+    let termination_signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
         .into_iter()
         .collect();
-    endings.thread_block()?;
+    termination_signals.thread_block()?;
     let copier = log
         .map(|(file, pipe)| spawn(move || file.follow(pipe)))
         .transpose()?;
-    kill_after(&handle, move || endings.wait().is_ok())?;
-    if lifetime == Lifetime::WhileHeld {
+    kill_after(&handle, move || termination_signals.wait().is_ok())?;
+    if lifetime == Lifetime::WhileLifelineOpen {
         let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
     }
     if let Some(cgroups) = &cgroups {
-        let moved = cgroups.move_process(worker.as_raw_pid() as u32, instance);
-        warn_of(moved.and_then(|()| cgroups.move_this_process()));
-        warn_of(cgroups.bound(instance, memory_of(spec)));
+        let moved = cgroups.move_process(worker_pid, instance);
+        warn_on_error(moved.and_then(|()| cgroups.move_this_process()));
+        warn_on_error(cgroups.set_limits(instance, memory_limit(spec)));
     }
     if has_holders {
         let (grant, instance) = (grant.clone(), instance.clone());
-        spawn(move || warn_of(holders::outlast(&grant, &instance)))?;
+        spawn(move || warn_on_error(holders::remove_grant_after_last(&grant, &instance)))?;
     }
 
-    let status = wait_for_end(worker, &handle.pidfd)?;
-    let failure = failure_in(status).filter(|_| !handle.is_dismissed.load(Ordering::SeqCst));
+    let status = wait_for_exit(worker, &handle.pidfd)?;
+    let failure =
+        describe_failure(status).filter(|_| !handle.was_killed_by_us.load(Ordering::SeqCst));
     if let Some(failure) = &failure {
         tracing::error!("{grant}: {failure}");
     }
-    // Without a log of its own, whoever started it has seen its refusals.
+    // Refusals alone are not recorded for a worker without a log file: its launcher has shown them already.
     if failure.is_some() || has_log {
-        warn_of(ended::record(
-            grant,
-            instance,
-            worker.as_raw_pid() as u32,
-            failure,
-            &legacy,
+        warn_on_error(ended::record(
+            grant, instance, worker_pid, failure, &refusals,
         ));
     }
     if has_holders {
-        warn_of(sentries::end_those_in_use(grant, instance));
+        warn_on_error(sentries::kill_those_in_use(grant, instance));
     }
-    warn_of(served::unmount_all(instance));
+    warn_on_error(served::unmount_all(instance));
     worker::status::sockets::clear_stale();
     if has_holders {
-        warn_of(holders::abandon(grant, instance));
+        warn_on_error(holders::remove_grant(grant, instance));
     }
     cgroups.iter().for_each(Cgroups::sweep);
     if let Some(copier) = copier {
+        // Closing the last writing end of the pipe ends the thread that copies it.
         rustix::stdio::dup2_stderr(&null)?;
         let _ = copier.join();
         logs::prune();
@@ -132,19 +143,21 @@ pub fn run(spec: &Spec, lifetime: Lifetime, log: Log) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What the worker's cgroup may hold: twice its own, for what the kernel keeps on its behalf.
-fn memory_of(spec: &Spec) -> u64 {
-    /// For a grant of all the host's devices, which only the worker counts.
-    const MOST_DEVICES: usize = 64;
+/// Returns the memory limit of the worker's cgroup, in bytes: twice what the worker may use itself, to allow for
+/// what the kernel allocates on its behalf.
+fn memory_limit(spec: &Spec) -> u64 {
+    /// The number of devices assumed for a grant of all the host's devices, since only the worker lists them.
+    const ASSUMED_DEVICES: usize = 64;
     let devices = Some(spec.devices.len()).filter(|count| *count > 0);
     2 * memory_bound(
         &spec.policy.limits,
-        devices.unwrap_or(MOST_DEVICES),
+        devices.unwrap_or(ASSUMED_DEVICES),
         spec.gvisor.is_some(),
     )
 }
 
-/// Makes standard error a pipe. Returns the grant's log, and the end to copy into it.
+/// Replaces standard error with a pipe. Returns the grant's log and the pipe's reading end, to be copied into the
+/// log.
 fn redirect_stderr(grant: &str) -> anyhow::Result<(logs::LogFile, PipeReader)> {
     let file = logs::LogFile::open(logs::path(grant))?;
     let (reader, writer) = std::io::pipe()?;
@@ -152,39 +165,43 @@ fn redirect_stderr(grant: &str) -> anyhow::Result<(logs::LogFile, PipeReader)> {
     Ok((file, reader))
 }
 
-fn warn_of(result: anyhow::Result<()>) {
+fn warn_on_error(result: anyhow::Result<()>) {
     if let Err(error) = result {
         tracing::warn!("{error:#}");
     }
 }
 
+/// Starts a thread with a small stack.
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
     std::thread::Builder::new()
         .stack_size(256 << 10)
         .spawn(work)
 }
 
-struct Worker {
+/// What the supervisor's threads need in order to kill the worker.
+struct WorkerHandle {
     pidfd: OwnedFd,
-    /// Whether we have killed it ourselves.
-    is_dismissed: AtomicBool,
+    /// Whether the supervisor has killed the worker, whose death is then not a failure.
+    was_killed_by_us: AtomicBool,
 }
 
-/// A worker has nothing to save: the kernel removes its nodes, kills its delegates and fails its calls.
+/// Starts a thread that calls `wait` and then kills the worker, whatever `wait` returns. `SIGKILL` is safe because
+/// a worker has nothing to save: the kernel removes its nodes, kills its delegates and fails its calls.
 fn kill_after(
-    worker: &Arc<Worker>,
-    event: impl FnOnce() -> bool + Send + 'static,
+    worker: &Arc<WorkerHandle>,
+    wait: impl FnOnce() -> bool + Send + 'static,
 ) -> anyhow::Result<()> {
     let worker = Arc::clone(worker);
     spawn(move || {
-        event();
-        worker.is_dismissed.store(true, Ordering::SeqCst);
+        wait();
+        worker.was_killed_by_us.store(true, Ordering::SeqCst);
         let _ = pidfd_send_signal(&worker.pidfd, rustix::process::Signal::KILL);
     })?;
     Ok(())
 }
 
-fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
+/// Waits until the worker ends, and reaps it. A worker that stays stopped for [`STOP_TIMEOUT`] is continued.
+fn wait_for_exit(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
     let changes = WaitOptions::UNTRACED | WaitOptions::CONTINUED;
     let mut stopped_since = None;
     loop {
@@ -197,9 +214,9 @@ fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
             Some((_, status)) if status.stopped() => stopped_since = Some(Instant::now()),
             Some((_, status)) if status.continued() => stopped_since = None,
             Some((_, status)) => return Ok(status),
-            None if stopped_since.is_some_and(|since| since.elapsed() > LONGEST_STOP) => {
+            None if stopped_since.is_some_and(|since| since.elapsed() > STOP_TIMEOUT) => {
                 tracing::warn!(
-                    "the worker has been stopped for {LONGEST_STOP:?}; continuing it, since its sandbox waits"
+                    "the worker has been stopped for {STOP_TIMEOUT:?}; continuing it, since its sandbox waits"
                 );
                 let _ = pidfd_send_signal(pidfd, rustix::process::Signal::CONT);
                 stopped_since = None;
@@ -209,8 +226,8 @@ fn wait_for_end(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
     }
 }
 
-/// The cause and the fix, unless the worker ended well.
-fn failure_in(status: WaitStatus) -> Option<String> {
+/// Returns a message with the cause and the fix, or `None` if the worker exited with status 0.
+fn describe_failure(status: WaitStatus) -> Option<String> {
     let cause = match status.terminating_signal() {
         Some(libc::SIGKILL) => {
             "was killed by SIGKILL, which the kernel also sends when memory runs out".to_owned()

@@ -1,16 +1,21 @@
-//! Ends a gVisor sandbox whose worker has died.
+//! Kills a gVisor sandbox whose worker has died. The sentry is gVisor's kernel process, and is one of the holders
+//! that keep the sandbox's grant alive.
 //!
-//! Only the worker can unpin a page before the sentry gives it to another process. Its userfaultfds lie in
-//! the sentry's own descriptor table, so without it the sentry waits for good at the next such page.
+//! Only the worker can unpin a page that a device can reach before the sentry gives that page to another process.
+//! The worker makes the sentry wait for this with userfaultfds, which are in the sentry's own descriptor table and
+//! so survive the worker. With the worker gone, the sentry would wait for ever at the next such page.
 
 use std::fs;
 
+use procfs::process::{FDTarget, Process};
+
 use crate::holders;
 
-/// Kills each sentry among a grant's holders in which a program has ever used a device.
-pub fn end_those_in_use(grant: &str, instance: &str) -> anyhow::Result<()> {
+/// Kills each sentry among a grant's holders that has a userfaultfd, which shows that a program in it has used a
+/// device.
+pub fn kill_those_in_use(grant: &str, instance: &str) -> anyhow::Result<()> {
     for sentry in holders::all(grant, instance)? {
-        if is_sentry(sentry.pid) && has_userfaultfd(sentry.pid) {
+        if is_sentry(sentry.pid) && has_anon_inode(sentry.pid, "[userfaultfd]") {
             sentry.kill();
             tracing::error!(
                 "the worker has died, so its gVisor sandbox was ended: nothing else could keep a device \
@@ -21,17 +26,35 @@ pub fn end_those_in_use(grant: &str, instance: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Returns whether a process has the `argv[0]` that runsc gives a sentry. `procfs` would fail on any argument that
+/// is not UTF-8.
 fn is_sentry(pid: u32) -> bool {
     fs::read(format!("/proc/{pid}/cmdline"))
         .is_ok_and(|words| words.starts_with(b"runsc-sandbox\0"))
 }
 
-fn has_userfaultfd(pid: u32) -> bool {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    descriptors
-        .filter_map(|entry| fs::read_link(entry.path()).ok())
-        .any(|target| target.as_os_str() == "anon_inode:[userfaultfd]")
+/// Returns whether a process has a descriptor for an anonymous inode of the type `kind`.
+fn has_anon_inode(pid: u32, kind: &str) -> bool {
+    let descriptors = Process::new(pid.cast_signed()).and_then(|process| process.fd());
+    (descriptors.into_iter().flatten().flatten())
+        .any(|fd| matches!(fd.target, FDTarget::AnonInode(name) if name == kind))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    use rustix::event::{EventfdFlags, eventfd};
+
+    use super::*;
+
+    #[test]
+    fn a_path_that_is_not_utf8_hides_no_later_descriptor() {
+        let directory = tempfile::tempdir().unwrap();
+        let _file = fs::File::create(directory.path().join(OsStr::from_bytes(b"\xff"))).unwrap();
+        let _event = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+        assert!(has_anon_inode(std::process::id(), "[eventfd]"));
+        assert!(!has_anon_inode(std::process::id(), "[userfaultfd]"));
+    }
 }

@@ -1,3 +1,6 @@
+//! `rdmaproxy doctor`: prints the findings of [`diagnostics::doctor`], which checks whether this host can serve
+//! sandboxes.
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -21,6 +24,7 @@ pub struct Args {
     policy: Option<PathBuf>,
 }
 
+/// Prints the findings, and returns the exit status. A policy that cannot be loaded is one of the findings.
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let report = examine(policy_file::load(args.policy.as_deref()));
     super::print(&if args.json {

@@ -1,3 +1,8 @@
+//! `rdmaproxy exec`: runs one command with a grant, without a container.
+//!
+//! It launches a worker (the process that serves the grant), binds the worker's mounts over `/dev/infiniband` and
+//! `/sys` in a new mount namespace, and executes the command in place of this process.
+
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
@@ -6,7 +11,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 use common::RUN_DIRECTORY;
-use grants::launch::{Lifetime, Log, launch};
+use grants::launch::{Lifetime, LogTarget, launch};
 use grants::served::{DEVICES_VARIABLE, Served};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Group, Uid, User};
@@ -17,9 +22,9 @@ use super::options::GrantOptions;
 
 /// Run a command that sees only the granted devices
 ///
-/// The command gets our nodes at /dev/infiniband, our view in /sys and the preload, in a mount namespace
-/// of its own. It replaces this process, so its exit status, signals and terminal are its own.
-/// It is no container: root, or a user with a process outside, can still reach the host's own nodes.
+/// The command runs in a mount namespace of its own, with the proxy's nodes at /dev/infiniband, a filtered /sys
+/// and the preload library. It replaces this process, so its exit status, signals and terminal are its own.
+/// This is not a container: root, or a user with a process outside, can still reach the host's own nodes.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sudo rdmaproxy exec --device mlx5_0 -- ibv_devinfo
@@ -33,22 +38,25 @@ pub struct Args {
     /// Use what `rdmaproxy mount DIR` serves, and start no worker
     #[arg(long, value_name = "DIR", conflicts_with_all = ["devices", "policy", "trace"])]
     mount: Option<PathBuf>,
+    /// The command to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
+/// Executes the command. Returns only if that fails: with an error from the set-up, or as a shell does, with 127 if
+/// the command is not found and 126 if it cannot be run.
 pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     if let Some(user) = &args.user {
-        let (uid, gid) = look_up(user)?;
+        let (uid, gid) = parse_user(user)?;
         command.uid(uid).gid(gid);
     }
 
     let mounts = match &args.mount {
         Some(directory) => {
             conditions::require_privileges()?;
-            mounts_of(&Served::at(directory))?
+            clone_mounts(&Served::at(directory))?
         }
         None => {
             launch(
@@ -57,7 +65,7 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
                     ..args.grant.spec("exec", SeccompSource::Exec)?
                 },
                 Lifetime::WhileMounted,
-                Log::Shared,
+                LogTarget::Stderr,
             )?
             .mounts
         }
@@ -69,7 +77,7 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
 
     command
         .env(DEVICES_VARIABLE, manifest.devices.join(","))
-        .env("LD_PRELOAD", preloads(&served.preload()));
+        .env("LD_PRELOAD", ld_preload_with(&served.preload()));
     let error = command.exec();
     tracing::error!("cannot run {}: {error}", args.command[0].display());
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
@@ -79,8 +87,8 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
     }))
 }
 
-/// Copies of the mounts in a directory.
-fn mounts_of(served: &Served) -> anyhow::Result<Mounts> {
+/// Returns unattached copies of the mounts that `rdmaproxy mount` has put in a directory.
+fn clone_mounts(served: &Served) -> anyhow::Result<Mounts> {
     use rustix::mount::{OpenTreeFlags, open_tree};
     let has_nodes = !served.manifest()?.nodes.is_empty();
     ensure!(
@@ -102,7 +110,8 @@ fn mounts_of(served: &Served) -> anyhow::Result<Mounts> {
     })
 }
 
-/// Moves into a new mount namespace, where the mounts take the place of the host's other grants.
+/// Moves into a new mount namespace, and attaches the mounts on a tmpfs over `/run/rdmaproxy`, which also hides the
+/// host's other grants.
 fn enter_namespace(mounts: Mounts) -> anyhow::Result<Served> {
     unshare(CloneFlags::CLONE_NEWNS).context("cannot create a mount namespace")?;
     mount_change(
@@ -126,8 +135,9 @@ fn enter_namespace(mounts: Mounts) -> anyhow::Result<Served> {
     Ok(served)
 }
 
-/// Ours comes last: it calls the kernel's `fstat`, not the next library's.
-fn preloads(ours: &Path) -> OsString {
+/// Returns `LD_PRELOAD` with our library added. Ours comes last because its `fstat` calls the kernel directly, and
+/// would bypass any library after it.
+fn ld_preload_with(ours: &Path) -> OsString {
     let mut all = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     if !all.is_empty() {
         all.push(":");
@@ -136,8 +146,9 @@ fn preloads(ours: &Path) -> OsString {
     all
 }
 
-/// A number needs no entry in the user database. Its group is then the same number.
-fn look_up(text: &str) -> anyhow::Result<(u32, u32)> {
+/// Resolves `USER[:GROUP]`, each a name or a number, to a uid and a gid. The group defaults to the user's primary
+/// group, or to the uid if the user database has no such user.
+fn parse_user(text: &str) -> anyhow::Result<(u32, u32)> {
     let (user, group) = text
         .split_once(':')
         .map_or((text, None), |(user, group)| (user, Some(group)));

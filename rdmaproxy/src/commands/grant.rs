@@ -1,3 +1,6 @@
+//! `rdmaproxy grant`: creates, lists and removes standing grants. These are named grants that last until they are
+//! removed, and that containers ask for as Container Device Interface (CDI) devices.
+
 use std::path::PathBuf;
 
 use grants::{Grant, Request};
@@ -6,7 +9,7 @@ use worker::SeccompSource;
 
 use super::options::GrantOptions;
 
-/// Keep standing grants, which containers ask for as CDI devices
+/// Manage standing grants, which containers ask for as CDI devices
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   sudo rdmaproxy grant create training --device mlx5_0
@@ -21,6 +24,7 @@ enum Action {
     /// Start a grant, and publish it as rdmaproxy.io/grant=NAME until it is removed or the host reboots
     #[command(after_help = "Example:\n  sudo rdmaproxy grant create training --device mlx5_0")]
     Create {
+        /// The grant's name: letters and digits, with _ - . : between them
         name: String,
         #[command(flatten)]
         grant: GrantOptions,
@@ -36,15 +40,19 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Withdraw a grant. Running containers keep their devices
+    /// Remove a grant. Running containers keep their devices
     #[command(after_help = "Example:\n  sudo rdmaproxy grant remove training")]
     #[command(visible_alias = "rm")]
-    Remove { name: String },
+    Remove {
+        /// The grant's name, as `rdmaproxy grant list` shows it
+        name: String,
+    },
     /// Create the grant that the device plugin asks for on standard input
     #[command(hide = true)]
     CreateRequested,
 }
 
+/// Runs the subcommand, and prints the new grant's CDI name or the list.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let text = match args.action {
         Action::Create {
@@ -73,6 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     super::print(&text)
 }
 
+/// Formats the output of `grant list --json`. Scripts rely on its keys.
 fn as_json(grants: &[Grant]) -> anyhow::Result<String> {
     let entry = |grant: &Grant| {
         json!({
@@ -92,6 +101,7 @@ fn as_json(grants: &[Grant]) -> anyhow::Result<String> {
     Ok(serde_json::to_string_pretty(&all)? + "\n")
 }
 
+/// Formats the output of `grant list`, with aligned columns and with control characters escaped.
 fn as_table(grants: &[Grant]) -> String {
     let row = |grant: &Grant| {
         [

@@ -1,3 +1,6 @@
+//! `rdmaproxy manual`: generates the manual pages and the shell completions from clap's description of the command
+//! line.
+
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -10,11 +13,12 @@ use super::Cli;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sudo rdmaproxy manual /usr/local/share")]
 pub struct Args {
-    /// Gets man/, bash-completion/, zsh/ and fish/
+    /// The directory in which to create man/, bash-completion/, zsh/ and fish/
     #[arg(value_name = "DIR")]
     share: PathBuf,
 }
 
+/// Writes the files, in the layout of `/usr/share`.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let directory = |name: &str| {
         let path = args.share.join(name);

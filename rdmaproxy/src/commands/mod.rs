@@ -1,4 +1,7 @@
-//! The command line, with a file for each command.
+//! The command line, with a module for each command. Each has an `Args` for clap, and a `run`.
+//!
+//! clap turns the doc comments of those types and of their fields into `--help` and the manual pages, so they are
+//! written for users.
 
 mod device_plugin;
 mod doctor;
@@ -46,12 +49,12 @@ enum Command {
     Manual(manual::Args),
 }
 
-/// Lets a command return either nothing or an exit status.
-fn status_of(result: anyhow::Result<impl std::process::Termination>) -> anyhow::Result<ExitCode> {
+/// Converts a command's result, which is either `()` or an exit status, to an exit status.
+fn exit_code(result: anyhow::Result<impl std::process::Termination>) -> anyhow::Result<ExitCode> {
     result.map(std::process::Termination::report)
 }
 
-/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
+/// Writes a command's result to standard output. A broken pipe, as from `| head`, is no error.
 fn print(text: &str) -> anyhow::Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
@@ -60,21 +63,22 @@ fn print(text: &str) -> anyhow::Result<()> {
 }
 
 impl Cli {
+    /// Runs the chosen command. Only `exec` uses `backend`.
     pub fn run(self, backend: Backend) -> anyhow::Result<ExitCode> {
         match self.command {
-            Command::Exec(args) => status_of(exec::run(args, backend)),
-            Command::Mount(args) => status_of(mount::run(args)),
-            Command::Runtime(args) => status_of(runtime::run(args)),
-            Command::Grant(args) => status_of(grant::run(args)),
-            Command::Oci(args) => status_of(oci::run(args)),
-            Command::DevicePlugin(args) => status_of(device_plugin::run(args)),
-            Command::Doctor(args) => status_of(doctor::run(args)),
-            Command::Selftest(args) => status_of(selftest::run(args)),
-            Command::Status(args) => status_of(status::run(args)),
-            Command::Topology(args) => status_of(topology::run(args)),
-            Command::Schema(args) => status_of(schema::run(args)),
-            Command::Snapshot(args) => status_of(snapshot::run(args)),
-            Command::Manual(args) => status_of(manual::run(args)),
+            Command::Exec(args) => exit_code(exec::run(args, backend)),
+            Command::Mount(args) => exit_code(mount::run(args)),
+            Command::Runtime(args) => exit_code(runtime::run(args)),
+            Command::Grant(args) => exit_code(grant::run(args)),
+            Command::Oci(args) => exit_code(oci::run(args)),
+            Command::DevicePlugin(args) => exit_code(device_plugin::run(args)),
+            Command::Doctor(args) => exit_code(doctor::run(args)),
+            Command::Selftest(args) => exit_code(selftest::run(args)),
+            Command::Status(args) => exit_code(status::run(args)),
+            Command::Topology(args) => exit_code(topology::run(args)),
+            Command::Schema(args) => exit_code(schema::run(args)),
+            Command::Snapshot(args) => exit_code(snapshot::run(args)),
+            Command::Manual(args) => exit_code(manual::run(args)),
         }
     }
 }

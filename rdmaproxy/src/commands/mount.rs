@@ -1,10 +1,13 @@
+//! `rdmaproxy mount`: serves a grant in a directory until it is interrupted, for trying the proxy by hand. Programs
+//! use the directory through `rdmaproxy exec --mount`.
+
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use common::shell::quoted;
-use grants::launch::{Launched, Lifetime, Log, launch};
+use grants::launch::{Launched, Lifetime, LogTarget, launch};
 use grants::served::Served;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
@@ -22,6 +25,7 @@ use super::options::GrantOptions;
   sudo rdmaproxy mount /tmp/rdma --device mlx5_0 --trace
   rdmaproxy mount /tmp/rdma --sysfs-root capture.tar.gz --sysfs-only")]
 pub struct Args {
+    /// The directory to mount in. It is created if necessary
     #[arg(value_name = "DIR")]
     directory: PathBuf,
     #[command(flatten)]
@@ -34,6 +38,7 @@ pub struct Args {
     sysfs_only: bool,
 }
 
+/// Serves the directory, and removes the mount points afterwards.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let spec = Spec {
         sysfs_root: args.sysfs_root,
@@ -41,7 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ..args.grant.spec("mount", SeccompSource::Manual)?
     };
     let served = Served::at(std::path::absolute(&args.directory)?);
-    served.make_room()?;
+    served.check_mount_points()?;
     let may_mount = capabilities(None)?
         .effective
         .contains(CapabilitySet::SYS_ADMIN);
@@ -54,15 +59,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     result
 }
 
+/// Launches a worker and attaches its mounts, then waits for a termination signal. Fails if the worker ends first.
 fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let Launched {
         manifest,
         mounts,
         lifeline,
-    } = launch(spec, Lifetime::WhileHeld, Log::Shared)?;
-    let signals = SignalFd::new(&block_endings()?)?;
+    } = launch(spec, Lifetime::WhileLifelineOpen, LogTarget::Stderr)?;
+    let signals = SignalFd::new(&block_termination_signals()?)?;
     let outcome = served.attach(mounts).and_then(|()| {
-        announce(spec, served, &manifest.devices);
+        print_instructions(spec, served, &manifest.devices);
         let mut polled = [signals.as_fd(), lifeline.0.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
@@ -76,7 +82,8 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     outcome
 }
 
-/// fusermount3 makes the mount, and this process serves it.
+/// Serves only the filtered sysfs, without `CAP_SYS_ADMIN` and without a worker: fusermount3 makes the mount, and
+/// this process serves it until a termination signal.
 fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let sysfs = Sysfs::at_or_host(spec.sysfs_root.as_deref())?;
     let devices = sysfs.select(&spec.devices)?;
@@ -90,15 +97,16 @@ fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     };
     std::fs::create_dir_all(served.view())
         .with_context(|| format!("cannot create {}", served.view().display()))?;
-    let endings = block_endings()?;
+    let signals = block_termination_signals()?;
     let _mounted = sysfsfs::mount(View::new(sysfs, devices, options)?, &served.view())?;
-    announce(spec, served, &names);
-    endings.wait()?;
+    print_instructions(spec, served, &names);
+    signals.wait()?;
     Ok(())
 }
 
-fn block_endings() -> anyhow::Result<SigSet> {
-    let endings: SigSet = [
+/// Blocks the signals that end the command, and returns them for the caller to wait for.
+fn block_termination_signals() -> anyhow::Result<SigSet> {
+    let signals: SigSet = [
         Signal::SIGINT,
         Signal::SIGTERM,
         Signal::SIGHUP,
@@ -106,11 +114,12 @@ fn block_endings() -> anyhow::Result<SigSet> {
     ]
     .into_iter()
     .collect();
-    endings.thread_block()?;
-    Ok(endings)
+    signals.thread_block()?;
+    Ok(signals)
 }
 
-fn announce(spec: &Spec, served: &Served, devices: &[String]) {
+/// Prints what is being served, and a command that uses it.
+fn print_instructions(spec: &Spec, served: &Served, devices: &[String]) {
     let directory = quoted(&served.directory.to_string_lossy());
     let devices = if devices.is_empty() {
         "no RDMA device".to_owned()
@@ -131,7 +140,7 @@ fn announce(spec: &Spec, served: &Served, devices: &[String]) {
             quoted(&program.to_string_lossy())
         )
     };
-    // With nobody reading, the mount is of use all the same.
+    // The mount is useful even if standard output is closed, so an error is ignored.
     let _ = writeln!(
         std::io::stdout(),
         "Serving {devices} at {directory} until Ctrl-C. Run a program against it from another terminal:\n\n  {example}\n"

@@ -1,3 +1,6 @@
+//! `rdmaproxy oci`: previews what the runtime wrapper does to a bundle, and prints seccomp profiles. Its hidden
+//! subcommands are the OCI hooks, which a container runtime calls.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -10,11 +13,12 @@ use ocispec::host::HostRoot;
 use ocispec::seccomp;
 use serde_json::Value;
 
-use super::runtime::Options;
+use super::runtime::RuntimeOptions;
 
-const PROFILE: &str = include_str!("../../../packaging/seccomp/rdmaproxy.json");
+/// The seccomp profile that the packages install.
+const DEFAULT_PROFILE: &str = include_str!("../../../packaging/seccomp/rdmaproxy.json");
 
-/// Look at OCI bundles and seccomp profiles
+/// Inspect OCI bundles and seccomp profiles
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rdmaproxy oci rewrite ./bundle")]
 pub struct Args {
@@ -33,7 +37,7 @@ enum Action {
         #[arg(default_value = ".")]
         bundle: PathBuf,
         #[command(flatten)]
-        options: Options,
+        options: RuntimeOptions,
         /// Judge by the sys/ and dev/ in this directory, instead of this machine's
         #[arg(long, value_name = "ROOT")]
         sysfs_root: Option<PathBuf>,
@@ -49,18 +53,22 @@ enum Action {
         /// Print this profile, less what a container must not call, instead of rdmaproxy's own
         base: Option<PathBuf>,
     },
+    /// The createRuntime hook of a standing grant: refuse a container that would break isolation
     #[command(hide = true)]
     Admit { grant: String },
+    /// The createRuntime hook of the wrapper: finish setting up a container
     #[command(hide = true)]
     Created {
         #[arg(allow_hyphen_values = true)]
         container: String,
     },
+    /// The poststop hook of the wrapper: clean up after a container
     #[command(hide = true)]
     Stopped {
         #[arg(allow_hyphen_values = true)]
         container: String,
     },
+    /// The createContainer hook under runsc: make the container's other mounts nodev
     #[command(hide = true)]
     Nodev {
         root: PathBuf,
@@ -68,6 +76,7 @@ enum Action {
     },
 }
 
+/// Runs the subcommand or hook.
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.action {
         Action::Rewrite {
@@ -76,14 +85,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             sysfs_root,
             flags,
         } => {
-            let line = creating(bundle, flags)?;
-            print(&Wrapper::new(options.into(), HostRoot::at(sysfs_root), line)?.preview()?)
+            let line = create_command_line(bundle, flags)?;
+            print_json(&Wrapper::new(options.into(), HostRoot::at(sysfs_root), line)?.preview()?)
         }
-        Action::Seccomp { base: None } => print(&serde_json::from_str(PROFILE)?),
+        Action::Seccomp { base: None } => print_json(&serde_json::from_str(DEFAULT_PROFILE)?),
         Action::Seccomp { base: Some(base) } => {
             let mut profile = Config::read(&base)?.0;
             seccomp::confine(&mut profile, true)?;
-            print(&profile)
+            print_json(&profile)
         }
         Action::Admit { grant } => hooks::admit(&grant),
         Action::Created { container } => hooks::created(&container),
@@ -92,8 +101,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
-/// The command line with which an engine would create it.
-fn creating(bundle: PathBuf, mut words: Vec<OsString>) -> anyhow::Result<CommandLine> {
+/// Returns the command line with which an engine would have a runtime create a container from `bundle`, a directory
+/// or a spec's file. `words` are the runtime's global flags.
+fn create_command_line(bundle: PathBuf, mut words: Vec<OsString>) -> anyhow::Result<CommandLine> {
     words.extend(["create", "ID"].map(OsString::from));
     let mut line = CommandLine { words };
     let mut bundle = std::path::absolute(bundle)?;
@@ -105,6 +115,6 @@ fn creating(bundle: PathBuf, mut words: Vec<OsString>) -> anyhow::Result<Command
     Ok(line)
 }
 
-fn print(value: &Value) -> anyhow::Result<()> {
+fn print_json(value: &Value) -> anyhow::Result<()> {
     super::print(&format!("{value:#}\n"))
 }

@@ -1,10 +1,11 @@
-//! The options that `exec` and `mount` share.
+//! The options that describe a grant, which `exec`, `mount` and `grant create` share.
 
 use std::path::PathBuf;
 
 use grants::policy_file;
 use worker::{SeccompSource, Spec};
 
+// clap would show a doc comment here as help.
 #[derive(clap::Args)]
 pub struct GrantOptions {
     /// Grant this device; repeat it, or use commas, for several [default: all]
@@ -19,7 +20,7 @@ pub struct GrantOptions {
 }
 
 impl GrantOptions {
-    /// The grant is named after the command and its process.
+    /// Loads the policy, and returns the spec of a worker for these options. The grant is named `COMMAND-PID`.
     pub fn spec(self, command: &str, filter: SeccompSource) -> anyhow::Result<Spec> {
         let name = format!("{command}-{}", std::process::id());
         Ok(Spec {

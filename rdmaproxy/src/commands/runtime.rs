@@ -1,3 +1,7 @@
+//! `rdmaproxy runtime`: the wrapper that a container engine calls in place of runc, crun or runsc. [`oci::wrapper`]
+//! does the work. This module parses the wrapper's own flags, recognises the names under which it is installed, and
+//! reports errors where engines look for them.
+
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -18,14 +22,15 @@ use serde_json::json;
   sudo podman --runtime rdmaproxy-runtime run --device /dev/infiniband/uverbs0 IMAGE ibv_devinfo")]
 pub struct Args {
     #[command(flatten)]
-    options: Options,
+    options: RuntimeOptions,
     /// The runtime's own arguments
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     args: Vec<OsString>,
 }
 
+// The wrapper's flags, which `oci rewrite` shares. clap would show a doc comment here as help.
 #[derive(clap::Args)]
-pub struct Options {
+pub struct RuntimeOptions {
     /// The real runtime: runc, crun or runsc, by name or path [default: as in runtime.toml, or runc]
     #[arg(long, value_name = "PATH")]
     runtime: Option<PathBuf>,
@@ -40,8 +45,8 @@ pub struct Options {
     trace: bool,
 }
 
-impl From<Options> for wrapper::Options {
-    fn from(flags: Options) -> wrapper::Options {
+impl From<RuntimeOptions> for wrapper::Options {
+    fn from(flags: RuntimeOptions) -> wrapper::Options {
         wrapper::Options {
             runtime: flags.runtime,
             settings: flags.settings,
@@ -51,15 +56,17 @@ impl From<Options> for wrapper::Options {
     }
 }
 
+/// Runs the wrapper, and copies any error to the engine's log.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let line = CommandLine { words: args.args };
     Wrapper::new(args.options.into(), HostRoot::at(None), line.clone())
         .and_then(Wrapper::run)
-        .inspect_err(|error| tell_engine(&line, error))
+        .inspect_err(|error| write_to_engine_log(&line, error))
 }
 
-/// containerd and Docker look for a runtime's error in its `--log`, and not on standard error.
-fn tell_engine(line: &CommandLine, error: &anyhow::Error) {
+/// Appends an error to the file that the runtime's `--log` names, in runc's format. containerd and Docker look for
+/// a runtime's error there, and not on standard error.
+fn write_to_engine_log(line: &CommandLine, error: &anyhow::Error) {
     let Some(Ok(mut log)) = line
         .global("log")
         .map(|path| files::private_file(path.as_ref()))
@@ -78,7 +85,8 @@ fn tell_engine(line: &CommandLine, error: &anyhow::Error) {
     let _ = log.write_all((entry + "\n").as_bytes());
 }
 
-/// The program's arguments, as clap is to see them.
+/// Returns the program's arguments for clap. If it was called as `rdmaproxy-runtime`, or as `rdmaproxy-runc`,
+/// `-crun` or `-runsc`, the name is expanded to the `rdmaproxy runtime` command that it stands for.
 pub fn command_line() -> Vec<OsString> {
     let mut words: Vec<_> = std::env::args_os().collect();
     let program = words

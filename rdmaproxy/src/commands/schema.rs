@@ -1,4 +1,4 @@
-//! `rdmaproxy schema`: the allow-list, as text or JSON.
+//! `rdmaproxy schema`: prints the allow-list, the calls that the proxy lets a sandbox make, as text or JSON.
 
 mod json;
 mod text;
@@ -23,6 +23,7 @@ pub struct Args {
     json: bool,
 }
 
+/// Prints the calls of the chosen drivers, or of all, and those of rdma_cm.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let is_wanted = |driver: &&Driver| {
         args.driver.is_empty()
@@ -40,6 +41,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     super::print(&(text + "\n"))
 }
 
+/// Returns the listings' word for where a call runs: in the worker, or in a delegate, which is a task that shares
+/// the caller's address space.
 fn place(place: Place) -> &'static str {
     match place {
         Place::Worker => "worker",

@@ -1,4 +1,5 @@
-//! `rdmaproxy selftest`
+//! `rdmaproxy selftest`: the arguments of [`diagnostics::selftest`], which runs the same checks on a bare device
+//! and through the proxy, and compares the results.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -34,10 +35,10 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Be one of the two runs
+    /// Internal: run the checks on this device, as the bare or the proxied run
     #[arg(long, value_name = "NAME", hide = true)]
     probe: Option<String>,
-    /// The proxied run is under runsc
+    /// Internal: the proxied run is under runsc
     #[arg(long, hide = true)]
     gvisor: bool,
     /// The runtime's global flags
@@ -45,6 +46,7 @@ pub struct Args {
     flags: Vec<OsString>,
 }
 
+/// Runs the self-test, and prints its report.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let options = selftest::Options {
         device: args.device,

@@ -1,3 +1,6 @@
+//! `rdmaproxy snapshot`: archives the parts of sysfs that rdmaproxy reads. Other commands take the archive as
+//! `--sysfs-root`, so a machine's layout can be reproduced elsewhere.
+
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -25,6 +28,7 @@ pub struct Args {
     sysfs_root: Option<PathBuf>,
 }
 
+/// Builds the archive in memory, and writes it to a new file or to standard output.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let sysfs = Sysfs::at_or_host(args.sysfs_root.as_deref())?;
     let mut archive = Vec::new();
@@ -45,7 +49,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             .and_then(|()| stdout.flush())
             .context("cannot write the snapshot");
     }
-    match create(&args.file, &archive) {
+    match write_new_file(&args.file, &archive) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             bail!("{:?} exists: remove it, or name another file", args.file)
         }
@@ -60,8 +64,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Overwrites nothing, and leaves no half-written file.
-fn create(path: &Path, content: &[u8]) -> io::Result<()> {
+/// Writes a file that must not exist yet, and removes it again if the write fails.
+fn write_new_file(path: &Path, content: &[u8]) -> io::Result<()> {
     File::create_new(path)?.write_all(content).inspect_err(|_| {
         fs::remove_file(path).ok();
     })

@@ -1,8 +1,13 @@
+//! `rdmaproxy status`: prints what every grant's worker reports, as text, JSON or Prometheus metrics, or serves the
+//! metrics over HTTP.
+
 use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::Context;
-use grants::status::{collect, scrape};
+use grants::status::metrics::to_metrics;
+use grants::status::text::Text;
+use grants::status::{collect, server};
 
 /// Show each grant's devices, usable GID indexes, use against limits, refusals and isolation
 #[derive(clap::Args)]
@@ -24,24 +29,26 @@ pub struct Args {
     timeout: u64,
 }
 
+/// Prints one report, or with `--listen` serves metrics until the process is killed.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let patience = Duration::from_secs(args.timeout);
-    // Also before listening, so that a lack of rights shows at once.
-    let report = collect(patience)?;
+    let timeout = Duration::from_secs(args.timeout);
+    // Collect once even with `--listen`, so that missing privileges are reported at the start.
+    let report = collect(timeout)?;
     if let Some(address) = args.listen {
         let listener = TcpListener::bind(&address).with_context(|| {
             format!("cannot listen on {address:?} (give a free address and port, such as 127.0.0.1:9464)")
         })?;
         tracing::info!("serving http://{}/metrics", listener.local_addr()?);
-        scrape::serve(&listener, patience);
-        return Ok(());
+        return Ok(server::serve(listener, move || {
+            to_metrics(&collect(timeout)?)
+        })?);
     }
     let text = if args.json {
         serde_json::to_string_pretty(&report)? + "\n"
     } else if args.metrics {
-        grants::status::metrics::to_metrics(&report)
+        to_metrics(&report)?
     } else {
-        grants::status::text::Text(&report).to_string()
+        Text(&report).to_string()
     };
     super::print(&text)
 }

@@ -1,3 +1,5 @@
+//! `rdmaproxy topology`: prints how a machine's RDMA devices and GPUs are connected, as read from sysfs.
+
 use std::path::PathBuf;
 
 use sysfsfs::Sysfs;
@@ -20,6 +22,7 @@ pub struct Args {
     dot: bool,
 }
 
+/// Reads the topology, and prints it as text, JSON or Graphviz source.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let topology = Topology::read(&Sysfs::at_or_host(args.sysfs_root.as_deref())?)?;
     let text = if args.json {

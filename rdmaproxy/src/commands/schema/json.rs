@@ -1,4 +1,5 @@
-//! The allow-list for a program: every attribute, length and field.
+//! Formats the allow-list of calls as JSON, for `rdmaproxy schema --json`: every operation, with each attribute,
+//! length, field and rule. Each `*_json` function converts the type of that name from [`proxycore::schema`].
 
 use proxycore::cm;
 use proxycore::schema::{
@@ -9,8 +10,10 @@ use serde_json::{Value, json};
 
 use super::place;
 
+/// The version of the output format, for the programs that read it.
 const VERSION: u32 = 1;
 
+/// Returns the whole document: the operations of `drivers`, and the rdma_cm commands.
 pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> Value {
     let command = |operation: &cm::Operation| json!({ "name": operation.kernel_name(), "id": operation.number });
     json!({
@@ -96,6 +99,7 @@ fn field_json(field: &Field) -> Value {
     })
 }
 
+/// Returns the JSON name of a role, which says what an attribute or field means to the proxy.
 fn role_key(role: Role) -> &'static str {
     match role {
         Role::Plain
@@ -119,7 +123,8 @@ fn role_key(role: Role) -> &'static str {
     }
 }
 
-/// Values are hexadecimal strings, since many readers of JSON would round a 64-bit mask.
+/// Converts a rule: a condition on a value, and what follows from it. Values are hexadecimal strings, since many
+/// readers of JSON would round a 64-bit mask.
 fn rule_json(rule: &Rule) -> Value {
     let (when, values) = match rule.when {
         When::Always => ("always", vec![]),
@@ -135,6 +140,7 @@ fn rule_json(rule: &Rule) -> Value {
     json!({ "when": when, "values": Value::from_iter(values.iter().map(|value| format!("{value:#x}"))), then: what })
 }
 
+/// Converts a rule that lists the allowed values of one field in firmware commands.
 fn firmware_json(rule: &FirmwareRule) -> Value {
     let named = |values: &[(&'static str, u32)]| {
         Value::from_iter(
@@ -156,6 +162,7 @@ fn firmware_json(rule: &FirmwareRule) -> Value {
     })
 }
 
+/// Returns a C identifier from the schema, or `None`, which becomes `null`, if the schema gives none.
 fn c_name(name: &str) -> Option<&str> {
     Some(name).filter(|name| !name.is_empty())
 }

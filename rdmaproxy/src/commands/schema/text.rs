@@ -1,4 +1,5 @@
-//! The allow-list for a reader: each call, and what is special about it.
+//! Formats the allow-list of calls as text, for `rdmaproxy schema`: a line for each call, and beneath it the
+//! attributes and fields that the proxy treats specially.
 
 use proxycore::cm;
 use proxycore::policy::Feature;
@@ -6,11 +7,13 @@ use proxycore::schema::{Driver, Effect, FirmwareRule, Role, Rule, Then, When};
 
 use super::place;
 
+/// Returns a section for each of `drivers`, and one for rdma_cm.
 pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> String {
     let sections: Vec<_> = drivers.map(driver_text).chain([cm_text()]).collect();
     sections.join("\n\n")
 }
 
+/// Returns the section that lists the rdma_cm commands.
 fn cm_text() -> String {
     let (count, feature) = (cm::OPERATIONS.len(), Feature::RdmaCm.key());
     let mut lines = vec![format!("{}: {count} commands, needs {feature}", cm::NODE)];
@@ -22,6 +25,7 @@ fn cm_text() -> String {
     lines.join("\n")
 }
 
+/// Returns one driver's section: its operations, and then its rules for firmware commands.
 fn driver_text(driver: &'static Driver) -> String {
     let (methods, commands) = (driver.all_methods().count(), driver.all_commands().count());
     let mut lines = vec![format!(
@@ -61,7 +65,8 @@ fn driver_text(driver: &'static Driver) -> String {
     lines.join("\n")
 }
 
-/// The roles that reach past the call itself.
+/// Describes a role that refers to something outside the call, such as memory or a descriptor. Other roles are not
+/// shown.
 fn role_text(role: Role) -> Option<&'static str> {
     match role {
         Role::Descriptor => Some("a descriptor of the caller's"),
@@ -73,6 +78,7 @@ fn role_text(role: Role) -> Option<&'static str> {
     }
 }
 
+/// Describes a rule as its consequence followed by its condition.
 fn rule_text(rule: &Rule) -> String {
     let then = match rule.then {
         Then::Needs(feature) => format!("needs {}", feature.key()),
@@ -91,6 +97,7 @@ fn rule_text(rule: &Rule) -> String {
     }
 }
 
+/// Returns the lines for one field of firmware commands: where it is checked, and each value that is allowed.
 fn firmware_text(rule: &FirmwareRule) -> Vec<String> {
     let scope: Vec<_> = rule
         .methods

@@ -1,0 +1,43 @@
+//! Creates and removes a grant's directory, `/run/rdmaproxy/grants/NAME`. The caller must hold the grant's lock.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+
+use anyhow::Context;
+use common::files::make_directories;
+
+use crate::cdi;
+use crate::paths::{all_grants, served};
+use crate::record::GrantRecord;
+
+/// Gives a grant an empty directory that only root can enter, in place of any that it had. The device nodes in it
+/// are open to all, for the sake of a container's users, so this directory is what keeps the host's users out.
+pub fn create(name: &str) -> anyhow::Result<()> {
+    remove(name)?;
+    make_directories(&all_grants())?;
+    let directory = served(name).directory;
+    DirBuilder::new()
+        .mode(0o700)
+        .create(&directory)
+        .with_context(|| format!("cannot create {}", directory.display()))
+}
+
+/// Removes a grant's CDI spec, its mounts and its directory, if it has one. Its log stays.
+pub fn remove(name: &str) -> anyhow::Result<()> {
+    let served = served(name);
+    if !served.directory.exists() {
+        return Ok(());
+    }
+    if let Ok(Some(GrantRecord {
+        cdi_spec: Some(spec),
+        ..
+    })) = GrantRecord::read(name)
+    {
+        cdi::withdraw(&spec, name)?;
+    }
+    // Removing a mount point also detaches the copies that other mount namespaces hold.
+    served.unmount();
+    served.remove_mount_points();
+    std::fs::remove_dir_all(&served.directory)
+        .with_context(|| format!("cannot remove {}", served.directory.display()))
+}

@@ -1,0 +1,39 @@
+//! The steps that standing grants and containers' grants share: launch a worker, record it, and attach its mounts.
+
+use std::path::PathBuf;
+
+use worker::Spec;
+
+use crate::edits;
+use crate::grant::Grant;
+use crate::launch::{Launched, Lifetime, LogTarget, launch};
+use crate::paths::served;
+use crate::process::Process;
+use crate::record::GrantRecord;
+
+/// Starts the worker of the grant that `spec` names. `owner` and `cdi_spec` are only recorded. The caller holds the
+/// grant's lock, has created its directory, and removes that if this fails.
+pub fn start(
+    spec: &Spec,
+    lifetime: Lifetime,
+    owner: Option<String>,
+    cdi_spec: Option<PathBuf>,
+) -> anyhow::Result<Grant> {
+    let name = &spec.grant;
+    let Launched {
+        manifest, mounts, ..
+    } = launch(spec, lifetime, LogTarget::GrantLog)?;
+    edits::add_preload_list(&mounts)?;
+    let record = GrantRecord {
+        version: GrantRecord::VERSION,
+        owner,
+        isolation: spec.policy.isolation,
+        cdi_spec,
+        worker: Process::of(manifest.worker_pid)?,
+        manifest,
+    };
+    // The record comes first, so that whatever a crash leaves is listed and can be removed.
+    record.write(name)?;
+    served(name).attach(mounts)?;
+    Ok(Grant::from_record(name, record))
+}

@@ -1,0 +1,66 @@
+//! Collects the status of every worker on the host. Each worker listens on a Unix socket, and sends one JSON
+//! document to whoever connects.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use worker::status::sockets::{Socket, clear_stale, directory};
+use worker::status::{GrantStatus, Report, Unresponsive, ended};
+
+/// The most bytes that are read from one worker.
+const MAX_ANSWER_LEN: u64 = 4 << 20;
+
+/// How many workers are asked at once: well within the usual limit of 1,024 descriptors.
+const BATCH_SIZE: usize = 256;
+
+/// Returns the status of every worker, and the records of those that have ended recently. The workers of a batch
+/// are asked at the same time, and those that have not answered after `timeout` are reported as unresponsive.
+pub fn collect(timeout: Duration) -> anyhow::Result<Report> {
+    clear_stale();
+    let sockets = match Socket::all() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            bail!("only root may ask the workers; run it with sudo")
+        }
+        listed => listed.with_context(|| format!("cannot list {}", directory().display()))?,
+    };
+    let (mut grants, mut unresponsive) = (Vec::new(), Vec::new());
+    for batch in sockets.chunks(BATCH_SIZE) {
+        let connections: Vec<_> = batch.iter().map(Socket::connect).collect();
+        let deadline = Instant::now() + timeout;
+        for (socket, connection) in batch.iter().zip(connections) {
+            match connection.and_then(|connection| read_answer(connection, deadline)) {
+                Ok(grant) => grants.push(grant),
+                Err(_) if socket.is_stale() => {}
+                Err(error) => unresponsive.push(Unresponsive {
+                    instance: socket.instance.clone(),
+                    worker_pid: socket.pid,
+                    error: match error.kind() {
+                        ErrorKind::WouldBlock => "no answer in time; is it stopped?".to_owned(),
+                        _ => error.to_string(),
+                    },
+                }),
+            }
+        }
+    }
+    grants.sort_by(|a, b| (&a.name, &a.instance).cmp(&(&b.name, &b.instance)));
+    unresponsive.sort_by_key(|worker| worker.worker_pid);
+    Ok(Report {
+        version: Report::VERSION,
+        grants,
+        unresponsive,
+        ended: ended::all(),
+    })
+}
+
+/// Reads and parses one worker's answer.
+fn read_answer(connection: UnixStream, deadline: Instant) -> io::Result<GrantStatus> {
+    // Past the deadline, an answer that has arrived is still taken.
+    let left = deadline.saturating_duration_since(Instant::now());
+    connection.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+    let mut text = Vec::new();
+    connection.take(MAX_ANSWER_LEN).read_to_end(&mut text)?;
+    Ok(serde_json::from_slice(&text)?)
+}
