@@ -38,4 +38,4 @@ pub use container::hold;
 pub use edits::{Bind, DeviceNode, Edits, PRELOAD, PRELOAD_LIST};
 pub use grant::Grant;
 pub use paths::served;
-pub use standing::{Request, create, create_in_child, create_requested, find, list, remove};
+pub use standing::{GrantRequest, create, create_in_child, create_requested, find, list, remove};

@@ -21,7 +21,7 @@ const MAX_NAME_LEN: usize = 128;
 
 /// The settings of a standing grant that is to be created.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Request {
+pub struct GrantRequest {
     /// The grant's name, which must be valid as the name of a Container Device Interface (CDI) device.
     pub name: String,
     /// The devices to grant. Empty grants every device.
@@ -45,7 +45,7 @@ pub struct Request {
 
 /// Starts a standing grant. A dead one of the same name is replaced; a live one is an error. This process must have
 /// a single thread, since it forks.
-pub fn create(request: Request) -> anyhow::Result<Grant> {
+pub fn create(request: GrantRequest) -> anyhow::Result<Grant> {
     let name = &request.name;
     check_name(name)?;
     conditions::require_privileges()?;
@@ -77,7 +77,7 @@ pub fn create(request: Request) -> anyhow::Result<Grant> {
 
 /// Starts a standing grant for a process that has threads, and so cannot call [`create`]. A child does the work:
 /// `rdmaproxy grant create-requested`, run from `/proc/self/exe` so that it is this version even after an upgrade.
-pub fn create_in_child(request: &Request) -> anyhow::Result<Grant> {
+pub fn create_in_child(request: &GrantRequest) -> anyhow::Result<Grant> {
     let (ours, theirs) = handshake::pair()?;
     handshake::send(&ours, request, &[])?;
     Command::new("/proc/self/exe")

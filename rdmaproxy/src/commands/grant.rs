@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use grants::{Grant, Request};
+use grants::{Grant, GrantRequest};
 use serde_json::json;
 use worker::SeccompSource;
 
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             cdi_dir,
         } => {
             let spec = grant.spec("grant", SeccompSource::Verified)?;
-            let grant = grants::create(Request {
+            let grant = grants::create(GrantRequest {
                 name,
                 devices: spec.devices,
                 policy: spec.policy,
@@ -69,7 +69,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 trace: spec.trace,
                 cdi: true,
                 cdi_directory: cdi_dir,
-                ..Request::default()
+                ..GrantRequest::default()
             })?;
             grant.cdi_name() + "\n"
         }
