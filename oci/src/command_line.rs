@@ -1,81 +1,96 @@
-//! As much of runc's, crun's and runsc's command lines as it takes to find the bundle and the container.
-//! Every word that we do not change is passed on as it came.
+//! Parses and edits a command line of runc, crun or runsc: `[GLOBAL FLAGS] COMMAND [OPTIONS] ID ...`.
+//!
+//! Only as much is understood as it takes to find the bundle and the container. Every word that the wrapper does
+//! not change is passed on as it came.
 
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+/// The commands of the three runtimes, separated by spaces.
 const COMMANDS: &str = "create run restore exec start state kill delete ps list pause resume update \
     events checkpoint spec features wait debug do flags help";
 
-/// The options that take the next word as their value: those before the command, then those after it.
+/// The global flags that take the next word as their value.
 const VALUED_GLOBALS: &str = "root log log-format log-level criu cgroup-manager debug-log platform network \
     overlay2 host-settings character-device-policy EXPERIMENTAL-xdp";
-const VALUED: &str = "bundle b config f console-socket pid-file pidfd-socket preserve-fds image-path work-path \
+/// The options after the command that take the next word as their value.
+const VALUED_OPTIONS: &str = "bundle b config f console-socket pid-file pidfd-socket preserve-fds image-path work-path \
     user-log process p cwd env e user u additional-gids g process-label apparmor cap c cgroup internal-pid-file \
     pass-fd exec-fd manage-cgroups-mode empty-ns lsm-profile lsm-mount-context resources r format signal";
 
 /// The names of the option that gives the bundle.
-pub const BUNDLE: &[&str] = &["bundle", "b"];
+pub(crate) const BUNDLE: &[&str] = &["bundle", "b"];
+/// The names of crun's option that gives a spec other than the bundle's `config.json`.
+pub(crate) const CONFIG: &[&str] = &["config", "f"];
 
+/// The arguments for an OCI runtime.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CommandLine {
+    /// The arguments, without the program's name.
     pub words: Vec<OsString>,
 }
 
 impl CommandLine {
-    pub fn command(&self) -> Option<&str> {
+    /// Returns the command, such as `create`, if the line has one that we know.
+    pub(crate) fn command(&self) -> Option<&str> {
         self.words[self.command_index()?].to_str()
     }
 
-    pub fn creates_a_container(&self) -> bool {
+    /// Whether the command is `create`, `run` or `restore`, and does not just ask for help.
+    pub(crate) fn creates_a_container(&self) -> bool {
         let asks_for_help = self.words.iter().any(|w| w == "--help" || w == "-h");
         matches!(self.command(), Some("create" | "run" | "restore")) && !asks_for_help
     }
 
-    /// The container's.
-    pub fn id(&self) -> Option<&OsStr> {
-        let mut operands = self.items().filter(|item| item.name.is_none());
+    /// Returns the id of the container that the command is about.
+    pub(crate) fn id(&self) -> Option<&OsStr> {
+        let mut operands = self
+            .command_arguments()
+            .filter(|argument| argument.name.is_none());
         let id = match self.command() {
-            // A program, a signal or the options of ps(1) follow it.
+            // The id is followed by a program, a signal, or the options of ps(1).
             Some("exec" | "kill" | "ps") => operands.next(),
-            // The value of an option that we do not know comes before it.
+            // The id comes last. An earlier operand is really the value of an option that we do not know.
             _ => operands.last(),
         };
         id?.value
     }
 
-    /// The words before the command.
-    pub fn globals(&self) -> &[OsString] {
+    /// Returns the words before the command.
+    pub(crate) fn globals(&self) -> &[OsString] {
         &self.words[..self.command_index().unwrap_or(self.words.len())]
     }
 
+    /// Returns the last value of the global flag `name`, which is given without dashes.
     pub fn global(&self, name: &str) -> Option<&OsStr> {
-        let all = items(self.globals(), 0, VALUED_GLOBALS);
-        all.filter(|item| item.name == Some(name)).last()?.value
+        let all = parse(self.globals(), 0, VALUED_GLOBALS);
+        all.filter(|argument| argument.name == Some(name))
+            .last()?
+            .value
     }
 
-    /// The value of a global flag of runsc's. As in Go, one that stands alone is `true`.
-    pub fn global_flag(&self, name: &str) -> Option<&str> {
-        let all = items(self.globals(), 0, VALUED_GLOBALS);
-        let last = all.filter(|item| item.name == Some(name)).last()?;
+    /// Returns the last value of one of runsc's global flags, as text. As in Go, a flag with no value is `true`.
+    pub(crate) fn global_flag(&self, name: &str) -> Option<&str> {
+        let all = parse(self.globals(), 0, VALUED_GLOBALS);
+        let last = all.filter(|argument| argument.name == Some(name)).last()?;
         last.value.map_or(Some("true"), OsStr::to_str)
     }
 
-    /// The bundle's directory, which may be relative.
-    pub fn bundle(&self) -> PathBuf {
+    /// Returns the bundle's directory, which may be relative, and is `.` by default.
+    pub(crate) fn bundle(&self) -> PathBuf {
         self.option(BUNDLE).unwrap_or_else(|| ".".into())
     }
 
-    /// An option of the command, by any of its names.
-    pub fn option(&self, names: &[&str]) -> Option<PathBuf> {
+    /// Returns the last value of an option of the command, under any of its `names`.
+    pub(crate) fn option(&self, names: &[&str]) -> Option<PathBuf> {
         Some(self.options(names).last()?.value?.into())
     }
 
     /// Replaces an option of the command, or adds it, under its first name.
     pub fn set_option(&mut self, names: &[&str], value: impl Into<OsString>) {
-        let old: Vec<_> = self.options(names).map(|item| item.span).collect();
+        let old: Vec<_> = self.options(names).map(|argument| argument.span).collect();
         for span in old.into_iter().rev() {
             self.words.drain(span);
         }
@@ -85,7 +100,7 @@ impl CommandLine {
     }
 
     /// Adds a global flag, such as `--name=value`, unless the user has given it a value.
-    pub fn add_global(&mut self, flag: &str) {
+    pub(crate) fn add_global(&mut self, flag: &str) {
         let name = flag.trim_start_matches('-').split('=').next();
         if name.and_then(|name| self.global_flag(name)).is_none() {
             let index = self.globals().len();
@@ -93,41 +108,52 @@ impl CommandLine {
         }
     }
 
+    /// Returns the position of the command in `words`.
     fn command_index(&self) -> Option<usize> {
         let is_command = |word: &OsStr| word.to_str().is_some_and(|word| has(COMMANDS, word));
-        items(&self.words, 0, VALUED_GLOBALS)
-            .find(|item| item.name.is_none() && item.value.is_some_and(is_command))
-            .map(|item| item.span.start)
+        parse(&self.words, 0, VALUED_GLOBALS)
+            .find(|argument| argument.name.is_none() && argument.value.is_some_and(is_command))
+            .map(|argument| argument.span.start)
     }
 
-    fn items(&self) -> impl Iterator<Item = Item<'_>> {
+    /// Parses the words after the command.
+    fn command_arguments(&self) -> impl Iterator<Item = Argument<'_>> {
         let after = self.command_index().map_or(self.words.len(), |at| at + 1);
-        // To `delete`, `-f` is `--force`.
+        // No option of `delete` takes a value: its `-f` is `--force`.
         let is_delete = self.command() == Some("delete");
-        items(&self.words, after, if is_delete { "" } else { VALUED })
+        parse(
+            &self.words,
+            after,
+            if is_delete { "" } else { VALUED_OPTIONS },
+        )
     }
 
-    /// What follows the container's id in an `exec` belongs to the program.
-    fn options<'a>(&'a self, names: &[&str]) -> impl Iterator<Item = Item<'a>> {
+    /// Finds each use of the option that has these `names`. In an `exec`, the search ends at the container's id,
+    /// since what follows belongs to the program.
+    fn options<'a>(&'a self, names: &[&str]) -> impl Iterator<Item = Argument<'a>> {
         let is_exec = self.command() == Some("exec");
-        self.items()
-            .take_while(move |item| item.name.is_some() || !is_exec)
-            .filter(|item| item.name.is_some_and(|name| names.contains(&name)))
+        self.command_arguments()
+            .take_while(move |argument| argument.name.is_some() || !is_exec)
+            .filter(|argument| argument.name.is_some_and(|name| names.contains(&name)))
     }
 }
 
-/// An option, or an operand, which has no name.
-struct Item<'a> {
+/// An option with its value, or an operand.
+struct Argument<'a> {
+    /// The option's name without dashes, or `None` for an operand.
     name: Option<&'a str>,
+    /// The option's value if it has one, or the operand itself.
     value: Option<&'a OsStr>,
+    /// The one or two words that the argument takes up.
     span: Range<usize>,
 }
 
-fn items<'a>(
+/// Parses `words` from the index `next` on. `valued` lists the options that take the following word as their value.
+fn parse<'a>(
     words: &'a [OsString],
     mut next: usize,
     valued: &'static str,
-) -> impl Iterator<Item = Item<'a>> {
+) -> impl Iterator<Item = Argument<'a>> {
     std::iter::from_fn(move || {
         let start = next;
         let word = words.get(start)?.as_bytes();
@@ -137,7 +163,7 @@ fn items<'a>(
             [b'-', letter @ (b'b' | b'r'), value @ ..] if matches!(value, [b'/' | b'.', ..]) => {
                 (Some(if *letter == b'b' { "b" } else { "r" }), Some(value))
             }
-            // Go takes one dash or two.
+            // Go accepts one dash or two before any option.
             [b'-', b'-', option @ ..] | [b'-', option @ ..] => {
                 let mut halves = option.splitn(2, |byte| *byte == b'=');
                 let name = halves.next().and_then(|name| str::from_utf8(name).ok());
@@ -149,7 +175,7 @@ fn items<'a>(
             value = Some(words[next].as_bytes());
             next += 1;
         }
-        Some(Item {
+        Some(Argument {
             name,
             value: value.map(OsStr::from_bytes),
             span: start..next,
@@ -157,6 +183,7 @@ fn items<'a>(
     })
 }
 
+/// Whether `word` is in a `list` that is separated by spaces.
 fn has(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|known| known == word)
 }

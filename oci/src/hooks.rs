@@ -1,8 +1,11 @@
-//! What a runtime calls back for, with the container's state on standard input.
+//! The OCI hooks that the runtime runs as `rdmaproxy oci admit`, `created` and `stopped`.
+//!
+//! [`admit`] is for a container that gets a standing grant (one made beforehand by `rdmaproxy grant create`)
+//! through CDI. The other two are for a container that the wrapper created.
 
 use std::io::Read;
 use std::os::unix::process::parent_id;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use common::{NODES, logs};
@@ -12,34 +15,41 @@ use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
 use serde::Deserialize;
 
-use crate::runsc::addresses::{self, Stage};
+use crate::netdevs::lender;
+use crate::record::AddressRestore;
+use crate::runsc::{addresses, processes};
 use crate::shadow::{self, Shadow};
-use crate::{limits, netdevs, preload};
+use crate::{limits, preload};
 
-/// The state repeats the spec's annotations, and Go may write one character as six.
+/// The most bytes that are read from standard input. The state repeats the spec's annotations, and Go's JSON may
+/// write one character as six.
 const MAX_STATE_LEN: u64 = 6 * config::MAX_LEN;
-const GIVING_BACK_SECONDS: i64 = 30;
+/// How long `poststop` waits for the container's netdevs to be moved back to the host.
+const LENDER_TIMEOUT_SECONDS: i64 = 30;
 
+/// The fields that we use of the state, which the runtime gives a hook on standard input.
 #[derive(Deserialize)]
-struct State {
+struct ContainerState {
     id: String,
+    /// The container's first process, as the host numbers it.
     pid: u32,
     bundle: PathBuf,
 }
 
-impl State {
-    fn read() -> anyhow::Result<State> {
+impl ContainerState {
+    fn read() -> anyhow::Result<ContainerState> {
         let input = std::io::stdin().lock().take(MAX_STATE_LEN);
         serde_json::from_reader(input)
             .context("this is a hook: it takes a container's state on standard input")
     }
 }
 
-/// `createRuntime`, for a container that has a standing grant by CDI.
+/// Runs the `createRuntime` hook of the standing grant named `grant`. An error makes the runtime refuse the
+/// container.
 pub fn admit(grant: &str) -> anyhow::Result<()> {
-    let state = State::read()?;
+    let state = ContainerState::read()?;
     let found = grants::find(grant)?;
-    // crun shows nobody what a hook prints.
+    // Messages also go to the grant's log, since crun discards what a hook prints.
     let note = |text: &str| logs::note(grant, &format!("container {}: {text}", state.id));
     let warnings =
         admit_to(&found, &state).inspect_err(|error| note(&format!("refused: {error:#}")))?;
@@ -47,7 +57,9 @@ pub fn admit(grant: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>> {
+/// Checks that the container may use the grant, applies its rdma cgroup limits, and keeps its image's preloaded
+/// libraries. Returns the warnings to log.
+fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec<String>> {
     let name = &grant.name;
     ensure!(
         grant.is_alive(),
@@ -63,7 +75,7 @@ fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>>
         "another mount hides the {NODES} of the grant {name}; remove it, and put all of a container's devices in one grant"
     );
     ensure!(
-        !is_runsc(state.pid),
+        !processes::is_sandbox(state.pid),
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = HostRoot::at(None);
@@ -76,15 +88,11 @@ fn admit_to(grant: &grants::Grant, state: &State) -> anyhow::Result<Vec<String>>
     Ok(warnings)
 }
 
-/// No program of the container has run yet, so the name is the runtime's own.
-fn is_runsc(pid: u32) -> bool {
-    std::fs::read(Path::new("/proc").join(pid.to_string()).join("cmdline"))
-        .is_ok_and(|words| words.starts_with(b"runsc-sandbox\0"))
-}
-
-/// `createRuntime`, for a container of the wrapper's.
+/// Runs the wrapper's `createRuntime` hook, for the container whose shadow bundle is `name`. As far as its record
+/// asks for each, this makes the container a holder that keeps its grant alive, applies its rdma cgroup limits,
+/// moves its netdevs in, and prepares to restore the addresses that runsc will take.
 pub fn created(name: &str) -> anyhow::Result<()> {
-    let (shadow, state) = (Shadow::named(name)?, State::read()?);
+    let (shadow, state) = (Shadow::named(name)?, ContainerState::read()?);
     let set_up = || {
         let mut record = shadow
             .record()?
@@ -100,21 +108,23 @@ pub fn created(name: &str) -> anyhow::Result<()> {
             network = sandbox.network.get_or_insert(network).clone();
         }
         if !record.netdevs.is_empty() {
-            record.lender = netdevs::start_lender(name, container, &network, &record.netdevs)?;
+            record.lender = lender::start(name, container, &network, &record.netdevs)?;
         }
-        if let Some(Stage::AtStart { gofer }) = &mut record.addresses {
-            *gofer = addresses::find_gofer();
+        if let Some(AddressRestore::AtStart { gofer }) = &mut record.addresses {
+            *gofer = processes::find_gofer();
         }
         shadow.write_record(&record)?;
-        if let Some(Stage::AfterHooks) = record.addresses {
-            addresses::start_keeping(&shadow, parent_id(), addresses::find_gofer())?;
+        if let Some(AddressRestore::AfterHooks) = record.addresses {
+            addresses::start_helper(&shadow, parent_id(), processes::find_gofer())?;
         }
         anyhow::Ok(())
     };
     set_up().inspect_err(|error| logs::note(name, &format!("{error:#}")))
 }
 
-/// `poststop`, for the same. The worker and the netdevs do not depend on its being run.
+/// Runs the wrapper's `poststop` hook, for the container whose shadow bundle is `name`: removes its tc filters,
+/// waits for its netdevs to return to the host, and removes the bundle. The worker ends and the netdevs return even
+/// if this hook never runs.
 pub fn stopped(name: &str) -> anyhow::Result<()> {
     let shadow = Shadow::named(name)?;
     if let Some(record) = shadow.record()? {
@@ -125,7 +135,7 @@ pub fn stopped(name: &str) -> anyhow::Result<()> {
             logs::note(name, &format!("cannot remove the tc filters: {error:#}"));
         }
         if let Some(lender) = record.lender {
-            lender.wait_at_most(GIVING_BACK_SECONDS);
+            lender.wait_at_most(LENDER_TIMEOUT_SECONDS);
         }
     }
     shadow.remove()?;

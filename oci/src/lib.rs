@@ -1,18 +1,24 @@
-//! OCI bundles and runtimes.
+//! Gives RDMA devices to OCI containers, by wrapping the runtime and through its hooks.
 //!
-//! The [`wrapper`] makes a [`plan`] from a bundle's [`config`], starts a worker, writes a [`rewrite`] of the
-//! config into a [`shadow`] bundle, and becomes the real [`runtime`]. The runtime calls the [`hooks`].
+//! An engine runs the [`wrapper`] in place of the real [`Runtime`]. For a new container, the wrapper makes a plan
+//! from the spec (`plan`), starts a worker, writes a changed spec (`rewrite`) into a [`shadow`] bundle, and executes
+//! the runtime on that bundle. The runtime then calls the [`hooks`]. [`runsc`] has what only gVisor needs.
 
+mod annotations;
 pub mod command_line;
-mod creator;
 pub mod hooks;
 mod limits;
-pub mod netdevs;
+mod names;
+mod netdevs;
 mod plan;
 mod preload;
+mod record;
+mod requested;
 mod rewrite;
+mod rootfs;
 pub mod runsc;
 mod runtime;
+mod runtime_record;
 pub mod settings;
 pub mod shadow;
 pub mod wrapper;

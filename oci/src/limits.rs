@@ -1,5 +1,7 @@
-//! `linux.resources.rdma`, which crun ignores. `unified` cannot stand in for it: crun does not enable the
-//! controller, and the kernel takes one device to a write.
+//! Applies a spec's `linux.resources.rdma` to the container's cgroup, for runtimes that ignore it, as crun does.
+//!
+//! Rewriting the limits as `linux.resources.unified` would not work: crun does not enable the rdma controller, and
+//! the kernel takes only one device in each write to `rdma.max`.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,17 +10,21 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use oci_spec::runtime::LinuxRdma;
 use ocispec::config::Config;
+use procfs::{FromRead, ProcessCGroups};
 
-const MOUNT: &str = "/sys/fs/cgroup";
+const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
-pub type Limits = BTreeMap<String, LinuxRdma>;
+/// The rdma cgroup limits of a container, by device name.
+pub type RdmaLimits = BTreeMap<String, LinuxRdma>;
 
-pub fn of(config: &Config) -> anyhow::Result<Limits> {
+/// Reads the limits from a spec.
+pub fn of(config: &Config) -> anyhow::Result<RdmaLimits> {
     config.get("/linux/resources/rdma")
 }
 
-/// Sets them on the cgroup of a container's first process.
-pub fn apply(limits: &Limits, pid: u32) -> anyhow::Result<()> {
+/// Writes the limits to the cgroup of `pid`, the container's first process. Fails if that is also this process's
+/// cgroup.
+pub fn apply(limits: &RdmaLimits, pid: u32) -> anyhow::Result<()> {
     if limits.is_empty() {
         return Ok(());
     }
@@ -29,10 +35,11 @@ pub fn apply(limits: &Limits, pid: u32) -> anyhow::Result<()> {
     );
     let file = cgroup.join("rdma.max");
     if !file.exists() {
+        // Enable the controller in each ancestor, from the top down.
         let above = cgroup
             .ancestors()
             .skip(1)
-            .take_while(|path| path.starts_with(MOUNT));
+            .take_while(|path| path.starts_with(CGROUP_ROOT));
         for parent in Vec::from_iter(above).into_iter().rev() {
             fs::write(parent.join("cgroup.subtree_control"), "+rdma").with_context(|| {
                 format!("cannot enable the rdma controller in {}", parent.display())
@@ -40,8 +47,8 @@ pub fn apply(limits: &Limits, pid: u32) -> anyhow::Result<()> {
         }
     }
     for (device, limit) in limits {
-        let most = |count: Option<u32>| count.map_or("max".to_owned(), |count| count.to_string());
-        let (handles, objects) = (most(limit.hca_handles()), most(limit.hca_objects()));
+        let value = |count: Option<u32>| count.map_or("max".to_owned(), |count| count.to_string());
+        let (handles, objects) = (value(limit.hca_handles()), value(limit.hca_objects()));
         fs::write(
             &file,
             format!("{device} hca_handle={handles} hca_object={objects}"),
@@ -51,15 +58,14 @@ pub fn apply(limits: &Limits, pid: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// In v1's rdma hierarchy if there is one, else in the unified one.
+/// Returns the cgroup directory of `process`, which is a pid or `self`: in cgroup v1's rdma hierarchy if there is
+/// one, and otherwise in the unified hierarchy.
 fn cgroup_of(process: &str) -> anyhow::Result<PathBuf> {
-    let table = fs::read_to_string(format!("/proc/{process}/cgroup"))?;
+    let ProcessCGroups(cgroups) = ProcessCGroups::from_file(format!("/proc/{process}/cgroup"))?;
     let under = |controller: &str| {
-        let path = table.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            (controllers == controller).then_some(path)
-        })?;
-        Some(Path::new(MOUNT).join(controller).join(path))
+        let cgroup = (cgroups.iter()).find(|cgroup| cgroup.controllers.join(",") == controller)?;
+        let path = cgroup.pathname.strip_prefix('/')?;
+        Some(Path::new(CGROUP_ROOT).join(controller).join(path))
     };
     under("rdma")
         .or_else(|| under(""))

@@ -1,11 +1,13 @@
-//! Adds the preload to what an image or a process already preloads. Ours comes last: it calls the kernel's
-//! `fstat`, not the next library's.
+//! Makes a container's programs load the preload, our library inside the sandbox, through `/etc/ld.so.preload` and
+//! `LD_PRELOAD`.
+//!
+//! Whatever the image or the process already preloads is kept. Our library comes last, because it calls the
+//! kernel's `fstat` and not the next library's.
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use common::RUN_DIRECTORY;
@@ -13,16 +15,18 @@ use common::namespace;
 use grants::served::DEVICES_VARIABLE;
 use grants::{PRELOAD, PRELOAD_LIST};
 use ocispec::config::{self, Config};
-use rustix::fs::{
-    FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, open, openat2, statvfs,
-};
+use rustix::fs::{FileType, StatVfsMountFlags, fstat, statvfs};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use serde_json::Value;
 
+use crate::rootfs::{open_in, proc_path};
+
+/// The largest `ld.so.preload`, in bytes, that is read from an image.
 const MAX_LIST_LEN: u64 = 64 << 10;
 
-/// Sets our variables in a process's `env`. musl reads no `ld.so.preload`, so it needs `LD_PRELOAD`.
+/// Edits a process's `env`: sets the variable that names its `devices` and, if `preloads`, appends our library to
+/// `LD_PRELOAD`. That is for musl, which reads no `ld.so.preload`.
 pub fn set_variables(env: &mut Vec<Value>, devices: &[String], preloads: bool) {
     let mut take = |name: &str| {
         let prefix = format!("{name}=");
@@ -43,11 +47,13 @@ pub fn set_variables(env: &mut Vec<Value>, devices: &[String], preloads: bool) {
     env.push(format!("{DEVICES_VARIABLE}={}", devices.join(",")).into());
 }
 
-/// What the container's `/etc/ld.so.preload` must hold. None if there is no such file and none can be made.
+/// Returns what the container's `/etc/ld.so.preload` must hold: its own entries, then ours. Returns `None` if the
+/// container has no such file and the file system is read-only, so that nothing can be mounted there.
 pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<u8>>> {
     let mounts = config.mounts()?;
+    // The container's own list is in the last bind mount that covers the path, or else in the image.
     let from_mount = mounts.iter().rev().find_map(|mount| {
-        let below = Path::new(PRELOAD_LIST)
+        let path = Path::new(PRELOAD_LIST)
             .strip_prefix(config::destination(mount))
             .ok()?;
         let source = bundle.join(config::bind_source(mount)?);
@@ -56,17 +62,17 @@ pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<
             .iter()
             .flatten()
             .any(|option| option == "ro");
-        // A grant's own list is what we are replacing.
-        (!source.starts_with(RUN_DIRECTORY)).then_some((source, below, is_read_only))
+        // A mount from our run directory is a grant's list, which the merged one replaces.
+        (!source.starts_with(RUN_DIRECTORY)).then_some((source, path, is_read_only))
     });
-    let (top, below, is_read_only) = match from_mount {
+    let (root, path, is_read_only) = match from_mount {
         Some(found) => found,
         None => (config.root(bundle)?, Path::new(PRELOAD_LIST), false),
     };
-    let own = read_list(&top, below)
+    let own = read_list(&root, path)
         .with_context(|| format!("cannot read the container's {PRELOAD_LIST}"))?;
     let is_read_only = is_read_only
-        || statvfs(&top).is_ok_and(|top| top.f_flag.contains(StatVfsMountFlags::RDONLY));
+        || statvfs(&root).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY));
     if own.is_none() && is_read_only {
         return Ok(None);
     }
@@ -78,7 +84,9 @@ pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<
     Ok(Some(list))
 }
 
-/// From a `createRuntime` hook, covers a standing grant's list with one that keeps the image's entries.
+/// Mounts the merged list over `/etc/ld.so.preload` in the mount namespace of `pid`, if the image has entries of
+/// its own. The `createRuntime` hook of a standing grant calls this, since that grant's list, which all of its
+/// containers share, names only our library.
 pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::Result<()> {
     let is_more_than_ours = |list: &Vec<u8>| list.trim_ascii() != PRELOAD.as_bytes();
     let Some(list) = merged_list(config, bundle)?.filter(is_more_than_ours) else {
@@ -90,13 +98,13 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
         .set_permissions(PermissionsExt::from_mode(0o444))?;
     let root = config.root(bundle)?;
     let cover = || {
-        // The container has its mounts by now, and has not yet left the host's root.
+        // The container has its mounts by now, but has not yet called `pivot_root`, so host paths still resolve.
         let target = || open_in(&root, Path::new(PRELOAD_LIST));
-        mount_bind(file.path(), path_of(&target()?))?;
+        mount_bind(file.path(), proc_path(&target()?))?;
         let flags =
             MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         Ok(mount_remount(
-            path_of(&target()?),
+            proc_path(&target()?),
             MountFlags::BIND | flags,
             "",
         )?)
@@ -105,16 +113,17 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
         .with_context(|| format!("cannot keep the image's own {PRELOAD_LIST}"))
 }
 
-/// The image is the tenant's: its links stay inside it, and nothing but a small regular file is opened.
-fn read_list(top: &Path, below: &Path) -> anyhow::Result<Option<Vec<u8>>> {
-    let place = match open_in(top, below) {
+/// Reads the list at `path` within `root`, if there is one. The image is untrusted, so anything but a small regular
+/// file is refused.
+fn read_list(root: &Path, path: &Path) -> anyhow::Result<Option<Vec<u8>>> {
+    let file = match open_in(root, path) {
         Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
-        place => place?,
+        file => file?,
     };
-    let is_regular = FileType::from_raw_mode(fstat(&place)?.st_mode) == FileType::RegularFile;
+    let is_regular = FileType::from_raw_mode(fstat(&file)?.st_mode) == FileType::RegularFile;
     ensure!(is_regular, "it is not a regular file");
     let mut list = Vec::new();
-    File::open(path_of(&place))?
+    File::open(proc_path(&file))?
         .take(MAX_LIST_LEN + 1)
         .read_to_end(&mut list)?;
     ensure!(
@@ -122,26 +131,6 @@ fn read_list(top: &Path, below: &Path) -> anyhow::Result<Option<Vec<u8>>> {
         "it is larger than 64 KiB"
     );
     Ok(Some(list))
-}
-
-/// Opens a path below `top` as a place, with `top` as the root of its links.
-pub fn open_in(top: &Path, below: &Path) -> Result<OwnedFd, Errno> {
-    const ATTEMPTS: usize = 64;
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    let top = open(top, flags, Mode::empty())?;
-    if below.as_os_str().is_empty() {
-        return Ok(top);
-    }
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    // The kernel gives up on a `..` if anything on the host is mounted or renamed meanwhile.
-    std::iter::repeat_with(|| openat2(&top, below, flags, Mode::empty(), resolve))
-        .take(ATTEMPTS)
-        .find(|opened| !matches!(opened, Err(Errno::AGAIN)))
-        .unwrap_or(Err(Errno::AGAIN))
-}
-
-fn path_of(place: &OwnedFd) -> PathBuf {
-    format!("/proc/thread-self/fd/{}", place.as_raw_fd()).into()
 }
 
 #[cfg(test)]

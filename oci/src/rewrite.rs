@@ -1,4 +1,7 @@
-//! Turns a spec that names the host's nodes into one that uses a grant.
+//! Rewrites a container's spec, so that it gets its RDMA devices through a proxy instead of the host's own nodes.
+//!
+//! With our proxy, the spec gains the mounts of a grant: the device nodes and the view of sysfs that a worker
+//! serves, and the preload library.
 
 use std::path::{Path, PathBuf};
 
@@ -15,23 +18,28 @@ use proxycore::policy::{Feature, Policy};
 use serde_json::{Value, json};
 use worker::{Manifest, NodeNumber};
 
-use crate::plan::{Mode, Plan, is_host_node};
+use crate::plan::Plan;
+use crate::record::Mode;
+use crate::requested::is_host_node;
 use crate::runsc::native;
 use crate::runtime::Kind;
 use crate::{limits, preload};
 
+/// A spec that is being rewritten according to a [`Plan`].
 pub struct Rewrite<'a> {
     plan: &'a Plan,
     host: &'a HostRoot,
+    /// The spec, with the changes so far.
     pub config: Config,
-    /// What the user should know.
+    /// Warnings for the user.
     pub notes: Vec<String>,
-    /// For the container's `/etc/ld.so.preload`.
+    /// The contents for the container's `/etc/ld.so.preload`, if it is to get one.
     pub preload_list: Option<Vec<u8>>,
 }
 
 impl<'a> Rewrite<'a> {
-    /// Does all that needs no worker, so that a spec is refused before one has been started.
+    /// Makes all the changes and checks that need no worker, so that a bad spec is refused before one is started.
+    /// `bundle` is the directory of the user's bundle.
     pub fn new(
         config: Config,
         bundle: &Path,
@@ -48,7 +56,7 @@ impl<'a> Rewrite<'a> {
                 .collect(),
             preload_list: None,
         };
-        this.anchor_paths(bundle)?;
+        this.make_paths_absolute(bundle)?;
         if !plan.mode.has_devices() {
             return Ok(this);
         }
@@ -99,7 +107,8 @@ impl<'a> Rewrite<'a> {
         Ok(this)
     }
 
-    /// `preload_list` is where [`Self::preload_list`] will be stored.
+    /// Adds the mounts and device rules for the grant that a worker serves in `served`, and describes in
+    /// `manifest`. `preload_list` is the path at which the caller will store [`Self::preload_list`].
     pub fn add_grant(
         &mut self,
         served: &Served,
@@ -136,23 +145,28 @@ impl<'a> Rewrite<'a> {
         let host = self.host;
         let footprint = |mount: &Mount| Footprint::of(mount, host);
         self.remove_mounts(|mount| footprint(mount).conflicts(&covers))?;
-        // Each directory of the view follows the last mount that would cover it, so those below it stay on top.
+        // Each directory of the view is mounted right after the last mount that would hide it, so that the spec's
+        // later mounts inside that directory stay visible.
         let existing: Vec<_> = self.config.mounts()?.iter().map(footprint).collect();
-        let place = |bind: &Bind| {
+        let position = |bind: &Bind| {
             let last = (existing.iter()).rposition(|mount| mount.is_above(&bind.container_path));
             last.map_or(existing.len(), |index| index + 1)
         };
-        let mut view: Vec<_> = view.iter().map(|bind| (place(bind), mount(bind))).collect();
-        view.sort_by_key(|(place, _)| *place);
+        let mut view: Vec<_> = view
+            .iter()
+            .map(|bind| (position(bind), mount_entry(bind)))
+            .collect();
+        view.sort_by_key(|(position, _)| *position);
         let all = self.config.list_mut(MOUNTS)?;
-        for (place, entry) in view.into_iter().rev() {
-            all.insert(place, entry);
+        for (position, entry) in view.into_iter().rev() {
+            all.insert(position, entry);
         }
-        all.extend(rest.iter().map(mount));
+        all.extend(rest.iter().map(mount_entry));
 
         let rules = self.config.device_rules()?;
         let host_numbers = self.plan.host_nodes.iter().map(|node| node.number);
-        // Only best-effort isolation comes here with rules that are still open.
+        // If the rules still allow every device, deny the host's RDMA nodes one by one. Only best-effort isolation
+        // lets such a spec get this far.
         let open = host_numbers.filter(|_| {
             rules
                 .iter()
@@ -169,7 +183,8 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Ours run last, so the engine's have set up the network, and can read the bundle to the end.
+    /// Adds a hook that runs `rdmaproxy oci WORDS...` at `stage`. It goes after the engine's hooks, so that those
+    /// have set up the network before ours run, and can read the shadow bundle before ours remove it.
     pub fn add_hook(&mut self, stage: &str, words: &[&str]) -> anyhow::Result<()> {
         let args = [&["rdmaproxy", "oci"], words].concat();
         let hook = json!({"path": std::env::current_exe()?, "args": args});
@@ -177,7 +192,8 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Adds the hook that closes every host device to a runsc sandbox but our `nodes`, if runsc needs it.
+    /// Adds the hook that keeps a runsc sandbox from opening host devices other than our `nodes`, if this runsc
+    /// needs it.
     pub fn add_nodev_hook(&mut self, nodes: &[NodeNumber]) -> anyhow::Result<()> {
         let Some(others) = (self.plan.runsc.as_ref()).and_then(|setup| setup.nodev.as_ref()) else {
             return Ok(());
@@ -192,8 +208,9 @@ impl<'a> Rewrite<'a> {
         self.add_hook("createContainer", &words)
     }
 
-    /// The spec will be read from another directory.
-    fn anchor_paths(&mut self, bundle: &Path) -> anyhow::Result<()> {
+    /// Makes the root and the sources of bind mounts absolute, since the runtime will read the spec from another
+    /// directory than `bundle`.
+    fn make_paths_absolute(&mut self, bundle: &Path) -> anyhow::Result<()> {
         *self.config.part_mut("/root/path")? = serde_json::to_value(self.config.root(bundle)?)?;
         let mounts = self.config.mounts()?;
         for (entry, mount) in self.config.list_mut(MOUNTS)?.iter_mut().zip(&mounts) {
@@ -204,6 +221,8 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
+    /// Removes the host's RDMA nodes from `linux.devices`, and the rules that allow them. Warns of each node that
+    /// the container will not find at the path that the spec gave it.
     fn remove_host_nodes(&mut self) -> anyhow::Result<()> {
         let nodes = &self.plan.host_nodes;
         for device in self
@@ -230,7 +249,9 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Nodes that are listed but denied make libfabric drop every device, so the directory is ours alone.
+    /// Removes the mounts that would hide our nodes or our view, or show the host's nodes. `/dev/infiniband` must
+    /// hold only our nodes: libfabric drops every device if it finds a node that it may not open. Fails if the spec
+    /// also mounts a standing grant.
     fn remove_hiding_mounts(&mut self) -> anyhow::Result<()> {
         let grants = Path::new(RUN_DIRECTORY).join("grants");
         let uses_a_grant = |mount: &Mount| {
@@ -253,6 +274,7 @@ impl<'a> Rewrite<'a> {
         self.remove_mounts(hides_ours)
     }
 
+    /// Removes the mounts that `is_unwanted` selects, with a warning for each.
     fn remove_mounts(&mut self, is_unwanted: impl Fn(&Mount) -> bool) -> anyhow::Result<()> {
         for mount in self.config.remove_from(MOUNTS, is_unwanted)? {
             let destination = mount.destination();
@@ -263,7 +285,9 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// runc denies what no rule names. crun does not, when there is no rule at all or on cgroup v1.
+    /// Starts the device rules with one that denies everything, unless a rule covers all devices already. runc
+    /// needs none, since it denies what no rule names. crun does not, when there is no rule at all or on cgroup v1.
+    /// A spec with no rules also gets one for each device that it lists.
     fn deny_by_default(&mut self) -> anyhow::Result<()> {
         let rules = self.config.device_rules()?;
         if self.plan.kind == Kind::Runc || rules.iter().any(device_rules::is_for_all) {
@@ -281,7 +305,8 @@ impl<'a> Rewrite<'a> {
     }
 }
 
-fn mount(bind: &Bind) -> Value {
+/// Converts a bind mount into an entry of the spec's `mounts`.
+fn mount_entry(bind: &Bind) -> Value {
     json!({
         "destination": bind.container_path,
         "type": "bind",

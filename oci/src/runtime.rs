@@ -1,4 +1,4 @@
-//! The real runtime.
+//! Finds and queries the real OCI runtime, which the wrapper executes: runc, crun or runsc.
 
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
@@ -8,23 +8,29 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 use common::{RUN_DIRECTORY, files};
 
-/// Engines run a runtime with little or no `PATH`.
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The directories that are searched after `PATH`. Engines run a runtime with a short `PATH`, or with none.
+const FALLBACK_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// The runtimes that the wrapper treats differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// runc, which applies `linux.resources.rdma` and denies devices by default.
     Runc,
+    /// gVisor's runsc.
     Runsc,
-    /// crun, and whatever else runs containers on the host's kernel.
+    /// crun, or any other runtime that runs containers on the host's kernel.
     Other,
 }
 
+/// An installed OCI runtime.
 pub struct Runtime {
+    /// The path of the runtime's executable.
     pub path: PathBuf,
 }
 
 impl Runtime {
-    /// `name` is a path, or is looked up. With none, it is runc or else crun.
+    /// Finds a runtime by its path or its name. Without `name`, finds runc or else crun. Fails if the runtime is
+    /// this program, which would execute itself for ever.
     pub fn find(name: Option<&Path>) -> anyhow::Result<Runtime> {
         let path = match name {
             Some(name) => look_up(name).with_context(|| {
@@ -37,14 +43,14 @@ impl Runtime {
                 )?,
         };
         ensure!(
-            identity(&path) != identity(Path::new("/proc/self/exe")),
+            file_identity(&path) != file_identity(Path::new("/proc/self/exe")),
             "the runtime {} is rdmaproxy itself; name runc, crun or runsc",
             path.display()
         );
         Ok(Runtime { path })
     }
 
-    /// Its file's name nearly always tells, which saves running it.
+    /// Identifies the runtime by its file name, which saves running it, or else by its `--version`.
     pub fn kind(&self) -> Kind {
         let named = |name: &str| match name {
             "runc" => Some(Kind::Runc),
@@ -58,52 +64,56 @@ impl Runtime {
             .unwrap_or(Kind::Other)
     }
 
-    /// The first line of its `--version`, which starts with its name.
+    /// Returns the first line of the runtime's `--version`, which starts with its name.
     pub fn version(&self) -> String {
-        let answer = self.answer_to("--version");
-        answer.lines().next().unwrap_or_default().to_owned()
+        let text = self.cached_output("--version");
+        text.lines().next().unwrap_or_default().to_owned()
     }
 
-    pub fn has_container(&self, globals: &[OsString], id: &std::ffi::OsStr) -> bool {
+    /// Whether the runtime, given the global flags `globals`, has a container called `id`. This runs its `state`.
+    pub(crate) fn has_container(&self, globals: &[OsString], id: &std::ffi::OsStr) -> bool {
         let mut state = Command::new(&self.path);
         state.args(globals).arg("state").arg(id);
         state.output().is_ok_and(|output| output.status.success())
     }
 
-    /// What it prints for one argument. That is kept until its file changes: runsc is slow to start.
-    pub fn answer_to(&self, argument: &str) -> String {
-        let kept = Path::new(RUN_DIRECTORY).join("runtimes").join(format!(
+    /// Runs the runtime with one argument, and returns its standard output and error, or nothing if it cannot be
+    /// run. runsc is slow to start, so the output of a successful run is cached until the executable changes.
+    pub(crate) fn cached_output(&self, argument: &str) -> String {
+        let cache_file = Path::new(RUN_DIRECTORY).join("runtimes").join(format!(
             "{}{argument}",
-            identity(&self.path).unwrap_or_default()
+            file_identity(&self.path).unwrap_or_default()
         ));
-        if let Ok(answer) = std::fs::read_to_string(&kept) {
-            return answer;
+        if let Ok(text) = std::fs::read_to_string(&cache_file) {
+            return text;
         }
         let mut command = Command::new(&self.path);
         let Ok(output) = command.arg(argument).stdin(Stdio::null()).output() else {
             return String::new();
         };
-        let answer = [output.stdout, output.stderr].concat();
+        let text = [output.stdout, output.stderr].concat();
         if output.status.success() {
-            let _ = files::replace(&kept, &answer, 0o644);
+            let _ = files::replace(&cache_file, &text, 0o644);
         }
-        String::from_utf8_lossy(&answer).into_owned()
+        String::from_utf8_lossy(&text).into_owned()
     }
 }
 
+/// Finds an executable as a shell would, but searches no relative directory, and ends with [`FALLBACK_PATH`].
 fn look_up(name: &Path) -> Option<PathBuf> {
     if name.components().count() > 1 {
         return Some(name.to_owned()).filter(|path| path.is_file());
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path)
-        .chain(std::env::split_paths(USUAL_PATH))
+        .chain(std::env::split_paths(FALLBACK_PATH))
         .filter(|directory| directory.is_absolute())
         .map(|directory| directory.join(name))
         .find(|path| path.is_file())
 }
 
-fn identity(path: &Path) -> Option<String> {
+/// Returns a string that changes whenever the file is replaced or modified: its device, inode and ctime.
+fn file_identity(path: &Path) -> Option<String> {
     let file = std::fs::metadata(path).ok()?;
     let changed = (file.ctime(), file.ctime_nsec());
     Some(format!(

@@ -1,58 +1,74 @@
-//! The wrapper's own file, for engines that pass it no options.
+//! The runtime wrapper's settings file, `runtime.toml`. It exists because most engines cannot pass the wrapper
+//! options of its own.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 
+/// The file that is read if `--settings` names no other.
 pub const DEFAULT_PATH: &str = "/etc/rdmaproxy/runtime.toml";
+/// The only value that `version` may have.
 const VERSION: u32 = 1;
 
+/// The contents of `runtime.toml`. Every key is optional.
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     version: Option<u32>,
+    /// The real runtime, by name or path, unless `--runtime` gives one.
     pub runtime: Option<PathBuf>,
+    /// The policy file, unless `--policy` gives one.
     pub policy: Option<PathBuf>,
-    pub privileged: Privileged,
+    /// What to do with a privileged container.
+    pub(crate) privileged: Privileged,
+    /// Which proxy a gVisor sandbox uses, unless runsc's `--rdmaproxy` flag says.
     pub runsc_proxy: RunscProxy,
-    pub allow: Allow,
+    /// The devices and netdevs that annotations may ask for.
+    pub(crate) allow: AllowLists,
 }
 
 /// Whose proxy carries a gVisor sandbox's verbs.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
 pub enum RunscProxy {
-    /// Ours, unless the sandbox has NVIDIA GPUs or is not on systrap.
+    /// Our proxy, unless runsc has its own and the sandbox has NVIDIA GPUs or is not on the systrap platform.
     #[default]
     Auto,
+    /// Always our proxy.
     Rdmaproxy,
+    /// Always runsc's own proxy.
     Runsc,
 }
 
-/// What becomes of a container that has every device and `CAP_SYS_ADMIN`.
+/// What the wrapper does with a privileged container: one that has every device and `CAP_SYS_ADMIN`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
-pub enum Privileged {
-    /// It is judged like any other, which strict isolation refuses.
+pub(crate) enum Privileged {
+    /// Check it like any other container. Strict isolation then refuses it.
     #[default]
     Check,
+    /// Leave its spec untouched, so that it gets the host's own nodes.
     PassThrough,
 }
 
-/// What annotations may ask for. Tenants write those.
+/// The `[allow]` table: what a spec's annotations may ask for. Tenants write annotations, so the default is
+/// nothing.
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
-pub struct Allow {
+pub(crate) struct AllowLists {
+    /// The RDMA devices that a pod may get through its root container, with runsc's own proxy.
     pub devices: Patterns,
+    /// The netdevs that may be moved into a container.
     pub netdevs: Patterns,
 }
 
-/// Names, each of which may end in `*`.
+/// A list of names. One that ends in `*` stands for every name with that prefix.
 #[derive(Debug, Default, Deserialize, PartialEq)]
-pub struct Patterns(pub Vec<String>);
+pub(crate) struct Patterns(pub Vec<String>);
 
 impl Patterns {
+    /// Whether any of the patterns matches `name`.
     pub fn matches(&self, name: &str) -> bool {
         self.0
             .iter()
@@ -64,7 +80,7 @@ impl Patterns {
 }
 
 impl Settings {
-    /// Those in `path`, or else in the default file if that exists.
+    /// Reads the settings from `path`, or else from the default file. With neither, returns the defaults.
     pub fn load(path: Option<&Path>) -> anyhow::Result<Settings> {
         let default = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
         let Some(path) = path.or(default) else {
@@ -73,12 +89,14 @@ impl Settings {
         let mut settings = common::text::read(path)
             .and_then(|text| Settings::parse(&text))
             .with_context(|| format!("cannot use {}", path.display()))?;
-        // An engine runs us in each container's own directory.
+        // A relative path is relative to this file, since an engine runs the wrapper in each container's own
+        // directory.
         let beside = |relative: PathBuf| path.with_file_name("").join(relative);
         settings.policy = settings.policy.map(beside);
         Ok(settings)
     }
 
+    /// Parses and checks the text of a settings file.
     fn parse(text: &str) -> anyhow::Result<Settings> {
         let settings: Settings = toml::from_str(text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
@@ -89,7 +107,7 @@ impl Settings {
             settings.version.is_none_or(|version| version == VERSION),
             "this rdmaproxy reads only `version = {VERSION}`"
         );
-        let Allow { devices, netdevs } = &settings.allow;
+        let AllowLists { devices, netdevs } = &settings.allow;
         for pattern in devices.0.iter().chain(&netdevs.0) {
             let name = pattern.strip_suffix('*').unwrap_or(pattern);
             ensure!(

@@ -1,4 +1,5 @@
-//! The bundle that the real runtime is given: the rewritten spec, and what our hooks need to know.
+//! Shadow bundles. A shadow bundle is the directory under `/run/rdmaproxy/bundles` that the real runtime is given
+//! in place of the user's bundle. It holds the rewritten spec, and the record that our hooks read.
 //!
 //! The user's bundle is never written, so it may be read-only, run again, or run twice at once.
 
@@ -16,56 +17,33 @@ use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
 use rustix::fs::{Access, access};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
-use serde::{Deserialize, Serialize};
 
-use crate::limits::Limits;
-use crate::plan::Mode;
-use crate::runsc::{Sandbox, addresses};
+use crate::names::unique_name;
+use crate::record::ContainerRecord;
 
-const RECORD: &str = "rdmaproxy.json";
+const RECORD_FILE: &str = "rdmaproxy.json";
+/// How the names of the files from [`Shadow::write_input`] start. The rest identifies the process that reads one.
 const INPUT_PREFIX: &str = "input-";
 
+/// The name and place of one container's shadow bundle, which need not exist.
 pub struct Shadow {
-    /// Also the name of the container's grant, unless that is its pod's.
+    /// The bundle's name. It also names the container's log and its grant, unless the container shares its pod's
+    /// grant.
     pub name: String,
-    pub directory: PathBuf,
-}
-
-/// A later version of rdmaproxy may run this container's hooks.
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    pub version: u32,
-    pub bundle: PathBuf,
-    pub mode: Mode,
-    pub devices: Vec<String>,
-    /// The grant that the container is to hold, if it must outlast the runtime's `create`.
-    pub holds: Option<String>,
-    /// Those that the runtime will not apply.
-    pub limits: Limits,
-    pub netdevs: Vec<String>,
-    /// The process that will give them back.
-    pub lender: Option<Process>,
-    /// Under runsc, the sandbox that the container is in.
-    pub sandbox: Option<Sandbox>,
-    /// Global flags for every command of the runtime's on this container.
-    #[serde(default)]
-    pub flags: Vec<String>,
-    /// Set if runsc takes the addresses off the links when it starts this container.
-    pub addresses: Option<addresses::Stage>,
-}
-
-impl Record {
-    pub const VERSION: u32 = 1;
+    /// The bundle's directory.
+    pub(crate) directory: PathBuf,
 }
 
 impl Shadow {
-    /// A container's id is unique only within the runtime's `--root`.
+    /// Returns the shadow bundle of the container `id`. `root` is the runtime's `--root`, within which ids are
+    /// unique.
     pub fn of(id: &OsStr, root: Option<&OsStr>) -> Shadow {
         let parts = [id, root.unwrap_or_default()].map(OsStr::as_bytes);
         Shadow::at(unique_name(&id.to_string_lossy(), &parts))
     }
 
-    pub fn named(name: &str) -> anyhow::Result<Shadow> {
+    /// Returns the shadow bundle with this name, as a hook is given it. Fails if [`Self::of`] makes no such names.
+    pub(crate) fn named(name: &str) -> anyhow::Result<Shadow> {
         ensure!(
             name.contains('@') && !name.contains('/'),
             "{name:?} is no container's name"
@@ -75,26 +53,28 @@ impl Shadow {
 
     fn at(name: String) -> Shadow {
         Shadow {
-            directory: all_shadows().join(&name),
+            directory: bundles_directory().join(&name),
             name,
         }
     }
 
-    pub fn config(&self) -> PathBuf {
+    /// The path of the rewritten spec.
+    pub(crate) fn config(&self) -> PathBuf {
         self.directory.join(config::FILE_NAME)
     }
 
-    pub fn preload_list(&self) -> PathBuf {
+    /// The path of the file that is mounted on the container's `/etc/ld.so.preload`.
+    pub(crate) fn preload_list(&self) -> PathBuf {
         self.directory.join("ld.so.preload")
     }
 
-    /// Where [`Self::make_network`] keeps its namespace.
-    pub fn network(&self) -> PathBuf {
+    /// The path on which [`Self::make_network`] mounts its namespace.
+    pub(crate) fn network(&self) -> PathBuf {
         self.directory.join("netns")
     }
 
-    /// Makes a network namespace for the container, which lasts as long as this bundle.
-    pub fn make_network(&self) -> anyhow::Result<()> {
+    /// Makes a network namespace for the container. A bind mount keeps it alive until the bundle is removed.
+    pub(crate) fn make_network(&self) -> anyhow::Result<()> {
         let path = self.network();
         files::replace(&path, b"", 0o400)?;
         let made = on_a_thread(|| {
@@ -104,30 +84,36 @@ impl Shadow {
         made.context("cannot make the container's network namespace")
     }
 
-    pub fn record(&self) -> anyhow::Result<Option<Record>> {
-        files::read_record(&self.directory.join(RECORD), Record::VERSION)
+    /// Reads the container's record, if it has one.
+    pub(crate) fn record(&self) -> anyhow::Result<Option<ContainerRecord>> {
+        files::read_record(&self.directory.join(RECORD_FILE), ContainerRecord::VERSION)
     }
 
-    /// The record on a host that may be a copy of another's files.
-    pub fn record_on(&self, host: &HostRoot) -> anyhow::Result<Option<Record>> {
-        files::read_record(&host.path(self.directory.join(RECORD)), Record::VERSION)
+    /// Reads the container's record below the root of `host`, which for a preview may be a copy of another machine.
+    pub(crate) fn record_on(&self, host: &HostRoot) -> anyhow::Result<Option<ContainerRecord>> {
+        files::read_record(
+            &host.path(self.directory.join(RECORD_FILE)),
+            ContainerRecord::VERSION,
+        )
     }
 
-    pub fn write_record(&self, record: &Record) -> anyhow::Result<()> {
+    /// Stores the container's record, replacing any earlier one.
+    pub(crate) fn write_record(&self, record: &ContainerRecord) -> anyhow::Result<()> {
         files::replace(
-            &self.directory.join(RECORD),
+            &self.directory.join(RECORD_FILE),
             &serde_json::to_vec(record)?,
             0o600,
         )
     }
 
-    /// The spec's environment may hold secrets.
-    pub fn write_config(&self, config: &Config) -> anyhow::Result<()> {
+    /// Stores the rewritten spec. Only its owner can read it, since its environment may hold secrets.
+    pub(crate) fn write_config(&self, config: &Config) -> anyhow::Result<()> {
         files::replace(&self.config(), &serde_json::to_vec(&config.0)?, 0o600)
     }
 
-    /// Stores a file for the runtime that this process is about to become, and removes those of earlier ones.
-    pub fn write_input(&self, input: &Config) -> anyhow::Result<PathBuf> {
+    /// Stores a rewritten input of `exec` or `update` for the runtime that this process is about to execute, and
+    /// returns its path. Also removes the inputs of runtimes that have exited.
+    pub(crate) fn write_input(&self, input: &Config) -> anyhow::Result<PathBuf> {
         for name in files::names_in(&self.directory)? {
             let reader = name.strip_prefix(INPUT_PREFIX).and_then(Process::parse);
             if reader.is_some_and(|reader| !reader.is_running()) {
@@ -142,7 +128,8 @@ impl Shadow {
         Ok(path)
     }
 
-    pub fn remove(&self) -> anyhow::Result<()> {
+    /// Removes the bundle, with its network namespace. A bundle that does not exist is no error.
+    pub(crate) fn remove(&self) -> anyhow::Result<()> {
         let _ = unmount(self.network(), UnmountFlags::DETACH);
         match std::fs::remove_dir_all(&self.directory) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
@@ -151,8 +138,8 @@ impl Shadow {
     }
 }
 
-/// Removes those whose own bundle is gone. A create that fails may run no hook.
-pub fn sweep() -> anyhow::Result<()> {
+/// Removes each shadow bundle whose original bundle is gone. A `create` that fails may run no hook to remove it.
+pub(crate) fn sweep() -> anyhow::Result<()> {
     for (shadow, record) in all()? {
         if !record.bundle.exists() {
             shadow.remove()?;
@@ -161,43 +148,23 @@ pub fn sweep() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Whether this process may make shadow bundles.
-pub fn can_be_made() -> bool {
-    let directory = all_shadows();
+/// Whether this process may make shadow bundles, as that of a rootless engine may not.
+pub(crate) fn can_be_made() -> bool {
+    let directory = bundles_directory();
     make_directories(&directory).is_ok() && access(&directory, Access::WRITE_OK).is_ok()
 }
 
-/// Every shadow bundle whose record can be read.
-pub fn all() -> anyhow::Result<impl Iterator<Item = (Shadow, Record)>> {
-    let shadows = files::names_in(&all_shadows())?.into_iter().map(Shadow::at);
+/// Lists every shadow bundle whose record can be read, with the record.
+pub(crate) fn all() -> anyhow::Result<impl Iterator<Item = (Shadow, ContainerRecord)>> {
+    let shadows = files::names_in(&bundles_directory())?
+        .into_iter()
+        .map(Shadow::at);
     Ok(shadows.filter_map(|shadow| {
         let record = shadow.record().ok()??;
         Some((shadow, record))
     }))
 }
 
-/// `LABEL@HASH`, fit to be a file's name.
-pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
-    const LABEL_LEN: usize = 32;
-    let plain = |c: char| {
-        if c.is_ascii_alphanumeric() || c == '-' {
-            c
-        } else {
-            '_'
-        }
-    };
-    let label: String = label.chars().take(LABEL_LEN).map(plain).collect();
-    format!("{label}@{:016x}", hash(parts))
-}
-
-/// FNV-1a, which unlike the standard library's hash is the same in every version.
-pub fn hash(parts: &[&[u8]]) -> u64 {
-    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3)
-    })
-}
-
-fn all_shadows() -> PathBuf {
+fn bundles_directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("bundles")
 }

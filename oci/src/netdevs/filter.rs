@@ -1,26 +1,29 @@
-//! A tc filter that lets the host's network stack receive only what RoCE needs: ARP, neighbour discovery, and
-//! RoCE's own packets.
+//! A tc ingress filter that drops a netdev's IP packets before the host's network stack sees them, except those
+//! that RoCE needs: neighbour discovery, and RoCE v2 itself. Frames that are not IP, such as ARP, pass.
 //!
-//! A gVisor sandbox reads a link through a packet socket, which gets each packet before the filter does. If the
-//! host has the same address and saw the sandbox's TCP too, it would reset every connection.
+//! A gVisor sandbox reads its netdev through a packet socket, which gets each packet before the filter does. For
+//! RoCE, the host's stack is given the same addresses as the sandbox. If it also saw the sandbox's TCP, it would
+//! reset every connection.
 
-use futures_util::StreamExt;
+use std::io;
+
+use abi::cast::low_u16;
 use libc::{BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
-use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
-};
-use rtnetlink::packet_route::RouteNetlinkMessage;
-use rtnetlink::packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
+use netlink_packet_core::{DefaultNla, NLM_F_CREATE};
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 
-use super::link::{Network, unless_present};
+use super::namespace::NetNamespace;
 
-/// Late, so that a network plugin's own filters see every packet first.
+/// The filter's tc priority. A high number runs late, so a network plugin's own filters see every packet first.
 const PRIORITY: u32 = 0xfff0;
+/// The UDP destination port of RoCE v2.
 const ROCE_V2_PORT: u32 = 4791;
+
+// ICMPv6 message types.
 const NEIGHBOUR_SOLICITATION: u32 = 135;
 const NEIGHBOUR_ADVERTISEMENT: u32 = 136;
 
-/// From `pkt_cls.h`.
+// The attributes and verdicts of a BPF classifier, from `linux/pkt_cls.h`.
 const TCA_BPF_OPS_LEN: u16 = 4;
 const TCA_BPF_OPS: u16 = 5;
 const TCA_BPF_FLAGS: u16 = 8;
@@ -28,65 +31,54 @@ const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
 const TC_ACT_UNSPEC: u32 = u32::MAX;
 const TC_ACT_SHOT: u32 = 2;
 
-impl Network {
-    /// Adds the filter to a link's ingress, under a handle of the caller's choice.
-    pub async fn add_filter(&self, link: u32, handle: u32) -> anyhow::Result<()> {
-        let qdisc = self.netlink.qdisc().add(link as i32).ingress();
-        unless_present(qdisc.execute().await)?;
-        let program = program();
-        let length = (program.len() as u16).to_ne_bytes();
-        let options = [
-            (TCA_BPF_OPS_LEN, length.to_vec()),
-            (TCA_BPF_OPS, program.concat()),
-            (TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes().into()),
-        ];
-        let options = options.map(|(kind, value)| TcOption::Other(DefaultNla::new(kind, value)));
-        let mut filter = identify(link, handle);
-        filter.attributes.push(TcAttribute::Options(options.into()));
-        self.request(RouteNetlinkMessage::NewTrafficFilter(filter), NLM_F_CREATE)
-            .await
-    }
+/// Adds the filter to the ingress of the netdev `index`, after adding an ingress qdisc if it has none. `handle` is
+/// a nonzero number of the caller's choice, by which [`remove`] finds the filter.
+pub fn add(namespace: &NetNamespace, index: u32, handle: u32) -> anyhow::Result<()> {
+    let mut qdisc = TcMessage::with_index(index.cast_signed());
+    qdisc.header.parent = TcHandle::INGRESS;
+    qdisc.header.handle = TcHandle::from(0xffff_0000);
+    qdisc.attributes.push(TcAttribute::Kind("ingress".into()));
+    namespace.add_if_absent(libc::RTM_NEWQDISC, &qdisc)?;
 
-    /// Removes the filter, if the link has it.
-    pub async fn remove_filter(&self, link: u32, handle: u32) {
-        let removal = RouteNetlinkMessage::DelTrafficFilter(identify(link, handle));
-        let _ = self.request(removal, 0).await;
-    }
-
-    /// The library's own requests cannot name a BPF filter.
-    async fn request(&self, message: RouteNetlinkMessage, flags: u16) -> anyhow::Result<()> {
-        let mut message = NetlinkMessage::from(message);
-        message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-        let mut replies = self.netlink.clone().request(message)?;
-        while let Some(reply) = replies.next().await {
-            if let NetlinkPayload::Error(error) = reply.payload
-                && error.code.is_some()
-            {
-                return Err(error.to_io().into());
-            }
-        }
-        Ok(())
-    }
+    let program = program();
+    let length = u16::try_from(program.len())?.to_ne_bytes();
+    let options = [
+        (TCA_BPF_OPS_LEN, length.to_vec()),
+        (TCA_BPF_OPS, program.concat()),
+        (TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes().into()),
+    ];
+    let options = options.map(|(kind, value)| TcOption::Other(DefaultNla::new(kind, value)));
+    let mut filter = filter_message(index, handle);
+    filter.attributes.push(TcAttribute::Options(options.into()));
+    Ok(namespace.change(libc::RTM_NEWTFILTER, &filter, NLM_F_CREATE)?)
 }
 
-fn identify(link: u32, handle: u32) -> TcMessage {
-    let mut filter = TcMessage::with_index(link as i32);
+/// Removes the filter that has `handle` from the netdev `index`. Fails if the netdev has no such filter.
+pub fn remove(namespace: &NetNamespace, index: u32, handle: u32) -> io::Result<()> {
+    namespace.change(libc::RTM_DELTFILTER, &filter_message(index, handle), 0)
+}
+
+/// Builds the part of a request that identifies the filter.
+fn filter_message(index: u32, handle: u32) -> TcMessage {
+    let mut filter = TcMessage::with_index(index.cast_signed());
     filter.header.handle = handle.into();
     filter.header.parent = TcHandle {
         major: 0xffff,
         minor: TcHandle::MIN_INGRESS,
     };
-    filter.header.info = PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    // `tcm_info` holds the priority, and the protocol in network byte order.
+    let protocol = low_u16(libc::ETH_P_ALL.cast_unsigned().into());
+    filter.header.info = PRIORITY << 16 | u32::from(protocol.to_be());
     filter.attributes.push(TcAttribute::Kind("bpf".to_owned()));
     filter
 }
 
-/// In classic BPF, over an Ethernet frame. It drops IPv4 and IPv6 packets but for those named above.
+/// Assembles the filter in classic BPF, over an Ethernet frame. Each element is one `struct sock_filter`.
 fn program() -> Vec<[u8; 8]> {
-    /// Where the IP header starts, and where IPv6's payload does.
+    // The offsets in a frame of the IP header, and of an IPv6 packet's payload.
     const IP: u32 = 14;
     const IPV6_PAYLOAD: u32 = IP + 40;
-    /// The instructions that jumps lead to.
+    // The indexes of the instructions that jumps lead to.
     const IPV6: u8 = 7;
     const ICMPV6: u8 = 12;
     const PASS: u8 = 16;
@@ -96,33 +88,38 @@ fn program() -> Vec<[u8; 8]> {
     let byte = |offset| plain(BPF_LD | BPF_B | BPF_ABS, offset);
     let half = |offset| plain(BPF_LD | BPF_H | BPF_ABS, offset);
     let if_equal = |value: u32, yes: u8, no: u8| (BPF_JMP | BPF_JEQ, value, Some([yes, no]));
-    let (udp, icmpv6) = (libc::IPPROTO_UDP as u32, libc::IPPROTO_ICMPV6 as u32);
+    let (udp, icmpv6) = (
+        libc::IPPROTO_UDP.cast_unsigned(),
+        libc::IPPROTO_ICMPV6.cast_unsigned(),
+    );
     let instructions = [
+        // Load the EtherType. An IPv4 packet passes if it is UDP to RoCE's port.
         half(12),
-        if_equal(libc::ETH_P_IP as u32, 2, IPV6),
+        if_equal(libc::ETH_P_IP.cast_unsigned(), 2, IPV6),
         byte(IP + 9),
         if_equal(udp, 4, DROP),
         plain(BPF_LDX | BPF_B | BPF_MSH, IP),
         plain(BPF_LD | BPF_H | BPF_IND, IP + 2),
         if_equal(ROCE_V2_PORT, PASS, DROP),
-        // IPV6
-        if_equal(libc::ETH_P_IPV6 as u32, 8, PASS),
+        // IPV6: what is not IPv6 either passes, as ARP and RoCE v1 must. So does UDP to RoCE's port.
+        if_equal(libc::ETH_P_IPV6.cast_unsigned(), 8, PASS),
         byte(IP + 6),
         if_equal(udp, 10, ICMPV6),
         half(IPV6_PAYLOAD + 2),
         if_equal(ROCE_V2_PORT, PASS, DROP),
-        // ICMPV6
+        // ICMPV6: neighbour discovery passes.
         if_equal(icmpv6, 13, DROP),
         byte(IPV6_PAYLOAD),
         if_equal(NEIGHBOUR_SOLICITATION, PASS, 15),
         if_equal(NEIGHBOUR_ADVERTISEMENT, PASS, DROP),
-        // PASS and DROP
+        // PASS, which hands the packet to the next filter, and DROP.
         plain(BPF_RET, TC_ACT_UNSPEC),
         plain(BPF_RET, TC_ACT_SHOT),
     ];
+    // A jump is encoded as a distance from the next instruction.
     let encode = |((code, operand, targets), next): ((u32, u32, Option<[u8; 2]>), u8)| {
         let [yes, no] = targets.map_or([0, 0], |targets| targets.map(|target| target - next));
-        let ([a, b], [c, d, e, f]) = ((code as u16).to_ne_bytes(), operand.to_ne_bytes());
+        let ([a, b], [c, d, e, f]) = (low_u16(code.into()).to_ne_bytes(), operand.to_ne_bytes());
         [a, b, yes, no, c, d, e, f]
     };
     instructions.into_iter().zip(1..).map(encode).collect()

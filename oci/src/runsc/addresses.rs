@@ -1,51 +1,41 @@
-//! Keeps the addresses of a sandbox's RoCE links on the host's side.
+//! Restores, in the host's kernel, the IP addresses that runsc takes from a sandbox's RoCE links.
 //!
 //! With `--network=sandbox`, runsc moves every link's addresses into its own network stack as it starts the
-//! sandbox. The kernel then drops the link's GIDs, and the routes that rdma_cm needs. So a short-lived process
-//! stops the gofer, without which no program can be loaded, lets runsc take the addresses, puts them back, and
-//! continues the gofer once the GIDs are there again. A filter on each link keeps the host's stack from answering
-//! the sandbox's packets.
+//! sandbox. The kernel then drops the link's GIDs, and the routes that rdma_cm needs. So a short-lived helper
+//! process saves the addresses and stops the gofer (runsc's file server, without which no program can be loaded).
+//! It waits for runsc to take the addresses, adds them again, and continues the gofer once the GIDs are back. A tc
+//! filter on each link keeps the host's stack from answering the sandbox's packets.
 
-use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use abi::cast::low_u32;
 use anyhow::{Context, ensure};
-use common::namespace;
 use common::{handshake, logs};
 use grants::helper;
 use grants::holders::Process;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use ocispec::host::HostRoot;
-use serde::{Deserialize, Serialize};
 use sysfsfs::Device;
 
-use super::flags::Flags;
-use crate::netdevs::block_on;
-use crate::netdevs::link::{Link, Network};
-use crate::shadow::{Shadow, hash};
+use super::flags::ContainerFlags;
+use super::gid_table::GidEntry;
+use super::packet_sockets::PacketSocket;
+use super::processes::StoppedProcess;
+use crate::names::stable_hash;
+use crate::netdevs::config::NetdevConfig;
+use crate::netdevs::filter;
+use crate::netdevs::namespace::NetNamespace;
+use crate::shadow::Shadow;
 
-/// How long runsc may take to reach the links.
-const RUNSC_PATIENCE: Duration = Duration::from_secs(60);
+/// How long runsc may take to set up the sandbox's network.
+const RUNSC_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the kernel may take to update a GID table, which it does in the background.
-const GID_PATIENCE: Duration = Duration::from_secs(5);
+const GID_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// When a root container's addresses have to be put back.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Stage {
-    /// Straight after its hooks, as for `run`.
-    AfterHooks,
-    /// At `start`. The hook adds the gofer.
-    AtStart { gofer: Option<Process> },
-    /// It has been started, so its links may have our filter.
-    Started,
-}
-
-/// Whether runsc will take addresses, and then open a packet socket on each link, as it does without XDP.
-pub fn are_taken(flags: &Flags<'_>) -> anyhow::Result<bool> {
+/// Whether runsc will take the addresses of this container's links, and then open a packet socket on each. It does
+/// with `--network=sandbox`, in a network namespace that the spec names, unless it uses XDP.
+pub fn are_taken(flags: &ContainerFlags<'_>) -> anyhow::Result<bool> {
     Ok(flags.config.namespace("network")?.is_some()
         && flags.given("network").is_none_or(|kind| kind == "sandbox")
         && flags
@@ -53,97 +43,85 @@ pub fn are_taken(flags: &Flags<'_>) -> anyhow::Result<bool> {
             .is_none_or(|mode| mode == "off"))
 }
 
-/// From a hook, the gofer of the runsc that called it. A container with nothing to serve has none.
-pub fn find_gofer() -> Option<Process> {
-    let runsc = std::os::unix::process::parent_id();
-    let threads = std::fs::read_dir(format!("/proc/{runsc}/task")).ok()?;
-    let lists = threads.flatten().map(|task| task.path().join("children"));
-    let lists: Vec<_> = lists.flat_map(std::fs::read_to_string).collect();
-    let is_gofer = |pid: &&str| {
-        std::fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|words| words.starts_with(b"runsc-gofer\0"))
-    };
-    let mut children = lists.iter().flat_map(|list| list.split_whitespace());
-    Process::of(children.find(is_gofer)?.parse().ok()?).ok()
-}
-
-/// Starts the process that runs [`keep`], and returns once `runsc` may go on to start the sandbox.
-pub fn start_keeping(shadow: &Shadow, runsc: u32, gofer: Option<Process>) -> anyhow::Result<()> {
+/// Starts the helper process for a sandbox's root container. Returns once the helper has saved the addresses and
+/// stopped the gofer, so that the process `runsc` may go on to start the sandbox.
+pub fn start_helper(shadow: &Shadow, runsc: u32, gofer: Option<Process>) -> anyhow::Result<()> {
     let runsc = Process::of(runsc)?;
-    helper::start("addresses", || keep(&shadow.name, runsc, gofer))
+    helper::start("addresses", || run_helper(&shadow.name, runsc, gofer))
         .context("cannot keep the addresses of the RoCE links")
 }
 
-/// The process that puts the addresses back.
-fn keep(name: &str, runsc: Process, gofer: Option<Process>) -> anyhow::Result<()> {
+/// The main function of the helper process. `name` is that of the container's shadow bundle.
+fn run_helper(name: &str, runsc: Process, gofer: Option<Process>) -> anyhow::Result<()> {
     let answer = |outcome| handshake::answer(outcome, &[]);
-    block_on(async {
-        let links = match RoceLinks::prepare(name).await {
-            Ok(Some(links)) => links,
-            other => return answer(other.map(drop)),
-        };
-        let _stopped = gofer.map(Stopped::new);
-        answer(Ok(()))?;
-        let restored = links.restore(runsc).await;
-        restored.inspect_err(|error| {
-            logs::note(name, &format!("the sandbox may lack its GIDs: {error:#}"));
-        })
+    let links = match RoceLinks::prepare(name) {
+        Ok(Some(links)) => links,
+        other => return answer(other.map(drop)),
+    };
+    let _stopped = gofer.map(StoppedProcess::new);
+    answer(Ok(()))?;
+    links.restore(runsc).inspect_err(|error| {
+        logs::note(name, &format!("the sandbox may lack its GIDs: {error:#}"));
     })
 }
 
-/// Takes a container's filters off the links of a namespace that outlives it.
+/// Removes the tc filters of the container `name` from the links of the namespace at `network`, which may outlive
+/// the container. A namespace that is gone, or a link without the filter, is no error.
 pub fn remove_filters(name: &str, network: &Path) -> anyhow::Result<()> {
-    block_on(async {
-        let Ok(network) = Network::open(network) else {
-            return Ok(());
-        };
-        for link in network.describe_all().await? {
-            network.remove_filter(link.index, filter_handle(name)).await;
-        }
-        Ok(())
-    })
+    let Ok(namespace) = NetNamespace::open(network) else {
+        return Ok(());
+    };
+    for link in NetdevConfig::read_all(&namespace)? {
+        let _ = filter::remove(&namespace, link.index, filter_handle(name));
+    }
+    Ok(())
 }
 
-/// Each container has its own, so the end of one leaves its successor's filter alone.
+/// Derives a nonzero tc filter handle from a container's name. Each container has its own handle, so that its
+/// clean-up does not remove the filter of the next container in the same namespace.
 fn filter_handle(name: &str) -> u32 {
-    hash(&[name.as_bytes()]) as u32 | 1
+    low_u32(stable_hash(&[name.as_bytes()])) | 1
 }
 
-/// The links of a sandbox that carry GIDs, as they were before runsc started it.
+/// The links of a sandbox that have GIDs, as they were before runsc started the sandbox.
 struct RoceLinks {
+    /// The path of the sandbox's network namespace.
     path: PathBuf,
-    network: Network,
-    links: Vec<Link>,
+    namespace: NetNamespace,
+    links: Vec<NetdevConfig>,
+    /// The RDMA devices that are visible from that namespace.
     devices: Vec<Device>,
-    /// The GIDs that come from their addresses.
-    gids: Vec<Gid>,
-    /// The packet sockets that were there before runsc's.
+    /// The entries in those devices' GID tables that come from the links' addresses.
+    gids: Vec<GidEntry>,
+    /// The packet sockets that the namespace had before runsc opened its own.
     sockets: Vec<PacketSocket>,
 }
 
 impl RoceLinks {
-    /// Finds the links and adds the filters. None if the sandbox has no RoCE link.
-    async fn prepare(name: &str) -> anyhow::Result<Option<RoceLinks>> {
+    /// Saves the RoCE links of the container `name`, and adds the tc filter to each. Returns `None` if there are
+    /// none.
+    fn prepare(name: &str) -> anyhow::Result<Option<RoceLinks>> {
         let record = Shadow::named(name)?.record()?;
         let record = record.context("the wrapper has no record of this container")?;
         let Some(path) = record.sandbox.and_then(|sandbox| sandbox.network) else {
             return Ok(None);
         };
-        let network = Network::open(&path)?;
+        let namespace = NetNamespace::open(&path)?;
         let devices = HostRoot::at(None).sysfs(Some(&path))?.devices()?;
-        let mut links = network.describe_all().await?;
+        let mut links = NetdevConfig::read_all(&namespace)?;
         links.retain(|link| link.is_up && link.gids().next().is_some());
         if links.is_empty() {
             return Ok(None);
         }
-        let mut gids: Vec<_> = devices.iter().flat_map(Gid::all).collect();
+        let mut gids: Vec<_> = devices.iter().flat_map(GidEntry::all).collect();
         gids.retain(|gid| links.iter().any(|link| gid.comes_from(link)));
-        // A netdev that was lent a moment ago may not have its GIDs yet.
+        // A netdev that has just been moved into the container may not have its GIDs yet, so it counts without
+        // them.
         links.retain(|link| {
             record.netdevs.contains(&link.name) || gids.iter().any(|gid| gid.comes_from(link))
         });
         for link in &links {
-            let added = network.add_filter(link.index, filter_handle(name)).await;
+            let added = filter::add(&namespace, link.index, filter_handle(name));
             added.with_context(|| {
                 format!(
                     "cannot add a tc filter to {}; run `modprobe -a sch_ingress cls_bpf`, or use --network=host",
@@ -154,45 +132,49 @@ impl RoceLinks {
         Ok((!links.is_empty()).then_some(RoceLinks {
             sockets: PacketSocket::all(&path)?,
             path,
-            network,
+            namespace,
             links,
             devices,
             gids,
         }))
     }
 
-    async fn restore(&self, runsc: Process) -> anyhow::Result<()> {
+    /// Waits for `runsc` to take the addresses or to exit, adds them again, and waits for their GIDs. The addresses
+    /// are added even after a timeout.
+    fn restore(&self, runsc: Process) -> anyhow::Result<()> {
         // runsc opens a link's socket after it has removed the link's addresses.
         let is_done = || {
             let mut sockets = PacketSocket::all(&self.path).unwrap_or_default();
             sockets.retain(|socket| !self.sockets.contains(socket));
-            let has_socket = |link: &Link| sockets.iter().any(|socket| socket.link == link.index);
+            let has_socket =
+                |link: &NetdevConfig| sockets.iter().any(|socket| socket.link_index == link.index);
             self.links.iter().all(has_socket)
         };
-        let is_in_time = wait_for(RUNSC_PATIENCE, || is_done() || !runsc.is_running());
-        // A GID that has yet to go would pass for one that is back. A link-local one stays, since the kernel also
-        // makes it from the MAC address.
-        let stripped = self.network.describe_all().await?;
-        let is_to_go = |gid: &Gid| {
+        let is_in_time = wait_for(RUNSC_TIMEOUT, || is_done() || !runsc.is_running());
+        // Wait for the kernel to delete the GIDs of the removed addresses, or a stale entry would be mistaken for a
+        // restored one. A link-local GID is never deleted, since the kernel also derives it from the MAC address.
+        let stripped = NetdevConfig::read_all(&self.namespace)?;
+        let is_stale = |gid: &GidEntry| {
             !gid.address.is_unicast_link_local()
                 && !stripped.iter().any(|link| gid.comes_from(link))
-                && gid.is_in_its_slot()
+                && gid.is_still_in_table()
         };
-        wait_for(GID_PATIENCE, || !self.gids.iter().any(is_to_go));
+        wait_for(GID_TIMEOUT, || !self.gids.iter().any(is_stale));
         for link in &self.links {
-            self.network.configure(link.index, link).await?;
+            link.apply(&self.namespace, link.index)?;
         }
-        let are_back = wait_for(GID_PATIENCE, || {
-            let now: Vec<_> = self.devices.iter().flat_map(Gid::all).collect();
-            let copies =
-                |gid: &Gid, all: &[Gid]| all.iter().filter(|other| gid.is_like(other)).count();
-            // An address has a GID for each version of RoCE.
+        let are_back = wait_for(GID_TIMEOUT, || {
+            let now: Vec<_> = self.devices.iter().flat_map(GidEntry::all).collect();
+            let copies = |gid: &GidEntry, all: &[GidEntry]| {
+                all.iter().filter(|other| gid.is_same_gid(other)).count()
+            };
+            // Entries are counted, because an address has one for each version of RoCE.
             (self.gids.iter()).all(|gid| copies(gid, &now) >= copies(gid, &self.gids))
         });
         ensure!(
             is_in_time,
             "runsc did not set up its network within {} s; start the container again",
-            RUNSC_PATIENCE.as_secs()
+            RUNSC_TIMEOUT.as_secs()
         );
         ensure!(
             are_back,
@@ -202,9 +184,9 @@ impl RoceLinks {
     }
 }
 
-/// Whether the condition came true in time.
-fn wait_for(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+/// Polls `condition`, and returns whether it became true within `timeout`.
+fn wait_for(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !condition() {
         if Instant::now() > deadline {
             return false;
@@ -212,103 +194,4 @@ fn wait_for(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
         std::thread::sleep(POLL_INTERVAL);
     }
     true
-}
-
-/// A filled slot of a GID table.
-struct Gid {
-    device: Device,
-    port: u32,
-    index: u32,
-    address: Ipv6Addr,
-    netdev: String,
-}
-
-impl Gid {
-    fn all(device: &Device) -> Vec<Gid> {
-        let of_port = |port| {
-            let table =
-                (0..).map_while(move |index| Some((index, Gid::read(device, port, index)?)));
-            let filled = table.filter(|(_, address)| !address.is_unspecified());
-            filled.filter_map(move |(index, address)| {
-                Some(Gid {
-                    device: device.clone(),
-                    port,
-                    index,
-                    address,
-                    netdev: device.attribute(format!("ports/{port}/gid_attrs/ndevs/{index}"))?,
-                })
-            })
-        };
-        let is_roce = |port: &u32| device.link_layer(*port).as_deref() == Some("Ethernet");
-        let ports = device.ports().into_iter().filter(is_roce);
-        ports.flat_map(of_port).collect()
-    }
-
-    /// None past the end of the table.
-    fn read(device: &Device, port: u32, index: u32) -> Option<Ipv6Addr> {
-        let text = device.attribute(format!("ports/{port}/gids/{index}"))?;
-        text.parse().ok()
-    }
-
-    fn comes_from(&self, link: &Link) -> bool {
-        self.netdev == link.name && link.gids().any(|address| address == self.address)
-    }
-
-    fn is_in_its_slot(&self) -> bool {
-        Gid::read(&self.device, self.port, self.index) == Some(self.address)
-    }
-
-    /// Whether it is the same address on the same netdev and port, in any slot.
-    fn is_like(&self, other: &Gid) -> bool {
-        (&self.device, self.port, self.address, &self.netdev)
-            == (&other.device, other.port, other.address, &other.netdev)
-    }
-}
-
-/// A line of `/proc/net/packet`.
-#[derive(PartialEq)]
-struct PacketSocket {
-    /// The index of the link that it is bound to.
-    link: u32,
-    inode: u64,
-}
-
-impl PacketSocket {
-    fn all(network: &Path) -> anyhow::Result<Vec<PacketSocket>> {
-        // The file is missing until the first such socket has loaded the kernel's module.
-        let table = namespace::enter(network, || {
-            Ok(std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default())
-        })?;
-        let parse = |line: &str| {
-            let columns: Vec<_> = line.split_whitespace().collect();
-            Some(PacketSocket {
-                link: columns.get(4)?.parse().ok()?,
-                inode: columns.get(8)?.parse().ok()?,
-            })
-        };
-        Ok(table.lines().filter_map(parse).collect())
-    }
-}
-
-/// A process that is stopped until this is dropped.
-struct Stopped(Process);
-
-impl Stopped {
-    fn new(process: Process) -> Stopped {
-        let stopped = Stopped(process);
-        stopped.signal(Signal::SIGSTOP);
-        stopped
-    }
-
-    fn signal(&self, signal: Signal) {
-        if self.0.is_running() {
-            let _ = kill(Pid::from_raw(self.0.pid as i32), signal);
-        }
-    }
-}
-
-impl Drop for Stopped {
-    fn drop(&mut self) {
-        self.signal(Signal::SIGCONT);
-    }
 }

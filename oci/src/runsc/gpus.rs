@@ -1,18 +1,20 @@
-//! Whether runsc gives a container NVIDIA GPUs, by the signs that runsc itself goes by.
+//! Predicts whether runsc will give a container NVIDIA GPUs, by the same tests that runsc makes. Only runsc's own
+//! RDMA proxy can register GPU memory, so the answer affects the choice of proxy.
 
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::flags::Flags;
+use super::flags::ContainerFlags;
 
+/// The part of a spec's hook that identifies its program.
 #[derive(Deserialize)]
 struct Hook {
     path: PathBuf,
 }
 
 /// Whether the spec lists NVIDIA's control node, or asks NVIDIA's hook for GPUs.
-pub fn are_requested(flags: &Flags<'_>) -> anyhow::Result<bool> {
+pub fn are_requested(flags: &ContainerFlags<'_>) -> anyhow::Result<bool> {
     let config = flags.config;
     let devices = config.devices()?;
     let mut paths = devices.iter().map(|device| device.path());
@@ -34,7 +36,7 @@ pub fn are_requested(flags: &Flags<'_>) -> anyhow::Result<bool> {
 }
 
 /// Whether the members of a pod with this root container may have GPUs. The root itself lists none.
-pub fn are_enabled(flags: &Flags<'_>) -> bool {
+pub fn are_enabled(flags: &ContainerFlags<'_>) -> bool {
     flags.switch("nvproxy") == Some(true)
         || flags.config.annotation("dev.gvisor.internal.nvproxy") == Some("true")
 }

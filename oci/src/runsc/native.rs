@@ -1,5 +1,7 @@
-//! runsc's own proxy, `--rdmaproxy`. It proxies verbs and makes up `/sys` itself; we give it a spec that it
-//! accepts, and say beforehand why it would not.
+//! Prepares a container for runsc's own RDMA proxy, `--rdmaproxy`, which this crate calls the native one.
+//!
+//! That proxy forwards verbs and builds the sandbox's `/sys` itself, so no worker is started. The wrapper only
+//! writes a spec that runsc accepts, and explains beforehand why runsc would refuse a host or a device.
 
 use std::path::Path;
 
@@ -9,20 +11,26 @@ use common::namespace;
 use ocispec::config::{Config, DEVICE_RULES, DEVICES};
 use ocispec::device_rules;
 use ocispec::host::{HostRoot, INFINIBAND_MAJOR};
+use procfs::FromRead;
+use procfs::net::InterfaceDeviceStatus;
 use proxycore::policy::{Policy, Resource, UNLIMITED};
 use serde_json::json;
 use sysfsfs::Device;
 
-use crate::plan::{DEVICES_ANNOTATION, annotated, check_allowed};
+use crate::annotations::{DEVICES_ANNOTATION, check_allowed, names_in};
 use crate::settings::Settings;
 
-/// The flag that turns it on.
+/// The flag that turns on runsc's own proxy.
 pub const FLAG: &str = "--rdmaproxy";
+/// The version of the kernel's uverbs ABI that runsc's proxy requires.
 const VERBS_ABI: &str = "6";
+/// The PCI drivers whose devices runsc's proxy accepts.
 const DRIVERS: [&str; 6] = ["mlx5_core", "efa", "ice", "i40e", "idpf", "irdma"];
 
-/// runsc sets up only the devices of a pod's root container, to which no engine gives any. These are the
-/// ones that the pod asks for, and those whose netdevs CNI has put in its network namespace.
+/// Adds a pod's devices to those of its root container: the ones that the pod's annotation names, and the allowed
+/// ones whose netdevs CNI has put in the pod's network namespace.
+///
+/// runsc sets up only the devices of the root container, and no engine gives that container any.
 pub fn add_pod_devices(
     devices: &mut Vec<Device>,
     config: &Config,
@@ -31,7 +39,7 @@ pub fn add_pod_devices(
 ) -> anyhow::Result<()> {
     let allowed = &settings.allow.devices;
     let network = config.namespace("network")?.and_then(|joined| joined.path);
-    let mut names = annotated(config, DEVICES_ANNOTATION);
+    let mut names = names_in(config, DEVICES_ANNOTATION);
     check_allowed(&names, allowed, DEVICES_ANNOTATION, "devices")?;
     if let Some(network) = network.filter(|_| !allowed.0.is_empty()) {
         let attached = attached_to(host, &network)?;
@@ -44,22 +52,22 @@ pub fn add_pod_devices(
     Ok(())
 }
 
+/// Returns the names of the RDMA devices that have a netdev in the namespace at `network`.
 fn attached_to(host: &HostRoot, network: &Path) -> anyhow::Result<Vec<String>> {
-    let table = namespace::enter(network, || {
-        Ok(std::fs::read_to_string("/proc/thread-self/net/dev")?)
+    let InterfaceDeviceStatus(netdevs) = namespace::enter(network, || {
+        Ok(InterfaceDeviceStatus::from_file(
+            "/proc/thread-self/net/dev",
+        )?)
     })?;
-    let netdevs: Vec<_> = table
-        .lines()
-        .filter_map(|line| Some(line.split_once(':')?.0.trim()))
-        .collect();
-    // A namespace's sysfs shows only its own netdevs under a function, so a namesake elsewhere cannot match.
+    // A namespace's sysfs lists only its own netdevs under a PCI function, so a netdev of the same name in another
+    // namespace cannot match.
     let is_attached = |device: &&Device| {
         let has = |netdev| {
             device
                 .attribute(format!("device/net/{netdev}/ifindex"))
                 .is_some()
         };
-        netdevs.iter().any(has)
+        netdevs.keys().any(has)
     };
     let devices = host.sysfs(Some(network))?.devices()?;
     Ok(devices
@@ -69,7 +77,8 @@ fn attached_to(host: &HostRoot, network: &Path) -> anyhow::Result<Vec<String>> {
         .collect())
 }
 
-/// Lists the devices as runsc wants them: at the host's paths, with the host's numbers.
+/// Adds `devices` to the spec as runsc wants them: at the host's paths, with the host's numbers. Fails if runsc
+/// would refuse the host or one of the devices.
 pub fn list_devices(
     config: &mut Config,
     host: &HostRoot,
@@ -96,10 +105,11 @@ pub fn list_devices(
     Ok(())
 }
 
-/// Refuses a policy with limits, which runsc's proxy would drop, if it was chosen for the user `because` of
-/// something. Otherwise returns what the user should know.
+/// Checks a policy against runsc's proxy, which ignores it. `because` is the reason why that proxy was chosen, if
+/// the user did not ask for it, and in that case a policy with limits is an error. Otherwise returns a warning for
+/// any policy but the default one.
 pub fn check_policy(policy: &Policy, because: Option<&str>) -> anyhow::Result<Option<String>> {
-    // runsc's proxy has no delegates to limit.
+    // The limit on delegates is about helper processes of our own proxy, so losing it does not matter.
     let limits = (policy.limits.0.iter())
         .filter(|(resource, limit)| **resource != Resource::Delegates && **limit != UNLIMITED);
     let keys: Vec<_> = limits.map(|(resource, _)| resource.key()).collect();
@@ -114,6 +124,7 @@ pub fn check_policy(policy: &Policy, because: Option<&str>) -> anyhow::Result<Op
         .then(|| "runsc's own proxy applies none of the policy's limits and features".to_owned()))
 }
 
+/// Fails if the host's kernel lacks something that runsc's proxy needs.
 fn check_host(host: &HostRoot) -> anyhow::Result<()> {
     let abi = host
         .text("/sys/class/infiniband_verbs/abi_version")
@@ -131,6 +142,7 @@ fn check_host(host: &HostRoot) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Returns the device's uverbs node, or the reason why runsc's proxy would refuse the device.
 fn check_device<'a>(host: &HostRoot, device: &'a Device) -> anyhow::Result<&'a sysfsfs::Uverbs> {
     const OTHERWISE: &str =
         "use rdmaproxy's own proxy, with --platform=systrap and --rdmaproxy=false";

@@ -1,8 +1,8 @@
-//! Keeps a sandbox from opening host devices other than our nodes.
+//! Keeps a gVisor sandbox from opening host devices other than our nodes.
 //!
 //! A runsc that has `--character-device-policy` opens our nodes only if that flag lets it open every node in an
-//! image or a volume. So a `createContainer` hook, which runs in the gofer's mount namespace, makes all of the
-//! container's other mounts `nodev`.
+//! image or a volume. So a `createContainer` hook makes all of the container's other mounts `nodev`. The hook runs
+//! in the mount namespace of the gofer, the process that opens files for the sandbox.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,16 +12,18 @@ use anyhow::{Context, ensure};
 use ocispec::config;
 use rustix::fs::{FileType, StatVfsMountFlags, fstat, fstatvfs, statvfs};
 
-use super::flags::{DEVICE_POLICY, Flags};
-use crate::preload::open_in;
+use super::flags::{ContainerFlags, DEVICE_POLICY};
+use crate::rootfs::open_in;
 
+/// The annotation that selects the type of a container's root file system, such as `erofs`.
 const ROOTFS_TYPE: &str = "dev.gvisor.spec.rootfs.type";
 
 /// Paths in the container, besides our nodes, at which a mounted device node stays usable.
-pub type Exceptions = Vec<PathBuf>;
+pub(crate) type Exceptions = Vec<PathBuf>;
 
-/// None if this runsc opens our nodes without the flag. An error if it cannot open them safely.
-pub fn exceptions(flags: &Flags<'_>) -> anyhow::Result<Option<Exceptions>> {
+/// Returns the paths that the hook must leave usable, or `None` if this runsc opens our nodes without the flag and
+/// needs no hook. Fails if the user's flags or annotations keep runsc from opening our nodes safely.
+pub(crate) fn exceptions(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<Exceptions>> {
     if !flags.known.has(DEVICE_POLICY) {
         return Ok(None);
     }
@@ -37,7 +39,7 @@ pub fn exceptions(flags: &Flags<'_>) -> anyhow::Result<Option<Exceptions>> {
         "runsc runs no createContainer hook on a root of this type, and the hook keeps the host's devices closed; \
          remove the annotation {ROOTFS_TYPE}"
     );
-    // runsc mounts these itself, for its GPU and TPU proxies.
+    // runsc itself mounts the nodes in `linux.devices`, for its GPU and TPU proxies.
     let devices = config.devices()?;
     let mut paths: Vec<_> = devices.iter().map(|node| node.path().clone()).collect();
     if given.is_some() {
@@ -47,9 +49,10 @@ pub fn exceptions(flags: &Flags<'_>) -> anyhow::Result<Option<Exceptions>> {
     Ok(Some(paths))
 }
 
-/// The breach, if an image's own nodes would open on the host. A runsc without the flag runs no hook in the
-/// gofer, and makes the root `nodev` only if it is read-only or under an overlay.
-pub fn open_root(flags: &Flags<'_>) -> anyhow::Result<Option<String>> {
+/// Returns a description of the breach of isolation, if a device node in the container's image would open the
+/// host's device. A runsc without the flag runs no hook in the gofer, and makes the root `nodev` only if it is
+/// read-only or under an overlay.
+pub(crate) fn root_breach(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<String>> {
     let config = flags.config;
     let bundle = flags.line.bundle();
     let is_nodev = statvfs(config.root(&bundle)?)
@@ -65,12 +68,13 @@ pub fn open_root(flags: &Flags<'_>) -> anyhow::Result<Option<String>> {
     }))
 }
 
-/// The hook. Makes every mount from `root` down `nodev`, but for the nodes that are mounted at `exceptions`.
+/// Runs the hook: makes `root` and every mount below it `nodev`, except the device nodes that are mounted at
+/// `exceptions` and are usable now. Those paths are resolved within `root`.
 pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
-    let is_usable_node = |place: &OwnedFd| {
-        let kind = fstat(place).map(|file| FileType::from_raw_mode(file.st_mode));
+    let is_usable_node = |file: &OwnedFd| {
+        let kind = fstat(file).map(|stat| FileType::from_raw_mode(stat.st_mode));
         kind == Ok(FileType::CharacterDevice)
-            && fstatvfs(place).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NODEV))
+            && fstatvfs(file).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NODEV))
     };
     let nodes = exceptions
         .iter()
@@ -82,7 +86,8 @@ pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
         .with_context(|| format!("cannot make {} nodev", root.display()))?;
     for node in nodes {
         match set_nodev(&node, false) {
-            // The node is no mount, so it is the image's or a volume's.
+            // EINVAL means that the node is not a mount point. It belongs to the image or a volume, and stays
+            // closed.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
             outcome => outcome.context("cannot keep a device node usable")?,
         }
@@ -90,7 +95,7 @@ pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Sets or clears the flag on a mount, and on those below it.
+/// Sets or clears `nodev` on a mount and on those below it, with `mount_setattr`.
 #[allow(unsafe_code)]
 fn set_nodev(mount: &OwnedFd, is_on: bool) -> io::Result<()> {
     let flag_if = |wanted| if wanted { libc::MOUNT_ATTR_NODEV } else { 0 };

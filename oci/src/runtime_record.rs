@@ -1,7 +1,8 @@
-//! Remembers which runtime created each container, with or without RDMA devices.
+//! Records which runtime created each container, with or without RDMA devices, in `/run/rdmaproxy/creators`.
 //!
-//! `runtime.toml` may name another runtime later, or have a mistake in it. Neither must keep an engine from
-//! stopping a container that runs.
+//! When the wrapper's command line names no runtime, `runtime.toml` does. That file may name another runtime later,
+//! or have a mistake in it. Neither must keep an engine from stopping a running container, so later commands go to
+//! the recorded runtime.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -16,23 +17,29 @@ use crate::command_line::CommandLine;
 use crate::runtime::Runtime;
 use crate::shadow::Shadow;
 
+/// The version of the stored format.
 const VERSION: u32 = 1;
 
+/// The stored record of one container. Its file has the same name as the container's shadow bundle would.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct RuntimeRecord {
     version: u32,
+    /// The absolute path of the runtime that created the container.
     runtime: PathBuf,
     /// The runtime's `--root`.
     root: Option<PathBuf>,
+    /// The container's id.
     id: String,
+    /// The user's bundle. Once that is gone, the container is taken to be gone too.
     bundle: PathBuf,
-    /// A `run` or a `delete`, after which the container may be gone.
+    /// A runtime process that may delete the container before it exits: that of a `run`, a `restore` or a `delete`.
     remover: Option<Process>,
 }
 
-impl Record {
-    /// One that cannot be read counts as none: a user other than root may run the wrapper too.
-    fn read(name: &str) -> Option<Record> {
+impl RuntimeRecord {
+    /// Reads the record called `name`. An unreadable one counts as missing, since users other than root may run the
+    /// wrapper too.
+    fn read(name: &str) -> Option<RuntimeRecord> {
         files::read_record(&directory().join(name), VERSION).ok()?
     }
 
@@ -40,6 +47,7 @@ impl Record {
         files::replace(&directory().join(name), &serde_json::to_vec(self)?, 0o600)
     }
 
+    /// Asks the recorded runtime whether the container still exists.
     fn has_container(&self) -> bool {
         let root = self
             .root
@@ -51,14 +59,16 @@ impl Record {
     }
 }
 
-/// The runtime that created the container which a command is about, if it is known and still installed.
-pub fn recall(line: &CommandLine) -> Option<PathBuf> {
-    let record = Record::read(&name_of(line)?).filter(|_| !line.creates_a_container())?;
+/// Returns the runtime that created the container which `line` is about, if that is recorded and still installed.
+/// Returns `None` for a command that creates a container.
+pub fn look_up(line: &CommandLine) -> Option<PathBuf> {
+    let record = RuntimeRecord::read(&name_of(line)?).filter(|_| !line.creates_a_container())?;
     Some(record.runtime).filter(|path| path.is_file())
 }
 
-/// Records what this process is about to do as `runtime`. It fails only if another runtime has the id.
-pub fn note(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
+/// Updates the container's record before this process executes `runtime` to create or delete it. Fails if another
+/// runtime has a container with the same id. A record that cannot be locked or written is no error.
+pub fn update(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
     let creates = line.creates_a_container();
     let Some(name) = name_of(line).filter(|_| creates || line.command() == Some("delete")) else {
         return Ok(());
@@ -70,8 +80,8 @@ pub fn note(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
         return Ok(());
     };
     let remover = Process::of(std::process::id()).ok();
-    let record = match Record::read(&name) {
-        Some(old) if !creates => Record { remover, ..old },
+    let record = match RuntimeRecord::read(&name) {
+        Some(old) if !creates => RuntimeRecord { remover, ..old },
         None if !creates => return Ok(()),
         old => {
             let id = line.id().unwrap_or_default().to_string_lossy();
@@ -79,7 +89,7 @@ pub fn note(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
                 !old.is_some_and(|old| old.runtime != runtime.path && old.has_container()),
                 "the container {id:?} exists; delete it, or choose another id"
             );
-            Record {
+            RuntimeRecord {
                 version: VERSION,
                 runtime: std::path::absolute(&runtime.path)?,
                 root: line.global("root").map(PathBuf::from),
@@ -93,14 +103,14 @@ pub fn note(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Removes the records of containers that are gone. The wrapper becomes the runtime, so it cannot do that after a
-/// `delete`.
+/// Removes the records of containers that are gone. This is done at the next `create`, because the wrapper executes
+/// the runtime and so cannot clean up after a `delete`.
 fn sweep() {
-    let may_be_gone = |record: &Record| {
+    let may_be_gone = |record: &RuntimeRecord| {
         !record.bundle.exists() || record.remover.is_some_and(|remover| !remover.is_running())
     };
     for name in files::names_in(&directory()).unwrap_or_default() {
-        let read = || Record::read(&name).filter(may_be_gone);
+        let read = || RuntimeRecord::read(&name).filter(may_be_gone);
         if read().is_some()
             && let Ok(_lock) = lock(&name)
             && let Some(mut record) = read()
@@ -114,6 +124,7 @@ fn sweep() {
     }
 }
 
+/// Returns the name of the record for the container that `line` is about.
 fn name_of(line: &CommandLine) -> Option<String> {
     Some(Shadow::of(line.id()?, line.global("root")).name)
 }

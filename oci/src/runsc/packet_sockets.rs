@@ -1,0 +1,33 @@
+//! Lists the packet (`AF_PACKET`) sockets of a network namespace. runsc opens one on each link that it has taken
+//! over, so a new one shows how far runsc has come.
+
+use std::path::Path;
+
+use common::namespace;
+
+/// A packet socket, as a line of `/proc/net/packet` describes it.
+#[derive(PartialEq)]
+pub struct PacketSocket {
+    /// The index of the link that the socket is bound to.
+    pub link_index: u32,
+    /// The socket's inode number, which tells it from others on the same link.
+    inode: u64,
+}
+
+impl PacketSocket {
+    /// Lists the packet sockets of the namespace at `network`.
+    pub fn all(network: &Path) -> anyhow::Result<Vec<PacketSocket>> {
+        // The file is missing until the first packet socket has made the kernel load `af_packet`.
+        let table = namespace::enter(network, || {
+            Ok(std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default())
+        })?;
+        let parse = |line: &str| {
+            let columns: Vec<_> = line.split_whitespace().collect();
+            Some(PacketSocket {
+                link_index: columns.get(4)?.parse().ok()?,
+                inode: columns.get(8)?.parse().ok()?,
+            })
+        };
+        Ok(table.lines().filter_map(parse).collect())
+    }
+}

@@ -1,0 +1,201 @@
+//! The runtime wrapper, `rdmaproxy runtime`, which a container engine runs in place of runc, crun or runsc.
+//!
+//! For a new container that asks for RDMA devices, the wrapper starts a worker and writes a shadow bundle: its own
+//! directory with a rewritten spec. It then edits the command line to match, and executes the real runtime.
+//! Commands on other containers pass through unchanged.
+
+mod checkpoint;
+mod existing_container;
+mod new_container;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use grants::policy_file;
+use ocispec::config::{self, Config};
+use ocispec::host::HostRoot;
+use proxycore::policy::Policy;
+use serde_json::{Value, json};
+
+use crate::command_line::{CONFIG, CommandLine};
+use crate::plan::Plan;
+use crate::record::{ContainerRecord, Mode};
+use crate::runtime::Runtime;
+use crate::runtime_record;
+use crate::settings::Settings;
+use crate::shadow::{self, Shadow};
+use new_container::NewContainer;
+
+/// The wrapper's own flags. Each that is unset falls back to `runtime.toml`, and then to a default.
+pub struct Options {
+    /// The real runtime, by name or path.
+    pub runtime: Option<PathBuf>,
+    /// The wrapper's settings file.
+    pub settings: Option<PathBuf>,
+    /// The policy file.
+    pub policy: Option<PathBuf>,
+    /// Whether every call is written to the grant's log.
+    pub trace: bool,
+}
+
+/// One run of the wrapper, for one runtime command.
+pub struct Wrapper {
+    options: Options,
+    runtime: Runtime,
+    host: HostRoot,
+    /// The command line for the real runtime, which is edited in place.
+    line: CommandLine,
+}
+
+impl Wrapper {
+    /// Finds the real runtime for `line`: the one in `options`, or the one that created the container, or the one
+    /// in `runtime.toml`, or the default.
+    pub fn new(options: Options, host: HostRoot, line: CommandLine) -> anyhow::Result<Wrapper> {
+        let name = match options
+            .runtime
+            .clone()
+            .or_else(|| runtime_record::look_up(&line))
+        {
+            Some(name) => Some(name),
+            None => Settings::load(options.settings.as_deref())?.runtime,
+        };
+        Ok(Wrapper {
+            runtime: Runtime::find(name.as_deref())?,
+            options,
+            host,
+            line,
+        })
+    }
+
+    /// Does what the command needs from us, and executes the runtime. Returns only on failure. No process stays in
+    /// between, so the engine's signals, descriptors and terminal reach the runtime directly.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        if self.options.runtime.is_none() {
+            runtime_record::update(&self.line, &self.runtime)?;
+        }
+        if let Some(shadow) = self.shadow() {
+            match shadow.record().unwrap_or_default() {
+                Some(record) if !self.reuses_id(&record) => {
+                    existing_container::prepare_command(&mut self.line, &shadow, record)?
+                }
+                _ if self.line.creates_a_container() => self.create(&shadow)?,
+                _ if self.line.command() == Some("checkpoint") => {
+                    checkpoint::check_checkpoint(&shadow.name)?
+                }
+                _ => {}
+            }
+        }
+        let error = Command::new(&self.runtime.path)
+            .args(&self.line.words)
+            .exec();
+        Err(error).with_context(|| format!("cannot run {}", self.runtime.path.display()))
+    }
+
+    /// Returns, as JSON, the mode, command, warnings and spec that [`Self::run`] would produce for a `create`. No
+    /// worker or container is started.
+    pub fn preview(mut self) -> anyhow::Result<Value> {
+        let shadow = self.shadow().context("no container is named")?;
+        let (mode, notes, config) = match self.plan_container()? {
+            None => (json!("untouched"), Vec::new(), self.read_config()?.1),
+            Some(container) => {
+                let host = &self.host;
+                let (rewrite, _) = container.rewrite(host, &shadow, |name| {
+                    container.predicted_manifest(host, name)
+                })?;
+                container.redirect(&mut self.line, &shadow);
+                (json!(container.plan.mode), rewrite.notes, rewrite.config)
+            }
+        };
+        let command = std::iter::once(self.runtime.path.as_os_str())
+            .chain(self.line.words.iter().map(AsRef::as_ref));
+        let command: Vec<_> = command.map(|word| word.to_string_lossy()).collect();
+        Ok(
+            json!({"version": 1, "mode": mode, "command": command, "notes": notes, "config": config.0}),
+        )
+    }
+
+    /// Returns the shadow bundle of the container that the command names, if it names one.
+    fn shadow(&self) -> Option<Shadow> {
+        Some(Shadow::of(self.line.id()?, self.line.global("root")))
+    }
+
+    /// Whether the command creates a new container with the id of the one in `record`. A `restore` need not: runsc
+    /// can also restore into a container that exists.
+    fn reuses_id(&self, record: &ContainerRecord) -> bool {
+        let restores_into_it = || {
+            let id = self.line.id().unwrap_or_default();
+            self.line.command() == Some("restore")
+                && record.sandbox.is_some()
+                && self.runtime.has_container(self.line.globals(), id)
+        };
+        self.line.creates_a_container() && !restores_into_it()
+    }
+
+    /// Handles a command that creates a container. Removes any stale shadow bundle of the same name and, unless the
+    /// spec is to pass through, prepares a new one and points the command line at it.
+    fn create(&mut self, shadow: &Shadow) -> anyhow::Result<()> {
+        if shadow.directory.exists() {
+            let id = self.line.id().unwrap_or_default();
+            ensure!(
+                !self.runtime.has_container(self.line.globals(), id),
+                "the container {id:?} exists; delete it, or choose another id"
+            );
+            shadow.remove()?;
+        }
+        let Some(container) = self.plan_container()? else {
+            return Ok(());
+        };
+        // A rootless engine cannot store a record. None of its containers can get a device, so its pods need none.
+        if container.plan.mode == Mode::PodRoot && !shadow::can_be_made() {
+            return Ok(());
+        }
+        checkpoint::check_restore(&self.line, container.plan.mode)?;
+        container
+            .prepare(&self.host, shadow, self.options.trace)
+            .inspect_err(|_| drop(shadow.remove()))?;
+        container.redirect(&mut self.line, shadow);
+        Ok(())
+    }
+
+    /// Returns the absolute path of the user's bundle, and its spec.
+    fn read_config(&self) -> anyhow::Result<(PathBuf, Config)> {
+        let bundle = self.line.bundle();
+        let bundle = bundle
+            .canonicalize()
+            .with_context(|| format!("cannot open the bundle {}", bundle.display()))?;
+        let file = match self.line.option(CONFIG) {
+            Some(file) => file,
+            None => bundle.join(config::FILE_NAME),
+        };
+        Ok((bundle, Config::read(&file)?))
+    }
+
+    /// Reads the spec, plans the container and loads its policy. Returns `None` if the spec is to pass through
+    /// untouched.
+    fn plan_container(&self) -> anyhow::Result<Option<NewContainer>> {
+        let (bundle, config) = self.read_config()?;
+        let settings = || Settings::load(self.options.settings.as_deref());
+        let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
+        let Some((plan, settings)) = planned else {
+            return Ok(None);
+        };
+        let policy = match plan.mode.has_devices() {
+            true => policy_file::load(
+                self.options
+                    .policy
+                    .as_deref()
+                    .or(settings.policy.as_deref()),
+            )?,
+            false => Policy::default(),
+        };
+        Ok(Some(NewContainer {
+            bundle,
+            config,
+            plan,
+            policy,
+            starts_at_once: self.line.command() != Some("create"),
+        }))
+    }
+}

@@ -1,0 +1,211 @@
+//! Carries out the plan for a container that is being created: starts its grant (the worker process that serves its
+//! devices), and writes its shadow bundle (the directory that the runtime gets in place of the user's bundle).
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use common::{files, logs};
+use ocispec::config::Config;
+use ocispec::host::{HostRoot, INFINIBAND_MAJOR};
+use proxycore::policy::{Feature, Policy};
+use sysfsfs::{View, ViewOptions};
+use worker::{Manifest, NodeNumber, SeccompSource, Spec};
+
+use crate::command_line::{BUNDLE, CONFIG, CommandLine};
+use crate::limits;
+use crate::names::unique_name;
+use crate::plan::Plan;
+use crate::record::{AddressRestore, ContainerRecord, Mode};
+use crate::rewrite::Rewrite;
+use crate::runtime::Kind;
+use crate::shadow::Shadow;
+
+/// A container that is being created, and whose spec the wrapper rewrites.
+pub struct NewContainer {
+    /// The absolute path of the user's bundle.
+    pub bundle: PathBuf,
+    /// The user's spec, unchanged.
+    pub config: Config,
+    /// What the container is to get.
+    pub plan: Plan,
+    /// The policy for the container's devices, or the default one if it gets none.
+    pub policy: Policy,
+    /// Whether the runtime starts the container without a separate `start` command.
+    pub starts_at_once: bool,
+}
+
+impl NewContainer {
+    /// Starts or joins the grant, if the container needs one, and writes the shadow bundle. With `trace`, the
+    /// worker logs every call.
+    pub fn prepare(&self, host: &HostRoot, shadow: &Shadow, trace: bool) -> anyhow::Result<()> {
+        let mut grant_name = shadow.name.clone();
+        let (rewrite, record) = self.rewrite(host, shadow, |name| {
+            grant_name = name.to_owned();
+            if self.plan.new_network.is_some() {
+                shadow.make_network()?;
+            }
+            let spec = Spec {
+                writes_filter: true,
+                trace,
+                network: self.plan.network.clone(),
+                gvisor: (self.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
+                ..Spec::new(
+                    name.to_owned(),
+                    self.plan.device_names(),
+                    self.policy.clone(),
+                    SeccompSource::Verified,
+                )
+            };
+            let grant = grants::hold(&spec, self.plan.pod.is_some())?;
+            grant.open_to_root_of(&self.config.list("/linux/gidMappings")?)?;
+            Ok(grant.manifest)
+        })?;
+        shadow.write_record(&record)?;
+        if let Some(list) = &rewrite.preload_list {
+            files::replace(&shadow.preload_list(), list, 0o444)?;
+        }
+        shadow.write_config(&rewrite.config)?;
+        for note in &rewrite.notes {
+            tracing::warn!("{note}");
+            logs::note(&grant_name, note);
+        }
+        Ok(())
+    }
+
+    /// Points the command line at the shadow bundle, and adds the global flags that runsc needs.
+    pub fn redirect(&self, line: &mut CommandLine, shadow: &Shadow) {
+        // Make these paths absolute. The runtime changes into the bundle's directory, which is now another one.
+        let here = std::env::current_dir().unwrap_or_default();
+        for (name, base) in [("console-socket", &self.bundle), ("pid-file", &here)] {
+            if let Some(path) = line.option(&[name]).filter(|path| is_relative(path)) {
+                line.set_option(&[name], base.join(path));
+            }
+        }
+        if line.option(CONFIG).is_some() {
+            line.set_option(CONFIG, shadow.config());
+        }
+        line.set_option(BUNDLE, &shadow.directory);
+        for flag in self.plan.runsc.iter().flat_map(|setup| &setup.flags) {
+            line.add_global(flag);
+        }
+    }
+
+    /// Builds the rewritten spec and the container's record, and stores neither. If the container needs a grant,
+    /// `serve` is called with the grant's name once the spec has passed its checks, and returns the worker's
+    /// manifest.
+    pub fn rewrite<'a>(
+        &'a self,
+        host: &'a HostRoot,
+        shadow: &Shadow,
+        serve: impl FnOnce(&str) -> anyhow::Result<Manifest>,
+    ) -> anyhow::Result<(Rewrite<'a>, ContainerRecord)> {
+        let plan = &self.plan;
+        let mut rewrite =
+            Rewrite::new(self.config.clone(), &self.bundle, plan, host, &self.policy)?;
+        let has_grant = matches!(plan.mode, Mode::Proxy | Mode::Tunnel);
+        let grant = has_grant.then(|| self.grant_name(shadow)).transpose()?;
+        // The container itself must keep the grant alive if it is needed after `create`: runsc binds a pod member's
+        // mounts only at `start`, and another container of the pod may join at any time.
+        let must_hold = plan.mode == Mode::Tunnel || plan.pod.is_some();
+        let runsc = plan.runsc.as_ref();
+        let stage = match self.starts_at_once {
+            true => AddressRestore::AfterHooks,
+            false => AddressRestore::AtStart { gofer: None },
+        };
+        let record = ContainerRecord {
+            version: ContainerRecord::VERSION,
+            bundle: self.bundle.clone(),
+            mode: plan.mode,
+            devices: plan.device_names(),
+            holds: grant.clone().filter(|_| must_hold),
+            limits: match plan.kind {
+                Kind::Other => limits::of(&self.config)?,
+                Kind::Runc | Kind::Runsc => Default::default(),
+            },
+            netdevs: plan.netdevs.clone(),
+            lender: None,
+            sandbox: runsc.map(|setup| setup.sandbox.clone()),
+            flags: runsc.map(|setup| setup.flags.clone()).unwrap_or_default(),
+            addresses: (runsc.filter(|setup| setup.takes_addresses)).map(|_| stage),
+        };
+        if record.holds.is_some()
+            || record.sandbox.is_some()
+            || !record.limits.is_empty()
+            || !record.netdevs.is_empty()
+        {
+            rewrite.add_hook("createRuntime", &["created", &shadow.name])?;
+        }
+        rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
+        let mut nodes = Vec::new();
+        if let Some(name) = &grant {
+            let manifest = serve(name)?;
+            rewrite.add_grant(&grants::served(name), &manifest, shadow.preload_list())?;
+            nodes = manifest.nodes;
+        }
+        rewrite.add_nodev_hook(&nodes)?;
+        Ok((rewrite, record))
+    }
+
+    /// Returns the name of the container's grant. The containers of a pod that have the same devices share one
+    /// grant. The name also depends on the pod's gVisor sandbox, or else on its network namespace, so a forged
+    /// annotation cannot lead to another pod's grant.
+    fn grant_name(&self, shadow: &Shadow) -> anyhow::Result<String> {
+        let Some(pod) = &self.plan.pod else {
+            return Ok(shadow.name.clone());
+        };
+        let joined = self.config.namespace("network")?;
+        let network = joined.and_then(|namespace| namespace.path?.metadata().ok());
+        let network = network.map_or(0, |file| file.ino()).to_le_bytes();
+        let sandbox = match &self.plan.runsc {
+            Some(setup) => setup.sandbox.root.as_bytes(),
+            None => &network,
+        };
+        let nodes = self
+            .plan
+            .devices
+            .iter()
+            .map(|device| format!("{device:?} {:?}", device.uverbs()));
+        let devices = nodes.collect::<String>();
+        let parts = [pod.as_bytes(), devices.as_bytes(), sandbox];
+        Ok(unique_name(&format!("pod-{pod}"), &parts))
+    }
+
+    /// Builds, for a preview, the manifest that a worker would return for the grant `name`. The minors of the nodes
+    /// are placeholders, since a worker picks them at random.
+    pub fn predicted_manifest(&self, host: &HostRoot, name: &str) -> anyhow::Result<Manifest> {
+        let sysfs = host.sysfs(self.plan.network.as_deref())?;
+        let devices = sysfs.select(&self.plan.device_names())?;
+        let names = devices
+            .iter()
+            .filter_map(|device| Some(device.uverbs()?.name.clone()));
+        let rdma_cm = self
+            .plan
+            .host_nodes
+            .iter()
+            .filter(|node| node.name == "rdma_cm");
+        let rdma_cm = rdma_cm.filter(|_| self.policy.features.has(Feature::RdmaCm));
+        let nodes = names
+            .chain(rdma_cm.map(|node| node.name.clone()))
+            .zip(1 << 16..);
+        let major = u32::try_from(INFINIBAND_MAJOR)?;
+        let nodes = nodes.map(|(name, minor)| NodeNumber { name, major, minor });
+        let nodes = nodes.collect();
+        let view = View::new(sysfs, devices, ViewOptions::default())?;
+        Ok(Manifest {
+            version: Manifest::VERSION,
+            instance: name.to_owned(),
+            worker_pid: 0,
+            devices: self.plan.device_names(),
+            nodes,
+            covers: view.covers(),
+            runsc_covers: view.covers_for_runsc(),
+            shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
+        })
+    }
+}
+
+/// Whether `path` is relative and not empty. An empty value means that the option is unset.
+fn is_relative(path: &Path) -> bool {
+    !matches!(path.as_os_str().as_bytes(), [] | [b'/', ..])
+}
