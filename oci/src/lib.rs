@@ -23,4 +23,4 @@ pub mod settings;
 pub mod shadow;
 pub mod wrapper;
 
-pub use runtime::{Kind, Runtime};
+pub use runtime::{Runtime, RuntimeKind};

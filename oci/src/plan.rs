@@ -15,8 +15,8 @@ use crate::record::Mode;
 use crate::requested;
 use crate::runsc::flags::{ContainerFlags, KnownFlags};
 use crate::runsc::setup::{RunscPlanner, RunscSetup};
-use crate::runtime::{Kind, Runtime};
-use crate::settings::{Privileged, Settings};
+use crate::runtime::{Runtime, RuntimeKind};
+use crate::settings::{Privileged, WrapperSettings};
 use crate::shadow::Shadow;
 
 /// What the wrapper is to do for one container.
@@ -24,7 +24,7 @@ pub struct Plan {
     /// How the container gets its devices.
     pub mode: Mode,
     /// Which runtime runs the container.
-    pub kind: Kind,
+    pub kind: RuntimeKind,
     /// The RDMA devices to give the container.
     pub devices: Vec<Device>,
     /// All RDMA nodes of the host, whether the container gets them or not.
@@ -52,18 +52,18 @@ impl Plan {
         host: &HostRoot,
         runtime: &Runtime,
         line: &CommandLine,
-        settings: impl FnOnce() -> anyhow::Result<Settings>,
-    ) -> anyhow::Result<Option<(Plan, Settings)>> {
+        settings: impl FnOnce() -> anyhow::Result<WrapperSettings>,
+    ) -> anyhow::Result<Option<(Plan, WrapperSettings)>> {
         let host_nodes = host.nodes();
         let kind = runtime.kind();
         let role = PodRole::of(config);
         let requested = requested::uverbs_nodes(config, &host_nodes, kind)?;
         let mut netdevs = annotations::names_in(config, NETDEVS_ANNOTATION);
-        if role == PodRole::Member && (requested.is_empty() || kind == Kind::Runsc) {
+        if role == PodRole::Member && (requested.is_empty() || kind == RuntimeKind::Runsc) {
             // The netdevs were moved when the pod's root container was created.
             netdevs.clear();
         }
-        let is_runsc_pod = role == PodRole::Root && kind == Kind::Runsc;
+        let is_runsc_pod = role == PodRole::Root && kind == RuntimeKind::Runsc;
         if requested.is_empty() && netdevs.is_empty() && !is_runsc_pod {
             return Ok(None);
         }
@@ -89,8 +89,8 @@ impl Plan {
             requested::devices_of(&requested, host, existing_network.as_deref())?;
         let pod = match role {
             // To runsc, a pod's id is that of its root container.
-            PodRole::Root if kind == Kind::Runsc => line.id().and_then(|id| id.to_str()),
-            PodRole::Alone if kind == Kind::Runsc => None,
+            PodRole::Root if kind == RuntimeKind::Runsc => line.id().and_then(|id| id.to_str()),
+            PodRole::Alone if kind == RuntimeKind::Runsc => None,
             _ => annotations::pod_id(config),
         };
         let set_up = || {
@@ -109,7 +109,7 @@ impl Plan {
             };
             planner.set_up(&mut devices)
         };
-        let mut runsc = (kind == Kind::Runsc).then(set_up).transpose()?;
+        let mut runsc = (kind == RuntimeKind::Runsc).then(set_up).transpose()?;
         let mode = match &runsc {
             _ if devices.is_empty() && !netdevs.is_empty() => Mode::Netdevs,
             _ if devices.is_empty() => Mode::PodRoot,

@@ -10,7 +10,7 @@ use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR, KERNEL_MINORS};
 use ocispec::{admission, device_rules};
 use sysfsfs::Device;
 
-use crate::runtime::Kind;
+use crate::runtime::RuntimeKind;
 
 /// Whether an entry of `linux.devices` is one of the host's RDMA `nodes`, or claims to be one by its path or its
 /// major. The nodes of a grant, whose minors lie above the kernel's, are not.
@@ -27,7 +27,7 @@ pub fn is_host_node(device: &LinuxDevice, nodes: &[HostNode]) -> bool {
 pub fn uverbs_nodes(
     config: &Config,
     nodes: &[HostNode],
-    kind: Kind,
+    kind: RuntimeKind,
 ) -> anyhow::Result<Vec<HostNode>> {
     let mut listed = config.devices()?;
     listed.retain(|device| is_host_node(device, nodes));
@@ -65,7 +65,7 @@ pub fn uverbs_nodes(
             *source == node.path() || (numbers.is_empty() && *source == Path::new(NODES))
         };
         bound.iter().any(holds_it)
-            && (kind == Kind::Runsc || device_rules::allow(&rules, node.number))
+            && (kind == RuntimeKind::Runsc || device_rules::allow(&rules, node.number))
     };
     let is_requested =
         |node: &&HostNode| node.is_uverbs() && (numbers.contains(&node.number) || is_bound(node));

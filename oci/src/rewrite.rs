@@ -22,7 +22,7 @@ use crate::plan::Plan;
 use crate::record::Mode;
 use crate::requested::is_host_node;
 use crate::runsc::native;
-use crate::runtime::Kind;
+use crate::runtime::RuntimeKind;
 use crate::{limits, preload};
 
 /// A spec that is being rewritten according to a [`Plan`].
@@ -100,7 +100,7 @@ impl<'a> Rewrite<'a> {
             let because = setup.native_because.as_deref();
             this.notes.extend(native::check_policy(policy, because)?);
         }
-        if !limits::of(&this.config)?.is_empty() && plan.kind == Kind::Runsc {
+        if !limits::of(&this.config)?.is_empty() && plan.kind == RuntimeKind::Runsc {
             this.notes
                 .push("runsc does not apply linux.resources.rdma".into());
         }
@@ -290,7 +290,7 @@ impl<'a> Rewrite<'a> {
     /// A spec with no rules also gets one for each device that it lists.
     fn deny_by_default(&mut self) -> anyhow::Result<()> {
         let rules = self.config.device_rules()?;
-        if self.plan.kind == Kind::Runc || rules.iter().any(device_rules::is_for_all) {
+        if self.plan.kind == RuntimeKind::Runc || rules.iter().any(device_rules::is_for_all) {
             return Ok(());
         }
         let mut first = vec![json!({"allow": false, "access": "rwm"})];

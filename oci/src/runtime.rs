@@ -13,7 +13,7 @@ const FALLBACK_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/
 
 /// The runtimes that the wrapper treats differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RuntimeKind {
     /// runc, which applies `linux.resources.rdma` and denies devices by default.
     Runc,
     /// gVisor's runsc.
@@ -51,17 +51,17 @@ impl Runtime {
     }
 
     /// Identifies the runtime by its file name, which saves running it, or else by its `--version`.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> RuntimeKind {
         let named = |name: &str| match name {
-            "runc" => Some(Kind::Runc),
-            "runsc" => Some(Kind::Runsc),
-            "crun" => Some(Kind::Other),
+            "runc" => Some(RuntimeKind::Runc),
+            "runsc" => Some(RuntimeKind::Runsc),
+            "crun" => Some(RuntimeKind::Other),
             _ => None,
         };
         let by_file = self.path.file_name().and_then(|name| named(name.to_str()?));
         by_file
             .or_else(|| named(self.version().split(' ').next()?))
-            .unwrap_or(Kind::Other)
+            .unwrap_or(RuntimeKind::Other)
     }
 
     /// Returns the first line of the runtime's `--version`, which starts with its name.

@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 /// The contents of `runtime.toml`. Every key is optional.
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct WrapperSettings {
     version: Option<u32>,
     /// The real runtime, by name or path, unless `--runtime` gives one.
     pub runtime: Option<PathBuf>,
@@ -79,15 +79,15 @@ impl Patterns {
     }
 }
 
-impl Settings {
+impl WrapperSettings {
     /// Reads the settings from `path`, or else from the default file. With neither, returns the defaults.
-    pub fn load(path: Option<&Path>) -> anyhow::Result<Settings> {
+    pub fn load(path: Option<&Path>) -> anyhow::Result<WrapperSettings> {
         let default = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
         let Some(path) = path.or(default) else {
-            return Ok(Settings::default());
+            return Ok(WrapperSettings::default());
         };
         let mut settings = common::text::read(path)
-            .and_then(|text| Settings::parse(&text))
+            .and_then(|text| WrapperSettings::parse(&text))
             .with_context(|| format!("cannot use {}", path.display()))?;
         // A relative path is relative to this file, since an engine runs the wrapper in each container's own
         // directory.
@@ -97,8 +97,8 @@ impl Settings {
     }
 
     /// Parses and checks the text of a settings file.
-    fn parse(text: &str) -> anyhow::Result<Settings> {
-        let settings: Settings = toml::from_str(text).map_err(|error| {
+    fn parse(text: &str) -> anyhow::Result<WrapperSettings> {
+        let settings: WrapperSettings = toml::from_str(text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = before.filter(|byte| *byte == b'\n').count() + 1;
             anyhow!("line {line}: {}", error.message())
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn patterns_match_whole_names_or_prefixes() {
-        let settings = Settings::parse("[allow]\ndevices = ['mlx5_1', 'rxe*']").unwrap();
+        let settings = WrapperSettings::parse("[allow]\ndevices = ['mlx5_1', 'rxe*']").unwrap();
         let allowed =
             ["mlx5_1", "mlx5_10", "rxe0"].map(|name| settings.allow.devices.matches(name));
         assert_eq!(allowed, [true, false, true]);
@@ -144,7 +144,7 @@ mod tests {
             ("version = 2", "reads only `version = 1`"),
             ("allow.netdevs = ['eth0, eth1']", "one name to a string"),
         ] {
-            let error = Settings::parse(text).unwrap_err().to_string();
+            let error = WrapperSettings::parse(text).unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
         }
     }

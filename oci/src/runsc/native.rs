@@ -18,7 +18,7 @@ use serde_json::json;
 use sysfsfs::Device;
 
 use crate::annotations::{DEVICES_ANNOTATION, check_allowed, names_in};
-use crate::settings::Settings;
+use crate::settings::WrapperSettings;
 
 /// The flag that turns on runsc's own proxy.
 pub const FLAG: &str = "--rdmaproxy";
@@ -35,7 +35,7 @@ pub fn add_pod_devices(
     devices: &mut Vec<Device>,
     config: &Config,
     host: &HostRoot,
-    settings: &Settings,
+    settings: &WrapperSettings,
 ) -> anyhow::Result<()> {
     let allowed = &settings.allow.devices;
     let network = config.namespace("network")?.and_then(|joined| joined.path);

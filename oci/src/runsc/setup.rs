@@ -15,7 +15,7 @@ use super::flags::{ContainerFlags, DEVICE_POLICY, HUGE_PAGES, PLATFORM, RDMAPROX
 use super::{addresses, gpus, native, nodev};
 use crate::annotations::{DEVICES_ANNOTATION, PodRole};
 use crate::record::{ContainerRecord, Mode, SandboxRecord};
-use crate::settings::{RunscProxy, Settings};
+use crate::settings::{RunscProxy, WrapperSettings};
 use crate::shadow::Shadow;
 
 /// How runsc is to run one container.
@@ -45,7 +45,7 @@ pub struct RunscPlanner<'a> {
     /// The host's `/sys` and `/dev`.
     pub host: &'a HostRoot,
     /// The contents of `runtime.toml`.
-    pub settings: &'a Settings,
+    pub settings: &'a WrapperSettings,
     /// The container's place in its pod.
     pub role: PodRole,
     /// The shadow bundle of the sandbox's root container, which may be this container.

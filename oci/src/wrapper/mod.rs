@@ -24,12 +24,12 @@ use crate::plan::Plan;
 use crate::record::{ContainerRecord, Mode};
 use crate::runtime::Runtime;
 use crate::runtime_record;
-use crate::settings::Settings;
+use crate::settings::WrapperSettings;
 use crate::shadow::{self, Shadow};
 use new_container::NewContainer;
 
 /// The wrapper's own flags. Each that is unset falls back to `runtime.toml`, and then to a default.
-pub struct Options {
+pub struct WrapperOptions {
     /// The real runtime, by name or path.
     pub runtime: Option<PathBuf>,
     /// The wrapper's settings file.
@@ -42,7 +42,7 @@ pub struct Options {
 
 /// One run of the wrapper, for one runtime command.
 pub struct Wrapper {
-    options: Options,
+    options: WrapperOptions,
     runtime: Runtime,
     host: HostRoot,
     /// The command line for the real runtime, which is edited in place.
@@ -52,14 +52,18 @@ pub struct Wrapper {
 impl Wrapper {
     /// Finds the real runtime for `line`: the one in `options`, or the one that created the container, or the one
     /// in `runtime.toml`, or the default.
-    pub fn new(options: Options, host: HostRoot, line: CommandLine) -> anyhow::Result<Wrapper> {
+    pub fn new(
+        options: WrapperOptions,
+        host: HostRoot,
+        line: CommandLine,
+    ) -> anyhow::Result<Wrapper> {
         let name = match options
             .runtime
             .clone()
             .or_else(|| runtime_record::look_up(&line))
         {
             Some(name) => Some(name),
-            None => Settings::load(options.settings.as_deref())?.runtime,
+            None => WrapperSettings::load(options.settings.as_deref())?.runtime,
         };
         Ok(Wrapper {
             runtime: Runtime::find(name.as_deref())?,
@@ -176,7 +180,7 @@ impl Wrapper {
     /// untouched.
     fn plan_container(&self) -> anyhow::Result<Option<NewContainer>> {
         let (bundle, config) = self.read_config()?;
-        let settings = || Settings::load(self.options.settings.as_deref());
+        let settings = || WrapperSettings::load(self.options.settings.as_deref());
         let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
         let Some((plan, settings)) = planned else {
             return Ok(None);

@@ -18,7 +18,7 @@ use crate::names::unique_name;
 use crate::plan::Plan;
 use crate::record::{AddressRestore, ContainerRecord, Mode};
 use crate::rewrite::Rewrite;
-use crate::runtime::Kind;
+use crate::runtime::RuntimeKind;
 use crate::shadow::Shadow;
 
 /// A container that is being created, and whose spec the wrapper rewrites.
@@ -120,8 +120,8 @@ impl NewContainer {
             devices: plan.device_names(),
             holds: grant.clone().filter(|_| must_hold),
             limits: match plan.kind {
-                Kind::Other => limits::of(&self.config)?,
-                Kind::Runc | Kind::Runsc => Default::default(),
+                RuntimeKind::Other => limits::of(&self.config)?,
+                RuntimeKind::Runc | RuntimeKind::Runsc => Default::default(),
             },
             netdevs: plan.netdevs.clone(),
             lender: None,
