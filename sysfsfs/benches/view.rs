@@ -1,5 +1,7 @@
-//! What the view of a 32-NIC, 8-GPU machine costs, and of ten times that machine.
-//! A child process serves it, so that its time and memory are those of the server alone.
+//! Measures the time to mount the view (the filtered sysfs) and its memory, for a made-up machine with 32 NICs
+//! and 8 GPUs and for one ten times as large. Fails if either is over budget.
+//!
+//! A child process serves the view, so that the figures are those of the server alone.
 
 #[path = "../tests/view/machine.rs"]
 mod machine;
@@ -10,14 +12,19 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io};
 
+use common::proc_status::ProcStatus;
 use machine::Machine;
 use sysfsfs::{Sysfs, View, ViewOptions};
 
+/// How many mounts are timed, to take their median.
 const MOUNTS: usize = 11;
 const GID_SLOTS: u32 = 256;
+/// The smaller machine's budget for time.
 const MAX_MOUNT_TIME: Duration = Duration::from_millis(100);
+/// The smaller machine's budget for peak resident memory.
 const MAX_MEBIBYTES: f64 = 16.0;
 
+/// The figures of one machine that the budget applies to.
 struct Cost {
     mount_time: Duration,
     peak_mebibytes: f64,
@@ -47,7 +54,8 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Serves until standard input closes.
+/// Mounts a view of the capture at `root` on `directory`, prints a line, and serves until standard input
+/// closes.
 fn serve(root: &Path, directory: &Path) {
     let sysfs = Sysfs::at(root).unwrap();
     let view = View::new(
@@ -62,10 +70,11 @@ fn serve(root: &Path, directory: &Path) {
     io::stdin().read_to_end(&mut Vec::new()).unwrap();
 }
 
+/// A child process that runs [`serve`]. Dropping it closes its standard input and waits for it.
 struct Server(Child);
 
 impl Server {
-    /// Returns once a device can be read through the view.
+    /// Starts a server, and returns once a device can be read through its view.
     fn start(root: &Path, directory: &Path) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
         command
@@ -82,11 +91,8 @@ impl Server {
     }
 
     fn peak_mebibytes(&self) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))
-            .unwrap();
+        let status = ProcStatus::of(self.0.id()).unwrap();
+        let peak = status.field("VmHWM").unwrap();
         peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
     }
 }
@@ -97,6 +103,7 @@ impl Drop for Server {
     }
 }
 
+/// Builds a machine with four NICs for each of its `gpus`, and prints its row of the table.
 fn measure(gpus: u32) -> Cost {
     let mut machine = Machine::new();
     machine.gid_slots = GID_SLOTS;

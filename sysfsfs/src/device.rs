@@ -1,3 +1,5 @@
+//! An RDMA device as sysfs describes it: its uverbs node, ports, netdevs and PCI function.
+
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
@@ -5,15 +7,18 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::names::{file_name, natural_key, parent};
+use crate::names::{natural_key, parent};
 use crate::pci::PciFunction;
-use crate::tree::{Identity, Kind, Metadata, Tree};
+use crate::tree::{FileIdentity, FileKind, Metadata, Tree};
 
-/// A device's node under `/dev/infiniband`.
+/// A device's character device under `/dev/infiniband`, through which programs make verbs calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Uverbs {
+    /// The file name, such as `uverbs0`.
     pub name: String,
+    /// The major device number on the host.
     pub major: u32,
+    /// The minor device number on the host.
     pub minor: u32,
 }
 
@@ -21,35 +26,47 @@ pub struct Uverbs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PortState {
+    /// The link is down.
     Down,
+    /// The link is up, and the subnet manager has not configured the port yet.
     Init,
+    /// The port is configured, and does not send data yet.
     Armed,
+    /// The port carries data.
     Active,
+    /// The port was active, and is recovering from a link error.
     ActiveDefer,
 }
 
-/// One incarnation of an RDMA device. It never stands for a later device of the same name or
-/// number. Values are read when asked for, and are `None` or empty once it is removed.
+/// A handle to one RDMA device. It is bound to the device's sysfs directory, so it follows a rename and never
+/// refers to a later device with the same name or number.
+///
+/// Each method reads the tree anew, and returns `None` or an empty list once the device is removed.
 #[derive(Clone)]
-pub struct Device(Arc<Incarnation>);
+pub struct Device(Arc<DeviceInstance>);
 
-struct Incarnation {
+/// What was recorded about a device when it was found.
+struct DeviceInstance {
     tree: Tree,
     name: String,
+    /// The device's directory at that time, with links resolved.
     directory: PathBuf,
-    identity: Identity,
+    /// The identity of that directory, which a rename keeps.
+    identity: FileIdentity,
+    /// The device's `uverbsN` directory, if it has one.
     verbs: Option<VerbsDirectory>,
 }
 
+/// A `uverbsN` directory, as linked from `class/infiniband_verbs`.
 pub(crate) struct VerbsDirectory {
     path: PathBuf,
-    identity: Identity,
-    /// A capture may lack the numbers.
+    identity: FileIdentity,
+    /// The node that the directory's `dev` file describes. A capture may lack that file.
     node: Option<Uverbs>,
 }
 
 impl VerbsDirectory {
-    /// Each with the name of its device.
+    /// Lists every `uverbsN` directory of the tree, each with the name of its device.
     pub fn all(tree: &Tree) -> impl Iterator<Item = (String, Self)> {
         let class = Path::new("class/infiniband_verbs");
         tree.names(class).into_iter().filter_map(move |name| {
@@ -74,8 +91,8 @@ impl VerbsDirectory {
     }
 }
 
-/// The device that a `uverbsN` or `umadN` directory belongs to. Where a capture lacks the
-/// `ibdev` file, that is the function's only device.
+/// Returns the name of the device that a `uverbsN` or `umadN` directory belongs to, from its `ibdev` file. If
+/// a capture lacks that file, it is the name of the parent function's only device.
 pub(crate) fn owner_name(tree: &Tree, directory: &Path) -> Option<String> {
     tree.text(directory.join("ibdev")).or_else(|| {
         let siblings = tree.names(parent(parent(directory)).join("infiniband"));
@@ -88,6 +105,8 @@ pub(crate) fn owner_name(tree: &Tree, directory: &Path) -> Option<String> {
 }
 
 impl Device {
+    /// Makes the handle for `directory`. Returns `None` unless that is still the directory that `metadata`
+    /// describes.
     pub(crate) fn new(
         tree: &Tree,
         name: String,
@@ -96,11 +115,11 @@ impl Device {
         verbs: Option<VerbsDirectory>,
     ) -> Option<Self> {
         let identity = metadata.identity;
-        identity.settle();
+        identity.wait_until_unique();
         let unchanged =
-            metadata.kind == Kind::Directory && tree.identity(&directory) == Some(identity);
+            metadata.kind == FileKind::Directory && tree.identity(&directory) == Some(identity);
         unchanged.then(|| {
-            Self(Arc::new(Incarnation {
+            Self(Arc::new(DeviceInstance {
                 tree: tree.clone(),
                 name,
                 directory,
@@ -115,19 +134,20 @@ impl Device {
         &self.0.name
     }
 
+    /// The device's uverbs node. There is none without `ib_uverbs`, or for a management-only device.
     pub fn uverbs(&self) -> Option<&Uverbs> {
         self.0.verbs.as_ref()?.node.as_ref()
     }
 
-    /// False for good once the device is removed, or moved to another network namespace
-    /// (the kernel then makes its uverbs node anew). A renamed device stays present.
+    /// Whether the device still exists, under any name. This becomes false for good once the device is
+    /// removed, or moved to another network namespace (the kernel then recreates its uverbs node).
     pub fn is_present(&self) -> bool {
         self.directory().is_some()
     }
 
-    /// The device's directory now, relative to `/sys`.
+    /// The device's current directory, relative to `/sys`, or `None` if the device is gone.
     pub fn directory(&self) -> Option<PathBuf> {
-        let Incarnation {
+        let DeviceInstance {
             tree,
             directory,
             identity,
@@ -139,31 +159,31 @@ impl Device {
         let current = Some(directory.clone())
             .filter(is_ours)
             .or_else(|| renamed().filter(is_ours));
-        current.filter(|_| self.keeps_its_node(tree))
+        current.filter(|_| self.has_same_uverbs(tree))
     }
 
-    pub(crate) fn keeps_its_node(&self, tree: &Tree) -> bool {
+    /// Whether the `uverbsN` directory in `tree` is still the one that was found with the device. True for a
+    /// device that had none.
+    pub(crate) fn has_same_uverbs(&self, tree: &Tree) -> bool {
         self.0
             .verbs
             .as_ref()
             .is_none_or(|verbs| tree.identity(&verbs.path) == Some(verbs.identity))
     }
 
-    pub(crate) fn identity(&self) -> Identity {
+    /// The identity of the device's directory.
+    pub(crate) fn identity(&self) -> FileIdentity {
         self.0.identity
     }
 
-    /// A file below the device's directory, such as `fw_ver` or `ports/1/rate`, trimmed.
+    /// Reads a file below the device's directory, such as `fw_ver` or `ports/1/rate`, and trims it.
     pub fn attribute(&self, path: impl AsRef<Path>) -> Option<String> {
         let value = self.0.tree.text(self.directory()?.join(path));
+        // Check again after the read, which may have reached a new device of the same name.
         value.filter(|_| self.is_present())
     }
 
-    /// As printed: `0002:c903:00f9:bfa0` is `0x0002_c903_00f9_bfa0`.
-    pub fn node_guid(&self) -> Option<u64> {
-        u64::from_str_radix(&self.attribute("node_guid")?.replace(':', ""), 16).ok()
-    }
-
+    /// The port numbers, in ascending order.
     pub fn ports(&self) -> Vec<u32> {
         self.names("ports")
             .iter()
@@ -171,6 +191,7 @@ impl Device {
             .collect()
     }
 
+    /// A port's logical state.
     pub fn port_state(&self, port: u32) -> Option<PortState> {
         match self
             .attribute(format!("ports/{port}/state"))?
@@ -186,12 +207,12 @@ impl Device {
         }
     }
 
-    /// `InfiniBand`, `Ethernet` or `Unknown`.
+    /// A port's link layer: `InfiniBand`, `Ethernet` or `Unknown`.
     pub fn link_layer(&self, port: u32) -> Option<String> {
         self.attribute(format!("ports/{port}/link_layer"))
     }
 
-    /// The number of slots in a port's GID table.
+    /// The number of slots in a port's GID table, or 0 if the table cannot be read.
     pub fn gid_table_len(&self, port: u32) -> u32 {
         let Some(directory) = self.directory() else {
             return 0;
@@ -200,10 +221,10 @@ impl Device {
             .0
             .tree
             .list(&directory.join(format!("ports/{port}/gids")));
-        slots.map_or(0, |slots| slots.len() as u32)
+        slots.map_or(0, |slots| slots.len().try_into().unwrap_or(u32::MAX))
     }
 
-    /// A slot of a port's GID table: `::` if it is empty, and `None` past the end of the table.
+    /// Reads a slot of a port's GID table. Returns `::` for an empty slot, and `None` past the end.
     pub fn gid(&self, port: u32, index: u32) -> Option<Ipv6Addr> {
         let text = self.attribute(format!("ports/{port}/gids/{index}"))?;
         text.parse().ok()
@@ -226,7 +247,7 @@ impl Device {
         netdevs
     }
 
-    /// The function that the device, or its subfunction, belongs to. Soft devices have none.
+    /// The PCI function that the device, or its subfunction, belongs to. Soft devices have none.
     pub fn pci(&self) -> Option<PciFunction> {
         PciFunction::enclosing(&self.0.tree, &self.parent_directory()?)
     }
@@ -237,26 +258,26 @@ impl Device {
         both.is_some_and(|(function, parent)| function.directory() != parent)
     }
 
-    /// Whether it is a software device on a netdev, such as rxe or siw.
+    /// Whether this is a software device on a netdev, such as rxe or siw.
     pub fn is_soft(&self) -> bool {
         self.parent_directory().is_none() || self.attribute("parent").is_some()
     }
 
-    /// Whether it serves only fabric management, as the `smi` device of a multi-plane card does.
-    /// The kernel makes a uverbs node for the card's other device, and never for this one.
+    /// Whether the device serves only fabric management, as the `smi` device of a multi-plane card does. The
+    /// kernel makes a uverbs node for the card's other device, and never for this one.
     pub fn is_management_only(&self) -> bool {
         let has_a_node = |parent: PathBuf| {
             let nodes = self.0.tree.names(parent.join("infiniband_verbs"));
-            let is_anothers = |node: &String| {
+            let belongs_to_another = |node: &String| {
                 let directory = parent.join("infiniband_verbs").join(node);
                 owner_name(&self.0.tree, &directory).is_some_and(|owner| owner != self.name())
             };
-            nodes.iter().any(is_anothers)
+            nodes.iter().any(belongs_to_another)
         };
         self.0.verbs.is_none() && self.parent_directory().is_some_and(has_a_node)
     }
 
-    /// The function that carries the traffic: [`Self::pci`], or that of a soft device's netdev.
+    /// The PCI function that carries the device's traffic: [`Self::pci`], or that of a soft device's netdev.
     pub fn carrier(&self) -> Option<PciFunction> {
         let tree = &self.0.tree;
         let of_netdev = |name| {
@@ -266,21 +287,14 @@ impl Device {
             .or_else(|| self.underlying_netdevs().into_iter().find_map(of_netdev))
     }
 
-    /// The node of [`Self::carrier`]; `None` where the kernel says -1.
-    pub fn numa_node(&self) -> Option<u32> {
-        self.carrier()?.numa_node()
-    }
-
     /// The driver of the parent device, such as `mlx5_core`. Soft devices have none.
     pub fn driver(&self) -> Option<String> {
-        let link = self
-            .0
+        self.0
             .tree
-            .read_link(&self.parent_directory()?.join("driver"))
-            .ok()?;
-        Some(file_name(&link).to_owned())
+            .link_name(&self.parent_directory()?.join("driver"))
     }
 
+    /// The netdevs that the device runs on: a soft device's `parent`, and that of each port's GID 0.
     fn underlying_netdevs(&self) -> Vec<String> {
         let of_port = |port| self.attribute(format!("ports/{port}/gid_attrs/ndevs/0"));
         let names = self
@@ -292,16 +306,20 @@ impl Device {
             .collect()
     }
 
+    /// The directory of the device's parent in the kernel's device model, usually a PCI function. Returns
+    /// `None` for a virtual device.
     fn parent_directory(&self) -> Option<PathBuf> {
         let directory = self.directory()?;
         if let Some((linked, _)) = self.0.tree.resolve(directory.join("device")) {
             return Some(linked);
         }
+        // A capture may lack the `device` link. The layout is PARENT/infiniband/NAME.
         let above = parent(parent(&directory));
         (above.starts_with("devices") && above != Path::new("devices/virtual"))
             .then(|| above.to_owned())
     }
 
+    /// Lists a directory below the device's.
     fn names(&self, path: &str) -> Vec<String> {
         self.directory()
             .map(|directory| self.0.tree.names(directory.join(path)))
@@ -309,7 +327,7 @@ impl Device {
     }
 }
 
-/// Equal devices are the same incarnation, whatever they were named when found.
+/// Two handles are equal if they refer to the same device, whatever its name was when each was made.
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         let node = |device: &Self| device.0.verbs.as_ref().map(|verbs| verbs.identity);

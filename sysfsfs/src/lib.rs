@@ -1,25 +1,28 @@
-//! The RDMA devices of a sysfs tree, and a faithful, filtered view of that tree.
+//! Finds the RDMA devices in a sysfs tree, and serves that tree to a sandbox without the devices that it was
+//! not granted.
 //!
-//! [`Sysfs`] is a tree, the host's or a capture. A [`View`] subtracts from it the devices
-//! that were not granted, and [`serve`] answers the kernel's FUSE requests from a view.
+//! [`Sysfs`] is a tree: the host's `/sys`, or a capture (a copy of some machine's, as a directory or an
+//! archive). It lists [`Device`]s. A [`View`] is the filtered tree, and [`serve`] or [`mount`] makes a FUSE
+//! file system of it. [`topology`] reports where the NICs and GPUs are.
 
 mod capture;
 mod device;
 mod error;
 mod fuse;
+mod lru;
 mod names;
 mod pci;
-mod recent;
+mod snapshot;
 mod sysfs;
 pub mod topology;
 mod tree;
 mod view;
 
-pub use capture::SnapshotOptions;
 pub use device::{Device, PortState, Uverbs};
 pub use error::Error;
 pub use fuse::{Mounted, mount, serve};
 pub use pci::{PciAddress, PciFunction, PciLink};
+pub use snapshot::SnapshotOptions;
 pub use sysfs::Sysfs;
-pub use tree::Kind;
-pub use view::{Node, Reader, ReaderNetwork, View, ViewOptions};
+pub use tree::FileKind;
+pub use view::{FileStat, Reader, ReaderNetwork, View, ViewOptions};

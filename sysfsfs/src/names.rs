@@ -1,26 +1,28 @@
-//! Names and paths as sysfs spells them. Every path in this crate is relative to `/sys`.
+//! Helpers for the names and paths of sysfs. Every path in this crate is relative to `/sys`.
 
 use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 
-/// The last component, or "" if there is none or it is not UTF-8.
+/// Returns the last component of `path`, or "" if there is none or it is not UTF-8.
 pub(crate) fn file_name(path: &Path) -> &str {
     path.file_name().and_then(OsStr::to_str).unwrap_or("")
 }
 
+/// Returns the directory that holds `path`. The root, which is the empty path, is its own parent.
 pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new(""))
 }
 
-/// `infiniband`, `infiniband_verbs`, `infiniband_mad` and the like.
+/// Whether `name` is an RDMA device class: `infiniband`, `infiniband_verbs`, `infiniband_mad` and the like.
 pub(crate) fn is_rdma_class(name: &str) -> bool {
     name == "infiniband" || name.starts_with("infiniband_")
 }
 
-/// Where the link at `link` leads, or `None` if that may be outside the tree.
+/// Returns where a symbolic link at `link` with the content `text` leads, or `None` if that may be outside the
+/// tree.
 ///
-/// sysfs puts `..` only at the start of a link. Anywhere else it could climb out through
-/// another link, so it counts as leaving.
+/// sysfs puts `..` only at the start of a link. Anywhere else it could climb out through another link, so it
+/// counts as leaving.
 pub(crate) fn link_target(link: &Path, text: &Path) -> Option<PathBuf> {
     let mut target = parent(link).to_owned();
     let mut descended = false;
@@ -38,7 +40,7 @@ pub(crate) fn link_target(link: &Path, text: &Path) -> Option<PathBuf> {
     Some(target)
 }
 
-/// A sort key that puts `mlx5_2` before `mlx5_10`.
+/// Returns a sort key that compares runs of digits as numbers, so that `mlx5_2` precedes `mlx5_10`.
 pub(crate) fn natural_key(name: &str) -> Vec<(usize, Vec<u8>)> {
     name.as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())

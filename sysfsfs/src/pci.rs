@@ -1,3 +1,5 @@
+//! PCI addresses, and the PCI functions of a sysfs tree.
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -6,17 +8,25 @@ use serde::{Serialize, Serializer};
 use crate::names::{file_name, parent};
 use crate::tree::Tree;
 
-/// `domain:bus:device.function`. Some hosts have domains wider than 16 bits.
+/// How much of a PCI function's `config` file Linux shows to a reader without `CAP_SYS_ADMIN`.
+pub(crate) const PUBLIC_CONFIG_BYTES: usize = 64;
+
+/// A PCI function's address, which prints as `domain:bus:device.function` in hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PciAddress {
+    /// The domain, or segment. On some hosts it is wider than 16 bits.
     pub domain: u32,
+    /// The bus within the domain.
     pub bus: u8,
+    /// The device, or slot, on the bus.
     pub device: u8,
+    /// The function within the device.
     pub function: u8,
 }
 
 impl PciAddress {
-    pub fn parse(text: &str) -> Option<Self> {
+    /// Parses an address such as `0000:03:00.1`.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let (domain, rest) = text.split_once(':')?;
         let (bus, rest) = rest.split_once(':')?;
         let (device, function) = rest.split_once('.')?;
@@ -48,14 +58,17 @@ impl Serialize for PciAddress {
     }
 }
 
-/// The speed of each lane of a PCIe link, and their number.
+/// The capacity of a PCIe link.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct PciLink {
+    /// The speed of each lane, in GT/s.
     pub gigatransfers: f64,
+    /// The number of lanes.
     pub width: u32,
 }
 
-/// A PCI function's directory. Values are read when asked for.
+/// A handle to a PCI function's sysfs directory. Its attributes are read at each call, and are `None` if they
+/// cannot be.
 #[derive(Clone)]
 pub struct PciFunction {
     tree: Tree,
@@ -64,7 +77,7 @@ pub struct PciFunction {
 }
 
 impl PciFunction {
-    /// The innermost function that is, or holds, `path`.
+    /// Returns the innermost function whose directory is, or contains, `path`.
     pub(crate) fn enclosing(tree: &Tree, path: &Path) -> Option<Self> {
         path.ancestors().find_map(|directory| {
             let address = PciAddress::parse(file_name(directory))?;
@@ -76,12 +89,13 @@ impl PciFunction {
         })
     }
 
+    /// The function's address, which is its directory's name.
     pub fn address(&self) -> PciAddress {
         self.address
     }
 
-    /// Relative to `/sys`.
-    pub fn directory(&self) -> &Path {
+    /// The function's directory, relative to `/sys`.
+    pub(crate) fn directory(&self) -> &Path {
         &self.directory
     }
 
@@ -93,50 +107,50 @@ impl PciFunction {
         ancestors
     }
 
-    /// The host bridge, such as `pci0000:80`.
-    pub fn host_bridge(&self) -> Option<&str> {
+    /// The name of the host bridge above this function, such as `pci0000:80`.
+    pub(crate) fn host_bridge(&self) -> Option<&str> {
         let mut names = self.directory.iter().filter_map(|name| name.to_str());
         names.find(|name| is_host_bridge(name))
     }
 
+    /// The PCI vendor id, such as `0x15b3` for Mellanox.
     pub fn vendor_id(&self) -> Option<u16> {
         self.number("vendor")?.try_into().ok()
     }
 
+    /// The PCI device id, which names the vendor's chip.
     pub fn device_id(&self) -> Option<u16> {
         self.number("device")?.try_into().ok()
     }
 
-    /// The vendor and device ids of the board.
-    pub fn subsystem_ids(&self) -> Option<(u16, u16)> {
+    /// The subsystem vendor and device ids, which name the board.
+    pub(crate) fn subsystem_ids(&self) -> Option<(u16, u16)> {
         let id = |name| self.number(name)?.try_into().ok();
         id("subsystem_vendor").zip(id("subsystem_device"))
     }
 
-    /// Class, subclass and programming interface, such as `0x020700`.
-    pub fn class(&self) -> Option<u32> {
+    /// The class, subclass and programming interface, such as `0x020700`.
+    pub(crate) fn class(&self) -> Option<u32> {
         self.number("class")
     }
 
-    pub fn driver(&self) -> Option<String> {
-        let link = self.tree.read_link(&self.directory.join("driver")).ok()?;
-        Some(file_name(&link).to_owned())
+    /// The name of the bound driver, such as `mlx5_core`.
+    pub(crate) fn driver(&self) -> Option<String> {
+        self.tree.link_name(&self.directory.join("driver"))
     }
 
-    /// `None` where the kernel says -1.
+    /// The function's NUMA node, or `None` if the kernel reports -1 for unknown.
     pub fn numa_node(&self) -> Option<u32> {
         self.text("numa_node")?.parse().ok()
     }
 
     /// The physical function, if this is a virtual one.
-    pub fn physical_function(&self) -> Option<PciAddress> {
-        PciAddress::parse(file_name(
-            &self.tree.read_link(&self.directory.join("physfn")).ok()?,
-        ))
+    pub(crate) fn physical_function(&self) -> Option<PciAddress> {
+        PciAddress::parse(&self.tree.link_name(&self.directory.join("physfn"))?)
     }
 
-    /// The most that the link to the bridge above can do: the lower of both ends' maxima.
-    pub fn link(&self) -> Option<PciLink> {
+    /// The capacity of the link to the bridge above: the lower of both ends' maxima.
+    pub(crate) fn link(&self) -> Option<PciLink> {
         let own = self.max_link(&self.directory)?;
         let port = self.max_link(parent(&self.directory)).unwrap_or(own);
         Some(PciLink {
@@ -145,6 +159,7 @@ impl PciFunction {
         })
     }
 
+    /// Reads the maximum speed and width of the function at `directory`.
     fn max_link(&self, directory: &Path) -> Option<PciLink> {
         let speed = self.tree.text(directory.join("max_link_speed"))?;
         let gigatransfers = speed
@@ -164,10 +179,12 @@ impl PciFunction {
         })
     }
 
+    /// Reads one of the function's attributes.
     fn text(&self, name: &str) -> Option<String> {
         self.tree.text(self.directory.join(name))
     }
 
+    /// Reads an attribute that holds a hexadecimal number.
     fn number(&self, name: &str) -> Option<u32> {
         u32::from_str_radix(self.text(name)?.trim_start_matches("0x"), 16).ok()
     }
@@ -179,7 +196,7 @@ impl fmt::Debug for PciFunction {
     }
 }
 
-/// `pci<domain>:<bus>`.
+/// Whether `name` is that of a host bridge's directory: `pci<domain>:<bus>`.
 pub(crate) fn is_host_bridge(name: &str) -> bool {
     let numbers = name
         .strip_prefix("pci")
@@ -187,4 +204,11 @@ pub(crate) fn is_host_bridge(name: &str) -> bool {
     numbers.is_some_and(|(domain, bus)| {
         u32::from_str_radix(domain, 16).is_ok() && u8::from_str_radix(bus, 16).is_ok()
     })
+}
+
+/// Whether `path` is a PCI function's `config` file. That includes `device/config`, since some captures hold
+/// the function's directory in place of the `device` link to it.
+pub(crate) fn is_pci_config(path: &Path) -> bool {
+    let directory = file_name(parent(path));
+    file_name(path) == "config" && (directory == "device" || PciAddress::parse(directory).is_some())
 }

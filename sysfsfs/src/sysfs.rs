@@ -1,58 +1,63 @@
+//! Opens a sysfs tree, and finds the RDMA devices and PCI functions in it.
+
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use common::log::OneLine;
 use rustix::io::Errno;
 
 use crate::device::{Device, VerbsDirectory};
-use crate::error::printable;
-use crate::tree::{Disk, Tree};
+use crate::tree::{DiskTree, Tree};
 use crate::{Error, PciFunction, capture};
 
-/// A sysfs tree: the host's, or a capture. It is opened once and read on demand.
+/// A sysfs tree: a kernel's, or a capture (a copy of one). It is opened once and read on demand.
 #[derive(Clone)]
 pub struct Sysfs {
+    /// The tree's files.
     pub(crate) tree: Tree,
 }
 
 impl Sysfs {
+    /// Opens this process's `/sys`.
     pub fn host() -> Result<Self, Error> {
         let path = Path::new("/sys");
-        let disk = Disk::open(path).map_err(|cause| Error::read(path, cause))?;
+        let disk = DiskTree::open(path).map_err(|cause| Error::read(path, cause))?;
         Ok(Self { tree: disk.into() })
     }
 
-    /// `root` is a directory or a `.tar[.gz]` archive that holds `sys/`.
+    /// Opens the capture at `root`: a directory or a `.tar[.gz]` archive that holds `sys/`.
     pub fn at(root: &Path) -> Result<Self, Error> {
         Ok(Self {
             tree: capture::load(root)?,
         })
     }
 
-    /// The tree at `root` if there is one, else the host's: what `--sysfs-root` means.
+    /// Opens the capture at `root` if one is given, and else the host's tree, as `--sysfs-root` does.
     pub fn at_or_host(root: Option<&Path>) -> Result<Self, Error> {
         root.map_or_else(Self::host, Self::at)
     }
 
-    /// The sysfs of a network namespace. In exclusive RDMA namespace mode, a device that was
-    /// moved into a namespace shows only there.
+    /// Mounts and opens the sysfs of the network namespace that `namespace` refers to. In exclusive RDMA
+    /// namespace mode, a device that was moved into a namespace shows only there.
     pub fn of_network(namespace: BorrowedFd<'_>) -> Result<Self, Error> {
         Ok(Self {
-            tree: Disk::of_network(namespace)
+            tree: DiskTree::of_network(namespace)
                 .map_err(Error::Namespace)?
                 .into(),
         })
     }
 
-    /// The devices present now, in natural order. There are none if `ib_core` is not loaded.
+    /// Lists the devices that are present now, in natural order (`mlx5_2` before `mlx5_10`). There are none if
+    /// `ib_core` is not loaded.
     pub fn devices(&self) -> Result<Vec<Device>, Error> {
         let class = Path::new("class/infiniband");
         match self.tree.list(class) {
             Ok(_) | Err(Errno::NOENT) => {}
             Err(errno) => return Err(Error::read(&Path::new("/sys").join(class), errno)),
         }
-        // Directories first: one that is replaced before its uverbs node is read is then
-        // merely absent, instead of lending its name to the newcomer's node.
+        // Read the devices' directories before their uverbs nodes. A device that is replaced in between is
+        // then left out, instead of being paired with the new device's node.
         let names = self.tree.names(class).into_iter();
         let found: Vec<_> = names
             .filter_map(|name| Some((self.tree.resolve(class.join(&name))?, name)))
@@ -67,8 +72,8 @@ impl Sysfs {
         Ok(devices.collect())
     }
 
-    /// Every PCI function, in the order of their addresses.
-    pub fn pci_functions(&self) -> Vec<PciFunction> {
+    /// Lists every PCI function, in the order of their addresses.
+    pub(crate) fn pci_functions(&self) -> Vec<PciFunction> {
         let bus = Path::new("bus/pci/devices");
         let function =
             |name| PciFunction::enclosing(&self.tree, &self.tree.resolve(bus.join(name))?.0);
@@ -82,15 +87,16 @@ impl Sysfs {
         functions
     }
 
-    /// The named devices, each once and in natural order. No names means all.
-    /// Management-only devices cannot be selected, since no program could open them.
+    /// Returns the named devices, each once and in natural order, or every device if `names` is empty.
+    ///
+    /// No program can open a management-only device, so naming one is an error, and "every device" omits it.
     pub fn select(&self, names: &[String]) -> Result<Vec<Device>, Error> {
         let mut devices = self.devices()?;
         let exists = |name: &str| devices.iter().any(|device| device.name() == name);
         if let Some(name) = names.iter().find(|name| !exists(name)).cloned() {
             let known: Vec<_> = devices
                 .iter()
-                .map(|device| printable(device.name()))
+                .map(|device| OneLine(device.name()).to_string())
                 .collect();
             return Err(if known.is_empty() {
                 Error::NoDevices(name)

@@ -1,22 +1,25 @@
-//! Reads a tar archive into memory. Nothing is unpacked, so no name in it can touch the disk.
+//! Reads a capture of sysfs from a tar archive into memory. The archive is untrusted: its size is limited, and
+//! nothing is unpacked, so no name in it can touch the disk.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use abi::cast::to_usize;
 use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
 
-use super::{MARKER, check_marker};
+use super::marker::{MARKER, check_marker};
 use crate::Error;
-use crate::tree::{ATTRIBUTE_SIZE, Content, Memory, Tree};
+use crate::tree::{ATTRIBUTE_SIZE, Content, MemoryTree, Tree};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_UNPACKED_BYTES: u64 = 1 << 30;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_FILES: usize = 1_000_000;
 
+/// Loads the `.tar` or `.tar.gz` file at `path`.
 pub(super) fn load(path: &Path) -> Result<Tree, Error> {
     let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
     let memory = read(BufReader::new(file)).map_err(|cause| Error::bad_capture(path, cause))?;
@@ -29,7 +32,8 @@ pub(super) fn load(path: &Path) -> Result<Tree, Error> {
     })
 }
 
-fn read(mut input: impl BufRead) -> io::Result<Memory> {
+/// Decompresses `input` if it is gzip, and reads it to its end.
+fn read(mut input: impl BufRead) -> io::Result<MemoryTree> {
     let is_gzip = input.fill_buf()?.starts_with(&GZIP_MAGIC);
     let plain: Box<dyn Read> = if is_gzip {
         Box::new(MultiGzDecoder::new(input))
@@ -39,7 +43,7 @@ fn read(mut input: impl BufRead) -> io::Result<Memory> {
     let mut archive = tar::Archive::new(plain.take(MAX_UNPACKED_BYTES));
     let result = read_entries(&mut archive);
     let mut rest = archive.into_inner();
-    // gzip keeps its checksum at the very end.
+    // Read on past the last entry: gzip's checksum is at the very end.
     let result = result.and_then(|memory| {
         io::copy(&mut rest, &mut io::sink())
             .map(|_| memory)
@@ -51,8 +55,10 @@ fn read(mut input: impl BufRead) -> io::Result<Memory> {
     result
 }
 
-fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
-    let mut memory = Memory::default();
+/// Checks the marker file, and collects the directories, files and links below `sys/`. A hard link becomes a
+/// copy. Other entries are skipped.
+fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<MemoryTree> {
+    let mut memory = MemoryTree::default();
     for entry in archive.entries()? {
         let mut entry = entry.map_err(damaged)?;
         let name = entry.path()?.into_owned();
@@ -77,7 +83,7 @@ fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
                 Content::File(value)
             }
             EntryType::Regular => {
-                let mut value = Vec::with_capacity(entry.size() as usize);
+                let mut value = Vec::with_capacity(to_usize(entry.size()));
                 entry.read_to_end(&mut value).map_err(damaged)?;
                 Content::File(value)
             }
@@ -93,11 +99,12 @@ fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<Memory> {
     Ok(memory)
 }
 
-/// The tar crate's own message would quote the bytes that it could not parse.
+/// Replaces a parser's error, since the tar crate's message would quote the bytes that it could not parse.
 fn damaged(_: io::Error) -> io::Error {
     io::Error::other("it is damaged, cut short, or not a .tar or .tar.gz file")
 }
 
+/// Returns an entry's path relative to `sys/`, or `None` if it is elsewhere, contains `..` or is too long.
 fn below_sys(name: &Path) -> Option<PathBuf> {
     let components = name
         .components()

@@ -1,25 +1,20 @@
-//! Captures: copies of a machine's sysfs, as a directory or a tar archive.
+//! Loads a capture: a copy of a machine's sysfs, as a directory or a tar archive with `sys/` at its top.
+//! `rdmaproxy snapshot` writes one, and so do other tools.
 
 mod archive;
-mod pseudonyms;
+pub(crate) mod marker;
 mod repair;
-mod snapshot;
 
 use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::tree::{Disk, Tree};
-pub use snapshot::SnapshotOptions;
+use crate::tree::{DiskTree, Tree};
+use marker::{MARKER, check_marker};
 
-/// The file beside `sys/` that marks a snapshot. Other tools' captures have none.
-const MARKER: &str = "rdmaproxy-snapshot";
-const FORMAT_VERSION: u32 = 1;
-const MAX_MARKER_BYTES: u64 = 4096;
-
+/// Opens the directory or archive at `root`, and adds the links that other tools' captures lack.
 pub(crate) fn load(root: &Path) -> Result<Tree, Error> {
     let metadata = root.metadata().map_err(|cause| Error::read(root, cause))?;
     let mut tree = if metadata.is_dir() {
@@ -33,6 +28,7 @@ pub(crate) fn load(root: &Path) -> Result<Tree, Error> {
     Ok(tree)
 }
 
+/// Opens `root/sys`, after checking the marker file if there is one.
 fn open_directory(root: &Path) -> Result<Tree, Error> {
     let marker = root.join(MARKER);
     if marker.is_file() {
@@ -41,24 +37,9 @@ fn open_directory(root: &Path) -> Result<Tree, Error> {
             .map_err(|cause| Error::bad_capture(root, cause))?;
     }
     let sys = root.join("sys");
-    match Disk::open(&sys) {
+    match DiskTree::open(&sys) {
         Ok(disk) => Ok(disk.into()),
         Err(Errno::NOENT | Errno::NOTDIR) => Err(Error::NoTree(root.to_owned())),
         Err(errno) => Err(Error::read(&sys, errno)),
-    }
-}
-
-fn check_marker(marker: impl Read) -> io::Result<()> {
-    let text = io::read_to_string(marker.take(MAX_MARKER_BYTES))?;
-    let mut lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
-    match lines.find_map(|line| line.strip_prefix("format ")?.trim().parse::<u32>().ok()) {
-        Some(FORMAT_VERSION) => Ok(()),
-        Some(other) => Err(io::Error::other(format!(
-            "it has format {other} and this rdmaproxy reads format {FORMAT_VERSION}; \
-             use the release that its {MARKER} file names"
-        ))),
-        None => Err(io::Error::other(format!(
-            "its {MARKER} file lacks the line \"format {FORMAT_VERSION}\""
-        ))),
     }
 }

@@ -1,4 +1,5 @@
-//! Other tools' captures often keep a device's directory and drop its link under `class/`.
+//! Completes a capture of sysfs that another tool made. Those often keep a device's directory and drop its
+//! link under `class/`, by which libraries find it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,9 +7,12 @@ use std::sync::Arc;
 use crate::names::{file_name, is_rdma_class};
 use crate::tree::{Content, Tree};
 
-/// Every kernel since 2006 reports this version, and libibverbs lists nothing without the file.
+/// The path and content of the uverbs ABI version. Every kernel since 2006 reports this version, and
+/// libibverbs lists no device without the file.
 const VERBS_ABI: (&str, &[u8]) = ("class/infiniband_verbs/abi_version", b"6\n");
 
+/// Adds the missing links in `class/infiniband*` and `class/pci_bus`, and the ABI version file. They are added
+/// in memory, so the capture itself does not change.
 pub(super) fn add_class_links(tree: &mut Tree) {
     let mut missing = Vec::new();
     tree.walk_directories(Path::new("devices"), |directory| {

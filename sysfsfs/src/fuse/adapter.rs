@@ -1,7 +1,7 @@
-//! Translates FUSE requests into calls on the view.
+//! Translates FUSE requests into calls on the [`View`], the filtered sysfs.
 //!
-//! An open file or directory holds no descriptor here and, past a few recent ones, no memory,
-//! so a reader cannot exhaust the worker by opening things.
+//! An open file or directory holds no descriptor here, and only the most recently read ones hold memory. So a
+//! reader cannot exhaust the serving process by opening files.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use abi::cast::{low_u32, to_usize};
 use fuser::{
     FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
     KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory,
@@ -19,31 +20,38 @@ use parking_lot::Mutex;
 use rustix::io::{Errno, Result};
 
 use super::inodes::Inodes;
+use crate::lru::LruCache;
 use crate::names::parent;
-use crate::recent::Recent;
-use crate::tree::{ATTRIBUTE_SIZE, Kind, slice};
-use crate::view::is_pci_config;
-use crate::{Node, Reader, View};
+use crate::pci::is_pci_config;
+use crate::tree::{ATTRIBUTE_SIZE, FileKind, slice};
+use crate::{FileStat, Reader, View};
 
-/// How long the kernel may trust a name that is not volatile, and any attributes.
-const CACHE_TIME: Duration = Duration::from_secs(1);
-const KEPT_VALUES: usize = 64;
-const KEPT_LISTINGS: usize = 16;
+/// How long the kernel may cache attributes, and names that are not volatile.
+const CACHE_TTL: Duration = Duration::from_secs(1);
+/// How many open files have their value cached.
+const CACHED_VALUES: usize = 64;
+/// How many open directories have their listing cached.
+const CACHED_LISTINGS: usize = 16;
 
-type Listing = Vec<(OsString, Kind, u64)>;
+/// The name, kind and inode number of each entry of a directory.
+type DirListing = Vec<(OsString, FileKind, u64)>;
 
+/// The FUSE file system of one view.
 pub(super) struct Adapter {
     view: View,
-    /// Every file's time: libibverbs takes a device with a new one for a new device.
+    /// The timestamp of every file. It is constant because libibverbs takes a device with a new timestamp for
+    /// a new device.
     started: SystemTime,
     inodes: Mutex<Inodes>,
     next_handle: AtomicU64,
-    /// What each handle read at offset 0, so that a value read in pieces is not torn.
-    values: Mutex<Recent<Vec<u8>, KEPT_VALUES>>,
-    listings: Mutex<Recent<Listing, KEPT_LISTINGS>>,
+    /// What each file handle read at offset 0, so that a value that is read in pieces is not torn.
+    values: Mutex<LruCache<Vec<u8>, CACHED_VALUES>>,
+    /// What each directory handle listed at offset 0, so that later offsets refer to the same list.
+    listings: Mutex<LruCache<DirListing, CACHED_LISTINGS>>,
 }
 
 impl Adapter {
+    /// Makes the file system, with empty caches.
     pub fn new(view: View) -> Self {
         Self {
             view,
@@ -63,31 +71,35 @@ impl Adapter {
         FileHandle(self.next_handle.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// The node that the kernel knows as `inode`, unless another has taken its name.
-    fn node(&self, request: &Request, inode: INodeNo) -> Result<Node> {
-        same(
+    /// Looks up the file that the kernel knows as `inode`. Fails with ESTALE if another has taken its name.
+    fn stat(&self, request: &Request, inode: INodeNo) -> Result<FileStat> {
+        require_inode(
             self.view.lookup(&reader(request), &self.path(inode)?)?,
             inode,
         )
     }
 
-    fn child(&self, request: &Request, parent: INodeNo, name: &OsStr) -> Result<Node> {
-        let node = self
+    /// Looks up `name` in `parent`, and counts the reference that the reply gives the kernel.
+    fn lookup_child(&self, request: &Request, parent: INodeNo, name: &OsStr) -> Result<FileStat> {
+        let stat = self
             .view
             .lookup(&reader(request), &self.path(parent)?.join(name))?;
         self.inodes
             .lock()
-            .remember(INodeNo(node.number), parent, name)?;
-        Ok(node)
+            .remember(INodeNo(stat.inode), parent, name)?;
+        Ok(stat)
     }
 
-    fn open_file(&self, request: &Request, inode: INodeNo, flags: OpenFlags) -> Result<Node> {
+    /// Checks that the file may be opened, which is only ever for reading.
+    fn open_file(&self, request: &Request, inode: INodeNo, flags: OpenFlags) -> Result<FileStat> {
         if flags.acc_mode() != OpenAccMode::O_RDONLY {
             return Err(Errno::ROFS);
         }
-        same(self.view.open(&reader(request), &self.path(inode)?)?, inode)
+        require_inode(self.view.open(&reader(request), &self.path(inode)?)?, inode)
     }
 
+    /// Reads part of a file. A read at offset 0 fetches the whole value anew, and later offsets come from that
+    /// copy. PCI `config`, and files of a page or more, are read directly at each offset.
     fn read_file(
         &self,
         request: &Request,
@@ -101,8 +113,8 @@ impl Adapter {
             self.view
                 .read(&reader(request), &path, inode.0, offset, size)
         };
-        let kept = self.values.lock().take(handle);
-        let value = match kept {
+        let cached = self.values.lock().take(handle);
+        let value = match cached {
             _ if is_pci_config(&path) => return read(size),
             _ if offset == 0 => read(size.max(ATTRIBUTE_SIZE))?,
             Some(value) => value,
@@ -116,33 +128,34 @@ impl Adapter {
         Ok(piece)
     }
 
-    fn listing(&self, request: &Request, inode: INodeNo) -> Result<Listing> {
+    /// Lists a directory for the requesting thread, with `.` and `..` first.
+    fn listing(&self, request: &Request, inode: INodeNo) -> Result<DirListing> {
         let (reader, path) = (reader(request), self.path(inode)?);
-        let above = self.view.lookup(&reader, parent(&path))?.number;
+        let above = self.view.lookup(&reader, parent(&path))?.inode;
         let mut listing = vec![
-            (".".into(), Kind::Directory, inode.0),
-            ("..".into(), Kind::Directory, above),
+            (".".into(), FileKind::Directory, inode.0),
+            ("..".into(), FileKind::Directory, above),
         ];
         listing.append(&mut self.view.list(&reader, &path)?);
         Ok(listing)
     }
 
-    fn attributes(&self, node: &Node) -> FileAttr {
+    fn attributes(&self, stat: &FileStat) -> FileAttr {
         FileAttr {
-            ino: INodeNo(node.number),
-            size: node.size,
+            ino: INodeNo(stat.inode),
+            size: stat.size,
             blocks: 0,
             atime: self.started,
             mtime: self.started,
             ctime: self.started,
             crtime: self.started,
-            kind: file_type(node.kind),
-            perm: node.permissions,
-            nlink: node.links,
-            uid: node.owner.0,
-            gid: node.owner.1,
+            kind: file_type(stat.kind),
+            perm: stat.permissions,
+            nlink: stat.links,
+            uid: stat.owner.0,
+            gid: stat.owner.1,
             rdev: 0,
-            blksize: ATTRIBUTE_SIZE as u32,
+            blksize: low_u32(ATTRIBUTE_SIZE as u64),
             flags: 0,
         }
     }
@@ -150,7 +163,8 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // In sysfs, a link that leads elsewhere is a new inode. Old kernels lack the cache.
+        // A live sysfs never changes a link without giving it a new inode, so the kernel may cache link texts.
+        // Old kernels lack that cache, which is harmless.
         if self.view.is_live() {
             config.add_capabilities(InitFlags::FUSE_CACHE_SYMLINKS).ok();
         }
@@ -158,17 +172,17 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.child(request, parent, name) {
-            Ok(node) => {
-                let name_time = if node.is_volatile {
+        match self.lookup_child(request, parent, name) {
+            Ok(stat) => {
+                let name_ttl = if stat.is_volatile {
                     Duration::ZERO
                 } else {
-                    CACHE_TIME
+                    CACHE_TTL
                 };
                 reply.entry_with_ttls(
-                    &CACHE_TIME,
-                    &name_time,
-                    &self.attributes(&node),
+                    &CACHE_TTL,
+                    &name_ttl,
+                    &self.attributes(&stat),
                     Generation(0),
                 );
             }
@@ -181,16 +195,16 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.node(request, inode) {
-            Ok(node) => reply.attr(&CACHE_TIME, &self.attributes(&node)),
+        match self.stat(request, inode) {
+            Ok(stat) => reply.attr(&CACHE_TTL, &self.attributes(&stat)),
             Err(errno) => reply.error(fuse_errno(errno)),
         }
     }
 
     fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
         match self
-            .node(request, inode)
-            .and_then(|node| node.link_text.ok_or(Errno::INVAL))
+            .stat(request, inode)
+            .and_then(|stat| stat.link_text.ok_or(Errno::INVAL))
         {
             Ok(text) => reply.data(text.as_os_str().as_bytes()),
             Err(errno) => reply.error(fuse_errno(errno)),
@@ -250,12 +264,12 @@ impl Filesystem for Adapter {
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let kept = self.listings.lock().take(handle.0).filter(|_| offset != 0);
-        let listing = match kept.map_or_else(|| self.listing(request, inode), Ok) {
+        let cached = self.listings.lock().take(handle.0).filter(|_| offset != 0);
+        let listing = match cached.map_or_else(|| self.listing(request, inode), Ok) {
             Ok(listing) => listing,
             Err(errno) => return reply.error(fuse_errno(errno)),
         };
-        for ((name, kind, number), next) in listing.iter().zip(1..).skip(offset as usize) {
+        for ((name, kind, number), next) in listing.iter().zip(1..).skip(to_usize(offset)) {
             let is_full = reply.add(INodeNo(*number), next, file_type(*kind), name);
             if is_full {
                 break;
@@ -278,14 +292,16 @@ impl Filesystem for Adapter {
     }
 }
 
+/// Identifies the thread that made `request`.
 fn reader(request: &Request) -> Reader {
     Reader::new(request.pid(), request.uid().unwrap_or(u32::MAX))
 }
 
-/// ESTALE makes the kernel walk the path again, and so find the successor.
-fn same(node: Node, inode: INodeNo) -> Result<Node> {
-    if node.number == inode.0 {
-        Ok(node)
+/// Returns `stat` if it describes `inode`. Otherwise fails with ESTALE, which makes the kernel look the path
+/// up again and find the new file.
+fn require_inode(stat: FileStat, inode: INodeNo) -> Result<FileStat> {
+    if stat.inode == inode.0 {
+        Ok(stat)
     } else {
         Err(Errno::STALE)
     }
@@ -295,10 +311,10 @@ fn fuse_errno(errno: Errno) -> fuser::Errno {
     fuser::Errno::from_i32(errno.raw_os_error())
 }
 
-fn file_type(kind: Kind) -> FileType {
+fn file_type(kind: FileKind) -> FileType {
     match kind {
-        Kind::Directory => FileType::Directory,
-        Kind::File => FileType::RegularFile,
-        Kind::Link => FileType::Symlink,
+        FileKind::Directory => FileType::Directory,
+        FileKind::File => FileType::RegularFile,
+        FileKind::Link => FileType::Symlink,
     }
 }

@@ -1,4 +1,4 @@
-//! Serves a view to the kernel, on one thread.
+//! Serves a [`View`], the filtered sysfs, as a read-only FUSE file system on one thread.
 
 mod adapter;
 mod inodes;
@@ -24,7 +24,8 @@ pub fn serve(view: View, fuse: OwnedFd) -> Result<(), Error> {
     }
 }
 
-/// Unmounted before the first request, or aborted.
+/// Whether `error` only means that the file system was unmounted before its first request, or that its
+/// connection was aborted.
 fn is_disconnection(error: &io::Error) -> bool {
     matches!(
         error.kind(),
@@ -32,7 +33,7 @@ fn is_disconnection(error: &io::Error) -> bool {
     )
 }
 
-/// A view that is served in the background, and unmounted when this is dropped.
+/// A mounted view, which a background thread serves. Dropping this unmounts it.
 pub struct Mounted {
     _session: BackgroundSession,
 }

@@ -1,6 +1,9 @@
-use super::Topology;
-use super::outline::{Branch, Part};
+//! Draws the topology as a Graphviz graph, for `rdmaproxy topology --dot`.
 
+use super::Topology;
+use super::outline::{Branch, BranchKind};
+
+/// The graph's opening and style, and an invisible node `top` above all the roots.
 const HEADER: &str = r##"graph topology {
   graph [rankdir=LR, nodesep=0.12, ranksep=0.45, pad=0.2, splines=line, ordering=out];
   node [shape=box, style="filled,rounded", color="#666666", fontname="Helvetica", fontsize=11, margin="0.08,0.04"];
@@ -9,7 +12,7 @@ const HEADER: &str = r##"graph topology {
 "##;
 
 impl Topology {
-    /// The tree in Graphviz's language, for `dot`.
+    /// Returns the tree of NUMA nodes, switches and devices in Graphviz's `dot` language.
     pub fn to_graphviz(&self) -> String {
         let mut statements = Vec::new();
         for root in self.outline() {
@@ -21,15 +24,15 @@ impl Topology {
     }
 }
 
-/// Returns the number that names the branch's node.
+/// Appends the nodes and edges of `branch` and its descendants. Returns the number in its node's name.
 fn add_branch(statements: &mut Vec<String>, branch: &Branch) -> usize {
     let id = statements.len();
-    let fill = match branch.part {
-        Part::NumaNode => "#fde9b8",
-        Part::HostBridge => "#ffffff",
-        Part::Switch => "#e8e8e8",
-        Part::Nic => "#c9e0f7",
-        Part::Gpu => "#cdebc5",
+    let fill = match branch.kind {
+        BranchKind::NumaNode => "#fde9b8",
+        BranchKind::HostBridge => "#ffffff",
+        BranchKind::Switch => "#e8e8e8",
+        BranchKind::Nic => "#c9e0f7",
+        BranchKind::Gpu => "#cdebc5",
     };
     let mut rows = format!("<tr><td><b>{}</b></td></tr>", escape(&branch.title));
     // Two details to a line keep a machine with 32 NICs on one page.
@@ -48,6 +51,7 @@ fn add_branch(statements: &mut Vec<String>, branch: &Branch) -> usize {
     id
 }
 
+/// Escapes text for an HTML-like label.
 fn escape(text: &str) -> String {
     // Even in these labels, a backslash starts one of Graphviz's own escapes.
     text.replace('&', "&amp;")

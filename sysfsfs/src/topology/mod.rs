@@ -1,4 +1,5 @@
-//! Where the RDMA devices and GPUs of a machine sit, and how far apart they are.
+//! Where a machine's RDMA devices and GPUs are in its PCI and NUMA layout, and how far apart they are. This is
+//! what `rdmaproxy topology` prints.
 
 mod graphviz;
 mod outline;
@@ -13,54 +14,64 @@ use crate::names::file_name;
 use crate::{Device, Error, PciFunction, PortState, Sysfs};
 pub use placement::{Distance, Placement, Switch};
 
-/// Of the JSON form. Adding a field does not change it.
-const VERSION: u32 = 1;
+/// The version of the JSON form. Adding a field does not change it.
+const JSON_VERSION: u32 = 1;
+/// NVIDIA's PCI vendor id.
 const NVIDIA: u16 = 0x10de;
+/// The PCI vendor id of AMD's GPUs.
 const AMD: u16 = 0x1002;
 
+/// A machine's NUMA nodes, RDMA devices and GPUs. It serializes to the JSON report, and displays as the text
+/// report.
 #[derive(Debug, Serialize)]
 pub struct Topology {
-    pub version: u32,
-    pub numa_nodes: Vec<NumaNode>,
+    version: u32,
+    numa_nodes: Vec<NumaNode>,
+    /// The RDMA devices, in order of their names.
     pub nics: Vec<Nic>,
-    pub gpus: Vec<Gpu>,
+    gpus: Vec<Gpu>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct NumaNode {
-    pub id: u32,
-    /// A list such as `0-47,96-143`; empty for a node with memory alone.
-    pub cpus: Option<String>,
+struct NumaNode {
+    id: u32,
+    /// The node's CPUs, as a list such as `0-47,96-143`. It is empty for a node that has only memory.
+    cpus: Option<String>,
 }
 
+/// One RDMA device.
 #[derive(Debug, Serialize)]
 pub struct Nic {
-    pub name: String,
-    pub uverbs: Option<String>,
-    pub netdevs: Vec<String>,
-    pub ports: Vec<Port>,
-    /// For a soft device, that of its netdev.
-    pub pci: Option<Placement>,
-    /// To each of [`Topology::gpus`], in order; empty without `pci`.
+    name: String,
+    /// The name of its node under `/dev/infiniband`.
+    uverbs: Option<String>,
+    netdevs: Vec<String>,
+    ports: Vec<NicPort>,
+    /// Where its PCI function is. For a soft device, that is the function of its netdev.
+    pci: Option<Placement>,
+    /// The distance to each GPU, in the order of their PCI addresses. It is empty if the device is not on PCI.
     pub gpu_distances: Vec<Distance>,
 }
 
+/// One port of an RDMA device.
 #[derive(Debug, Serialize)]
-pub struct Port {
-    pub number: u32,
-    pub state: Option<PortState>,
-    pub link_layer: Option<String>,
-    pub rate: Option<String>,
+struct NicPort {
+    number: u32,
+    state: Option<PortState>,
+    link_layer: Option<String>,
+    /// The rate as sysfs prints it, such as `400 Gb/sec (4X NDR)`.
+    rate: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Gpu {
-    /// `GPU0`, `GPU1`, … in the order of PCI addresses.
-    pub name: String,
-    pub pci: Placement,
+struct Gpu {
+    /// The GPU's name: `GPU0`, `GPU1` and so on, in the order of PCI addresses.
+    name: String,
+    pci: Placement,
 }
 
 impl Topology {
+    /// Reads the topology from a sysfs tree.
     pub fn read(sysfs: &Sysfs) -> Result<Self, Error> {
         let functions = sysfs.pci_functions().into_iter().filter(is_gpu);
         let gpu = |(index, function)| Gpu {
@@ -74,7 +85,7 @@ impl Topology {
             .map(|device| Nic::read(device, &gpus))
             .collect();
         Ok(Self {
-            version: VERSION,
+            version: JSON_VERSION,
             numa_nodes: numa_nodes(sysfs),
             nics,
             gpus,
@@ -84,7 +95,7 @@ impl Topology {
 
 impl Nic {
     fn read(device: &Device, gpus: &[Gpu]) -> Self {
-        let port = |number| Port {
+        let port = |number| NicPort {
             number,
             state: device.port_state(number),
             link_layer: device.link_layer(number),
@@ -120,11 +131,12 @@ fn numa_nodes(sysfs: &Sysfs) -> Vec<NumaNode> {
         .collect()
 }
 
+/// Whether a PCI function is a GPU or a similar accelerator, by its class.
 fn is_gpu(function: &PciFunction) -> bool {
     match function.class().map(|class| class >> 8) {
         // 3D controller, other display controller, processing accelerator.
         Some(0x0302 | 0x0380 | 0x1200) => true,
-        // A server's management controller is VGA too.
+        // VGA. A server's management controller has this class too, so check the vendor.
         Some(0x0300) => matches!(function.vendor_id(), Some(NVIDIA | AMD) | None),
         _ => false,
     }

@@ -1,40 +1,55 @@
-//! The tree that the text and the picture both draw.
+//! Arranges the topology as a tree of labels, which both the text report and the Graphviz graph draw: NUMA
+//! nodes, then host bridges, PCIe switches, and the NICs and GPUs as leaves.
 
-use super::{Nic, Placement, Port, Topology};
-use crate::error::printable;
+use common::log::OneLine;
+
+use super::{Nic, NicPort, Placement, Topology};
 use crate::{PciLink, PortState};
 
+/// What a branch stands for, which sets its colour in the graph.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Part {
+pub(super) enum BranchKind {
+    /// A NUMA node, or another root such as "Not on PCI".
     NumaNode,
+    /// A PCI host bridge.
     HostBridge,
+    /// A PCIe switch.
     Switch,
+    /// An RDMA device.
     Nic,
+    /// A GPU.
     Gpu,
 }
 
+/// One node of the tree, with its subtree.
 pub(super) struct Branch {
-    pub part: Part,
+    /// What the node stands for.
+    pub kind: BranchKind,
+    /// The node's name, such as `mlx5_0` or `NUMA node 1`.
     pub title: String,
+    /// Short phrases to print after the title.
     pub details: Vec<String>,
+    /// The nodes directly below.
     pub children: Vec<Branch>,
 }
 
 impl Branch {
-    /// Names come from the tree, which may be a stranger's capture.
-    fn new(part: Part, title: &str, details: impl IntoIterator<Item = String>) -> Self {
+    /// Makes a branch with no children. Control characters are escaped, since the text may come from an
+    /// untrusted capture of sysfs.
+    fn new(kind: BranchKind, title: &str, details: impl IntoIterator<Item = String>) -> Self {
         let details = details.into_iter().filter(|detail| !detail.is_empty());
-        let details = details.map(|detail| printable(&detail)).collect();
+        let details = details.map(|detail| OneLine(&detail).to_string()).collect();
         Self {
-            part,
-            title: printable(title),
+            kind,
+            title: OneLine(title).to_string(),
             details,
             children: Vec::new(),
         }
     }
 
-    /// The children of the branch with this one's title, which is added if new.
-    fn enter(self, siblings: &mut Vec<Self>) -> &mut Vec<Self> {
+    /// Adds this branch to `siblings` unless one has the same title. Returns the children of the one that is
+    /// there.
+    fn find_or_insert(self, siblings: &mut Vec<Self>) -> &mut Vec<Self> {
         let position = siblings
             .iter()
             .position(|sibling| sibling.title == self.title);
@@ -47,6 +62,7 @@ impl Branch {
 }
 
 impl Topology {
+    /// Builds the tree, and returns its roots. Devices are in the order of their PCI addresses.
     pub(super) fn outline(&self) -> Vec<Branch> {
         let cpus = |list: &String| {
             if list.is_empty() {
@@ -63,7 +79,7 @@ impl Topology {
         let gpus = self.gpus.iter().map(|gpu| {
             (
                 Some(&gpu.pci),
-                Branch::new(Part::Gpu, &gpu.name, pci_details(&gpu.pci)),
+                Branch::new(BranchKind::Gpu, &gpu.name, pci_details(&gpu.pci)),
             )
         });
         let mut leaves: Vec<_> = self
@@ -76,10 +92,10 @@ impl Topology {
         for (pci, leaf) in leaves {
             let mut siblings = &mut roots;
             for branch in pci.map_or_else(
-                || vec![Branch::new(Part::NumaNode, "Not on PCI", None)],
-                way_to,
+                || vec![Branch::new(BranchKind::NumaNode, "Not on PCI", None)],
+                ancestors_of,
             ) {
-                siblings = branch.enter(siblings);
+                siblings = branch.find_or_insert(siblings);
             }
             siblings.push(leaf);
         }
@@ -87,14 +103,15 @@ impl Topology {
     }
 }
 
-fn way_to(pci: &Placement) -> Vec<Branch> {
+/// Returns the branches above a PCI function, from its NUMA node down to its nearest switch.
+fn ancestors_of(pci: &Placement) -> Vec<Branch> {
     let bridge = pci
         .host_bridge
         .iter()
-        .map(|name| Branch::new(Part::HostBridge, name, None));
+        .map(|name| Branch::new(BranchKind::HostBridge, name, None));
     let switches = pci.switches.iter().map(|switch| {
         Branch::new(
-            Part::Switch,
+            BranchKind::Switch,
             &format!("switch {}", switch.address),
             switch.link.map(link_text),
         )
@@ -111,7 +128,7 @@ fn numa_branch(id: Option<u32>, cpus: Option<String>) -> Branch {
         || "NUMA node unknown".into(),
         |id| format!("NUMA node {id}"),
     );
-    Branch::new(Part::NumaNode, &title, cpus)
+    Branch::new(BranchKind::NumaNode, &title, cpus)
 }
 
 fn nic_branch(nic: &Nic) -> Branch {
@@ -125,9 +142,10 @@ fn nic_branch(nic: &Nic) -> Branch {
         .flat_map(pci_details)
         .chain(ports)
         .chain([nic.netdevs.join(",")]);
-    Branch::new(Part::Nic, &nic.name, details)
+    Branch::new(BranchKind::Nic, &nic.name, details)
 }
 
+/// Describes a function in two phrases: its address and ids, and its link.
 fn pci_details(pci: &Placement) -> [String; 2] {
     let ids = pci
         .vendor
@@ -140,7 +158,8 @@ fn pci_details(pci: &Placement) -> [String; 2] {
     ]
 }
 
-fn port_text(port: &Port, is_numbered: bool) -> String {
+/// Describes a port, as in `Ethernet 400 Gb/s active`. Other states are in capitals, to stand out.
+fn port_text(port: &NicPort, is_numbered: bool) -> String {
     let state = port.state.map(|state| match state {
         PortState::Active | PortState::ActiveDefer => "active".into(),
         other => format!("{other:?}").to_uppercase(),
@@ -161,6 +180,7 @@ fn link_text(link: PciLink) -> String {
     format!("{} GT/s x{}", link.gigatransfers, link.width)
 }
 
+/// Joins the words that are present with spaces.
 fn words(words: impl IntoIterator<Item = Option<String>>) -> String {
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

@@ -1,4 +1,4 @@
-//! A function's place in the PCI tree, as NCCL sees it.
+//! A PCI function's place in the PCI tree, and the distance between two functions, as NCCL computes them.
 
 use std::fmt;
 
@@ -6,19 +6,25 @@ use serde::{Serialize, Serializer};
 
 use crate::{PciAddress, PciFunction, PciLink};
 
-/// NCCL's path types, nearest first.
+/// How traffic gets from one PCI function to another. These are NCCL's path types, nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Distance {
+    /// Through one PCIe switch.
     Pix,
+    /// Through several PCIe switches, and not the CPU.
     Pxb,
+    /// Through the CPU's host bridge, within one NUMA node.
     Phb,
+    /// Across NUMA nodes.
     Sys,
 }
 
 impl Distance {
+    /// Every distance, nearest first.
     pub(super) const ALL: [Self; 4] = [Self::Pix, Self::Pxb, Self::Phb, Self::Sys];
 
+    /// The distance's explanation in the text report's legend.
     pub(super) fn meaning(self) -> &'static str {
         match self {
             Self::Pix => "through one PCIe switch",
@@ -35,32 +41,42 @@ impl fmt::Display for Distance {
     }
 }
 
+/// What a PCI function is, and the path to it from the CPU. Whatever sysfs does not tell is `None`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Placement {
+    /// The function's address.
     pub address: PciAddress,
+    /// The PCI vendor id.
     #[serde(serialize_with = "hexadecimal")]
     pub vendor: Option<u16>,
+    /// The PCI device id.
     #[serde(serialize_with = "hexadecimal")]
     pub device: Option<u16>,
+    /// The name of the bound driver.
     pub driver: Option<String>,
+    /// The capacity of the link to the bridge above.
     pub link: Option<PciLink>,
-    /// Set for an SR-IOV virtual function.
+    /// The physical function, if this is an SR-IOV virtual function.
     pub physical_function: Option<PciAddress>,
-    /// That of the topmost switch, or else of the function.
+    /// The NUMA node of the topmost switch, or of the function itself if there is no switch.
     pub numa_node: Option<u32>,
+    /// The host bridge's name, such as `pci0000:80`.
     pub host_bridge: Option<String>,
-    /// From the CPU down.
+    /// The switches above the function, from the CPU down.
     pub switches: Vec<Switch>,
 }
 
-/// A PCIe switch, by its upstream port.
+/// A PCIe switch, identified by its upstream port.
 #[derive(Clone, Debug, Serialize)]
 pub struct Switch {
+    /// The upstream port's address.
     pub address: PciAddress,
+    /// The capacity of the link from that port towards the CPU.
     pub link: Option<PciLink>,
 }
 
 impl Placement {
+    /// Reads the placement of `function` from sysfs.
     pub fn of(function: &PciFunction) -> Self {
         // A switch is two bridges, an upstream port and a downstream one. What is left over
         // at the top is the CPU's root port.
@@ -90,6 +106,7 @@ impl Placement {
         }
     }
 
+    /// Returns how traffic gets from this function to `other`.
     pub fn distance_to(&self, other: &Self) -> Distance {
         let shared = |ours: Option<&Switch>, theirs: Option<&Switch>| {
             ours.zip(theirs)
@@ -107,8 +124,8 @@ impl Placement {
     }
 }
 
-/// Broadcom's fourth- and fifth-generation switches present one chip as two levels, which
-/// NCCL knows by these ids and counts as one.
+/// Whether two nested upstream ports belong to one chip. Broadcom's fourth- and fifth-generation switches
+/// appear as two levels, which NCCL recognises by these ids and counts as one.
 fn is_one_broadcom_switch(outer: &PciFunction, inner: &PciFunction) -> bool {
     const BROADCOM: u16 = 0x1000;
     let model = |port: &PciFunction| {
@@ -122,6 +139,7 @@ fn is_one_broadcom_switch(outer: &PciFunction, inner: &PciFunction) -> bool {
     )
 }
 
+/// Serializes a PCI id as four hexadecimal digits, as `lspci` prints it.
 fn hexadecimal<S: Serializer>(id: &Option<u16>, serializer: S) -> Result<S::Ok, S::Error> {
     id.map(|id| format!("{id:04x}")).serialize(serializer)
 }

@@ -1,10 +1,13 @@
+//! Prints the topology as the text report of `rdmaproxy topology`.
+
 use std::fmt::{self, Formatter};
+
+use common::log::OneLine;
 
 use super::outline::Branch;
 use super::{Distance, Topology};
-use crate::error::printable;
 
-/// The tree, then the table of distances.
+/// Prints the tree of devices, then the table of distances.
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let outline = self.outline();
@@ -24,8 +27,13 @@ impl fmt::Display for Topology {
 }
 
 impl Topology {
+    /// Prints a table with a row for each NIC and a column for each GPU, then its legend.
     fn write_distances(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = self.nics.iter().map(|nic| printable(&nic.name)).collect();
+        let names: Vec<_> = self
+            .nics
+            .iter()
+            .map(|nic| OneLine(&nic.name).to_string())
+            .collect();
         let margin = names
             .iter()
             .map(|name| name.chars().count())
@@ -52,6 +60,7 @@ impl Topology {
     }
 }
 
+/// Prints `branch` and its descendants. `lead` starts its own line, and `indent` the lines below it.
 fn write_branch(f: &mut Formatter<'_>, branch: &Branch, lead: &str, indent: &str) -> fmt::Result {
     write!(f, "{lead}{}", branch.title)?;
     branch

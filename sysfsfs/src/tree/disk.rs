@@ -1,34 +1,39 @@
-//! A tree below one directory descriptor.
+//! The files below one directory descriptor: a mounted sysfs, or a capture that is unpacked on disk.
+//!
+//! Files are opened with `openat2`, which refuses symbolic links and paths that lead out of the directory.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::{io, thread};
 
+use common::namespace::{join, on_a_thread};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, OpenTreeFlags};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::{Entry, Identity, Kind, Metadata};
+use super::{DirEntry, FileIdentity, FileKind, Metadata};
 
-const SYSFS_MAGIC: fs::FsWord = 0x6265_6572;
-
-pub(crate) struct Disk {
+/// A directory, and the rules for resolving paths inside it.
+pub(crate) struct DiskTree {
     root: OwnedFd,
+    /// The flags of every `openat2`. With `NO_XDEV`, mount points read as empty directories.
     resolve: ResolveFlags,
     is_sysfs: bool,
-    /// Nothing is mounted in it, or ever will be.
+    /// Whether `root` is a mount that is attached nowhere, so that nothing is or ever will be mounted in it.
     is_detached: bool,
 }
 
+/// A regular file that is open for reading.
 pub(crate) struct OpenFile {
     file: OwnedFd,
+    /// The file's inode number.
     pub inode: u64,
 }
 
 impl OpenFile {
+    /// Reads up to `size` bytes at `offset`, with one `pread`.
     pub fn read(&self, offset: u64, size: usize) -> Result<Vec<u8>> {
         let mut value = vec![0; size];
         let length =
@@ -38,37 +43,38 @@ impl OpenFile {
     }
 }
 
-impl Disk {
+impl DiskTree {
+    /// Opens the directory at `path`, including whatever is mounted in it.
     pub fn open(path: &Path) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = fs::open(path, flags, Mode::empty())?;
         Self::new(root, ResolveFlags::empty(), false)
     }
 
-    /// A new, unattached sysfs of a network namespace. It does not keep the namespace alive.
+    /// Mounts a new, detached sysfs of a network namespace. The mount does not keep the namespace alive.
     pub fn of_network(namespace: BorrowedFd<'_>) -> io::Result<Self> {
-        let mount_inside = || {
-            move_into_link_name_space(namespace, Some(LinkNameSpaceType::Network))?;
+        // A thread of its own joins the namespace, so that no other code ever runs in a tenant's.
+        let root = on_a_thread(|| -> io::Result<OwnedFd> {
+            join(namespace)?;
             let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
             mount::fsconfig_create(&context)?;
             let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-            mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, read_only)
-        };
-        // A thread of its own, so that no other code ever runs in the tenant's namespace.
-        let root = thread::scope(|scope| {
-            let mounter = thread::Builder::new().spawn_scoped(scope, mount_inside)?;
-            io::Result::Ok(mounter.join().unwrap_or(Err(Errno::IO))?)
-        })?;
+            Ok(mount::fsmount(
+                &context,
+                FsMountFlags::FSMOUNT_CLOEXEC,
+                read_only,
+            )?)
+        })??;
         Ok(Self::new(root, ResolveFlags::NO_XDEV, true)?)
     }
 
-    /// The same tree without what is mounted in it, now or later: cgroups, debugfs, and above
-    /// all the view itself, which would wait for its own answer.
+    /// Returns the same tree without what is mounted in it, now or later: cgroups, debugfs, and above all our
+    /// own FUSE view of it, whose server would deadlock if it read from there.
     pub fn without_mounts(&self) -> Result<Self> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_EMPTY_PATH;
-        // Without the privilege to look under them, mount points read as empty directories.
+        // Cloning the mount needs CAP_SYS_ADMIN. Without that, mount points read as empty directories.
         let (root, is_detached) = match mount::open_tree(&self.root, "", flags) {
             Ok(clone) => (clone, true),
             Err(_) => (
@@ -80,7 +86,7 @@ impl Disk {
     }
 
     fn new(root: OwnedFd, resolve: ResolveFlags, is_detached: bool) -> Result<Self> {
-        let is_sysfs = fs::fstatfs(&root)?.f_type == SYSFS_MAGIC;
+        let is_sysfs = fs::fstatfs(&root)?.f_type == libc::SYSFS_MAGIC;
         let resolve = resolve | ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let disk = Self {
             root,
@@ -93,10 +99,12 @@ impl Disk {
         Ok(disk)
     }
 
+    /// Whether the directory is on a kernel's sysfs, rather than a capture.
     pub fn is_sysfs(&self) -> bool {
         self.is_sysfs
     }
 
+    /// Opens `path` without leaving the tree or following a link. The empty path is the root.
     fn open_inside(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         let path = if path.as_os_str().is_empty() {
             Path::new(".")
@@ -107,6 +115,7 @@ impl Disk {
         fs::openat2(&self.root, path, flags, Mode::empty(), self.resolve)
     }
 
+    /// Opens `path` like [`Self::open_inside`], but reports a path into another mount as absent.
     fn open_content(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         self.open_inside(path, flags).map_err(|errno| match errno {
             Errno::XDEV => Errno::NOENT,
@@ -114,44 +123,48 @@ impl Disk {
         })
     }
 
+    /// Whether `path` is where another mount begins, in a tree that does not cross mounts.
     fn is_mount_point(&self, path: &Path) -> bool {
         let open = |path| self.open_inside(path, OFlags::PATH);
         matches!(open(path), Err(Errno::XDEV)) && path.parent().is_some_and(|up| open(up).is_ok())
     }
 
-    /// Whether one call on the path is as safe as opening it first, which takes three. No link of a
-    /// detached sysfs leads out of it, and none takes a directory's place.
-    fn needs_no_opening(&self, path: &Path) -> bool {
+    /// Whether one `statx` or `readlinkat` on `path` is as safe as opening it first, which takes three system
+    /// calls. It is in a detached sysfs, where no link leads out and none replaces a directory.
+    fn is_safe_to_use_by_path(&self, path: &Path) -> bool {
         let path = path.as_os_str().as_bytes();
         let may_leave = path.starts_with(b"/") || path.windows(2).any(|pair| pair == b"..");
         self.is_sysfs && self.is_detached && !may_leave
     }
 
+    /// Returns a file's metadata, as `lstat` does.
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
-        if self.needs_no_opening(path) {
+        if self.is_safe_to_use_by_path(path) {
             return metadata_at(&self.root, path);
         }
         match self.open_inside(path, OFlags::PATH) {
             Ok(file) => metadata_of(file),
             Err(Errno::XDEV) if self.is_mount_point(path) => {
-                Ok(Metadata::public(Kind::Directory, 0, 0))
+                Ok(Metadata::world_readable(FileKind::Directory, 0, 0))
             }
             Err(Errno::XDEV) => Err(Errno::NOENT),
             Err(errno) => Err(errno),
         }
     }
 
+    /// Returns a symbolic link's text.
     pub fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        let text = match self.needs_no_opening(path) {
+        let text = match self.is_safe_to_use_by_path(path) {
             true => fs::readlinkat(&self.root, path, Vec::new())?,
             false => fs::readlinkat(self.open_content(path, OFlags::PATH)?, "", Vec::new())?,
         };
         Ok(OsString::from_vec(text.into_bytes()).into())
     }
 
+    /// Opens a regular file for reading.
     pub fn open_file(&self, path: &Path) -> Result<OpenFile> {
         // A capture may hold a device node or a pipe, which even opening can disturb.
-        if !self.is_sysfs && self.metadata(path)?.kind != Kind::File {
+        if !self.is_sysfs && self.metadata(path)?.kind != FileKind::File {
             return Err(Errno::ISDIR);
         }
         let file = self.open_content(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
@@ -159,12 +172,14 @@ impl Disk {
         Ok(OpenFile { file, inode })
     }
 
+    /// Opens a file and reads it once. Returns the bytes and the file's inode number.
     pub fn read(&self, path: &Path, offset: u64, size: usize) -> Result<(Vec<u8>, u64)> {
         let file = self.open_file(path)?;
         Ok((file.read(offset, size)?, file.inode))
     }
 
-    pub fn list(&self, path: &Path) -> Result<Vec<Entry>> {
+    /// Lists the directories, regular files and links in a directory.
+    pub fn list(&self, path: &Path) -> Result<Vec<DirEntry>> {
         let directory = match self.open_content(path, OFlags::RDONLY | OFlags::DIRECTORY) {
             Err(Errno::NOENT) if self.is_mount_point(path) => return Ok(Vec::new()),
             result => result?,
@@ -180,7 +195,7 @@ impl Disk {
                 FileType::Unknown => self.metadata(&path.join(name)).ok().map(|found| found.kind),
                 known => kind_of(known),
             };
-            entries.extend(kind.map(|kind| Entry {
+            entries.extend(kind.map(|kind| DirEntry {
                 name: name.to_owned(),
                 kind,
                 inode: entry.ino(),
@@ -190,11 +205,11 @@ impl Disk {
     }
 }
 
-fn kind_of(file_type: FileType) -> Option<Kind> {
+fn kind_of(file_type: FileType) -> Option<FileKind> {
     match file_type {
-        FileType::Directory => Some(Kind::Directory),
-        FileType::RegularFile => Some(Kind::File),
-        FileType::Symlink => Some(Kind::Link),
+        FileType::Directory => Some(FileKind::Directory),
+        FileType::RegularFile => Some(FileKind::File),
+        FileType::Symlink => Some(FileKind::Link),
         _ => None,
     }
 }
@@ -203,6 +218,7 @@ fn metadata_of(file: impl AsFd) -> Result<Metadata> {
     metadata_at(file, Path::new(""))
 }
 
+/// Calls `statx` without following a final link. A file of a kind that sysfs lacks gives ENOENT.
 fn metadata_at(directory: impl AsFd, path: &Path) -> Result<Metadata> {
     let status = fs::statx(
         directory,
@@ -212,9 +228,9 @@ fn metadata_at(directory: impl AsFd, path: &Path) -> Result<Metadata> {
     )?;
     Ok(Metadata {
         kind: kind_of(FileType::from_raw_mode(status.stx_mode.into())).ok_or(Errno::NOENT)?,
-        identity: Identity {
+        identity: FileIdentity {
             inode: status.stx_ino,
-            born: (status.stx_btime.tv_sec, status.stx_btime.tv_nsec),
+            birth_time: (status.stx_btime.tv_sec, status.stx_btime.tv_nsec),
         },
         permissions: status.stx_mode & 0o777,
         owner: (status.stx_uid, status.stx_gid),

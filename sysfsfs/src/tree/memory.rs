@@ -1,4 +1,4 @@
-//! A tree held in memory: an archive's files, or what a capture on disk lacks.
+//! A tree of files in memory: the contents of an archive of sysfs, or the files that complete a copy on disk.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -6,40 +6,45 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::{Errno, Result};
 
-use super::{Entry, Kind, Metadata};
+use super::{DirEntry, FileKind, Metadata};
 
-/// Keeps these inode numbers apart from those of a directory on disk.
+/// The root's inode number, to which each file adds its position. It is high, to differ from those on disk.
 const FIRST_INODE: u64 = 1 << 63;
 
+/// What a file in memory holds.
 #[derive(Clone)]
 pub(crate) enum Content {
-    /// The children's positions in `Memory::files`.
+    /// A directory: the position of each child in [`MemoryTree::files`], by name.
     Directory(BTreeMap<OsString, usize>),
+    /// A regular file's bytes.
     File(Vec<u8>),
+    /// A symbolic link's text.
     Link(PathBuf),
 }
 
 impl Content {
+    /// Makes an empty directory.
     pub fn directory() -> Self {
         Self::Directory(BTreeMap::new())
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> FileKind {
         match self {
-            Self::Directory(_) => Kind::Directory,
-            Self::File(_) => Kind::File,
-            Self::Link(_) => Kind::Link,
+            Self::Directory(_) => FileKind::Directory,
+            Self::File(_) => FileKind::File,
+            Self::Link(_) => FileKind::Link,
         }
     }
 }
 
+/// A tree to which files can only be added. No method follows a link.
 #[derive(Clone)]
-pub(crate) struct Memory {
-    /// The root comes first.
+pub(crate) struct MemoryTree {
+    /// Every file, with the root directory first.
     files: Vec<Content>,
 }
 
-impl Default for Memory {
+impl Default for MemoryTree {
     fn default() -> Self {
         Self {
             files: vec![Content::directory()],
@@ -47,12 +52,13 @@ impl Default for Memory {
     }
 }
 
-impl Memory {
+impl MemoryTree {
+    /// The number of files of all kinds, not counting the root.
     pub fn file_count(&self) -> usize {
         self.files.len() - 1
     }
 
-    /// Adds `path` and its parents, unless it exists or lies below something that is no directory.
+    /// Adds `path` and any missing parents. Does nothing if `path` exists or lies below a file or a link.
     pub fn add(&mut self, path: &Path, content: Content) {
         let mut content = Some(content);
         let mut position = 0;
@@ -70,6 +76,7 @@ impl Memory {
         }
     }
 
+    /// Returns the content and the inode number of the file at `path`.
     fn find(&self, path: &Path) -> Result<(&Content, u64)> {
         let mut position = 0;
         for name in path {
@@ -81,21 +88,25 @@ impl Memory {
         Ok((&self.files[position], FIRST_INODE + position as u64))
     }
 
+    /// Returns a file's metadata. Root owns every file, and everyone may read it.
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
         let (content, inode) = self.find(path)?;
-        let mut metadata = Metadata::public(content.kind(), inode, 0);
+        let mut metadata = Metadata::world_readable(content.kind(), inode, 0);
         match content {
             Content::File(value) => metadata.size = value.len() as u64,
-            // hwloc sizes its table of huge pages by this count.
+            // A directory's link count must be right: hwloc sizes its table of huge pages by it.
             Content::Directory(children) => {
-                let is_directory = |child: &&usize| self.files[**child].kind() == Kind::Directory;
-                metadata.links = 2 + children.values().filter(is_directory).count() as u32;
+                let is_directory =
+                    |child: &&usize| self.files[**child].kind() == FileKind::Directory;
+                let subdirectories = children.values().filter(is_directory).count();
+                metadata.links = u32::try_from(2 + subdirectories).unwrap_or(u32::MAX);
             }
             Content::Link(_) => {}
         }
         Ok(metadata)
     }
 
+    /// Returns a symbolic link's text.
     pub fn read_link(&self, path: &Path) -> Result<PathBuf> {
         match self.find(path)? {
             (Content::Link(text), _) => Ok(text.clone()),
@@ -103,6 +114,7 @@ impl Memory {
         }
     }
 
+    /// Returns up to `size` bytes at `offset` of a regular file, and its inode number.
     pub fn read(&self, path: &Path, offset: u64, size: usize) -> Result<(Vec<u8>, u64)> {
         let (Content::File(value), inode) = self.find(path)? else {
             return Err(Errno::ISDIR);
@@ -110,11 +122,12 @@ impl Memory {
         Ok((super::slice(value, offset, size).to_vec(), inode))
     }
 
-    pub fn list(&self, path: &Path) -> Result<Vec<Entry>> {
+    /// Lists a directory, sorted by name.
+    pub fn list(&self, path: &Path) -> Result<Vec<DirEntry>> {
         let (Content::Directory(children), _) = self.find(path)? else {
             return Err(Errno::NOTDIR);
         };
-        let entry = |(name, &position): (&OsString, &usize)| Entry {
+        let entry = |(name, &position): (&OsString, &usize)| DirEntry {
             name: name.clone(),
             kind: self.files[position].kind(),
             inode: FIRST_INODE + position as u64,

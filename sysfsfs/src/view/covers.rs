@@ -1,4 +1,5 @@
-//! Where the view must be bound over a sandbox's own sysfs.
+//! Lists the covers: the directories of the view (the filtered sysfs) that are bind-mounted over a sandbox's
+//! own sysfs. The rest of the sandbox's `/sys`, such as CPUs and cgroups, stays as it is.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,15 +9,15 @@ use super::{Reader, View};
 use crate::names::is_rdma_class;
 use crate::pci::is_host_bridge;
 
-/// With this driver loaded, a peer-memory module may follow at any time.
+/// NVIDIA's driver. While it is loaded, a peer-memory module may be loaded at any time, and must be hidden.
 const GPU_MODULE: &str = "nvidia";
 
 impl View {
-    /// The directories to bind from the view over a Linux sysfs (`exec`, runc, crun), relative
-    /// to `/sys` and in mount order.
+    /// Returns the directories to bind from the view over a Linux sysfs (`exec`, runc, crun), relative to
+    /// `/sys` and in mount order.
     ///
-    /// Each exists in every sysfs of this host. `class` and `devices/virtual` are covered
-    /// whole because the RDMA directories in them come and go with modules and devices.
+    /// Each exists in every sysfs of this host. `class` and `devices/virtual` are covered whole because the
+    /// RDMA directories in them come and go with modules and devices.
     pub fn covers(&self) -> Vec<PathBuf> {
         let mut covers = self.hardware_roots();
         covers.extend(
@@ -44,8 +45,8 @@ impl View {
         self.existing(covers)
     }
 
-    /// As [`Self::covers`], for runsc, whose own sysfs has no PCI, NUMA, netdevs or RDMA to
-    /// subtract from, and which makes up missing mount points.
+    /// Returns the directories to bind over gVisor's sysfs, in the form of [`Self::covers`]. That sysfs has no
+    /// PCI, NUMA, netdevs or RDMA, so these add to it; runsc creates the missing mount points.
     pub fn covers_for_runsc(&self) -> Vec<PathBuf> {
         let mut covers = self.hardware_roots();
         let fixed = [
@@ -69,8 +70,8 @@ impl View {
         self.existing(covers)
     }
 
-    /// The children of `devices` that hold a PCI bus or an RDMA device. In VMs and on ARM these
-    /// are ACPI and platform directories as well as host bridges.
+    /// Returns the children of `devices` that hold a PCI bus or an RDMA device. In VMs and on ARM these are
+    /// ACPI and platform directories as well as host bridges.
     fn hardware_roots(&self) -> BTreeSet<PathBuf> {
         let bridges = self
             .tree
@@ -92,6 +93,7 @@ impl View {
         roots
     }
 
+    /// Returns those of `covers` that exist in the view, in order.
     fn existing(&self, covers: BTreeSet<PathBuf>) -> Vec<PathBuf> {
         let anyone = Reader::new(0, 0);
         covers

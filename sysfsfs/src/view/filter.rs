@@ -1,80 +1,101 @@
-//! Decides, from the tree as it is now, what a reader may see.
+//! Decides whether a reader of the view (the filtered sysfs) may see a path, by evaluating the path's
+//! [`VisibilityRule`]s against the tree as it is now.
 
 use std::path::Path;
 
-use super::rules::{Gate, gates};
+use super::rules::{VisibilityRule, rules_on};
 use super::{Reader, View};
 use crate::Device;
 use crate::device::owner_name;
 use crate::names::parent;
-use crate::tree::{Kind, Tree};
+use crate::tree::{FileKind, Tree};
 
 impl View {
-    /// Call this after reading from `path`. A grant never comes back, so what passes then was
-    /// not read from a device that took a granted one's name.
+    /// Whether `reader` may see `path`.
+    ///
+    /// Call this after reading from `path`, not before. A granted device that is removed never comes back, so
+    /// if the check passes then, the data did not come from another device that took its name.
     pub(super) fn shows(&self, reader: &Reader, path: &Path) -> bool {
-        self.passes_all(reader, &gates(path))
+        self.passes_all(reader, &rules_on(path))
     }
 
-    pub(super) fn passes_all(&self, reader: &Reader, gates: &[(Gate, &Path)]) -> bool {
-        gates
+    /// Whether every rule holds, given the result of [`rules_on`] for a path. Like [`Self::shows`], it must be
+    /// called after the read.
+    pub(super) fn passes_all(&self, reader: &Reader, rules: &[(VisibilityRule, &Path)]) -> bool {
+        rules
             .iter()
-            .all(|(gate, guarded)| self.passes(reader, gate, guarded))
+            .all(|(rule, guarded)| self.passes(reader, rule, guarded))
     }
 
-    /// As `shows`, for where a link leads: a netdev there may be another namespace's.
+    /// Whether `reader` may see the target of a link. Beyond [`Self::shows`], a netdev there must exist in the
+    /// reader's network namespace.
     pub(super) fn shows_target(&self, reader: &Reader, target: &Path) -> bool {
-        gates(target).iter().all(|(gate, guarded)| {
+        rules_on(target).iter().all(|(rule, guarded)| {
             let is_foreign = || {
-                *gate == Gate::Netdev
+                *rule == VisibilityRule::Netdev
                     && self
-                        .network_of(reader)
+                        .netns_tree_of(reader)
                         .is_some_and(|own| !own.exists(guarded))
             };
-            self.passes(reader, gate, guarded) && !is_foreign()
+            self.passes(reader, rule, guarded) && !is_foreign()
         })
     }
 
-    /// The tree that holds what is behind these gates, for this reader.
-    pub(super) fn tree_for<'a>(&'a self, reader: &'a Reader, gates: &[(Gate, &Path)]) -> &'a Tree {
-        let in_netdev = gates.iter().any(|(gate, _)| *gate == Gate::Netdev);
+    /// Returns the tree from which to read a path with these rules: the sysfs of the reader's network
+    /// namespace for a netdev, and otherwise the view's own.
+    pub(super) fn tree_for<'a>(
+        &'a self,
+        reader: &'a Reader,
+        rules: &[(VisibilityRule, &Path)],
+    ) -> &'a Tree {
+        let in_netdev = rules
+            .iter()
+            .any(|(rule, _)| *rule == VisibilityRule::Netdev);
         in_netdev
-            .then(|| self.network_of(reader))
+            .then(|| self.netns_tree_of(reader))
             .flatten()
             .unwrap_or(&self.tree)
     }
 
-    /// The granted device whose directory is, or is linked from, `path`.
+    /// Returns the granted device whose directory is, or is linked from, `path`.
     pub(super) fn granted_at(&self, path: &Path) -> Option<&Device> {
         let (_, metadata) = self.tree.resolve(path)?;
         self.granted
             .get(&metadata.identity)
-            .filter(|device| device.keeps_its_node(&self.tree))
+            .filter(|device| device.has_same_uverbs(&self.tree))
     }
 
-    fn network_of<'a>(&self, reader: &'a Reader) -> Option<&'a Tree> {
+    /// Returns the sysfs of the reader's network namespace, if that is known. It is looked up once per
+    /// request.
+    fn netns_tree_of<'a>(&self, reader: &'a Reader) -> Option<&'a Tree> {
         reader
             .network
-            .get_or_init(|| self.networks.as_ref()?.of(reader.pid))
+            .get_or_init(|| self.netns_trees.as_ref()?.of(reader.pid))
             .as_ref()
     }
 
-    fn passes(&self, reader: &Reader, gate: &Gate, path: &Path) -> bool {
-        match gate {
-            Gate::Never => false,
-            Gate::Counters => !self.options.hide_counters,
-            Gate::RdmaDevice => self.granted_at(path).is_some(),
-            Gate::RdmaNode => self.is_granted_node(path),
-            Gate::RdmaGroup => self
+    /// Whether one rule holds for the directory `path` that it guards.
+    fn passes(&self, reader: &Reader, rule: &VisibilityRule, path: &Path) -> bool {
+        match rule {
+            VisibilityRule::Never => false,
+            VisibilityRule::Counters => !self.options.hide_counters,
+            VisibilityRule::RdmaDevice => self.granted_at(path).is_some(),
+            VisibilityRule::RdmaNode => self.is_granted_node(path),
+            VisibilityRule::RdmaGroup => self
                 .tree
                 .names(path)
                 .iter()
                 .any(|name| self.shows(reader, &path.join(name))),
-            Gate::RdmaAuxiliary => self.holds_a_grant(parent(path)) || self.holds_a_grant(path),
-            Gate::Netdev => self.network_of(reader).is_some() || self.shows_netdev_to_anyone(path),
+            VisibilityRule::RdmaAuxiliary => {
+                self.has_granted_device(parent(path)) || self.has_granted_device(path)
+            }
+            VisibilityRule::Netdev => {
+                self.netns_tree_of(reader).is_some() || self.shows_netdev_to_anyone(path)
+            }
         }
     }
 
+    /// Whether `path`, a member of a class such as `infiniband_verbs`, belongs to a granted device or to none.
     fn is_granted_node(&self, path: &Path) -> bool {
         let Some((directory, metadata)) = self.tree.resolve(path) else {
             return false;
@@ -84,10 +105,12 @@ impl View {
                 .is_some()
         };
         // A class's own files, such as abi_version, belong to no device.
-        metadata.kind == Kind::File || owner_name(&self.tree, &directory).is_some_and(is_granted)
+        metadata.kind == FileKind::File
+            || owner_name(&self.tree, &directory).is_some_and(is_granted)
     }
 
-    fn holds_a_grant(&self, function: &Path) -> bool {
+    /// Whether a granted device is directly below the function or subfunction at `function`.
+    fn has_granted_device(&self, function: &Path) -> bool {
         let group = function.join("infiniband");
         self.tree
             .names(&group)
@@ -95,8 +118,9 @@ impl View {
             .any(|name| self.granted_at(&group.join(name)).is_some())
     }
 
-    /// For a reader with no known namespace. On a host it gets the granted functions' netdevs.
-    /// A capture has no tenants to protect, and loses only those of other RDMA functions.
+    /// Whether a reader whose network namespace is unknown may see `netdev`. On a host it sees only the
+    /// netdevs of granted functions. A capture has no tenants to protect, and hides only those of other RDMA
+    /// functions.
     fn shows_netdev_to_anyone(&self, netdev: &Path) -> bool {
         let directory = self
             .tree
@@ -106,7 +130,7 @@ impl View {
         let is_physical =
             function.starts_with("devices") && function != Path::new("devices/virtual");
         if is_physical && self.tree.exists(function.join("infiniband")) {
-            self.holds_a_grant(function)
+            self.has_granted_device(function)
         } else {
             !self.tree.is_live()
         }

@@ -1,9 +1,12 @@
-//! The view: a sysfs tree, less what was not granted. It holds no copy of the tree, so every
-//! answer is live, and it can be used without being mounted.
+//! The view: a sysfs tree without the RDMA devices that a sandbox was not granted, and without other network
+//! namespaces' netdevs.
+//!
+//! It holds no copy of the tree, so every answer is current, and it can be used without being mounted. `rules`
+//! says which conditions apply to a path, and `filter` evaluates them.
 
 mod covers;
 mod filter;
-mod networks;
+mod netns;
 mod open_files;
 mod rules;
 
@@ -15,48 +18,51 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use abi::cast::to_usize;
 use rustix::io::{Errno, Result};
 
-use crate::names::{file_name, link_target, parent};
-use crate::pci::PciAddress;
-use crate::tree::{ATTRIBUTE_SIZE, Identity, Kind, Metadata, Tree, slice};
+use crate::names::{file_name, link_target};
+use crate::pci::{PUBLIC_CONFIG_BYTES, is_pci_config};
+use crate::tree::{ATTRIBUTE_SIZE, FileIdentity, FileKind, Tree, slice};
 use crate::{Device, Error, Sysfs};
-use networks::Networks;
+use netns::NetnsTrees;
 use open_files::OpenFiles;
-use rules::{GidSlot, gates, member_gate};
+use rules::{GidSlot, member_rule, rules_on};
 
-/// What Linux gives a reader without `CAP_SYS_ADMIN` of a PCI function's `config`.
-pub(crate) const PUBLIC_CONFIG_BYTES: usize = 64;
+/// What `gids/N` holds for an empty slot.
 const EMPTY_GID: &[u8] = b"0000:0000:0000:0000:0000:0000:0000:0000\n";
-/// The one place where root-only files are served, to root: a container can read its own.
+/// The only directory whose root-only files are served, and only to root. An ordinary container's root can
+/// read them too.
 const DMI: &str = "devices/virtual/dmi";
-const ROOT_NUMBER: u64 = 1;
+/// The root directory's inode number, which FUSE fixes.
+const ROOT_INODE: u64 = 1;
 
+/// What a view hides within the granted devices.
 #[derive(Clone, Default)]
 pub struct ViewOptions {
-    /// Hides the counters of granted devices: a shared port's count other tenants' traffic too.
+    /// Whether to hide the devices' counters, which on a shared port count other tenants' traffic too.
     pub hide_counters: bool,
-    /// Without one, every reader sees every GID of a granted device.
+    /// The filter for GID tables. Without one, every reader sees every GID of a granted device.
     pub reader: Option<Arc<dyn ReaderNetwork>>,
 }
 
-/// Decides which addresses are a reader's own.
+/// Decides which GIDs belong to the network of a thread that reads the view.
 pub trait ReaderNetwork: Send + Sync {
-    /// If false, the slot reads as empty in `gids`, `gid_attrs/types` and `gid_attrs/ndevs`.
-    /// `pid` is the reading thread's, or 0 if unknown. This is asked only about filled slots.
+    /// Whether the thread `pid` (0 if unknown) may see a filled GID slot. If not, the slot reads as empty in
+    /// `gids`, `gid_attrs/types` and `gid_attrs/ndevs`. It is not called for empty slots.
     fn sees_gid(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool;
 }
 
-/// Who makes one request.
+/// The thread that makes one request of the view.
 pub struct Reader {
     pid: u32,
     uid: u32,
-    /// Found out only if the request touches a netdev.
+    /// The sysfs of the thread's network namespace. It is looked up only if the request involves a netdev.
     network: OnceCell<Option<Tree>>,
 }
 
 impl Reader {
-    /// `pid` is a thread's, or 0 if unknown.
+    /// Describes a reader by its thread id (0 if unknown) and its user id.
     pub fn new(pid: u32, uid: u32) -> Self {
         Self {
             pid,
@@ -66,33 +72,45 @@ impl Reader {
     }
 }
 
-/// What `lstat` tells of a path in the view.
+/// What `lstat` and `readlink` report of a path in the view.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Node {
-    /// The inode number: the same at every lookup, and another for a successor of the same name.
-    pub number: u64,
-    pub kind: Kind,
+pub struct FileStat {
+    /// The view's inode number. It is the same at every lookup, and in a live sysfs it differs for a later
+    /// file of the same name.
+    pub inode: u64,
+    /// The file's type.
+    pub kind: FileKind,
+    /// The nine permission bits of the mode.
     pub permissions: u16,
+    /// The user and group ids.
     pub owner: (u32, u32),
+    /// The size in bytes. For a text attribute it is 4096, as in sysfs.
     pub size: u64,
+    /// The number of hard links.
     pub links: u32,
+    /// The text of a symbolic link.
     pub link_text: Option<PathBuf>,
     /// Whether the name must not be cached, since it depends on hot-plug or on the reader.
     pub is_volatile: bool,
 }
 
+/// A sysfs tree, filtered for one grant (the devices that one sandbox may use).
+///
+/// The paths that its methods take are relative to `/sys`, and must not pass through a link. A hidden file
+/// fails with ENOENT.
 pub struct View {
     tree: Tree,
-    granted: HashMap<Identity, Device>,
+    /// The granted devices, by the identity of their directories.
+    granted: HashMap<FileIdentity, Device>,
     options: ViewOptions,
-    /// A capture has none.
-    networks: Option<Networks>,
+    /// The sysfs trees of readers' network namespaces. A capture has none.
+    netns_trees: Option<NetnsTrees>,
     open_files: OpenFiles,
 }
 
-/// Paths are relative to `/sys` and pass through no link.
 impl View {
-    /// Opens all that the view needs. `granted` must come from `sysfs`.
+    /// Makes a view that shows the `granted` devices, which must come from `sysfs`. It opens here the
+    /// directories that it will need later.
     pub fn new(
         sysfs: Sysfs,
         granted: Vec<Device>,
@@ -105,12 +123,11 @@ impl View {
                     .map_err(|cause| Error::read(Path::new("/sys"), cause))?,
             );
         }
-        let networks = tree
+        let netns_trees = tree
             .is_live()
-            .then(|| Networks::new(tree.clone()))
-            .transpose();
-        let networks =
-            networks.map_err(|cause| Error::read(Path::new("/proc/thread-self/ns/net"), cause))?;
+            .then(|| NetnsTrees::new(tree.clone()))
+            .transpose()
+            .map_err(|cause| Error::read(Path::new("/proc/thread-self/ns/net"), cause))?;
         let granted = granted
             .into_iter()
             .map(|device| (device.identity(), device))
@@ -119,109 +136,114 @@ impl View {
             tree,
             granted,
             options,
-            networks,
+            netns_trees,
             open_files: OpenFiles::default(),
         })
     }
 
+    /// Whether the view is of a kernel's sysfs, rather than a capture.
     pub(crate) fn is_live(&self) -> bool {
         self.tree.is_live()
     }
 
-    pub fn lookup(&self, reader: &Reader, path: &Path) -> Result<Node> {
-        let on_the_way = gates(path);
-        let tree = self.tree_for(reader, &on_the_way);
+    /// Returns the status of `path`, without following a final link.
+    pub fn lookup(&self, reader: &Reader, path: &Path) -> Result<FileStat> {
+        let path_rules = rules_on(path);
+        let tree = self.tree_for(reader, &path_rules);
         let metadata = tree.metadata(path);
-        if !self.passes_all(reader, &on_the_way) {
+        if !self.passes_all(reader, &path_rules) {
             return Err(Errno::NOENT);
         }
-        let Metadata {
+        let metadata = metadata?;
+        let kind = metadata.kind;
+        let mut stat = FileStat {
+            inode: self.view_inode(path, kind, metadata.identity.inode),
             kind,
-            identity,
-            permissions,
-            owner,
-            size,
-            links,
-        } = metadata?;
-        let mut node = Node {
-            number: self.number(path, kind, identity.inode),
-            kind,
-            permissions,
-            owner,
-            size,
-            links,
+            permissions: metadata.permissions,
+            owner: metadata.owner,
+            size: metadata.size,
+            links: metadata.links,
             link_text: None,
-            is_volatile: on_the_way
+            is_volatile: path_rules
                 .last()
-                .is_some_and(|(gate, guarded)| gate.is_volatile() && *guarded == path),
+                .is_some_and(|(rule, guarded)| rule.is_volatile() && *guarded == path),
         };
         match kind {
-            // Some readers take a size of 0 at its word.
-            Kind::File if !is_pci_config(path) => node.size = size.max(ATTRIBUTE_SIZE as u64),
-            // The true count would tell how many members are hidden; 1 means "not counted".
-            Kind::Directory if member_gate(file_name(path)).is_some() => node.links = 1,
-            Kind::Link => {
-                let (text, target) = self.follow(reader, tree, path).ok_or(Errno::NOENT)?;
-                node.is_volatile |= gates(&target).iter().any(|(gate, _)| gate.is_volatile());
-                node.size = text.as_os_str().len() as u64;
-                node.link_text = Some(text);
+            // A capture's file may be smaller than sysfs reports, and some programs do not read a file of size
+            // 0.
+            FileKind::File if !is_pci_config(path) => {
+                stat.size = stat.size.max(ATTRIBUTE_SIZE as u64)
+            }
+            // The true link count would reveal how many members are hidden; 1 means "not counted".
+            FileKind::Directory if member_rule(file_name(path)).is_some() => stat.links = 1,
+            FileKind::Link => {
+                let (text, target) = self.visible_link(reader, tree, path).ok_or(Errno::NOENT)?;
+                stat.is_volatile |= rules_on(&target).iter().any(|(rule, _)| rule.is_volatile());
+                stat.size = text.as_os_str().len() as u64;
+                stat.link_text = Some(text);
             }
             _ => {}
         }
-        Ok(node)
+        Ok(stat)
     }
 
-    /// The name, kind and inode number of each entry, in the host's order.
-    pub fn list(&self, reader: &Reader, directory: &Path) -> Result<Vec<(OsString, Kind, u64)>> {
-        let tree = self.tree_for(reader, &gates(&directory.join("any-entry")));
+    /// Lists the visible entries of a directory in the host's order: the name, kind and inode number of each.
+    pub fn list(
+        &self,
+        reader: &Reader,
+        directory: &Path,
+    ) -> Result<Vec<(OsString, FileKind, u64)>> {
+        let tree = self.tree_for(reader, &rules_on(&directory.join("any-entry")));
         let entries = tree.list(directory);
         if !self.shows(reader, directory) {
             return Err(Errno::NOENT);
         }
         let shown = entries?.into_iter().filter_map(|entry| {
             let path = directory.join(&entry.name);
-            // The gates above are the directory's, and have been passed.
-            let is_gated = gates(&path)
+            // The directory has passed the rules further up, so only one on the entry itself is left.
+            let has_own_rule = rules_on(&path)
                 .last()
                 .is_some_and(|(_, guarded)| *guarded == path);
-            let is_shown = (!is_gated || self.shows(reader, &path))
-                && (entry.kind != Kind::Link || self.follow(reader, tree, &path).is_some());
+            let is_shown = (!has_own_rule || self.shows(reader, &path))
+                && (entry.kind != FileKind::Link
+                    || self.visible_link(reader, tree, &path).is_some());
             is_shown.then(|| {
                 (
                     entry.name,
                     entry.kind,
-                    self.number(&path, entry.kind, entry.inode),
+                    self.view_inode(&path, entry.kind, entry.inode),
                 )
             })
         });
         Ok(shown.collect())
     }
 
-    /// Looks a file up, and fails as opening it for reading must. The caller checks its mode
-    /// against the reader; this adds that our own privilege is not lent.
-    pub fn open(&self, reader: &Reader, path: &Path) -> Result<Node> {
-        let node = self.lookup(reader, path)?;
-        let is_public = node.permissions & 0o004 != 0;
+    /// Looks up a file that is being opened for reading. Fails with EACCES unless everyone may read it on the
+    /// host or it is the reader's own DMI file, so that a reader cannot use this process's privileges. The
+    /// caller still checks the file's mode against the reader.
+    pub fn open(&self, reader: &Reader, path: &Path) -> Result<FileStat> {
+        let stat = self.lookup(reader, path)?;
+        let is_public = stat.permissions & 0o004 != 0;
         let is_own =
-            node.permissions & 0o400 != 0 && reader.uid == node.owner.0 && path.starts_with(DMI);
+            stat.permissions & 0o400 != 0 && reader.uid == stat.owner.0 && path.starts_with(DMI);
         if self.is_live() && !is_public && !is_own {
             return Err(Errno::ACCESS);
         }
-        Ok(node)
+        Ok(stat)
     }
 
-    /// Reads afresh from the file that [`Self::open`] gave `number` for. As in sysfs, that
-    /// fails with ENODEV once the file is removed.
+    /// Reads from the file for which [`Self::open`] returned `inode`. As in sysfs, that fails with ENODEV once
+    /// the file is removed.
     pub fn read(
         &self,
         reader: &Reader,
         path: &Path,
-        number: u64,
+        inode: u64,
         offset: u64,
         mut size: usize,
     ) -> Result<Vec<u8>> {
         if is_pci_config(path) {
-            size = size.min((PUBLIC_CONFIG_BYTES as u64).saturating_sub(offset) as usize);
+            size = size.min(PUBLIC_CONFIG_BYTES.saturating_sub(to_usize(offset)));
         }
         let slot = GidSlot::at(path);
         let (start, length) = if slot.is_some() {
@@ -229,29 +251,31 @@ impl View {
         } else {
             (offset, size)
         };
-        let on_the_way = gates(path);
-        let tree = self.tree_for(reader, &on_the_way);
-        // A netdev's file is another for each network namespace.
-        let is_common = std::ptr::eq(tree, &self.tree) && self.is_live();
-        let result = match tree.disk.as_ref().filter(|_| is_common && start == 0) {
-            Some(disk) => self.open_files.read(disk, path, number, length),
+        let path_rules = rules_on(path);
+        let tree = self.tree_for(reader, &path_rules);
+        // Only the host's own files are kept open: a netdev's file differs between network namespaces.
+        let is_host_file = std::ptr::eq(tree, &self.tree) && self.is_live();
+        let result = match tree.disk.as_ref().filter(|_| is_host_file && start == 0) {
+            Some(disk) => self.open_files.read(disk, path, inode, length),
             None => tree.read(path, start, length),
         };
         let is_gone = match &result {
-            Ok((_, inode)) => self.number(path, Kind::File, *inode) != number,
+            Ok((_, host_inode)) => self.view_inode(path, FileKind::File, *host_inode) != inode,
             Err(errno) => *errno == Errno::NOENT,
         };
-        if is_gone || !self.passes_all(reader, &on_the_way) {
+        if is_gone || !self.passes_all(reader, &path_rules) {
             return Err(Errno::NODEV);
         }
         let (value, _) = result?;
         match slot {
-            Some(slot) => Ok(slice(self.gid_value(reader, &slot, &value)?, offset, size).to_vec()),
+            Some(slot) => Ok(slice(self.filter_gid(reader, &slot, &value)?, offset, size).to_vec()),
             None => Ok(value),
         }
     }
 
-    fn gid_value<'a>(
+    /// Returns a GID file's `value`, or imitates an empty slot if the GID is not the reader's: zeros for the
+    /// address, and EINVAL for its attributes.
+    fn filter_gid<'a>(
         &self,
         reader: &Reader,
         slot: &GidSlot<'_>,
@@ -271,28 +295,28 @@ impl View {
         }
     }
 
-    /// A link's text and target, unless it leaves the tree or would dangle because of us.
-    fn follow(&self, reader: &Reader, tree: &Tree, link: &Path) -> Option<(PathBuf, PathBuf)> {
+    /// Returns a link's text and target, or `None` if it leaves the tree or leads to something hidden.
+    fn visible_link(
+        &self,
+        reader: &Reader,
+        tree: &Tree,
+        link: &Path,
+    ) -> Option<(PathBuf, PathBuf)> {
         let text = tree.read_link(link).ok()?;
         let target = link_target(link, &text)?;
         self.shows_target(reader, &target).then_some((text, target))
     }
 
-    /// A hash, so that no table must outlive the kernel's own cache to keep numbers stable.
-    fn number(&self, path: &Path, kind: Kind, inode: u64) -> u64 {
+    /// Returns the view's inode number for a file whose number in the tree is `inode`. It is a hash, so it
+    /// stays the same after the kernel forgets the file, with no table to keep.
+    fn view_inode(&self, path: &Path, kind: FileKind, inode: u64) -> u64 {
         if path.as_os_str().is_empty() {
-            return ROOT_NUMBER;
+            return ROOT_INODE;
         }
-        // An editor replaces a capture's file with a new one, which is still the same attribute.
-        let incarnation = if self.is_live() { inode } else { 0 };
+        // Ignore a capture's inode numbers: an editor replaces a file, which is still the same attribute.
+        let instance = if self.is_live() { inode } else { 0 };
         let mut hasher = DefaultHasher::new();
-        (path.as_os_str().as_bytes(), kind, incarnation).hash(&mut hasher);
-        (hasher.finish() >> 1).max(ROOT_NUMBER + 1)
+        (path.as_os_str().as_bytes(), kind, instance).hash(&mut hasher);
+        (hasher.finish() >> 1).max(ROOT_INODE + 1)
     }
-}
-
-/// Also in a capture that holds a function's directory in place of the `device` link to it.
-pub(crate) fn is_pci_config(path: &Path) -> bool {
-    let directory = file_name(parent(path));
-    file_name(path) == "config" && (directory == "device" || PciAddress::parse(directory).is_some())
 }

@@ -1,34 +1,36 @@
-//! The host's files that were read last, kept open: every rank of a job reads the same ones.
+//! Keeps the most recently read files of the host's sysfs open, since every rank of a job reads the same ones.
 //!
-//! No value is kept. sysfs makes one anew at each read from the start, and fails it once the file is removed.
+//! No value is cached. sysfs generates it anew at each read from offset 0, and fails the read once the file is
+//! removed.
 
 use std::path::Path;
 
 use parking_lot::Mutex;
 use rustix::io::Result;
 
-use crate::recent::Recent;
-use crate::tree::{Disk, OpenFile};
+use crate::lru::LruCache;
+use crate::tree::{DiskTree, OpenFile};
 
-const KEPT: usize = 256;
+const MAX_OPEN_FILES: usize = 256;
 
-/// By their numbers in the view.
+/// The open files, by their inode numbers in the view.
 #[derive(Default)]
-pub(super) struct OpenFiles(Mutex<Recent<OpenFile, KEPT>>);
+pub(super) struct OpenFiles(Mutex<LruCache<OpenFile, MAX_OPEN_FILES>>);
 
 impl OpenFiles {
-    /// As [`Disk::read`] from offset 0. A file that fails is opened anew the next time.
+    /// Reads up to `size` bytes from the start of the file at `path`, which it opens unless it is open
+    /// already. Returns the bytes and the file's inode number on the host. A file whose read fails is closed.
     pub fn read(
         &self,
-        disk: &Disk,
+        disk: &DiskTree,
         path: &Path,
-        number: u64,
+        view_inode: u64,
         size: usize,
     ) -> Result<(Vec<u8>, u64)> {
-        let kept = self.0.lock().take(number);
-        let file = kept.map_or_else(|| disk.open_file(path), Ok)?;
+        let cached = self.0.lock().take(view_inode);
+        let file = cached.map_or_else(|| disk.open_file(path), Ok)?;
         let read = (file.read(0, size)?, file.inode);
-        self.0.lock().put(number, file);
+        self.0.lock().put(view_inode, file);
         Ok(read)
     }
 }

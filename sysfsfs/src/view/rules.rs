@@ -1,67 +1,80 @@
-//! Which parts of a path decide whether it is shown. This is text alone; `filter` asks the tree.
+//! The rules for which paths of sysfs a sandbox may see. This module only parses a path to find the rules that
+//! apply to it; `filter` evaluates them against the tree.
 
 use std::path::Path;
 
 use crate::names::is_rdma_class;
 
-/// They look memory up by the caller's process id, which cannot work from a delegate. Without
-/// their files, NCCL and UCX register GPU memory by dma-buf.
+/// The GPU peer-memory modules, which are always hidden. They look memory up by the calling process's id, and
+/// behind the proxy that is a delegate (a helper task) rather than the program. Without their files, NCCL and
+/// UCX register GPU memory by dma-buf.
 pub(super) const PEER_MEMORY_MODULES: [&str; 3] =
     ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"];
+/// The directory that lists peer-memory clients, whose members are hidden for the same reason.
 pub(super) const PEER_MEMORY_CLIENTS: &str = "kernel/mm/memory_peers";
-/// The classes, RDMA's apart, whose members sysfs shows by network namespace.
+/// The device classes, other than RDMA's, whose members sysfs shows by network namespace.
 const NETWORK_CLASSES: [&str; 4] = ["net", "macvtap", "ipvtap", "ieee80211"];
-/// The middle of an auxiliary device's name, as in `mlx5_core.rdma.0`.
+/// The middle parts of the names of RDMA auxiliary devices, as in `mlx5_core.rdma.0`.
 const RDMA_AUXILIARIES: [&str; 4] = ["rdma", "rdma-rep", "roce", "iwarp"];
 
 /// A condition for showing a directory and all that is below it.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Gate {
+pub(super) enum VisibilityRule {
+    /// Always hidden.
     Never,
-    /// A function's `infiniband*` directory, which the kernel has only while it has a member.
+    /// A function's `infiniband*` directory. Shown if one of its members is, since the kernel has the
+    /// directory only while it has a member.
     RdmaGroup,
+    /// An RDMA device. Shown if it is granted.
     RdmaDevice,
-    /// `uverbsN`, `umadN` and the like.
+    /// `uverbsN`, `umadN` and the like. Shown if its device is granted.
     RdmaNode,
+    /// An RDMA auxiliary device. Shown if it, or its function, has a granted device.
     RdmaAuxiliary,
+    /// A directory of an RDMA device's counters. Shown unless the view's options hide counters.
     Counters,
+    /// A netdev, or the like. Shown if it is in the reader's network namespace.
     Netdev,
 }
 
-impl Gate {
-    /// Whether the kernel must ask again at each use of the name.
+impl VisibilityRule {
+    /// Whether the kernel must not cache the guarded name, since it depends on hot-plug or on the reader.
     pub fn is_volatile(&self) -> bool {
         matches!(self, Self::RdmaDevice | Self::RdmaNode | Self::Netdev)
     }
 }
 
-/// The gates on the way to `path`, from the top down, each with the directory it guards.
-pub(super) fn gates(path: &Path) -> Vec<(Gate, &Path)> {
+/// Returns the rules that apply to `path`, from the top down, each with the directory that it guards.
+pub(super) fn rules_on(path: &Path) -> Vec<(VisibilityRule, &Path)> {
     let mut names = Vec::with_capacity(16);
     names.extend(path.iter().map(|name| name.to_str().unwrap_or("")));
-    let mut gates = Vec::new();
+    let mut rules = Vec::new();
     let guarded = |index: usize| path.ancestors().nth(names.len() - 1 - index);
-    let mut add = |gate, index| gates.push((gate, guarded(index).unwrap_or(path)));
+    let mut add = |rule, index| rules.push((rule, guarded(index).unwrap_or(path)));
     match names[..] {
-        ["module", module, ..] if PEER_MEMORY_MODULES.contains(&module) => add(Gate::Never, 1),
-        ["kernel", "mm", "memory_peers", _, ..] => add(Gate::Never, 3),
+        ["module", module, ..] if PEER_MEMORY_MODULES.contains(&module) => {
+            add(VisibilityRule::Never, 1)
+        }
+        ["kernel", "mm", "memory_peers", _, ..] => add(VisibilityRule::Never, 3),
         [top @ ("class" | "devices"), ..] => {
             let mut in_device = false;
             let mut index = 1;
             while let Some(&name) = names.get(index) {
                 let has_member = index + 1 < names.len();
-                match member_gate(name) {
-                    Some(gate) if has_member => {
-                        in_device |= gate == Gate::RdmaDevice;
-                        // A member's name is its owner's choice, and means nothing.
+                match member_rule(name) {
+                    Some(rule) if has_member => {
+                        in_device |= rule == VisibilityRule::RdmaDevice;
+                        // Skip over the member's name: its owner chose it, and it may equal a class's.
                         index += 1;
-                        add(gate, index);
+                        add(rule, index);
                     }
                     Some(_) if top == "devices" && is_rdma_class(name) => {
-                        add(Gate::RdmaGroup, index)
+                        add(VisibilityRule::RdmaGroup, index)
                     }
-                    _ if in_device && is_counter_group(name) => add(Gate::Counters, index),
-                    _ if is_rdma_auxiliary(name) => add(Gate::RdmaAuxiliary, index),
+                    _ if in_device && is_counter_group(name) => {
+                        add(VisibilityRule::Counters, index)
+                    }
+                    _ if is_rdma_auxiliary(name) => add(VisibilityRule::RdmaAuxiliary, index),
                     _ => {}
                 }
                 index += 1;
@@ -69,17 +82,17 @@ pub(super) fn gates(path: &Path) -> Vec<(Gate, &Path)> {
         }
         _ => {}
     }
-    gates
+    rules
 }
 
-/// The gate on each member of a class directory.
-pub(super) fn member_gate(class: &str) -> Option<Gate> {
+/// Returns the rule for each member of a directory named `class`, if that is a filtered device class.
+pub(super) fn member_rule(class: &str) -> Option<VisibilityRule> {
     match class {
-        "infiniband" => Some(Gate::RdmaDevice),
-        // The nodes of every grant on the host are here.
-        "cuse" => Some(Gate::Never),
-        _ if is_rdma_class(class) => Some(Gate::RdmaNode),
-        _ if NETWORK_CLASSES.contains(&class) => Some(Gate::Netdev),
+        "infiniband" => Some(VisibilityRule::RdmaDevice),
+        // This class lists the device nodes of every sandbox on the host.
+        "cuse" => Some(VisibilityRule::Never),
+        _ if is_rdma_class(class) => Some(VisibilityRule::RdmaNode),
+        _ if NETWORK_CLASSES.contains(&class) => Some(VisibilityRule::Netdev),
         _ => None,
     }
 }
@@ -91,6 +104,7 @@ fn is_counter_group(name: &str) -> bool {
         || name.starts_with("cm_tx_")
 }
 
+/// Whether `name` is `DRIVER.KIND.NUMBER`, with a kind from [`RDMA_AUXILIARIES`].
 fn is_rdma_auxiliary(name: &str) -> bool {
     let mut parts = name.split('.').skip(1);
     parts
@@ -99,16 +113,21 @@ fn is_rdma_auxiliary(name: &str) -> bool {
         && parts.next().is_some_and(|id| id.parse::<u32>().is_ok())
 }
 
-/// A file of a port's GID table.
+/// The parsed path of a file in a port's GID table: `DEVICE/ports/PORT/gids/INDEX`, or `gid_attrs/*/INDEX`
+/// there.
 pub(super) struct GidSlot<'a> {
+    /// The device's directory.
     pub device: &'a Path,
+    /// The port's number.
     pub port: u32,
+    /// The slot's index in the table.
     pub index: u32,
-    /// `gids/N`, as opposed to `gid_attrs/*/N`.
+    /// Whether the file is the GID itself, rather than one of its attributes.
     pub is_address: bool,
 }
 
 impl<'a> GidSlot<'a> {
+    /// Parses `path`, if it is such a file.
     pub fn at(path: &'a Path) -> Option<Self> {
         let mut names = path.iter().rev().map(|name| name.to_str().unwrap_or(""));
         let index = names.next()?.parse().ok()?;

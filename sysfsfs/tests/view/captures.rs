@@ -1,4 +1,4 @@
-//! Captures as other tools leave them.
+//! Tests of loading captures (copies of a machine's sysfs) that are incomplete, archived or damaged.
 
 use std::fs;
 use std::path::Path;
@@ -6,14 +6,16 @@ use std::path::Path;
 use sysfsfs::{Sysfs, ViewOptions};
 
 use crate::machine::Machine;
-use crate::{FIRST, Sys, view, walk};
+use crate::requirements::{fuse, require};
+use crate::{FIRST, MountedView, view, walk};
 
 fn load_error(path: &Path) -> String {
     Sysfs::at(path).err().unwrap().to_string()
 }
 
 #[test]
-fn missing_class_links_are_made_up() {
+fn missing_class_links_are_added() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     fs::remove_dir_all(machine.path("class")).unwrap();
     fs::remove_file(machine.path(format!("{FIRST}/infiniband_verbs/uverbs0/ibdev"))).unwrap();
@@ -31,7 +33,8 @@ fn missing_class_links_are_made_up() {
 }
 
 #[test]
-fn dangling_and_looping_links_are_no_devices() {
+fn dangling_and_looping_links_are_not_devices() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.link("class/infiniband/gone", "devices/gone/infiniband/gone");
     machine.link("class/infiniband/loop", "class/infiniband/loop");
@@ -44,6 +47,7 @@ fn dangling_and_looping_links_are_no_devices() {
 
 #[test]
 fn devices_may_be_plain_directories() {
+    require!(fuse());
     let machine = Machine::new();
     machine.file("class/infiniband/mlx5_0/fw_ver", "28.39");
     machine.file("class/infiniband/mlx5_1/fw_ver", "28.40");
@@ -55,6 +59,7 @@ fn devices_may_be_plain_directories() {
 
 #[test]
 fn an_archive_that_tar_made_reads_as_its_directory() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let elsewhere = tempfile::tempdir().unwrap();
     let archive = elsewhere.path().join("capture");
@@ -69,7 +74,7 @@ fn an_archive_that_tar_made_reads_as_its_directory() {
                 .unwrap()
                 .success()
         );
-        let sys = Sys::new(view(
+        let sys = MountedView::new(view(
             Sysfs::at(&archive).unwrap(),
             &["mlx5_0", "mlx5_1"],
             ViewOptions::default(),
@@ -96,7 +101,7 @@ fn an_archive_that_tar_made_reads_as_its_directory() {
 }
 
 #[test]
-fn what_is_no_capture_gets_one_line_with_the_fix() {
+fn a_bad_capture_gets_an_error_that_names_the_fix() {
     let machine = Machine::new();
     assert!(load_error(&machine.path("")).contains("name the directory above sys/"));
     assert!(load_error(&machine.path("absent")).contains("No such file"));

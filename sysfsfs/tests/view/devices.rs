@@ -1,4 +1,4 @@
-//! Finding devices, and what hot-plug does to a grant.
+//! Tests of finding and selecting devices, and of what removing or renaming a granted device does to the view.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -6,10 +6,11 @@ use std::os::unix::fs::FileExt;
 use sysfsfs::{PortState, Uverbs};
 
 use crate::machine::{Machine, NIC};
+use crate::requirements::{fuse, require};
 use crate::{FIRST, errno};
 
 #[test]
-fn a_device_tells_what_a_scheduler_needs() {
+fn a_device_reports_its_node_ports_netdevs_and_pci_location() {
     let machine = Machine::new();
     machine.switch(1, 1, 2);
     machine.link(
@@ -26,14 +27,17 @@ fn a_device_tells_what_a_scheduler_needs() {
             minor: 194
         })
     );
-    assert_eq!(device.node_guid(), Some(0xb83f_d203_00a1_0002));
+    assert_eq!(
+        device.attribute("node_guid").unwrap(),
+        "b83f:d203:00a1:0002"
+    );
     assert_eq!(
         (device.ports(), device.port_state(1)),
         (vec![1], Some(PortState::Active))
     );
     assert_eq!(device.link_layer(1).unwrap(), "Ethernet");
     assert_eq!(
-        (device.netdevs(), device.numa_node()),
+        (device.netdevs(), device.carrier().unwrap().numa_node()),
         (vec!["eth2".into()], Some(1))
     );
     assert_eq!(device.driver().unwrap(), "mlx5_core");
@@ -69,7 +73,7 @@ fn a_soft_device_is_placed_by_its_netdev() {
         let device = machine.sysfs().devices().unwrap().pop().unwrap();
         assert!(device.pci().is_none());
         assert_eq!(
-            (device.netdevs(), device.numa_node()),
+            (device.netdevs(), device.carrier().unwrap().numa_node()),
             (vec![format!("eth{number}")], expected)
         );
     }
@@ -115,6 +119,7 @@ fn selection_is_in_natural_order_and_names_what_exists() {
 
 #[test]
 fn a_grant_does_not_move_to_a_device_with_the_same_name_and_number() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let device = machine.sysfs().devices().unwrap().remove(0);
     let sys = machine.mount(&["mlx5_0"]);
@@ -128,7 +133,7 @@ fn a_grant_does_not_move_to_a_device_with_the_same_name_and_number() {
 
     machine.remove_device(FIRST, "mlx5_0", 0);
     machine.device(FIRST, "mlx5_0", 0);
-    assert!(!device.is_present() && device.node_guid().is_none());
+    assert!(!device.is_present() && device.attribute("node_guid").is_none());
     assert_ne!(device, machine.sysfs().devices().unwrap()[0]);
     assert!(!paths.iter().any(|path| sys.has(path)));
     assert!(!sys.has(format!("{FIRST}/infiniband/mlx5_0/node_guid")));
@@ -137,6 +142,7 @@ fn a_grant_does_not_move_to_a_device_with_the_same_name_and_number() {
 
 #[test]
 fn a_grant_follows_its_device_through_a_rename() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let device = machine.sysfs().devices().unwrap().remove(0);
     let sys = machine.mount(&["mlx5_0"]);
@@ -147,5 +153,8 @@ fn a_grant_follows_its_device_through_a_rename() {
         sys.names("class/infiniband_verbs"),
         ["abi_version", "uverbs0"]
     );
-    assert_eq!(device.node_guid(), Some(0xb83f_d203_00a1_0000));
+    assert_eq!(
+        device.attribute("node_guid").unwrap(),
+        "b83f:d203:00a1:0000"
+    );
 }

@@ -1,4 +1,5 @@
-//! How the mounted view's files behave.
+//! Tests of how the files of the view (the filtered sysfs) behave: metadata, reads, permissions, links and GID
+//! tables.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -7,10 +8,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
-use sysfsfs::{Device, Kind, Reader, ReaderNetwork, Sysfs, ViewOptions};
+use sysfsfs::{Device, FileKind, Reader, ReaderNetwork, Sysfs, ViewOptions};
 
 use crate::machine::{Machine, NO_GID};
-use crate::{FIRST, Sys, errno, view, walk};
+use crate::requirements::{fuse, host_sysfs, require};
+use crate::{FIRST, MountedView, errno, view, walk};
 
 const PORT: &str = "class/infiniband/mlx5_0/ports/1";
 
@@ -22,6 +24,7 @@ fn read_at(file: &File, offset: u64, size: usize) -> Vec<u8> {
 
 #[test]
 fn with_all_granted_paths_types_and_link_texts_are_the_hosts() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let sys = machine.mount(&["mlx5_0", "mlx5_1"]);
     assert_eq!(walk(&sys.path("")), walk(&machine.path("")));
@@ -38,6 +41,7 @@ fn with_all_granted_paths_types_and_link_texts_are_the_hosts() {
 
 #[test]
 fn inodes_and_times_are_stable() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let sys = machine.mount(&["mlx5_0"]);
     let status = || {
@@ -56,6 +60,7 @@ fn inodes_and_times_are_stable() {
 
 #[test]
 fn a_held_file_is_live_from_offset_0_and_is_not_torn_after_it() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let sys = machine.mount(&["mlx5_0"]);
     let counter = format!("{PORT}/counters/port_xmit_data");
@@ -70,13 +75,12 @@ fn a_held_file_is_live_from_offset_0_and_is_not_torn_after_it() {
 }
 
 #[test]
-fn large_files_and_directories_come_whole() {
+fn large_files_and_directories_are_read_completely() {
+    require!(fuse());
     let mut machine = Machine::new();
     machine.gid_slots = 1024;
     machine.switch(0, 0, 1);
-    let large: Vec<_> = (0..100_000_u32)
-        .map(|number| (number % 251) as u8)
-        .collect();
+    let large: Vec<_> = (0..251_u8).cycle().take(100_000).collect();
     machine.bytes("kernel/btf/vmlinux", &large);
     let sys = machine.mount(&["mlx5_0"]);
     assert_eq!(fs::read(sys.path("kernel/btf/vmlinux")).unwrap(), large);
@@ -95,17 +99,19 @@ fn large_files_and_directories_come_whole() {
 
 #[test]
 fn config_stops_at_64_bytes_at_any_offset() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let sys = machine.mount(&[]);
     let config = File::open(sys.path(FIRST).join("config")).unwrap();
     assert_eq!(read_at(&config, 0, 4096), (0..64).collect::<Vec<u8>>());
     assert_eq!(read_at(&config, 62, 8), [62, 63]);
-    assert_eq!(read_at(&config, 64, 8), []);
-    assert_eq!(read_at(&config, 200, 8), []);
+    assert_eq!(read_at(&config, 64, 8), b"");
+    assert_eq!(read_at(&config, 200, 8), b"");
 }
 
 #[test]
 fn nothing_can_be_written() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let sys = machine.mount(&["mlx5_0"]);
     let file = sys.path(FIRST).join("numa_node");
@@ -116,6 +122,7 @@ fn nothing_can_be_written() {
 
 #[test]
 fn links_out_of_the_tree_and_special_files_do_not_exist() {
+    require!(fuse());
     let machine = Machine::new();
     fs::write(machine.root.path().join("outside"), "secret").unwrap();
     fs::create_dir(machine.path("odd")).unwrap();
@@ -148,6 +155,7 @@ fn links_out_of_the_tree_and_special_files_do_not_exist() {
 
 #[test]
 fn a_directory_that_becomes_a_link_is_not_followed() {
+    require!(fuse());
     let machine = Machine::new();
     machine.file("odd/outside", "public");
     fs::write(machine.root.path().join("outside"), "secret").unwrap();
@@ -160,13 +168,14 @@ fn a_directory_that_becomes_a_link_is_not_followed() {
 
 #[test]
 fn the_hosts_root_only_files_are_refused_even_to_root() {
+    require!(host_sysfs());
     let view = view(Sysfs::host().unwrap(), &[], ViewOptions::default());
     let (root, bus) = (Reader::new(0, 0), Path::new("bus/cpu"));
     let files = view
         .list(&root, bus)
         .unwrap()
         .into_iter()
-        .filter(|(_, kind, _)| *kind == Kind::File);
+        .filter(|(_, kind, _)| *kind == FileKind::File);
     let opened: Vec<_> = files
         .map(|(name, ..)| (view.open(&root, &bus.join(&name)).map(drop), name))
         .collect();
@@ -180,7 +189,8 @@ fn the_hosts_root_only_files_are_refused_even_to_root() {
     );
 }
 
-fn assert_slot_is_empty(sys: &Sys, index: u32) {
+/// Asserts that a GID slot reads as the kernel's empty ones do.
+fn assert_slot_is_empty(sys: &MountedView, index: u32) {
     assert_eq!(sys.read(format!("{PORT}/gids/{index}")).trim(), NO_GID);
     for table in ["types", "ndevs"] {
         let mut file = File::open(sys.path(format!("{PORT}/gid_attrs/{table}/{index}"))).unwrap();
@@ -190,6 +200,8 @@ fn assert_slot_is_empty(sys: &Sys, index: u32) {
 
 #[test]
 fn empty_and_foreign_gid_slots_open_and_then_fail_with_einval() {
+    require!(fuse());
+    /// Lets readers see GID 0 alone, and checks what it is asked.
     struct OnlySlotZero;
     impl ReaderNetwork for OnlySlotZero {
         fn sees_gid(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool {
@@ -221,7 +233,7 @@ fn empty_and_foreign_gid_slots_open_and_then_fail_with_einval() {
         reader: Some(Arc::new(OnlySlotZero)),
         ..ViewOptions::default()
     };
-    let sys = Sys::new(view(machine.sysfs(), &["mlx5_0"], options));
+    let sys = MountedView::new(view(machine.sysfs(), &["mlx5_0"], options));
     assert_eq!(sys.read(format!("{PORT}/gid_attrs/types/0")), "RoCE v2\n");
     assert_slot_is_empty(&sys, 1);
     assert_slot_is_empty(&sys, 4);
@@ -230,6 +242,7 @@ fn empty_and_foreign_gid_slots_open_and_then_fail_with_einval() {
 
 #[test]
 fn the_policy_can_hide_counters() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.file("class/infiniband/mlx5_0/hw_counters/rx_pkts", 1);
     machine.file(&format!("{PORT}/cm_rx_msgs/req"), 1);
@@ -237,7 +250,7 @@ fn the_policy_can_hide_counters() {
         hide_counters: true,
         ..ViewOptions::default()
     };
-    let sys = Sys::new(view(machine.sysfs(), &["mlx5_0"], options));
+    let sys = MountedView::new(view(machine.sysfs(), &["mlx5_0"], options));
     assert_eq!(
         sys.names(PORT),
         ["gid_attrs", "gids", "link_layer", "pkeys", "rate", "state"]

@@ -1,4 +1,5 @@
-//! Builds a made-up machine's sysfs, laid out as the kernel does it.
+//! Builds the sysfs of a made-up machine in a temporary directory, laid out as the kernel does it. The tests
+//! and the benchmark both use it.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -6,19 +7,27 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+/// What an empty GID slot reads as.
 pub const NO_GID: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
-/// Class, vendor and device.
-pub type Model = (u32, u16, u16);
-pub const BRIDGE: Model = (0x060400, 0x10b5, 0x8747);
-pub const NIC: Model = (0x020700, 0x15b3, 0x1021);
-pub const GPU: Model = (0x030200, 0x10de, 0x2330);
+/// A PCI function's class, vendor id and device id.
+pub type PciIds = (u32, u16, u16);
+/// A port of a PLX PCIe switch.
+pub const BRIDGE: PciIds = (0x060400, 0x10b5, 0x8747);
+/// A ConnectX-7.
+pub const NIC: PciIds = (0x020700, 0x15b3, 0x1021);
+/// An H100.
+pub const GPU: PciIds = (0x030200, 0x10de, 0x2330);
 
+/// A made-up machine. Its methods take paths relative to its `sys/`.
 pub struct Machine {
+    /// The directory that holds `sys/`.
     pub root: TempDir,
+    /// The size of the GID table of each port that is added from now on.
     pub gid_slots: u32,
 }
 
 impl Machine {
+    /// Makes a machine with no devices.
     pub fn new() -> Self {
         let machine = Self {
             root: TempDir::new().unwrap(),
@@ -38,15 +47,18 @@ impl Machine {
         machine
     }
 
+    /// Returns where `path` is on disk.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         self.root.path().join("sys").join(path)
     }
 
+    /// Writes a binary file, and creates its parents.
     pub fn bytes(&self, path: &str, value: &[u8]) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         fs::write(self.path(path), value).unwrap();
     }
 
+    /// Writes a text attribute, with a final newline.
     pub fn file(&self, path: &str, value: impl ToString) {
         self.bytes(path, (value.to_string() + "\n").as_bytes());
     }
@@ -57,6 +69,7 @@ impl Machine {
         }
     }
 
+    /// Makes a relative symbolic link at `path` to `target`.
     pub fn link(&self, path: &str, target: &str) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         symlink(
@@ -66,12 +79,12 @@ impl Machine {
         .unwrap();
     }
 
-    /// Adds a PCI function below a host bridge or a bridge, and returns its directory.
+    /// Adds a PCI function on NUMA node `node` below a host bridge or a bridge, and returns its directory.
     pub fn function(
         &self,
         parent: &str,
         address: &str,
-        (class, vendor, device): Model,
+        (class, vendor, device): PciIds,
         node: i32,
     ) -> String {
         let directory = format!("{parent}/{address}");
@@ -103,7 +116,8 @@ impl Machine {
         directory
     }
 
-    /// Adds an RDMA device with one port, whose GID 0 is filled, and returns its directory.
+    /// Adds an RDMA device with one port, whose GID 0 is filled, and returns its directory. `number` is that
+    /// of its uverbs and umad nodes.
     pub fn device(&self, parent: &str, name: &str, number: u32) -> String {
         let directory = format!("{parent}/infiniband/{name}");
         let guid = format!("b83f:d203:00a1:{number:04x}");
@@ -132,7 +146,7 @@ impl Machine {
         directory
     }
 
-    /// The class, name and minor number of each character device of an RDMA device.
+    /// Returns the class, name and minor number of each character device of an RDMA device.
     pub fn nodes(number: u32) -> [(&'static str, String, u32); 2] {
         [
             ("infiniband_verbs", format!("uverbs{number}"), 192 + number),
@@ -140,6 +154,7 @@ impl Machine {
         ]
     }
 
+    /// Adds an active Ethernet port to the directory `device`, with `gid` in slot 0 and the other slots empty.
     pub fn port(&self, device: &str, number: u32, gid: &str) {
         let port = format!("{device}/ports/{number}");
         self.files(
@@ -164,6 +179,7 @@ impl Machine {
         }
     }
 
+    /// Adds a netdev, and returns its directory.
     pub fn netdev(&self, parent: &str, name: &str) -> String {
         let directory = format!("{parent}/net/{name}");
         self.files(

@@ -1,11 +1,15 @@
-//! The view of made-up machines, mounted where the kernel's part matters.
+//! Tests of discovery and of the view (the filtered sysfs), on made-up machines in temporary directories. This
+//! file holds the shared helpers.
+//!
+//! No test needs RDMA or root. Those that mount the view need FUSE, and are skipped without it.
 
 mod captures;
 mod devices;
 mod files;
+mod filtering;
 mod machine;
 mod model;
-mod shapes;
+mod requirements;
 mod snapshot;
 mod topology;
 
@@ -17,11 +21,13 @@ use machine::Machine;
 use sysfsfs::{Mounted, Sysfs, View, ViewOptions};
 use tempfile::TempDir;
 
-/// In [`Machine::with_two_nics`], the functions of `mlx5_0` and `mlx5_1`.
+/// The PCI function of `mlx5_0` in [`Machine::with_two_nics`].
 const FIRST: &str = "devices/pci0000:00/0000:00:00.0/0000:01:00.0/0000:02:00.0/0000:03:00.0";
+/// The PCI function of `mlx5_1`.
 const SECOND: &str = "devices/pci0000:00/0000:00:00.0/0000:01:00.0/0000:02:01.0/0000:04:00.0";
 
 impl Machine {
+    /// Makes a machine with one switch, which holds `mlx5_0`, `mlx5_1` and a GPU.
     fn with_two_nics() -> Self {
         let machine = Self::new();
         machine.switch(0, 0, 2);
@@ -32,10 +38,12 @@ impl Machine {
         Sysfs::at(self.root.path()).unwrap()
     }
 
-    fn mount(&self, granted: &[&str]) -> Sys {
-        Sys::new(view(self.sysfs(), granted, ViewOptions::default()))
+    /// Mounts a view of the machine with the named devices granted.
+    fn mount(&self, granted: &[&str]) -> MountedView {
+        MountedView::new(view(self.sysfs(), granted, ViewOptions::default()))
     }
 
+    /// Removes what [`Machine::device`] added, as the kernel does when a device is unplugged.
     fn remove_device(&self, parent: &str, name: &str, number: u32) {
         let mut members = vec![("infiniband", name.to_owned())];
         for (class, node, minor) in Self::nodes(number) {
@@ -52,6 +60,7 @@ impl Machine {
         }
     }
 
+    /// Renames a device as the kernel does, keeping its directory's inode.
     fn rename_device(&self, parent: &str, old: &str, new: &str, number: u32) {
         let directory = |name| format!("{parent}/infiniband/{name}");
         fs::rename(self.path(directory(old)), self.path(directory(new))).unwrap();
@@ -63,6 +72,7 @@ impl Machine {
     }
 }
 
+/// Makes a view with the named devices granted, which must exist.
 fn view(sysfs: Sysfs, granted: &[&str], options: ViewOptions) -> View {
     let mut devices = sysfs.devices().unwrap();
     devices.retain(|device| granted.contains(&device.name()));
@@ -70,13 +80,13 @@ fn view(sysfs: Sysfs, granted: &[&str], options: ViewOptions) -> View {
     View::new(sysfs, devices, options).unwrap()
 }
 
-/// A mounted view.
-struct Sys {
+/// A view that is mounted on a temporary directory. Its methods take paths relative to that.
+struct MountedView {
     _mounted: Mounted,
     directory: TempDir,
 }
 
-impl Sys {
+impl MountedView {
     fn new(view: View) -> Self {
         let directory = TempDir::new().unwrap();
         Self {
@@ -89,6 +99,7 @@ impl Sys {
         self.directory.path().join(path)
     }
 
+    /// Returns the sorted names in a directory.
     fn names(&self, path: impl AsRef<Path>) -> Vec<String> {
         names(&self.path(path))
     }
@@ -117,7 +128,7 @@ fn names(directory: &Path) -> Vec<String> {
     names
 }
 
-/// Everything below `top`, by the type that `readdir` gives.
+/// Returns every path below `top`, with the type that `readdir` gives it.
 fn walk(top: &Path) -> BTreeMap<PathBuf, fs::FileType> {
     let mut found = BTreeMap::new();
     let mut pending = vec![PathBuf::new()];
@@ -137,6 +148,7 @@ fn walk(top: &Path) -> BTreeMap<PathBuf, fs::FileType> {
     found
 }
 
+/// Returns the error number of a call that must have failed.
 fn errno<T: std::fmt::Debug>(result: std::io::Result<T>) -> i32 {
     result.unwrap_err().raw_os_error().unwrap()
 }

@@ -1,4 +1,5 @@
-//! The view of a random machine must equal a second machine that never had the other devices.
+//! A property test of the view (the filtered sysfs). Through random hot-plug and renames, the view of a host
+//! must equal a model: a second machine that only ever had the granted devices.
 
 use std::fs;
 use std::path::Path;
@@ -6,14 +7,16 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use rustix::io::Errno;
-use sysfsfs::{Kind, Reader, View, ViewOptions};
+use sysfsfs::{FileKind, Reader, View, ViewOptions};
 
 use crate::machine::{Machine, NIC};
 use crate::{names, view, walk};
 
-/// Few of each, so that they are often reused. Some names are also directories of sysfs.
+/// The device names. There are few, so that they are often reused, and some are also directories of sysfs.
 const NAMES: [&str; 5] = ["mlx5_0", "mlx5_1", "net", "infiniband", "hw_counters"];
+/// How many uverbs numbers there are.
 const NUMBERS: u32 = 5;
+/// Where a device can be: on no bus, on one of two functions, or on a subfunction.
 const PARENTS: [&str; 4] = [
     "devices/virtual",
     "devices/pci0000:00/0000:00:01.0",
@@ -22,29 +25,30 @@ const PARENTS: [&str; 4] = [
 ];
 
 #[derive(Clone, Copy, Debug)]
-struct Plugged {
+struct TestDevice {
     parent: &'static str,
     name: &'static str,
     number: u32,
     is_granted: bool,
 }
 
+/// A change to the host. Each `usize` is an index into [`Scenario::plugged`].
 #[derive(Clone, Debug)]
 enum Operation {
-    Plug(Plugged),
+    Plug(TestDevice),
     Unplug(usize),
     Rename(usize, &'static str),
-    Count(usize, u32),
+    SetCounter(usize, u32),
 }
 
-fn device() -> impl Strategy<Value = Plugged> {
+fn device() -> impl Strategy<Value = TestDevice> {
     (
         prop::sample::select(&PARENTS[..]),
         prop::sample::select(&NAMES[..]),
         0..NUMBERS,
         any::<bool>(),
     )
-        .prop_map(|(parent, name, number, is_granted)| Plugged {
+        .prop_map(|(parent, name, number, is_granted)| TestDevice {
             parent,
             name,
             number,
@@ -54,24 +58,25 @@ fn device() -> impl Strategy<Value = Plugged> {
 
 fn operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
-        device().prop_map(|device| Operation::Plug(Plugged {
+        device().prop_map(|device| Operation::Plug(TestDevice {
             is_granted: false,
             ..device
         })),
         (0..3_usize).prop_map(Operation::Unplug),
         (0..3_usize, prop::sample::select(&NAMES[..]))
             .prop_map(|(index, name)| Operation::Rename(index, name)),
-        (0..3_usize, any::<u32>()).prop_map(|(index, count)| Operation::Count(index, count)),
+        (0..3_usize, any::<u32>()).prop_map(|(index, count)| Operation::SetCounter(index, count)),
     ]
 }
 
-struct World {
+/// The host, the model, and the devices that the host has now.
+struct Scenario {
     host: Machine,
     model: Machine,
-    plugged: Vec<Plugged>,
+    plugged: Vec<TestDevice>,
 }
 
-impl World {
+impl Scenario {
     fn new() -> Self {
         let [host, model] = [(); 2].map(|()| {
             let machine = Machine::new();
@@ -87,13 +92,15 @@ impl World {
         }
     }
 
-    fn change(&self, device: Plugged, change: impl Fn(&Machine)) {
+    /// Applies a change to the host, and also to the model if `device` is granted.
+    fn change(&self, device: TestDevice, change: impl Fn(&Machine)) {
         change(&self.host);
         if device.is_granted {
             change(&self.model);
         }
     }
 
+    /// Performs `operation`, unless its name or number is taken or its device does not exist.
     fn apply(&mut self, operation: Operation) {
         let is_free = |name| self.plugged.iter().all(|other| other.name != name);
         match operation {
@@ -118,7 +125,7 @@ impl World {
                 });
                 self.plugged[index].name = name;
             }
-            Operation::Count(index, count) if index < self.plugged.len() => {
+            Operation::SetCounter(index, count) if index < self.plugged.len() => {
                 let counter = format!(
                     "class/infiniband/{}/ports/1/counters/port_xmit_data",
                     self.plugged[index].name
@@ -129,6 +136,7 @@ impl World {
         }
     }
 
+    /// Asserts that each of the host's paths is the same in `view` as in the model, or absent from both.
     fn assert_agrees(&self, view: &View) {
         let reader = Reader::new(0, 0);
         let expected = walk(&self.model.path(""));
@@ -138,9 +146,9 @@ impl World {
                 assert!(view.list(&reader, &path).is_err(), "{path:?}");
                 continue;
             };
-            let (node, model) = (view.lookup(&reader, &path).unwrap(), self.model.path(&path));
+            let (stat, model) = (view.lookup(&reader, &path).unwrap(), self.model.path(&path));
             assert_eq!(
-                (node.kind == Kind::Directory, node.link_text),
+                (stat.kind == FileKind::Directory, stat.link_text),
                 (kind.is_dir(), model.read_link().ok())
             );
             if kind.is_dir() {
@@ -152,7 +160,7 @@ impl World {
                 assert_eq!(listed, names(&model), "{path:?}");
             } else if kind.is_file() {
                 assert_eq!(
-                    view.read(&reader, &path, node.number, 0, 4096),
+                    view.read(&reader, &path, stat.inode, 0, 4096),
                     expected_value(&model),
                     "{path:?}"
                 );
@@ -161,6 +169,8 @@ impl World {
     }
 }
 
+/// Returns what reading a model's file through the view gives. Its only empty files are the attributes of
+/// empty GID slots.
 fn expected_value(file: &Path) -> Result<Vec<u8>, Errno> {
     let mut value = fs::read(file).unwrap();
     if file.ends_with("config") {
@@ -181,7 +191,7 @@ proptest! {
         devices in prop::collection::vec(device(), 1..7),
         operations in prop::collection::vec(operation(), 1..14),
     ) {
-        let mut world = World::new();
+        let mut world = Scenario::new();
         devices.into_iter().for_each(|device| world.apply(Operation::Plug(device)));
         let granted: Vec<_> = world.plugged.iter().filter(|device| device.is_granted).map(|device| device.name).collect();
         let view = view(world.host.sysfs(), &granted, ViewOptions::default());

@@ -1,3 +1,5 @@
+//! Tests of snapshots, the archives of sysfs for bug reports: they load again, and hold nothing private.
+
 use std::fs::File;
 use std::io::Read;
 
@@ -7,7 +9,8 @@ use sysfsfs::{SnapshotOptions, Sysfs, ViewOptions};
 use tempfile::NamedTempFile;
 
 use crate::machine::{Machine, NO_GID};
-use crate::{FIRST, Sys, view};
+use crate::requirements::{fuse, require};
+use crate::{FIRST, MountedView, view};
 
 const PORT: &str = "class/infiniband/mlx5_0/ports/1";
 
@@ -24,8 +27,8 @@ fn unzipped(archive: &NamedTempFile) -> GzDecoder<File> {
     GzDecoder::new(archive.reopen().unwrap())
 }
 
-fn mount(archive: &NamedTempFile) -> Sys {
-    Sys::new(view(
+fn mount(archive: &NamedTempFile) -> MountedView {
+    MountedView::new(view(
         Sysfs::at(archive.path()).unwrap(),
         &["mlx5_0"],
         ViewOptions::default(),
@@ -34,6 +37,7 @@ fn mount(archive: &NamedTempFile) -> Sys {
 
 #[test]
 fn a_snapshot_reads_back_packed_and_unpacked() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.file("devices/system/node/node0/cpulist", "0-7");
     let archive = snapshot(&machine, true);
@@ -58,6 +62,7 @@ fn a_snapshot_reads_back_packed_and_unpacked() {
 
 #[test]
 fn a_snapshot_holds_no_names_serials_or_addresses() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.file(
         &format!("{PORT}/gids/4"),

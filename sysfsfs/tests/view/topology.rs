@@ -1,3 +1,5 @@
+//! Tests of the topology report: its text, its distances, and its escaping of names.
+
 use sysfsfs::topology::{Distance, Topology};
 
 use crate::machine::{BRIDGE, GPU, Machine, NIC};
@@ -90,7 +92,7 @@ fn both_levels_of_a_broadcom_switch_count_as_one() {
 }
 
 #[test]
-fn names_stay_text() {
+fn device_names_are_escaped() {
     let machine = Machine::new();
     machine.device("devices/virtual", "<b>&\x1b[2J\n", 0);
     let topology = Topology::read(&machine.sysfs()).unwrap();

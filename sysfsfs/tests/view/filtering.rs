@@ -1,22 +1,27 @@
-//! What is subtracted, and what must stay, for each shape of device.
+//! Tests of what the view (the filtered sysfs) hides and what it keeps, for each layout of device: virtual
+//! functions, subfunctions, bonds and others.
 
 use std::path::PathBuf;
 
 use sysfsfs::ViewOptions;
 
 use crate::machine::{Machine, NIC};
+use crate::requirements::{fuse, require};
 use crate::{FIRST, SECOND, view, walk};
 
+/// Returns the directory of the function `address`, below the same bridge as [`FIRST`].
 fn sibling(address: &str) -> String {
     FIRST.replace("0000:03:00.0", address)
 }
 
+/// Adds a NIC's function there, and returns its directory.
 fn add_sibling(machine: &Machine, address: &str) -> String {
     machine.function(FIRST.rsplit_once('/').unwrap().0, address, NIC, 0)
 }
 
 #[test]
 fn a_device_that_was_not_granted_is_in_no_listing_and_no_lookup() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.file(&format!("{SECOND}/mlx5_core.rdma.1/uevent"), "");
     machine.link(
@@ -58,6 +63,7 @@ fn a_device_that_was_not_granted_is_in_no_listing_and_no_lookup() {
 
 #[test]
 fn function_0_stays_beside_a_granted_second_port_or_vf() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     machine.device(&add_sibling(&machine, "0000:03:00.1"), "second_port", 5);
     machine.device(&add_sibling(&machine, "0000:03:01.2"), "vf", 6);
@@ -88,6 +94,7 @@ fn function_0_stays_beside_a_granted_second_port_or_vf() {
 
 #[test]
 fn devices_that_share_a_function_are_filtered_one_by_one() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let directory = machine.device(FIRST, "smi0", 7);
     machine.port(&directory, 2, "fe80::2");
@@ -100,6 +107,7 @@ fn devices_that_share_a_function_are_filtered_one_by_one() {
 
 #[test]
 fn a_subfunction_shows_without_its_parents_device() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let subfunction = format!("{FIRST}/mlx5_core.sf.2");
     machine.device(&subfunction, "mlx5_2", 2);
@@ -117,6 +125,7 @@ fn a_subfunction_shows_without_its_parents_device() {
 
 #[test]
 fn a_bond_keeps_its_chain_of_netdevs() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let bond = machine.netdev("devices/virtual", "bond0");
     machine.file(&format!("{bond}/bonding/ad_num_ports"), 2);
@@ -142,6 +151,7 @@ fn a_bond_keeps_its_chain_of_netdevs() {
 
 #[test]
 fn a_data_direct_function_stays_though_nothing_links_to_it() {
+    require!(fuse());
     let machine = Machine::with_two_nics();
     let function = machine.function(
         "devices/pci0009:00",
@@ -161,6 +171,7 @@ fn a_data_direct_function_stays_though_nothing_links_to_it() {
 
 #[test]
 fn peer_memory_is_hidden() {
+    require!(fuse());
     let machine = Machine::new();
     for path in [
         "module/nvidia",
@@ -181,7 +192,7 @@ fn peer_memory_is_hidden() {
 }
 
 #[test]
-fn covers_reach_wide_domains_and_buses_below_acpi_and_spare_the_cpus() {
+fn covers_include_wide_domains_and_buses_below_acpi_but_not_the_cpus() {
     let machine = Machine::new();
     machine.device(
         &machine.function("devices/pci10000:00", "10000:00:02.0", NIC, 0),

@@ -1,4 +1,7 @@
-//! Writes a capture for a bug report. Only what is listed here is taken.
+//! Writes a snapshot: an archive of the parts of sysfs that a bug report needs. It holds only the files that
+//! are listed here, and by default no real address.
+
+mod pseudonyms;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
@@ -9,15 +12,16 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use tar::{Builder, EntryType, Header};
 
-use super::pseudonyms::Pseudonyms;
-use super::{FORMAT_VERSION, MARKER};
+use crate::capture::marker::{MARKER, marker_text};
 use crate::names::{file_name, link_target, parent};
-use crate::tree::{ATTRIBUTE_SIZE, Content, Kind, Tree};
-use crate::view::{PUBLIC_CONFIG_BYTES, is_pci_config};
+use crate::pci::{PUBLIC_CONFIG_BYTES, is_pci_config};
+use crate::tree::{ATTRIBUTE_SIZE, Content, FileKind, Tree};
 use crate::{Device, Error, Sysfs};
+use pseudonyms::Pseudonyms;
 
-/// Directories, and what to take from each. A `*` ends a name; links are kept and followed.
-const TAKEN: &[(&str, &str)] = &[
+/// What a snapshot holds: a pattern for directories, and the patterns of the files to take from each. A `*`
+/// matches the rest of a name. Links are both stored and followed.
+const CAPTURED: &[(&str, &str)] = &[
     (
         "bus/pci/devices/*",
         "class vendor device subsystem_vendor subsystem_device revision modalias config irq resource \
@@ -68,11 +72,13 @@ const TAKEN: &[(&str, &str)] = &[
         "ib_core/parameters/netns_mode nvidia/version nvidia_peermem/version mlx5_core/version efa/version",
     ),
 ];
-const TAKEN_FROM_NETDEVS: &str = "address type mtu speed operstate dev_id dev_port ifindex device lower_* bonding/mode bonding/ad_num_ports";
+/// The files to take from each of the [`relevant_netdevs`].
+const CAPTURED_FROM_NETDEVS: &str = "address type mtu speed operstate dev_id dev_port ifindex device lower_* bonding/mode bonding/ad_num_ports";
 
+/// The options of [`Sysfs::write_snapshot`].
 #[derive(Clone, Copy, Default)]
 pub struct SnapshotOptions {
-    /// Keeps the true GUIDs, GIDs and MAC addresses, instead of made-up ones.
+    /// Whether to keep the real GUIDs, GIDs and MAC addresses, instead of replacing them with made-up ones.
     pub keep_addresses: bool,
 }
 
@@ -84,23 +90,23 @@ impl Sysfs {
         options: SnapshotOptions,
     ) -> Result<(), Error> {
         let pseudonyms = (!options.keep_addresses).then(Pseudonyms::default);
-        let mut taker = Taker {
+        let mut collector = Collector {
             tree: &self.tree,
-            taken: BTreeMap::new(),
+            files: BTreeMap::new(),
             pseudonyms,
         };
-        for (directories, patterns) in TAKEN {
-            taker.take_each(Path::new(directories), patterns);
+        for (directories, patterns) in CAPTURED {
+            collector.collect_in(Path::new(directories), patterns);
         }
         for netdev in relevant_netdevs(&self.tree, &self.devices()?) {
-            taker.take_each(&netdev, TAKEN_FROM_NETDEVS);
+            collector.collect_in(&netdev, CAPTURED_FROM_NETDEVS);
         }
-        write_archive(output, &taker.taken, options).map_err(Error::WriteSnapshot)
+        write_archive(output, &collector.files, options).map_err(Error::WriteSnapshot)
     }
 }
 
-/// Those of PCI functions and RDMA devices, and bonds. The rest tell of the host's tenants, and
-/// a USB netdev has its MAC address for a name.
+/// Returns the `class/net` links of the netdevs to capture: those of PCI functions and RDMA devices, and
+/// bonds. Other netdevs would reveal the host's tenants, and a USB netdev's name contains its MAC address.
 fn relevant_netdevs(tree: &Tree, devices: &[Device]) -> Vec<PathBuf> {
     let class = Path::new("class/net");
     let of_devices: HashSet<_> = devices.iter().flat_map(Device::netdevs).collect();
@@ -124,24 +130,28 @@ fn relevant_netdevs(tree: &Tree, devices: &[Device]) -> Vec<PathBuf> {
         .collect()
 }
 
-struct Taker<'a> {
+/// Gathers a snapshot's files in memory.
+struct Collector<'a> {
     tree: &'a Tree,
-    /// In this order, a directory precedes what it holds.
-    taken: BTreeMap<PathBuf, Content>,
+    /// The files so far. In the map's order, a directory precedes its contents.
+    files: BTreeMap<PathBuf, Content>,
+    /// The replacements for addresses, unless the real ones are kept.
     pseudonyms: Option<Pseudonyms>,
 }
 
-impl Taker<'_> {
-    fn take_each(&mut self, directories: &Path, patterns: &str) {
-        for directory in self.take_matches(Path::new(""), directories) {
+impl Collector<'_> {
+    /// Collects the files that match the space-separated `patterns` in each directory that matches
+    /// `directories`.
+    fn collect_in(&mut self, directories: &Path, patterns: &str) {
+        for directory in self.collect_matches(Path::new(""), directories) {
             for pattern in patterns.split_whitespace() {
-                self.take_matches(&directory, Path::new(pattern));
+                self.collect_matches(&directory, Path::new(pattern));
             }
         }
     }
 
-    /// Returns the directories that match, with links resolved.
-    fn take_matches(&mut self, top: &Path, pattern: &Path) -> Vec<PathBuf> {
+    /// Collects what matches `pattern` below `top`. Returns the matching directories, with links resolved.
+    fn collect_matches(&mut self, top: &Path, pattern: &Path) -> Vec<PathBuf> {
         let mut directories = vec![top.to_owned()];
         for part in pattern {
             let prefix = part.to_str().and_then(|part| part.strip_suffix('*'));
@@ -158,44 +168,48 @@ impl Taker<'_> {
                     .filter(|name| name.starts_with(prefix));
                 paths.extend(names.map(|name| directory.join(name)));
             }
-            directories = paths.iter().filter_map(|path| self.take(path)).collect();
+            directories = paths
+                .iter()
+                .filter_map(|path| self.collect_path(path))
+                .collect();
         }
         directories
     }
 
-    /// Returns the directory that `path` is or leads to.
-    fn take(&mut self, path: &Path) -> Option<PathBuf> {
+    /// Collects one file, link or directory. Returns the directory that `path` is or links to, if any.
+    fn collect_path(&mut self, path: &Path) -> Option<PathBuf> {
         let metadata = self.tree.metadata(path).ok()?;
         let directory = match metadata.kind {
-            Kind::Directory => path.to_owned(),
-            Kind::Link => {
+            FileKind::Directory => path.to_owned(),
+            FileKind::Link => {
                 let text = self.tree.read_link(path).ok()?;
                 let target = link_target(path, &text)?;
-                self.taken.insert(path.to_owned(), Content::Link(text));
+                self.files.insert(path.to_owned(), Content::Link(text));
                 Some(target).filter(|target| {
                     self.tree
                         .metadata(target)
-                        .is_ok_and(|found| found.kind == Kind::Directory)
+                        .is_ok_and(|found| found.kind == FileKind::Directory)
                 })?
             }
-            Kind::File => {
-                // The kernel keeps serial numbers from ordinary users.
+            FileKind::File => {
+                // Skip root-only files: that is how the kernel protects serial numbers.
                 if metadata.permissions & 0o004 != 0 || !self.tree.is_live() {
                     let value = self.value(path);
-                    self.taken.insert(path.to_owned(), Content::File(value));
+                    self.files.insert(path.to_owned(), Content::File(value));
                 }
                 return None;
             }
         };
         for ancestor in directory.ancestors() {
-            self.taken
+            self.files
                 .entry(ancestor.to_owned())
                 .or_insert_with(Content::directory);
         }
         Some(directory)
     }
 
-    /// Empty where reading fails, as it does for an unused GID slot or a down link's speed.
+    /// Returns a file's content for the snapshot, with any address replaced. It is empty if the read fails, as
+    /// it does for an unused GID slot or a down link's speed.
     fn value(&mut self, path: &Path) -> Vec<u8> {
         let size = if is_pci_config(path) {
             PUBLIC_CONFIG_BYTES
@@ -225,9 +239,10 @@ impl Taker<'_> {
     }
 }
 
+/// Writes the marker file, and then `files` below `sys/`, as a gzipped tar archive.
 fn write_archive(
     output: impl Write,
-    taken: &BTreeMap<PathBuf, Content>,
+    files: &BTreeMap<PathBuf, Content>,
     options: SnapshotOptions,
 ) -> io::Result<()> {
     let mut archive = Builder::new(GzEncoder::new(output, Compression::default()));
@@ -250,17 +265,9 @@ fn write_archive(
             _ => archive.append_data(&mut header, path, data),
         }
     };
-    let addresses = if options.keep_addresses {
-        "kept"
-    } else {
-        "replaced"
-    };
-    let marker = format!(
-        "format {FORMAT_VERSION}\nrdmaproxy {}\naddresses {addresses}\n",
-        env!("CARGO_PKG_VERSION")
-    );
+    let marker = marker_text(options.keep_addresses);
     append(Path::new(MARKER), &Content::File(marker.into_bytes()))?;
-    for (path, content) in taken {
+    for (path, content) in files {
         append(&Path::new("sys").join(path), content)?;
     }
     archive.into_inner()?.finish()?.flush()
