@@ -1,4 +1,4 @@
-//! The RDMA devices, their drivers and their ports.
+//! The doctor's checks of the host's RDMA devices, their ports, and the RDMA core's settings.
 
 use std::path::Path;
 
@@ -6,8 +6,10 @@ use passthrough::driver_id;
 use proxycore::schema::drivers;
 use sysfsfs::{Device, Sysfs};
 
-use super::{Finding, Level, exists, setting};
+use super::report::{Finding, Level};
+use crate::kernel::{exists, read_setting};
 
+/// Checks each device and port, then rdma_cm and the RDMA network namespace mode.
 pub fn findings() -> Vec<Finding> {
     let devices = match Sysfs::host().and_then(|sysfs| sysfs.select(&[])) {
         Ok(devices) => devices,
@@ -19,7 +21,7 @@ pub fn findings() -> Vec<Finding> {
             )];
         }
     };
-    let mut findings: Vec<_> = devices.iter().map(schema).collect();
+    let mut findings: Vec<_> = devices.iter().map(check_device).collect();
     if findings.iter().all(|finding| finding.level != Level::Ok) {
         let fix =
             "load the NIC's driver, or try Soft-RoCE: rdma link add rxe0 type rxe netdev eth0";
@@ -33,7 +35,7 @@ pub fn findings() -> Vec<Finding> {
         device
             .ports()
             .into_iter()
-            .map(|number| port(device, number))
+            .map(|number| check_port(device, number))
     }));
     findings.push(if exists("/sys/class/misc/rdma_cm") {
         Finding::ok("rdma_cm", "loaded")
@@ -44,21 +46,24 @@ pub fn findings() -> Vec<Finding> {
             "modprobe rdma_ucm",
         )
     });
-    // `rdma system set netns` changes this parameter's variable too.
+    // The module parameter shows the current mode, even after `rdma system set netns` has changed it.
     findings.extend(
-        setting("/sys/module/ib_core/parameters/netns_mode").map(|shared| match shared.as_str() {
-            "N" => Finding::ok(
-                "namespaces",
-                "exclusive mode: a device shows only in the network namespace that has it",
-            ),
-            _ => Finding::ok("namespaces", "shared mode"),
+        read_setting("/sys/module/ib_core/parameters/netns_mode").map(|shared| {
+            match shared.as_str() {
+                "N" => Finding::ok(
+                    "namespaces",
+                    "exclusive mode: a device shows only in the network namespace that has it",
+                ),
+                _ => Finding::ok("namespaces", "shared mode"),
+            }
         }),
     );
     findings
 }
 
-/// One device that cannot be served is a warning: others may do.
-fn schema(device: &Device) -> Finding {
+/// Checks that a device has a uverbs node, and that the proxy has a schema (an allow-list of calls) for its
+/// driver. A problem is only a warning, since other devices may be usable.
+fn check_device(device: &Device) -> Finding {
     let name = device.name();
     let Some(uverbs) = device.uverbs() else {
         return Finding::warning(
@@ -67,7 +72,7 @@ fn schema(device: &Device) -> Finding {
             "modprobe ib_uverbs",
         );
     };
-    let path = Path::new("/dev/infiniband").join(&uverbs.name);
+    let path = Path::new(common::NODES).join(&uverbs.name);
     match driver_id(&path, rustix::fs::makedev(uverbs.major, uverbs.minor)).map(drivers::by_id) {
         Ok(Ok(driver)) => Finding::ok(
             "device",
@@ -88,7 +93,8 @@ fn schema(device: &Device) -> Finding {
     }
 }
 
-fn port(device: &Device, number: u32) -> Finding {
+/// Checks that a port is active. The fix depends on its link layer.
+fn check_port(device: &Device, number: u32) -> Finding {
     let state = device
         .attribute(format!("ports/{number}/state"))
         .unwrap_or_default();

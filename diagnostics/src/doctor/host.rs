@@ -1,25 +1,30 @@
-//! The kernel, its security modules, and this process's rights.
+//! The doctor's checks of the kernel, its security modules, and this process's privileges.
+//!
+//! Several concern delegates: the helper tasks that a worker (the process that serves a sandbox) runs under
+//! ptrace in a sandboxed program's address space.
 
 use proxycore::policy::{Isolation, Policy, Resource};
 use rustix::process::getrlimit;
 use worker::conditions;
 
-use super::{Finding, exists, setting};
+use super::report::Finding;
+use crate::kernel::{exists, is_at_least, read_setting, release};
 
+/// Runs this module's checks. `policy` decides how serious a missing `mseal` or a low memlock limit is.
 pub fn findings(policy: &Policy) -> Vec<Finding> {
     let privileges = match conditions::require_privileges() {
         Ok(()) => Finding::ok("privileges", "this process can start workers"),
         Err(error) => Finding::of_error("privileges", &error, "sudo rdmaproxy doctor"),
     };
     vec![
-        kernel(&release()),
-        tracing(),
+        kernel_version(&release()),
+        checkpoint_restore(),
         privileges,
         module("fuse", "/sys/class/misc/fuse"),
         module("cuse", "/sys/class/misc/cuse"),
         mseal(passthrough::has_mseal(), policy.isolation),
-        yama(setting("/proc/sys/kernel/yama/ptrace_scope").as_deref()),
-        selinux(setting("/sys/fs/selinux/enforce").as_deref()),
+        yama(read_setting("/proc/sys/kernel/yama/ptrace_scope").as_deref()),
+        selinux(read_setting("/sys/fs/selinux/enforce").as_deref()),
         apparmor(),
         memlock(
             getrlimit(rustix::process::Resource::Memlock).current,
@@ -29,21 +34,8 @@ pub fn findings(policy: &Policy) -> Vec<Finding> {
     ]
 }
 
-/// The running kernel's, such as `6.12.1-amd64`.
-pub fn release() -> String {
-    let system = rustix::system::uname();
-    system.release().to_string_lossy().into_owned()
-}
-
-/// Whether a kernel's release is that version or a later one.
-pub fn is_at_least(release: &str, major: u32, minor: u32) -> bool {
-    let mut numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().unwrap_or(0u32));
-    (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
-}
-
-fn kernel(release: &str) -> Finding {
+/// Checks that the kernel is new enough to run the proxy at all.
+fn kernel_version(release: &str) -> Finding {
     if is_at_least(release, 5, 12) {
         Finding::ok("kernel", format!("Linux {release}"))
     } else {
@@ -55,8 +47,10 @@ fn kernel(release: &str) -> Finding {
     }
 }
 
-fn tracing() -> Finding {
-    // The option also brings `kcmp` and the suspension of seccomp, which have no file to show for it.
+/// Checks for `CONFIG_CHECKPOINT_RESTORE`, which provides the `kcmp` and the suspension of seccomp that
+/// delegates need.
+fn checkpoint_restore() -> Finding {
+    // Neither feature has a file to look for, but these two files depend on the same option.
     if exists("/proc/thread-self/children") && exists("/proc/sys/kernel/ns_last_pid") {
         Finding::ok("kernel", "CONFIG_CHECKPOINT_RESTORE is set")
     } else {
@@ -65,9 +59,10 @@ fn tracing() -> Finding {
     }
 }
 
-/// Looks in sysfs, because opening the node would load the module.
-fn module(name: &'static str, sign: &str) -> Finding {
-    match (exists(sign), exists(&format!("/dev/{name}"))) {
+/// Checks that the module `name` is loaded and has its node in `/dev`. It looks for `sysfs_path`, because
+/// opening the node would load the module.
+fn module(name: &'static str, sysfs_path: &str) -> Finding {
+    match (exists(sysfs_path), exists(&format!("/dev/{name}"))) {
         (true, true) => Finding::ok(name, format!("/dev/{name} is there")),
         (false, true) => Finding::warning(
             name,
@@ -80,11 +75,12 @@ fn module(name: &'static str, sign: &str) -> Finding {
         (true, false) => Finding::failure(
             name,
             format!("/dev/{name} is missing"),
-            format!("mknod /dev/{name} c $(tr : ' ' < {sign}/dev)"),
+            format!("mknod /dev/{name} c $(tr : ' ' < {sysfs_path}/dev)"),
         ),
     }
 }
 
+/// Checks for `mseal`, which strict isolation needs to protect a checked call's memory from the sandbox.
 fn mseal(works: bool, isolation: Isolation) -> Finding {
     let found = "missing, so a hostile thread could change a call after it was checked";
     match (works, isolation) {
@@ -99,6 +95,7 @@ fn mseal(works: bool, isolation: Isolation) -> Finding {
     }
 }
 
+/// Checks that Yama's `ptrace_scope`, if there is one, lets root trace.
 fn yama(scope: Option<&str>) -> Finding {
     match scope {
         None => Finding::ok("yama", "not in use"),
@@ -115,6 +112,7 @@ fn yama(scope: Option<&str>) -> Finding {
     }
 }
 
+/// Warns if SELinux is enforcing. `enforce` is the content of its `enforce` file.
 fn selinux(enforce: Option<&str>) -> Finding {
     match enforce {
         Some("1") => Finding::warning(
@@ -127,8 +125,9 @@ fn selinux(enforce: Option<&str>) -> Finding {
     }
 }
 
+/// Warns if an AppArmor profile confines this process, and so would confine its workers.
 fn apparmor() -> Finding {
-    match setting("/proc/self/attr/apparmor/current").as_deref() {
+    match read_setting("/proc/self/attr/apparmor/current").as_deref() {
         None => Finding::ok("apparmor", "not in use"),
         Some("unconfined") => Finding::ok("apparmor", "this process is unconfined"),
         Some(profile) => Finding::warning(
@@ -141,15 +140,17 @@ fn apparmor() -> Finding {
     }
 }
 
+/// Warns if `limit`, this process's `RLIMIT_MEMLOCK` in bytes, is low and the policy does not replace it.
+/// `None` is unlimited.
 fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
-    /// Less than this, and NCCL or UCX soon fails to register its buffers.
-    const ENOUGH: u64 = 1 << 30;
+    /// The limit below which NCCL and UCX soon fail to register their buffers.
+    const MIN_MEMLOCK: u64 = 1 << 30;
     match (policy.limits.set(Resource::PinnedBytes), limit) {
         (Some(_), _) => Finding::ok(
             "memlock",
             "the policy's pinned_bytes takes the place of each process's limit",
         ),
-        (None, Some(limit)) if limit < ENOUGH => Finding::warning(
+        (None, Some(limit)) if limit < MIN_MEMLOCK => Finding::warning(
             "memlock",
             format!(
                 "{} KiB here, and containers often get as little",
@@ -164,9 +165,10 @@ fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
     }
 }
 
+/// Checks that GPU memory can be registered by dma-buf, which is the only way behind the proxy.
 fn dma_buf() -> Finding {
     let peermem = exists("/sys/module/nvidia_peermem");
-    let nvidia = setting("/proc/driver/nvidia/version");
+    let nvidia = read_setting("/proc/driver/nvidia/version");
     if nvidia.is_some_and(|version| !version.contains("Open Kernel Module")) {
         let found = "NVIDIA's proprietary module exports no dma-buf, and nvidia-peermem cannot work behind the proxy";
         return Finding::warning(
@@ -175,7 +177,7 @@ fn dma_buf() -> Finding {
             "install NVIDIA's open kernel module, such as the package nvidia-open",
         );
     }
-    // It has no file of its own, but each of these is built on it.
+    // dma-buf has no file that is always there, but each of these depends on it.
     let is_built = [
         "/sys/kernel/dmabuf",
         "/sys/class/dma_heap",
@@ -211,7 +213,7 @@ mod tests {
             ("6.1.0-rc1", Level::Ok),
             ("10.0", Level::Ok),
         ] {
-            assert_eq!(kernel(release).level, level, "{release}");
+            assert_eq!(kernel_version(release).level, level, "{release}");
         }
     }
 

@@ -1,4 +1,5 @@
-//! The wrapper's settings, and the OCI runtimes that they name or that are on `PATH`.
+//! The doctor's checks of `runtime.toml`, which configures the wrapper `rdmaproxy runtime`, and of the OCI
+//! runtimes that it names or that are on `PATH`.
 
 use std::path::Path;
 
@@ -6,11 +7,13 @@ use oci::runsc::flags::{KnownFlags, PLATFORM, RDMAPROXY, SYSTRAP};
 use oci::settings::{self, RunscProxy, Settings};
 use oci::{Kind, Runtime};
 
-use super::{Finding, host};
+use super::report::Finding;
+use crate::kernel;
 
+/// The name of every finding of this module.
 const CHECK: &str = "runtime";
 
-/// One finding for each runtime, after any about `runtime.toml`.
+/// Returns a finding for any error in `runtime.toml`, and then one for each runtime that is found.
 pub fn findings() -> Vec<Finding> {
     let mut findings = Vec::new();
     let settings = Settings::load(None).unwrap_or_else(|error| {
@@ -44,15 +47,16 @@ pub fn findings() -> Vec<Finding> {
     findings.extend(runtimes.iter().map(|(name, runtime)| {
         let name = name.to_string_lossy();
         match runtime.kind() {
-            Kind::Runsc => judge_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy),
+            Kind::Runsc => check_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy),
             _ => Finding::ok(CHECK, name),
         }
     }));
     findings
 }
 
-/// Says which proxy a sandbox gets with runsc's default flags.
-fn judge_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
+/// Reports whether a sandbox of this runsc, with its default flags, would use rdmaproxy or runsc's own RDMA
+/// proxy. rdmaproxy carries traffic only on gVisor's systrap platform.
+fn check_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
     let has_proxy = flags.has(RDMAPROXY);
     let is_systrap = flags.default(PLATFORM) == Some(SYSTRAP);
     let native = |why: &str| {
@@ -74,8 +78,8 @@ fn judge_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
             ),
             "install runsc 20240729 or later, which has systrap",
         ),
-        // The worker needs a userfaultfd that can watch shared memory.
-        _ if !host::is_at_least(&host::release(), 5, 19) => Finding::warning(
+        // rdmaproxy watches a gVisor sandbox's shared memory with a userfaultfd, which needs Linux 5.19.
+        _ if !kernel::is_at_least(&kernel::release(), 5, 19) => Finding::warning(
             CHECK,
             format!("{name} is on systrap, but this kernel cannot watch a sandbox's memory"),
             "use Linux 5.19 or later",

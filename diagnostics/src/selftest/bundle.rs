@@ -1,4 +1,5 @@
-//! A container for the proxied run, made of the host's own libraries and this program.
+//! The OCI bundle in which `selftest --runtime` runs its checks behind the proxy. Its root file system has
+//! only this program and the host's libraries.
 
 use std::ffi::OsString;
 use std::fs;
@@ -14,9 +15,9 @@ use serde_json::{Value, json};
 use sysfsfs::Sysfs;
 use tempfile::TempDir;
 
-/// Where the container has this program.
+/// The path of this program inside the container.
 const PROGRAM: &str = "/rdmaproxy";
-/// What the container gets of the host, so that it loads the same libibverbs and drivers.
+/// The host's paths that the container shares, so that it loads the same libibverbs and drivers.
 const HOST_PATHS: [&str; 6] = [
     "/usr",
     "/lib",
@@ -26,18 +27,19 @@ const HOST_PATHS: [&str; 6] = [
     "/etc/libibverbs.d",
 ];
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
-/// Room for all that the checks register.
+/// The container's `RLIMIT_MEMLOCK` in bytes, which is enough for all that the checks register.
 const MEMLOCK: u64 = 64 << 20;
 
 /// A bundle in a temporary directory, which also holds the runtime's state.
-pub struct Container {
+pub struct TestBundle {
     directory: TempDir,
+    /// The container's id.
     id: String,
 }
 
-impl Container {
-    /// One that lists `device`, and runs this program with `arguments`.
-    pub fn new(device: &str, arguments: &[String]) -> anyhow::Result<Container> {
+impl TestBundle {
+    /// Writes a bundle whose container is given `device`, and runs this program with `arguments`.
+    pub fn new(device: &str, arguments: &[String]) -> anyhow::Result<TestBundle> {
         let directory = tempfile::tempdir().context("cannot make a directory for a bundle")?;
         let root = directory.path().join("rootfs");
         fs::create_dir_all(root.join("etc"))?;
@@ -81,13 +83,14 @@ impl Container {
         });
         fs::write(directory.path().join("config.json"), spec.to_string())?;
         let id = format!("selftest-{}", std::process::id());
-        Ok(Container { directory, id })
+        Ok(TestBundle { directory, id })
     }
 
-    /// The arguments of `rdmaproxy runtime` that follow its own options: `flags`, and those that run the container.
+    /// Appends the runtime's arguments to an `rdmaproxy runtime` command: the global `flags`, and then those
+    /// that run the container.
     pub fn add_arguments(&self, command: &mut Command, runtime: &Runtime, flags: &[OsString]) {
         if runtime.kind() == Kind::Runsc {
-            // The checks use neither, and a host may be able to give neither.
+            // The checks need no network stack and no cgroup, and a host may be unable to provide them.
             command.args(["--network=none", "--ignore-cgroups"]);
         }
         command.args(flags).arg("--root").arg(self.state());
@@ -95,22 +98,24 @@ impl Container {
         command.arg(&self.id);
     }
 
-    /// What its worker has logged.
+    /// Returns the log of the worker that served the container, or "" if there is none.
     pub fn log(&self) -> String {
         let shadow = Shadow::of(self.id.as_ref(), Some(self.state().as_ref()));
         fs::read_to_string(logs::path(&shadow.name)).unwrap_or_default()
     }
 
+    /// The runtime's `--root` directory.
     fn state(&self) -> PathBuf {
         self.directory.path().join("state")
     }
 }
 
+/// Returns an entry of `mounts` that binds `source` read-only.
 fn bind(source: &Path, destination: &Path) -> Value {
     json!({"destination": destination, "type": "bind", "source": source, "options": ["rbind", "ro"]})
 }
 
-/// A device's entry in `linux.devices`.
+/// Returns the entry of `linux.devices` for a device's uverbs node.
 fn node_of(device: &str) -> anyhow::Result<Value> {
     let devices = Sysfs::host()?.select(&[device.to_owned()])?;
     let uverbs = devices.iter().find_map(|device| device.uverbs());

@@ -1,4 +1,5 @@
-//! What the checks of gVisor do to registered memory: they fork, and they unmap it.
+//! Buffers for the self-test to register, and the two things that its checks of gVisor do to them: forking and
+//! unmapping. The bytes are atomic because the device writes them.
 
 #![allow(unsafe_code)]
 
@@ -11,26 +12,36 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-/// Forks. The parent writes `byte(index)` all over `memory` while the child lives, and then the child writes zeros.
+const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Allocates `length` bytes on the heap, each set to `byte(index)`.
+pub fn filled(length: usize, byte: fn(usize) -> u8) -> Vec<AtomicU8> {
+    (0..length)
+        .map(|index| AtomicU8::new(byte(index)))
+        .collect()
+}
+
+/// Forks, and has both processes write `memory`: first the parent sets each byte to `byte(index)`, and then
+/// the child zeroes its own copy and exits.
 pub fn write_on_both_sides_of_a_fork(memory: &[AtomicU8], byte: fn(usize) -> u8) -> Result<()> {
     let fill = |byte: fn(usize) -> u8| {
         for (index, cell) in memory.iter().enumerate() {
             cell.store(byte(index), Ordering::Release);
         }
     };
-    let (mut turn, parents_turn) = std::io::pipe()?;
+    let (mut reader, writer) = std::io::pipe()?;
     // SAFETY: the child only closes, reads, stores and exits, which is safe whatever other threads hold.
     match unsafe { fork() }? {
         ForkResult::Child => {
-            drop(parents_turn);
-            let _ = turn.read(&mut [0]);
+            drop(writer);
+            let _ = reader.read(&mut [0]);
             fill(|_| 0);
-            // SAFETY: it has no conditions, and skips the destructors of the parent's verbs objects.
+            // SAFETY: `_exit` has no preconditions. It skips the destructors of the parent's verbs objects.
             unsafe { libc::_exit(0) }
         }
         ForkResult::Parent { child } => {
             fill(byte);
-            drop(parents_turn);
+            drop(writer);
             let status = waitpid(child, None)?;
             ensure!(
                 status == WaitStatus::Exited(child, 0),
@@ -41,26 +52,26 @@ pub fn write_on_both_sides_of_a_fork(memory: &[AtomicU8], byte: fn(usize) -> u8)
     }
 }
 
-/// Anonymous pages of their own, which stay mapped until the process ends.
+/// An anonymous mapping, which stays until the process ends.
 pub struct Pages(&'static [AtomicU8]);
 
 impl Pages {
     /// Maps `length` bytes of zeros.
     pub fn new(length: usize) -> Result<Pages> {
         // SAFETY: the kernel chooses a free place.
-        let start = unsafe { mmap_anonymous(null_mut(), length, READ_WRITE, MapFlags::PRIVATE) }?;
+        let start = unsafe { mmap_anonymous(null_mut(), length, PROTECTION, MapFlags::PRIVATE) }?;
         // SAFETY: the bytes are mapped and initialised, and `replace` leaves them so.
         Ok(Pages(unsafe {
             std::slice::from_raw_parts(start.cast(), length)
         }))
     }
 
-    /// Their contents.
+    /// The mapping's bytes.
     pub fn bytes(&self) -> &[AtomicU8] {
         self.0
     }
 
-    /// Unmaps them, and maps new zeros at the same address.
+    /// Unmaps the pages, and maps new zeroed ones at the same address.
     pub fn replace(&self) {
         let (start, length) = (self.0.as_ptr().cast_mut().cast(), self.0.len());
         // SAFETY: the range is ours, and this thread, the only one, touches nothing in between.
@@ -69,7 +80,7 @@ impl Pages {
                 mmap_anonymous(
                     start,
                     length,
-                    READ_WRITE,
+                    PROTECTION,
                     MapFlags::PRIVATE | MapFlags::FIXED,
                 )
             })
@@ -77,5 +88,3 @@ impl Pages {
         replaced.expect("a range that was just unmapped can be mapped");
     }
 }
-
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);

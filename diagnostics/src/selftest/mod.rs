@@ -1,25 +1,33 @@
-//! `rdmaproxy selftest`: the same checks on the bare device and behind the proxy.
+//! `rdmaproxy selftest`: runs the same verbs checks on the bare device and behind the proxy, and compares
+//! them.
+//!
+//! Each of the two runs is a child process, called a probe: this program again, as `selftest --probe=DEVICE`.
+//! It prints its outcomes as JSON for the parent to read.
 
-mod abi;
-mod container;
+mod bundle;
+mod checks;
+mod loopback;
 mod memory;
-mod probe;
+mod outcome;
 mod report;
+mod route;
 mod verbs;
 
+use std::env;
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use oci::{Kind, Runtime};
+use procfs::process::{MMapPath, Process};
 
-use container::Container;
-use report::{Comparison, Report, Run, Verdict};
+use bundle::TestBundle;
+use report::{Comparison, Run, SelftestReport, Verdict};
 use verbs::Library;
 
+/// The version of the report's JSON form.
 const JSON_VERSION: u32 = 1;
 
 /// What to test, and how.
@@ -36,60 +44,65 @@ pub struct Options {
     pub gid_index: Option<u8>,
     /// Whether the report is JSON.
     pub json: bool,
-    /// If set, this process is one of the two runs, on this device.
+    /// If set, this process is a probe: it runs the checks on this device, and prints their outcomes.
     pub probe: Option<String>,
-    /// Whether the proxied run is under runsc.
+    /// Whether the proxied run is under runsc. Both probes are told, so that they run comparable checks.
     pub gvisor: bool,
     /// The runtime's global flags.
     pub flags: Vec<OsString>,
 }
 
-/// Runs the test, and gives its report to `print`. Fails unless every device passed.
-pub fn run(args: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> anyhow::Result<()> {
+/// Runs the self-test, and passes its report to `print`. Fails unless every device passed.
+pub fn run(options: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> anyhow::Result<()> {
     let library = Library::load()?;
-    if let Some(device) = &args.probe {
-        let outcomes = probe::run(&library, device, args.port, args.gid_index, args.gvisor);
+    if let Some(device) = &options.probe {
+        let outcomes = checks::run(
+            &library,
+            device,
+            options.port,
+            options.gid_index,
+            options.gvisor,
+        );
         return Ok(serde_json::to_writer(io::stdout(), &outcomes)?);
     }
-    let runtime = args
+    let runtime = options
         .runtime
         .as_deref()
         .map(|name| Runtime::find(Some(name)));
     let runtime = runtime.transpose()?;
-    let report = Report {
+    let report = SelftestReport {
         version: JSON_VERSION,
         rdmaproxy: env!("CARGO_PKG_VERSION"),
-        kernel: rustix::system::uname()
-            .release()
-            .to_string_lossy()
-            .into_owned(),
-        libibverbs: loaded_file().unwrap_or_else(|| "libibverbs".to_owned()),
+        kernel: crate::kernel::release(),
+        libibverbs: libibverbs_file_name().unwrap_or_else(|| "libibverbs".to_owned()),
         runtime: runtime.as_ref().map(Runtime::version),
-        devices: chosen(&library, &args.device)?
+        devices: select_devices(&library, &options.device)?
             .into_iter()
-            .map(|device| compare(&args, runtime.as_ref(), device))
+            .map(|device| compare(&options, runtime.as_ref(), device))
             .collect::<Result<_, _>>()?,
     };
-    let text = if args.json {
+    let text = if options.json {
         serde_json::to_string_pretty(&report)? + "\n"
     } else {
         report.to_string()
     };
     print(&text)?;
-    let troubled = report
+    let not_passed = report
         .devices
         .iter()
         .filter(|device| device.verdict != Verdict::Passed)
         .count();
     ensure!(
-        troubled == 0,
-        "{troubled} of {} devices did not pass",
+        not_passed == 0,
+        "{not_passed} of {} devices did not pass",
         report.devices.len()
     );
     Ok(())
 }
 
-fn chosen(library: &Library, wanted: &[String]) -> anyhow::Result<Vec<String>> {
+/// Returns the sorted names of the `wanted` devices, or of all if none is named. Fails if libibverbs does not
+/// find one of them, or finds none.
+fn select_devices(library: &Library, wanted: &[String]) -> anyhow::Result<Vec<String>> {
     let mut present = library.device_names();
     present.sort();
     ensure!(
@@ -106,52 +119,62 @@ fn chosen(library: &Library, wanted: &[String]) -> anyhow::Result<Vec<String>> {
     Ok(present)
 }
 
-/// The library's file name, which ends in its version.
-fn loaded_file() -> Option<String> {
-    let maps = fs::read_to_string("/proc/self/maps").ok()?;
-    let mut names = maps.lines().filter_map(|line| line.rsplit('/').next());
-    names
-        .find(|name| name.starts_with("libibverbs.so"))
-        .map(str::to_owned)
+/// Returns the file name of the libibverbs that is loaded, which ends in its version.
+fn libibverbs_file_name() -> Option<String> {
+    let maps = Process::myself().ok()?.maps().ok()?;
+    maps.iter().find_map(|map| {
+        let MMapPath::Path(path) = &map.pathname else {
+            return None;
+        };
+        let name = path.file_name()?.to_str()?;
+        name.starts_with("libibverbs.so").then(|| name.to_owned())
+    })
 }
 
-/// Each run is a process of its own, so that one which crashes is reported too.
+/// Runs a probe on the bare device and one behind the proxy: under `rdmaproxy exec`, or in a container of
+/// `runtime`. Each is a process of its own, so that a crash is reported too.
 fn compare(
-    args: &Options,
+    options: &Options,
     runtime: Option<&Runtime>,
     device: String,
 ) -> anyhow::Result<Comparison> {
-    let own = env::current_exe().context("cannot find this program's file")?;
+    let program = env::current_exe().context("cannot find this program's file")?;
     let mut probe = vec!["selftest".to_owned(), format!("--probe={device}")];
-    probe.extend(args.port.map(|port| format!("--port={port}")));
-    probe.extend(args.gid_index.map(|index| format!("--gid-index={index}")));
+    probe.extend(options.port.map(|port| format!("--port={port}")));
+    probe.extend(
+        options
+            .gid_index
+            .map(|index| format!("--gid-index={index}")),
+    );
     if runtime.is_some_and(|runtime| runtime.kind() == Kind::Runsc) {
         probe.push("--gvisor".to_owned());
     }
-    let bare = run_probe(Command::new(&own).args(&probe))?;
+    let bare = run_probe(Command::new(&program).args(&probe))?;
 
-    let mut command = Command::new(&own);
+    let mut command = Command::new(&program);
     command.arg(if runtime.is_some() { "runtime" } else { "exec" });
-    if let Some(policy) = &args.policy {
+    if let Some(policy) = &options.policy {
         command.arg("--policy").arg(policy);
     }
     let Some(runtime) = runtime else {
         command.args([&format!("--device={device}"), "--"]);
-        let proxied = run_probe(command.arg(&own).args(&probe))?;
+        let proxied = run_probe(command.arg(&program).args(&probe))?;
         return Ok(Comparison::new(device, bare, proxied));
     };
-    let container = Container::new(&device, &probe)?;
+    let bundle = TestBundle::new(&device, &probe)?;
     command.arg("--runtime").arg(&runtime.path);
-    container.add_arguments(&mut command, runtime, &args.flags);
+    bundle.add_arguments(&mut command, runtime, &options.flags);
     let mut proxied = run_probe(&mut command)?;
-    proxied.log.extend(container.log().lines().map(printable));
+    proxied.log.extend(bundle.log().lines().map(printable));
     Ok(Comparison::new(device, bare, proxied))
 }
 
+/// Replaces the control characters in a line of a log with spaces.
 fn printable(line: &str) -> String {
     line.replace(char::is_control, " ")
 }
 
+/// Runs a probe's command, and collects its outcomes and standard error. A probe that fails has no outcomes.
 fn run_probe(command: &mut Command) -> anyhow::Result<Run> {
     let output = command
         .stdin(Stdio::null())

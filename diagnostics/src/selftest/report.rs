@@ -1,71 +1,86 @@
-//! The two runs side by side.
+//! The self-test's report, which compares the run on the bare device with the run behind the proxy.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use super::probe::Outcome;
+use super::outcome::CheckOutcome;
 
+/// The whole report. It serializes to the JSON form, and displays as the text form.
 #[derive(Serialize)]
-pub struct Report {
+pub struct SelftestReport {
+    /// The version of the JSON form.
     pub version: u32,
+    /// This program's version.
     pub rdmaproxy: &'static str,
+    /// The kernel's release.
     pub kernel: String,
+    /// The library's file name, which ends in its version.
     pub libibverbs: String,
     /// The version of the runtime that ran the proxied checks, if one did.
     pub runtime: Option<String>,
+    /// The comparison for each device.
     pub devices: Vec<Comparison>,
 }
 
-/// What one run of the checks gave. A run that died has no outcomes.
+/// The results of one run of the checks.
 #[derive(Serialize)]
 pub struct Run {
-    pub outcomes: Vec<Outcome>,
-    /// Its standard error, where the proxy logs its refusals.
+    /// The outcome of each check, in order. A run that crashed has none.
+    pub outcomes: Vec<CheckOutcome>,
+    /// The lines of the run's standard error, and of the proxy's log, which names what it refused.
     pub log: Vec<String>,
 }
 
+/// The conclusion about one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    /// The runs agree, errors included, and they moved data.
     Passed,
+    /// The runs differ, or a check that only the proxied run has failed.
     Failed,
     /// The runs agree, but moved no data.
     Inconclusive,
 }
 
+/// The two runs on one device.
 #[derive(Serialize)]
 pub struct Comparison {
     device: String,
+    /// The conclusion from the two runs.
     pub verdict: Verdict,
     bare: Run,
     proxied: Run,
 }
 
 impl Run {
-    fn find(&self, check: &str) -> Option<&Outcome> {
+    fn find(&self, check: &str) -> Option<&CheckOutcome> {
         self.outcomes.iter().find(|outcome| outcome.check == check)
     }
 
-    /// The checks that the other run does not have.
-    fn beyond<'a>(&'a self, other: &Run) -> impl Iterator<Item = &'a Outcome> {
-        let is_new = |outcome: &&Outcome| other.find(&outcome.check).is_none();
+    /// Returns the outcomes of the checks that `other` did not run.
+    fn not_in<'a>(&'a self, other: &Run) -> impl Iterator<Item = &'a CheckOutcome> {
+        let is_new = |outcome: &&CheckOutcome| other.find(&outcome.check).is_none();
         self.outcomes.iter().filter(is_new)
     }
 
-    fn agrees_with(&self, other: &Outcome) -> bool {
+    /// Whether this run has the same check as `other`, with the same result and detail.
+    fn agrees_with(&self, other: &CheckOutcome) -> bool {
         self.find(&other.check)
             .is_some_and(|own| (own.worked, &own.detail) == (other.worked, &other.detail))
     }
 }
 
 impl Comparison {
+    /// Compares the two runs, and decides the verdict.
     pub fn new(device: String, bare: Run, proxied: Run) -> Comparison {
         let verdict = if !bare
             .outcomes
             .iter()
             .all(|outcome| proxied.agrees_with(outcome))
-            || proxied.beyond(&bare).any(|outcome| !outcome.worked)
+            || proxied.not_in(&bare).any(|outcome| !outcome.worked)
         {
             Verdict::Failed
         } else if bare
@@ -86,10 +101,12 @@ impl Comparison {
     }
 }
 
-fn cell(outcome: Option<&Outcome>) -> String {
+/// Formats one run's column for one check.
+fn cell(outcome: Option<&CheckOutcome>) -> String {
     match outcome {
         Some(outcome) if outcome.worked => {
-            format!("ok {:>8.1} ms", outcome.microseconds as f64 / 1000.0)
+            let seconds = Duration::from_micros(outcome.microseconds).as_secs_f64();
+            format!("ok {:>8.1} ms", seconds * 1000.0)
         }
         Some(_) => "error".to_owned(),
         None => "not run".to_owned(),
@@ -122,7 +139,7 @@ impl fmt::Display for Comparison {
             );
             writeln!(f, "{}", line.trim_end())?;
         }
-        for proxied in self.proxied.beyond(&self.bare) {
+        for proxied in self.proxied.not_in(&self.bare) {
             let (check, result) = (&proxied.check, cell(Some(proxied)));
             let line = format!("  {check:<30} {:<16} {result:<16} {}", "", proxied.detail);
             writeln!(f, "{}", line.trim_end())?;
@@ -140,7 +157,7 @@ impl fmt::Display for Comparison {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for SelftestReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
@@ -161,7 +178,7 @@ mod tests {
     use super::*;
 
     fn run(outcomes: &[(&str, bool, &str)]) -> Run {
-        let outcomes = outcomes.iter().map(|(check, worked, detail)| Outcome {
+        let outcomes = outcomes.iter().map(|(check, worked, detail)| CheckOutcome {
             check: (*check).to_owned(),
             is_traffic: *check == "send",
             worked: *worked,
@@ -175,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn passing_takes_agreement_and_traffic() {
+    fn a_pass_needs_agreement_and_traffic() {
         let verdict =
             |bare, proxied| Comparison::new(String::new(), run(bare), run(proxied)).verdict;
         let healthy = &[("send", true, ""), ("probe", false, "EOPNOTSUPP")][..];

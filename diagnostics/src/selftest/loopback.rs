@@ -1,0 +1,237 @@
+//! The self-test's traffic checks. Each moves a known pattern from a port to itself on new queue pairs, and
+//! verifies what arrived.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::memory::{Pages, filled, write_on_both_sides_of_a_fork};
+use super::route::Route;
+use super::verbs::ffi::{self, ACCESS_READ_WRITE, qp_mask};
+use super::verbs::{Cq, DeviceContext, MemoryRegion, Pd, Qp, Target};
+
+/// How long to wait for a completion or its event.
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
+/// The Q_Key of the UD queue pair. Its value is arbitrary.
+const QKEY: u32 = 0x1111;
+/// The size in bytes of a message on a reliable connection.
+const RC_LENGTH: usize = 64 << 10;
+
+/// What the traffic checks share.
+pub struct Loopback<'a> {
+    /// The open device.
+    pub context: &'a DeviceContext<'a>,
+    /// The protection domain of every region and queue pair.
+    pub pd: &'a Pd<'a>,
+    /// The path from the port to itself.
+    pub route: Route,
+}
+
+impl Loopback<'_> {
+    /// Checks one send, RDMA write or RDMA read on a reliable connection, as `opcode` says. With `with_event`,
+    /// the completion must also raise an event.
+    pub fn rc_transfer(&self, opcode: u32, with_event: bool) -> Result<()> {
+        let (source, sink) = (filled(RC_LENGTH, pattern), filled(RC_LENGTH, |_| 0));
+        let (source, sink) = (self.register(&source)?, self.register(&sink)?);
+        let cq = Cq::new(self.context, with_event).context("create a CQ")?;
+        let (initiator, responder) = self.connection(&cq)?;
+        let events = with_event.then(|| cq.arm()).transpose().context("arm")?;
+        match opcode {
+            ffi::WR_SEND => responder
+                .receive(&sink)
+                .and_then(|()| initiator.send(opcode, &source, Target::Peer)),
+            ffi::WR_RDMA_WRITE => initiator.send(opcode, &source, Target::Memory(&sink)),
+            _ => initiator.send(opcode, &sink, Target::Memory(&source)),
+        }
+        .context("post")?;
+        if let Some(events) = events {
+            let ready = poll(
+                &mut [PollFd::new(&events, PollFlags::IN)],
+                Some(&Timespec::try_from(COMPLETION_TIMEOUT)?),
+            )?;
+            ensure!(ready == 1, "no event came");
+            cq.take_event().context("read the event")?;
+        }
+        expect_completions(&cq, if opcode == ffi::WR_SEND { 2 } else { 1 })?;
+        expect_pattern(sink.memory)
+    }
+
+    /// Checks that the device reads what a parent wrote to registered memory after a fork. gVisor moves the
+    /// parent to copies of those pages, which the device would not see, unless rdmaproxy's preload library
+    /// prevents it.
+    pub fn write_after_fork(&self) -> Result<()> {
+        let (source, sink) = (filled(RC_LENGTH, |_| 0), filled(RC_LENGTH, |_| 0));
+        let (source, sink) = (self.register(&source)?, self.register(&sink)?);
+        write_on_both_sides_of_a_fork(source.memory, pattern)?;
+        let status = self.write(&source, &sink)?;
+        ensure!(status == 0, "a work request ended with status {status}");
+        expect_pattern(sink.memory)
+    }
+
+    /// Checks that a write to a region fails once its memory is unmapped. gVisor reuses unmapped pages even if
+    /// they are pinned, so the proxy must have revoked the region's key.
+    pub fn write_after_unmap(&self) -> Result<()> {
+        let (source, pages) = (filled(RC_LENGTH, pattern), Pages::new(RC_LENGTH)?);
+        let (source, sink) = (self.register(&source)?, self.register(pages.bytes())?);
+        ensure!(
+            self.write(&source, &sink)? == 0,
+            "the region took no write while it was mapped"
+        );
+        pages.replace();
+        let status = self.write(&source, &sink)?;
+        ensure!(
+            status == ffi::WC_REMOTE_ACCESS_ERROR,
+            "the write ended with status {status}, so the device may still reach the pages"
+        );
+        Ok(())
+    }
+
+    /// Registers `memory` for local and remote reads and writes.
+    fn register<'b>(&'b self, memory: &'b [AtomicU8]) -> Result<MemoryRegion<'b>> {
+        self.pd
+            .register(memory, ACCESS_READ_WRITE)
+            .context("register")
+    }
+
+    /// Does one RDMA write on a new connection, and returns its completion status.
+    fn write(&self, source: &MemoryRegion<'_>, sink: &MemoryRegion<'_>) -> Result<u32> {
+        let cq = Cq::new(self.context, false).context("create a CQ")?;
+        let (initiator, _responder) = self.connection(&cq)?;
+        initiator
+            .send(ffi::WR_RDMA_WRITE, source, Target::Memory(sink))
+            .context("post")?;
+        next_status(&cq)
+    }
+
+    /// Creates two RC queue pairs, and connects them to each other.
+    fn connection<'b>(&'b self, cq: &'b Cq<'b>) -> Result<(Qp<'b>, Qp<'b>)> {
+        let qp = || Qp::new(self.pd, ffi::QPT_RC, cq).context("create a QP");
+        let (initiator, responder) = (qp()?, qp()?);
+        self.connect(&initiator, responder.number())?;
+        self.connect(&responder, initiator.number())?;
+        Ok((initiator, responder))
+    }
+
+    /// Checks one datagram from a UD queue pair to itself.
+    pub fn ud_send(&self) -> Result<()> {
+        const UD_LENGTH: usize = 256;
+        /// The room for the global routing header, which precedes each received datagram.
+        const ROUTING_HEADER: usize = 40;
+        let (source, sink) = (
+            filled(UD_LENGTH, pattern),
+            filled(ROUTING_HEADER + UD_LENGTH, |_| 0),
+        );
+        let register = |memory| {
+            self.pd
+                .register(memory, ffi::ACCESS_LOCAL_WRITE)
+                .context("register")
+        };
+        let (source, sink) = (register(&source)?, register(&sink)?);
+        let address = &self
+            .pd
+            .address(self.route.address)
+            .context("create an address")?;
+        let cq = Cq::new(self.context, false).context("create a CQ")?;
+        let qp = Qp::new(self.pd, ffi::QPT_UD, &cq).context("create a QP")?;
+        self.move_to_rts(
+            &qp,
+            0,
+            [
+                qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::QKEY,
+                0,
+                qp_mask::SQ_PSN,
+            ],
+        )?;
+        qp.receive(&sink).context("post")?;
+        qp.send(
+            ffi::WR_SEND,
+            &source,
+            Target::Datagram {
+                address,
+                qp: qp.number(),
+                qkey: QKEY,
+            },
+        )
+        .context("post")?;
+        expect_completions(&cq, 2)?;
+        expect_pattern(&sink.memory[ROUTING_HEADER..])
+    }
+
+    /// Connects an RC queue pair to the one numbered `peer`.
+    fn connect(&self, qp: &Qp<'_>, peer: u32) -> Result<()> {
+        use qp_mask::*;
+        self.move_to_rts(
+            qp,
+            peer,
+            [
+                PKEY_INDEX | PORT | ACCESS_FLAGS,
+                AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER,
+                TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC,
+            ],
+        )
+    }
+
+    /// Moves a new queue pair through INIT and RTR to RTS. `masks` select the attributes of each transition.
+    fn move_to_rts(&self, qp: &Qp<'_>, peer: u32, masks: [i32; 3]) -> Result<()> {
+        let mut attr = ffi::QpAttr {
+            path_mtu: self.route.mtu,
+            qkey: QKEY,
+            dest_qp_num: peer,
+            qp_access_flags: ffi::ACCESS_REMOTE_WRITE_AND_READ,
+            ah_attr: self.route.address,
+            max_rd_atomic: 1,
+            max_dest_rd_atomic: 1,
+            min_rnr_timer: 12,
+            port_num: self.route.address.port_num,
+            timeout: 20,
+            retry_cnt: 7,
+            rnr_retry: 7,
+            ..Default::default()
+        };
+        for (name, mask) in ["INIT", "RTR", "RTS"].into_iter().zip(masks) {
+            attr.qp_state += 1;
+            qp.modify(&mut attr, qp_mask::STATE | mask)
+                .with_context(|| format!("move a QP to {name}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Waits for `count` completions, which must all be successful.
+fn expect_completions(cq: &Cq<'_>, count: usize) -> Result<()> {
+    for _ in 0..count {
+        let status = next_status(cq)?;
+        ensure!(status == 0, "a work request ended with status {status}");
+    }
+    Ok(())
+}
+
+/// Polls until a completion arrives, and returns its status.
+fn next_status(cq: &Cq<'_>) -> Result<u32> {
+    let started = Instant::now();
+    loop {
+        if let Some(status) = cq.poll()? {
+            return Ok(status);
+        }
+        ensure!(started.elapsed() < COMPLETION_TIMEOUT, "no completion came");
+        std::thread::yield_now();
+    }
+}
+
+/// Returns the test pattern's byte at `index`. It is never zero, and its period is a prime, so that a missing
+/// or misplaced page shows.
+fn pattern(index: usize) -> u8 {
+    (index % 251 + 1).to_le_bytes()[0]
+}
+
+/// Fails unless `memory` holds the test pattern.
+fn expect_pattern(memory: &[AtomicU8]) -> Result<()> {
+    let same = memory
+        .iter()
+        .enumerate()
+        .all(|(index, byte)| byte.load(Ordering::Acquire) == pattern(index));
+    ensure!(same, "the bytes that arrived are not those that were sent");
+    Ok(())
+}
