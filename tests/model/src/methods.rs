@@ -1,39 +1,49 @@
-//! The core's methods, after `uverbs_std_types*.c`.
+//! The model of the ioctl methods that every driver shares, after the kernel's `uverbs_std_types*.c`. Method
+//! and attribute ids are those of `rdma/ib_user_ioctl_cmds.h`; each handler lists its attributes by id.
 
 use proxycore::Errno;
 
+use crate::bytes::{build_struct, field};
 use crate::commands;
+use crate::driver::DriverModel;
 use crate::file::kind::*;
-use crate::file::{Detail, Driver, File, Qp, attach};
-use crate::request::{Request, Result, ensure, field, record};
+use crate::file::{ObjectState, Qp, UverbsFile};
+use crate::memory::{access_flags, attach_dma_buf, create_region};
+use crate::request::{IoctlRequest, Result, ensure};
 
-const ACCESS: u64 = 0x3ff | (0x3ff << 20);
-const ACCESS_ON_DEMAND: u64 = 1 << 6;
-
-pub fn run(file: &mut File, driver: &mut dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles one ioctl. A method that the core does not have goes to `driver`.
+pub fn run(
+    file: &mut UverbsFile,
+    driver: &mut dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     if (request.object, request.method) == (DEVICE, 3) {
         return get_context(file, driver, request);
     }
     ensure(file.has_context, Errno::EINVAL)?;
     match (request.object, request.method) {
+        // INVOKE_WRITE
         (DEVICE, 0) => commands::run(file, driver, request),
         (DEVICE, 1) => info_handles(file, request),
         (DEVICE, 2) => query_port(driver, request),
         (DEVICE, 5) => query_gid_table(request),
         (DEVICE, 6) => query_gid_entry(request),
+        // QUERY_PORT_SPEED: 0 port, 1 speed (out).
         (DEVICE, 7) => {
             ensure(request.number(0, 8)? == 1, Errno::EINVAL)?;
             request.put_number(1, 8, 4000)
         }
+        // ASYNC_EVENT_ALLOC: 0 new descriptor.
         (ASYNC_EVENT, 0) => {
             file.new_event_file(request, ASYNC_EVENT)?;
-            request.put_word(0, 0)
+            request.put_handle(0, 0)
         }
         (CQ, 0) => create_cq(file, driver, request),
         (QP, 0) => create_qp(file, driver, request),
         (SRQ, 0) => create_srq(file, driver, request),
         (MR, 3) => query_mr(file, request),
         (MR, 4) => reg_dmabuf_mr(file, driver, request),
+        // The DESTROY methods: 0 handle, and for a queue 1 counts of events (out).
         (PD | AH, 0) | (MR, 1) => file.destroy(request, 0).map(drop),
         (CQ, 1) => file
             .destroy(request, 0)
@@ -46,18 +56,24 @@ pub fn run(file: &mut File, driver: &mut dyn Driver, request: &mut Request<'_>) 
     }
 }
 
-fn get_context(file: &mut File, driver: &mut dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `GET_CONTEXT`: 0 number of completion vectors (out), 1 core features (out).
+fn get_context(
+    file: &mut UverbsFile,
+    driver: &mut dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     const OPTIONAL_MR_ACCESS: u64 = 1;
-    request.in_callers_task()?;
+    request.require_callers_task()?;
     request.put_optional(0, 4, 1)?;
     request.put_optional(1, 8, OPTIONAL_MR_ACCESS)?;
     ensure(!file.has_context, Errno::EINVAL)?;
-    driver.context(file, request)?;
+    driver.alloc_context(file, request)?;
     file.has_context = true;
     Ok(())
 }
 
-fn info_handles(file: &File, request: &mut Request<'_>) -> Result {
+/// Handles `INFO_HANDLES`, which lists objects: 0 type, 1 count (out), 2 handles (out).
+fn info_handles(file: &UverbsFile, request: &mut IoctlRequest<'_>) -> Result {
     let kind = request.number(0, 8)?;
     let of_kind = file
         .objects
@@ -70,7 +86,8 @@ fn info_handles(file: &File, request: &mut Request<'_>) -> Result {
     request.put_number(1, 4, list.len() as u64 / 4)
 }
 
-fn query_port(driver: &dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `QUERY_PORT` for the one port, which is active: 0 port, 1 `ib_uverbs_query_port_resp` (out).
+fn query_port(driver: &dyn DriverModel, request: &mut IoctlRequest<'_>) -> Result {
     ensure(
         request.number(0, 8)? == 1 && request.len(1) >= 48,
         Errno::EINVAL,
@@ -78,6 +95,8 @@ fn query_port(driver: &dyn Driver, request: &mut Request<'_>) -> Result {
     let (_, _, link_layer) = driver.identity();
     let (gids, pkeys, active, mtu_4096, link_up) =
         ((16, 4, 2), (20, 2, 1), (26, 1, 4), 5, (36, 1, 5));
+    // The fields without a name here: 4 max_msg_sz, 22 lid, 27 max_mtu, 28 active_mtu, 34 active_width and 35
+    // active_speed.
     let port = [
         (4, 4, 1 << 30),
         gids,
@@ -91,15 +110,16 @@ fn query_port(driver: &dyn Driver, request: &mut Request<'_>) -> Result {
         link_up,
         (37, 1, link_layer),
     ];
-    request.put(1, &record(48, &port))
+    request.put(1, &build_struct(48, &port))
 }
 
-/// The table's one entry, at index 0: a link-local GID, which belongs to no network interface.
+/// Builds the `ib_uverbs_gid_entry` of the only GID, at index 0: `fe80::1`, which belongs to no netdev.
 fn gid_entry() -> Vec<u8> {
-    record(32, &[(0, 2, 0x80fe), (15, 1, 1), (20, 4, 1)])
+    build_struct(32, &[(0, 2, 0x80fe), (15, 1, 1), (20, 4, 1)])
 }
 
-fn query_gid_table(request: &mut Request<'_>) -> Result {
+/// Handles `QUERY_GID_TABLE`: 0 entry size, 1 flags, 2 entries (out), 3 count (out).
+fn query_gid_table(request: &mut IoctlRequest<'_>) -> Result {
     request.flags(1, 0)?;
     ensure(
         request.number(0, 8)? == 32 && request.len(2) >= 32,
@@ -109,7 +129,8 @@ fn query_gid_table(request: &mut Request<'_>) -> Result {
     request.put_number(3, 8, 1)
 }
 
-fn query_gid_entry(request: &mut Request<'_>) -> Result {
+/// Handles `QUERY_GID_ENTRY`: 0 port, 1 index, 2 flags, 3 entry (out). Slot 1 is empty.
+fn query_gid_entry(request: &mut IoctlRequest<'_>) -> Result {
     request.flags(2, 0)?;
     let (port, index) = (request.number(0, 8)?, request.number(1, 8)?);
     ensure(port == 1 && index < 2, Errno::EINVAL)?;
@@ -117,7 +138,13 @@ fn query_gid_entry(request: &mut Request<'_>) -> Result {
     request.put(3, &gid_entry())
 }
 
-fn create_cq(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `CQ_CREATE`: 0 new handle, 1 entries, 2 user handle, 3 completion channel, 4 vector, 5 flags, 6
+/// real entries (out), 7 event file.
+fn create_cq(
+    file: &mut UverbsFile,
+    driver: &dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     request.number(2, 8)?;
     request.flags(5, 3)?;
     ensure(request.number(4, 4)? == 0, Errno::EINVAL)?;
@@ -125,11 +152,17 @@ fn create_cq(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) ->
     file.event_file(request, 7, ASYNC_EVENT)?;
     let wanted = request.number(1, 4)?;
     let entries = driver.create_cq(file, request, wanted)?;
-    file.create_in(request, 0, CQ, Vec::new(), Detail::None)?;
+    file.create_in(request, 0, CQ, Vec::new(), ObjectState::None)?;
     request.put_number(6, 4, entries)
 }
 
-fn create_qp(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `QP_CREATE`: 0 new handle, 2 PD, 3 SRQ, 4 send CQ, 5 receive CQ, 7 user handle, 8 capacities, 9
+/// type, 10 flags, 12 event file, 13 real capacities (out), 14 QP number (out).
+fn create_qp(
+    file: &mut UverbsFile,
+    driver: &dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     let mut uses = vec![
         file.handle(request, 2, PD)?,
         file.handle(request, 4, CQ)?,
@@ -151,12 +184,17 @@ fn create_qp(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) ->
     driver.create_qp(file, request, &mut qp)?;
     request.put(13, &capacity)?;
     request.put_number(14, 4, file.next_number)?;
-    file.create_in(request, 0, QP, uses, Detail::Qp(qp))
+    file.create_in(request, 0, QP, uses, ObjectState::Qp(qp))
 }
 
-fn destroy_qp(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `QP_DESTROY`, after logging the QP's doorbell: 0 handle, 1 count of events (out).
+fn destroy_qp(
+    file: &mut UverbsFile,
+    driver: &dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     let object = &file.objects[&file.handle(request, 0, QP)?];
-    let Detail::Qp(qp) = &object.detail else {
+    let ObjectState::Qp(qp) = &object.state else {
         return Err(Errno::EINVAL);
     };
     driver.report_doorbell(file, request.caller, object.number, qp)?;
@@ -164,7 +202,13 @@ fn destroy_qp(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -
     file.destroy(request, 0).map(drop)
 }
 
-fn create_srq(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -> Result {
+/// Handles `SRQ_CREATE`: 0 new handle, 1 PD, 4 user handle, 5 entries, 6 SGEs, 7 limit, 9 type, 10 event file,
+/// 11 real entries (out), 12 real SGEs (out).
+fn create_srq(
+    file: &mut UverbsFile,
+    driver: &dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
+) -> Result {
     const BASIC: u64 = 0;
     let pd = file.handle(request, 1, PD)?;
     request.number(4, 8)?;
@@ -173,52 +217,18 @@ fn create_srq(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -
     file.event_file(request, 10, ASYNC_EVENT)?;
     let (entries, sges) = (request.number(5, 4)?, request.number(6, 4)?);
     driver.create_srq(file, request, entries)?;
-    file.create_in(request, 0, SRQ, vec![pd], Detail::None)?;
+    file.create_in(request, 0, SRQ, vec![pd], ObjectState::None)?;
     request.put_number(11, 4, entries)?;
     request.put_number(12, 4, sges)
 }
 
-/// `ib_check_mr_access`
-pub fn check_access(access: u64) -> Result<u64> {
-    const LOCAL_WRITE: u64 = 1;
-    const REMOTE_WRITE_OR_ATOMIC: u64 = 2 | 8;
-    let is_consistent = access & REMOTE_WRITE_OR_ATOMIC == 0 || access & LOCAL_WRITE != 0;
-    ensure(access & !ACCESS == 0 && is_consistent, Errno::EINVAL).map(|()| access)
-}
-
-pub fn access(request: &Request<'_>, id: u16) -> Result<u64> {
-    check_access(request.flags(id, ACCESS)?)
-}
-
-/// A region of the caller's memory.
-pub fn pin_region(
-    file: &File,
-    request: &Request<'_>,
-    address: u64,
-    length: u64,
-    access: u64,
+/// Handles `REG_DMABUF_MR`: 0 new handle, 1 PD, 2 offset, 3 length, 4 iova, 5 descriptor, 6 access, 7 and 8
+/// keys (out).
+fn reg_dmabuf_mr(
+    file: &mut UverbsFile,
+    driver: &dyn DriverModel,
+    request: &mut IoctlRequest<'_>,
 ) -> Result {
-    note!("region of {length} bytes, access {access:#x}");
-    match access & ACCESS_ON_DEMAND {
-        0 => file.pin(request, address, length),
-        _ => request.in_callers_task(),
-    }
-}
-
-/// Makes a region for a method whose handle is attribute 0, and whose keys are `lkey` and the next.
-pub fn create_region(
-    file: &mut File,
-    request: &mut Request<'_>,
-    uses: Vec<u32>,
-    region: Detail,
-    lkey: u16,
-) -> Result {
-    request.put_number(lkey, 4, file.next_number)?;
-    request.put_number(lkey + 1, 4, file.next_number)?;
-    file.create_in(request, 0, MR, uses, region)
-}
-
-fn reg_dmabuf_mr(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>) -> Result {
     let pd = file.handle(request, 1, PD)?;
     let (offset, length, iova) = (
         request.number(2, 8)?,
@@ -226,16 +236,23 @@ fn reg_dmabuf_mr(file: &mut File, driver: &dyn Driver, request: &mut Request<'_>
         request.number(4, 8)?,
     );
     ensure((offset ^ iova) & 0xfff == 0, Errno::EINVAL)?;
-    access(request, 6)?;
+    access_flags(request, 6)?;
     let flags = driver.dma_buf_flags(request)?;
-    attach(request.descriptor(request.number(5, 4)?)?, offset, length)?;
+    attach_dma_buf(request.descriptor(request.number(5, 4)?)?, offset, length)?;
     note!("dma-buf region of {length} bytes, flags {flags:#x}");
-    create_region(file, request, vec![pd], Detail::Region { length, iova }, 7)
+    create_region(
+        file,
+        request,
+        vec![pd],
+        ObjectState::Region { length, iova },
+        7,
+    )
 }
 
-fn query_mr(file: &File, request: &mut Request<'_>) -> Result {
+/// Handles `QUERY_MR`: 0 handle, and the outputs 1 lkey, 2 rkey, 3 length and 4 iova.
+fn query_mr(file: &UverbsFile, request: &mut IoctlRequest<'_>) -> Result {
     let object = &file.objects[&file.handle(request, 0, MR)?];
-    let Detail::Region { length, iova } = object.detail else {
+    let ObjectState::Region { length, iova } = object.state else {
         return Err(Errno::EINVAL);
     };
     request.put_number(1, 4, object.number)?;
@@ -244,8 +261,9 @@ fn query_mr(file: &File, request: &mut Request<'_>) -> Result {
     request.put_optional(4, 8, iova)
 }
 
-/// Every key in the list must be that of a region.
-pub fn advise_mr(file: &File, request: &Request<'_>) -> Result {
+/// Handles `ADVISE_MR`, for the drivers that have it: 0 PD, 1 advice, 2 flags, 3 SGEs. Each SGE's key must be
+/// that of a region.
+pub fn advise_mr(file: &UverbsFile, request: &IoctlRequest<'_>) -> Result {
     file.handle(request, 0, PD)?;
     request.number(1, 8)?;
     request.flags(2, 1)?;
