@@ -278,7 +278,7 @@ impl Device {
     }
 
     /// The PCI function that carries the device's traffic: [`Self::pci`], or that of a soft device's netdev.
-    pub fn carrier(&self) -> Option<PciFunction> {
+    pub fn underlying_pci(&self) -> Option<PciFunction> {
         let tree = &self.0.tree;
         let of_netdev = |name| {
             PciFunction::enclosing(tree, &tree.resolve(Path::new("class/net").join(name))?.0)

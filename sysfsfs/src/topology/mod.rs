@@ -101,7 +101,7 @@ impl Nic {
             link_layer: device.link_layer(number),
             rate: device.attribute(format!("ports/{number}/rate")),
         };
-        let pci = device.carrier().as_ref().map(Placement::of);
+        let pci = device.underlying_pci().as_ref().map(Placement::of);
         let distance = |gpu: &Gpu| Some(pci.as_ref()?.distance_to(&gpu.pci));
         Self {
             name: device.name().to_owned(),

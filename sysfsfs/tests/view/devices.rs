@@ -37,7 +37,10 @@ fn a_device_reports_its_node_ports_netdevs_and_pci_location() {
     );
     assert_eq!(device.link_layer(1).unwrap(), "Ethernet");
     assert_eq!(
-        (device.netdevs(), device.carrier().unwrap().numa_node()),
+        (
+            device.netdevs(),
+            device.underlying_pci().unwrap().numa_node()
+        ),
         (vec!["eth2".into()], Some(1))
     );
     assert_eq!(device.driver().unwrap(), "mlx5_core");
@@ -73,7 +76,10 @@ fn a_soft_device_is_placed_by_its_netdev() {
         let device = machine.sysfs().devices().unwrap().pop().unwrap();
         assert!(device.pci().is_none());
         assert_eq!(
-            (device.netdevs(), device.carrier().unwrap().numa_node()),
+            (
+                device.netdevs(),
+                device.underlying_pci().unwrap().numa_node()
+            ),
             (vec![format!("eth{number}")], expected)
         );
     }
