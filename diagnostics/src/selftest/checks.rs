@@ -1,0 +1,123 @@
+//! The self-test's list of checks, which runs once on the bare device and once behind the proxy. Under runsc,
+//! the proxied run has two more, which test what the proxy assumes of gVisor's memory.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use grants::PRELOAD;
+
+use super::loopback::Loopback;
+use super::memory::filled;
+use super::outcome::{CheckOutcome, CheckRecorder};
+use super::route::find_route;
+use super::verbs::ffi::{self, ACCESS_READ_WRITE};
+use super::verbs::{Cq, DeviceContext, Library, Pd};
+
+/// Runs the checks on one device, and returns their outcomes in order. A check is left out if one that it
+/// depends on failed. `is_for_gvisor` is set for both runs if the proxied one is under runsc.
+pub fn run(
+    library: &Library,
+    device: &str,
+    port: Option<u8>,
+    gid_index: Option<u8>,
+    is_for_gvisor: bool,
+) -> Vec<CheckOutcome> {
+    let mut recorder = CheckRecorder::default();
+    if let Some(context) = recorder.check("open", || DeviceContext::open(library, device)) {
+        let ports = recorder
+            .check_with_detail("query device", || describe_device(&context))
+            .unwrap_or(1);
+        let route = recorder.check_with_detail("query port", || {
+            find_route(&context, ports, port, gid_index)
+        });
+        if let Some(pd) = recorder.check("protection domain", || Pd::new(&context)) {
+            check_objects(&mut recorder, &pd);
+            // Under runsc the proxy offers neither on-demand paging nor dma-buf.
+            if !is_for_gvisor {
+                check_odp_and_dma_buf(&mut recorder, &pd);
+            }
+            recorder.check("create and resize a CQ", || {
+                Cq::new(&context, false)?.resize(1024)
+            });
+            if let Some(route) = route {
+                let loopback = Loopback {
+                    context: &context,
+                    pd: &pd,
+                    route,
+                };
+                check_traffic(&mut recorder, &loopback);
+                // The preload library is at this path only in a container behind rdmaproxy, and not in the
+                // bare run or behind runsc's own proxy.
+                if is_for_gvisor && Path::new(PRELOAD).exists() {
+                    recorder.check_traffic("RC write after a fork", || loopback.write_after_fork());
+                    recorder.check("no write to an unmapped region", || {
+                        loopback.write_after_unmap()
+                    });
+                }
+            }
+        }
+    }
+    recorder.0
+}
+
+/// Returns the device's number of ports, and a line with its vendor, part and firmware.
+fn describe_device(context: &DeviceContext<'_>) -> Result<(u8, String)> {
+    let device = context.device()?;
+    let firmware = device
+        .fw_ver
+        .as_flattened()
+        .split(|byte| *byte == 0)
+        .next()
+        .unwrap_or_default();
+    let detail = format!(
+        "vendor {:#x}, part {:#x}, firmware {}",
+        device.vendor_id,
+        device.vendor_part_id,
+        firmware.escape_ascii()
+    );
+    Ok((device.phys_port_cnt, detail))
+}
+
+/// Checks registration with several access flags, and creating a shared receive queue.
+fn check_objects(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
+    let memory = filled(4 << 20, |_| 0);
+    for (check, access) in [
+        ("register 4 MiB", ACCESS_READ_WRITE),
+        ("register read-only", 0),
+        (
+            "register with relaxed ordering",
+            ACCESS_READ_WRITE | ffi::ACCESS_RELAXED_ORDERING,
+        ),
+    ] {
+        recorder.check(check, || pd.register(&memory, access));
+    }
+    recorder.check("shared receive queue", || pd.srq());
+}
+
+/// Checks registration with on-demand paging, and whether the driver supports dma-bufs.
+fn check_odp_and_dma_buf(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
+    let memory = filled(4 << 20, |_| 0);
+    recorder.check("register on demand", || {
+        pd.register(&memory, ACCESS_READ_WRITE | ffi::ACCESS_ON_DEMAND)
+    });
+    recorder.check_with_detail("dma-buf probe", || match pd.probe_dma_buf() {
+        Err(error) if error.raw_os_error() == Some(libc::EBADF) => {
+            Ok(((), "the driver takes dma-bufs".to_owned()))
+        }
+        Err(error) => Err(error.into()),
+        Ok(_) => bail!("descriptor -1 was accepted"),
+    });
+}
+
+/// Checks each kind of transfer from the port to itself.
+fn check_traffic(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
+    recorder.check_traffic("RC send", || loopback.rc_transfer(ffi::WR_SEND, false));
+    recorder.check_traffic("RC write", || {
+        loopback.rc_transfer(ffi::WR_RDMA_WRITE, false)
+    });
+    recorder.check_traffic("RC read", || loopback.rc_transfer(ffi::WR_RDMA_READ, false));
+    recorder.check_traffic("RC send with an event", || {
+        loopback.rc_transfer(ffi::WR_SEND, true)
+    });
+    recorder.check_traffic("UD send", || loopback.ud_send());
+}
