@@ -68,11 +68,13 @@ impl Table {
             "make a socket pair",
         )?;
         let socket = take(task, 1)?;
-        Ok(Table {
+        let mut table = Table {
             slots: vec![Slot::Socket, Slot::Lent],
             socket,
             scratch,
-        })
+        };
+        table.tidy(task)?;
+        Ok(table)
     }
 
     /// The delegate's number for a file, which it gets now unless it has it.
