@@ -1,4 +1,4 @@
-//! One uverbs node of the host.
+//! One uverbs node of the host (`/dev/infiniband/uverbsN`), and the files that are opened on it for a sandbox.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,10 +10,13 @@ use proxycore::doorbells::{Ringer, Start};
 use proxycore::schema::{Driver, Place, methods};
 use proxycore::{Call, Caller, Charges, Errno, Failure, Host, HostFile, Mapping};
 
-use crate::lingering::Lifeline;
-use crate::sys::calls::empty_verbs_ioctl;
-use crate::{Processes, Shared, direct, node};
+use crate::lingering::LivenessLock;
+use crate::processes::Processes;
+use crate::shared_file::SharedFile;
+use crate::sys::rdma::empty_verbs_ioctl;
+use crate::{direct, node};
 
+/// A granted device's uverbs node on the host.
 pub struct HostDevice {
     path: PathBuf,
     /// The node's `st_rdev`.
@@ -21,11 +24,14 @@ pub struct HostDevice {
     /// Whether the granted device is still the one that has this node.
     is_present: Box<dyn Fn() -> bool + Send + Sync>,
     processes: Arc<Processes>,
-    /// An open that makes no call, for each [`Lifeline`]. It goes with the last of them.
-    witness: Mutex<Weak<OwnedFd>>,
+    /// An open of the node that makes no call, through which every [`LivenessLock`] is tested. It is closed
+    /// with the last of those.
+    probe: Mutex<Weak<OwnedFd>>,
 }
 
 impl HostDevice {
+    /// Describes the node at `path`, whose device number is `number`, without opening it. `is_present` must
+    /// tell whether the granted device still has that node.
     pub fn new(
         path: PathBuf,
         number: u64,
@@ -37,25 +43,29 @@ impl HostDevice {
             number,
             is_present: Box::new(is_present),
             processes: Arc::clone(processes),
-            witness: Mutex::default(),
+            probe: Mutex::default(),
         }
     }
 
-    fn open_with_lifeline(&self) -> io::Result<(OwnedFd, Lifeline)> {
-        node::privately(&self.path, self.number, |open| {
-            let (file, mut known) = (open()?, self.witness.lock());
-            let witness = match known.upgrade() {
-                Some(witness) => witness,
+    /// Opens the node, and takes the lock that shows when the kernel has freed the new file.
+    fn open_with_lock(&self) -> io::Result<(OwnedFd, LivenessLock)> {
+        node::with_private_mount(&self.path, self.number, |open| {
+            let (file, mut known) = (open()?, self.probe.lock());
+            let probe = match known.upgrade() {
+                Some(probe) => probe,
                 None => Arc::new(open()?),
             };
-            *known = Arc::downgrade(&witness);
-            let lifeline = Lifeline::new(file.as_fd(), witness)?;
-            Ok((file, lifeline))
+            *known = Arc::downgrade(&probe);
+            let lock = LivenessLock::new(file.as_fd(), probe)?;
+            Ok((file, lock))
         })
     }
 }
 
-/// Finds the `rdma_driver_id` without netlink: the kernel checks the id before it looks for the method.
+/// Finds the `rdma_driver_id` of the uverbs node at `path`, whose device number is `number`, without netlink.
+///
+/// Each id is tried with a method that does not exist. The kernel checks the id first, so only the right id
+/// gives `EPROTONOSUPPORT`.
 pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
     const UNUSED_OBJECT: u16 = 0xfff;
     let file = node::open_privately(path, number)?;
@@ -73,15 +83,15 @@ impl Host for HostDevice {
         // In exclusive mode the kernel asks whether the opener's network namespace has the device.
         let opened = self
             .processes
-            .in_network_of(caller, || self.open_with_lifeline())?;
-        // Checked after the open, so that a successor with the same number cannot slip in between.
+            .in_network_of(caller, || self.open_with_lock())?;
+        // This is checked after the open, so that another device cannot take over the node in between.
         if !(self.is_present)() {
             return Err(Failure::refused(
                 Errno::ENODEV,
                 "the device has been removed from the host",
             ));
         }
-        let (file, lifeline) = opened.map_err(|error| {
+        let (file, lock) = opened.map_err(|error| {
             let reason = match error.raw_os_error() {
                 Some(libc::EPERM) => {
                     "the device belongs to another network namespace; move it with `rdma dev set NAME netns NS`".to_owned()
@@ -91,36 +101,37 @@ impl Host for HostDevice {
             Failure::refused(error.into(), reason)
         })?;
         Ok(Box::new(OpenDevice {
-            file: self.processes.share(file),
-            lifeline,
+            shared: self.processes.share(file),
+            lock,
             processes: Arc::clone(&self.processes),
         }))
     }
 }
 
+/// One open file of a [`HostDevice`].
 struct OpenDevice {
-    file: Shared,
-    lifeline: Lifeline,
+    shared: SharedFile,
+    lock: LivenessLock,
     processes: Arc<Processes>,
 }
 
 impl HostFile for OpenDevice {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
-        // The accounts would take the answer for final.
-        if call.method.is(&methods::INFO_HANDLES) && self.file.has_lost_call() {
+        // The accounts take a list of handles as final, and a lost call may still add an object to it.
+        if call.method.is(&methods::INFO_HANDLES) && self.shared.file.has_lost_call() {
             return Err(Failure::refused(
                 Errno::EBUSY,
                 "a killed process's call is still under way in the kernel",
             ));
         }
         match call.place {
-            Place::Worker => direct::call(self.file.as_fd(), call),
-            Place::Delegate => self.processes.call(caller, &self.file, call),
+            Place::Worker => direct::call(self.shared.as_fd(), call),
+            Place::Delegate => self.processes.call(caller, &self.shared, call),
         }
     }
 
     fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
-        self.processes.map(caller, &self.file, mapping)
+        self.processes.map(caller, &self.shared, mapping)
     }
 
     fn ringer(
@@ -129,11 +140,12 @@ impl HostFile for OpenDevice {
         driver: &'static Driver,
         start: Start,
     ) -> Result<Ringer, Failure> {
-        self.processes.ringer(caller, &self.file, driver, start)
+        self.processes
+            .start_ringer(caller, &self.shared, driver, start)
     }
 
     fn close(self: Box<Self>, charges: Charges) {
-        drop(self.file);
-        self.processes.lingering.keep(self.lifeline, charges);
+        drop(self.shared);
+        self.processes.lingering.hold(self.lock, charges);
     }
 }

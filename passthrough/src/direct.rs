@@ -1,24 +1,28 @@
-//! Calls that the worker makes itself, on memory that only it can reach.
+//! Verbs calls that the worker makes itself, on memory that no other process can reach.
 
 use std::cell::RefCell;
 use std::os::fd::BorrowedFd;
 
 use proxycore::{Call, Errno, Failure, Frame};
 
-use crate::sys::calls::verbs_call;
-use crate::sys::memory::Mapping;
-use crate::trouble;
+use crate::error::cannot;
+use crate::sys::memory::MappedMemory;
+use crate::sys::rdma::verbs_call;
 
 thread_local! {
-    static STAGING: RefCell<Option<Mapping>> = const { RefCell::new(None) };
+    /// The memory in which this thread lays out its calls. It is mapped at the first call.
+    static STAGING: RefCell<Option<MappedMemory>> = const { RefCell::new(None) };
 }
 
+/// Makes `call` on the host's uverbs file, and stores the outputs in it even if it fails.
 pub fn call(file: BorrowedFd<'_>, call: &mut Call) -> Result<(), Failure> {
     STAGING.with_borrow_mut(|staging| {
         let staging = match staging {
             Some(staging) => staging,
-            None => staging
-                .insert(Mapping::guarded(2 * Frame::HALF).map_err(trouble("map a staging area"))?),
+            None => {
+                let memory = MappedMemory::guarded(2 * Frame::HALF);
+                staging.insert(memory.map_err(cannot("map a staging area"))?)
+            }
         };
         verbs_call(file, call, staging).map_err(|error| Errno::from(error).into())
     })

@@ -1,44 +1,40 @@
-//! The real host: direct calls, the delegate and the window.
+//! Makes checked RDMA calls on the host's kernel. This crate implements the I/O traits of `proxycore`.
 //!
-//! [`Processes`] is the worker's reach into a sandbox, and [`HostDevice`] one of the host's uverbs nodes.
-//! All `unsafe` is under `sys`.
+//! The worker, the host process that serves one sandbox, makes most calls itself (`direct`). If the kernel
+//! would consult the calling task, for its memory, cgroup or capabilities, a *delegate* makes the call: a
+//! traced task that shares the application's address space (`delegate`, `pool`).
+//!
+//! Start at [`Processes`], the worker's access to the sandbox's processes, and [`HostDevice`], one of the
+//! host's uverbs nodes. All `unsafe` code is under `sys`.
 
 mod bpf;
-mod chore;
 pub mod cm;
 mod confine;
 mod delegate;
+mod delegates;
 mod device;
 mod direct;
+mod error;
 pub mod gvisor;
 mod lingering;
 mod maps;
-pub mod node;
+mod node;
+mod pool;
 mod processes;
+mod remote_memory;
+mod retry;
+mod shared_file;
 mod stderr;
 mod sys;
+#[cfg(test)]
+mod test_support;
 mod thread;
+mod thread_cache;
 mod watcher;
 
-use proxycore::{Errno, Failure};
-
 pub use confine::confine;
-pub use delegate::Shared;
 pub use device::{HostDevice, driver_id};
 pub use processes::Processes;
+pub use shared_file::SharedFile;
 pub use sys::calls::has_mseal;
-pub use watcher::Watcher;
-
-/// A system call of the worker's own that should have worked.
-fn trouble<E: Into<std::io::Error>>(doing: &'static str) -> impl Fn(E) -> Failure {
-    move |error| {
-        Failure::refused(
-            Errno::EIO,
-            format!("the worker cannot {doing}: {}", error.into()),
-        )
-    }
-}
-
-fn errno_of(error: rustix::io::Errno) -> Errno {
-    Errno(error.raw_os_error())
-}
+pub use watcher::EventWatcher;

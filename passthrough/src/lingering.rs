@@ -1,6 +1,8 @@
-//! Host files that are closed, and that a mapping or a stuck delegate keeps alive with all their objects.
+//! Keeps a grant charged for host files that the worker has closed but the kernel has not freed.
 //!
-//! Each file locks one byte of its node. The kernel drops that lock when it frees the file, and not before.
+//! A mapping of a uverbs file, or a delegate that is stuck in the kernel, keeps the file and all its RDMA
+//! objects alive. To learn when it goes, the worker has each file lock one byte of its device node. The kernel
+//! drops that lock when it frees the file, and not before.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -11,56 +13,55 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use proxycore::Charges;
 
-use crate::chore::Chore;
+use crate::retry::Retrier;
 use crate::sys::calls::{is_byte_locked, lock_byte};
 
-/// How many live ones are examined at a time. Each look goes through all the locks on the node.
-const BATCH: usize = 64;
+/// A pass stops once it has found this many files alive, since each test walks all the locks on the node.
+const MAX_ALIVE_PER_PASS: usize = 64;
 
-/// Shows whether one open file still exists.
-pub(crate) struct Lifeline {
-    /// Another open of the same node.
-    witness: Arc<OwnedFd>,
+/// The byte lock that shows whether one open file still exists.
+pub struct LivenessLock {
+    /// Another open of the same node, through which the lock is tested.
+    probe: Arc<OwnedFd>,
     byte: i64,
 }
 
-impl Lifeline {
-    pub fn new(file: BorrowedFd<'_>, witness: Arc<OwnedFd>) -> io::Result<Lifeline> {
-        // At random, since other workers lock the same node.
-        let byte = (RandomState::new().hash_one(0) >> 2) as i64;
+impl LivenessLock {
+    /// Has `file` lock a byte of its node. `probe` must be another open of that node.
+    pub fn new(file: BorrowedFd<'_>, probe: Arc<OwnedFd>) -> io::Result<LivenessLock> {
+        // The byte is chosen at random, since other workers lock the same node.
+        let byte = (RandomState::new().hash_one(0) >> 2).cast_signed();
         lock_byte(file, byte)?;
-        Ok(Lifeline { witness, byte })
+        Ok(LivenessLock { probe, byte })
     }
 
-    fn is_alive(&self) -> bool {
-        is_byte_locked(self.witness.as_fd(), self.byte).unwrap_or(true)
+    fn is_file_alive(&self) -> bool {
+        is_byte_locked(self.probe.as_fd(), self.byte).unwrap_or(true)
     }
 }
 
+/// The closed files of a grant that are still alive, each with what it was charged.
 #[derive(Default)]
-pub(crate) struct Lingering {
-    files: Mutex<VecDeque<(Lifeline, Charges)>>,
-    chore: Arc<Chore>,
+pub struct LingeringFiles {
+    files: Mutex<VecDeque<(LivenessLock, Charges)>>,
+    retrier: Arc<Retrier>,
 }
 
-impl Lingering {
-    /// Keeps the books of a file that we have closed until the kernel has freed it.
-    pub fn keep(self: &Arc<Self>, lifeline: Lifeline, charges: Charges) {
-        if lifeline.is_alive() {
-            self.files.lock().push_back((lifeline, charges));
-            let lingering = Arc::clone(self);
-            self.chore.ask("lingering", move || lingering.reclaim());
+impl LingeringFiles {
+    /// Holds the charges of a file that the worker has closed, until the kernel has freed the file.
+    pub fn hold(self: &Arc<Self>, lock: LivenessLock, charges: Charges) {
+        if lock.is_file_alive() {
+            self.files.lock().push_back((lock, charges));
+            let files = Arc::clone(self);
+            self.retrier.schedule("lingering", move || files.reclaim());
         }
     }
 
-    /// Gives back the books of files that have been freed. False if none is left.
+    /// Gives back the charges of files that have been freed. Returns whether any file is left.
     pub fn reclaim(&self) -> bool {
         let (mut files, mut alive) = (self.files.lock(), 0);
-        while alive < BATCH.min(files.len()) {
-            if let Some(file) = files
-                .pop_front()
-                .filter(|(lifeline, _)| lifeline.is_alive())
-            {
+        while alive < MAX_ALIVE_PER_PASS.min(files.len()) {
+            if let Some(file) = files.pop_front().filter(|(lock, _)| lock.is_file_alive()) {
                 files.push_back(file);
                 alive += 1;
             }

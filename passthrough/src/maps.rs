@@ -1,4 +1,6 @@
-//! `/proc/PID/maps`
+//! Parses `/proc/PID/maps`, and searches the result.
+//!
+//! The `procfs` crate is not used here: it rejects the whole file if a tenant maps a path that is not UTF-8.
 
 use std::io;
 use std::ops::Range;
@@ -11,28 +13,33 @@ use crate::thread::Thread;
 /// A file's device and inode numbers.
 pub type FileId = (u64, u64);
 
+/// Reads the device and inode numbers of an open file.
 pub fn file_id(file: impl AsFd) -> io::Result<FileId> {
     let status = fstat(file)?;
     Ok((status.st_dev, status.st_ino))
 }
 
-/// The names of a window's two memfds.
+/// The names of the two memfds of a window, the memory through which a delegate's calls pass: the one for
+/// inputs, then the one for outputs.
 pub const WINDOW_NAMES: [&str; 2] = ["rdmaproxy-window", "rdmaproxy-outputs"];
 
-/// One mapping of an address space.
+/// One mapping of an address space: a line of the file, or the kernel's virtual memory area.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vma {
+    /// The addresses that are mapped.
     pub pages: Range<u64>,
-    /// Such as `rw-s`.
+    /// The permissions as the file shows them, such as `rw-s`.
     pub permissions: [u8; 4],
+    /// The offset in the mapped file of the first page.
     pub offset: u64,
+    /// The mapped file, or zeros for private anonymous memory.
     pub file: FileId,
-    /// Whether the file has the name of a window's memfd.
+    /// Whether the file has one of the [`WINDOW_NAMES`]. A tenant can give its own memfd such a name.
     pub is_window: bool,
 }
 
 impl Vma {
-    /// The mappings of a task, in the order of their addresses.
+    /// Reads the mappings of a task, in the order of their addresses.
     pub fn all_of(task: &Thread) -> io::Result<Vec<Vma>> {
         let text = task.read("maps")?;
         let lines = String::from_utf8_lossy(&text);
@@ -40,6 +47,7 @@ impl Vma {
         parsed.ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
+    /// Parses one line of the file.
     pub fn parse(line: &str) -> Option<Vma> {
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let mut fields = line.splitn(6, ' ');
@@ -47,7 +55,7 @@ impl Vma {
         let permissions = fields.next()?.as_bytes().try_into().ok()?;
         let offset = hex(fields.next()?)?;
         let (major, minor) = fields.next()?.split_once(':')?;
-        let device = makedev(hex(major)? as u32, hex(minor)? as u32);
+        let device = makedev(hex(major)?.try_into().ok()?, hex(minor)?.try_into().ok()?);
         Some(Vma {
             pages: hex(start)?..hex(end)?,
             permissions,
@@ -57,35 +65,37 @@ impl Vma {
         })
     }
 
+    /// Whether the mapping has write permission.
     pub fn is_writable(&self) -> bool {
         self.permissions[1] == b'w'
     }
 
-    /// Whether the two have the same pages wherever their addresses overlap.
+    /// Whether the two mappings show the same pages of the same file wherever their addresses overlap.
     pub fn agrees_with(&self, other: &Vma) -> bool {
         let origin = |vma: &Vma| (vma.file, vma.offset.wrapping_sub(vma.pages.start));
         origin(self) == origin(other)
     }
 
-    /// The path in `/proc/PID` that leads to its file.
+    /// The path, under `/proc/PID`, of the link to the file that is mapped at exactly `pages`.
     pub fn link(pages: &Range<u64>) -> String {
         format!("map_files/{:x}-{:x}", pages.start, pages.end)
     }
 }
 
+/// Extracts the name from the path that is shown for a memfd.
 fn memfd_name(path: &str) -> Option<&str> {
     path.trim_start()
         .strip_prefix("/memfd:")?
         .strip_suffix(" (deleted)")
 }
 
-/// Those of the sorted `vmas` that overlap `pages`.
+/// Returns those of the sorted `vmas` that overlap `pages`.
 pub fn overlapping<'a>(vmas: &'a [Vma], pages: &Range<u64>) -> &'a [Vma] {
     let from = &vmas[vmas.partition_point(|vma| vma.pages.end <= pages.start)..];
     &from[..from.partition_point(|vma| vma.pages.start < pages.end)]
 }
 
-/// The parts of `pages` that none of the sorted `vmas` covers.
+/// Returns the parts of `pages` that none of the sorted `vmas` covers.
 pub fn holes<'a>(vmas: impl IntoIterator<Item = &'a Vma>, pages: &Range<u64>) -> Vec<Range<u64>> {
     let (mut holes, mut next) = (Vec::new(), pages.start);
     for vma in vmas {

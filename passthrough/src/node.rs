@@ -1,4 +1,7 @@
 //! Opens the host's device nodes so that nobody can open them again through `/proc`.
+//!
+//! The sandbox can see links to an open host file, in a delegate's `/proc/PID/fd` and in an application's
+//! `map_files`. Each node is therefore opened through a bind mount of its own, which is then made `nodev`.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -9,14 +12,14 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::sys::calls::forbid_devices;
 
-/// Opens `path`, which must be the character device `number`, through a mount of its own that is then
-/// made `nodev`. A delegate's `/proc/PID/fd` and an application's `map_files` lead to that mount.
+/// Opens `path`, which must be the character device `number`, through a private mount.
 pub fn open_privately(path: &Path, number: u64) -> io::Result<OwnedFd> {
-    privately(path, number, |open| open())
+    with_private_mount(path, number, |open| open())
 }
 
-/// As [`open_privately`], but `work` opens the node, as often as it likes.
-pub(crate) fn privately<T>(
+/// Makes a private mount of `path`, which must be the character device `number`, and gives `work` a function
+/// that opens the node through it. The mount becomes `nodev` when `work` has succeeded.
+pub fn with_private_mount<T>(
     path: &Path,
     number: u64,
     work: impl FnOnce(&dyn Fn() -> io::Result<OwnedFd>) -> io::Result<T>,

@@ -1,216 +1,184 @@
-//! The worker's reach into the sandbox's processes: memory, descriptors, namespaces and delegates.
+//! The worker's access to the sandbox's processes: their memory, descriptors, network namespaces and delegates.
+//!
+//! A *caller* is the thread that made a request. A *delegate* is a traced task that shares the caller's address
+//! space, and makes the system calls for which the kernel consults the calling task.
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
-use parking_lot::Mutex;
+use common::namespace;
 use proxycore::doorbells::{Ringer, Start};
 use proxycore::schema::{Driver, Place, Role, Verb};
 use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, ProcessAccess, Programs};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::delegate::{self, Pool, Shared};
-use crate::gvisor::{self, Gvisor, Platform};
-use crate::lingering::Lingering;
-use crate::thread::Thread;
-use crate::{Watcher, direct, errno_of, stderr, trouble};
+use crate::delegate::send_descriptors;
+use crate::delegates::Delegates;
+use crate::error::{cannot, errno_of};
+use crate::gvisor::{GvisorConfig, GvisorPrograms, GvisorSandbox, Platform};
+use crate::lingering::LingeringFiles;
+use crate::shared_file::SharedFile;
+use crate::thread_cache::ThreadCache;
+use crate::watcher::EventWatcher;
+use crate::{direct, remote_memory, stderr};
 
-/// The threads that called last, so that `/proc` is not searched on every call.
-#[derive(Default)]
-pub(crate) struct Threads(Mutex<HashMap<u32, Arc<Thread>>>);
-
-impl Threads {
-    const KEPT: usize = 128;
-
-    fn get(&self, caller: Caller) -> Result<Arc<Thread>, Failure> {
-        if caller.tid == 0 {
-            let reason =
-                "the caller is outside the worker's pid namespace; start the worker in the host's";
-            return Err(Failure::refused(Errno::EPERM, reason));
-        }
-        if let Some(thread) = self.known(caller) {
-            return Ok(thread);
-        }
-        let thread =
-            Arc::new(Thread::open(caller.tid).map_err(trouble("find the caller in /proc"))?);
-        let mut threads = self.0.lock();
-        if threads.len() >= Threads::KEPT {
-            threads.clear();
-        }
-        threads.insert(caller.tid, Arc::clone(&thread));
-        Ok(thread)
-    }
-
-    /// A thread that has called, and has not ended since.
-    fn known(&self, caller: Caller) -> Option<Arc<Thread>> {
-        let known = self.0.lock().get(&caller.tid).cloned();
-        known.filter(|thread| thread.exists())
-    }
-
-    pub fn forget(&self) {
-        self.0.lock().clear();
-    }
-}
-
+/// The processes of one sandbox, as its worker reaches them. A worker has one of these.
 pub struct Processes {
-    threads: Arc<Threads>,
-    pool: Arc<Pool>,
+    threads: Arc<ThreadCache>,
+    delegates: Arc<Delegates>,
+    /// The worker's own network namespace.
     own_network: File,
-    watcher: Arc<Watcher>,
-    gvisor: Option<Arc<gvisor::Sandbox>>,
-    pub(crate) lingering: Arc<Lingering>,
-    /// The process to whose standard error the worker wrote last.
+    watcher: Arc<EventWatcher>,
+    /// Present if the sandbox is gVisor's.
+    gvisor: Option<Arc<GvisorSandbox>>,
+    pub(crate) lingering: Arc<LingeringFiles>,
+    /// The process to whose standard error the worker wrote last. It gets no second line in a row.
     last_told: AtomicU32,
 }
 
 impl Processes {
-    /// Call this before any seccomp filter is installed: it starts the thread that the tracers descend from.
-    /// Without `seals`, which needs `mseal`, a racing thread of the tenant can replace the window.
+    /// Sets up access to a sandbox whose delegates are charged to `budget`.
+    ///
+    /// Call this before the worker installs its seccomp filter: it starts the thread from which the tracer
+    /// threads descend, and those must have none. With `use_mseal`, the memory from which the kernel reads a
+    /// delegate's calls is sealed in place. Without it, a racing thread of the tenant can replace that memory.
     pub fn new(
         budget: &Arc<Budget>,
-        seals: bool,
-        gvisor: Option<Gvisor>,
+        use_mseal: bool,
+        gvisor: Option<GvisorConfig>,
     ) -> io::Result<Arc<Processes>> {
-        let threads = Arc::<Threads>::default();
-        let pool = Pool::new(budget, seals, gvisor.is_some(), &threads)?;
-        let watcher = Watcher::new()?;
-        let lingering = Arc::<Lingering>::default();
-        let known = Arc::downgrade(&lingering);
-        budget.reclaim_with(move || _ = known.upgrade().map(|lingering| lingering.reclaim()));
+        let threads = Arc::<ThreadCache>::default();
+        let delegates = Delegates::new(budget, use_mseal, gvisor.is_some(), &threads)?;
+        let watcher = EventWatcher::new()?;
+        let lingering = Arc::<LingeringFiles>::default();
+        let files = Arc::downgrade(&lingering);
+        budget.reclaim_with(move || _ = files.upgrade().map(|files| files.reclaim()));
         Ok(Arc::new(Processes {
             lingering,
             last_told: AtomicU32::new(0),
-            gvisor: gvisor.map(|config| gvisor::Sandbox::new(config, &pool, &watcher)),
+            gvisor: gvisor.map(|config| GvisorSandbox::new(config, &delegates, &watcher)),
             threads,
-            pool,
+            delegates,
             own_network: File::open("/proc/thread-self/ns/net")?,
             watcher,
         }))
     }
 
-    /// What waits for the host's event files. Its thread must be started.
-    pub fn watcher(&self) -> &Arc<Watcher> {
+    /// The watcher of the host's event files. The worker must call [`EventWatcher::start`] on it.
+    pub fn watcher(&self) -> &Arc<EventWatcher> {
         &self.watcher
     }
 
-    /// The sandbox's programs, if it is gVisor's.
+    /// Access to the programs inside the sandbox, if the sandbox is gVisor's.
     pub fn programs(&self) -> Option<Arc<dyn Programs>> {
-        Some(Arc::new(gvisor::Handle(self.gvisor.clone()?)))
+        Some(Arc::new(GvisorPrograms(self.gvisor.clone()?)))
     }
 
-    /// Makes a file one that delegates can be given.
-    pub fn share(&self, file: OwnedFd) -> Shared {
-        Shared::new(file, &self.pool)
+    /// Wraps a host file so that delegates can be given it.
+    pub fn share(&self, file: OwnedFd) -> SharedFile {
+        SharedFile::new(file, &self.delegates)
     }
 
-    /// Makes a call on `file` from a task that stands in for the caller.
-    pub fn call(&self, caller: Caller, file: &Shared, call: &mut Call) -> Result<(), Failure> {
+    /// Has one of the caller's delegates make a verbs call on `shared`.
+    pub(crate) fn call(
+        &self,
+        caller: Caller,
+        shared: &SharedFile,
+        call: &mut Call,
+    ) -> Result<(), Failure> {
+        let file = &shared.file;
         if let Some(sandbox) = &self.gvisor {
-            if matches!(sandbox.config.platform, Platform::Other(_)) && serves_queries(call) {
+            if matches!(sandbox.config.platform, Platform::Other(_)) && is_needed_to_query(call) {
                 call.place = Place::Worker;
                 return direct::call(file.as_fd(), call);
             }
             let stub = &sandbox.program_of(caller)?.stub;
-            return (self.pool)
-                .with_stub_delegate(stub, |delegate| delegate.call(&stub.thread, file, call));
+            let mut delegate = self.delegates.lease_in_stub(stub)?;
+            return delegate.call(&stub.thread, file, call);
         }
         let thread = self.threads.get(caller)?;
-        self.pool.with_delegate(caller, &thread, |delegate| {
-            delegate.call(&thread, file, call)
-        })
+        let mut delegate = self.delegates.lease(caller, &thread)?;
+        delegate.call(&thread, file, call)
     }
 
-    /// Maps `file` into the caller.
-    pub fn map(&self, caller: Caller, file: &Shared, mapping: Mapping) -> Result<u64, Failure> {
-        if let Some(sandbox) = &self.gvisor {
-            let program = sandbox.program_of(caller)?;
-            let (stub, mapping) = (
-                &program.stub,
-                into_placeholder(mapping, program.stub.reserved.start)?,
-            );
-            file.add_mapper(Arc::downgrade(&program) as _);
-            return (self.pool)
-                .with_stub_delegate(stub, |delegate| delegate.map(&stub.thread, file, mapping));
-        }
-        let thread = self.threads.get(caller)?;
-        self.pool.with_delegate(caller, &thread, |delegate| {
-            delegate.map(&thread, file, mapping)
-        })
-    }
-
-    pub(crate) fn ringer(
+    /// Has one of the caller's delegates map `shared` into the caller's address space. Returns the address.
+    pub fn map(
         &self,
         caller: Caller,
-        file: &Shared,
+        shared: &SharedFile,
+        mapping: Mapping,
+    ) -> Result<u64, Failure> {
+        if let Some(sandbox) = &self.gvisor {
+            let program = sandbox.program_of(caller)?;
+            let mapping = into_placeholder(mapping, program.stub.reserved.start)?;
+            shared.add_mapper(Arc::downgrade(&program) as _);
+            let mut delegate = self.delegates.lease_in_stub(&program.stub)?;
+            return delegate.map(&program.stub.thread, &shared.file, mapping);
+        }
+        let thread = self.threads.get(caller)?;
+        let mut delegate = self.delegates.lease(caller, &thread)?;
+        delegate.map(&thread, &shared.file, mapping)
+    }
+
+    /// Starts a ringer: a task in the caller's address space that can only ring the doorbells of `shared`.
+    pub(crate) fn start_ringer(
+        &self,
+        caller: Caller,
+        shared: &SharedFile,
         driver: &'static Driver,
         start: Start,
     ) -> Result<Ringer, Failure> {
-        self.pool
-            .add_ringer(caller, &*self.threads.get(caller)?, file, driver, start)
+        let thread = self.threads.get(caller)?;
+        (self.delegates).start_ringer(caller, &thread, &shared.file, driver, start)
     }
 
-    /// One line of the caller's `/proc/PID/status`.
-    pub fn status(&self, caller: Caller, name: &str) -> Result<String, Failure> {
-        self.threads
-            .get(caller)?
-            .status(name)
-            .map_err(trouble("read the caller's status"))
-    }
-
-    /// The inode number of the caller's network namespace.
-    pub fn network_of(&self, caller: Caller) -> Result<u64, Failure> {
-        self.threads
-            .get(caller)?
-            .namespace("ns/net")
-            .map_err(trouble("find the caller's network namespace"))
-    }
-
-    /// Runs `work` with this thread in the caller's network namespace.
-    pub fn in_network_of<T>(&self, caller: Caller, work: impl FnOnce() -> T) -> Result<T, Failure> {
-        let failed = trouble("enter the caller's network namespace");
+    /// Runs `work` on this thread, inside the caller's network namespace.
+    pub(crate) fn in_network_of<T>(
+        &self,
+        caller: Caller,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Failure> {
+        let failed = cannot("enter the caller's network namespace");
         if let Some(sandbox) = &self.gvisor {
             return self
                 .in_network(&sandbox.config.network, work)
                 .map_err(failed);
         }
-        let theirs = self.threads.get(caller)?.file("ns/net").map_err(&failed)?;
-        self.in_network(&theirs, work).map_err(failed)
+        let network = self.threads.get(caller)?.file("ns/net").map_err(&failed)?;
+        self.in_network(&network, work).map_err(failed)
     }
 
-    /// Runs `work` with this thread in a network namespace.
-    pub fn in_network<T>(&self, namespace: &File, work: impl FnOnce() -> T) -> io::Result<T> {
-        if namespace.metadata()?.ino() == self.own_network.metadata()?.ino() {
+    /// Runs `work` on this thread, inside the network namespace `network`, and then returns to the worker's.
+    pub fn in_network<T>(&self, network: &File, work: impl FnOnce() -> T) -> io::Result<T> {
+        if network.metadata()?.ino() == self.own_network.metadata()?.ino() {
             return Ok(work());
         }
-        let enter = |namespace: &File| {
-            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
-        };
-        enter(namespace)?;
+        namespace::join(network)?;
         let result = work();
-        // Going on would serve the next caller from this one's namespace.
-        enter(&self.own_network).expect("a thread can return to the worker's network namespace");
+        // A thread that stayed would serve the next caller from this caller's namespace.
+        namespace::join(&self.own_network)
+            .expect("a thread can return to the worker's network namespace");
         Ok(result)
     }
 }
 
-/// Whether a call is one that a program must make before it can query a device, and names no memory. Where
-/// there can be no delegate the worker makes these, outside the sandbox's rdma cgroup.
-fn serves_queries(call: &Call) -> bool {
+/// Whether a program must make this call before it can query a device, and the call names no memory. On a
+/// gVisor platform that allows no delegate the worker makes such calls, outside the sandbox's rdma cgroup.
+fn is_needed_to_query(call: &Call) -> bool {
     matches!(call.routing().verb, Verb::GetContext | Verb::AllocPd)
         && call.find(Role::Address).is_none()
 }
 
-/// Places a mapping where the preload has had the sentry reserve room, and where the stub has nothing.
-/// Replacing memory could take a window, or a pinned page without the sentry's knowledge.
+/// Restricts a mapping in a gVisor stub, the host process that runs the program, to free addresses below
+/// `application_end`. The preload has had gVisor reserve a placeholder there, which the stub has not mapped.
+///
+/// Replacing memory could remove a delegate's window, or a pinned page without gVisor's knowledge.
 fn into_placeholder(mapping: Mapping, application_end: u64) -> Result<Mapping, Failure> {
     if mapping.address.saturating_add(mapping.length) > application_end {
         return Err(Failure::invalid(
@@ -225,74 +193,59 @@ fn into_placeholder(mapping: Mapping, application_end: u64) -> Result<Mapping, F
 
 impl ProcessAccess for Processes {
     fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
-        let remote: Vec<_> = parts
-            .iter()
-            .map(|(address, bytes)| remote(*address, bytes))
-            .collect();
-        let mut local: Vec<_> = parts
-            .iter_mut()
-            .map(|(_, bytes)| IoSliceMut::new(bytes))
-            .collect();
-        transferred(process_vm_readv(task(caller), &mut local, &remote), &remote)
+        let wanted = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+        check_copied(remote_memory::read(caller.tid, parts), wanted)
     }
 
     fn write(&self, caller: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
-        let remote: Vec<_> = parts
-            .iter()
-            .map(|(address, bytes)| remote(*address, bytes))
-            .collect();
-        let local: Vec<_> = parts.iter().map(|(_, bytes)| IoSlice::new(bytes)).collect();
-        transferred(process_vm_writev(task(caller), &local, &remote), &remote)
+        let wanted = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+        check_copied(remote_memory::write(caller.tid, parts), wanted)
     }
 
     fn descriptor(&self, caller: Caller, number: i32) -> Result<Option<OwnedFd>, Failure> {
-        let pidfd = self
-            .threads
-            .get(caller)?
-            .pidfd()
-            .map_err(trouble("open the caller's pidfd"))?;
+        let pidfd = self.threads.get(caller)?.pidfd();
+        let pidfd = pidfd.map_err(cannot("open the caller's pidfd"))?;
         match pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()) {
             Ok(descriptor) => Ok(Some(descriptor)),
             Err(rustix::io::Errno::BADF) => Ok(None),
-            Err(error) => Err(trouble("take the caller's descriptor")(error)),
+            Err(error) => Err(cannot("take the caller's descriptor")(error)),
         }
     }
 
     fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
-        let process = self.threads.get(caller)?.process;
-        // What we send carries our credentials, so it must reach nobody but the caller.
+        let process = self.threads.get(caller)?.process.cast_signed();
+        // A message from the worker carries the worker's credentials, so it must reach nobody but the caller.
         let is_own_pair = |socket: &OwnedFd| {
             socket_domain(socket) == Ok(AddressFamily::UNIX)
-                && socket_peercred(socket).is_ok_and(|peer| peer.pid.as_raw_pid() as u32 == process)
+                && socket_peercred(socket).is_ok_and(|peer| peer.pid.as_raw_pid() == process)
         };
         let socket = self.descriptor(caller, number)?.filter(is_own_pair);
         socket.ok_or_else(|| {
-            Failure::refused(
-                Errno::EBADF,
-                format!("descriptor {number} is no socket pair of the caller's"),
-            )
+            let reason = format!("descriptor {number} is no socket pair of the caller's");
+            Failure::refused(Errno::EBADF, reason)
         })
     }
 
     fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
-        delegate::send_descriptors(fd_socket, &[descriptor]).map_err(|error| errno_of(error).into())
+        send_descriptors(fd_socket, &[descriptor]).map_err(|error| errno_of(error).into())
     }
 
-    /// The auxiliary vector: the kernel writes it at `exec`, with randomised addresses in it.
+    /// Identifies the program by its auxiliary vector, which the kernel writes at `exec` and which holds
+    /// randomised addresses.
     fn image(&self, caller: Caller) -> Result<Image, Failure> {
-        self.threads
-            .get(caller)?
-            .read("auxv")
+        let vector = self.threads.get(caller)?.read("auxv");
+        vector
             .map(Image)
-            .map_err(trouble("identify the caller's program"))
+            .map_err(cannot("identify the caller's program"))
     }
 
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure> {
-        self.pool.adopt(caller, &*self.threads.get(caller)?, pid)
+        let thread = self.threads.get(caller)?;
+        self.delegates.adopt(caller, &thread, pid)
     }
 
     fn tell(&self, caller: Caller, line: &str) {
-        if let Some(thread) = self.threads.known(caller)
+        if let Some(thread) = self.threads.cached(caller)
             && self.last_told.swap(thread.process, Ordering::Relaxed) != thread.process
         {
             let _ = stderr::write(&thread, line);
@@ -300,24 +253,14 @@ impl ProcessAccess for Processes {
     }
 }
 
-fn task(caller: Caller) -> nix::unistd::Pid {
-    nix::unistd::Pid::from_raw(caller.tid as i32)
-}
-
-fn remote(address: u64, bytes: &[u8]) -> RemoteIoVec {
-    RemoteIoVec {
-        base: address as usize,
-        len: bytes.len(),
-    }
-}
-
-fn transferred(result: nix::Result<usize>, wanted: &[RemoteIoVec]) -> Result<(), Failure> {
+/// Turns a copy of fewer than `wanted` bytes into `EFAULT`.
+fn check_copied(result: nix::Result<usize>, wanted: usize) -> Result<(), Failure> {
     match result {
-        Ok(count) if count == wanted.iter().map(|part| part.len).sum() => Ok(()),
+        Ok(count) if count == wanted => Ok(()),
         Ok(_) | Err(nix::Error::EFAULT | nix::Error::EINVAL) => Err(Failure::refused(
             Errno::EFAULT,
             "a pointer in the request is not valid",
         )),
-        Err(error) => Err(trouble("reach the caller's memory")(error)),
+        Err(error) => Err(cannot("reach the caller's memory")(error)),
     }
 }

@@ -1,4 +1,6 @@
-//! A line on the standard error of a program that has no preload to print it.
+//! Writes a message to the standard error of a program in the sandbox.
+//!
+//! The preload library normally prints why a call failed. This is for programs that have not loaded it.
 
 use std::io;
 
@@ -9,10 +11,13 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use crate::thread::Thread;
 
-/// Those of `/dev/pts`.
+/// The major numbers of the pseudo-terminals in `/dev/pts`.
 const TERMINAL_MAJORS: std::ops::RangeInclusive<u32> = 136..=143;
 
-/// Writes only to a pipe or a terminal: other files could act on the worker's credentials.
+/// Writes one line to the thread's standard error, unless its environment asks for quiet.
+///
+/// Only a pipe or a terminal is written to, since other files could act on the worker's credentials. The line is
+/// dropped if the file is full, or if it is the worker's own log, which has the message already.
 pub fn write(thread: &Thread, line: &str) -> io::Result<()> {
     let environment = thread.read("environ")?;
     let is_quiet = |entry: &[u8]| {
@@ -24,19 +29,24 @@ pub fn write(thread: &Thread, line: &str) -> io::Result<()> {
     if environment.split(|byte| *byte == 0).any(is_quiet) {
         return Ok(());
     }
-    let theirs = pidfd_getfd(thread.pidfd()?, 2, PidfdGetfdFlags::empty())?;
+    let stderr = pidfd_getfd(
+        thread.pidfd()?,
+        libc::STDERR_FILENO,
+        PidfdGetfdFlags::empty(),
+    )?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let status = statx(&theirs, "", flags, StatxFlags::TYPE | StatxFlags::INO)?;
-    let is_plain = match FileType::from_raw_mode(status.stx_mode.into()) {
+    let status = statx(&stderr, "", flags, StatxFlags::TYPE | StatxFlags::INO)?;
+    let is_pipe_or_terminal = match FileType::from_raw_mode(status.stx_mode.into()) {
         FileType::Fifo => true,
         FileType::CharacterDevice => TERMINAL_MAJORS.contains(&status.stx_rdev_major),
         _ => false,
     };
     let device = rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor);
-    let is_the_log = crate::maps::file_id(io::stderr())? == (device, status.stx_ino);
-    let mut polled = [PollFd::new(&theirs, PollFlags::OUT)];
-    if is_plain && !is_the_log && poll(&mut polled, Some(&Timespec::default()))? == 1 {
-        rustix::io::write(&theirs, format!("rdmaproxy: {line}\n").as_bytes())?;
+    let is_worker_log = crate::maps::file_id(io::stderr())? == (device, status.stx_ino);
+    let mut polled = [PollFd::new(&stderr, PollFlags::OUT)];
+    if is_pipe_or_terminal && !is_worker_log && poll(&mut polled, Some(&Timespec::default()))? == 1
+    {
+        rustix::io::write(&stderr, format!("rdmaproxy: {line}\n").as_bytes())?;
     }
     Ok(())
 }

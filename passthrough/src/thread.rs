@@ -1,39 +1,50 @@
-//! A task of the sandbox, seen through `/proc`.
+//! Reads what the worker needs to know about one thread of the sandbox from `/proc`.
+//!
+//! All ids are those of the worker's pid namespace, unless a comment says otherwise.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{AtFlags, Mode, OFlags, open, openat, readlinkat_raw, statat};
+use common::proc_status::ProcStatus;
+use procfs::process::Process;
+use rustix::fs::{Mode, OFlags, open, openat, readlinkat_raw};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::capabilities;
 
-/// What the kernel consults in `current` when it judges a verbs call. A delegate stands in for a caller
-/// only while these are equal.
+/// The properties of the calling task, besides its user and group, that the kernel checks in a verbs call. A
+/// delegate makes calls for a thread only while the two have equal credentials.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Standing {
+pub struct TaskCredentials {
+    /// The effective set.
     capabilities: u64,
-    namespaces: [Namespace; 2],
+    /// The user namespace and the network namespace.
+    namespaces: [NamespaceId; 2],
     cgroups: Vec<u8>,
     security_label: Vec<u8>,
 }
 
-/// The text of a link such as `ns/net`, which holds the namespace's number.
-type Namespace = [u8; 32];
+/// The text of a link such as `ns/net`, which holds the namespace's inode number, padded with zeros.
+type NamespaceId = [u8; 32];
 
-/// Its descriptors stay with the task, and fail once that is gone, even if the number is used again.
+/// A thread's open `/proc` directory. Reads through it fail once the thread has gone, even if its id is reused.
+///
+/// The files that [`Thread::credentials`] reads stay open, since it runs for each delegated call.
 #[derive(Debug)]
 pub struct Thread {
+    /// The thread's id.
     pub tid: u32,
+    /// The id of the thread's process.
     pub process: u32,
     directory: OwnedFd,
-    /// The links to its user and network namespaces. Reading one is cheaper than following it.
+    /// The links `ns/user` and `ns/net`. Reading a link is cheaper than following it.
     namespaces: [OwnedFd; 2],
     cgroups: Option<File>,
     security_label: Option<File>,
 }
 
+/// Converts an id to rustix's type. A number that cannot be an id gives `ESRCH`.
 pub fn pid(number: u32) -> io::Result<Pid> {
     i32::try_from(number)
         .ok()
@@ -41,16 +52,15 @@ pub fn pid(number: u32) -> io::Result<Pid> {
         .ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
 }
 
-/// The ids of a process's threads.
+/// Lists the ids of a process's threads. The list is empty if the process has gone.
 pub fn threads_of(process: u32) -> impl Iterator<Item = u32> {
-    let entries = std::fs::read_dir(format!("/proc/{process}/task"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    let tasks = Process::new(process.cast_signed()).and_then(|process| process.tasks());
+    let tasks = tasks.into_iter().flatten().flatten();
+    tasks.map(|task| task.tid.cast_unsigned())
 }
 
 impl Thread {
+    /// Opens `/proc/TID`.
     pub fn open(tid: u32) -> io::Result<Thread> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = open(format!("/proc/{tid}"), flags, Mode::empty())?;
@@ -66,129 +76,124 @@ impl Thread {
         };
         thread.process = thread.status("Tgid")?.parse().map_err(io::Error::other)?;
         thread.cgroups = thread.file("cgroup").ok();
-        // With no security module the file exists, and cannot be read.
+        // Without a security module this file exists, but reading it fails.
         thread.security_label = thread
             .file("attr/current")
             .ok()
-            .filter(|file| contents(file).is_ok());
+            .filter(|file| reread(file).is_ok());
         Ok(thread)
     }
 
+    /// Whether the thread that was opened still exists.
     pub fn exists(&self) -> bool {
-        text_of(&self.namespaces[0]).is_ok()
+        namespace_id(&self.namespaces[0]).is_ok()
     }
 
+    /// Opens a file of the thread's directory for reading.
     pub fn file(&self, name: &str) -> io::Result<File> {
-        Ok(openat(
-            &self.directory,
-            name,
-            OFlags::RDONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?
-        .into())
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        Ok(openat(&self.directory, name, flags, Mode::empty())?.into())
     }
 
+    /// Reads a whole file of the thread's directory.
     pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(2048);
-        // `take` spares the calls with which `File` would look for a size that these files lack.
+        // `take` avoids the system calls with which `File` would ask for a size, which these files lack.
         self.file(name)?.take(u64::MAX).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
-    /// One line of `status`, without its name.
-    pub fn status(&self, name: &str) -> io::Result<String> {
-        let status = self.read("status")?;
-        let status = String::from_utf8_lossy(&status);
-        let value = status
-            .split('\n')
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        value
-            .map(|value| value.trim().to_owned())
-            .ok_or_else(|| io::ErrorKind::NotFound.into())
+    /// Reads the value of one field of the thread's `status` file.
+    pub fn status(&self, field: &str) -> io::Result<String> {
+        let status = ProcStatus::new(&self.read("status")?);
+        let value = status.field(field).ok_or(io::ErrorKind::NotFound)?;
+        Ok(value.to_owned())
     }
 
-    /// Whether it has a fatal signal, or is exiting. Either way it may be waiting for a reply of ours.
+    /// Whether the thread has a fatal signal pending, or is exiting. Either way it may still be blocked on a
+    /// reply from the worker.
     pub fn is_dying(&self) -> bool {
         let pending = self
             .status("SigPnd")
             .ok()
             .and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        // An exiting thread gives up its memory, and with it the `Vm` fields, before it closes its files.
         pending.is_none_or(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
             || self.status("VmSize").is_err()
     }
 
-    /// The inode number of a namespace, such as `ns/net`.
-    pub fn namespace(&self, link: &str) -> io::Result<u64> {
-        Ok(statat(&self.directory, link, AtFlags::empty())?.st_ino)
-    }
-
-    pub fn standing(&self) -> io::Result<Standing> {
-        let optional = |file: &Option<File>| file.as_ref().map_or(Ok(Vec::new()), contents);
-        Ok(Standing {
+    /// Reads the thread's current credentials.
+    pub fn credentials(&self) -> io::Result<TaskCredentials> {
+        let optional = |file: &Option<File>| file.as_ref().map_or(Ok(Vec::new()), reread);
+        let [user, network] = &self.namespaces;
+        Ok(TaskCredentials {
             capabilities: capabilities(Some(pid(self.tid)?))?.effective.bits(),
-            namespaces: [text_of(&self.namespaces[0])?, text_of(&self.namespaces[1])?],
+            namespaces: [namespace_id(user)?, namespace_id(network)?],
             cgroups: optional(&self.cgroups)?,
             security_label: optional(&self.security_label)?,
         })
     }
 
-    /// A pidfd for this thread's descriptor table. Before Linux 6.9 only the main thread's can be had.
+    /// Opens a pidfd for the thread. Before Linux 6.9 only a main thread has one, so this falls back to that.
     pub fn pidfd(&self) -> io::Result<OwnedFd> {
-        const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL as u32);
+        let of_thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
         let process = pid(self.process)?;
-        Ok(pidfd_open(pid(self.tid)?, PIDFD_THREAD)
+        Ok(pidfd_open(pid(self.tid)?, of_thread)
             .or_else(|_| pidfd_open(process, PidfdFlags::empty()))?)
     }
 
-    /// The children of all threads of its process. Each thread's come oldest first.
+    /// Lists the children of every thread of this thread's process. Each thread's children come oldest first.
     pub fn children(&self) -> io::Result<Vec<u32>> {
+        let tasks = Process::new(self.process.cast_signed()).and_then(|process| process.tasks());
         let mut children = Vec::new();
-        for task in std::fs::read_dir(format!("/proc/{}/task", self.process))? {
-            // A thread may end meanwhile.
-            let listing =
-                std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
-            children.extend(
-                listing
-                    .split_whitespace()
-                    .filter_map(|pid| pid.parse::<u32>().ok()),
-            );
+        for task in tasks.map_err(io::Error::other)? {
+            // A thread that ends meanwhile counts as having none.
+            let listed = task.map_err(io::Error::other)?.children();
+            children.extend(listed.unwrap_or_default());
         }
         Ok(children)
     }
 
-    /// Our number for the child that this thread knows as `theirs`. No other process can be named.
-    pub fn child(&self, theirs: u64) -> io::Result<Option<u32>> {
-        /// It was cloned a moment ago, and the newest come last.
+    /// Counts the pid namespaces in which the thread has an id, from the worker's down to its own.
+    pub fn pid_namespace_depth(&self) -> io::Result<usize> {
+        Ok(self.status("NSpid")?.split_whitespace().count())
+    }
+
+    /// The thread's id in the pid namespace at `depth`, where the worker's has depth 1.
+    pub fn id_at_depth(&self, depth: usize) -> Option<u64> {
+        let ids = self.status("NSpid").ok()?;
+        let id = ids.split_whitespace().nth(depth.saturating_sub(1))?;
+        id.parse().ok()
+    }
+
+    /// Finds the new child that has the id `sandbox_pid` in this thread's pid namespace, and returns the
+    /// worker's id for it. Only the thread's own children are searched, so it cannot name any other process.
+    pub fn find_child(&self, sandbox_pid: u64) -> io::Result<Option<u32>> {
+        /// How many children are examined. The one sought was cloned a moment ago, and the newest come last.
         const NEWEST: usize = 8;
-        let depth = self.status("NSpid")?.split_whitespace().count();
-        let children = String::from_utf8_lossy(&self.read(&format!("task/{}/children", self.tid))?)
-            .into_owned();
-        let is_it = |child: &u32| {
-            let numbers = Thread::open(*child)
-                .and_then(|child| child.status("NSpid"))
-                .unwrap_or_default();
-            numbers
-                .split_whitespace()
-                .nth(depth.saturating_sub(1))
-                .is_some_and(|number| number.parse() == Ok(theirs))
+        let depth = self.pid_namespace_depth()?;
+        let children = self.read(&format!("task/{}/children", self.tid))?;
+        let has_that_id = |child: &u32| {
+            Thread::open(*child).is_ok_and(|child| child.id_at_depth(depth) == Some(sandbox_pid))
         };
-        Ok(children
+        Ok(String::from_utf8_lossy(&children)
             .split_whitespace()
             .rev()
             .take(NEWEST)
             .filter_map(|child| child.parse().ok())
-            .find(is_it))
+            .find(has_that_id))
     }
 }
 
-fn text_of(link: &OwnedFd) -> io::Result<Namespace> {
-    let mut text = Namespace::default();
+fn namespace_id(link: &OwnedFd) -> io::Result<NamespaceId> {
+    let mut text = NamespaceId::default();
     readlinkat_raw(link, c"", &mut text)?;
     Ok(text)
 }
 
-fn contents(file: &File) -> io::Result<Vec<u8>> {
-    let mut room = [MaybeUninit::uninit(); 8192];
-    let (bytes, _) = rustix::io::pread(file, &mut room, 0)?;
+/// Reads a small open file from its start, with one system call.
+fn reread(file: &File) -> io::Result<Vec<u8>> {
+    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let (bytes, _) = rustix::io::pread(file, &mut buffer, 0)?;
     Ok(bytes.to_vec())
 }

@@ -1,4 +1,4 @@
-//! The one thread that waits for the event files of a grant.
+//! One thread that waits, with epoll, for all of a grant's event files on the host, and runs their callbacks.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,16 +11,18 @@ use proxycore::{Failure, OnReady, Watch};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use crate::trouble;
+use crate::error::cannot;
 
-pub struct Watcher {
+/// Calls back when a host file, such as a completion channel or an rdma_cm file, has a new event.
+pub struct EventWatcher {
     epoll: OwnedFd,
+    /// The callbacks, by the key that epoll reports for their file.
     callbacks: Mutex<HashMap<u64, OnReady>>,
     next_key: AtomicU64,
 }
 
-/// Removes a callback when dropped. The kernel takes the file out of the set when it is closed.
-struct Registration(Arc<Watcher>, u64);
+/// Removes a callback when dropped. The kernel removes the file from the epoll set when it is closed.
+struct Registration(Arc<EventWatcher>, u64);
 
 impl Drop for Registration {
     fn drop(&mut self) {
@@ -28,16 +30,16 @@ impl Drop for Registration {
     }
 }
 
-impl Watcher {
-    pub(crate) fn new() -> io::Result<Arc<Watcher>> {
-        Ok(Arc::new(Watcher {
+impl EventWatcher {
+    pub(crate) fn new() -> io::Result<Arc<EventWatcher>> {
+        Ok(Arc::new(EventWatcher {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             callbacks: Mutex::default(),
             next_key: AtomicU64::new(0),
         }))
     }
 
-    /// Has `on_ready` called at each new event of the file, once the thread is started.
+    /// Has `on_ready` called at each new event of `file`, until the result is dropped.
     pub(crate) fn watch(
         self: &Arc<Self>,
         file: BorrowedFd<'_>,
@@ -48,11 +50,12 @@ impl Watcher {
         let registration = Registration(Arc::clone(self), key);
         let flags = EventFlags::IN | EventFlags::ET;
         epoll::add(&self.epoll, file, EventData::new_u64(key), flags)
-            .map_err(trouble("watch an event file"))?;
+            .map_err(cannot("watch an event file"))?;
         Ok(Box::new(registration))
     }
 
-    pub fn start(self: Arc<Watcher>) -> io::Result<()> {
+    /// Starts the thread that runs the callbacks. It lasts as long as the process.
+    pub fn start(self: Arc<EventWatcher>) -> io::Result<()> {
         let thread = std::thread::Builder::new().name("events".to_owned());
         thread
             .stack_size(256 << 10)

@@ -1,38 +1,45 @@
-//! Has a thread of the sandbox make one system call, past its seccomp filters, and go on as it was.
+//! Has a thread of the sandbox make one system call, past its seccomp filters, and then go on as before.
+//!
+//! The thread is traced only for that call. This is how a gVisor stub is made to clone a delegate, and how a
+//! parent is made to reap one.
 
-use std::io::{self, IoSliceMut};
+use std::io;
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use abi::arch::SYSCALL_INSTRUCTION;
+use nix::sys::signal::Signal;
 
-use super::tracee::RESTARTS;
-use crate::sys::ptrace::{Edge, Stop, Task};
+use crate::remote_memory;
+use crate::sys::ptrace::{Ptrace, RESTART_RESULTS, Stop, SyscallStop};
 use crate::thread::Thread;
 
-/// A thread that is flooded with signals is given up after this many stops.
+/// How many stops one step of an injection may take. A thread that is flooded with signals exceeds it.
 const MAX_STOPS: usize = 256;
 
-/// `instruction` is given the thread's program counter, and finds a system call instruction. Returns the result
-/// or the negated errno, and the task that the call cloned. Call this on a tracer thread.
+/// Has `thread` make a system call. Returns the result or negated errno, and any task that the call cloned,
+/// which stays traced by this thread.
+///
+/// `instruction` is given the thread's program counter, and returns the address of a system call instruction.
+/// Call this on a tracer thread, which has no seccomp filter.
 pub fn inject(
     thread: &Thread,
     instruction: impl FnOnce(u64) -> io::Result<u64>,
     number: i64,
     arguments: [u64; 6],
-) -> io::Result<(i64, Option<Task>)> {
-    // It would not stop, and may be waiting for the close that this is part of.
+) -> io::Result<(i64, Option<Ptrace>)> {
+    // A dying thread would never stop, and may be waiting for the very close that this injection is part of.
     if thread.is_dying() {
         return Err(io::Error::from_raw_os_error(libc::ESRCH));
     }
-    let task = Task(thread.tid);
+    let task = Ptrace(thread.tid);
     task.seize()?;
-    let injected = stop(task, thread).and_then(|()| {
+    let injected = wait_for_interrupt(task, thread).and_then(|()| {
         let mut saved = task.save()?;
-        saved.restart_wait();
-        let result =
-            instruction(saved.program_counter()).and_then(|at| call(task, at, number, arguments));
+        saved.restart_interrupted_call();
+        let result = instruction(saved.program_counter())
+            .and_then(|at| run_syscall(task, at, number, arguments));
         task.restore(saved).and(result)
     });
-    // If this fails it is dying, and its parent sees that only once we have.
+    // Detaching fails if the thread is dying. Its parent learns of its end only once this thread has reaped it.
     while task.detach().is_err() {
         if task.wait() == Stop::Ended {
             task.reap();
@@ -42,29 +49,23 @@ pub fn inject(
     injected
 }
 
-/// The address of the first system call instruction among `len` bytes of a thread's code.
+/// Returns the address of the first system call instruction among `len` bytes of a thread's code.
 pub fn find_instruction(thread: &Thread, start: u64, len: usize) -> io::Result<u64> {
     let mut bytes = vec![0; len];
-    let (task, place) = (
-        nix::unistd::Pid::from_raw(thread.tid as i32),
-        RemoteIoVec {
-            base: start as usize,
-            len,
-        },
-    );
-    process_vm_readv(task, &mut [IoSliceMut::new(&mut bytes)], &[place])?;
-    let mut candidates = bytes.windows(abi::arch::SYSCALL_INSTRUCTION.len());
-    let offset = candidates.position(|candidate| candidate == abi::arch::SYSCALL_INSTRUCTION);
-    Ok(start
-        + offset.ok_or_else(|| io::Error::other("it has no system call instruction there"))? as u64)
+    remote_memory::read(thread.tid, &mut [(start, &mut bytes)])?;
+    let mut candidates = bytes.windows(SYSCALL_INSTRUCTION.len());
+    let offset = candidates.position(|candidate| candidate == SYSCALL_INSTRUCTION);
+    let offset =
+        offset.ok_or_else(|| io::Error::other("it has no system call instruction there"))?;
+    Ok(start + offset as u64)
 }
 
-/// A signal that comes first is delivered.
-fn stop(task: Task, thread: &Thread) -> io::Result<()> {
+/// Waits for a seized thread to stop. A signal that arrives first is delivered.
+fn wait_for_interrupt(task: Ptrace, thread: &Thread) -> io::Result<()> {
     for _ in 0..MAX_STOPS {
         match task.wait() {
             Stop::Signal(signal) => task.deliver_and_stop(signal)?,
-            // Its number may have gone to another task before it was seized.
+            // The thread's id may have gone to another task before it was seized.
             Stop::Other if thread.exists() => return Ok(()),
             _ => break,
         }
@@ -72,27 +73,32 @@ fn stop(task: Task, thread: &Thread) -> io::Result<()> {
     Err(io::Error::other("it would not stop"))
 }
 
-fn call(
-    task: Task,
+/// Has a stopped thread run the system call instruction at `instruction`, and replaces the call that it enters.
+fn run_syscall(
+    task: Ptrace,
     instruction: u64,
     number: i64,
     arguments: [u64; 6],
-) -> io::Result<(i64, Option<Task>)> {
+) -> io::Result<(i64, Option<Ptrace>)> {
     task.take_over()?;
     task.jump(instruction)?;
-    let (mut child, mut signal) = (None, 0);
+    let (mut child, mut signal) = (None, None);
     for _ in 0..MAX_STOPS {
-        task.resume_with(std::mem::take(&mut signal))?;
+        task.run_to_syscall(signal.take())?;
         match task.wait() {
             Stop::Cloned => child = Some(task.new_child()?),
-            Stop::Syscall => match task.edge()? {
-                Edge::Entry { is_native: true } => task.overwrite(number, arguments)?,
-                Edge::Entry { is_native: false } => break,
-                Edge::Exit { result } if RESTARTS.contains(&result) => task.jump(instruction)?,
-                Edge::Exit { result } => return Ok((result, child)),
+            Stop::Syscall => match task.syscall_stop()? {
+                SyscallStop::Entry { is_native: true } => {
+                    task.replace_syscall(number, arguments)?
+                }
+                SyscallStop::Entry { is_native: false } => break,
+                SyscallStop::Exit { result } if RESTART_RESULTS.contains(&result) => {
+                    task.jump(instruction)?
+                }
+                SyscallStop::Exit { result } => return Ok((result, child)),
             },
-            // It cannot be blocked. The kernel stops the thread again when we detach.
-            Stop::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
+            // SIGSTOP cannot be blocked, and is passed on. The kernel stops the thread again after the detach.
+            Stop::Signal(libc::SIGSTOP) => signal = Some(Signal::SIGSTOP),
             Stop::Signal(_) | Stop::Other => {}
             Stop::Ended => break,
         }

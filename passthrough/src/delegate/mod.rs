@@ -1,105 +1,137 @@
-//! A task that shares an application's address space, and makes only the system calls that we dictate.
+//! A delegate: a task that shares an application's address space, and makes only the system calls that the
+//! worker dictates.
+//!
+//! The kernel pins the memory of the task that makes a verbs call, and charges that task's cgroup. The sandbox
+//! must never hold the host's file, so a delegate makes such calls for it. A [`Delegate`] has three parts:
+//!
+//! - a [`Tracer`], which replaces each system call that the task enters, by ptrace;
+//! - an [`FdTable`], which tracks the task's private descriptors;
+//! - a [`Window`], the memory from which the kernel reads each request, and which the tenant cannot write.
 
+mod fd_table;
+mod file;
 mod inject;
-mod leash;
-mod pool;
 mod ringer;
-mod shared;
+mod spawner;
 mod stub;
-mod table;
+mod task_handle;
+#[cfg(test)]
+mod tests;
 mod tracee;
 mod tracer;
+mod tracer_loop;
 mod window;
 mod zombies;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use abi::verbs::RDMA_VERBS_IOCTL;
+use linux_raw_sys::general::{
+    __user_cap_data_struct, __user_cap_header_struct, _LINUX_CAPABILITY_VERSION_3,
+};
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
 use proxycore::{Call, Caller, Errno, Failure, Frame, Mapping};
 use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use zerocopy::IntoBytes;
 
-pub(crate) use pool::Pool;
-pub(crate) use shared::Mapper;
-pub use shared::Shared;
-pub(crate) use stub::{Stub, unknown_layout};
-use table::Table;
-pub(crate) use table::send_descriptors;
-use tracer::{Origin, Tracer, Watched};
-use window::Window;
+use fd_table::FdTable;
+pub use fd_table::send_descriptors;
+pub use file::DelegatedFile;
+pub use spawner::TracerSpawner;
+pub use stub::{Stub, unknown_layout};
+pub use tracee::{clone_failed, not_a_seed};
+use tracer::RemoteTask;
+pub use tracer::{Origin, Tracer, inject_in_stub};
+pub use window::Window;
 
-use crate::sys::calls::{share_memory, soft_limit};
-use crate::thread::{Standing, Thread, pid};
-use crate::trouble;
+use crate::error::cannot;
+use crate::pool::PoolMember;
+use crate::sys::calls::{memlock_limit, share_memory};
+use crate::sys::word;
+use crate::thread::{TaskCredentials, Thread, pid};
 
-pub(crate) struct Delegate {
+/// The bytes of address space that a [`Window`] takes: one half for inputs, and one for outputs.
+const WINDOW_SIZE: u64 = 2 * Frame::HALF as u64;
+
+/// A delegate that is ready for calls. Dropping it kills the task.
+pub struct Delegate {
     tracer: Tracer,
-    table: Table,
+    table: FdTable,
     window: Window,
-    /// The caller's file system ids, and the delegate's own standing, when it was made. A stub's never change.
-    credentials: Option<((u32, u32), Standing)>,
-    /// As last set.
+    /// The user and group of the caller that it was made for, and its own credentials at that time. A delegate
+    /// in a gVisor stub has none, since a stub's never change.
+    credentials: Option<((u32, u32), TaskCredentials)>,
+    /// The task's `RLIMIT_MEMLOCK`, once it has been set.
     memlock: Option<u64>,
+    /// The task's CPU affinity, once it has been set.
     cpus: Option<CpuSet>,
-    /// Replaces the caller's `RLIMIT_MEMLOCK`.
-    pinned_bytes: Option<u64>,
-    last_used: Instant,
+    /// The `RLIMIT_MEMLOCK` to use in place of the caller's.
+    memlock_override: Option<u64>,
 }
 
-/// What a delegate is made from, besides its task.
-struct Parts {
-    /// The window of an earlier delegate of the process: a sealed one can never be unmapped.
-    spare: Option<Window>,
-    seals: bool,
-    pinned_bytes: Option<u64>,
-    stub: Option<Arc<Stub>>,
+/// How a new delegate is set up.
+pub struct DelegateOptions {
+    /// The window of a dead delegate of the same process. It is reused if it is still in place, since a sealed
+    /// window can never be unmapped.
+    pub spare_window: Option<Window>,
+    /// Whether the window is sealed with `mseal`.
+    pub use_mseal: bool,
+    /// The policy's limit on pinned memory, which replaces the caller's `RLIMIT_MEMLOCK`.
+    pub pinned_bytes: Option<u64>,
+    /// Under gVisor, the host process that runs the application.
+    pub stub: Option<Arc<Stub>>,
+}
+
+/// What a delegate must have in common with a calling thread to make calls for it.
+pub struct CallerIdentity {
+    /// The thread, whose address space the delegate must share.
+    pub tid: u32,
+    /// The thread's file system user and group.
+    pub ids: (u32, u32),
+    /// The thread's other credentials. They are not read under gVisor.
+    pub credentials: Option<TaskCredentials>,
 }
 
 impl Delegate {
-    fn new(
+    /// Sets up a newly cloned task as a delegate for the process of `thread`, which made the request `caller`.
+    pub fn new(
         caller: Caller,
         thread: &Thread,
         tracer: Tracer,
-        parts: Parts,
+        options: DelegateOptions,
     ) -> Result<Delegate, Failure> {
-        let task = tracer.watched(Some(thread));
-        let own = task
-            .with_pid(Thread::open)
-            .map_err(trouble("find a delegate in /proc"))?;
-        // The application may have few descriptors to spare; the delegate's are not its own.
-        set_limit(task, Resource::Nofile, table::LIMIT)?;
-        task.must(
-            libc::SYS_close_range,
-            &[0, u32::MAX.into(), 0],
-            "close its descriptors",
-        )?;
-        // Out of the reach of job control. A session of its own would be scheduled apart from the application.
-        task.must(libc::SYS_setpgid, &[], "leave the process group")?;
-        let spare = parts
-            .spare
-            .filter(|window| window.is_in_place(task, &own, parts.seals));
+        let task = tracer.remote(Some(thread));
+        let own = task.with_pid(Thread::open);
+        let own = own.map_err(cannot("find a delegate in /proc"))?;
+        // The application's limit may be low, and the delegate's descriptors are not the application's.
+        set_limit(task, Resource::Nofile, fd_table::NOFILE_LIMIT)?;
+        let all = [0, u32::MAX.into(), 0];
+        task.require(libc::SYS_close_range, &all, "close its descriptors")?;
+        // A process group of its own hides it from job control. A session of its own would also be scheduled
+        // apart from the application.
+        task.require(libc::SYS_setpgid, &[], "leave the process group")?;
+        let spare = (options.spare_window)
+            .filter(|window| window.is_in_place(task, &own, options.use_mseal));
         let address = match &spare {
             Some(window) => window.address(),
-            None => Window::reserve(task, parts.stub.as_deref())?,
+            None => Window::reserve(task, options.stub.as_deref())?,
         };
-        let mut table = Table::new(task, Window::boundary_of(address))?;
+        let mut table = FdTable::new(task, Window::boundary_of(address))?;
         let window = match spare {
             Some(window) => window,
-            None => Window::new(task, &own, &mut table, address, parts.seals)?,
+            None => Window::new(task, &own, &mut table, address, options.use_mseal)?,
         };
-        let credentials = match parts.stub {
+        let credentials = match options.stub {
             Some(_) => None,
             None => {
-                let standing = own.standing();
-                let standing = standing.map_err(trouble("read a delegate's credentials"))?;
-                Some(((caller.uid, caller.gid), standing))
+                let own = own.credentials();
+                let own = own.map_err(cannot("read a delegate's credentials"))?;
+                Some(((caller.uid, caller.gid), own))
             }
         };
+        let stub_memlock = options.stub.as_ref().map(|stub| stub.memlock);
         let mut delegate = Delegate {
             tracer,
             table,
@@ -107,115 +139,99 @@ impl Delegate {
             credentials,
             memlock: None,
             cpus: None,
-            last_used: Instant::now(),
-            pinned_bytes: (parts.pinned_bytes).or(parts.stub.as_ref().map(|stub| stub.memlock)),
+            memlock_override: options.pinned_bytes.or(stub_memlock),
         };
-        // A parked task must not keep the application's directory from being unmounted.
-        let root = delegate.window.put_sealed(b"/\0");
-        let _ = delegate
-            .tracer
-            .watched(Some(thread))
-            .syscall(libc::SYS_chdir, &[root])?;
-        if parts.stub.is_some() {
+        // An idle delegate must not keep the application's working directory from being unmounted.
+        let root = delegate.window.write_sealed_end(b"/\0");
+        let task = delegate.tracer.remote(Some(thread));
+        let _ = task.syscall(libc::SYS_chdir, &[root])?;
+        if options.stub.is_some() {
             delegate.drop_capabilities(thread)?;
         }
         Ok(delegate)
     }
 
-    /// A stub has the sentry's capabilities, which the application was not granted.
+    /// Drops every capability. A stub has those of gVisor's kernel, which the application was not granted.
     fn drop_capabilities(&mut self, thread: &Thread) -> Result<(), Failure> {
-        const VERSION_3: u32 = 0x2008_0522;
-        // A `cap_user_header_t` for the task itself, and two empty `cap_user_data_t`.
-        let header = self
-            .window
-            .put_sealed([VERSION_3, 0, 0, 0, 0, 0, 0, 0].as_bytes());
-        let task = self.tracer.watched(Some(thread));
-        task.must(
-            libc::SYS_capset,
-            &[header, header + 8],
-            "drop its capabilities",
-        )
-        .map(drop)
+        const HEADER: usize = size_of::<__user_cap_header_struct>();
+        // The header starts with the version. Its pid of 0 means the task itself, and the sets are all empty.
+        let mut bytes = _LINUX_CAPABILITY_VERSION_3.to_ne_bytes().to_vec();
+        bytes.resize(HEADER + size_of::<[__user_cap_data_struct; 2]>(), 0);
+        let header = self.window.write_sealed_end(&bytes);
+        let arguments = [header, header + HEADER as u64];
+        let task = self.tracer.remote(Some(thread));
+        task.require(libc::SYS_capset, &arguments, "drop its capabilities")?;
+        Ok(())
     }
 
-    fn stands_for(&self, caller: Caller, standing: Option<&Standing>) -> bool {
-        (self.credentials.as_ref())
-            .is_none_or(|(ids, own)| *ids == (caller.uid, caller.gid) && Some(own) == standing)
+    /// The delegate's pid as the sandbox sees it.
+    pub fn sandbox_pid(&self) -> u64 {
+        self.tracer.sandbox_pid()
     }
 
-    /// The half of its window that the kernel writes to.
+    /// The addresses of the half of the window that the kernel writes to.
     pub fn output_pages(&self) -> Range<u64> {
-        self.window.boundary()..self.window.address() + Window::SIZE
+        self.window.boundary()..self.window.address() + WINDOW_SIZE
     }
 
-    pub fn unmap(&mut self, pages: &Range<u64>) -> Result<(), Failure> {
-        let task = self.tracer.watched(None);
-        task.must(
-            libc::SYS_munmap,
-            &[pages.start, pages.end - pages.start],
-            "unmap",
-        )
-        .map(drop)
-    }
-
-    pub fn call(&mut self, caller: &Thread, file: &Shared, call: &mut Call) -> Result<(), Failure> {
-        self.follow(caller)?;
-        let task = self.tracer.watched(Some(caller));
+    /// Makes a verbs call on `file` for `caller`, and stores the outputs in `call` even if it fails.
+    pub fn call(
+        &mut self,
+        caller: &Thread,
+        file: &DelegatedFile,
+        call: &mut Call,
+    ) -> Result<(), Failure> {
+        self.copy_memlock_and_affinity(caller)?;
+        let task = self.tracer.remote(Some(caller));
         let number = self.table.keep(task, file)?;
-        if call
-            .value(Role::RegionAccess)
-            .is_some_and(|access| access & ACCESS_ON_DEMAND != 0)
-        {
-            self.table.mark_paging(number);
+        let access = call.value(Role::RegionAccess);
+        if access.is_some_and(|access| access & ACCESS_ON_DEMAND != 0) {
+            self.table.mark_paging(file);
         }
-        let lent = self
-            .table
-            .lend(task, &call.descriptors().collect::<Vec<_>>())?;
+        let descriptors: Vec<_> = call.descriptors().collect();
+        let lent = self.table.lend(task, &descriptors)?;
 
         let mut frame = Frame::new(call, self.window.boundary(), &lent);
-        self.window.load(&frame);
-        let result = task.syscall(
-            libc::SYS_ioctl,
-            &[number as u64, RDMA_VERBS_IOCTL.into(), frame.address],
-        );
+        self.window.write_sealed_end(&frame.sealed);
+        self.window.write_outputs(&frame.open);
+        let arguments = [word(number), RDMA_VERBS_IOCTL.into(), frame.address];
+        let result = task.syscall(libc::SYS_ioctl, &arguments);
         if matches!(result, Err(Failure::Lost(_))) {
-            file.note_lost_call(self.tracer.leash());
+            file.note_lost_call(self.tracer.handle());
         }
         let result = result?;
-        self.window.unload(&mut frame);
+        self.window.read_outputs(&mut frame.open);
         frame.unpack(call);
 
         if result.is_ok() && call.makes_descriptor() {
             call.created = Some(self.table.take_new(task)?);
         }
-        // The call has taken effect, and must be booked even if the delegate has just been killed.
-        let _ = self.table.tidy(task);
+        // The call has taken effect, so its result must be reported even if the delegate has just been killed.
+        let _ = self.table.close_stale(task);
         result
             .map(drop)
-            .map_err(|errno| self.explain(errno, caller, call))
+            .map_err(|errno| self.explain_memlock(errno, caller, call))
     }
 
-    /// Adds the cause to the kernel's error, if the call would have pinned more than the memlock limit allows.
-    fn explain(&self, errno: Errno, caller: &Thread, call: &Call) -> Failure {
+    /// Converts the kernel's error. It adds the cause if the call would have pinned more than the memlock limit
+    /// allows.
+    fn explain_memlock(&self, errno: Errno, caller: &Thread, call: &Call) -> Failure {
         let (Errno::ENOMEM | Errno::EPERM, Some(limit)) = (errno, self.memlock) else {
             return errno.into();
         };
+        // A region that is named by a descriptor is a dma-buf, which does not count against the limit.
         let region = call
             .value(Role::RegionLength)
             .filter(|_| call.find(Role::Descriptor).is_none());
         let queues = call.queue_buffers().into_iter().map(|(_, length)| length);
-        let page = rustix::param::page_size() as u64;
-        let asked = queues
-            .chain(region)
-            .fold(0, |sum: u64, length| sum.saturating_add(length));
-        let pinned = caller.status("VmPin").ok();
-        let pinned = pinned
-            .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok())
-            .unwrap_or(0)
-            * 1024;
-        // The kernel counts whole pages.
+        let asked = queues.chain(region).fold(0, u64::saturating_add);
+        let pinned_kib = (caller.status("VmPin").ok())
+            .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());
+        let pinned = pinned_kib.unwrap_or(0) * 1024;
+        // The kernel counts whole pages, which can add one at each end.
+        let rounding = 2 * rustix::param::page_size() as u64;
         if asked == 0
-            || asked.saturating_add(pinned + 2 * page) <= limit
+            || asked.saturating_add(pinned + rounding) <= limit
             || limit == libc::RLIM_INFINITY
         {
             return errno.into();
@@ -227,107 +243,122 @@ impl Delegate {
         Failure::explained(errno, reason)
     }
 
+    /// Maps `file` into the application's address space, and returns the address.
     pub fn map(
         &mut self,
         caller: &Thread,
-        file: &Shared,
+        file: &DelegatedFile,
         mapping: Mapping,
     ) -> Result<u64, Failure> {
-        self.follow(caller)?;
-        let task = self.tracer.watched(Some(caller));
+        self.copy_memlock_and_affinity(caller)?;
+        let task = self.tracer.remote(Some(caller));
         let number = self.table.keep(task, file)?;
-        let Mapping {
-            address,
-            length,
-            protection,
-            flags,
-            offset,
-        } = mapping;
-        Ok(task.syscall(
-            libc::SYS_mmap,
-            &[
-                address,
-                length,
-                protection as u64,
-                flags as u64,
-                number as u64,
-                offset,
-            ],
-        )??)
+        let arguments = [
+            mapping.address,
+            mapping.length,
+            word(mapping.protection),
+            word(mapping.flags),
+            word(number),
+            mapping.offset,
+        ];
+        Ok(task.syscall(libc::SYS_mmap, &arguments)??)
     }
 
-    /// Copies what a program may change without changing its standing.
-    fn follow(&mut self, caller: &Thread) -> Result<(), Failure> {
-        let memlock = match self.pinned_bytes {
-            Some(budget) => budget,
-            None => soft_limit(caller.tid, libc::RLIMIT_MEMLOCK as i32)
-                .map_err(trouble("read the caller's limits"))?,
+    /// Unmaps pages from the application's address space.
+    pub fn unmap(&mut self, pages: &Range<u64>) -> Result<(), Failure> {
+        let arguments = [pages.start, pages.end - pages.start];
+        let task = self.tracer.remote(None);
+        task.require(libc::SYS_munmap, &arguments, "unmap")
+            .map(drop)
+    }
+
+    /// Copies the caller's `RLIMIT_MEMLOCK` and CPU affinity. Unlike its credentials, these can be changed in a
+    /// running delegate.
+    fn copy_memlock_and_affinity(&mut self, caller: &Thread) -> Result<(), Failure> {
+        let task = self.tracer.remote(None);
+        let memlock = match self.memlock_override {
+            Some(memlock) => memlock,
+            None => memlock_limit(caller.tid).map_err(cannot("read the caller's limits"))?,
         };
         if self.memlock != Some(memlock) {
-            set_limit(self.tracer.watched(None), Resource::Memlock, memlock)?;
+            set_limit(task, Resource::Memlock, memlock)?;
             self.memlock = Some(memlock);
         }
-        // Pages that a registration faults in come from the node that it runs on. It is no matter of rights.
+        // Affinity only decides the NUMA node of the pages that a registration faults in, so a failure to copy
+        // it is ignored.
         let cpus = pid(caller.tid)
             .ok()
             .and_then(|tid| sched_getaffinity(Some(tid)).ok());
         if let Some(set) = cpus.filter(|_| cpus != self.cpus) {
-            let _ =
-                (self.tracer.leash()).with_pid(|own| Ok(sched_setaffinity(Some(pid(own)?), &set)?));
+            let _ = task.with_pid(|own| Ok(sched_setaffinity(Some(pid(own)?), &set)?));
             self.cpus = cpus;
         }
         Ok(())
     }
+}
 
-    /// Closes the files that the application has closed. False if it is frozen, or has ended.
-    fn tidy(&mut self) -> bool {
-        self.table.tidy(self.tracer.watched(None)).is_ok()
+impl PoolMember for Delegate {
+    type Caller = CallerIdentity;
+    type Window = Window;
+
+    fn has_credentials_of(&self, caller: &CallerIdentity) -> bool {
+        (self.credentials.as_ref())
+            .is_none_or(|(ids, own)| *ids == caller.ids && Some(own) == caller.credentials.as_ref())
     }
 
-    /// Whether it shares this thread's memory. A killed one has none, so this finds it before its tracer does.
-    fn is_in(&self, thread: &Thread) -> bool {
-        let shares = self
-            .tracer
-            .leash()
-            .with_pid(|own| Ok(share_memory(thread.tid, own)));
+    /// A killed task has no memory, so this notices its death even before its tracer does.
+    fn shares_memory_with(&self, caller: &CallerIdentity) -> bool {
+        let shares = (self.tracer.handle()).with_pid(|own| Ok(share_memory(caller.tid, own)));
         !self.tracer.has_ended() && shares.unwrap_or(false)
     }
+
+    fn has_paging_regions(&self) -> bool {
+        self.table.has_paging_regions()
+    }
+
+    fn has_stale_descriptors(&self) -> bool {
+        self.table.has_stale()
+    }
+
+    fn close_stale_descriptors(&mut self) -> Result<(), Failure> {
+        self.table.close_stale(self.tracer.remote(None))
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.tracer.is_stalled()
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.tracer.is_abandoned()
+    }
+
+    fn has_ended(&self) -> bool {
+        self.tracer.has_ended()
+    }
+
+    fn is_dead(&self) -> bool {
+        self.tracer.handle().is_dead()
+    }
+
+    fn kill(&self) {
+        self.tracer.kill();
+    }
+
+    fn into_window(self) -> Window {
+        self.window
+    }
 }
 
-fn set_limit(task: Watched<'_>, resource: Resource, value: u64) -> Result<(), Failure> {
+/// Sets both the soft and the hard limit of a delegate.
+fn set_limit(task: RemoteTask<'_>, resource: Resource, value: u64) -> Result<(), Failure> {
     let value = Some(value).filter(|value| *value != libc::RLIM_INFINITY);
-    let set = task.with_pid(|task| {
-        Ok(prlimit(
-            Some(pid(task)?),
-            resource,
-            Rlimit {
-                current: value,
-                maximum: value,
-            },
-        )?)
-    });
-    set.map(drop).map_err(trouble(
-        "set a delegate's limits (it needs CAP_SYS_RESOURCE)",
-    ))
-}
-
-impl Watched<'_> {
-    /// A system call without which the delegate is of no use.
-    fn must(self, number: i64, arguments: &[u64], doing: &str) -> Result<u64, Failure> {
-        self.syscall(number, arguments)?.map_err(|errno| {
-            self.kill();
-            let passed_on = if errno == Errno::ENOMEM {
-                errno
-            } else {
-                Errno::EIO
-            };
-            Failure::refused(passed_on, format!("a delegate cannot {doing}: {errno}"))
-        })
-    }
-
-    /// Ends a delegate that is not as we made it.
-    fn distrust(self, what: &str) -> Failure {
-        self.kill();
-        Failure::refused(Errno::EPERM, format!("{what} was tampered with"))
-    }
+    let limit = Rlimit {
+        current: value,
+        maximum: value,
+    };
+    task.with_pid(|own| Ok(prlimit(Some(pid(own)?), resource, limit)?))
+        .map(drop)
+        .map_err(cannot(
+            "set a delegate's limits (it needs CAP_SYS_RESOURCE)",
+        ))
 }

@@ -1,45 +1,51 @@
-//! A stub: the host process in which gVisor's systrap platform runs one application address space.
+//! A stub: the host process in which gVisor's systrap platform runs one application's address space.
 //!
-//! Its application cannot clone a task on the host, so the worker has one of the stub's threads do that.
-//! gVisor promises none of the layout that this relies on, so each assumption is checked.
+//! The application cannot clone a task on the host, so the worker has one of the stub's threads clone the
+//! delegate, the task that makes its verbs calls. The delegate's window, the memory that those calls pass
+//! through, goes where the application cannot map. gVisor promises none of the layout that this relies on, so
+//! each assumption is checked.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use abi::cast::to_usize;
 use parking_lot::Mutex;
 use proxycore::{Errno, Failure};
 
+use super::WINDOW_SIZE;
 use super::inject::{find_instruction, inject};
-use super::window::Window;
+use crate::error::cannot;
 use crate::maps::Vma;
-use crate::sys::ptrace::Task;
+use crate::sys::ptrace::Ptrace;
 use crate::thread::Thread;
-use crate::trouble;
 
+/// The page size on x86-64, the only architecture whose stubs are known.
 const PAGE: u64 = 4096;
-/// The windows that a stub must have room for.
-const FEWEST_WINDOWS: u64 = 16;
+/// How many windows a stub must have room for.
+const MIN_WINDOWS: u64 = 16;
 
-pub(crate) struct Stub {
+/// What the worker has found out about the stub of one program.
+pub struct Stub {
     /// The oldest thread that runs the application. The stub's first task is left alone: it maps memory
-    /// for the sentry, and must not be interrupted.
+    /// for the sentry, gVisor's kernel, and must not be interrupted.
     pub thread: Thread,
-    /// From the end of the application's addresses to the stub's own code. The application can neither map
-    /// nor unmap there, so a window needs no `mseal`.
+    /// The range from the end of the application's addresses to the stub's own code. The application can
+    /// neither map nor unmap there, so a window needs no `mseal`.
     pub reserved: Range<u64>,
     /// The address of a system call instruction in the stub's code, which the application cannot write.
     pub instruction: u64,
-    /// The `RLIMIT_MEMLOCK` of its delegates. The application's own is known only to the sentry.
+    /// The `RLIMIT_MEMLOCK` of the stub's delegates. The application's own is known only to the sentry.
     pub memlock: u64,
+    /// How many addresses [`Stub::next_window`] has given out.
     windows_made: AtomicU64,
-    /// A thread can have one tracer at a time.
+    /// Held during an injection, since a thread can have only one tracer at a time.
     injecting: Mutex<()>,
 }
 
 impl Stub {
-    /// `process` is the stub's first task.
+    /// Examines the stub whose first task is `process`, and refuses one whose layout is not the known one.
     pub fn open(process: &Thread, memlock: u64) -> Result<Stub, Failure> {
-        let failed = trouble("examine a stub process");
+        let failed = cannot("examine a stub process");
         let children = process.children().map_err(&failed)?;
         let oldest = children
             .first()
@@ -47,7 +53,7 @@ impl Stub {
         let thread = Thread::open(*oldest).map_err(&failed)?;
         let reserved = reserved_range(&Vma::all_of(&thread).map_err(&failed)?)?;
         Ok(Stub {
-            instruction: find_instruction(&thread, reserved.end, PAGE as usize)
+            instruction: find_instruction(&thread, reserved.end, to_usize(PAGE))
                 .map_err(|_| unknown_layout("its stub's code makes no system call"))?,
             thread,
             reserved,
@@ -57,25 +63,30 @@ impl Stub {
         })
     }
 
-    /// An address for one more window, from the top of the reserved range down.
+    /// Returns an address for one more window, from the top of the reserved range down, until that is used up.
     pub fn next_window(&self) -> Option<u64> {
         let count = self.windows_made.fetch_add(1, Ordering::Relaxed) + 1;
         // A page is left free below the code, so that the two never merge.
-        let address = (self.reserved.end - PAGE).checked_sub(count * Window::SIZE)?;
+        let address = (self.reserved.end - PAGE).checked_sub(count * WINDOW_SIZE)?;
         Some(address).filter(|address| *address >= self.reserved.start)
     }
 
-    /// As [`inject`], in the stub's thread.
-    pub fn inject(&self, number: i64, arguments: [u64; 6]) -> Result<(i64, Option<Task>), Failure> {
-        let _turn = self.injecting.lock();
-        inject(&self.thread, |_| Ok(self.instruction), number, arguments).map_err(trouble(
+    /// Has the stub's thread make one system call. Returns the result or negated errno, and any task that it
+    /// cloned. Call this on a tracer thread.
+    pub fn inject(
+        &self,
+        number: i64,
+        arguments: [u64; 6],
+    ) -> Result<(i64, Option<Ptrace>), Failure> {
+        let _guard = self.injecting.lock();
+        inject(&self.thread, |_| Ok(self.instruction), number, arguments).map_err(cannot(
             "trace a stub process (it needs CAP_SYS_PTRACE, and no other tracer)",
         ))
     }
 }
 
-/// The refusal for a sandbox that is not built as we know systrap to be.
-pub(crate) fn unknown_layout(finding: &str) -> Failure {
+/// The refusal for a sandbox whose layout is not systrap's known one. `finding` says what differs.
+pub fn unknown_layout(finding: &str) -> Failure {
     let reason = format!(
         "this runsc does not lay a program out as the systrap platform that rdmaproxy knows: {finding}; \
          run it with --platform=systrap, and try its version with `rdmaproxy selftest --runtime runsc`"
@@ -83,12 +94,13 @@ pub(crate) fn unknown_layout(finding: &str) -> Failure {
     Failure::refused(Errno::EOPNOTSUPP, reason)
 }
 
-/// systrap keeps the top 1/128 of the address space from the application, and puts its code in there.
+/// Finds [`Stub::reserved`] from the stub's mappings. systrap keeps the top 1/128 of the address space from the
+/// application, and puts its own code in there.
 fn reserved_range(vmas: &[Vma]) -> Result<Range<u64>, Failure> {
     if cfg!(not(target_arch = "x86_64")) {
         return Err(unknown_layout("only x86-64 is known"));
     }
-    // All of the application's mappings are shared with the sentry.
+    // All of the application's mappings are shared with the sentry, so the first private code is the stub's.
     let code = vmas.iter().position(|vma| &vma.permissions == b"r-xp");
     let (below, above) = vmas.split_at(code.ok_or_else(|| unknown_layout("its stub has no code"))?);
     let code = above[0].pages.start;
@@ -106,7 +118,7 @@ fn reserved_range(vmas: &[Vma]) -> Result<Range<u64>, Failure> {
             "the application has memory in the stub's range",
         ));
     }
-    if code < start + PAGE + FEWEST_WINDOWS * Window::SIZE {
+    if code < start + PAGE + MIN_WINDOWS * WINDOW_SIZE {
         return Err(unknown_layout("there is no room below the stub's code"));
     }
     Ok(start..code)

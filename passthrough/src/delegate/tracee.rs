@@ -1,48 +1,53 @@
-//! Drives a traced task from one system call to the next. All of it runs on the task's tracer thread.
+//! Drives a delegate's task from one system call to the next. All of this runs on the task's tracer thread.
 //!
-//! Between two system calls the task runs code that the tenant can rewrite. That gains nothing: every
-//! entry stops, and is overwritten.
+//! Between two system calls the task runs code that the tenant can rewrite. That gains the tenant nothing: the
+//! task stops whenever it enters a system call, and the call is replaced with the worker's.
+//!
+//! A delegate is cloned from a *seed*, a child that the preload library offers, or under gVisor from a thread of
+//! the *stub*, the host process that runs the application.
 
 use std::sync::Arc;
 
+use abi::cast::low_u32;
 use proxycore::doorbells::Start;
 use proxycore::{Errno, Failure, Need};
 
-use super::Stub;
-use super::leash::{Leash, Phase};
+use super::stub::Stub;
+use super::task_handle::{Phase, TaskHandle};
 use crate::sys::calls::share_memory;
-use crate::sys::ptrace::{Edge, Stop, Task};
+use crate::sys::ptrace::{Ptrace, RESTART_RESULTS, Stop, SyscallStop};
 
-/// A task that keeps faulting, or is flooded with signals, is given up after this many stops in one call.
-const MAX_STRAY_STOPS: usize = 256;
+/// How many stops one command may take. A task that keeps faulting, or is flooded with signals, exceeds it.
+const MAX_STOPS: usize = 256;
 
-/// `ERESTARTSYS` to `ERESTART_RESTARTBLOCK`: a stop signal, which cannot be blocked, cut the call short.
-pub const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
-
-/// Why an order has no result.
+/// Why a command to a task has no result.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unmade {
-    /// Nothing was done, and the task takes further orders.
+pub enum NoResult {
+    /// The command was withdrawn before it began. The task takes further commands.
     Withdrawn,
-    /// The task ended or misbehaved.
+    /// The task has ended, or did not stop as it should. The system call may have taken effect.
     Lost,
 }
 
-/// A task that we trace. Dropping it kills and reaps it: an unreaped one would keep its container from exiting.
+/// A task that this thread traces. Dropping it kills and reaps the task: an unreaped one would keep its container from exiting.
 pub struct Tracee {
-    pub leash: Arc<Leash>,
+    /// The state that other threads share.
+    pub handle: Arc<TaskHandle>,
+    /// Whether the task has been resumed since its last stop.
     is_running: bool,
-    /// It is stopped at the entry of a system call, for which no order has come yet.
+    /// Whether the task is stopped at the entry of a system call that has not been replaced yet.
     is_at_entry: bool,
-    child: Option<Task>,
-    /// In a stub, the system call instruction to go back to. The preload's task has a loop of its own.
+    /// The child that the task cloned last.
+    child: Option<Ptrace>,
+    /// In a stub, the address of the system call instruction that the task is sent back to. A seed's clone needs
+    /// none, since it runs a loop of system calls.
     instruction: Option<u64>,
 }
 
 impl Tracee {
-    fn new(leash: Arc<Leash>, instruction: Option<u64>) -> Tracee {
+    fn new(handle: Arc<TaskHandle>, instruction: Option<u64>) -> Tracee {
         Tracee {
-            leash,
+            handle,
             is_running: true,
             is_at_entry: false,
             child: None,
@@ -50,22 +55,22 @@ impl Tracee {
         }
     }
 
-    /// Has a stub's thread clone a task, and returns that with its pid as the stub sees it.
-    pub fn clone_in(stub: &Stub) -> Result<(Tracee, u64), Failure> {
-        // No exit signal: the stub's own threads have SIGKILL, which `CLONE_PARENT` would hand on.
+    /// Has a stub's thread clone a task, and returns the task with its pid as the stub sees it.
+    pub fn clone_in_stub(stub: &Stub) -> Result<(Tracee, u64), Failure> {
+        // The child must have no exit signal. With `CLONE_PARENT` it would inherit the thread's, which is SIGKILL.
         let (result, child) =
             stub.inject(libc::SYS_clone, [libc::CLONE_VM as u64, 0, 0, 0, 0, 0])?;
-        Tracee::cloned(Ok(result), child, Some(stub.instruction))
+        Tracee::from_clone(Ok(result), child, Some(stub.instruction))
     }
 
-    /// Takes over the task that the preload made.
-    pub fn seize(seed: Arc<Leash>, caller: u32) -> Result<Tracee, Failure> {
-        let task = Task(seed.pid);
+    /// Takes over a seed, if it shares the memory of the thread `caller`.
+    pub fn seize(seed: Arc<TaskHandle>, caller: u32) -> Result<Tracee, Failure> {
+        let task = Ptrace(seed.pid);
         task.seize().map_err(|error| {
             let reason = format!("cannot trace a delegate ({error}); the worker needs CAP_SYS_PTRACE, and Yama below 3");
             Failure::refused(Errno::EPERM, reason)
         })?;
-        seed.advance(Phase::Idle, Phase::OnTheWay);
+        seed.advance(Phase::Idle, Phase::Pending);
         if task.wait() == Stop::Ended {
             task.reap();
             return Err(Failure::refused(
@@ -73,7 +78,8 @@ impl Tracee {
                 "the task offered as a delegate has ended",
             ));
         }
-        // Only now, stopped, can it neither exec nor be replaced. It loses its filters after this check.
+        // The check counts only now that the seed is stopped, and can neither exec nor be replaced. Its seccomp
+        // filters are suspended only after it.
         if !share_memory(caller, seed.pid) {
             let _ = task.detach();
             return Err(not_a_seed());
@@ -90,28 +96,29 @@ impl Tracee {
         Ok(tracee)
     }
 
-    /// Has it clone a sibling, and returns that with its pid as the sandbox sees it. The sibling has a
-    /// descriptor table of its own and none of the state that the tenant gave this task.
-    pub fn clone_fresh(&mut self) -> Result<(Tracee, u64), Failure> {
+    /// Has a seed clone a sibling, and returns that with its pid as the sandbox sees it. The sibling has a
+    /// descriptor table of its own and none of the state that the tenant gave the seed.
+    pub fn clone_sibling(&mut self) -> Result<(Tracee, u64), Failure> {
         let result = self.syscall(
             libc::SYS_clone,
             [(libc::CLONE_VM | libc::CLONE_PARENT) as u64, 0, 0, 0, 0, 0],
         );
-        Tracee::cloned(result, self.child.take(), None)
+        Tracee::from_clone(result, self.child.take(), None)
     }
 
-    fn cloned(
-        result: Result<i64, Unmade>,
-        child: Option<Task>,
+    /// Turns the result of a dictated `clone` into the new task and its pid in the sandbox.
+    fn from_clone(
+        result: Result<i64, NoResult>,
+        child: Option<Ptrace>,
         instruction: Option<u64>,
     ) -> Result<(Tracee, u64), Failure> {
-        // It is traced from birth, so its number stays its own until we reap it.
-        let leash = child.and_then(|child| Leash::new(child.0).ok());
-        let fresh = leash.map(|leash| Tracee::new(leash, instruction));
-        match (fresh, result) {
-            (Some(fresh), Ok(pid)) if pid > 0 => Ok((fresh, pid as u64)),
-            (_, Ok(negated @ -4095..=-1)) => Err(no_task(Errno(-negated as i32))),
-            (_, Err(Unmade::Withdrawn)) => Err(Failure::Needs(Need::Later)),
+        // The child is traced from its start, so its pid cannot be reused until this thread reaps it.
+        let handle = child.and_then(|child| TaskHandle::new(child.0).ok());
+        let fresh = handle.map(|handle| Tracee::new(handle, instruction));
+        match (fresh, result.map(split_result)) {
+            (Some(fresh), Ok(Ok(pid))) if pid.cast_signed() > 0 => Ok((fresh, pid)),
+            (_, Ok(Err(errno))) => Err(clone_failed(errno)),
+            (_, Err(NoResult::Withdrawn)) => Err(Failure::Needs(Need::Later)),
             _ => Err(Failure::refused(
                 Errno::EIO,
                 "the task offered as a delegate ended, or made no system call",
@@ -119,88 +126,91 @@ impl Tracee {
         }
     }
 
-    /// The result or the negated errno.
-    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Result<i64, Unmade> {
+    /// Has the task make a system call, and returns the result or negated errno. The call is repeated if SIGSTOP,
+    /// which cannot be blocked, or the freezer interrupts it.
+    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> Result<i64, NoResult> {
         let mut stops = 0;
         loop {
             self.reach_entry(&mut stops)?;
-            Task(self.leash.pid)
-                .overwrite(number, arguments)
-                .map_err(|_| Unmade::Lost)?;
-            let Some(Edge::Exit { result }) = self.next_edge(&mut stops) else {
-                return Err(Unmade::Lost);
+            Ptrace(self.handle.pid)
+                .replace_syscall(number, arguments)
+                .map_err(|_| NoResult::Lost)?;
+            let Some(SyscallStop::Exit { result }) = self.next_syscall_stop(&mut stops) else {
+                return Err(NoResult::Lost);
             };
-            self.leash.advance(Phase::InCall, Phase::Idle);
-            self.go_back().ok_or(Unmade::Lost)?;
-            if !RESTARTS.contains(&result) {
+            self.handle.advance(Phase::InCall, Phase::Idle);
+            self.rewind().ok_or(NoResult::Lost)?;
+            if !RESTART_RESULTS.contains(&result) {
                 return Ok(result);
             }
         }
     }
 
-    /// Lets it run the tenant's code from now on, under its seccomp filters.
-    pub fn release(&mut self, start: Start) -> Result<(), Unmade> {
+    /// Lets the task run the tenant's code from now on, under its seccomp filters.
+    pub fn release(&mut self, start: Start) -> Result<(), NoResult> {
         self.reach_entry(&mut 0)?;
         self.is_running = true;
-        (Task(self.leash.pid).release(start.entry, start.stack, start.state))
-            .map_err(|_| Unmade::Lost)
+        (Ptrace(self.handle.pid).release(start.entry, start.stack, start.state))
+            .map_err(|_| NoResult::Lost)
     }
 
-    /// Keeps a released task from being stopped by a signal, until it ends.
-    pub fn keep_going(&self) {
-        let task = Task(self.leash.pid);
-        // One that faults would do so again, for ever.
+    /// Resumes a released task after each stop for job control. Returns when it ends or gets any other signal.
+    pub fn keep_running(&self) {
+        let task = Ptrace(self.handle.pid);
+        // Any other signal is a fault, which would only repeat if the task were resumed.
         while let Stop::Other | Stop::Signal(libc::SIGSTOP) = task.wait() {
-            let _ = task.run_on();
+            let _ = task.run();
         }
     }
 
-    /// Waits for the entry of a system call. From then on the order cannot be withdrawn.
-    fn reach_entry(&mut self, stops: &mut usize) -> Result<(), Unmade> {
-        self.leash.advance(Phase::Idle, Phase::OnTheWay);
+    /// Waits for the task to enter a system call. From then on the command cannot be withdrawn.
+    fn reach_entry(&mut self, stops: &mut usize) -> Result<(), NoResult> {
+        self.handle.advance(Phase::Idle, Phase::Pending);
         while !self.is_at_entry {
-            match self.next_edge(stops).ok_or(Unmade::Lost)? {
-                Edge::Entry { is_native: true } => self.is_at_entry = true,
-                Edge::Entry { is_native: false } => return Err(Unmade::Lost),
-                Edge::Exit { .. } => self.go_back().ok_or(Unmade::Lost)?,
+            match self.next_syscall_stop(stops).ok_or(NoResult::Lost)? {
+                SyscallStop::Entry { is_native: true } => self.is_at_entry = true,
+                SyscallStop::Entry { is_native: false } => return Err(NoResult::Lost),
+                SyscallStop::Exit { .. } => self.rewind().ok_or(NoResult::Lost)?,
             }
         }
-        if !self.leash.advance(Phase::OnTheWay, Phase::InCall) {
-            self.leash.advance(Phase::Withdrawn, Phase::Idle);
-            return Err(Unmade::Withdrawn);
+        if !self.handle.advance(Phase::Pending, Phase::InCall) {
+            self.handle.advance(Phase::Withdrawn, Phase::Idle);
+            return Err(NoResult::Withdrawn);
         }
         self.is_at_entry = false;
         Ok(())
     }
 
-    fn next_edge(&mut self, stops: &mut usize) -> Option<Edge> {
-        let task = Task(self.leash.pid);
-        while *stops < MAX_STRAY_STOPS {
+    /// Runs the task until it enters or leaves a system call, suppressing signals. Returns `None` if it ends, or
+    /// if `stops` reaches [`MAX_STOPS`].
+    fn next_syscall_stop(&mut self, stops: &mut usize) -> Option<SyscallStop> {
+        let task = Ptrace(self.handle.pid);
+        while *stops < MAX_STOPS {
             *stops += 1;
             self.resume();
             self.is_running = false;
             match task.wait() {
                 Stop::Ended => return None,
                 Stop::Cloned => self.child = Some(task.new_child().ok()?),
-                Stop::Signal(_) | Stop::Other => self.go_back()?,
-                Stop::Syscall => return task.edge().ok(),
+                Stop::Signal(_) | Stop::Other => self.rewind()?,
+                Stop::Syscall => return task.syscall_stop().ok(),
             }
         }
         None
     }
 
-    /// Keeps a task in a stub from running on into the stub's own code.
-    fn go_back(&self) -> Option<()> {
-        let task = Task(self.leash.pid);
+    /// Sends a task in a stub back to its system call instruction, so that it never runs the stub's own code.
+    fn rewind(&self) -> Option<()> {
+        let task = Ptrace(self.handle.pid);
         self.instruction
             .map_or(Some(()), |address| task.jump(address).ok())
     }
 
-    /// Lets it go on to its next entry, where it will stop and wait.
+    /// Lets a stopped task run on to its next system call, where it stops again.
     pub fn resume(&mut self) {
         if !self.is_running {
-            // If it has been killed, the next wait says so.
-            let _ = Task(self.leash.pid).resume();
+            // This fails if the task has been killed, which the next wait reports.
+            let _ = Ptrace(self.handle.pid).run_to_syscall(None);
             self.is_running = true;
         }
     }
@@ -208,16 +218,26 @@ impl Tracee {
 
 impl Drop for Tracee {
     fn drop(&mut self) {
-        let task = Task(self.leash.pid);
-        self.leash.kill();
+        let task = Ptrace(self.handle.pid);
+        self.handle.kill();
         while task.wait() != Stop::Ended {}
-        self.leash.mark_dead();
+        self.handle.mark_dead();
         task.reap();
     }
 }
 
-/// The refusal when the kernel makes no task for a delegate.
-pub fn no_task(errno: Errno) -> Failure {
+/// Splits the raw result of a system call into a value or an error.
+pub fn split_result(result: i64) -> Result<u64, Errno> {
+    /// The kernel's `MAX_ERRNO`.
+    const MAX_ERRNO: i64 = 4095;
+    match (-MAX_ERRNO..0).contains(&result) {
+        true => Err(Errno(low_u32(result.unsigned_abs()).cast_signed())),
+        false => Ok(result.cast_unsigned()),
+    }
+}
+
+/// The refusal for a delegate that the kernel would not clone.
+pub fn clone_failed(errno: Errno) -> Failure {
     let reason = format!(
         "cannot clone a delegate ({errno}); a process needs room for two more tasks, so raise the sandbox's \
          limit on them (pids.max, or `ulimit -u`)"
@@ -225,6 +245,7 @@ pub fn no_task(errno: Errno) -> Failure {
     Failure::refused(errno, reason)
 }
 
+/// The refusal for an offered task that cannot be a seed.
 pub fn not_a_seed() -> Failure {
     Failure::refused(
         Errno::EPERM,

@@ -1,7 +1,8 @@
-//! The thread that traces one delegate. The kernel takes ptrace requests from that thread alone.
+//! Clones a delegate's task, and has it make system calls for any thread of the worker.
 //!
-//! These threads can have no seccomp filter, so they do as little as possible: they see no byte of the
-//! tenant's, only numbers.
+//! The kernel takes ptrace requests only from the thread that attached, so each delegate has a tracer thread of
+//! its own. This file is the side of the other threads: they send it a command, and wait for the result. The
+//! tenant can freeze the task or keep it from its next system call, so each wait is supervised.
 
 use std::cell::Cell;
 use std::io;
@@ -12,447 +13,348 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
 use proxycore::doorbells::Start;
 use proxycore::{Charge, Errno, Failure, Need, Refusal};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use rustix::thread::{
-    CapabilitySet, CapabilitySets, CpuSet, capabilities, gettid, sched_getcpu, sched_setaffinity,
-    set_capabilities, set_no_new_privs,
-};
+use rustix::thread::{CpuSet, gettid, sched_getcpu, sched_setaffinity};
 
-use super::Stub;
-use super::leash::{Leash, Phase};
-use super::tracee::{Tracee, Unmade};
-use super::zombies::{Zombie, Zombies};
-use crate::sys::calls::share_memory;
-use crate::thread::{Thread, pid, threads_of};
-use crate::trouble;
+use super::spawner::TracerSpawner;
+use super::stub::Stub;
+use super::task_handle::{Phase, TaskHandle};
+use super::tracee::{NoResult, Tracee, not_a_seed, split_result};
+use super::tracer_loop::{TracerCommand, TracerLoop};
+use super::zombies::{Zombie, wait4_arguments};
+use crate::error::cannot;
+use crate::thread::{Thread, pid};
 
-/// How long a task may run from one system call to the next, and how long a killed one is waited for.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a task may run without reaching a system call before it is killed.
+const RUN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How often a waiting caller is checked for a fatal signal, and its delegate for being frozen.
-const GLANCE: Duration = Duration::from_millis(25);
+/// How long a killed task is waited for. The tenant can put off a task's death.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How often a caller's thread yields before it sleeps for a result.
-const YIELDS: usize = 128;
+/// How often a waiting thread checks whether its caller is dying, and whether the task is frozen.
+const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
-/// How soon an `exec` that closed no node is noticed. Nothing announces it.
-const EXEC_CHECK: Timespec = Timespec {
-    tv_sec: 2,
-    tv_nsec: 0,
-};
+/// How many times a thread yields the CPU before it sleeps for a result.
+const YIELDS_BEFORE_SLEEP: usize = 128;
 
-type Job = Box<dyn FnOnce() + Send>;
-
-enum Order {
-    Syscall(i64, [u64; 6]),
-    Release(Start),
-}
-
-/// Where a delegate's task comes from.
-#[derive(Clone)]
-pub(crate) enum Origin {
-    /// It is cloned from a child that the preload offers, by our number for that.
-    Offered(u32),
-    /// It is cloned from a thread of gVisor's stub.
+/// The task from which a delegate is cloned.
+pub enum Origin {
+    /// A seed, by the worker's pid for it: a child that the preload library has cloned and offered.
+    Seed(u32),
+    /// The thread of a stub, the host process in which gVisor runs the application.
     Stub(Arc<Stub>),
 }
 
-/// Starts tracer threads. They descend from a thread that was made before the worker filtered itself.
-pub struct Spawner {
-    jobs: Sender<Job>,
-    zombies: Arc<Zombies>,
-}
-
-impl Spawner {
-    pub fn new() -> io::Result<Spawner> {
-        let named = |name: &str| {
-            std::thread::Builder::new()
-                .name(name.to_owned())
-                .stack_size(128 << 10)
-        };
-        let (jobs, queue) = bounded::<Job>(1);
-        // A job that cannot be started is dropped, which its owner notices.
-        named("tracer-spawner").spawn(move || {
-            if shed_privileges().is_err() {
-                return;
-            }
-            queue
-                .iter()
-                .for_each(|job| drop(named("tracer").spawn(job)))
-        })?;
-        Ok(Spawner {
-            jobs,
-            zombies: Arc::default(),
-        })
-    }
-
-    /// Has a stub's thread make one system call, and returns the result or the negated errno.
-    pub fn inject(
-        &self,
-        stub: &Arc<Stub>,
-        number: i64,
-        arguments: [u64; 6],
-    ) -> Result<i64, Failure> {
-        let leash = Leash::new(stub.thread.tid).map_err(trouble("find a stub's thread"))?;
-        let ((answer, answers), own) = (bounded(1), Arc::clone(stub));
-        let _ = self.jobs.send(Box::new(move || {
-            drop(answer.send(own.inject(number, arguments)))
-        }));
-        Ok(watch(&answers, &leash, Some(&stub.thread))
-            .map_err(unstarted)??
-            .0)
-    }
-}
-
-fn unstarted(why: Unmade) -> Failure {
-    if why == Unmade::Withdrawn {
-        return Failure::Needs(Need::Later);
-    }
-    trouble("start a tracer")(io::Error::other(
-        "no thread could be made, or the task would not stop",
-    ))
-}
-
-/// Capabilities are per thread, so the worker's own hardening does not reach these.
-fn shed_privileges() -> io::Result<()> {
-    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::KILL;
-    let kept = capabilities(None)?.effective & needed;
-    set_no_new_privs(true)?;
-    let sets = CapabilitySets {
-        effective: kept,
-        permitted: kept,
-        inheritable: CapabilitySet::empty(),
-    };
-    Ok(set_capabilities(None, sets)?)
-}
-
-/// Dropping it ends the delegate, and waits a while for that.
+/// A delegate's task and its tracer thread. Dropping it kills the task, as [`Tracer::kill`] does.
 pub struct Tracer {
-    leash: Arc<Leash>,
+    handle: Arc<TaskHandle>,
+    sandbox_pid: u64,
+    /// The id of the application's process.
     process: u32,
+    /// The id of the tracer thread.
     thread: Pid,
+    /// The CPU to which the tracer thread was last bound.
     cpu: Cell<Option<usize>>,
-    calls: Sender<Order>,
-    bell: Arc<OwnedFd>,
+    commands: Sender<TracerCommand>,
+    /// The eventfd that wakes the tracer thread for a command.
+    wakeup: Arc<OwnedFd>,
     results: Receiver<i64>,
 }
 
 impl Tracer {
-    /// Clones a delegate. Also returns its pid in the sandbox. `on_end` runs when it is gone.
+    /// Starts a tracer thread, which clones a task from `origin` in the address space of `caller`. The thread
+    /// holds `charge` until that task has gone, and then runs `on_end`.
     pub fn start(
-        spawner: &Spawner,
+        spawner: &TracerSpawner,
         caller: &Thread,
         origin: Origin,
         charge: Charge,
         on_end: impl FnOnce() + Send + 'static,
-    ) -> Result<(Tracer, u64), Failure> {
-        let failed = trouble("start a tracer");
-        let seed = match &origin {
-            Origin::Offered(seed) => *seed,
-            Origin::Stub(stub) => stub.thread.tid,
+    ) -> Result<Tracer, Failure> {
+        let failed = cannot("start a tracer");
+        let (source, is_seed) = match &origin {
+            Origin::Seed(seed) => (*seed, true),
+            Origin::Stub(stub) => (stub.thread.tid, false),
         };
-        let seed = Leash::new(seed).map_err(|_| super::tracee::not_a_seed())?;
-        let owner = pid(caller.process)
+        let source = TaskHandle::new(source).map_err(|_| not_a_seed())?;
+        let (tid, process) = (caller.tid, caller.process);
+        let process_pidfd = pid(process)
             .and_then(|process| Ok(pidfd_open(process, PidfdFlags::empty())?))
             .map_err(&failed)?;
-        let bell =
-            Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| failed(error.into()))?);
-        let (calls, call_queue) = bounded(1);
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| failed(error.into()))?;
+        let wakeup = Arc::new(wakeup);
+        let (commands, command_receiver) = bounded(1);
         let (result_sender, results) = bounded(1);
-        let (announce, announced) = bounded(1);
-        let desk = Desk {
-            owner,
-            process: caller.process,
-            bell: Arc::clone(&bell),
-            calls: call_queue,
+        let (started_sender, started) = bounded(1);
+        let tracer_loop = TracerLoop {
+            process,
+            process_pidfd,
+            wakeup: Arc::clone(&wakeup),
+            commands: command_receiver,
             _charge: charge,
             results: result_sender,
         };
 
-        let (tid, process, held) = (caller.tid, caller.process, Arc::clone(&seed));
-        let (zombies, is_offered) = (
-            Arc::clone(&spawner.zombies),
-            matches!(origin, Origin::Offered(_)),
-        );
-        let _ = spawner.jobs.send(Box::new(move || {
-            let leave = |leash, is_awaited| {
-                zombies.add(Zombie {
-                    leash,
+        let (seed, reaper) = (Arc::clone(&source), Arc::clone(&spawner.reaper));
+        spawner.spawn(move || {
+            let leave_zombie = |handle, is_awaited| {
+                reaper.add(Zombie {
+                    handle,
                     process,
                     is_awaited,
                 })
             };
             let cloned = match &origin {
-                // The seed is dropped, and so reaped, before anything is announced.
-                Origin::Offered(_) => {
-                    Tracee::seize(Arc::clone(&held), tid).and_then(|mut seed| seed.clone_fresh())
+                // The seed is dropped, which kills and reaps it, before the result is sent.
+                Origin::Seed(_) => {
+                    Tracee::seize(Arc::clone(&seed), tid).and_then(|mut seed| seed.clone_sibling())
                 }
-                Origin::Stub(stub) => Tracee::clone_in(stub),
+                Origin::Stub(stub) => Tracee::clone_in_stub(stub),
             };
-            let news = cloned
-                .as_ref()
-                .map(|(task, pid)| (Arc::clone(&task.leash), *pid, gettid()));
-            let is_wanted = announce.send(news.map_err(Failure::clone)).is_ok();
-            if held.is_dead() {
-                leave(held, true);
+            let outcome =
+                (cloned.as_ref()).map(|(task, pid)| (Arc::clone(&task.handle), *pid, gettid()));
+            let is_wanted = started_sender.send(outcome.map_err(Failure::clone)).is_ok();
+            if seed.is_dead() {
+                leave_zombie(seed, true);
             }
-            let Ok((task, pid)) = cloned else {
+            let Ok((task, sandbox_pid)) = cloned else {
                 return;
             };
-            let leash = Arc::clone(&task.leash);
+            let handle = Arc::clone(&task.handle);
             match is_wanted {
-                true => desk.serve(task),
+                true => tracer_loop.run(task),
                 false => drop(task),
             }
             match &origin {
-                Origin::Offered(_) => leave(leash, false),
-                // Nobody in a stub waits for children, and the stub may go to another program at once.
+                Origin::Seed(_) => leave_zombie(handle, false),
+                // Nothing in a stub waits for children, and the stub may go to another program at once.
                 Origin::Stub(stub) => {
-                    let options = (libc::WNOHANG | libc::__WALL) as u64;
-                    let _ = stub.inject(libc::SYS_wait4, [pid, 0, options, 0, 0, 0]);
+                    _ = stub.inject(libc::SYS_wait4, wait4_arguments(sandbox_pid))
                 }
             }
-            drop(desk);
+            drop(tracer_loop);
             on_end();
-        }));
-        let (leash, pid, thread) = watch(&announced, &seed, Some(caller)).map_err(|why| {
-            // Its tracer thread waits for it.
-            if is_offered {
-                seed.kill();
+        });
+        let outcome = await_result(&started, &source, Some(caller)).map_err(|why| {
+            // The tracer thread is still waiting for the seed to stop.
+            if is_seed {
+                source.kill();
             }
-            unstarted(why)
-        })??;
-        Ok((
-            Tracer {
-                leash,
-                thread,
-                cpu: Cell::new(None),
-                process: caller.process,
-                calls,
-                bell,
-                results,
-            },
-            pid,
-        ))
+            start_failure(why)
+        });
+        let (handle, sandbox_pid, thread) = outcome??;
+        Ok(Tracer {
+            handle,
+            sandbox_pid,
+            process,
+            thread,
+            cpu: Cell::new(None),
+            commands,
+            wakeup,
+            results,
+        })
     }
 
-    pub fn leash(&self) -> &Arc<Leash> {
-        &self.leash
+    /// The handle through which any thread can examine or kill the task.
+    pub(super) fn handle(&self) -> &Arc<TaskHandle> {
+        &self.handle
     }
 
-    /// Whether it is of no more use. It may not have died yet.
+    /// The task's pid as the sandbox sees it.
+    pub fn sandbox_pid(&self) -> u64 {
+        self.sandbox_pid
+    }
+
+    /// Whether the task can make no more calls. One that the worker has killed may not have died yet.
     pub fn has_ended(&self) -> bool {
-        self.leash.is_killed() || self.results.try_recv() == Err(TryRecvError::Disconnected)
+        self.handle.is_killed() || self.results.try_recv() == Err(TryRecvError::Disconnected)
     }
 
-    /// Whether its thread waits for it to thaw, and meanwhile notices nothing else.
+    /// Whether the tracer thread is waiting for a frozen task to thaw. It notices nothing else meanwhile.
     pub fn is_stalled(&self) -> bool {
-        self.leash.phase() == Phase::Withdrawn
+        self.handle.phase() == Phase::Withdrawn
     }
 
-    /// Whether the process has exited or executed another program, and left the delegate its old memory.
+    /// Whether the application's process has exited or executed another program.
     pub fn is_abandoned(&self) -> bool {
-        is_abandoned(self.process, &self.leash)
+        self.handle.is_abandoned_by(self.process)
     }
 
-    /// Keeps the tracer thread on this CPU. Left to the scheduler it takes the application's, which is idle,
-    /// and then has to make way for the delegate.
-    fn bring_here(&self) {
-        let cpu = sched_getcpu();
-        if self.cpu.replace(Some(cpu)) != Some(cpu) && cpu < CpuSet::MAX_CPU {
-            let mut here = CpuSet::new();
-            here.set(cpu);
-            // The thread outlives its task.
-            let _ = (self.leash).with_pid(|_| Ok(sched_setaffinity(Some(self.thread), &here)?));
-        }
+    /// Kills the task, and waits up to [`KILL_TIMEOUT`] for the tracer thread to reap it.
+    pub fn kill(&self) {
+        self.handle.kill();
+        while self.results.recv_timeout(KILL_TIMEOUT).is_ok() {}
     }
 
-    /// For system calls on behalf of `caller`. If that is killed, so is the delegate.
-    pub fn watched<'a>(&'a self, caller: Option<&'a Thread>) -> Watched<'a> {
-        Watched {
+    /// Returns the means to have the task make system calls. If `caller`, the sandbox's thread that waits for
+    /// them, is killed during one, so is the task.
+    pub(super) fn remote<'a>(&'a self, caller: Option<&'a Thread>) -> RemoteTask<'a> {
+        RemoteTask {
             tracer: self,
             caller,
         }
+    }
+
+    /// Binds the tracer thread to the current CPU. The scheduler would otherwise pick the application's CPU,
+    /// which is idle, and then have to switch from the tracer thread to the delegate there.
+    fn bind_to_current_cpu(&self) {
+        let cpu = sched_getcpu();
+        if self.cpu.replace(Some(cpu)) != Some(cpu) && cpu < CpuSet::MAX_CPU {
+            let mut current = CpuSet::new();
+            current.set(cpu);
+            // The thread outlives its task, so its id cannot have been reused while the task is alive.
+            let _ = (self.handle).with_pid(|_| Ok(sched_setaffinity(Some(self.thread), &current)?));
+        }
+    }
+
+    /// Sends a command to the tracer thread, and waits for the result or negated errno.
+    fn execute(&self, command: TracerCommand, caller: Option<&Thread>) -> Result<i64, NoResult> {
+        if self.is_stalled() && !self.has_ended() {
+            return Err(NoResult::Withdrawn);
+        }
+        self.bind_to_current_cpu();
+        let is_sent = !self.has_ended()
+            && self.commands.send(command).is_ok()
+            && rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).is_ok();
+        if !is_sent {
+            return Err(NoResult::Lost);
+        }
+        // Most calls take less time than sleeping and waking would. Yielding lets the tracer thread use this CPU.
+        for _ in (0..YIELDS_BEFORE_SLEEP).take_while(|_| self.results.is_empty()) {
+            std::thread::yield_now();
+        }
+        await_result(&self.results, &self.handle, caller)
     }
 }
 
 impl Drop for Tracer {
     fn drop(&mut self) {
-        self.watched(None).kill();
+        self.kill();
     }
 }
 
+/// A delegate's task, as it makes system calls for one caller.
 #[derive(Clone, Copy)]
-pub struct Watched<'a> {
+pub struct RemoteTask<'a> {
     tracer: &'a Tracer,
     caller: Option<&'a Thread>,
 }
 
-impl<'a> Watched<'a> {
-    /// The outer error means that the delegate is gone, or with [`Need::Later`] that it is frozen.
+impl<'a> RemoteTask<'a> {
+    /// Has the task make a system call. Arguments that are not given are zero.
+    ///
+    /// The inner result is the kernel's. The outer error is [`Failure::Lost`] if the task has ended, and
+    /// [`Need::Later`] if it is frozen and has not begun the call.
     pub fn syscall(self, number: i64, given: &[u64]) -> Result<Result<u64, Errno>, Failure> {
         let mut arguments = [0; 6];
         arguments[..given.len()].copy_from_slice(given);
-        self.order(Order::Syscall(number, arguments))
+        self.execute(TracerCommand::Syscall(number, arguments))
     }
 
-    /// Lets it run the tenant's code, under its seccomp filters. It makes no more calls for us.
+    /// Has the task make a system call without which it is of no use, and kills it if the call fails. `action`
+    /// completes the message "a delegate cannot".
+    pub fn require(self, number: i64, arguments: &[u64], action: &str) -> Result<u64, Failure> {
+        self.syscall(number, arguments)?.map_err(|errno| {
+            self.kill();
+            let reported = match errno {
+                Errno::ENOMEM => errno,
+                _ => Errno::EIO,
+            };
+            Failure::refused(reported, format!("a delegate cannot {action}: {errno}"))
+        })
+    }
+
+    /// Lets the task run the tenant's code, under its seccomp filters. It makes no more calls for the worker.
     pub fn release(self, start: Start) -> Result<(), Failure> {
-        self.order(Order::Release(start)).map(drop)
+        self.execute(TracerCommand::Release(start)).map(drop)
     }
 
-    fn order(self, order: Order) -> Result<Result<u64, Errno>, Failure> {
-        let Tracer {
-            leash,
-            calls,
-            bell,
-            results,
-            ..
-        } = self.tracer;
-        if self.tracer.is_stalled() && !self.tracer.has_ended() {
-            return Err(Failure::Needs(Need::Later));
-        }
-        self.tracer.bring_here();
-        let is_sent = !self.tracer.has_ended()
-            && calls.send(order).is_ok()
-            && rustix::io::write(bell, &1u64.to_ne_bytes()).is_ok();
-        // Most calls take less time than sleeping and waking. Yielding lends the tracer this CPU.
-        for _ in (0..YIELDS).take_while(|_| is_sent && results.is_empty()) {
-            std::thread::yield_now();
-        }
-        let answer = match is_sent {
-            true => watch(results, leash, self.caller),
-            false => Err(Unmade::Lost),
-        };
-        match answer {
-            Ok(negated @ -4095..0) => Ok(Err(Errno(-negated as i32))),
-            Ok(result) => Ok(Ok(result as u64)),
-            Err(Unmade::Withdrawn) => Err(Failure::Needs(Need::Later)),
-            Err(Unmade::Lost) => {
-                let reason = "the delegate was killed, or stopped making system calls".to_owned();
-                Err(Failure::Lost(Refusal {
-                    errno: Errno::EIO,
-                    reason,
-                }))
-            }
+    fn execute(self, command: TracerCommand) -> Result<Result<u64, Errno>, Failure> {
+        match self.tracer.execute(command, self.caller) {
+            Ok(result) => Ok(split_result(result)),
+            Err(NoResult::Withdrawn) => Err(Failure::Needs(Need::Later)),
+            Err(NoResult::Lost) => Err(Failure::Lost(Refusal {
+                errno: Errno::EIO,
+                reason: "the delegate was killed, or stopped making system calls".to_owned(),
+            })),
         }
     }
 
-    /// As [`Leash::with_pid`].
+    /// Runs `work` with the task's pid, which cannot be reused meanwhile. Fails with `ESRCH` if the task has died.
     pub fn with_pid<T>(self, work: impl FnOnce(u32) -> io::Result<T>) -> io::Result<T> {
-        self.tracer.leash.with_pid(work)
+        self.tracer.handle.with_pid(work)
     }
 
+    /// A pidfd for the task.
     pub fn pidfd(self) -> BorrowedFd<'a> {
-        self.tracer.leash.pidfd.as_fd()
+        self.tracer.handle.pidfd.as_fd()
     }
 
-    /// Ends the delegate, and waits a while for that. The tenant can put off a task's death.
+    /// Kills the task, and waits a limited time for it to die.
     pub fn kill(self) {
-        self.tracer.leash.kill();
-        while self.tracer.results.recv_timeout(PATIENCE).is_ok() {}
+        self.tracer.kill();
+    }
+
+    /// Kills a task whose state the tenant has changed, and returns the refusal that says `what` was changed.
+    pub fn kill_as_tampered(self, what: &str) -> Failure {
+        self.kill();
+        Failure::refused(Errno::EPERM, format!("{what} was tampered with"))
     }
 }
 
-/// Waits for the tracer thread. The order is withdrawn if the task sleeps on its way, as a frozen one does: its
-/// caller cannot freeze before it has a reply. The task is killed if it dawdles or its caller is dying.
-fn watch<T>(answers: &Receiver<T>, task: &Leash, caller: Option<&Thread>) -> Result<T, Unmade> {
-    // A sum and no clock, since the worker itself may have been stopped.
-    let mut dawdled = Duration::ZERO;
+/// Has a stub's thread make one system call, from a new tracer thread. Returns the result or negated errno.
+pub fn inject_in_stub(
+    spawner: &TracerSpawner,
+    stub: &Arc<Stub>,
+    number: i64,
+    arguments: [u64; 6],
+) -> Result<i64, Failure> {
+    let handle = TaskHandle::new(stub.thread.tid).map_err(cannot("find a stub's thread"))?;
+    let ((sender, results), target) = (bounded(1), Arc::clone(stub));
+    spawner.spawn(move || drop(sender.send(target.inject(number, arguments))));
+    let injected = await_result(&results, &handle, Some(&stub.thread)).map_err(start_failure)?;
+    injected.map(|(result, _)| result)
+}
+
+/// The failure to report when a new tracer thread sends no result.
+fn start_failure(why: NoResult) -> Failure {
+    match why {
+        NoResult::Withdrawn => Failure::Needs(Need::Later),
+        NoResult::Lost => cannot("start a tracer")(io::Error::other(
+            "no thread could be made, or the task would not stop",
+        )),
+    }
+}
+
+/// Waits for a tracer thread's result, and supervises its task meanwhile.
+///
+/// The command is withdrawn if the task sleeps before it reaches a system call, as a frozen task does: the
+/// caller cannot freeze until it has a reply. The task is killed if it runs for [`RUN_TIMEOUT`] without reaching
+/// one, or if the caller is dying. The system call itself may take any time.
+fn await_result<T>(
+    results: &Receiver<T>,
+    task: &TaskHandle,
+    caller: Option<&Thread>,
+) -> Result<T, NoResult> {
+    // Intervals are added up, and no clock is read, since the worker itself may have been stopped.
+    let mut run_time = Duration::ZERO;
     loop {
-        match answers.recv_timeout(GLANCE) {
-            Ok(answer) => return Ok(answer),
-            Err(RecvTimeoutError::Disconnected) => return Err(Unmade::Lost),
+        match results.recv_timeout(CHECK_INTERVAL) {
+            Ok(result) => return Ok(result),
+            Err(RecvTimeoutError::Disconnected) => return Err(NoResult::Lost),
             Err(RecvTimeoutError::Timeout) => {}
         }
         match task.phase() {
-            Phase::InCall => dawdled = Duration::ZERO,
-            _ if !task.is_asleep() => dawdled += GLANCE,
-            _ if task.advance(Phase::OnTheWay, Phase::Withdrawn) => return Err(Unmade::Withdrawn),
+            Phase::InCall => run_time = Duration::ZERO,
+            _ if !task.is_asleep() => run_time += CHECK_INTERVAL,
+            _ if task.advance(Phase::Pending, Phase::Withdrawn) => return Err(NoResult::Withdrawn),
             _ => {}
         }
-        if dawdled > PATIENCE || caller.is_some_and(Thread::is_dying) {
+        if run_time > RUN_TIMEOUT || caller.is_some_and(Thread::is_dying) {
             task.kill();
-            // Its caller, which waits unkillably, gets a reply even if the task does not die.
-            return answers.recv_timeout(PATIENCE).map_err(|_| Unmade::Lost);
+            // The caller cannot be killed while it waits, so it gets a reply even if the task does not die.
+            return results.recv_timeout(KILL_TIMEOUT).or(Err(NoResult::Lost));
         }
     }
-}
-
-/// The tracer thread's side.
-struct Desk {
-    owner: OwnedFd,
-    process: u32,
-    bell: Arc<OwnedFd>,
-    calls: Receiver<Order>,
-    /// Held here, so that a thread stuck on a task that will not die still counts.
-    _charge: Charge,
-    results: Sender<i64>,
-}
-
-impl Desk {
-    /// Reaps `task` at its end. Others learn of that when the desk is dropped, which closes `results`.
-    fn serve(&self, mut task: Tracee) {
-        while let Some(order) = self.next_order(&task.leash) {
-            let result = match order {
-                Order::Syscall(number, arguments) => task.syscall(number, arguments),
-                Order::Release(start) => match task.release(start) {
-                    Ok(()) => return self.attend(&task),
-                    Err(why) => Err(why),
-                },
-            };
-            match result {
-                Ok(result) => {
-                    let _ = self.results.send(result);
-                    task.resume();
-                }
-                Err(Unmade::Withdrawn) => {}
-                Err(Unmade::Lost) => return,
-            }
-        }
-    }
-
-    /// Keeps a released task going. Another thread waits for its process to leave it.
-    fn attend(&self, task: &Tracee) {
-        std::thread::scope(|threads| {
-            let thread = std::thread::Builder::new()
-                .name("tracer".to_owned())
-                .stack_size(128 << 10);
-            let await_end = || {
-                self.next_order(&task.leash);
-                task.leash.kill();
-            };
-            if thread.spawn_scoped(threads, await_end).is_ok() {
-                let _ = self.results.send(0);
-                task.keep_going();
-                task.leash.kill();
-            }
-        });
-    }
-
-    /// `None` once the delegate has been killed or its process has left it.
-    fn next_order(&self, task: &Leash) -> Option<Order> {
-        loop {
-            let mut polled = [&*self.bell, &task.pidfd, &self.owner]
-                .map(|source| PollFd::new(source, PollFlags::IN));
-            let ready = poll(&mut polled, Some(&EXEC_CHECK));
-            let [rung, killed, exited] = polled.map(|source| !source.revents().is_empty());
-            if killed || exited || (ready == Ok(0) && is_abandoned(self.process, task)) {
-                return None;
-            }
-            if rung {
-                let _ = rustix::io::read(&*self.bell, &mut [0; 8]);
-                return self.calls.try_recv().ok();
-            }
-        }
-    }
-}
-
-fn is_abandoned(process: u32, delegate: &Leash) -> bool {
-    // A main thread that has ended has no memory, while the others go on.
-    let is_used = |own| {
-        Ok(share_memory(process, own) || threads_of(process).any(|tid| share_memory(tid, own)))
-    };
-    !delegate.with_pid(is_used).unwrap_or(false)
 }

@@ -1,193 +1,189 @@
-//! The memory in the application's address space from which the kernel reads a delegated call.
+//! A window: the memory in the application's address space through which a delegate's calls pass.
 //!
-//! It is two memfds side by side. The first is sealed against every writer but the worker's own mapping;
-//! the second takes the kernel's outputs, and is believed in nothing. `mseal` keeps both where they are;
-//! in gVisor's stub they lie where the application cannot map.
+//! A delegate shares the tenant's memory, yet the kernel must read exactly the request that the worker checked.
+//! So a window is two memfds side by side, which the worker maps too:
+//!
+//! ```text
+//! address            boundary
+//! │ sealed half      │ output half      │
+//! ```
+//!
+//! The sealed half holds the inputs, and only the worker's own mapping can write it. The output half takes the
+//! kernel's outputs. The tenant can write it too, so nothing in it is trusted. `mseal` keeps both mappings in
+//! place. In a gVisor stub they lie where the application cannot map, and need no `mseal`.
 
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 
+use libc::{PROT_READ, PROT_WRITE};
 use proxycore::{Failure, Frame};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
-use super::{Stub, Table, Watched, unknown_layout};
+use super::WINDOW_SIZE;
+use super::fd_table::FdTable;
+use super::stub::{Stub, unknown_layout};
+use super::tracer::RemoteTask;
+use crate::error::cannot;
 use crate::maps::{FileId, Vma, WINDOW_NAMES, file_id};
-use crate::sys::memory::Mapping;
+use crate::sys::calls::SYS_MSEAL;
+use crate::sys::memory::MappedMemory;
+use crate::sys::word;
 use crate::thread::Thread;
-use crate::trouble;
 
-const HALF: u64 = Frame::HALF as u64;
+/// The size of each half.
+const HALF: u64 = WINDOW_SIZE / 2;
 
+/// The worker's side of one window. Dropping it leaves the window mapped in the application.
 pub struct Window {
-    /// In the application.
     address: u64,
-    sealed: Half,
-    open: Half,
+    sealed: WindowHalf,
+    outputs: WindowHalf,
 }
 
-struct Half {
-    mapping: Mapping,
-    identity: FileId,
+/// One of a window's memfds, as the worker has mapped it.
+struct WindowHalf {
+    memory: MappedMemory,
+    file: FileId,
 }
 
-impl Half {
-    fn new(name: &str, seals: SealFlags) -> io::Result<(Half, OwnedFd)> {
-        let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&file, HALF)?;
-        let mapping = Mapping::shared(file.as_fd(), Frame::HALF)?;
-        fcntl_add_seals(
-            &file,
-            seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
-        )?;
-        let identity = file_id(&file)?;
-        Ok((Half { mapping, identity }, file))
+impl WindowHalf {
+    /// Creates and maps a memfd of fixed size, and only then adds `seals`. Also returns its descriptor.
+    fn new(name: &str, seals: SealFlags) -> io::Result<(WindowHalf, OwnedFd)> {
+        let memfd = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&memfd, HALF)?;
+        let memory = MappedMemory::shared(memfd.as_fd(), Frame::HALF)?;
+        let fixed_size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        fcntl_add_seals(&memfd, seals | fixed_size)?;
+        let file = file_id(&memfd)?;
+        Ok((WindowHalf { memory, file }, memfd))
     }
 }
 
 impl Window {
-    pub const SIZE: u64 = 2 * HALF;
-
-    /// Finds room for a window. Until that is mapped, the room serves as scratch memory.
-    pub fn reserve(task: Watched<'_>, stub: Option<&Stub>) -> Result<u64, Failure> {
+    /// Has the task map anonymous memory where a window can go, and returns the address. The memory serves as
+    /// scratch space until [`Window::new`] replaces it.
+    pub(super) fn reserve(task: RemoteTask<'_>, stub: Option<&Stub>) -> Result<u64, Failure> {
         let arguments = |address, placement: i32| {
-            let protection = libc::PROT_READ | libc::PROT_WRITE;
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement;
-            [
-                address,
-                Window::SIZE,
-                protection as u64,
-                flags as u64,
-                u64::MAX,
-                0,
-            ]
+            let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement);
+            let protection = word(PROT_READ | PROT_WRITE);
+            [address, WINDOW_SIZE, protection, flags, word(-1), 0]
         };
         let Some(stub) = stub else {
-            return task.must(libc::SYS_mmap, &arguments(0, 0), "make room for its window");
+            return task.require(libc::SYS_mmap, &arguments(0, 0), "make room for its window");
         };
-        // An attachment that failed may have left a window behind.
+        // Several addresses are tried, since a failed attempt to attach the program may have left windows behind.
         for address in std::iter::from_fn(|| stub.next_window()).take(64) {
-            if task
-                .syscall(
-                    libc::SYS_mmap,
-                    &arguments(address, libc::MAP_FIXED_NOREPLACE),
-                )?
-                .is_ok()
-            {
+            let arguments = arguments(address, libc::MAP_FIXED_NOREPLACE);
+            if task.syscall(libc::SYS_mmap, &arguments)?.is_ok() {
                 return Ok(address);
             }
         }
         Err(unknown_layout("there is no room for another window"))
     }
 
-    pub fn new(
-        task: Watched<'_>,
+    /// Creates a window, has the task map it at a reserved `address`, and verifies the result. `own` is the
+    /// task's `/proc` directory.
+    pub(super) fn new(
+        task: RemoteTask<'_>,
         own: &Thread,
-        table: &mut Table,
+        table: &mut FdTable,
         address: u64,
-        seals: bool,
+        use_mseal: bool,
     ) -> Result<Window, Failure> {
-        let failed = trouble("create a window");
-        let (sealed, sealed_file) =
-            Half::new(WINDOW_NAMES[0], SealFlags::FUTURE_WRITE).map_err(&failed)?;
-        let (open, open_file) = Half::new(WINDOW_NAMES[1], SealFlags::empty()).map_err(&failed)?;
-        let numbers = table.lend(task, &[sealed_file.as_fd(), open_file.as_fd()])?;
+        let failed = cannot("create a window");
+        let (sealed, sealed_fd) =
+            WindowHalf::new(WINDOW_NAMES[0], SealFlags::FUTURE_WRITE).map_err(&failed)?;
+        let (outputs, outputs_fd) =
+            WindowHalf::new(WINDOW_NAMES[1], SealFlags::empty()).map_err(&failed)?;
+        let numbers = table.lend(task, &[sealed_fd.as_fd(), outputs_fd.as_fd()])?;
         let halves = [
-            (address, libc::PROT_READ),
-            (address + HALF, libc::PROT_READ | libc::PROT_WRITE),
+            (address, PROT_READ),
+            (address + HALF, PROT_READ | PROT_WRITE),
         ];
         for ((start, protection), number) in halves.into_iter().zip(numbers) {
-            let flags = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
-            task.must(
-                libc::SYS_mmap,
-                &[start, HALF, protection as u64, flags, number as u64, 0],
-                "map its window",
-            )?;
+            let flags = word(libc::MAP_SHARED | libc::MAP_FIXED);
+            let arguments = [start, HALF, word(protection), flags, word(number), 0];
+            task.require(libc::SYS_mmap, &arguments, "map its window")?;
         }
-        table.tidy(task)?;
-        task.must(
-            libc::SYS_madvise,
-            &[address, 2 * HALF, libc::MADV_DONTFORK as u64],
-            "keep its window from forks",
-        )?;
+        table.close_stale(task)?;
+        let arguments = [address, WINDOW_SIZE, word(libc::MADV_DONTFORK)];
+        task.require(libc::SYS_madvise, &arguments, "keep its window from forks")?;
+        if use_mseal {
+            task.require(SYS_MSEAL, &[address, WINDOW_SIZE], "seal its window")?;
+        }
         let window = Window {
             address,
             sealed,
-            open,
+            outputs,
         };
-        if seals {
-            task.must(
-                abi::arch::number::MSEAL as i64,
-                &[address, 2 * HALF, 0],
-                "seal its window",
-            )?;
-        }
-        // Whatever the range held when it was sealed, it holds for good. Only now is it worth a look.
-        if window.is_mapped(own) {
-            Ok(window)
-        } else {
-            Err(task.distrust("the window"))
+        // The check comes after the seal: until then, another thread of the tenant could replace the mappings.
+        match window.is_mapped(own) {
+            true => Ok(window),
+            false => Err(task.kill_as_tampered("the window")),
         }
     }
 
-    /// For the window of an earlier delegate: the process may have executed another program since.
-    pub fn is_in_place(&self, task: Watched<'_>, own: &Thread, seals: bool) -> bool {
+    /// Whether the window of an earlier delegate is mapped in this task too, and sealed if `use_mseal` is set.
+    /// The process may have executed another program since.
+    pub(super) fn is_in_place(&self, task: RemoteTask<'_>, own: &Thread, use_mseal: bool) -> bool {
         let seal = || {
             matches!(
-                task.syscall(
-                    abi::arch::number::MSEAL as i64,
-                    &[self.address, 2 * HALF, 0]
-                ),
+                task.syscall(SYS_MSEAL, &[self.address, WINDOW_SIZE]),
                 Ok(Ok(_))
             )
         };
-        self.is_mapped(own) && (!seals || (seal() && self.is_mapped(own)))
+        self.is_mapped(own) && (!use_mseal || (seal() && self.is_mapped(own)))
     }
 
-    /// This reads `maps`: `smaps` says no more than `mseal`'s own result, and walks every page table of a
-    /// process that may be huge.
+    /// Whether the task's `maps` shows the window. `smaps` would show the seal too, but `mseal`'s result has
+    /// told that already, and reading `smaps` walks every page table of a process that may be huge.
     fn is_mapped(&self, own: &Thread) -> bool {
         own.file("maps").is_ok_and(|maps| {
-            let files = [self.sealed.identity, self.open.identity];
+            let files = [self.sealed.file, self.outputs.file];
             shows_window(BufReader::new(maps), self.address, files)
         })
     }
 
+    /// The application's address of the sealed half.
     pub fn address(&self) -> u64 {
         self.address
     }
 
+    /// The application's address at which the sealed half ends and the output half starts.
     pub fn boundary(&self) -> u64 {
         Window::boundary_of(self.address)
     }
 
+    /// The boundary of a window that is, or will be, at `address`.
     pub fn boundary_of(address: u64) -> u64 {
         address + HALF
     }
 
-    /// Puts bytes at the end of the sealed half, and returns their address in the application.
-    pub fn put_sealed(&mut self, bytes: &[u8]) -> u64 {
-        self.sealed.mapping.write(Frame::HALF - bytes.len(), bytes);
+    /// Writes bytes at the start of the sealed half.
+    pub fn write_sealed_start(&mut self, bytes: &[u8]) {
+        self.sealed.memory.write(0, bytes);
+    }
+
+    /// Writes bytes at the end of the sealed half, and returns their address in the application.
+    pub fn write_sealed_end(&mut self, bytes: &[u8]) -> u64 {
+        self.sealed.memory.write(Frame::HALF - bytes.len(), bytes);
         self.boundary() - bytes.len() as u64
     }
 
-    /// Puts bytes at [`Window::address`].
-    pub fn put_first(&mut self, bytes: &[u8]) {
-        self.sealed.mapping.write(0, bytes);
+    /// Writes bytes at the start of the output half.
+    pub fn write_outputs(&mut self, bytes: &[u8]) {
+        self.outputs.memory.write(0, bytes);
     }
 
-    pub fn load(&mut self, frame: &Frame) {
-        self.put_sealed(&frame.sealed);
-        self.open.mapping.write(0, &frame.open);
-    }
-
-    pub fn unload(&self, frame: &mut Frame) {
-        self.open.mapping.read(0, &mut frame.open);
+    /// Fills `bytes` from the start of the output half.
+    pub fn read_outputs(&self, bytes: &mut [u8]) {
+        self.outputs.memory.read(0, bytes);
     }
 }
 
 /// Whether `maps` has both halves at `address`, whole, shared and from offset 0. The name matters too: a
 /// System V segment lies on the same device as a memfd, and its inode number is an id that the tenant can choose.
-fn shows_window(maps: impl BufRead, address: u64, [sealed, open]: [FileId; 2]) -> bool {
+fn shows_window(maps: impl BufRead, address: u64, [sealed, outputs]: [FileId; 2]) -> bool {
     let half = |start, permissions: &[u8; 4], file| Vma {
         pages: start..start + HALF,
         permissions: *permissions,
@@ -199,7 +195,7 @@ fn shows_window(maps: impl BufRead, address: u64, [sealed, open]: [FileId; 2]) -
     let mut vmas = lines.filter_map(|line| Vma::parse(&String::from_utf8_lossy(&line)));
     [
         half(address, b"r--s", sealed),
-        half(address + HALF, b"rw-s", open),
+        half(address + HALF, b"rw-s", outputs),
     ]
     .iter()
     .all(|wanted| vmas.any(|vma| vma == *wanted))

@@ -1,50 +1,57 @@
-//! Sees to it that a delegate which has ended is reaped.
+//! Makes sure that a dead delegate, a task that the worker had cloned in the sandbox, does not stay a zombie.
 //!
-//! Its parent knows nothing of it: that is a program that was executed since, or the sandbox's first process,
-//! which is often `sleep`. So if a zombie stays, one of the parent's threads is made to call `wait4` for it.
+//! The tracer's own wait only passes the zombie on to its real parent, which may know nothing of it: that can be
+//! a program that was executed since, or the sandbox's first process, which is often `sleep`. So if the zombie
+//! stays, one of the parent's threads is made to call `wait4` for it.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
+use abi::arch::SYSCALL_INSTRUCTION;
 use parking_lot::Mutex;
 
 use super::inject::{find_instruction, inject};
-use super::leash::Leash;
-use crate::chore::Chore;
+use super::task_handle::TaskHandle;
+use crate::retry::Retrier;
+use crate::sys::word;
 use crate::thread::{Thread, threads_of};
 
-/// Past this many that cannot be reaped, the oldest is left to its parent.
-const MOST: usize = 4096;
+/// How many zombies are tracked. Beyond that, the oldest is left to its parent.
+const MAX_ZOMBIES: usize = 4096;
 
+/// Tries in the background to have each zombie reaped.
 #[derive(Default)]
-pub struct Zombies {
+pub struct ZombieReaper {
+    /// The zombies, newest first.
     waiting: Mutex<VecDeque<Zombie>>,
-    chore: Arc<Chore>,
+    retrier: Arc<Retrier>,
 }
 
+/// A dead task that its tracer has let go of.
 pub struct Zombie {
-    pub leash: Arc<Leash>,
-    /// The process that it worked for.
+    /// The handle whose pidfd shows whether the zombie still exists.
+    pub handle: Arc<TaskHandle>,
+    /// The application's process that the task worked for.
     pub process: u32,
-    /// Whether that process is about to reap it, as the preload does the task that it offers.
+    /// Whether that process is about to reap it, as the preload library does for the child that it offers.
     pub is_awaited: bool,
 }
 
-impl Zombies {
-    /// Call this on a tracer thread.
-    pub fn add(self: &Arc<Zombies>, zombie: Zombie) {
+impl ZombieReaper {
+    /// Adds a zombie. Call this on a tracer thread: the reaping thread descends from it, and uses ptrace.
+    pub fn add(self: &Arc<Self>, zombie: Zombie) {
         let mut waiting = self.waiting.lock();
-        waiting.truncate(MOST - 1);
+        waiting.truncate(MAX_ZOMBIES - 1);
         waiting.push_front(zombie);
-        let zombies = Arc::clone(self);
-        self.chore.ask("tracer-reaper", move || zombies.reap_all());
+        let reaper = Arc::clone(self);
+        (self.retrier).schedule("tracer-reaper", move || reaper.reap_all());
     }
 
-    /// True if any is left.
+    /// Makes one attempt for each zombie, and returns whether any is left.
     fn reap_all(&self) -> bool {
         let mut left = std::mem::take(&mut *self.waiting.lock());
-        left.retain(|zombie| zombie.leash.kill() && zombie.reap().is_err());
+        left.retain(|zombie| zombie.exists() && zombie.reap().is_err());
         let mut waiting = self.waiting.lock();
         waiting.append(&mut left);
         !waiting.is_empty()
@@ -52,47 +59,47 @@ impl Zombies {
 }
 
 impl Zombie {
-    /// An error means that it is worth another attempt.
+    /// Whether the zombie has not been reaped yet. A signal through its pidfd finds that out.
+    fn exists(&self) -> bool {
+        self.handle.kill()
+    }
+
+    /// Has the parent reap the zombie, if that is the worker's business. An error asks for another attempt.
     fn reap(&self) -> io::Result<()> {
-        let later = || io::Error::from(io::ErrorKind::WouldBlock);
-        let own = Thread::open(self.leash.pid)?;
-        let (parent, numbers) = (own.status("PPid")?, own.status("NSpid")?);
-        let parent = Thread::open(parent.parse().map_err(io::Error::other)?)?;
-        let depth = parent.status("NSpid")?.split_whitespace().count();
+        let try_again = || io::Error::from(io::ErrorKind::WouldBlock);
+        let zombie = Thread::open(self.handle.pid)?;
+        let parent = Thread::open(zombie.status("PPid")?.parse().map_err(io::Error::other)?)?;
+        let depth = parent.pid_namespace_depth()?;
+        let pid_for_parent = zombie.id_at_depth(depth);
         let is_orphan = parent.process != self.process;
-        // The first test shows that what was read is the zombie's. The host's init reaps, and is not ours to stop.
-        if !self.leash.kill() || (is_orphan && depth == 1) {
+        // If the zombie still exists, its pid had not been reused when it was read. A new parent in the worker's
+        // own pid namespace is the host's init or a subreaper, which reaps by itself and must not be traced.
+        if !self.exists() || (is_orphan && depth == 1) {
             return Ok(());
         }
         if self.is_awaited && !is_orphan {
-            return Err(later());
+            return Err(try_again());
         }
-        let number = numbers.split_whitespace().nth(depth.saturating_sub(1));
-        let number = number
-            .and_then(|number| number.parse().ok())
-            .ok_or_else(later)?;
-        let is_waiting = |thread: &Thread| {
-            thread
-                .status("State")
-                .is_ok_and(|state| state.starts_with('S'))
-        };
+        let arguments = wait4_arguments(pid_for_parent.ok_or_else(try_again)?);
+        let is_sleeping =
+            |thread: &Thread| (thread.status("State")).is_ok_and(|state| state.starts_with('S'));
         let mut threads = threads_of(parent.process).filter_map(|tid| Thread::open(tid).ok());
-        let thread = threads.find(|thread| thread.process == parent.process && is_waiting(thread));
-        let thread = thread.ok_or_else(later)?;
+        let thread = threads.find(|thread| thread.process == parent.process && is_sleeping(thread));
+        let thread = thread.ok_or_else(try_again)?;
 
-        // Only a thread that is at a system call is used: one in a restartable sequence must not be diverted.
-        let len = abi::arch::SYSCALL_INSTRUCTION.len();
-        let beside =
+        // The thread must have stopped just before or after a system call instruction. Anywhere else it could
+        // be in a restartable sequence (rseq), and must not be diverted.
+        let len = SYSCALL_INSTRUCTION.len();
+        let instruction =
             |counter: u64| find_instruction(&thread, counter.wrapping_sub(len as u64), 2 * len);
-        let options = (libc::WNOHANG | libc::__WALL) as u64;
-        match inject(
-            &thread,
-            beside,
-            libc::SYS_wait4,
-            [number, 0, options, 0, 0, 0],
-        )? {
-            (0, _) => Err(later()),
+        match inject(&thread, instruction, libc::SYS_wait4, arguments)? {
+            (0, _) => Err(try_again()),
             _ => Ok(()),
         }
     }
+}
+
+/// The arguments of a `wait4` that reaps the child `pid` without blocking, even if it has no exit signal.
+pub fn wait4_arguments(pid: u64) -> [u64; 6] {
+    [pid, 0, word(libc::WNOHANG | libc::__WALL), 0, 0, 0]
 }

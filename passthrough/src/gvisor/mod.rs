@@ -1,7 +1,9 @@
-//! The worker's reach into a gVisor sandbox: from a token to the stub in which its program runs.
+//! The worker's access to a gVisor sandbox: it finds the host process in which a program runs.
 //!
-//! Every request comes from the sentry, so a program must prove which address space is its own. It maps the
-//! page of the marker file that its token names, which no other program can know.
+//! gVisor's kernel, the *sentry*, runs each program's address space in a host process called a *stub*. Every
+//! request reaches the worker from the sentry, so a program must prove which stub is its own. It chooses a
+//! secret token, and maps the page of the *marker file* that the token names. The worker *attaches* the program
+//! by finding the stub with that mapping. From then on the token identifies the program's requests.
 
 mod pins;
 mod program;
@@ -13,40 +15,52 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use abi::cast::low_u32;
 use abi::tunnel::marker_offset;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno, Failure, OnReady, Programs, Token, Watch};
 use rustix::fs::stat;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
-use crate::delegate::{Pool, Stub, unknown_layout};
+use crate::delegate::{Stub, inject_in_stub, unknown_layout};
+use crate::delegates::Delegates;
+use crate::error::cannot;
 use crate::maps::{FileId, Vma, file_id, overlapping};
 use crate::sys::userfault::{self, Userfault};
+use crate::sys::word;
 use crate::thread::Thread;
-use crate::{Watcher, trouble};
-pub(crate) use program::Program;
+use crate::watcher::EventWatcher;
+use program::AttachedProgram;
 
 /// How many buffers a grant's programs may have pinned at once. It bounds the worker's memory.
 pub const MAX_WATCHES: u64 = 1 << 20;
 
-/// A gVisor sandbox, as the worker is told of it.
-pub struct Gvisor {
-    /// The network namespace that stands for every caller's.
+/// What the worker must know about a gVisor sandbox.
+pub struct GvisorConfig {
+    /// The sandbox's network namespace on the host, which is used for every caller.
     pub network: File,
+    /// How gVisor runs the sandbox's programs.
     pub platform: Platform,
-    /// Logs what went wrong outside any call.
+    /// Logs a failure that belongs to no call.
     pub warn: fn(&str),
 }
 
-/// Whether the sandbox's programs have an address space on the host that a delegate can share.
+/// gVisor's platform. It decides whether a program has an address space on the host, which a delegate, the task
+/// that makes the program's calls there, could share.
 pub enum Platform {
-    /// They have. `marker` is the file by which they are found, and `memlock` their `RLIMIT_MEMLOCK`.
-    Systrap { marker: File, memlock: Option<u64> },
-    /// They have not, for this reason.
+    /// The systrap platform, which runs each program in a stub process.
+    Systrap {
+        /// The marker file, by whose mappings programs are found.
+        marker: File,
+        /// The `RLIMIT_MEMLOCK` of the programs' delegates, in bytes. `None` is unlimited.
+        memlock: Option<u64>,
+    },
+    /// A platform without delegates, where devices can only be queried. The text is the reason that other calls
+    /// are refused with.
     Other(String),
 }
 
-/// Fails, naming the fix, if this kernel cannot report that the sentry takes a pinned page away.
+/// Checks that this kernel can report when the sentry takes a pinned page away. The error names the fix.
 pub fn check_kernel() -> io::Result<()> {
     Userfault::probe().map_err(|error| {
         io::Error::other(format!(
@@ -57,32 +71,41 @@ pub fn check_kernel() -> io::Result<()> {
 }
 
 /// The attached programs of one sandbox.
-pub(crate) struct Sandbox {
-    pub config: Gvisor,
-    pool: Arc<Pool>,
-    watcher: Arc<Watcher>,
-    /// By the pid of each stub that has ever been attached. The sentry pools them, and never ends one.
-    stubs: Mutex<HashMap<u32, Arc<Mutex<Slot>>>>,
-    by_token: RwLock<HashMap<Token, Arc<Program>>>,
-    by_id: RwLock<HashMap<u64, Arc<Program>>>,
+pub(crate) struct GvisorSandbox {
+    /// What the worker was told about the sandbox.
+    pub config: GvisorConfig,
+    delegates: Arc<Delegates>,
+    watcher: Arc<EventWatcher>,
+    /// Each stub that has ever been attached, by pid. The sentry reuses its stubs, and never ends one.
+    stubs: Mutex<HashMap<u32, Arc<Mutex<StubState>>>>,
+    by_token: RwLock<HashMap<Token, Arc<AttachedProgram>>>,
+    /// The programs by the id that a [`Caller`] carries.
+    by_id: RwLock<HashMap<u64, Arc<AttachedProgram>>>,
     next_id: AtomicU64,
+    /// How many buffers are pinned, against [`MAX_WATCHES`].
     watches: AtomicU64,
 }
 
-/// What is known of one stub. It is locked while the stub is being attached.
+/// What the worker keeps about one stub from one program to the next. It is locked during an attachment.
 #[derive(Default)]
-struct Slot {
-    /// The stub's thread, and the number of its userfaultfd. That lies in the sentry's descriptor table, so
-    /// that it goes on holding the sentry if the worker dies.
+struct StubState {
+    /// The id of the stub's thread, and its descriptor for the userfaultfd. The descriptor lies in the sentry's
+    /// table, so an unmapping still blocks the sentry if the worker dies.
     userfault: Option<(u32, i32)>,
-    program: std::sync::Weak<Program>,
+    /// The program that was attached last.
+    program: std::sync::Weak<AttachedProgram>,
 }
 
-impl Sandbox {
-    pub fn new(config: Gvisor, pool: &Arc<Pool>, watcher: &Arc<Watcher>) -> Arc<Sandbox> {
-        Arc::new(Sandbox {
+impl GvisorSandbox {
+    /// Makes a sandbox with no attached program.
+    pub fn new(
+        config: GvisorConfig,
+        delegates: &Arc<Delegates>,
+        watcher: &Arc<EventWatcher>,
+    ) -> Arc<GvisorSandbox> {
+        Arc::new(GvisorSandbox {
             config,
-            pool: Arc::clone(pool),
+            delegates: Arc::clone(delegates),
             watcher: Arc::clone(watcher),
             stubs: Mutex::default(),
             by_token: RwLock::default(),
@@ -92,8 +115,8 @@ impl Sandbox {
         })
     }
 
-    /// The program that a call is for, which must have been entered.
-    pub fn program_of(&self, caller: Caller) -> Result<Arc<Program>, Failure> {
+    /// Returns the program that a call is for. The request must have passed [`Programs::enter`].
+    pub fn program_of(&self, caller: Caller) -> Result<Arc<AttachedProgram>, Failure> {
         if let Platform::Other(reason) = &self.config.platform {
             return Err(Failure::refused(Errno::EOPNOTSUPP, reason));
         }
@@ -103,12 +126,13 @@ impl Sandbox {
         program.ok_or(Failure::Needs(proxycore::Need::Delegate))
     }
 
+    /// Finds the stub that maps the token's page of the marker file at `address`, and gives its program the token.
     fn attach(self: &Arc<Self>, caller: Caller, token: Token, address: u64) -> Result<(), Failure> {
         let Platform::Systrap { marker, memlock } = &self.config.platform else {
             return self.program_of(caller).map(drop);
         };
-        let failed = trouble("search the sandbox's stub processes");
-        let marker = Marker {
+        let failed = cannot("search the sandbox's stub processes");
+        let marker = MarkerMapping {
             file: file_id(marker).map_err(&failed)?,
             address,
             offset: marker_offset(token),
@@ -116,19 +140,19 @@ impl Sandbox {
         let sentry = Thread::open(caller.tid).and_then(|thread| Thread::open(thread.process));
         let sentry = sentry.map_err(&failed)?;
         let stubs = sentry.children().map_err(&failed)?;
-        let process = stubs.iter().rev().find_map(|pid| marker.holder(*pid));
+        let process = stubs.iter().rev().find_map(|pid| marker.find_in(*pid));
         let process = process
             .ok_or_else(|| unknown_layout("no child of its sentry has the program's memory"))?;
 
-        let slot = {
-            let mut slots = self.stubs.lock();
-            if slots.len() > 2 * stubs.len() {
-                slots.retain(|pid, _| stubs.contains(pid));
+        let state = {
+            let mut states = self.stubs.lock();
+            if states.len() > 2 * stubs.len() {
+                states.retain(|pid, _| stubs.contains(pid));
             }
-            Arc::clone(slots.entry(process.tid).or_default())
+            Arc::clone(states.entry(process.tid).or_default())
         };
-        let mut slot = slot.lock();
-        let program = match slot
+        let mut state = state.lock();
+        let program = match state
             .program
             .upgrade()
             .filter(|program| !program.has_ended())
@@ -139,50 +163,51 @@ impl Sandbox {
                     &process,
                     memlock.unwrap_or(libc::RLIM_INFINITY),
                 )?);
-                let userfault = self.userfault_of(&stub, &mut slot)?;
+                let userfault = self.userfault_of(&stub, &mut state)?;
                 let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-                Program::start(self, id, sentry, stub, userfault)?
+                AttachedProgram::start(self, id, sentry, stub, userfault)?
             }
         };
-        slot.program = Arc::downgrade(&program);
-        // The stub may have gone to another program before we began to watch for that.
-        program.take_token(token, || marker.holder(process.tid).is_some())
+        state.program = Arc::downgrade(&program);
+        // The marker is checked again: the stub may have gone to another program before the watch for that began.
+        program.set_token(token, || marker.find_in(process.tid).is_some())
     }
 
-    fn userfault_of(&self, stub: &Arc<Stub>, slot: &mut Slot) -> Result<Userfault, Failure> {
-        let failed = trouble("give a stub process a userfaultfd");
+    /// Returns the worker's copy of the stub's userfaultfd, which the stub is made to create the first time.
+    fn userfault_of(&self, stub: &Arc<Stub>, state: &mut StubState) -> Result<Userfault, Failure> {
+        let failed = cannot("give a stub process a userfaultfd");
         let take = |number| {
             let file = pidfd_getfd(stub.thread.pidfd()?, number, PidfdGetfdFlags::empty())?;
             io::Result::Ok(Userfault(file))
         };
-        if let Some((_, number)) = slot.userfault.filter(|(tid, _)| *tid == stub.thread.tid) {
+        if let Some((_, number)) = state.userfault.filter(|(tid, _)| *tid == stub.thread.tid) {
             return take(number).map_err(failed);
         }
         let arguments = [userfault::FLAGS, 0, 0, 0, 0, 0];
-        let number = self
-            .pool
-            .spawner
-            .inject(stub, libc::SYS_userfaultfd, arguments)? as i32;
+        let spawner = &self.delegates.spawner;
+        let result = inject_in_stub(spawner, stub, libc::SYS_userfaultfd, arguments)?;
+        let number = low_u32(word(result)).cast_signed();
         if number < 0 {
             return Err(failed(io::Error::from_raw_os_error(-number)));
         }
         let userfault = take(number).map_err(&failed)?;
         userfault.enable().map_err(&failed)?;
-        slot.userfault = Some((stub.thread.tid, number));
+        state.userfault = Some((stub.thread.tid, number));
         Ok(userfault)
     }
 }
 
-/// One page of the marker file, at one address.
-struct Marker {
+/// The mapping that identifies a program: the page at `offset` of the marker file, mapped at `address`.
+struct MarkerMapping {
     file: FileId,
     address: u64,
     offset: u64,
 }
 
-impl Marker {
-    /// The process, if it has this mapping. The first look is cheap, and does not show the offset.
-    fn holder(&self, pid: u32) -> Option<Thread> {
+impl MarkerMapping {
+    /// Returns the process `pid` if it has this mapping. The link in `map_files` rules most processes out
+    /// cheaply, but only `maps` shows the offset.
+    fn find_in(&self, pid: u32) -> Option<Thread> {
         let page = self.address
             ..self
                 .address
@@ -201,10 +226,10 @@ impl Marker {
     }
 }
 
-/// A [`Sandbox`], as the nodes use it.
-pub(crate) struct Handle(pub Arc<Sandbox>);
+/// Implements [`Programs`] for a shared [`GvisorSandbox`].
+pub(crate) struct GvisorPrograms(pub Arc<GvisorSandbox>);
 
-impl Programs for Handle {
+impl Programs for GvisorPrograms {
     fn attach(&self, caller: Caller, token: Token, address: u64) -> Result<(), Failure> {
         self.0.attach(caller, token, address)
     }

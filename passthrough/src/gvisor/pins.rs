@@ -1,4 +1,7 @@
-//! The pinned ranges of one program, and the stub's mappings in which they were pinned.
+//! Tracks the ranges that a device has pinned in one gVisor program, and finds those that the program has lost.
+//!
+//! The program runs in a stub, a host process whose mappings gVisor's kernel changes as it likes. A pinned range
+//! is lost once any of its addresses no longer maps the page that it mapped when it was pinned.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
@@ -7,29 +10,33 @@ use proxycore::OnLoss;
 
 use crate::maps::{Vma, holes, overlapping};
 
+/// The pinned ranges of one program, and the mappings that they lie in.
 #[derive(Default)]
 pub(super) struct Pins {
-    /// By a number that is never used again.
+    /// Each pinned range with the callback that unpins it, by a key that is never reused.
     pinned: HashMap<u64, (Range<u64>, OnLoss)>,
     next_key: u64,
-    /// The mappings that are registered with the userfaultfd, by their start. None can change unreported.
+    /// The mappings that are registered with the userfaultfd, by their start. Each change is reported.
     watched: BTreeMap<u64, Vma>,
-    /// The ranges that the preload has not yet been told are free.
+    /// The ranges that are no longer pinned, until the preload library has been told of them.
     pub unpinned: VecDeque<Range<u64>>,
 }
 
 impl Pins {
+    /// Records a pinned range, and returns its key.
     pub fn add(&mut self, pages: Range<u64>, on_loss: OnLoss) -> u64 {
         self.next_key += 1;
         self.pinned.insert(self.next_key, (pages, on_loss));
         self.next_key
     }
 
+    /// Moves the range with this key to `unpinned`.
     pub fn remove(&mut self, key: u64) {
         self.unpinned
             .extend(self.pinned.remove(&key).map(|(pages, _)| pages));
     }
 
+    /// Whether no range is pinned.
     pub fn is_empty(&self) -> bool {
         self.pinned.is_empty()
     }
@@ -42,7 +49,7 @@ impl Pins {
         holes(vmas.filter(|vma| vma.is_writable()), pages).is_empty()
     }
 
-    /// Notes a registered mapping. The kernel may have merged it from some that are known.
+    /// Records a registered mapping. It replaces any known mappings that the kernel has merged into it.
     pub fn note_watched(&mut self, vma: &Vma) {
         let known = self.watched.range(vma.pages.clone());
         for start in known.map(|(start, _)| *start).collect::<Vec<_>>() {
@@ -51,7 +58,7 @@ impl Pins {
         self.watched.insert(vma.pages.start, vma.clone());
     }
 
-    /// Returns the callbacks of the ranges in which `now` lacks a page that was pinned.
+    /// Returns the callbacks of the ranges that have lost a page, given the stub's mappings as they are `now`.
     pub fn lost_in(&self, now: &[Vma]) -> Vec<OnLoss> {
         let changes = |old: &Vma| {
             let same = overlapping(now, &old.pages).iter();
@@ -66,8 +73,8 @@ impl Pins {
         lost.map(|(_, on_loss)| on_loss.clone()).collect()
     }
 
-    /// Forgets the watched mappings, and takes in their place those of `now` that hold pinned pages.
-    /// The caller must register them.
+    /// Replaces the watched mappings with those of `now` that hold pinned pages. Returns their ranges, which
+    /// the caller must register with the userfaultfd.
     pub fn rewatch(&mut self, now: &[Vma]) -> Vec<Range<u64>> {
         let needed = self
             .pinned
@@ -102,7 +109,7 @@ mod tests {
         }
     }
 
-    /// The starts of the ranges that are lost when the mappings become `now`.
+    /// Returns the starts of the ranges that are lost when the mappings become `now`.
     fn lost(now: &[Vma]) -> Vec<u64> {
         let (mut pins, lost) = (Pins::default(), Arc::new(Mutex::new(Vec::new())));
         pins.note_watched(&vma(10..20, 100));
@@ -123,10 +130,10 @@ mod tests {
 
     #[test]
     fn a_range_is_lost_only_if_one_of_its_own_pages_has_changed() {
-        assert_eq!(lost(&[vma(5..20, 95), vma(20..40, 500)]), []);
+        assert_eq!(lost(&[vma(5..20, 95), vma(20..40, 500)]), [0u64; 0]);
         assert_eq!(
             lost(&[vma(10..12, 100), vma(14..20, 104), vma(20..22, 500)]),
-            []
+            [0u64; 0]
         );
         assert_eq!(
             lost(&[vma(10..15, 100), vma(16..20, 106), vma(20..30, 500)]),

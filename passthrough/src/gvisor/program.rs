@@ -1,8 +1,9 @@
-//! One attached program, and the thread that keeps its pinned pages safe.
+//! One attached gVisor program, and the thread that keeps its pinned pages from reaching another program.
 //!
-//! The sentry does not know that a page is pinned, and may free it or move the program to a copy. It always
-//! unmaps the page from the stub first. A userfaultfd reports that, and holds the sentry until the report
-//! is read. So the thread unpins whatever is lost, and only then reads.
+//! The sentry, gVisor's kernel, does not know that a device has pinned a page. It may free the page, or move
+//! the program to a copy. But it always first unmaps the page from the stub, the host process that runs the
+//! program. A userfaultfd reports that, and blocks the sentry until the report is read. So the program's monitor
+//! thread unpins whatever was lost, and only then reads the report.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -17,83 +18,87 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use super::pins::Pins;
-use super::{MAX_WATCHES, Sandbox};
-use crate::delegate::{Mapper, Stub};
+use super::{GvisorSandbox, MAX_WATCHES};
+use crate::delegate::Stub;
+use crate::error::cannot;
 use crate::maps::{Vma, file_id, holes, overlapping};
+use crate::shared_file::Mapper;
 use crate::sys::userfault::Userfault;
 use crate::thread::Thread;
-use crate::trouble;
 
-pub(crate) struct Program {
+/// A program whose stub the worker has found. It lasts until the program exits or executes another.
+pub(crate) struct AttachedProgram {
     id: u64,
+    /// The host process that runs the program.
     pub stub: Arc<Stub>,
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<GvisorSandbox>,
     sentry: Thread,
     userfault: Userfault,
-    /// Part of its first window. The sentry unmaps that when the program ends, and at no other time.
+    /// Pages of the first delegate's window. The sentry unmaps them when the program ends and at no other
+    /// time, so a report for them announces the end.
     sentinel: Range<u64>,
-    /// Locked for reading during each of its requests, and for writing while a report is handled. So no
-    /// report is handled between the start of a watch and the booking of what was pinned.
-    gate: Arc<RwLock<()>>,
-    /// Locked for reading while a delegate works for another program's request. Nothing else is waited for
-    /// under its write lock, so that cannot deadlock as the gate would.
+    /// Locked for reading during each of the program's requests, and for writing while a report is handled.
+    /// So no report is handled between the start of a watch and the recording of what was pinned.
+    request_lock: Arc<RwLock<()>>,
+    /// Whether the program has ended. It is locked for reading while one of this program's delegates works
+    /// for another program's request. `request_lock` could deadlock there; this lock's writer waits for no request.
     has_ended: RwLock<bool>,
     token: Mutex<Option<Token>>,
     pins: Mutex<Pins>,
 }
 
-impl Program {
-    /// Makes the program's first delegate, and starts its thread.
+impl AttachedProgram {
+    /// Makes the program's first delegate, and starts its monitor thread.
     pub fn start(
-        sandbox: &Arc<Sandbox>,
+        sandbox: &Arc<GvisorSandbox>,
         id: u64,
         sentry: Thread,
         stub: Arc<Stub>,
         userfault: Userfault,
-    ) -> Result<Arc<Program>, Failure> {
-        let sentinel =
-            (sandbox.pool).with_stub_delegate(&stub, |delegate| Ok(delegate.output_pages()))?;
-        let program = Arc::new(Program {
+    ) -> Result<Arc<AttachedProgram>, Failure> {
+        let sentinel = sandbox.delegates.lease_in_stub(&stub)?.output_pages();
+        let program = Arc::new(AttachedProgram {
             id,
             stub,
             sandbox: Arc::clone(sandbox),
             sentry,
             userfault,
             sentinel,
-            gate: Arc::default(),
+            request_lock: Arc::default(),
             has_ended: RwLock::new(false),
             token: Mutex::default(),
             pins: Mutex::default(),
         });
-        // The thread comes first: a report that nobody read would hold the sentry for good.
-        let (armed, is_armed) = crossbeam_channel::bounded(1);
+        // The thread registers the sentinel itself: a report that nobody read would block the sentry for good.
+        let (ready, is_ready) = crossbeam_channel::bounded(1);
         let thread = std::thread::Builder::new()
             .name("pins".to_owned())
             .stack_size(256 << 10);
         let started = thread.spawn({
             let program = Arc::clone(&program);
-            move || program.guard(&armed)
+            move || program.monitor(&ready)
         });
-        let started = started.and_then(|_| is_armed.recv().map_err(std::io::Error::other)?);
+        let started = started.and_then(|_| is_ready.recv().map_err(std::io::Error::other)?);
         if let Err(error) = started {
-            sandbox.pool.end_stub(&program.stub);
-            return Err(trouble("watch a stub's memory")(error));
+            (sandbox.delegates.pool).remove_process(program.stub.thread.process);
+            return Err(cannot("watch a stub's memory")(error));
         }
         Ok(program)
     }
 
-    /// True only once its delegates are gone.
+    /// Whether the program has ended. While it is ending, this waits until its delegates have gone.
     pub fn has_ended(&self) -> bool {
         *self.has_ended.read()
     }
 
-    /// Lets requests name the program by `token` alone, if `is_proven`.
-    pub fn take_token(
+    /// Lets requests name the program by `token`, in place of any earlier token. `is_proven` must confirm that
+    /// the stub still has the token's marker. It runs while the program cannot end.
+    pub fn set_token(
         self: &Arc<Self>,
         token: Token,
         is_proven: impl FnOnce() -> bool,
     ) -> Result<(), Failure> {
-        let _gate = self.gate.read();
+        let _request_lock = self.request_lock.read();
         if self.has_ended() || !is_proven() {
             return Err(Failure::refused(
                 Errno::ESRCH,
@@ -109,20 +114,24 @@ impl Program {
         Ok(())
     }
 
+    /// Starts a request of the program, unless it has ended. No report is handled until the result is dropped.
     pub fn enter(self: Arc<Self>) -> Option<Box<dyn proxycore::Program>> {
-        let _gate = self.gate.read_arc();
+        let _request_lock = self.request_lock.read_arc();
         (!self.has_ended()).then(|| {
-            Box::new(Entered {
+            Box::new(ProgramGuard {
                 program: self,
-                _gate,
+                _request_lock,
             }) as _
         })
     }
 
-    /// Registers the mappings that hold `pages`.
+    /// Registers the mappings that hold `pages` with the userfaultfd.
+    ///
+    /// The sentry maps pages into the stub lazily. This fails with [`Need::Memory`] if the program should touch
+    /// them and try again. `is_touched` says that it has just done so.
     fn watch_mappings(&self, pages: &Range<u64>, is_touched: bool) -> Result<(), Failure> {
         let is_own = pages.end <= self.stub.reserved.start;
-        let all = Vma::all_of(&self.stub.thread).map_err(trouble("read a stub's mappings"))?;
+        let all = Vma::all_of(&self.stub.thread).map_err(cannot("read a stub's mappings"))?;
         let vmas = overlapping(&all, pages);
         let is_mapped = is_own && holes(vmas, pages).is_empty();
         // A page that is mapped only for reading may be shared with a fork, and be copied at the next write.
@@ -149,17 +158,18 @@ impl Program {
         Ok(())
     }
 
-    /// The program's thread. It says on `armed` whether the program's end will be reported.
-    fn guard(&self, armed: &crossbeam_channel::Sender<std::io::Result<()>>) {
-        let arming = self.stub.thread.pidfd().and_then(|stub| {
+    /// Runs the monitor thread, which handles reports until the program ends. It first sends on `ready` whether
+    /// it could register the sentinel.
+    fn monitor(&self, ready: &crossbeam_channel::Sender<std::io::Result<()>>) {
+        let registered = self.stub.thread.pidfd().and_then(|stub| {
             self.userfault.register(&self.sentinel)?;
             Ok(stub)
         });
-        let stub = match arming {
+        let stub = match registered {
             Ok(stub) => stub,
-            Err(error) => return drop(armed.send(Err(error))),
+            Err(error) => return drop(ready.send(Err(error))),
         };
-        let _ = armed.send(Ok(()));
+        let _ = ready.send(Ok(()));
         loop {
             let mut polled = [
                 PollFd::new(&self.userfault, PollFlags::IN),
@@ -170,18 +180,19 @@ impl Program {
             }
             let has_died = !polled[1].revents().is_empty();
             if has_died {
-                self.end_sandbox("a stub process of the sandbox died");
+                self.kill_sandbox("a stub process of the sandbox died");
             }
-            let _gate = self.gate.write();
+            let _request_lock = self.request_lock.write();
             let is_running = self.handle_report(has_died);
-            self.userfault.release();
+            self.userfault.acknowledge();
             if !is_running {
                 return;
             }
         }
     }
 
-    /// Unpins what the program has lost. False if it has ended.
+    /// Unpins what the program has lost, and returns whether it is still running. `has_died` is true if the
+    /// stub process has died.
     fn handle_report(&self, has_died: bool) -> bool {
         // Mappings that cannot be read count as gone, which unpins everything.
         let now = Vma::all_of(&self.stub.thread).unwrap_or_default();
@@ -205,12 +216,12 @@ impl Program {
             .iter()
             .any(|pages| self.userfault.register(pages).is_err())
         {
-            self.end_sandbox("the worker could not go on watching a program's memory");
+            self.kill_sandbox("the worker could not go on watching a program's memory");
         }
         true
     }
 
-    /// Leaves the stub as the sentry expects to find it in its pool.
+    /// Forgets the program, and clears its mappings and delegates out of the stub, which the sentry will reuse.
     fn end(&self, vmas: &[Vma]) {
         let mut has_ended = self.has_ended.write();
         *has_ended = true;
@@ -223,23 +234,23 @@ impl Program {
         if !overlapping(vmas, &application).is_empty() {
             let _ = self.unmap(&application);
         }
-        self.sandbox.pool.end_stub(&self.stub);
+        (self.sandbox.delegates.pool).remove_process(self.stub.thread.process);
     }
 
     /// Unmaps pages from the stub. If the sandbox is frozen, this waits for it to thaw.
     fn unmap(&self, pages: &Range<u64>) -> Result<(), Failure> {
         loop {
-            match (self.sandbox.pool)
-                .with_stub_delegate(&self.stub, |delegate| delegate.unmap(pages))
-            {
+            let delegate = self.sandbox.delegates.lease_in_stub(&self.stub);
+            match delegate.and_then(|mut delegate| delegate.unmap(pages)) {
                 Err(Failure::Needs(Need::Later)) => std::thread::sleep(Duration::from_millis(50)),
                 result => return result,
             }
         }
     }
 
-    /// Kills the sentry, if it could now give a pinned page to another process without a report.
-    fn end_sandbox(&self, cause: &str) {
+    /// Kills the sentry if the program has pinned pages, since it could now give them to another program without
+    /// a report. `cause` starts the logged message.
+    fn kill_sandbox(&self, cause: &str) {
         if self.sentry.is_dying() || self.pins.lock().is_empty() {
             return;
         }
@@ -252,8 +263,8 @@ impl Program {
     }
 }
 
-impl Mapper for Program {
-    /// Each host file is opened through a mount of its own, which tells its mappings from another's.
+impl Mapper for AttachedProgram {
+    /// Finds the file's mappings by mount id: all opens of a node share its inode, but each has a mount of its own.
     fn unmap_file(&self, file: BorrowedFd<'_>) {
         let has_ended = self.has_ended.read();
         let mount_of = |base, path: &str| {
@@ -261,7 +272,7 @@ impl Mapper for Program {
                 .map(|status| status.stx_mnt_id)
         };
         let unmap = || {
-            let failed = trouble("find a file's mappings");
+            let failed = cannot("find a file's mappings");
             let id = file_id(file).map_err(&failed)?;
             let mount = mount_of(file, "").map_err(|error| failed(error.into()))?;
             for vma in Vma::all_of(&self.stub.thread).map_err(&failed)? {
@@ -273,20 +284,20 @@ impl Mapper for Program {
             Result::<(), Failure>::Ok(())
         };
         if !*has_ended && let Err(failure) = unmap() {
-            self.end_sandbox(&format!(
+            self.kill_sandbox(&format!(
                 "a device's file could not be closed, with {failure},"
             ));
         }
     }
 }
 
-/// A program during one of its requests.
-struct Entered {
-    program: Arc<Program>,
-    _gate: ArcRwLockReadGuard<RawRwLock, ()>,
+/// A program during one of its requests. It holds off the handling of reports.
+struct ProgramGuard {
+    program: Arc<AttachedProgram>,
+    _request_lock: ArcRwLockReadGuard<RawRwLock, ()>,
 }
 
-impl proxycore::Program for Entered {
+impl proxycore::Program for ProgramGuard {
     fn id(&self) -> u64 {
         self.program.id
     }
@@ -302,7 +313,7 @@ impl proxycore::Program for Entered {
             program.watch_mappings(&pages, is_touched)?;
         }
         let count = program.sandbox.watches.fetch_add(1, Ordering::Relaxed);
-        let pinned = Pinned {
+        let pinned = PinnedRange {
             key: program.pins.lock().add(pages, on_loss),
             program: Arc::clone(program),
         };
@@ -322,12 +333,12 @@ impl proxycore::Program for Entered {
 }
 
 /// One pinned range. Dropping it ends its watch.
-struct Pinned {
-    program: Arc<Program>,
+struct PinnedRange {
+    program: Arc<AttachedProgram>,
     key: u64,
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedRange {
     fn drop(&mut self) {
         self.program.pins.lock().remove(self.key);
         self.program.sandbox.watches.fetch_sub(1, Ordering::Relaxed);

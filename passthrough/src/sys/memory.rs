@@ -1,4 +1,6 @@
-//! Memory that the kernel, or a tenant, changes behind our back. It is only ever copied.
+//! Mapped memory that the kernel or a tenant may change at any time.
+//!
+//! No Rust reference to such memory is ever made: it is only copied from and to.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -7,20 +9,23 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
+/// A mapping in the worker, which is unmapped when this is dropped.
 #[derive(Debug)]
-pub struct Mapping {
+pub struct MappedMemory {
     start: NonNull<u8>,
     len: usize,
-    guard: usize,
+    /// The size of the inaccessible pages that follow the first `len` bytes.
+    guard_len: usize,
 }
 
-// SAFETY: it owns its pages, as a `Box` does.
-unsafe impl Send for Mapping {}
+// SAFETY: the value owns its mapping, as a `Box` does.
+unsafe impl Send for MappedMemory {}
 
-impl Mapping {
-    /// Maps a file whose size is sealed, so that no access can fault.
-    pub fn shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Mapping> {
-        // SAFETY: a new mapping, wherever there is room.
+impl MappedMemory {
+    /// Maps the first `len` bytes of a file for reading and writing. The file must never shrink below that, or
+    /// an access would raise SIGBUS.
+    pub fn shared(file: BorrowedFd<'_>, len: usize) -> io::Result<MappedMemory> {
+        // SAFETY: the kernel chooses a free address, so no existing memory is replaced.
         let start = unsafe {
             mmap(
                 ptr::null_mut(),
@@ -31,52 +36,59 @@ impl Mapping {
                 0,
             )
         }?;
-        Ok(Mapping {
+        Ok(MappedMemory {
             start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
             len,
-            guard: 0,
+            guard_len: 0,
         })
     }
 
-    /// Private memory with a page after it that stops a driver which writes on and on.
-    pub fn guarded(len: usize) -> io::Result<Mapping> {
-        let guard = rustix::param::page_size();
-        // SAFETY: a new mapping, wherever there is room.
+    /// Maps private memory followed by a guard page, which stops a driver that writes past the end.
+    pub fn guarded(len: usize) -> io::Result<MappedMemory> {
+        let guard_len = rustix::param::page_size();
+        // SAFETY: the kernel chooses a free address, so no existing memory is replaced.
         let start = unsafe {
             mmap_anonymous(
                 ptr::null_mut(),
-                len + guard,
+                len + guard_len,
                 ProtFlags::empty(),
                 MapFlags::PRIVATE,
             )
         }?;
-        let mapping = Mapping {
+        let mapping = MappedMemory {
             start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
             len,
-            guard,
+            guard_len,
         };
-        // SAFETY: part of the mapping just made.
+        // SAFETY: the range is part of the mapping just made.
         unsafe { mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE) }?;
         Ok(mapping)
     }
 
+    /// The address of the first byte.
     pub fn address(&self) -> u64 {
         self.start.as_ptr() as u64
     }
 
+    /// Copies `bytes` to `offset`. Panics if they do not fit.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: `at` checks the range, and no reference to these pages exists.
+        // SAFETY: `checked_pointer` checks the range, and no reference to these pages exists.
         unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len())
+            ptr::copy_nonoverlapping(
+                bytes.as_ptr(),
+                self.checked_pointer(offset, bytes.len()),
+                bytes.len(),
+            )
         }
     }
 
-    /// A concurrent writer can make the copy inconsistent, which is no worse than what it could write.
+    /// Fills `bytes` from `offset`, and panics if that is out of range. A concurrent writer can tear the copy,
+    /// but could as well have written those bytes.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         // SAFETY: as in `write`; every bit pattern is a valid byte.
         unsafe {
             ptr::copy_nonoverlapping(
-                self.at(offset, bytes.len()),
+                self.checked_pointer(offset, bytes.len()),
                 bytes.as_mut_ptr(),
                 bytes.len(),
             )
@@ -85,7 +97,7 @@ impl Mapping {
         compiler_fence(Ordering::SeqCst);
     }
 
-    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+    fn checked_pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(
             offset <= self.len && len <= self.len - offset,
             "outside the mapping"
@@ -94,9 +106,9 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for MappedMemory {
     fn drop(&mut self) {
-        // SAFETY: our own mapping, to which no reference exists.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len + self.guard) };
+        // SAFETY: this value owns the mapping, and no reference to it exists.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len + self.guard_len) };
     }
 }

@@ -1,15 +1,24 @@
-//! Safe wrappers for what neither std nor rustix offers.
+//! Wrappers for the system calls that std, rustix and nix offer no safe form of. This is the only module of
+//! the crate with `unsafe` code.
 
 #![allow(unsafe_code)]
 
 pub mod calls;
 pub mod memory;
 pub mod ptrace;
+pub mod rdma;
+#[cfg(test)]
+pub mod test_process;
 pub mod userfault;
 
 use std::io;
 
-/// Turns a libc result into the error in `errno`.
+/// Converts a signed argument of a system call to the value of its register.
+pub fn word(argument: impl Into<i64>) -> u64 {
+    argument.into().cast_unsigned()
+}
+
+/// Turns libc's result of -1 into the error in `errno`.
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result == -1 {
         Err(io::Error::last_os_error())

@@ -1,208 +1,209 @@
-//! The ptrace requests that hold a delegate. Each must come from the thread that seized it.
+//! The ptrace requests with which the worker dictates another task's system calls.
+//!
+//! The kernel takes requests for a task only from the thread that seized it. Registers, signal masks and waits
+//! bypass nix, which has no portable register set and whose `Signal` cannot be a real-time signal.
 
 use std::io;
+use std::ops::RangeInclusive;
 
 use abi::arch::registers::{
     ARGUMENTS, COUNT, NUMBER, Number, PROGRAM_COUNTER, RESULT, STACK_POINTER,
 };
+use abi::cast::{low_u32, to_usize};
+use linux_raw_sys::ptrace::{
+    PTRACE_CONT, PTRACE_GET_SYSCALL_INFO, PTRACE_GETREGSET, PTRACE_GETSIGMASK, PTRACE_SETREGSET,
+    PTRACE_SETSIGMASK, PTRACE_SYSCALL_INFO_ENTRY, PTRACE_SYSCALL_INFO_EXIT, ptrace_syscall_info,
+};
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
-use super::check;
+use super::{check, word};
 
-const GETREGSET: u32 = 0x4204;
-const SETREGSET: u32 = 0x4205;
-const SEIZE: u32 = 0x4206;
-const INTERRUPT: u32 = 0x4207;
-const GETSIGMASK: u32 = 0x420a;
-const SETSIGMASK: u32 = 0x420b;
-const GET_SYSCALL_INFO: u32 = 0x420e;
-const SETOPTIONS: u32 = 0x4200;
-const GETEVENTMSG: u32 = 0x4201;
-const CONTINUE: u32 = 7;
-const DETACH: u32 = 17;
-const SYSCALL: u32 = 24;
+/// The results of a system call that a signal interrupted, and that the kernel would restart:
+/// `-ERESTART_RESTARTBLOCK` to `-ERESTARTSYS`. Only a tracer sees them, so no user-space header names them.
+pub const RESTART_RESULTS: RangeInclusive<i64> = -516..=-512;
+/// The kernel's error for "restart the system call unless a signal handler runs".
+const ERESTARTNOHAND: i64 = 514;
 
-const NT_PRSTATUS: usize = 1;
+/// The register set that holds the general registers.
+const NT_PRSTATUS: usize = libc::NT_PRSTATUS as usize;
+
+/// The general registers, indexed by the constants in [`abi::arch::registers`].
+type Registers = [u64; COUNT];
 
 /// Why a traced task is not running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
+    /// The task is entering or leaving a system call.
     Syscall,
+    /// The task has cloned a child, which is traced too.
     Cloned,
-    /// A signal is about to be delivered. Resuming suppresses it.
+    /// This signal is about to be delivered. Resuming the task without it suppresses it.
     Signal(i32),
-    /// An interrupt, or job control.
+    /// `PTRACE_INTERRUPT` or job control has stopped the task.
     Other,
+    /// The task has exited or been killed.
     Ended,
 }
 
-/// Which end of a system call a task is stopped at.
+/// The end of a system call at which a task is stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Edge {
+pub enum SyscallStop {
+    /// The call has not run yet. It is not native if the task used the 32-bit ABI.
     Entry { is_native: bool },
+    /// The call has returned this result or negated errno.
     Exit { result: i64 },
 }
 
-/// What an injected system call changes in a task.
-pub struct Saved {
-    registers: [u64; COUNT],
+/// The state of a task that an injected system call changes.
+pub struct SavedState {
+    registers: Registers,
     signal_mask: u64,
 }
 
-impl Saved {
+impl SavedState {
+    /// The address at which the task was stopped.
     pub fn program_counter(&self) -> u64 {
         self.registers[PROGRAM_COUNTER]
     }
 
-    /// Has a wait that only our stop cut short go on. Some, such as `epoll_wait`, would fail with EINTR.
-    pub fn restart_wait(&mut self) {
-        const ERESTARTNOHAND: i64 = 514;
+    /// Has the kernel restart a system call that failed with `EINTR` only because the tracer stopped the task,
+    /// as `epoll_wait` does. `close` is exempt, since it has already freed its descriptor.
+    pub fn restart_interrupted_call(&mut self) {
         if let Number::Word(index) = NUMBER
-            && !matches!(self.registers[index] as i64, ..0 | libc::SYS_close)
-            && self.registers[RESULT] as i64 == -i64::from(libc::EINTR)
+            && !matches!(self.registers[index].cast_signed(), ..0 | libc::SYS_close)
+            && self.registers[RESULT] == word(-libc::EINTR)
         {
-            self.registers[RESULT] = -ERESTARTNOHAND as u64;
+            self.registers[RESULT] = word(-ERESTARTNOHAND);
         }
     }
 }
 
+/// Makes ptrace requests for the task with this id.
 #[derive(Clone, Copy, Debug)]
-pub struct Task(pub u32);
+pub struct Ptrace(pub u32);
 
-impl Task {
-    /// # Safety
-    /// If the request treats `data` as a pointer, it must be valid for that.
-    unsafe fn request(self, request: u32, address: usize, data: usize) -> io::Result<()> {
-        // SAFETY: the caller's promise.
-        check(unsafe {
-            libc::syscall(
-                libc::SYS_ptrace,
-                request as usize,
-                self.0 as usize,
-                address,
-                data,
-            )
-        })
-        .map(drop)
-    }
-
-    fn plain(self, request: u32, data: usize) -> io::Result<()> {
-        debug_assert!([SEIZE, INTERRUPT, SETOPTIONS, CONTINUE, DETACH, SYSCALL].contains(&request));
-        // SAFETY: these requests take no pointer.
-        unsafe { self.request(request, 0, data) }
+impl Ptrace {
+    fn pid(self) -> Pid {
+        Pid::from_raw(self.0.cast_signed())
     }
 
     /// Attaches with no option set, and asks the task to stop.
     pub fn seize(self) -> io::Result<()> {
-        self.plain(SEIZE, 0)?;
-        // If it has just died, `wait` says so.
-        let _ = self.plain(INTERRUPT, 0);
+        ptrace::seize(self.pid(), Options::empty())?;
+        // This fails if the task has just died, which `wait` then reports.
+        let _ = ptrace::interrupt(self.pid());
         Ok(())
     }
 
+    /// Stops tracing the task, and lets it run.
     pub fn detach(self) -> io::Result<()> {
-        self.plain(DETACH, 0)
+        Ok(ptrace::detach(self.pid(), None)?)
     }
 
-    /// From here on the task, and any that it clones, dies with us and is past its seccomp filters.
+    /// Suspends the task's seccomp filters, blocks its signals, and has it killed if this thread ends. Any task
+    /// that it clones is traced in the same way.
     pub fn take_over(self) -> io::Result<()> {
-        let options = libc::PTRACE_O_TRACESYSGOOD
-            | libc::PTRACE_O_TRACECLONE
-            | libc::PTRACE_O_TRACEFORK
-            | libc::PTRACE_O_EXITKILL
-            | libc::PTRACE_O_SUSPEND_SECCOMP;
-        self.plain(SETOPTIONS, options as usize)?;
-        self.signal_mask(SETSIGMASK, &mut { u64::MAX })
+        let options = Options::PTRACE_O_TRACESYSGOOD
+            | Options::PTRACE_O_TRACECLONE
+            | Options::PTRACE_O_TRACEFORK
+            | Options::PTRACE_O_EXITKILL;
+        let suspend_seccomp = Options::from_bits_retain(libc::PTRACE_O_SUSPEND_SECCOMP);
+        let result = ptrace::setoptions(self.pid(), options | suspend_seccomp);
+        // Suspending seccomp needs CAP_SYS_ADMIN, and the unit tests' tasks work without it.
+        #[cfg(test)]
+        let result = result.or_else(|_| ptrace::setoptions(self.pid(), options));
+        result?;
+        self.set_signal_mask(u64::MAX)
     }
 
-    fn signal_mask(self, request: u32, mask: &mut u64) -> io::Result<()> {
-        // SAFETY: the kernel reads or writes one word.
-        unsafe { self.request(request, size_of::<u64>(), &raw mut *mask as usize) }
-    }
-
-    /// After [`Stop::Signal`]: delivers the signal, and has the task stop again before its handler runs.
+    /// Delivers the signal of a [`Stop::Signal`], and has the task stop again before its handler runs.
     pub fn deliver_and_stop(self, signal: i32) -> io::Result<()> {
-        self.plain(INTERRUPT, 0)?;
-        self.plain(CONTINUE, signal as usize)
+        ptrace::interrupt(self.pid())?;
+        // SAFETY: the request takes a signal's number, and no pointer.
+        unsafe { self.request(PTRACE_CONT, 0, to_usize(word(signal))) }
     }
 
-    pub fn save(self) -> io::Result<Saved> {
-        let mut saved = Saved {
-            registers: [0; COUNT],
-            signal_mask: 0,
-        };
-        self.registers(GETREGSET, NT_PRSTATUS, &mut saved.registers)?;
-        self.signal_mask(GETSIGMASK, &mut saved.signal_mask)?;
-        Ok(saved)
+    /// Reads the task's registers and signal mask.
+    pub fn save(self) -> io::Result<SavedState> {
+        let (registers, mut signal_mask) = (self.registers()?, 0u64);
+        let mask = &raw mut signal_mask as usize;
+        // SAFETY: the kernel writes one word to `signal_mask`.
+        unsafe { self.request(PTRACE_GETSIGMASK, size_of::<u64>(), mask) }?;
+        Ok(SavedState {
+            registers,
+            signal_mask,
+        })
     }
 
-    /// On detaching, the kernel then restarts a system call that the stop had cut short.
-    pub fn restore(self, mut saved: Saved) -> io::Result<()> {
-        self.registers(SETREGSET, NT_PRSTATUS, &mut saved.registers)?;
-        self.signal_mask(SETSIGMASK, &mut saved.signal_mask)
+    /// Puts back what [`Ptrace::save`] read. After [`Ptrace::detach`] the kernel restarts any system call that
+    /// the first stop interrupted.
+    pub fn restore(self, saved: SavedState) -> io::Result<()> {
+        self.set_registers(saved.registers)?;
+        self.set_signal_mask(saved.signal_mask)
     }
 
-    /// Has the task go on at `address`, and restart no system call.
+    /// Sets the task's program counter, and cancels the restart of any interrupted system call.
     pub fn jump(self, address: u64) -> io::Result<()> {
-        let mut registers = [0u64; COUNT];
-        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+        let mut registers = self.registers()?;
         registers[PROGRAM_COUNTER] = address;
         if let Number::Word(index) = NUMBER {
             registers[index] = u64::MAX;
         }
-        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)
+        self.set_registers(registers)
     }
 
-    /// Lets it run to the next edge of a system call, delivering no signal.
-    pub fn resume(self) -> io::Result<()> {
-        self.plain(SYSCALL, 0)
+    /// Lets the task run until it enters or leaves a system call, delivering `signal` if there is one.
+    pub fn run_to_syscall(self, signal: Option<Signal>) -> io::Result<()> {
+        Ok(ptrace::syscall(self.pid(), signal)?)
     }
 
-    /// As [`Task::resume`], after a [`Stop::Signal`] that is to be delivered.
-    pub fn resume_with(self, signal: i32) -> io::Result<()> {
-        self.plain(SYSCALL, signal as usize)
+    /// Lets the task run with no stops at system calls, delivering no signal.
+    pub fn run(self) -> io::Result<()> {
+        Ok(ptrace::cont(self.pid(), None)?)
     }
 
-    /// At the entry of a system call: puts it back under its seccomp filters, and lets it run from `entry`
-    /// with no more stops at system calls. It still dies with us.
+    /// Puts a task that is entering a system call back under its seccomp filters, and lets it run the function
+    /// at `entry` with no more stops at system calls. It is still killed if this thread ends.
     pub fn release(self, entry: u64, stack: u64, second_argument: u64) -> io::Result<()> {
-        self.plain(SETOPTIONS, libc::PTRACE_O_EXITKILL as usize)?;
-        // A call's result takes the place of its first argument on aarch64.
-        self.overwrite(libc::SYS_getpid, [0, second_argument, 0, 0, 0, 0])?;
-        let mut registers = [0u64; COUNT];
-        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+        ptrace::setoptions(self.pid(), Options::PTRACE_O_EXITKILL)?;
+        // The pending call becomes a harmless one. On aarch64 its result overwrites the first argument's
+        // register, so the function gets its argument second.
+        self.replace_syscall(libc::SYS_getpid, [0, second_argument, 0, 0, 0, 0])?;
+        let mut registers = self.registers()?;
         registers[PROGRAM_COUNTER] = entry;
         registers[STACK_POINTER] = stack;
-        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)?;
-        self.run_on()
+        self.set_registers(registers)?;
+        self.run()
     }
 
-    /// Lets a released task go on, delivering no signal.
-    pub fn run_on(self) -> io::Result<()> {
-        self.plain(CONTINUE, 0)
-    }
-
-    /// Waits for its next stop. One that has ended keeps its number until [`Task::reap`].
+    /// Waits for the task's next stop. A task that has ended keeps its id until [`Ptrace::reap`].
     pub fn wait(self) -> Stop {
-        // Without `WEXITED`, the kernel answers ECHILD for a zombie.
+        /// With `PTRACE_O_TRACESYSGOOD`, the signal that is reported for a stop at a system call.
+        const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
+        // Without `WEXITED`, the kernel answers ECHILD for a zombie, and leaves it unreaped.
         let Some(status) = self.wait_for(libc::WSTOPPED) else {
             return Stop::Ended;
         };
-        match (status >> 8, status & 0xff) {
+        let (event, signal) = (status >> 8, status & 0xff);
+        match (event, signal) {
             (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK, _) => Stop::Cloned,
-            (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            (0, SYSCALL_TRAP) => Stop::Syscall,
             (0, signal) => Stop::Signal(signal),
             _ => Stop::Other,
         }
     }
 
-    /// After [`Stop::Ended`]: hands the zombie on to its parent.
+    /// Collects the task's exit after [`Stop::Ended`]. Only then can its real parent wait for it.
     pub fn reap(self) {
         self.wait_for(libc::WEXITED);
     }
 
+    /// Calls `waitid` for one kind of change, and returns `si_status`, or `None` if the wait fails.
     fn wait_for(self, change: i32) -> Option<i32> {
         loop {
-            // SAFETY: zeros are a `siginfo_t`, which the kernel fills in as for SIGCHLD.
+            // SAFETY: zeros are a valid `siginfo_t`, which the kernel fills in as for SIGCHLD.
             let (result, status) = unsafe {
                 let mut info: libc::siginfo_t = std::mem::zeroed();
                 let result = libc::waitid(libc::P_PID, self.0, &mut info, change | libc::__WALL);
@@ -215,51 +216,66 @@ impl Task {
         }
     }
 
-    /// After [`Stop::Cloned`].
-    pub fn new_child(self) -> io::Result<Task> {
-        let mut pid = 0usize;
-        // SAFETY: the kernel writes one word.
-        unsafe { self.request(GETEVENTMSG, 0, &raw mut pid as usize) }?;
-        Ok(Task(pid as u32))
+    /// Returns the child that a [`Stop::Cloned`] reports.
+    pub fn new_child(self) -> io::Result<Ptrace> {
+        Ok(Ptrace(low_u32(word(ptrace::getevent(self.pid())?))))
     }
 
-    /// After [`Stop::Syscall`].
-    pub fn edge(self) -> io::Result<Edge> {
-        // `struct ptrace_syscall_info`, up to the first word of its union.
-        let mut info = [0u64; 4];
-        // SAFETY: the kernel writes no more than the size given.
-        unsafe { self.request(GET_SYSCALL_INFO, size_of_val(&info), &raw mut info as usize) }?;
-        match info[0] as u8 {
-            1 => Ok(Edge::Entry {
-                is_native: (info[0] >> 32) as u32 == abi::arch::AUDIT_ARCH,
+    /// Describes a [`Stop::Syscall`].
+    pub fn syscall_stop(self) -> io::Result<SyscallStop> {
+        // SAFETY: the struct holds only integers.
+        let mut info: ptrace_syscall_info = unsafe { std::mem::zeroed() };
+        let size = size_of_val(&info);
+        // SAFETY: the kernel writes at most `size` bytes to `info`.
+        unsafe { self.request(PTRACE_GET_SYSCALL_INFO, size, &raw mut info as usize) }?;
+        match info.op.into() {
+            PTRACE_SYSCALL_INFO_ENTRY => Ok(SyscallStop::Entry {
+                is_native: info.arch == abi::arch::AUDIT_ARCH,
             }),
-            2 => Ok(Edge::Exit {
-                result: info[3] as i64,
+            PTRACE_SYSCALL_INFO_EXIT => Ok(SyscallStop::Exit {
+                // SAFETY: `op` says that the union holds `exit`.
+                result: unsafe { info.__bindgen_anon_1.exit.rval },
             }),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
     /// Replaces the system call that the task is entering.
-    pub fn overwrite(self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
-        let mut registers = [0u64; COUNT];
-        self.registers(GETREGSET, NT_PRSTATUS, &mut registers)?;
+    pub fn replace_syscall(self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        let mut registers = self.registers()?;
         for (index, value) in ARGUMENTS.into_iter().zip(arguments) {
             registers[index] = value;
         }
         match NUMBER {
-            Number::Word(index) => registers[index] = number as u64,
-            Number::Set(set) => self.registers(SETREGSET, set, &mut [number as u32])?,
+            Number::Word(index) => registers[index] = word(number),
+            Number::Set(set) => self.regset(PTRACE_SETREGSET, set, &mut [low_u32(word(number))])?,
         }
-        self.registers(SETREGSET, NT_PRSTATUS, &mut registers)
+        self.set_registers(registers)
     }
 
-    fn registers<T: Into<u64>>(self, request: u32, set: usize, words: &mut [T]) -> io::Result<()> {
+    fn set_signal_mask(self, mask: u64) -> io::Result<()> {
+        let mask = &raw const mask as usize;
+        // SAFETY: the kernel reads one word.
+        unsafe { self.request(PTRACE_SETSIGMASK, size_of::<u64>(), mask) }
+    }
+
+    fn registers(self) -> io::Result<Registers> {
+        let mut registers = [0; COUNT];
+        self.regset(PTRACE_GETREGSET, NT_PRSTATUS, &mut registers)?;
+        Ok(registers)
+    }
+
+    fn set_registers(self, mut registers: Registers) -> io::Result<()> {
+        self.regset(PTRACE_SETREGSET, NT_PRSTATUS, &mut registers)
+    }
+
+    /// Reads or writes one register set. `request` is `PTRACE_GETREGSET` or `PTRACE_SETREGSET`.
+    fn regset<T: Into<u64>>(self, request: u32, set: usize, words: &mut [T]) -> io::Result<()> {
         let mut vector = libc::iovec {
             iov_base: words.as_mut_ptr().cast(),
             iov_len: size_of_val(words),
         };
-        // SAFETY: the vector describes `words`, which are plain integers.
+        // SAFETY: both requests take an `iovec`. This one describes `words`, which are plain integers.
         unsafe { self.request(request, set, &raw mut vector as usize) }?;
         // A task that has switched to 32-bit code has a shorter set, with another layout.
         if vector.iov_len == size_of_val(words) {
@@ -267,5 +283,15 @@ impl Task {
         } else {
             Err(io::ErrorKind::InvalidData.into())
         }
+    }
+
+    /// Makes a request that nix has no suitable function for.
+    ///
+    /// # Safety
+    /// If the request treats `data` as a pointer, it must be valid for that use.
+    unsafe fn request(self, request: u32, address: usize, data: usize) -> io::Result<()> {
+        let (request, tid) = (u64::from(request), u64::from(self.0));
+        // SAFETY: the caller vouches for `data`.
+        check(unsafe { libc::syscall(libc::SYS_ptrace, request, tid, address, data) }).map(drop)
     }
 }

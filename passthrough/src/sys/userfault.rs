@@ -1,35 +1,39 @@
-//! A userfaultfd that reports when registered memory is unmapped, and holds the unmapper until the report is read.
+//! A userfaultfd that reports when registered memory is unmapped, and blocks the unmapping task until the
+//! report has been read.
 //!
-//! Ranges are registered for write protection, and nothing is ever protected, so no page fault is reported.
+//! Ranges are registered for write protection, but nothing is ever protected, so no page fault is reported.
+//! All ranges are addresses of the process that created the file.
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use abi::cast::low_u32;
 use linux_raw_sys::general::{
     UFFD_API, UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFD_USER_MODE_ONLY,
     UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_continue, uffdio_range, uffdio_register,
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER};
 
-use super::check;
+use super::{check, word};
 
-/// The argument of `userfaultfd`. With these flags it needs no privilege.
+/// The argument of `userfaultfd`. With these flags the call needs no privilege.
 pub const FLAGS: u64 = (libc::O_NONBLOCK | libc::O_CLOEXEC) as u64 | UFFD_USER_MODE_ONLY as u64;
 
+/// An open userfaultfd.
 pub struct Userfault(pub OwnedFd);
 
 impl Userfault {
     /// Fails if this kernel cannot watch shared memory, as none before Linux 5.19 can.
     pub fn probe() -> io::Result<()> {
-        // SAFETY: it takes no pointer, and returns a new descriptor.
-        let file = unsafe {
-            OwnedFd::from_raw_fd(check(libc::syscall(libc::SYS_userfaultfd, FLAGS))? as i32)
-        };
+        // SAFETY: the call takes no pointer.
+        let number = check(unsafe { libc::syscall(libc::SYS_userfaultfd, FLAGS) })?;
+        // SAFETY: the descriptor is new, and has no other owner.
+        let file = unsafe { OwnedFd::from_raw_fd(low_u32(word(number)).cast_signed()) };
         Userfault(file).enable()
     }
 
-    /// Must be called once for each file, before anything else.
+    /// Turns on reports of unmapping. This must be the first request on each file, and is made only once.
     pub fn enable(&self) -> io::Result<()> {
         let mut api = uffdio_api {
             api: UFFD_API.into(),
@@ -53,7 +57,7 @@ impl Userfault {
 
     /// Whether the range lies in one registered mapping, and no report is waiting.
     ///
-    /// `UFFDIO_CONTINUE` checks just that before it starts. All it then does is map pages as a fault would.
+    /// `UFFDIO_CONTINUE` checks exactly that before it starts. It then only maps pages, as a fault would.
     pub fn covers(&self, pages: &Range<u64>) -> bool {
         let mut request = uffdio_continue {
             range: range(pages),
@@ -62,19 +66,22 @@ impl Userfault {
         };
         // SAFETY: the request takes this struct, and changes no memory of ours.
         let _ = unsafe { self.ioctl(UFFDIO_CONTINUE, &mut request) };
-        // The first page was mapped already, or has not been allocated.
-        request.mapped > 0 || matches!(-request.mapped as i32, libc::EEXIST | libc::EFAULT)
+        // These errors come after the check: the first page was mapped already, or has not been allocated.
+        let errno = i32::try_from(-request.mapped);
+        request.mapped > 0 || matches!(errno, Ok(libc::EEXIST | libc::EFAULT))
     }
 
-    /// Reads the waiting report, which lets the unmapper go on.
-    pub fn release(&self) {
+    /// Reads the waiting report, which lets the unmapping task go on.
+    pub fn acknowledge(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; size_of::<uffd_msg>()]);
     }
 
+    /// Makes one request on the file.
+    ///
     /// # Safety
     /// `argument` must be of the type that the request takes.
     unsafe fn ioctl<T>(&self, request: u32, argument: &mut T) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the argument's type.
         check(unsafe {
             libc::syscall(
                 libc::SYS_ioctl,

@@ -1,6 +1,6 @@
-//! The host's rdma_cm node.
+//! The host's rdma_cm node, and the files that are opened on it for a sandbox.
 //!
-//! The kernel takes a write only from a thread that shares the opener's very credentials, not equal ones.
+//! The kernel takes a write only from a thread that has the opener's own `struct cred`, not an equal one.
 //! So all threads that open or use these files must descend from one thread, with no change of
 //! capabilities in between. Entering a network namespace is no such change.
 
@@ -13,8 +13,12 @@ use proxycore::cm::{Command, Host, HostFile, Kind};
 use proxycore::{Caller, Errno, Failure, OnReady, Watch};
 use rustix::fs::{AtFlags, CWD, FileType, OFlags, StatxFlags, fcntl_setfl, statx};
 
-use crate::{Processes, errno_of, node, trouble};
+use crate::error::{cannot, errno_of};
+use crate::node;
+use crate::processes::Processes;
+use crate::sys::rdma::cm_call;
 
+/// The host's `/dev/infiniband/rdma_cm`.
 pub struct HostCm {
     path: PathBuf,
     /// The node's `st_rdev`.
@@ -23,7 +27,7 @@ pub struct HostCm {
 }
 
 impl HostCm {
-    /// Fails if the node cannot be opened.
+    /// Describes the node at `path`, whose device number is `number`. Fails if it cannot be opened.
     pub fn new(path: PathBuf, number: u64, processes: &Arc<Processes>) -> io::Result<HostCm> {
         node::open_privately(&path, number)?;
         Ok(HostCm {
@@ -37,8 +41,8 @@ impl HostCm {
 impl Host for HostCm {
     fn open(&self) -> Result<Arc<dyn HostFile>, Failure> {
         let file = node::open_privately(&self.path, self.number)
-            .map_err(trouble("open the host's rdma_cm"))?;
-        fcntl_setfl(&file, OFlags::NONBLOCK).map_err(trouble("make rdma_cm non-blocking"))?;
+            .map_err(cannot("open the host's rdma_cm"))?;
+        fcntl_setfl(&file, OFlags::NONBLOCK).map_err(cannot("make rdma_cm non-blocking"))?;
         Ok(Arc::new(OpenCm {
             file,
             processes: Arc::clone(&self.processes),
@@ -47,22 +51,24 @@ impl Host for HostCm {
     }
 }
 
+/// One open, non-blocking file of a [`HostCm`].
 struct OpenCm {
     file: OwnedFd,
     processes: Arc<Processes>,
+    /// Keeps the file's event callback registered.
     watch: OnceLock<Watch>,
 }
 
 impl HostFile for OpenCm {
     fn call(&self, caller: Caller, command: &mut Command) -> Result<(), Failure> {
-        // The kernel writes the response into `command`, which stays borrowed until it has.
-        let request = command.request();
-        let write = || rustix::io::write(&self.file, &request);
-        let result = match command.kind() {
+        let kind = command.kind();
+        let mut write = || cm_call(self.file.as_fd(), command);
+        let result = match kind {
+            // An id belongs for good to the network namespace of the thread that creates it.
             Kind::Create => self.processes.in_network_of(caller, write)?,
             _ => write(),
         };
-        result.map(drop).map_err(|error| errno_of(error).into())
+        result.map_err(|error| errno_of(error).into())
     }
 
     fn descriptor(&self) -> i32 {
@@ -79,12 +85,13 @@ impl HostFile for OpenCm {
     }
 }
 
-/// The major and minor number of the character device that a caller's descriptor has open.
+/// Returns the major and minor number of the character device that a caller's descriptor has open, or `None`
+/// for another kind of file.
 ///
-/// This takes no copy of it: a worker that closed one of its own nodes would wait for itself.
+/// This takes no copy of the descriptor: a worker that closed one of its own nodes would wait for itself.
 pub fn device_behind(caller: Caller, descriptor: i32) -> Result<Option<(u32, u32)>, Errno> {
     let path = format!("/proc/{}/fd/{descriptor}", caller.tid);
-    // The file may be on a file system that the tenant serves.
+    // The file may be on a file system that the tenant serves, so only cached attributes are read.
     let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).map_err(errno_of)?;
     let is_device = FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice;
     Ok(is_device.then_some((status.stx_rdev_major, status.stx_rdev_minor)))

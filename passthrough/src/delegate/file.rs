@@ -1,0 +1,95 @@
+//! A host file on which delegates make calls, and what the worker tracks about their use of it.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::task_handle::TaskHandle;
+
+/// The worker's descriptor for a file. Each delegate gets a copy at its first call on the file, and keeps that
+/// until the file is marked closed.
+pub struct DelegatedFile {
+    file: Arc<OwnedFd>,
+    /// Present until the file is marked closed. Each [`FileClaim`] has a weak reference to it.
+    open: Option<Arc<()>>,
+    /// Each [`FileClaim`] has a strong reference to this, so its count shows whether any is left.
+    claims: Arc<()>,
+    /// The delegates that were killed during a call on the file. Each may yet finish that call.
+    lost: Mutex<Vec<Arc<TaskHandle>>>,
+}
+
+/// Records that one delegate has a descriptor for a [`DelegatedFile`]. It is dropped when that is closed.
+pub(super) struct FileClaim {
+    open: Weak<()>,
+    claims: Arc<()>,
+}
+
+impl DelegatedFile {
+    /// Wraps a file that no delegate has yet.
+    pub fn new(file: OwnedFd) -> DelegatedFile {
+        DelegatedFile {
+            file: Arc::new(file),
+            open: Some(Arc::new(())),
+            claims: Arc::new(()),
+            lost: Mutex::default(),
+        }
+    }
+
+    /// Returns a reference to the worker's descriptor that does not keep it open.
+    pub fn downgrade(&self) -> Weak<OwnedFd> {
+        Arc::downgrade(&self.file)
+    }
+
+    /// Makes every delegate's descriptor for the file stale.
+    pub fn mark_closed(&mut self) {
+        self.open = None;
+    }
+
+    /// Whether any delegate still has a descriptor for the file.
+    pub fn is_held_by_a_delegate(&self) -> bool {
+        Arc::strong_count(&self.claims) > 1
+    }
+
+    pub(super) fn claim(&self) -> FileClaim {
+        FileClaim {
+            open: self.open.as_ref().map_or_else(Weak::new, Arc::downgrade),
+            claims: Arc::clone(&self.claims),
+        }
+    }
+
+    /// Records that a delegate's call on the file never returned.
+    pub(super) fn note_lost_call(&self, delegate: &Arc<TaskHandle>) {
+        self.lock_lost().push(Arc::clone(delegate));
+    }
+
+    /// Whether a call that never returned may still take effect, because its delegate has not died.
+    pub fn has_lost_call(&self) -> bool {
+        !self.lock_lost().is_empty()
+    }
+
+    /// Locks `lost`, after removing the delegates that have died.
+    fn lock_lost(&self) -> MutexGuard<'_, Vec<Arc<TaskHandle>>> {
+        let mut lost = self.lost.lock();
+        lost.retain(|delegate| !delegate.is_dead());
+        lost
+    }
+}
+
+impl AsFd for DelegatedFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl FileClaim {
+    /// Whether this is a claim on `file`.
+    pub fn is_on(&self, file: &DelegatedFile) -> bool {
+        Arc::ptr_eq(&self.claims, &file.claims)
+    }
+
+    /// Whether the file has been marked closed, or dropped.
+    pub fn is_closed(&self) -> bool {
+        self.open.strong_count() == 0
+    }
+}
