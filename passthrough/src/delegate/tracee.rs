@@ -29,7 +29,8 @@ pub enum NoResult {
     Lost,
 }
 
-/// A task that this thread traces. Dropping it kills and reaps the task: an unreaped one would keep its container from exiting.
+/// A task that this thread traces. Dropping it kills and reaps the task: an unreaped one would keep its
+/// container from exiting.
 pub struct Tracee {
     /// The state that other threads share.
     pub handle: Arc<TaskHandle>,
@@ -57,7 +58,7 @@ impl Tracee {
 
     /// Has a stub's thread clone a task, and returns the task with its pid as the stub sees it.
     pub fn clone_in_stub(stub: &Stub) -> Result<(Tracee, u64), Failure> {
-        // The child must have no exit signal. With `CLONE_PARENT` it would inherit the thread's, which is SIGKILL.
+        // The child must have no exit signal. With `CLONE_PARENT` it would inherit the thread's SIGKILL.
         let (result, child) =
             stub.inject(libc::SYS_clone, [libc::CLONE_VM as u64, 0, 0, 0, 0, 0])?;
         Tracee::from_clone(Ok(result), child, Some(stub.instruction))

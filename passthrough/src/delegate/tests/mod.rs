@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use proxycore::policy::Resource;
-use proxycore::{Budget, Failure};
+use proxycore::{Budget, Failure, Need};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::fd_table::FdTable;
@@ -20,6 +20,10 @@ use crate::sys::ptrace::Ptrace;
 use crate::sys::test_process::TestProcess;
 use crate::test_support::{budget_of, report_skip, wait_until};
 use crate::thread::Thread;
+
+/// The answer to an offer whose seed was found asleep, and so taken to be frozen. That can happen on a busy
+/// machine. The seed is then killed, and the tests offer another, as the preload library does.
+const TRY_AGAIN: Failure = Failure::Needs(Need::Later);
 
 /// A process that plays the application, with the seed that it offers for a delegate.
 struct Application {
@@ -78,9 +82,13 @@ impl Application {
 
 /// Starts an application, and makes a delegate's task from its seed.
 fn start_delegate() -> Option<(Application, Tracer)> {
-    let application = Application::start()?;
-    let tracer = application.offer(application.seed).unwrap();
-    Some((application, tracer))
+    loop {
+        let application = Application::start()?;
+        let tracer = application.offer(application.seed);
+        if tracer.as_ref().err() != Some(&TRY_AGAIN) {
+            return Some((application, tracer.unwrap()));
+        }
+    }
 }
 
 /// Reserves room for a window and makes the task's descriptor table. Also returns the room's address.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use proxycore::{Errno, Failure};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use super::{Application, new_table, start_delegate};
+use super::{Application, TRY_AGAIN, new_table, start_delegate};
 use crate::delegate::task_handle::{Phase, TaskHandle};
 use crate::delegate::{Tracer, not_a_seed};
 use crate::remote_memory;
@@ -123,10 +123,16 @@ fn an_idle_task_ends_with_its_application() {
 
 #[test]
 fn a_task_that_shares_no_memory_with_the_caller_is_refused_and_let_go() {
-    let (Some(caller), Some(other)) = (Application::start(), Application::start()) else {
-        return;
+    let (failure, other) = loop {
+        let (Some(caller), Some(other)) = (Application::start(), Application::start()) else {
+            return;
+        };
+        let failure = caller.offer(other.seed).err();
+        if failure != Some(TRY_AGAIN) {
+            break (failure, other);
+        }
     };
-    assert_eq!(caller.offer(other.seed).err(), Some(not_a_seed()));
+    assert_eq!(failure, Some(not_a_seed()));
     let seed = Thread::open(other.seed).unwrap();
     assert_eq!(seed.status("TracerPid").unwrap(), "0");
     assert!(!seed.is_dying());
