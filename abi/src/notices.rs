@@ -1,12 +1,16 @@
-//! A file in which the worker keeps its latest refusals, so that the preload can tell a program's user why a
-//! call failed. It serves when an `open` has failed too, and costs no call.
+//! The format of the file of notices: lines of text in which the worker says why it refused a call.
+//!
+//! The preload (our library in the sandbox) maps the file, and prints the matching notice when a call fails. Unlike
+//! an ioctl, a file works after a failed `open` too, and reading it costs no call to the worker.
 
 use core::ffi::CStr;
 
+/// The file's name in the directory of the nodes.
 pub const FILE: &str = ".notices";
+/// The file's path in the sandbox.
 pub const PATH: &CStr = c"/dev/infiniband/.notices";
 
-/// The variable that keeps notices off a program's standard error.
+/// The environment variable that keeps notices off a program's standard error.
 pub const QUIET: &CStr = c"RDMAPROXY_QUIET";
 
 /// Whether a value of [`QUIET`] switches it on.
@@ -21,24 +25,29 @@ pub fn is_on(value: &[u8]) -> bool {
 pub const KEPT: usize = 16;
 
 crate::plain! {
-    /// The file's contents.
+    /// The file's contents: a ring buffer of the latest notices.
     pub struct Board {
-        /// How many notices there have been. It is raised after each is written.
+        /// How many notices have been written in all. The worker raises it after it has written each.
         pub count: u64,
-        /// The device and inode of the worker's log. A program whose standard error that is has the line already.
+        /// The device and inode of the worker's log. A program whose standard error is that file prints no notice,
+        /// since the worker has logged the same line there.
         pub log: [u64; 2],
-        /// Each in the slot of its number.
+        /// The latest notices. Notice number `n`, counted from 0, is at index `n % KEPT`.
         pub notices: [Notice; KEPT],
     }
 }
 
 crate::plain! {
+    /// The explanation of one failed call.
     pub struct Notice {
+        /// The error that the call failed with, by which the preload finds the notice.
         pub errno: i32,
+        /// How many bytes of `text` are in use.
         pub len: u32,
-        /// Equal for notices that differ only in their numbers, and never 0. A program prints one of each.
+        /// Identifies the cause: equal for notices that differ only in their numbers, and never 0. A program prints
+        /// one notice of each kind.
         pub kind: u64,
-        /// A whole line.
+        /// The line to print, with its newline.
         pub text: [[u8; 32]; 20],
     }
 }

@@ -1,7 +1,8 @@
-//! Calls over `write` and `read`, for gVisor, which forwards nothing else to a device of the host.
+//! The tunnel: calls carried by `write` and `read`, because gVisor forwards nothing else to a device of the host.
 //!
-//! The preload writes a [`Key`], a [`Frame`], and copies of the memory that the call points to. If one is
-//! missing, the worker asks for it, so the preload needs to know nothing of the verbs ABI.
+//! For each call the preload (our library in the sandbox) writes a [`Key`], a [`Frame`], its [`Region`]s, and copies
+//! of the memory that the call points to. If a copy is missing, the worker (the host process that serves the node)
+//! asks for it and the preload writes the frame again, so the preload needs to know nothing of the verbs ABI.
 //!
 //! | The `write` | Means |
 //! |---|---|
@@ -9,55 +10,65 @@
 //! | Takes every byte | The call has succeeded |
 //! | Takes fewer than [`TICKETS`] bytes | That count is a ticket. A `read` of [`answer_room`] plus the ticket gives an [`Answer`]. |
 //!
-//! The ticket is in the size because threads share the file, and a CUSE read carries nothing else.
+//! A ticket names one waiting answer. It is encoded in the size of the `read` because threads share the file, and a
+//! CUSE read carries nothing else that the reader can choose.
 
-/// As a command word this has stray bits, so no frame is a valid legacy command.
+/// The first eight bytes of every frame. Read as a legacy verbs command word they have invalid bits, so a frame is
+/// never mistaken for a command.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"rdmatunl");
 
-/// The most that one CUSE write or read carries.
+/// The most bytes that one CUSE write or read carries.
 pub const MAX_LEN: usize = 128 << 10;
-/// The longest frame, with its regions. Its pieces and its answer still fit in one CUSE request's 32 pages.
+/// The length of the longest frame, with its regions. Such a frame, or its answer, still fits in the 32 pages of one
+/// CUSE request.
 pub const MAX_FRAME_LEN: usize = 80 << 10;
 /// The most regions in a frame.
 pub const MAX_REGIONS: usize = 24;
-/// One more than the highest ticket. Every frame is at least this long.
+/// One more than the highest ticket. Every frame is at least this long, so a ticket never equals a full count.
 pub const TICKETS: usize = size_of::<Key>() + size_of::<Frame>();
 
-/// The size to read an answer with, less its ticket. Outputs are sent in first, so an answer is not much
-/// longer than its frame.
+/// Returns the room for the answer to a frame of `frame_len` bytes: the size of the `read`, less the ticket. A frame
+/// carries the call's output buffers too, so an answer is not much longer than its frame.
 pub const fn answer_room(frame_len: usize) -> usize {
     (frame_len + 2048).next_multiple_of(TICKETS)
 }
 
-/// The size of a `read` that waits until the node has an event, and takes nothing.
+/// The size of a `read` that blocks until the node has an event, and leaves the event queued.
 pub const WAIT_LEN: usize = 1;
 
-/// A node that stands in for one event file of the host's at a time, since gVisor cannot wait on those.
+/// The name of the events node. Each open of it stands in for one event file of the host, since gVisor cannot wait on
+/// those.
 pub const EVENTS_NODE: &str = ".events";
+/// The events node's path in the sandbox.
 pub const EVENTS_PATH: &core::ffi::CStr = c"/dev/infiniband/.events";
 
-/// An empty file, of which a program maps one page to show the worker its address space.
+/// The name of the marker file, which holds no data. A program maps one page of it, and the worker finds the
+/// program's host process by looking for that mapping.
 pub const MARKER_FILE: &str = "marker";
+/// The marker file's path in the sandbox.
 pub const MARKER_PATH: &core::ffi::CStr = c"/dev/rdmaproxy/marker";
+/// The marker file's length, large enough that two programs are unlikely to pick the same page.
 pub const MARKER_LEN: u64 = 1 << 48;
 
-/// Where in the marker file the page of a token lies.
+/// Returns the offset in the marker file of the page that the program with this token maps.
 pub const fn marker_offset(token: [u64; 2]) -> u64 {
     (token[0] << 16) % MARKER_LEN
 }
 
-/// An ioctl. The argument is the address of the ioctl's own.
+/// Frame kind: an ioctl. [`Frame::argument`] is the ioctl's argument.
 pub const IOCTL: u32 = 1;
-/// A `write` of `length` bytes at the argument.
+/// Frame kind: a `write` of [`Frame::length`] bytes from the address [`Frame::argument`].
 pub const WRITE: u32 = 2;
-/// The token's page of the marker file is mapped at the argument.
+/// Frame kind: the program has mapped its page of the marker file at the address [`Frame::argument`].
 pub const ATTACH: u32 = 3;
-/// Written to an open of the events node, to say that it has the descriptor `event_file`.
+/// Frame kind, for an open of the events node: the program's descriptor for that open is [`Frame::event_file`].
 pub const NAME: u32 = 4;
 
 crate::plain! {
-    /// Starts every frame. The preload keeps it in a page that a fork does not inherit.
+    /// The start of every frame, which identifies the sender. The preload keeps it in a page that a fork does not
+    /// inherit.
     pub struct Key {
+        /// Always [`MAGIC`].
         pub magic: u64,
         /// A random number that names the program's address space.
         pub token: [u64; 2],
@@ -65,16 +76,20 @@ crate::plain! {
 }
 
 crate::plain! {
-    /// One call. It is followed by its regions, and then by the bytes of each.
+    /// The header of one call. Its [`Region`]s follow it, and then the bytes of each region.
     pub struct Frame {
+        /// An address in the program, whose meaning depends on `kind`.
         pub argument: u64,
         /// The count of a `write`.
         pub length: u64,
+        /// [`IOCTL`], [`WRITE`], [`ATTACH`] or [`NAME`].
         pub kind: u32,
         /// The request number of an ioctl.
         pub request: u32,
+        /// How many regions follow.
         pub regions: u32,
-        /// The open of the events node that is to get the descriptor which the call makes, or -1.
+        /// The program's descriptor for the open of the events node that will stand in for the descriptor which the
+        /// call creates, or -1.
         pub event_file: i32,
         /// Not 0 once the preload has touched the pages that the worker asked it to.
         pub is_touched: u64,
@@ -82,29 +97,35 @@ crate::plain! {
 }
 
 crate::plain! {
-    /// How a call ended. It is followed by its regions, each with any bytes of its own after it.
+    /// The header of an answer. Its [`Region`]s follow it, and a [`BYTES`] region is directly followed by its bytes.
     pub struct Answer {
+        /// The call's error, or 0.
         pub errno: i32,
+        /// How many regions follow.
         pub regions: u32,
     }
 }
 
-/// The bytes follow: in a frame they are a copy, and in an answer they are to be stored.
+/// Region kind: the contents are included. In a frame they are a copy, and in an answer the preload stores them.
 pub const BYTES: u64 = 0;
-/// Repeat the call with a copy of this memory.
+/// Region kind: the preload must repeat the call with a copy of this memory.
 pub const SEND: u64 = 1;
-/// Touch these pages, so that the sentry maps them into the stub, and repeat the call.
+/// Region kind: the preload must touch these pages and repeat the call. Touching makes gVisor's kernel (the sentry)
+/// map them into the program's host process (the stub).
 pub const TOUCH: u64 = 2;
-/// These pages are pinned, and must be kept from forks.
+/// Region kind: these pages are now pinned, and the preload must keep forks from inheriting them.
 pub const PINNED: u64 = 3;
-/// These pages, once reported as pinned, no longer are.
+/// Region kind: these pages, which were reported as [`PINNED`], are no longer pinned.
 pub const UNPINNED: u64 = 4;
 
 crate::plain! {
     /// A range of the program's memory, and what is to be done about it.
     pub struct Region {
+        /// The start of the range.
         pub address: u64,
+        /// The length of the range, in bytes.
         pub length: u64,
+        /// [`BYTES`], [`SEND`], [`TOUCH`], [`PINNED`] or [`UNPINNED`].
         pub kind: u64,
     }
 }

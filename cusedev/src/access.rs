@@ -1,42 +1,49 @@
-//! A caller on this host, as a session sees it.
+//! Gives a session access to the memory and descriptors of a caller that is an ordinary process on this host.
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
 
 use proxycore::{Caller, CallerAccess, Failure, ProcessAccess};
 
-use crate::greeting::Attachments;
+use crate::attachments::Attachments;
 
+/// Access to one caller, for one request.
 pub struct DirectAccess<'a> {
     sandbox: &'a dyn ProcessAccess,
     caller: Caller,
+    /// Whether the preload has supplied a descriptor socket, on which it can be sent a descriptor that the call
+    /// creates.
     has_fd_socket: bool,
-    /// For a `write`, until the caller has been found among them.
-    unchecked: Cell<Option<&'a Attachments>>,
+    /// The attached programs, among which the caller must be found before the first access. It is `None` once that
+    /// check has passed, and for an ioctl.
+    required: Cell<Option<&'a Attachments>>,
 }
 
 impl<'a> DirectAccess<'a> {
+    /// Returns access to the caller of an ioctl, which needs no check.
     pub fn of_ioctl(sandbox: &'a dyn ProcessAccess, caller: Caller) -> DirectAccess<'a> {
         DirectAccess {
             sandbox,
             caller,
             has_fd_socket: false,
-            unchecked: Cell::new(None),
+            required: Cell::new(None),
         }
     }
 
-    /// Its memory and descriptors are out of reach unless it has attached.
+    /// Returns access to the caller of a `write`. Each access fails unless the caller's program is attached, because
+    /// a set-uid program can be tricked into writing to a node.
     pub fn of_write(
         sandbox: &'a dyn ProcessAccess,
         caller: Caller,
         attachments: &'a Attachments,
     ) -> DirectAccess<'a> {
         DirectAccess {
-            unchecked: Cell::new(Some(attachments)),
+            required: Cell::new(Some(attachments)),
             ..DirectAccess::of_ioctl(sandbox, caller)
         }
     }
 
+    /// Marks the call as one that came with a descriptor socket.
     pub fn with_fd_socket(self) -> DirectAccess<'a> {
         DirectAccess {
             has_fd_socket: true,
@@ -44,10 +51,11 @@ impl<'a> DirectAccess<'a> {
         }
     }
 
-    fn reach(&self) -> Result<&'a dyn ProcessAccess, Failure> {
-        if let Some(attachments) = self.unchecked.get() {
+    /// Returns the way into the sandbox's processes, once the caller has passed any check that is due.
+    fn checked_sandbox(&self) -> Result<&'a dyn ProcessAccess, Failure> {
+        if let Some(attachments) = self.required.get() {
             attachments.require(self.sandbox, self.caller)?;
-            self.unchecked.set(None);
+            self.required.set(None);
         }
         Ok(self.sandbox)
     }
@@ -59,15 +67,15 @@ impl CallerAccess for DirectAccess<'_> {
     }
 
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
-        self.reach()?.read(self.caller, parts)
+        self.checked_sandbox()?.read(self.caller, parts)
     }
 
     fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
-        self.reach()?.write(self.caller, parts)
+        self.checked_sandbox()?.write(self.caller, parts)
     }
 
     fn descriptor(&self, number: i32) -> Result<Option<OwnedFd>, Failure> {
-        self.reach()?.descriptor(self.caller, number)
+        self.checked_sandbox()?.descriptor(self.caller, number)
     }
 
     fn has_fd_socket(&self) -> bool {

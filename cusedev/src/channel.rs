@@ -1,4 +1,4 @@
-//! One open of `/dev/cuse`, which is one character device.
+//! Creates a CUSE character device, and reads and writes the messages of its connection to the kernel.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -6,29 +6,34 @@ use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use abi::cast::low_u32;
 use abi::{NODE_MAJOR, NODE_MINORS};
-use proxycore::Errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::intake::Intake;
-use crate::wire::{self, InHeader, InitOut, IoctlOut, OutHeader, WriteOut};
+use crate::wire::{self, InHeader, InitOut, OutHeader};
 
-const MAX_WRITE: usize = abi::tunnel::MAX_LEN;
+/// The most bytes that one `read` or `write` request carries.
+const MAX_WRITE: u32 = low_u32(abi::tunnel::MAX_LEN as u64);
 
-/// The kernel wants room for the largest write and its headers in every read.
-pub(crate) const BUFFER_LEN: usize = MAX_WRITE + 4096;
+/// The size of a buffer for requests. The kernel refuses a read with no room for the largest write and its headers.
+pub(crate) const BUFFER_LEN: usize = MAX_WRITE as usize + 4096;
 
+/// Why a CUSE device could not be created.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum CreateError {
+    /// `/dev/cuse` does not exist, or has no driver.
     #[error("/dev/cuse is missing, because the cuse module is not loaded; run `modprobe cuse`")]
     NoModule,
+    /// This process may not open `/dev/cuse`.
     #[error("no permission to open /dev/cuse; run as root, and in a container pass that device in")]
     NoPermission,
+    /// Opening `/dev/cuse` or the handshake on it failed for another reason.
     #[error("cannot create a CUSE device: {0}")]
     Io(#[from] io::Error),
 }
 
+/// One open of `/dev/cuse`: the connection over which the kernel sends one character device's requests.
 #[derive(Debug)]
 pub struct Channel {
     file: File,
@@ -36,13 +41,14 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Creates a device with a free number. It vanishes when the last holder of the channel is gone.
-    pub fn create() -> Result<Arc<Channel>, Error> {
+    /// Creates a device with a free number. The kernel removes it when the channel is closed.
+    pub fn create() -> Result<Arc<Channel>, CreateError> {
         const ATTEMPTS: usize = 16;
         for _ in 0..ATTEMPTS {
-            // At random, so that a node left from a dead worker is unlikely to lead to a later grant's device.
+            // The number is random, so that a node left by a dead worker is unlikely to lead to a later worker's
+            // device.
             let minor = NODE_MINORS.start
-                + (RandomState::new().hash_one(0) % NODE_MINORS.len() as u64) as u32;
+                + low_u32(RandomState::new().hash_one(0) % NODE_MINORS.len() as u64);
             let channel = Channel {
                 file: open()?,
                 minor,
@@ -54,23 +60,25 @@ impl Channel {
         Err(io::Error::other("the kernel refused every device number; see its log").into())
     }
 
-    /// A channel over any file that keeps messages apart, for a test to play the kernel.
+    /// Returns a channel over any file that keeps message boundaries, so that a test can play the kernel.
     pub fn over(file: File) -> Arc<Channel> {
         Arc::new(Channel { file, minor: 0 })
     }
 
+    /// The device's major number, which all of our nodes share.
     pub fn major(&self) -> u32 {
         NODE_MAJOR
     }
 
+    /// The device's minor number.
     pub fn minor(&self) -> u32 {
         self.minor
     }
 
-    /// Answers `CUSE_INIT`. False if the number was taken.
+    /// Answers `CUSE_INIT`, which creates the device. Returns false if the device number is taken.
     fn register(&self) -> io::Result<bool> {
         let mut buffer = vec![0; BUFFER_LEN];
-        let len = self.take(&mut buffer)?.unwrap_or(0);
+        let len = self.read_request(&mut buffer)?.unwrap_or(0);
         let Ok((
             header @ InHeader {
                 opcode: wire::CUSE_INIT,
@@ -81,40 +89,48 @@ impl Channel {
         else {
             return Err(io::Error::other("/dev/cuse does not speak CUSE"));
         };
-        // No unrestricted ioctls: their retries would cost a round trip per level of pointers.
+        // `CUSE_UNRESTRICTED_IOCTL` is not set: its retries would cost a round trip for each level of pointers.
         let init = InitOut {
             major: 7,
             minor: 31,
-            max_read: MAX_WRITE as u32,
-            max_write: MAX_WRITE as u32,
+            max_read: MAX_WRITE,
+            max_write: MAX_WRITE,
             dev_major: NODE_MAJOR,
             dev_minor: self.minor,
             ..InitOut::default()
         };
         let name = format!("DEVNAME=rdmaproxy-{}\0", self.minor);
         self.send(header.unique, 0, [init.as_bytes(), name.as_bytes()])?;
-        // The write succeeds either way. A failure shows as a dead connection.
+        // The write succeeds even if the number is taken. The kernel then aborts the connection, which `poll` shows.
         let mut polled = [PollFd::new(&self.file, PollFlags::empty())];
         poll(&mut polled, Some(&Timespec::default()))?;
         Ok(!polled[0].revents().contains(PollFlags::ERR))
     }
 
-    /// Reads a request, and returns its length. Once the file does not block, `None` if there is none.
-    pub(crate) fn take(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+    /// Reads one request and returns its length, or `None` if the file is non-blocking and has none.
+    pub(crate) fn read_request(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
         use rustix::io::Errno;
         loop {
             match rustix::io::read(&self.file, &mut *buffer) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(len) => return Ok(Some(len)),
                 Err(Errno::AGAIN) => return Ok(None),
+                // ENOENT means that the request was withdrawn while it was being read.
                 Err(Errno::INTR | Errno::NOENT) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
     }
 
-    fn send(&self, unique: u64, error: i32, [first, second]: [&[u8]; 2]) -> io::Result<()> {
-        let len = (size_of::<OutHeader>() + first.len() + second.len()) as u32;
+    /// Sends one message, whose body is in two parts: the reply to the request `unique`, or a notification if that is
+    /// 0.
+    pub(crate) fn send(
+        &self,
+        unique: u64,
+        error: i32,
+        [first, second]: [&[u8]; 2],
+    ) -> io::Result<()> {
+        let len = low_u32((size_of::<OutHeader>() + first.len() + second.len()) as u64);
         let header = OutHeader { len, error, unique };
         (&self.file)
             .write_vectored(&[header.as_bytes(), first, second].map(IoSlice::new))
@@ -128,126 +144,15 @@ impl AsFd for Channel {
     }
 }
 
-fn open() -> Result<File, Error> {
+/// Opens `/dev/cuse`, and names the usual reasons for a failure.
+fn open() -> Result<File, CreateError> {
     File::options()
         .read(true)
         .write(true)
         .open("/dev/cuse")
         .map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NoModule,
-            Some(libc::EACCES | libc::EPERM) => Error::NoPermission,
+            Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => CreateError::NoModule,
+            Some(libc::EACCES | libc::EPERM) => CreateError::NoPermission,
             _ => error.into(),
         })
-}
-
-/// The duty to answer one request. Its caller waits, unkillably, so dropping this answers EIO.
-#[derive(Debug)]
-pub struct Reply {
-    channel: Option<Arc<Channel>>,
-    unique: u64,
-    /// Claimed for this turn just before the answer, which the caller's next request can follow at once.
-    intake: Option<(Arc<Intake>, u64)>,
-}
-
-impl Reply {
-    pub(crate) fn new(
-        channel: &Arc<Channel>,
-        unique: u64,
-        intake: Option<(Arc<Intake>, u64)>,
-    ) -> Reply {
-        Reply {
-            intake,
-            channel: Some(Arc::clone(channel)),
-            unique,
-        }
-    }
-
-    /// What an interrupt names the request by.
-    pub fn unique(&self) -> u64 {
-        self.unique
-    }
-
-    pub fn error(mut self, errno: Errno) {
-        // A reply cannot carry the kernel's internal numbers, and ENOSYS would switch the request off for good.
-        let carried = if errno == Errno::ENOSYS || !(1..512).contains(&errno.0) {
-            Errno::EOPNOTSUPP
-        } else {
-            errno
-        };
-        self.send(-carried.0, [&[], &[]]);
-    }
-
-    pub fn written(self, count: usize) {
-        self.bytes(
-            WriteOut {
-                size: count as u32,
-                padding: 0,
-            }
-            .as_bytes(),
-        );
-    }
-
-    /// Answers an ioctl. `output` overwrites the start of its argument.
-    pub fn ioctl(mut self, result: Result<&[u8], Errno>) {
-        let (result, output) = match result {
-            Ok(output) => (0, output),
-            // FUSE would make it ENOTTY, after which libibverbs stops using ioctls.
-            Err(Errno::ENOSYS) => (-libc::EOPNOTSUPP, &[][..]),
-            Err(errno) => (-errno.0, &[][..]),
-        };
-        self.send(
-            0,
-            [
-                IoctlOut {
-                    result,
-                    ..IoctlOut::default()
-                }
-                .as_bytes(),
-                output,
-            ],
-        );
-    }
-
-    pub fn bytes(mut self, bytes: &[u8]) {
-        self.send(0, [bytes, &[]]);
-    }
-
-    fn send(&mut self, error: i32, parts: [&[u8]; 2]) {
-        if let Some(channel) = self.channel.take() {
-            self.intake
-                .iter()
-                .for_each(|(intake, turn)| intake.claim(*turn));
-            // It fails only when the request is gone: aborted, or the caller's buffer was bad.
-            let _ = channel.send(self.unique, error, parts);
-        }
-    }
-}
-
-impl Drop for Reply {
-    fn drop(&mut self) {
-        self.send(-libc::EIO, [&[], &[]]);
-    }
-}
-
-/// Wakes whoever polls one open file.
-#[derive(Clone, Debug)]
-pub struct Waker {
-    channel: Arc<Channel>,
-    handle: u64,
-}
-
-impl Waker {
-    pub(crate) fn new(channel: &Arc<Channel>, handle: u64) -> Waker {
-        Waker {
-            channel: Arc::clone(channel),
-            handle,
-        }
-    }
-
-    pub fn wake(&self) {
-        // It fails only when the device is gone.
-        let _ = self
-            .channel
-            .send(0, wire::NOTIFY_POLL, [self.handle.as_bytes(), &[]]);
-    }
 }

@@ -1,22 +1,30 @@
-//! The CUSE protocol, and the nodes of `/dev/infiniband` that are served over it.
+//! The CUSE protocol, and the nodes of a sandbox's `/dev/infiniband` that are served over it.
 //!
-//! No published crate fits: `fuser` keeps its CUSE types private, and the libfuse bindings are raw and
-//! LGPL. CUSE has few messages, so `channel` speaks them directly.
+//! CUSE lets a process implement a character device, with FUSE's messages. A [`Channel`] is one such device, a [`Node`]
+//! is its behaviour, and [`serve`] connects the two. The nodes are [`UverbsNode`] and [`cm::CmNode`], and under gVisor
+//! those of [`tunnel`]. They check no call themselves, and pass each to `proxycore`.
+//!
+//! No published crate fits: `fuser` keeps its CUSE types private, and the libfuse bindings are raw and LGPL. CUSE has
+//! few messages, so this crate speaks them directly.
 
 mod access;
+mod attachments;
 mod channel;
 pub mod cm;
-mod greeting;
-mod intake;
+mod node;
 mod packed;
+mod reader;
+mod reply;
 mod server;
 pub mod tunnel;
 mod uverbs;
 mod wire;
 
-pub use channel::{Channel, Error, Reply, Waker};
-pub use server::{Ioctl, Node, Write, serve};
+pub use channel::{Channel, CreateError};
+pub use node::{Ioctl, Node, Write};
+pub use reply::{Reply, Waker};
+pub use server::serve;
 pub use uverbs::UverbsNode;
 
-/// The shared object that a sandbox preloads.
+/// The preload: the shared object that a sandbox's programs load in order to use these nodes.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libpreload.so"));

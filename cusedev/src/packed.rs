@@ -1,19 +1,22 @@
-//! The worker's end of [`Packed`].
+//! The worker's end of [`Packed`]: a verbs ioctl that the preload sent with a copy of the memory around it.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use abi::Packed;
+use abi::cast::low_u16;
 use proxycore::{Caller, CallerAccess, Failure};
 
-/// A tenant that has sent a piece of its memory along. Only the rest is reached through `outer`.
+/// Access to a caller that has sent a copy of some of its memory. Reads and writes within the copy use it, and the
+/// preload copies the writes back. All else goes to `outer`.
 pub struct PackedAccess<'a> {
     outer: &'a dyn CallerAccess,
     packed: RefCell<&'a mut Packed>,
 }
 
 impl<'a> PackedAccess<'a> {
+    /// Wraps `outer`, and clears the list of changes that came from the caller.
     pub fn new(outer: &'a dyn CallerAccess, packed: &'a mut Packed) -> PackedAccess<'a> {
         packed.changed = Default::default();
         PackedAccess {
@@ -23,7 +26,7 @@ impl<'a> PackedAccess<'a> {
     }
 }
 
-/// Where the piece holds all of these bytes.
+/// Returns the offsets in the copy of `len` bytes at `address`, if it holds all of them.
 fn place_of(packed: &Packed, address: u64, len: usize) -> Option<Range<usize>> {
     let start = usize::try_from(address.checked_sub(packed.address)?).ok()?;
     let sent = size_of_val(&packed.bytes).min(packed.length as usize);
@@ -58,7 +61,7 @@ impl CallerAccess for PackedAccess<'_> {
             let place = place_of(packed, address, bytes.len());
             match place.zip(packed.changed.iter_mut().find(|[start, end]| start == end)) {
                 Some((place, note)) => {
-                    *note = [place.start as u16, place.end as u16];
+                    *note = [place.start, place.end].map(|offset| low_u16(offset as u64));
                     packed.bytes.as_flattened_mut()[place].copy_from_slice(bytes);
                 }
                 None => elsewhere.push((address, bytes)),

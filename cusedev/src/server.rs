@@ -1,116 +1,80 @@
-//! Reads a channel's requests on as many threads as are busy, plus one, and hands them to a node.
+//! The CUSE server: reads a channel's requests, keeps its table of open files, and calls a [`Node`].
+//!
+//! Each request is served on the thread that read it. The pool grows so that one thread is always idle, up to
+//! [`MAX_THREADS`], and shrinks again when many are.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use abi::cast::low_u32;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::channel::{BUFFER_LEN, Channel, Reply, Waker};
-use crate::intake::Intake;
+use crate::channel::{BUFFER_LEN, Channel};
+use crate::node::{Ioctl, Node, Write};
+use crate::reader::RequestReader;
+use crate::reply::{Reply, Waker};
 use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn};
 
-/// Past this many calls at once on one node, the rest wait in the kernel, where they can be killed.
+#[cfg(test)]
+mod tests;
+
+/// The most calls that one node serves at once. Further ones wait in the kernel, where their callers can be killed.
 const MAX_THREADS: usize = 64;
+/// The slack in the pool. A thread exits if the idle ones exceed half of the pool, or this number, by this number.
 const MAX_IDLE_THREADS: usize = 2;
 
-/// What `poll` says of a device that has no such operation.
-pub(crate) const ALWAYS_READY: i16 =
-    libc::POLLIN | libc::POLLOUT | libc::POLLRDNORM | libc::POLLWRNORM;
-
-/// What a character device does. Calls may block: another thread takes the next request.
-pub trait Node: Send + Sync + 'static {
-    /// One open of the node. It is dropped at the last close, before the closer goes on.
-    type File: Send + Sync;
-
-    /// Whether each reply is the last thing that the call which was given it does.
-    const REPLIES_LAST: bool = false;
-
-    /// Whether an open that is only for reading gives a file on which every call fails. gVisor opens each node
-    /// so for itself, keeps it for good, and would use up the grant's `open_files`.
-    const IGNORES_READERS: bool = false;
-
-    fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
-
-    /// A file that was opened for reading and writing has been closed, with no request in between.
-    fn closed_unused(&self, _opener: Caller) {}
-
-    fn ioctl(&self, file: &Arc<Self::File>, request: Ioctl<'_>, reply: Reply);
-
-    fn write(&self, file: &Arc<Self::File>, request: Write<'_>, reply: Reply);
-
-    fn read(&self, _file: &Arc<Self::File>, _most: usize, reply: Reply) {
-        reply.error(Errno::EINVAL);
-    }
-
-    /// The events that are ready. With a waker, the caller is about to sleep.
-    fn poll(&self, _file: &Arc<Self::File>, _waker: Option<Waker>) -> i16 {
-        ALWAYS_READY
-    }
-
-    /// The caller of that request has a signal. This can come before the request, or after its reply.
-    /// Returning false has the kernel send it again for as long as the request is unanswered.
-    fn interrupt(&self, _unique: u64) -> bool {
-        true
-    }
-}
-
-pub struct Ioctl<'a> {
-    pub caller: Caller,
-    pub request: u32,
-    pub address: u64,
-    /// As many bytes of the argument as the request's number says.
-    pub input: &'a [u8],
-}
-
-pub struct Write<'a> {
-    pub caller: Caller,
-    pub is_nonblocking: bool,
-    pub bytes: &'a [u8],
-}
-
+/// The state that one node's threads share.
 struct Server<N: Node> {
     channel: Arc<Channel>,
-    intake: Arc<Intake>,
+    reader: Arc<RequestReader>,
     node: N,
-    files: RwLock<HashMap<u64, Arc<Slot<N::File>>>>,
+    /// The open files, by the handle that the kernel sends with each request.
+    files: RwLock<HashMap<u64, Arc<OpenFile<N::File>>>>,
     next_file: AtomicU64,
-    /// The opens and closes under way, for which no node takes an interrupt.
+    /// The ids of the opens and closes under way. Their interrupts are dropped, since no node would ever accept one.
     uninterruptible: Mutex<HashSet<u64>>,
-    threads: Mutex<Threads>,
+    threads: Mutex<ThreadCounts>,
 }
 
-struct Slot<F> {
-    /// Locked for reading during a request, so that a close waits for a thread that has replied and not yet let go.
+/// One entry of the table of open files.
+struct OpenFile<F> {
+    /// The node's state, until the file is closed. A request holds the read lock, so that a close waits for a thread
+    /// that has replied but still holds the state.
     file: RwLock<Option<Arc<F>>>,
     opener: Caller,
+    /// Whether [`Node::closed_unused`] is due if the file is closed now.
     is_unused: AtomicBool,
 }
 
-struct Threads {
+/// The size of the pool, and how many of its threads are waiting for a request.
+struct ThreadCounts {
     all: usize,
     idle: usize,
 }
 
 /// Serves `node` in the background until the process ends or the connection is aborted.
 pub fn serve<N: Node>(channel: Arc<Channel>, node: N) -> io::Result<()> {
-    let threads = Mutex::new(Threads { all: 1, idle: 1 });
-    Arc::new(Server {
-        intake: Arc::new(Intake::new(&channel)?),
-        channel,
-        node,
-        files: RwLock::default(),
-        next_file: AtomicU64::new(1),
-        uninterruptible: Mutex::default(),
-        threads,
-    })
-    .spawn()
+    Server::new(channel, node)?.spawn()
 }
 
 impl<N: Node> Server<N> {
+    /// Returns a server that already counts its first thread, which the caller must spawn.
+    fn new(channel: Arc<Channel>, node: N) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Server {
+            reader: Arc::new(RequestReader::new(&channel)?),
+            channel,
+            node,
+            files: RwLock::default(),
+            next_file: AtomicU64::new(1),
+            uninterruptible: Mutex::default(),
+            threads: Mutex::new(ThreadCounts { all: 1, idle: 1 }),
+        }))
+    }
+
     fn spawn(self: &Arc<Self>) -> io::Result<()> {
         let server = Arc::clone(self);
         std::thread::Builder::new()
@@ -120,25 +84,26 @@ impl<N: Node> Server<N> {
             .map(drop)
     }
 
+    /// One thread's loop. It ends when the channel fails, or when enough other threads are idle.
     fn work(self: Arc<Self>) {
         let mut buffer = vec![0; BUFFER_LEN];
-        let mut is_watcher = false;
+        let mut is_spinner = false;
         while let Ok(len) = self
-            .intake
-            .next(&mut buffer, std::mem::take(&mut is_watcher))
+            .reader
+            .next(&mut buffer, std::mem::take(&mut is_spinner))
         {
             let Ok((header, body)) = InHeader::read_from_prefix(&buffer[..len]) else {
                 continue;
             };
-            self.leave_one_idle();
-            let turn = self.intake.next_turn();
+            self.mark_busy();
+            let turn = self.reader.next_turn();
             self.dispatch(&header, body, turn);
             if !N::REPLIES_LAST {
-                self.intake.claim(turn);
+                self.reader.claim(turn);
             }
-            is_watcher = self.intake.is_claimed_by(turn);
+            is_spinner = self.reader.is_claimed_by(turn);
             let mut threads = self.threads.lock();
-            if !is_watcher
+            if !is_spinner
                 && threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS
             {
                 threads.all -= 1;
@@ -148,8 +113,9 @@ impl<N: Node> Server<N> {
         }
     }
 
-    /// Keeps a doorbell from queueing behind a long registration.
-    fn leave_one_idle(self: &Arc<Self>) {
+    /// Counts this thread as busy, and starts another if it was the last idle one. That keeps a short call, such as a
+    /// doorbell, from queueing behind a long memory registration.
+    fn mark_busy(self: &Arc<Self>) {
         let mut threads = self.threads.lock();
         threads.idle -= 1;
         if threads.idle == 0 && threads.all < MAX_THREADS && self.spawn().is_ok() {
@@ -158,6 +124,7 @@ impl<N: Node> Server<N> {
         }
     }
 
+    /// Serves one request. `turn` is from [`RequestReader::next_turn`].
     fn dispatch(&self, header: &InHeader, body: &[u8], turn: u64) {
         let caller = Caller {
             tid: header.pid,
@@ -165,13 +132,13 @@ impl<N: Node> Server<N> {
             gid: header.gid,
             program: None,
         };
-        // A body starts with a file handle; for INTERRUPT with a request, and for OPEN with its flags.
+        // A body starts with a file handle, except that INTERRUPT's has a request's id and OPEN's the flags.
         let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
         let reply = || {
             Reply::new(
                 &self.channel,
                 header.unique,
-                N::REPLIES_LAST.then(|| (Arc::clone(&self.intake), turn)),
+                N::REPLIES_LAST.then(|| (Arc::clone(&self.reader), turn)),
             )
         };
         match header.opcode {
@@ -182,21 +149,21 @@ impl<N: Node> Server<N> {
             wire::OPEN | wire::RELEASE => {
                 self.uninterruptible.lock().insert(header.unique);
                 match header.opcode {
-                    wire::OPEN => self.open(caller, subject as i32, reply()),
+                    wire::OPEN => self.open(caller, low_u32(subject).cast_signed(), reply()),
                     _ => self.release(subject, reply()),
                 }
                 self.uninterruptible.lock().remove(&header.unique);
             }
             opcode => {
-                let Some(slot) = self.files.read().get(&subject).cloned() else {
+                let Some(open) = self.files.read().get(&subject).cloned() else {
                     return reply().error(Errno::EBADF);
                 };
-                // gVisor polls each file that it opens.
+                // A poll does not count as use, since gVisor polls each file that it opens.
                 if opcode != wire::POLL {
-                    slot.is_unused.store(false, Ordering::Relaxed);
+                    open.is_unused.store(false, Ordering::Relaxed);
                 }
-                match &*slot.file.read() {
-                    Some(file) => self.on_file(file, opcode, caller, body, reply()),
+                match &*open.file.read() {
+                    Some(file) => self.dispatch_to_file(file, opcode, caller, body, reply()),
                     None => reply().error(Errno::EBADF),
                 }
             }
@@ -205,18 +172,18 @@ impl<N: Node> Server<N> {
 
     fn open(&self, caller: Caller, flags: i32, reply: Reply) {
         if N::IGNORES_READERS && flags & libc::O_ACCMODE == libc::O_RDONLY {
-            // No file has the handle 0.
+            // This answers with the handle 0, which no file has, so every later request gets EBADF.
             return reply.bytes(OpenOut::default().as_bytes());
         }
         match self.node.open(caller) {
             Ok(file) => {
                 let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
-                let slot = Slot {
+                let open = OpenFile {
                     file: RwLock::new(Some(Arc::new(file))),
                     opener: caller,
                     is_unused: AtomicBool::new(flags & libc::O_ACCMODE == libc::O_RDWR),
                 };
-                self.files.write().insert(fh, Arc::new(slot));
+                self.files.write().insert(fh, Arc::new(open));
                 reply.bytes(
                     OpenOut {
                         fh,
@@ -229,19 +196,27 @@ impl<N: Node> Server<N> {
         }
     }
 
+    /// Closes a file. The node's state is dropped before the reply, and so before the caller's `close` returns.
     fn release(&self, handle: u64, reply: Reply) {
-        let slot = self.files.write().remove(&handle);
-        if let Some(slot) = slot {
-            if slot.is_unused.load(Ordering::Relaxed) {
-                self.node.closed_unused(slot.opener);
+        let open = self.files.write().remove(&handle);
+        if let Some(open) = open {
+            if open.is_unused.load(Ordering::Relaxed) {
+                self.node.closed_unused(open.opener);
             }
-            drop(slot.file.write().take());
+            drop(open.file.write().take());
         }
         reply.bytes(&[]);
     }
 
-    /// A body that is too short drops the reply, which answers EIO.
-    fn on_file(&self, file: &Arc<N::File>, opcode: u32, caller: Caller, body: &[u8], reply: Reply) {
+    /// Serves a request on an open file. If the body is too short, the reply is dropped, which answers `EIO`.
+    fn dispatch_to_file(
+        &self,
+        file: &Arc<N::File>,
+        opcode: u32,
+        caller: Caller,
+        body: &[u8],
+        reply: Reply,
+    ) {
         match opcode {
             wire::IOCTL => {
                 let Ok((ioctl, input)) = IoctlIn::read_from_prefix(body) else {
@@ -266,7 +241,7 @@ impl<N: Node> Server<N> {
                 let Ok((write, bytes)) = TransferIn::read_from_prefix(body) else {
                     return;
                 };
-                let is_nonblocking = write.flags as i32 & libc::O_NONBLOCK != 0;
+                let is_nonblocking = write.flags.cast_signed() & libc::O_NONBLOCK != 0;
                 self.node.write(
                     file,
                     Write {
@@ -289,7 +264,7 @@ impl<N: Node> Server<N> {
                 };
                 let waker = (poll.flags & wire::POLL_SCHEDULE_NOTIFY != 0)
                     .then(|| Waker::new(&self.channel, poll.kh));
-                let revents = self.node.poll(file, waker) as u32;
+                let revents = self.node.poll(file, waker).cast_unsigned().into();
                 reply.bytes(
                     PollOut {
                         revents,

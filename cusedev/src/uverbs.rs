@@ -1,9 +1,13 @@
-//! `/dev/infiniband/uverbsN`
+//! The node `/dev/infiniband/uverbsN`, for a sandbox whose programs are ordinary processes on this host.
+//!
+//! It passes verbs ioctls and legacy writes to a `proxycore` session. It also answers the messages with which the
+//! preload (our library in the sandbox) makes up for what CUSE lacks.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use abi::cast::{low_u32, to_usize};
 use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
 use abi::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::doorbells::{self, Start};
@@ -11,25 +15,35 @@ use proxycore::{Caller, CallerAccess, Device, Errno, Failure, Mapping, ProcessAc
 use zerocopy::FromBytes;
 
 use crate::access::DirectAccess;
-use crate::greeting::{Attachments, NO_PRELOAD, errno_of, exchange};
+use crate::attachments::Attachments;
 use crate::packed::PackedAccess;
+use crate::reply::{errno_of, exchange};
 use crate::{Ioctl, Node, Reply, Write};
 
-/// No command that makes a descriptor is longer.
+/// The explanation for a program that opens the node without the preload.
+const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, without which libibverbs cannot use the \
+    device; keep LD_PRELOAD or /etc/ld.so.preload as the sandbox was given them, also in a nested root, and link \
+    the program dynamically";
+
+/// The longest `write` that a [`Receive`] may wrap. No command that creates a descriptor is longer.
 const MAX_WRAPPED_WRITE: u64 = 4096;
 
+/// The node of one granted device.
 pub struct UverbsNode {
+    /// The device, with its grant's policy and accounts.
     pub device: Arc<Device>,
+    /// The way to the memory and descriptors of the sandbox's processes.
     pub sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
     pub host_device: u64,
 }
 
+/// One open of a [`UverbsNode`].
 pub struct UverbsFile {
     session: Session,
     attachments: Attachments,
-    /// Whether a preload has spoken on it, or the lack of one has been reported.
-    is_greeted: AtomicBool,
+    /// Whether a preload has identified itself on this file, or the lack of one has been reported.
+    is_preload_checked: AtomicBool,
 }
 
 impl Node for UverbsNode {
@@ -42,11 +56,12 @@ impl Node for UverbsNode {
         Ok(UverbsFile {
             session,
             attachments: Attachments::default(),
-            is_greeted: AtomicBool::new(false),
+            is_preload_checked: AtomicBool::new(false),
         })
     }
 
-    /// libibverbs closes a node whose number is not the host's.
+    /// Reports a missing preload: without one, libibverbs sees a device number that is not the host's, and closes the
+    /// node at once.
     fn closed_unused(&self, opener: Caller) {
         self.report_no_preload(opener);
     }
@@ -71,7 +86,7 @@ impl Node for UverbsNode {
                     file.session.ioctl(&access, address, &header)
                 });
                 if matches!(result, Err(Failure::Needs(_)))
-                    && !file.is_greeted.swap(true, Ordering::Relaxed)
+                    && !file.is_preload_checked.swap(true, Ordering::Relaxed)
                 {
                     self.report_no_preload(caller);
                 }
@@ -90,7 +105,7 @@ impl Node for UverbsNode {
                 Ok(packed)
             }),
             Identify::REQUEST => {
-                file.is_greeted.store(true, Ordering::Relaxed);
+                file.is_preload_checked.store(true, Ordering::Relaxed);
                 exchange(input, reply, |asked| {
                     file.attachments
                         .identify(sandbox, caller, asked, self.host_device)
@@ -122,7 +137,7 @@ impl Node for UverbsNode {
 }
 
 impl UverbsNode {
-    /// Answers an [`EmptyGids`].
+    /// Answers an [`EmptyGids`] with the port's empty slots and the device's name.
     pub(crate) fn empty_gids(
         &self,
         session: &Session,
@@ -136,6 +151,7 @@ impl UverbsNode {
         Ok(asked)
     }
 
+    /// Logs that the caller has no preload, and tells it so on its standard error.
     pub(crate) fn report_no_preload(&self, caller: Caller) {
         let failure = Failure::refused(Errno::ENOENT, NO_PRELOAD);
         self.device
@@ -144,7 +160,8 @@ impl UverbsNode {
         self.sandbox.tell(caller, NO_PRELOAD);
     }
 
-    /// A program with no preload sends no `Identify`.
+    /// Attaches the caller's program if none is attached yet. A program with no preload sends no [`Identify`], so its
+    /// first verbs ioctl attaches it.
     fn attach_first(&self, file: &UverbsFile, caller: Caller) -> Result<(), Failure> {
         if !file.attachments.is_empty() {
             return Ok(());
@@ -153,6 +170,8 @@ impl UverbsNode {
         self.reported(caller, "ioctl", attached)
     }
 
+    /// Answers a [`Receive`]: makes the wrapped call, and sends the descriptor that it creates on the caller's
+    /// socket.
     fn receive(
         &self,
         file: &UverbsFile,
@@ -163,12 +182,15 @@ impl UverbsNode {
         let fd_socket = self.reported(
             caller,
             "mailbox",
-            self.sandbox.fd_socket(caller, wrapped.fd_socket as i32),
+            self.sandbox.fd_socket(
+                caller,
+                low_u32(wrapped.fd_socket.cast_unsigned()).cast_signed(),
+            ),
         )?;
         let handover = match wrapped.length {
             0 => file.session.ioctl_at(&access, wrapped.address)?,
             1..=MAX_WRAPPED_WRITE => {
-                let mut bytes = vec![0; wrapped.length as usize];
+                let mut bytes = vec![0; to_usize(wrapped.length)];
                 access.read(&mut [(wrapped.address, &mut bytes)])?;
                 file.session.write(&access, &bytes)?
             }
@@ -189,6 +211,7 @@ impl UverbsNode {
         })
     }
 
+    /// Logs and counts `result` if it is a failure, and returns it.
     fn reported<T>(
         &self,
         caller: Caller,
@@ -203,7 +226,7 @@ impl UverbsNode {
     }
 }
 
-/// Answers a [`Map`].
+/// Answers a [`Map`]: has the session map the host's file into the caller.
 pub(crate) fn map(session: &Session, access: &dyn CallerAccess, map: Map) -> Result<Map, Failure> {
     let mapping = Mapping {
         address: map.address,
@@ -216,6 +239,7 @@ pub(crate) fn map(session: &Session, access: &dyn CallerAccess, map: Map) -> Res
     Ok(Map { address, ..map })
 }
 
+/// Answers a [`Ring`]: starts a ringer, a task in the caller's address space that may only ring doorbells.
 fn start_ringer(file: &UverbsFile, caller: Caller, ring: Ring) -> Result<Ring, Failure> {
     let start = Start {
         seed: ring.pid,

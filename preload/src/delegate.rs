@@ -1,50 +1,58 @@
-//! Makes the task from which the worker clones a delegate.
+//! Helps the worker to make a delegate: a task in this address space that makes system calls for the worker.
+//!
+//! The preload clones a seed, a child that only sleeps. The worker traces the seed and has it clone the delegate, and
+//! the preload then kills the seed.
 
 use core::ffi::c_int;
-use core::sync::atomic::{AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicU64, Ordering};
 
 use abi::Adopt;
+use linux_raw_sys::general::{
+    __NR_kill, __NR_rt_sigprocmask, __NR_wait4, __WCLONE, __kernel_timespec, CLONE_FILES,
+    CLONE_UNTRACED, CLONE_VM, SIG_SETMASK, SIGKILL, WNOHANG,
+};
 
-use crate::node;
-use crate::sys::{self, Outcome, number};
+use crate::errno::{EAGAIN, EINTR};
+use crate::lock::Lock;
+use crate::message;
+use crate::sys::{self, SysResult, syscall};
 
-const CLONE_VM: usize = 0x100;
-const CLONE_FILES: usize = 0x400;
-const CLONE_UNTRACED: usize = 0x80_0000;
-const SIG_SETMASK: usize = 2;
-const SIGKILL: usize = 9;
-const WNOHANG: usize = 1;
-const WCLONE: usize = 0x8000_0000;
+/// How long a seed sleeps before it exits, in case neither the worker nor this process ends it.
+static SEED_TIMEOUT: __kernel_timespec = __kernel_timespec {
+    tv_sec: 60,
+    tv_nsec: 0,
+};
 
-/// How long the task waits for the worker, should we die before we can end it.
-static PATIENCE: [i64; 2] = [60, 0];
+/// The pids of the delegates to reap, or 0 in a free slot. Delegates are our children but have no exit signal, so the
+/// program's own `wait` never sees or reaps them.
+static CHILDREN: [AtomicU64; 32] = [const { AtomicU64::new(0) }; 32];
 
-/// Delegates are our children, with no exit signal, so the program's own `wait` never sees or reaps them.
-static CHILDREN: [AtomicUsize; 32] = [const { AtomicUsize::new(0) }; 32];
-
-/// Has the worker make a delegate, or arrange a wait for one that this process has.
-pub fn spawn(node: c_int) -> Outcome<()> {
-    // One at a time: near the limit on tasks, each thread's first would leave no room for its second.
-    static LOCK: sys::Lock = sys::Lock::new();
-    let adopt = |pid| node::send(node, Adopt { pid }).map(|answer| answer.pid);
-    let spawned = LOCK.try_hold(|| match offer(adopt) {
-        Err(sys::EAGAIN) => adopt(0).map(drop),
-        outcome => outcome,
+/// Has the worker make a delegate. If this process can make no more tasks, the worker instead has its calls wait for
+/// the delegates that it has. If another thread is already spawning one, this only waits for that thread.
+pub fn spawn(node: c_int) -> SysResult<()> {
+    // Spawning takes two tasks for a moment. Near the limit on tasks, the seeds of several threads would leave no
+    // room for any delegate.
+    static LOCK: Lock = Lock::new(());
+    let adopt = |pid| message::send(node, Adopt { pid }).map(|answer| answer.pid);
+    let spawned = LOCK.try_hold(|()| match with_seed(adopt) {
+        Err(EAGAIN) => adopt(0).map(drop),
+        result => result,
     });
-    spawned.unwrap_or_else(|| LOCK.hold(|| Ok(())))
+    spawned.unwrap_or_else(|| LOCK.hold(|()| Ok(())))
 }
 
-/// `send` gets the pid of a task to clone from, and returns that of the clone.
-pub fn offer(send: impl FnOnce(u64) -> Outcome<u64>) -> Outcome<()> {
+/// Makes a seed, passes its pid to `send`, and kills it. `send` returns the pid of the task that the worker cloned
+/// from the seed, which is recorded for reaping.
+pub fn with_seed(send: impl FnOnce(u64) -> SysResult<u64>) -> SysResult<()> {
     reap_ended();
-    let seed = clone_with_signals_blocked()?;
+    let seed = clone_seed()?;
     let adopted = send(seed as u64);
-    // SAFETY: neither takes a pointer. The pid is still ours, since nothing has reaped it.
+    // SAFETY: neither call takes a pointer. The pid is still the seed's, since nothing has reaped it.
     unsafe {
-        let _ = sys::call(number::KILL, [seed, SIGKILL]);
-        while sys::call(number::WAIT4, [seed, 0, WCLONE]) == Err(sys::EINTR) {}
+        let _ = syscall!(__NR_kill, seed, SIGKILL);
+        while syscall!(__NR_wait4, seed, 0, __WCLONE) == Err(EINTR) {}
     }
-    let delegate = adopted? as usize;
+    let delegate = adopted?;
     CHILDREN.iter().any(|slot| {
         slot.compare_exchange(0, delegate, Ordering::Relaxed, Ordering::Relaxed)
             .is_ok()
@@ -52,34 +60,38 @@ pub fn offer(send: impl FnOnce(u64) -> Outcome<u64>) -> Outcome<()> {
     Ok(())
 }
 
+/// Reaps the delegates that have ended, and frees their slots.
 fn reap_ended() {
     for slot in &CHILDREN {
         let pid = slot.load(Ordering::Relaxed);
-        // SAFETY: takes no pointer.
-        if pid != 0 && unsafe { sys::call(number::WAIT4, [pid, 0, WCLONE | WNOHANG]) } != Ok(0) {
+        // SAFETY: the call takes no pointer.
+        if pid != 0 && unsafe { syscall!(__NR_wait4, pid, 0, __WCLONE | WNOHANG) } != Ok(0) {
             let _ = slot.compare_exchange(pid, 0, Ordering::Relaxed, Ordering::Relaxed);
         }
     }
 }
 
-fn clone_with_signals_blocked() -> Outcome {
+/// Clones a seed, which debuggers do not follow, and returns its pid.
+fn clone_seed() -> SysResult {
+    const FLAGS: u32 = CLONE_VM | CLONE_FILES | CLONE_UNTRACED;
     let (all, mut before) = (u64::MAX, 0u64);
     // SAFETY: the masks are live words, and the child starts with every signal blocked.
     unsafe {
-        sys::call(
-            number::SIGPROCMASK,
-            [
-                SIG_SETMASK,
-                &raw const all as usize,
-                &raw mut before as usize,
-                8,
-            ],
+        syscall!(
+            __NR_rt_sigprocmask,
+            SIG_SETMASK,
+            &raw const all,
+            &raw mut before,
+            size_of::<u64>()
         )?;
-        let pid = abi::arch::clone_idler(CLONE_VM | CLONE_FILES | CLONE_UNTRACED, &PATIENCE);
-        let _ = sys::call(
-            number::SIGPROCMASK,
-            [SIG_SETMASK, &raw const before as usize, 0, 8],
+        let pid = abi::arch::clone_sleeper(FLAGS as usize, &SEED_TIMEOUT);
+        let _ = syscall!(
+            __NR_rt_sigprocmask,
+            SIG_SETMASK,
+            &raw const before,
+            0,
+            size_of::<u64>()
         );
-        sys::outcome(pid)
+        sys::from_raw(pid)
     }
 }

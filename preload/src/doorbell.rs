@@ -1,33 +1,44 @@
-//! Rings a soft device's doorbell without the worker, through a ringer: a task of this address space that
-//! may send the kernel nothing but doorbells.
+//! Decides which of a soft device's doorbells go to a ringer, and when to start one.
 //!
-//! Nobody waits for a ringer's result. So it gets only a QP whose doorbell the worker has rung with success,
-//! and only until the next call of any other kind, which might change or destroy that QP. What a ringer leaves
-//! undone when it is killed, the worker rings, and so do we before our next call.
+//! rxe has no doorbell page: its doorbell is a `write` of `POST_SEND` with no work request. A ringer is a task in
+//! this address space that may send the kernel nothing but doorbells, which is much faster than a call to the worker.
+//!
+//! Nobody waits for a ringer's result. So it gets only a QP whose doorbell the worker has rung with success, and only
+//! until the next call of any other kind, which might change or destroy that QP. If a ringer is killed, the worker
+//! rings what it left undone, and so does this module before the next call.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
+use abi::cast::low_u32;
+use linux_raw_sys::general::{__NR_write, MADV_WIPEONFORK};
+
+use crate::lock::Lock;
 use crate::node;
 use crate::ringer::Ringer;
-use crate::sys::{self, Outcome, number};
+use crate::sys::{self, SysResult, syscall};
 
-/// `POST_SEND`: command 28, with 8 words in and 1 out.
+/// The `struct ib_uverbs_cmd_hdr` of a doorbell: `IB_USER_VERBS_CMD_POST_SEND`, with 8 words in and 1 out.
 const HEADER: [u32; 2] = [28, 8 | 1 << 16];
+/// The values of `wqe_size` that a doorbell may have. The least is the size of `struct ib_uverbs_send_wr`.
 const SEND_WR_SIZES: core::ops::RangeInclusive<u32> = 56..=4096;
 
-/// How many open devices of a process can have one.
+/// A process's ringers. Each serves one open device.
 type Ringers = [Ringer; 4];
 
+/// The address of the [`Ringers`], or 0 until the first is needed.
 static RINGERS: AtomicUsize = AtomicUsize::new(0);
 
-/// Counts the calls of other kinds. It is odd, and so never the 0 of a new ringer's table.
+/// The current epoch, which rises after each call that is not a doorbell. It is odd, and so never equals the 0 in a
+/// new ringer's table.
 static EPOCH: AtomicU32 = AtomicU32::new(1);
 
-/// A program that rings now and then between other calls would gain nothing from a ringer.
+/// Counts the doorbells since the last other call. A program that rings only now and then between other calls would
+/// gain nothing from a ringer.
 static STREAK: AtomicU32 = AtomicU32::new(0);
-/// Making a ringer takes about as long as this many doorbells do through the worker.
+/// The streak at which a ringer is started. Starting one takes about as long as 64 doorbells do through the worker.
+/// The number is multiplied by four each time that a start fails.
 static STREAK_NEEDED: AtomicU32 = AtomicU32::new(64);
 
 /// Makes a `write` by `plain`, unless it is a doorbell that a ringer can take.
@@ -38,68 +49,67 @@ pub unsafe fn write(
     descriptor: c_int,
     buffer: usize,
     count: usize,
-    plain: impl FnOnce() -> Outcome,
-) -> Outcome {
+    plain: impl FnOnce() -> SysResult,
+) -> SysResult {
     let (epoch, ringer) = (EPOCH.load(SeqCst), ringer_of(descriptor));
     if let Some(ringer) = ringer {
         // SAFETY: the caller's promise.
-        let Some(handle) = (unsafe { rung_by(buffer, count) }) else {
+        let Some(handle) = (unsafe { parse(buffer, count) }) else {
             return other_call(descriptor, plain);
         };
         if ringer.ring(handle, epoch) {
             return Ok(count);
         }
-        return plain().inspect(|_| ringer.entrust(handle, epoch));
+        return plain().inspect(|_| ringer.allow(handle, epoch));
     }
     finish_ringing(descriptor);
     let written = plain()?;
     // SAFETY: the kernel has just read it.
-    if written == count && unsafe { rung_by(buffer, count) }.is_some() {
+    if written == count && unsafe { parse(buffer, count) }.is_some() {
         lengthen_streak(descriptor);
     }
     Ok(written)
 }
 
-/// Makes a verbs call that is no doorbell, after the doorbells that came before it.
-pub fn other_call(descriptor: c_int, call: impl FnOnce() -> Outcome) -> Outcome {
+/// Makes a verbs call that is not a doorbell, once the doorbells before it have been rung, and starts a new epoch.
+pub fn other_call(descriptor: c_int, call: impl FnOnce() -> SysResult) -> SysResult {
     finish_ringing(descriptor);
-    let outcome = call();
+    let result = call();
     EPOCH.fetch_add(2, SeqCst);
     STREAK.store(0, Relaxed);
-    outcome
+    result
 }
 
-/// Call this when the descriptor may have come to mean another open file.
+/// Stops the descriptor's ringer. Call it when the descriptor may have been reused for another open file.
 pub fn forget(descriptor: c_int) {
-    all_for(descriptor).for_each(Ringer::dismiss);
+    all_for(descriptor).for_each(Ringer::stop);
 }
 
+/// Waits for the descriptor's ringer to ring what is queued. What a dead ringer left is rung through the worker.
 fn finish_ringing(descriptor: c_int) {
     let ring = |handle: usize| {
         let mut response = 0u32;
-        let response = &raw mut response as usize;
-        let [low, high] = [response as u32, (response >> 32) as u32];
+        let response = &raw mut response as u64;
+        let [low, high] = [response, response >> 32].map(low_u32);
         let command = [
             HEADER[0],
             HEADER[1],
             low,
             high,
-            handle as u32,
+            low_u32(handle as u64),
             0,
             0,
             *SEND_WR_SIZES.start(),
         ];
-        // The descriptor may have come to mean another file.
+        // The descriptor may have been reused for another file, which must not get this command.
         if node::is_ours(descriptor) {
             // SAFETY: the command points to nothing but its response.
             let _ = unsafe {
-                sys::call(
-                    number::WRITE,
-                    [
-                        descriptor as usize,
-                        command.as_ptr() as usize,
-                        size_of_val(&command),
-                    ],
+                syscall!(
+                    __NR_write,
+                    descriptor,
+                    command.as_ptr(),
+                    size_of_val(&command)
                 )
             };
         }
@@ -107,11 +117,11 @@ fn finish_ringing(descriptor: c_int) {
     all_for(descriptor).for_each(|ringer| ringer.finish(ring));
 }
 
-/// The QP's handle, if this is `POST_SEND` with no work request.
+/// Returns the QP's handle if the bytes of a `write` are a doorbell: `POST_SEND` with no work request.
 ///
 /// # Safety
 /// `buffer` must be readable for `count` bytes.
-pub unsafe fn rung_by(buffer: usize, count: usize) -> Option<usize> {
+pub unsafe fn parse(buffer: usize, count: usize) -> Option<usize> {
     if count != size_of::<[u32; 8]>() {
         return None;
     }
@@ -124,14 +134,16 @@ pub unsafe fn rung_by(buffer: usize, count: usize) -> Option<usize> {
 }
 
 fn ringers() -> Option<&'static Ringers> {
-    // SAFETY: null, or the mapping that `make_room` made. Zeros are a valid value, and it is never unmapped.
+    // SAFETY: the address is null, or that of the permanent mapping from `map_ringers`, for which zeros are valid.
     unsafe { (RINGERS.load(Acquire) as *const Ringers).as_ref() }
 }
 
+/// Returns the descriptor's ringer, if it has one whose task is alive.
 fn ringer_of(descriptor: c_int) -> Option<&'static Ringer> {
     all_for(descriptor).find(|ringer| !ringer.is_free())
 }
 
+/// Returns the ringers that were started for the descriptor, dead or alive.
 fn all_for(descriptor: c_int) -> impl Iterator<Item = &'static Ringer> {
     ringers()
         .into_iter()
@@ -139,17 +151,18 @@ fn all_for(descriptor: c_int) -> impl Iterator<Item = &'static Ringer> {
         .filter(move |ringer| ringer.is_for(descriptor))
 }
 
+/// Counts a doorbell that went through the worker, and starts a ringer if the streak is long enough.
 fn lengthen_streak(descriptor: c_int) {
-    static LOCK: sys::Lock = sys::Lock::new();
+    static LOCK: Lock = Lock::new(());
     let needed = STREAK_NEEDED.load(Relaxed);
     if STREAK.fetch_add(1, Relaxed) < needed {
         return;
     }
-    LOCK.try_hold(|| {
+    LOCK.try_hold(|()| {
         STREAK.store(0, Relaxed);
         let start = || {
             let free = ringers()
-                .or_else(make_room)?
+                .or_else(map_ringers)?
                 .iter()
                 .find(|ringer| ringer.is_free());
             free?.start(descriptor).ok()
@@ -160,18 +173,10 @@ fn lengthen_streak(descriptor: c_int) {
     });
 }
 
-/// A forked child finds zeros there, and so no ringer.
-fn make_room() -> Option<&'static Ringers> {
-    const MADV_WIPEONFORK: usize = 18;
+/// Maps the memory of the ringers. The child of a fork finds zeros there, and so has no ringer.
+fn map_ringers() -> Option<&'static Ringers> {
     let address = sys::map_zeros(size_of::<Ringers>()).ok()?;
-    // SAFETY: the mapping is new, and ours.
-    unsafe {
-        sys::call(
-            number::MADVISE,
-            [address, size_of::<Ringers>(), MADV_WIPEONFORK],
-        )
-    }
-    .ok()?;
+    sys::advise(&(address..address + size_of::<Ringers>()), MADV_WIPEONFORK).ok()?;
     RINGERS.store(address, Release);
     ringers()
 }

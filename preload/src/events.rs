@@ -1,75 +1,77 @@
-//! rdma_cm's `GET_EVENT`, the one call that waits.
+//! Waits for rdma_cm's `GET_EVENT`, the only call on a node that blocks.
 //!
-//! A reply to a CUSE `write` cannot have the kernel restart it, so any signal would end the wait, even Ctrl-Z.
-//! The wait is therefore made by a call that can be restarted, and that a thread can be cancelled in.
+//! librdmacm makes that call by `write`. The kernel cannot restart a CUSE `write`, so any signal would end the wait,
+//! even Ctrl-Z. The preload therefore waits in a call that can be restarted, and in which a thread can be cancelled.
 
-use core::ffi::{c_int, c_ulong};
+use core::ffi::c_int;
 
 use abi::tunnel::WAIT_LEN;
 use abi::{AwaitEvent, Message, RESTART};
 
-use crate::sys::{self, Outcome};
-use crate::{node, notices};
+use crate::sys::SysResult;
+use crate::{libc, node, notices};
 
-unsafe extern "C" {
-    fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
-    fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
-    fn pthread_setcanceltype(new: c_int, old: *mut c_int) -> c_int;
-}
-
-/// The command, if this write is `GET_EVENT` on a node of ours.
+/// Returns the command of a `write`, if it is `GET_EVENT` on one of our nodes.
 ///
 /// # Safety
-/// If the descriptor is a node of ours, `buffer` must be readable for `count` bytes.
-pub unsafe fn asked_by(descriptor: c_int, buffer: usize, count: usize) -> Option<AwaitEvent> {
-    /// Command 12, with 8 bytes in.
+/// If the descriptor is one of our nodes, `buffer` must be null or readable for `count` bytes.
+pub unsafe fn parse_get_event(
+    descriptor: c_int,
+    buffer: usize,
+    count: usize,
+) -> Option<AwaitEvent> {
+    /// The start of `struct rdma_ucm_cmd_hdr`: `RDMA_USER_CM_CMD_GET_EVENT`, with 8 bytes of input.
     const HEADER: [u8; 6] = [12, 0, 0, 0, 8, 0];
     let is_on_node = count == size_of::<AwaitEvent>() && buffer != 0 && node::is_ours(descriptor);
     // SAFETY: the caller's promise.
-    let asked = is_on_node.then(|| unsafe { (buffer as *const AwaitEvent).read_unaligned() });
-    asked.filter(|asked| asked.command.starts_with(&HEADER))
+    let request = is_on_node.then(|| unsafe { (buffer as *const AwaitEvent).read_unaligned() });
+    request.filter(|request| request.command.starts_with(&HEADER))
 }
 
-/// Waits for an event, and takes it.
-pub fn take(node: c_int, mut asked: AwaitEvent) -> Outcome {
-    const ASYNCHRONOUS: c_int = 1;
+/// Waits for an event by ioctl, and takes it. Returns what the `write` would have.
+pub fn take(node: c_int, mut request: AwaitEvent) -> SysResult {
+    const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
     loop {
         let mut before = 0;
-        // SAFETY: the request's number carries the size of the message. Nothing is held while the thread can
-        // be cancelled.
-        let outcome = unsafe {
-            pthread_setcanceltype(ASYNCHRONOUS, &mut before);
-            let outcome =
-                sys::from_c(ioctl(node, AwaitEvent::REQUEST.into(), &raw mut asked) as isize);
-            pthread_setcanceltype(before, &mut before);
-            outcome
+        // SAFETY: the request code carries the size of the message. Unlike `write`, `ioctl` is not a cancellation
+        // point, so cancellation is asynchronous around it; nothing is held meanwhile.
+        let result = unsafe {
+            libc::pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &mut before);
+            let result =
+                libc::from_c(
+                    libc::ioctl(node, AwaitEvent::REQUEST.into(), &raw mut request) as isize,
+                );
+            libc::pthread_setcanceltype(before, &mut before);
+            result
         };
-        if outcome != Err(RESTART) {
-            return outcome.map(|_| size_of::<AwaitEvent>());
+        // The kernel lets `RESTART` through if the signal is no longer pending for this thread.
+        if result != Err(RESTART) {
+            return result.map(|_| size_of::<AwaitEvent>());
         }
     }
 }
 
-/// Under gVisor, waits until there is an event.
-pub fn wait_in_gvisor(node: c_int) -> Outcome {
-    let mut nothing = [0u8; WAIT_LEN];
+/// Waits by `read` until the node has an event, and leaves it queued. gVisor forwards no ioctl to a node.
+pub fn wait_in_gvisor(node: c_int) -> SysResult {
+    let mut ignored = [0u8; WAIT_LEN];
     // SAFETY: the buffer has that size.
-    sys::from_c(unsafe { read(node, &raw mut nothing as usize, WAIT_LEN) })
+    libc::from_c(unsafe { libc::read(node, &raw mut ignored as usize, WAIT_LEN) })
 }
 
-/// Explains an event that says that an address could not be resolved.
+/// Prints the worker's explanation, if the event that `request` took says that an address could not be resolved.
 ///
 /// # Safety
-/// The command must have succeeded.
-pub unsafe fn explain(asked: AwaitEvent) {
-    const ADDR_ERROR: i32 = 1;
-    let [_, response] = asked.command.as_chunks().0 else {
+/// The command must have succeeded, so that its response is readable.
+pub unsafe fn explain(request: AwaitEvent) {
+    const RDMA_CM_EVENT_ADDR_ERROR: i32 = 1;
+    let [_header, response] = request.command.as_chunks().0 else {
         return;
     };
-    // SAFETY: the worker has just filled the response, which starts with a uid, an id, the event and its status.
+    // SAFETY: the caller's promise. A `struct rdma_ucm_event_resp` starts with a 64-bit uid, an id, the event and its
+    // status.
     let [_, _, _, event, status] =
         unsafe { (usize::from_ne_bytes(*response) as *const [i32; 5]).read_unaligned() };
-    if event == ADDR_ERROR {
+    if event == RDMA_CM_EVENT_ADDR_ERROR {
         notices::explain(status.wrapping_neg(), 0);
     }
 }

@@ -1,38 +1,40 @@
-//! Receives the descriptor that a call makes. Each call has a socket pair of its own, so threads cannot
-//! take each other's, and nothing stays open.
+//! Receives the descriptor that a verbs call creates, which a CUSE reply cannot carry.
+//!
+//! The worker sends it over a descriptor socket: a socket pair that the preload makes for that one call. So threads
+//! cannot take each other's descriptors, and nothing stays open.
 
 use core::ffi::c_int;
+use core::mem;
 
 use abi::Receive;
+use linux_raw_sys::general::{__NR_recvmsg, __NR_socketpair, O_CLOEXEC};
+use linux_raw_sys::net::{
+    AF_UNIX, MSG_CMSG_CLOEXEC, MSG_DONTWAIT, SOCK_SEQPACKET, cmsghdr, msghdr,
+};
 
-use crate::sys::{self, Outcome, number};
-use crate::{descriptors, gids, node};
+use crate::errno::EMFILE;
+use crate::sys::{self, SysResult, syscall};
+use crate::{descriptors, gids, message};
 
-const AF_UNIX: usize = 1;
-const SOCK_SEQPACKET: usize = 5;
-const MSG_DONTWAIT: usize = 0x40;
-const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
-
-/// Repeats an ioctl (`count` 0) or a write, and stores the new descriptor's number in its response.
+/// Repeats an ioctl (`count` 0) or a write with a descriptor socket, and stores the new descriptor's number in the
+/// call's response. Returns `count`.
 ///
 /// # Safety
 /// `address` must be a request whose outputs the caller has lent to the kernel.
-pub unsafe fn call(node: c_int, address: usize, count: usize) -> Outcome {
-    let [theirs, ours] = socket_pair()?;
-    let answer = node::send(
-        node,
-        Receive {
-            address: address as u64,
-            length: count as u64,
-            fd_socket: theirs.into(),
-        },
-    );
-    // Frees the lowest number, which is the one that the kernel would have given.
+pub unsafe fn call(node: c_int, address: usize, count: usize) -> SysResult {
+    let [theirs, ours] = descriptors::with_one_to_spare(socket_pair)?;
+    let wrapped = Receive {
+        address: address as u64,
+        length: count as u64,
+        fd_socket: theirs.into(),
+    };
+    let answer = message::send(node, wrapped);
+    // Closing this end first frees the lowest number, which is the one that the bare device would have returned.
     sys::close(theirs);
     let stored = answer.and_then(|place| {
         if place.length != 0 {
             let descriptor = receive(ours)?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the worker has read the request, and names a place among its outputs.
             unsafe {
                 store(descriptor, place.address, place.length);
                 if count == 0 {
@@ -46,8 +48,10 @@ pub unsafe fn call(node: c_int, address: usize, count: usize) -> Outcome {
     stored
 }
 
+/// Stores a descriptor's number as an integer of `width` bytes, which is 4 or 8.
+///
 /// # Safety
-/// `address` must be writable for `width` bytes, which is 4 or 8.
+/// `address` must be writable for `width` bytes.
 unsafe fn store(descriptor: c_int, address: u64, width: u64) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -59,55 +63,46 @@ unsafe fn store(descriptor: c_int, address: u64, width: u64) {
     }
 }
 
-fn socket_pair() -> Outcome<[c_int; 2]> {
-    let create = || {
-        let mut pair = [0; 2];
-        // SAFETY: the kernel writes two ints.
-        unsafe {
-            sys::call(
-                number::SOCKETPAIR,
-                [
-                    AF_UNIX,
-                    SOCK_SEQPACKET | sys::O_CLOEXEC,
-                    0,
-                    &raw mut pair as usize,
-                ],
-            )
-        }?;
-        Ok(pair)
-    };
-    descriptors::with_one_to_spare(create)
+fn socket_pair() -> SysResult<[c_int; 2]> {
+    let mut pair = [0; 2];
+    // SAFETY: the kernel writes two ints. `SOCK_CLOEXEC` is defined as `O_CLOEXEC`.
+    unsafe {
+        syscall!(
+            __NR_socketpair,
+            AF_UNIX,
+            SOCK_SEQPACKET | O_CLOEXEC,
+            0,
+            &raw mut pair
+        )
+    }?;
+    Ok(pair)
 }
 
-fn receive(socket: c_int) -> Outcome<c_int> {
-    /// A `cmsghdr` with one descriptor.
-    #[derive(Default)]
+/// Takes the descriptor that the worker has already sent on the socket.
+fn receive(socket: c_int) -> SysResult<c_int> {
+    /// An `SCM_RIGHTS` control message with one descriptor.
     #[repr(C)]
     struct Rights {
-        length: usize,
-        level: c_int,
-        kind: c_int,
+        header: cmsghdr,
         descriptor: c_int,
     }
 
-    let mut rights = Rights::default();
-    // A `msghdr` with no name and no data.
-    let mut header = [0, 0, 0, 0, &raw mut rights as usize, size_of::<Rights>(), 0];
-    // SAFETY: the header points at nothing but `rights`.
+    // SAFETY: zeros are valid for both structs.
+    let (mut rights, mut message): (Rights, msghdr) = unsafe { mem::zeroed() };
+    message.msg_control = (&raw mut rights).cast();
+    message.msg_controllen = size_of::<Rights>();
+    // SAFETY: the message points to nothing but `rights`.
     unsafe {
-        sys::call(
-            number::RECVMSG,
-            [
-                socket as usize,
-                &raw mut header as usize,
-                MSG_DONTWAIT | MSG_CMSG_CLOEXEC,
-            ],
+        syscall!(
+            __NR_recvmsg,
+            socket,
+            &raw mut message,
+            MSG_DONTWAIT | MSG_CMSG_CLOEXEC
         )
     }?;
-    // With no number free, the kernel drops the descriptor and delivers no control message.
-    if rights.length == 0 {
-        Err(sys::EMFILE)
-    } else {
-        Ok(rights.descriptor)
+    match rights.header.cmsg_len {
+        // With no number free, the kernel drops the descriptor and delivers no control message.
+        0 => Err(EMFILE),
+        _ => Ok(rights.descriptor),
     }
 }

@@ -1,88 +1,89 @@
-//! Answers a walk of the GID table without the worker. UCX and perftest walk all of it, many times.
+//! A cache that answers most of a walk of the GID table without the worker. UCX and perftest walk all of the table,
+//! many times.
 //!
-//! When the worker has found one slot empty, we ask which others are on the host. Every change to the table
-//! queues an event on the context's own event file, so that knowledge is used only while no event is pending
-//! there and none has been read since. The worker judges a filled slot, and we repeat only its last answer.
+//! When the worker has found one slot empty, the preload asks it which other slots are empty on the host. Every change
+//! to the table queues an event on the context's asynchronous event file. So the cache is used only while no event is
+//! pending there and none has been read since it was filled. The answer for a filled slot depends on the policy and on
+//! the caller's network namespace, so it comes from the worker, and only the last one is cached.
 
-use core::cell::UnsafeCell;
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use abi::EmptyGids;
+use abi::cast::{low_u32, to_usize};
+use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr, IoctlHeader};
+use linux_raw_sys::general::{__NR_ppoll, CLOCK_MONOTONIC_COARSE, POLLIN, pollfd, timespec};
 
-use crate::sys::{self, Outcome, number};
-use crate::{node, tunnel};
+use crate::errno::ENODATA;
+use crate::lock::Lock;
+use crate::sys::{self, SysResult, syscall};
+use crate::{libc, message, node, stack, tunnel};
 
-/// Bounds the harm of an event that was read where we cannot see it: past libc, or by a process that was sent
-/// the descriptor.
-const LIFE_NS: u64 = 100_000_000;
+/// How long the cache lasts. This bounds the harm of an event that was read where the preload cannot see it: not
+/// through libc, or by a process that was sent the descriptor.
+const CACHE_LIFETIME_NS: i64 = 100_000_000;
 
-/// A node's descriptor in the high half, and its context's event file in the low; or 0.
+const UVERBS_OBJECT_DEVICE: u16 = 0;
+const UVERBS_OBJECT_ASYNC_EVENT: u16 = 16;
+const UVERBS_METHOD_QUERY_GID_ENTRY: u16 = 6;
+
+/// The event file of each context, indexed by its node's descriptor modulo the length. A word has the node's
+/// descriptor in its high half and the event file's in its low half, or is 0.
 static EVENT_FILES: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
+/// Counts the reads that may have taken an event, from any context.
 static EVENTS_READ: AtomicU32 = AtomicU32::new(0);
 
+/// The cache, which is for one port at a time. A thread that finds it locked asks the worker.
+static CACHE: Lock<Option<GidCache>> = Lock::new(None);
+
 /// `struct ib_uverbs_gid_entry`
-type Entry = [u64; 4];
+type GidEntry = [u64; 4];
 
-/// A header, and four attributes of two words each.
-type Request = [u64; 11];
+/// What the answer for a filled slot depends on: the target of the thread's `ns/net` link, and the slot's index.
+type EntryKey = ([u8; 32], u64);
 
-#[derive(Clone, Copy)]
-struct Query {
-    request: usize,
-    port: u64,
-    index: u64,
-    entry: usize,
-}
-
-/// The text of the link to the asking thread's network namespace, on which the answer depends; and an index.
-type Asked = ([u8; 32], u64);
-
-struct Knowledge {
+/// What is known of one port's GID table.
+struct GidCache {
+    /// The descriptor of the node that was asked.
     node: c_int,
+    /// [`EVENTS_READ`] from before the worker was asked.
     events_read: u32,
-    expires: u64,
+    /// When the cache expires, by [`now`]. It also tells one filling of the cache from the next.
+    expires: i64,
     empty: EmptyGids,
-    last_filled: Option<(Asked, Entry)>,
+    /// The worker's last answer for a filled slot.
+    last_filled: Option<(EntryKey, GidEntry)>,
 }
 
-impl Knowledge {
+impl GidCache {
+    /// Whether the cache has not expired, and the table has not changed since it was filled.
     fn is_current(&self) -> bool {
-        // In this order, so that an event that another thread is reading shows in one or the other.
+        // The file is polled before the count is read, so that an event which another thread is reading shows in one
+        // or the other.
         now() <= self.expires
-            && is_quiet(self.node)
+            && has_no_event(self.node)
             && EVENTS_READ.load(Ordering::SeqCst) == self.events_read
     }
 }
 
-struct Shared(sys::Lock, UnsafeCell<Option<Knowledge>>);
-
-// SAFETY: the cell is reached only through `with_knowledge`, under the lock.
-unsafe impl Sync for Shared {}
-
-fn with_knowledge<T>(work: impl FnOnce(&mut Option<Knowledge>) -> Option<T>) -> Option<T> {
-    static SHARED: Shared = Shared(sys::Lock::new(), UnsafeCell::new(None));
-    SHARED.0.try_hold(|| {
-        // SAFETY: the lock is held.
-        work(unsafe { &mut *SHARED.1.get() })
-    })?
-}
-
-/// Call this when `request` has made a descriptor.
+/// Records a context's event file, if that is the descriptor which the ioctl `request` has created.
 ///
 /// # Safety
-/// `request` must be readable.
+/// The header of `request` must be readable.
 pub unsafe fn note_descriptor(node: c_int, request: usize, descriptor: c_int) {
-    const ASYNC_EVENT: u16 = 16;
-    // SAFETY: the caller's promise. The object's id follows the length.
-    if unsafe { (request as *const u16).add(1).read_unaligned() } == ASYNC_EVENT {
-        slot_of(node).store((node as u64) << 32 | descriptor as u64, Ordering::Relaxed);
+    // SAFETY: the caller's promise.
+    if unsafe { (request as *const IoctlHeader).read_unaligned() }.object_id
+        == UVERBS_OBJECT_ASYNC_EVENT
+    {
+        let [high, low] = [node, descriptor].map(|number| u64::from(number.cast_unsigned()));
+        event_file_slot(node).store(high << 32 | low, Ordering::Relaxed);
         note_event();
     }
 }
 
-/// Call this before a `fork`: from then on, either process may read the other's events.
+/// Stops caching for every context that is open. Call it before a `fork`, after which either process may read the
+/// other's events.
 pub fn forget_contexts() {
     let known = EVENT_FILES
         .iter()
@@ -90,54 +91,64 @@ pub fn forget_contexts() {
     known.for_each(|slot| slot.store(0, Ordering::Relaxed));
 }
 
-/// Call this when a `read` may have taken an event.
+/// Invalidates the cache. Call it when a `read` may have taken an event.
 pub fn note_event() {
     EVENTS_READ.fetch_add(1, Ordering::SeqCst);
 }
 
-/// Makes a verbs call by `ask`, unless it is a query whose answer is known.
-pub fn call(node: c_int, request: usize, ask: impl FnOnce() -> Outcome) -> Outcome {
-    let Some(query) = Query::at(request) else {
+/// Answers a verbs ioctl from the cache if it is a GID query whose answer is known, and otherwise makes it by `ask`.
+///
+/// # Safety
+/// `request` must keep the contract of a request, which [`stack`] states, and `ask` must make that request.
+pub unsafe fn call(node: c_int, request: usize, ask: impl FnOnce() -> SysResult) -> SysResult {
+    // SAFETY: the caller's promise.
+    let Some(query) = (unsafe { GidQuery::parse(request) }) else {
         return ask();
     };
-    let recalled = with_knowledge(|known| {
-        let known = known.as_ref()?;
-        let applies = (known.node, known.empty.port) == (node, query.port) && known.is_current();
+    let cached = CACHE.try_hold(|cache| {
+        let cache = cache.as_ref()?;
+        let applies = (cache.node, cache.empty.port) == (node, query.port) && cache.is_current();
         applies.then_some((
-            known.expires,
-            known.empty.contains(query.index),
-            known.last_filled,
+            cache.expires,
+            cache.empty.contains(query.index),
+            cache.last_filled,
         ))
     });
-    match recalled {
-        Some((_, true, _)) => Err(sys::ENODATA),
-        Some((expires, _, last)) => match (query.asked(), last) {
-            (Some(asked), Some((last, entry)))
-                if asked == last && sys::is_on_stack(query.entry) =>
+    match cached.flatten() {
+        Some((_, true, _)) => Err(ENODATA),
+        Some((expires, _, last)) => match (query.key(), last) {
+            (Some(key), Some((last, entry)))
+                if key == last && stack::is_near(query.entry as usize) =>
             {
-                query.answer(entry)
+                // SAFETY: the request and its entry are both near, so the contract covers them.
+                unsafe { query.answer(entry) };
+                Ok(0)
             }
-            (Some(asked), _) => ask().inspect(|_| remember(query, asked, expires)),
+            (Some(key), _) => ask().inspect(|_| {
+                // SAFETY: the query has succeeded, and so has just filled its entry.
+                remember(key, unsafe { query.entry.read_unaligned() }, expires);
+            }),
             (None, _) => ask(),
         },
         None => ask().inspect_err(|errno| {
-            if *errno == sys::ENODATA {
-                learn(node, query.port);
+            if *errno == ENODATA {
+                fill_cache(node, query.port);
             }
         }),
     }
 }
 
-/// Whether this is the path of a file in `gid_attrs` that is known to be an empty slot's.
+/// Whether the path is that of a file under `gid_attrs` in `/sys` whose slot the cache knows to be empty.
 pub fn is_attribute_of_empty_slot(path: &[u8]) -> bool {
     let Some(rest) = path.strip_prefix(b"/sys/class/infiniband/") else {
         return false;
     };
+    // A name with a sign or a leading zero would parse, but names no file.
     let number = |text: &[u8]| {
-        let is_plain = matches!(text, [b'0'] | [b'1'..=b'9', ..]);
+        let is_canonical = matches!(text, [b'0'] | [b'1'..=b'9', ..]);
         core::str::from_utf8(text)
             .ok()
-            .filter(|_| is_plain)?
+            .filter(|_| is_canonical)?
             .parse::<u64>()
             .ok()
     };
@@ -154,156 +165,175 @@ pub fn is_attribute_of_empty_slot(path: &[u8]) -> bool {
     else {
         return false;
     };
-    let check = |known: &mut Option<Knowledge>| {
-        let known = known.as_ref()?;
-        let name = known
+    let is_empty = CACHE.try_hold(|cache| {
+        let cache = cache.as_ref()?;
+        let name = cache
             .empty
             .device
             .as_flattened()
             .split(|byte| *byte == 0)
             .next()?;
-        let is_empty = (name, known.empty.port) == (device, number(port)?)
-            && known.empty.contains(number(index)?);
-        (is_empty && known.is_current()).then_some(())
-    };
-    with_knowledge(check).is_some()
+        let is_empty = (name, cache.empty.port) == (device, number(port)?)
+            && cache.empty.contains(number(index)?);
+        Some(is_empty && cache.is_current())
+    });
+    is_empty.flatten() == Some(true)
 }
 
-fn learn(node: c_int, port: u64) {
-    with_knowledge(|known| {
-        let (events_read, start) = (EVENTS_READ.load(Ordering::SeqCst), now());
-        if is_quiet(node) && node::is_ours(node) {
-            let empty = node::send(
+/// Asks the worker which of a port's slots are empty, and replaces the cache with its answer.
+fn fill_cache(node: c_int, port: u64) {
+    CACHE.try_hold(|cache| {
+        let (events_read, expires) = (
+            EVENTS_READ.load(Ordering::SeqCst),
+            now() + CACHE_LIFETIME_NS,
+        );
+        if has_no_event(node)
+            && node::is_ours(node)
+            && let Ok(empty) = message::send(
                 node,
                 EmptyGids {
                     port,
                     ..EmptyGids::default()
                 },
             )
-            .ok()?;
-            *known = Some(Knowledge {
+        {
+            *cache = Some(GidCache {
                 node,
                 events_read,
-                expires: start + LIFE_NS,
+                expires,
                 empty,
                 last_filled: None,
             });
         }
-        Some(())
     });
 }
 
-/// `expires` names the knowledge that was current before the query was sent.
-fn remember(query: Query, asked: Asked, expires: u64) {
-    with_knowledge(|known| {
-        // A worker that traces calls no slot empty, and wants to see every query.
-        let known = known
-            .as_mut()
-            .filter(|known| known.expires == expires && known.empty.slots != [0; 16])?;
-        // SAFETY: it has just been filled.
-        let entry = unsafe { (query.entry as *const Entry).read_unaligned() };
-        known.last_filled = Some((asked, entry));
-        Some(())
+/// Caches the answer for a filled slot. `expires` is that of the cache that was current before the query was sent: if
+/// the cache has been refilled since, the answer may be stale.
+fn remember(key: EntryKey, entry: GidEntry, expires: i64) {
+    CACHE.try_hold(|cache| {
+        // A worker that traces calls reports no slot as empty, and must see every query.
+        if let Some(cache) = cache
+            && cache.expires == expires
+            && cache.empty.slots != [0; 16]
+        {
+            cache.last_filled = Some((key, entry));
+        }
     });
 }
 
-impl Query {
-    /// Recognises `QUERY_GID_ENTRY` exactly as libibverbs sends it.
-    fn at(request: usize) -> Option<Query> {
-        /// Length 88, object 0, method 6, four attributes.
-        const HEADER: u64 = 88 | 6 << 32 | 4 << 48;
-        let mandatory = |id: u64, len: u64| id | len << 16 | 1 << 32;
-        // SAFETY: our caller's frame, which holds all of a request that says it is so long.
-        let words = unsafe {
-            if !sys::is_on_stack(request) || (request as *const u64).read_unaligned() != HEADER {
-                return None;
-            }
-            (request as *const Request).read_unaligned()
+/// A `QUERY_GID_ENTRY` request as libibverbs lays it out.
+#[repr(C)]
+struct QueryRequest {
+    header: IoctlHeader,
+    /// The port, the index, the flags and the output, whose ids are 0 to 3.
+    attrs: [IoctlAttr; 4],
+}
+
+/// The arguments of a [`QueryRequest`], and its address.
+#[derive(Clone, Copy)]
+struct GidQuery {
+    request: *mut QueryRequest,
+    port: u64,
+    index: u64,
+    /// The caller's output buffer.
+    entry: *mut GidEntry,
+}
+
+impl GidQuery {
+    /// Returns the query, if the request is near on the stack and is `QUERY_GID_ENTRY` exactly as libibverbs sends it.
+    ///
+    /// # Safety
+    /// `request` must keep the contract of a request, which [`stack`] states.
+    unsafe fn parse(request: usize) -> Option<GidQuery> {
+        // SAFETY: the caller's promise.
+        let header = stack::is_near(request)
+            .then(|| unsafe { (request as *const IoctlHeader).read_unaligned() })?;
+        let is_query = (header.object_id, header.method_id)
+            == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY);
+        if !is_query
+            || (usize::from(header.length), header.num_attrs) != (size_of::<QueryRequest>(), 4)
+        {
+            return None;
+        }
+        let request = request as *mut QueryRequest;
+        // SAFETY: the header states that the request is this long.
+        let [port, index, flags, entry] = unsafe { request.read_unaligned() }.attrs;
+        let is = |attr: IoctlAttr, id, len| {
+            (
+                attr.attr_id,
+                attr.len,
+                attr.flags,
+                attr.elem_id,
+                attr.reserved,
+            ) == (id, len, ATTR_MANDATORY, 0, 0)
         };
-        let [
-            _,
-            _,
-            _,
-            port_slot,
-            port,
-            index_slot,
-            index,
-            flags_slot,
-            flags,
-            entry_slot,
-            entry,
-        ] = words;
-        let is_usual = port_slot == mandatory(0, 8)
-            && index_slot == mandatory(1, 8)
-            && flags_slot == mandatory(2, 4)
-            && flags as u32 == 0
-            && entry_slot == mandatory(3, 32);
-        is_usual.then_some(Query {
+        let is_usual = is(port, 0, 8)
+            && is(index, 1, 8)
+            && is(flags, 2, 4)
+            && low_u32(flags.data) == 0
+            && is(entry, 3, 32);
+        is_usual.then_some(GidQuery {
             request,
-            port,
-            index,
-            entry: entry as usize,
+            port: port.data,
+            index: index.data,
+            entry: to_usize(entry.data) as *mut GidEntry,
         })
     }
 
-    fn asked(self) -> Option<Asked> {
-        let mut network = [0; 32];
-        // A gVisor sandbox has one namespace on the host.
-        if !tunnel::is_in_use() {
-            let path = c"/proc/thread-self/ns/net".as_ptr() as usize;
-            // SAFETY: the path is a C string, and the kernel cuts the target to the buffer.
-            unsafe {
-                sys::call(
-                    number::READLINKAT,
-                    [0, path, &raw mut network as usize, network.len()],
-                )
-            }
-            .ok()?;
-        }
+    /// Returns the key of this query's answer, or `None` if the thread's network namespace cannot be told.
+    fn key(self) -> Option<EntryKey> {
+        let network = match tunnel::is_in_use() {
+            // A gVisor sandbox has one network namespace on the host.
+            true => [0; 32],
+            false => sys::read_link(c"/proc/thread-self/ns/net").ok()?,
+        };
         Some((network, self.index))
     }
 
-    /// Does what the kernel does. The entry must be on the stack.
-    fn answer(self, entry: Entry) -> Outcome {
-        const VALID_OUTPUT: u64 = 2 << 32;
-        let slot = (self.request as *mut u64).wrapping_add(9);
-        // SAFETY: both places are in our callers' frames.
+    /// Stores the entry and marks the output as valid, as the kernel does.
+    ///
+    /// # Safety
+    /// The request and its output buffer must be writable.
+    unsafe fn answer(self, entry: GidEntry) {
+        // SAFETY: the caller's promise.
         unsafe {
-            (self.entry as *mut Entry).write_unaligned(entry);
-            slot.write_unaligned(slot.read_unaligned() | VALID_OUTPUT);
+            self.entry.write_unaligned(entry);
+            (&raw mut (*self.request).attrs[3].flags)
+                .write_unaligned(ATTR_MANDATORY | ATTR_VALID_OUTPUT);
         }
-        Ok(0)
     }
 }
 
-fn slot_of(node: c_int) -> &'static AtomicU64 {
-    &EVENT_FILES[node as usize % EVENT_FILES.len()]
+fn event_file_slot(node: c_int) -> &'static AtomicU64 {
+    &EVENT_FILES[node.cast_unsigned() as usize % EVENT_FILES.len()]
 }
 
-/// Whether we know the context's event file, and it has nothing to report.
-fn is_quiet(node: c_int) -> bool {
-    const POLLIN: u64 = 1;
-    let pair = slot_of(node).load(Ordering::Relaxed);
-    // A `struct pollfd`.
-    let mut polled = pair & 0xffff_ffff | POLLIN << 32;
-    let mut no_wait = [0i64; 2];
-    // SAFETY: both pointers are to live values of the right size.
-    let mut ready = || unsafe {
-        sys::call(
-            number::PPOLL,
-            [&raw mut polled as usize, 1, &raw mut no_wait as usize],
-        )
+/// Whether the event file of the node's context is known, and has no event pending.
+fn has_no_event(node: c_int) -> bool {
+    let pair = event_file_slot(node).load(Ordering::Relaxed);
+    let [owner, fd] = [pair >> 32, pair].map(|half| low_u32(half).cast_signed());
+    let mut polled = pollfd {
+        fd,
+        events: abi::cast::low_u16(POLLIN.into()).cast_signed(),
+        revents: 0,
     };
-    pair != 0 && pair >> 32 == node as u64 && ready() == Ok(0)
+    let mut no_wait = timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: both pointers are to live values of the right type.
+    pair != 0
+        && owner == node
+        && unsafe { syscall!(__NR_ppoll, &raw mut polled, 1, &raw mut no_wait) } == Ok(0)
 }
 
-/// Through libc, which needs no system call for it.
-fn now() -> u64 {
-    const CLOCK_MONOTONIC_COARSE: c_int = 6;
-    unsafe extern "C" {
-        safe fn clock_gettime(clock: c_int, time: &mut [u64; 2]) -> c_int;
-    }
-    let mut time = [0; 2];
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &mut time);
-    time[0] * 1_000_000_000 + time[1]
+/// Returns a coarse monotonic time in nanoseconds. libc reads it from the vDSO, with no system call.
+fn now() -> i64 {
+    let mut time = timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    libc::clock_gettime(CLOCK_MONOTONIC_COARSE, &mut time);
+    time.tv_sec * 1_000_000_000 + time.tv_nsec
 }

@@ -1,296 +1,140 @@
-//! Redirects imports of libibverbs, of the objects that link it, and of UCX.
+//! Chooses the loaded objects whose imports are redirected to the preload's hooks, and patches their GOT slots.
 //!
-//! Exporting `mmap` instead would not do: UCX overwrites the code of whatever exports it.
+//! Exporting `mmap` and the rest would not do: UCX overwrites the code of whatever exports `mmap`. Patching also leaves
+//! the calls of every other library alone.
 
-use core::ffi::{CStr, c_char, c_int, c_ulong, c_void};
-use core::slice;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::stat;
-use crate::sys::{self, number};
+use crate::elf::{self, LoadedObject, Symbols, Visitor};
 
-const PT_LOAD: u32 = 1;
-const PT_DYNAMIC: u32 = 2;
-const PT_GNU_RELRO: u32 = 0x6474_e552;
+#[cfg(test)]
+mod tests;
 
-const DT_NEEDED: usize = 1;
-const DT_PLTRELSZ: usize = 2;
-const DT_STRTAB: usize = 5;
-const DT_SYMTAB: usize = 6;
-const DT_RELA: usize = 7;
-const DT_RELASZ: usize = 8;
-const DT_SONAME: usize = 14;
-const DT_JMPREL: usize = 23;
-
-const AT_PAGESZ: c_ulong = 6;
-
-/// The start of `struct dl_phdr_info`.
-#[repr(C)]
-struct Object {
-    base: usize,
-    name: *const c_char,
-    segments: *const Segment,
-    segment_count: u16,
-    /// How many objects the process has loaded so far, and how many it has unloaded.
-    loads: usize,
-    unloads: usize,
-}
-
-#[repr(C)]
-struct Segment {
-    kind: u32,
-    flags: u32,
-    offset: usize,
-    address: usize,
-    physical: usize,
-    file_size: usize,
-    size: usize,
-    alignment: usize,
-}
-
-#[repr(C)]
-struct Relocation {
-    offset: usize,
-    kind: u32,
-    symbol: u32,
-    addend: isize,
-}
-
-#[repr(C)]
-struct Symbol {
-    name: u32,
-    kind: u16,
-    section: u16,
-    value: usize,
-    size: usize,
-}
-
+/// The kinds of object that are patched.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Importer {
     /// libibverbs or librdmacm.
     RdmaCore,
-    /// An object that links libibverbs, or has it built in.
+    /// An object that links libibverbs, such as a provider or a program, or that has it built in.
     Verbs,
-    /// UCX's library of services.
+    /// libucs, UCX's library of services.
     Ucs,
     /// libnl or libmnl.
     Netlink,
 }
 
+/// Returns the address of the hook for a symbol that an object imports, or `None` to leave the import alone. A hook
+/// must have the same signature as the function that it replaces.
 type Replacement = fn(Importer, &[u8]) -> Option<usize>;
 
-unsafe extern "C" {
-    fn dl_iterate_phdr(
-        visit: unsafe extern "C" fn(&Object, usize, *mut c_void) -> c_int,
-        data: *mut c_void,
-    ) -> c_int;
-    safe fn getauxval(kind: c_ulong) -> c_ulong;
+/// Patches every loaded [`Importer`]. If neither libibverbs nor librdmacm is loaded, the program must have libibverbs
+/// built in, so every object that could hold it is patched too.
+pub fn patch(replacement: Replacement) {
+    patch_among(elf::for_each_loaded, replacement);
 }
 
-/// Points each import for which `replacement` has an address at that address.
-pub fn patch(replacement: Replacement) {
-    let mut has_library = false;
+/// Patches the [`Importer`]s that were loaded since the last call. Returns whether libibverbs or librdmacm is one.
+pub fn patch_new(replacement: Replacement) -> bool {
+    static SEEN: LoadCounts = LoadCounts::new();
+    patch_new_among(elf::for_each_loaded, &SEEN, replacement)
+}
+
+/// The state of the loader's list of objects when [`patch_new`] last walked it.
+struct LoadCounts {
+    loads: AtomicUsize,
+    unloads: AtomicUsize,
+    /// The length of the list.
+    objects: AtomicUsize,
+}
+
+impl LoadCounts {
+    const fn new() -> LoadCounts {
+        LoadCounts {
+            loads: AtomicUsize::new(0),
+            unloads: AtomicUsize::new(0),
+            objects: AtomicUsize::new(0),
+        }
+    }
+}
+
+/// Does the work of [`patch`] on the objects that `for_each` visits.
+fn patch_among(for_each: impl Fn(Visitor<'_>), replacement: Replacement) {
+    let mut has_rdma_core = false;
     for_each(&mut |object| {
-        has_library |= object.patch(replacement, false) == Some(Importer::RdmaCore);
+        has_rdma_core |= patch_object(object, replacement, false) == Some(Importer::RdmaCore);
         true
     });
-    if !has_library {
+    if !has_rdma_core {
         for_each(&mut |object| {
-            object.patch(replacement, true);
+            patch_object(object, replacement, true);
             true
         });
     }
 }
 
-/// The same, for the objects that were loaded since the last call. True if libibverbs or librdmacm is one.
-pub fn patch_new(replacement: Replacement) -> bool {
-    /// The counts of loads, unloads and objects as they were then. The loader's lock guards them.
-    static SEEN: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
-    let [loads, unloads, objects] = SEEN.each_ref().map(|count| count.load(Ordering::Relaxed));
-    let (mut index, mut has_library) = (0, false);
+/// Does the work of [`patch_new`] on the objects that `for_each` visits. The loader's lock orders the calls.
+fn patch_new_among(
+    for_each: impl Fn(Visitor<'_>),
+    seen: &LoadCounts,
+    replacement: Replacement,
+) -> bool {
+    let counts = [&seen.loads, &seen.unloads, &seen.objects];
+    let [loads, unloads, objects] = counts.map(|count| count.load(Ordering::Relaxed));
+    let (mut position, mut has_rdma_core) = (0, false);
     for_each(&mut |object| {
         if object.loads == loads {
             return false;
         }
-        index += 1;
-        if index > objects || object.unloads != unloads {
-            has_library |= object.patch(replacement, false) == Some(Importer::RdmaCore);
+        position += 1;
+        // New objects are at the end of the list, but after an unload there is no telling where they start.
+        if position > objects || object.unloads != unloads {
+            has_rdma_core |= patch_object(object, replacement, false) == Some(Importer::RdmaCore);
         }
-        let now = [object.loads, object.unloads, index];
-        SEEN.iter()
+        let now = [object.loads, object.unloads, position];
+        counts
+            .iter()
             .zip(now)
             .for_each(|(count, now)| count.store(now, Ordering::Relaxed));
         true
     });
-    has_library
+    has_rdma_core
 }
 
-/// Visits the loaded objects, oldest first, for as long as `visit` returns true.
-fn for_each(mut visit: &mut dyn FnMut(&Object) -> bool) {
-    unsafe extern "C" fn step(object: &Object, _: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the pointer is the one passed below.
-        let visit = unsafe { &mut *visit.cast::<&mut dyn FnMut(&Object) -> bool>() };
-        (!visit(object)).into()
+/// Patches an object if it is an [`Importer`] and the loader has relocated it. Returns which kind it is.
+fn patch_object(
+    object: &LoadedObject,
+    replacement: Replacement,
+    may_be_built_in: bool,
+) -> Option<Importer> {
+    let symbols = object.symbols()?;
+    let importer = classify(&symbols, may_be_built_in)?;
+    if object.is_relocated() {
+        for (name, slot) in symbols.imports() {
+            if let Some(hook) = replacement(importer, name) {
+                object.redirect(slot, hook);
+            }
+        }
     }
-
-    // SAFETY: `step` uses the pointer only during this call.
-    unsafe { dl_iterate_phdr(step, (&raw mut visit).cast()) };
+    Some(importer)
 }
 
-impl Object {
-    fn segments(&self) -> &[Segment] {
-        // SAFETY: the loader's own table, which lives as long as the object.
-        unsafe { slice::from_raw_parts(self.segments, self.segment_count.into()) }
-    }
-
-    /// The tags and values of the dynamic section.
-    fn dynamic(&self) -> impl Iterator<Item = [usize; 2]> {
-        let sections = self
-            .segments()
-            .iter()
-            .filter(|segment| segment.kind == PT_DYNAMIC);
-        sections.flat_map(|segment| {
-            let start = (self.base + segment.address) as *const [usize; 2];
-            // SAFETY: the segment is loaded, and has this size.
-            let entries = unsafe { slice::from_raw_parts(start, segment.size / 16) };
-            entries.iter().copied().take_while(|[tag, _]| *tag != 0)
-        })
-    }
-
-    fn value(&self, wanted: usize) -> Option<usize> {
-        self.dynamic()
-            .find(|[tag, _]| *tag == wanted)
-            .map(|[_, value]| value)
-    }
-
-    /// glibc adds the base to these entries in place, and musl does not.
-    fn address(&self, tag: usize) -> Option<usize> {
-        self.value(tag).map(|value| {
-            if value < self.base {
-                self.base + value
-            } else {
-                value
-            }
-        })
-    }
-
-    fn relocations(&self, table: usize, size: usize) -> &[Relocation] {
-        let Some((start, size)) = self
-            .address(table)
-            .zip(self.value(size))
-            .filter(|(start, _)| *start != 0)
-        else {
-            return &[];
-        };
-        // SAFETY: the dynamic section says so.
-        unsafe { slice::from_raw_parts(start as *const Relocation, size / size_of::<Relocation>()) }
-    }
-
-    fn slot(&self, relocation: &Relocation) -> &AtomicUsize {
-        // SAFETY: a GOT slot is an aligned word of this object.
-        unsafe { AtomicUsize::from_ptr((self.base + relocation.offset) as *mut usize) }
-    }
-
-    /// Another thread's `dlopen` lists an object before it has relocated it. The PLT's slots come last, and
-    /// hold offsets until then.
-    fn is_relocated(&self) -> bool {
-        let loaded = self
-            .segments()
-            .iter()
-            .filter(|segment| segment.kind == PT_LOAD);
-        let size = loaded
-            .map(|segment| segment.address + segment.size)
-            .max()
-            .unwrap_or(0);
-        let last = self.relocations(DT_JMPREL, DT_PLTRELSZ).last();
-        self.base == 0
-            || last.is_none_or(|last| !(1..size).contains(&self.slot(last).load(Ordering::Acquire)))
-    }
-
-    /// Each replacement must be a function of the same type as its symbol. With `is_guessing`, an object that
-    /// imports `ioctl` and `fstat` is taken to have libibverbs built in.
-    fn patch(&self, replacement: Replacement, is_guessing: bool) -> Option<Importer> {
-        // A vDSO has no slots to write, and gVisor's is linked at an address that `address` would misread.
-        const PF_W: u32 = 2;
-        let is_data = |segment: &Segment| segment.kind == PT_LOAD && segment.flags & PF_W != 0;
-        if !self.segments().iter().any(is_data) {
-            return None;
-        }
-        let (strings, symbols) = self.address(DT_STRTAB).zip(self.address(DT_SYMTAB))?;
-        let string = |offset: usize| {
-            // SAFETY: offsets come from this object's own tables.
-            unsafe { CStr::from_ptr((strings + offset) as *const c_char) }.to_bytes()
-        };
-        let imports = || {
-            let tables = [
-                self.relocations(DT_JMPREL, DT_PLTRELSZ),
-                self.relocations(DT_RELA, DT_RELASZ),
-            ];
-            let slots = tables
-                .into_iter()
-                .flatten()
-                .filter(|entry| abi::arch::GOT_RELOCATIONS.contains(&entry.kind));
-            slots.filter_map(|relocation| {
-                // SAFETY: the index comes from this object's own tables.
-                let symbol =
-                    unsafe { &*(symbols as *const Symbol).add(relocation.symbol as usize) };
-                (symbol.section == 0).then(|| (string(symbol.name as usize), relocation))
-            })
-        };
-        let links_it =
-            |[tag, name]: [usize; 2]| tag == DT_NEEDED && string(name).starts_with(b"libibverbs");
-        let has_it_built_in = || {
-            imports().any(|(name, _)| name == b"ioctl")
-                && imports().any(|(name, _)| stat::export(name).is_some())
-        };
-        let importer = match self.value(DT_SONAME).map_or(&b""[..], string) {
-            name if name.starts_with(b"libibverbs") || name.starts_with(b"librdmacm") => {
-                Importer::RdmaCore
-            }
-            name if name.starts_with(b"libucs.") => Importer::Ucs,
-            name if name.starts_with(b"libnl-3") || name.starts_with(b"libmnl") => {
-                Importer::Netlink
-            }
-            _ if self.dynamic().any(links_it) || (is_guessing && has_it_built_in()) => {
-                Importer::Verbs
-            }
-            _ => return None,
-        };
-        if self.is_relocated() {
-            for (name, relocation) in imports() {
-                replacement(importer, name)
-                    .inspect(|hook| self.store(self.slot(relocation), *hook));
-            }
-        }
-        Some(importer)
-    }
-
-    fn store(&self, slot: &AtomicUsize, hook: usize) {
-        static LOCK: sys::Lock = sys::Lock::new();
-        if slot.load(Ordering::Relaxed) == hook {
-            return;
-        }
-        let page_size = getauxval(AT_PAGESZ) as usize;
-        let page_of = |address: usize| address & !page_size.wrapping_sub(1);
-        let page = page_of(slot.as_ptr() as usize);
-        let is_read_only = self
-            .segments()
-            .iter()
-            .filter(|segment| segment.kind == PT_GNU_RELRO)
-            .any(|segment| {
-                let start = self.base + segment.address;
-                (page_of(start)..page_of(start + segment.size)).contains(&page)
-            });
-        // SAFETY: the page holds only data, and ends with the protection that the loader gave it.
-        let protect =
-            |protection| unsafe { sys::call(number::MPROTECT, [page, page_size, protection]) };
-        LOCK.hold(|| {
-            if !is_read_only {
-                slot.store(hook, Ordering::Release);
-            } else if protect(sys::PROT_READ | sys::PROT_WRITE).is_ok() {
-                slot.store(hook, Ordering::Release);
-                let _ = protect(sys::PROT_READ);
-            }
-        });
+/// Returns the kind of an object. With `may_be_built_in`, one that imports both `ioctl` and `fstat` is taken to have
+/// libibverbs built in.
+fn classify(symbols: &Symbols<'_>, may_be_built_in: bool) -> Option<Importer> {
+    let soname = symbols.soname();
+    let is = |prefix: &[u8]| soname.starts_with(prefix);
+    let imports_any = |names: &[&[u8]]| symbols.imports().any(|(name, _)| names.contains(&name));
+    if is(b"libibverbs") || is(b"librdmacm") {
+        Some(Importer::RdmaCore)
+    } else if is(b"libucs.") {
+        Some(Importer::Ucs)
+    } else if is(b"libnl-3") || is(b"libmnl") {
+        Some(Importer::Netlink)
+    } else {
+        let uses_verbs = symbols.needed().any(|name| name.starts_with(b"libibverbs"))
+            || (may_be_built_in
+                && imports_any(&[b"ioctl"])
+                && imports_any(&[b"fstat", b"fstat64", b"__fxstat", b"__fxstat64"]));
+        uses_verbs.then_some(Importer::Verbs)
     }
 }

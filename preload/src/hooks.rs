@@ -1,41 +1,30 @@
-//! What libibverbs calls in place of libc. A call that is made goes through libc, where UCX may have put its own.
+//! The functions that libibverbs, its users and UCX call in place of libc's, once `got` has patched them.
+//!
+//! A hook first makes the call as it was asked, through libc, where UCX may have put a hook of its own. If one of our
+//! nodes answers with an error of `abi::need`, the hook supplies what the worker asks for and repeats the call. Under
+//! gVisor, calls on our nodes go through the tunnel instead.
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
+use abi::cast::{low_u32, to_usize};
+use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Map, need};
+use linux_raw_sys::general::{__NR_epoll_create1, MAP_POPULATE, O_CLOEXEC};
 
+use crate::errno::{EACCES, EAGAIN, ENODEV};
 use crate::got::Importer;
-use crate::sys::{self, Outcome, from_c, number};
-use crate::{delegate, doorbell, events, fd_socket, gids, node, notices, packed, tunnel};
+use crate::libc::{self, from_c};
+use crate::sys::{self, SysResult, syscall};
+use crate::{delegate, doorbell, events, fd_socket, gids, message, node, notices, packed, tunnel};
 
-/// Other threads may take the delegate that this one spawned, but the pool is soon full, and then calls wait.
-const ATTEMPTS: usize = 64;
+/// How often a call is repeated for the worker before it fails with `EAGAIN`. Other threads may take the delegate that
+/// this one spawned, but the worker's pool of delegates is soon full, and then calls wait for one instead.
+const MAX_ATTEMPTS: usize = 64;
 
-mod libc {
-    use core::ffi::{c_int, c_ulong};
-
-    unsafe extern "C" {
-        pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
-        // With a pointer in their signatures LLVM would know these, and call them past the PLT.
-        pub fn open(path: usize, flags: c_int, ...) -> c_int;
-        pub fn munmap(at: usize, length: usize) -> c_int;
-        pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
-        pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;
-        pub fn mmap(
-            at: usize,
-            length: usize,
-            protection: c_int,
-            flags: c_int,
-            descriptor: c_int,
-            offset: i64,
-        ) -> isize;
-    }
-}
-
-/// The hook for a symbol.
+/// Returns the address of the hook for a symbol that an object imports.
 pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     let hook = match (importer, symbol) {
-        (Importer::Ucs, b"open" | b"open64") => open as *const (),
+        (Importer::Ucs, b"open" | b"open64") => open_in_ucx as *const (),
         (Importer::Ucs | Importer::Netlink, _) => return None,
         (_, b"ioctl") => ioctl as *const (),
         (_, b"read") => read as *const (),
@@ -46,66 +35,86 @@ pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     Some(hook as usize)
 }
 
+/// Makes a verbs ioctl through the GID cache, after any doorbells before it, and passes other ioctls to libc.
+///
+/// # Safety
+/// The contract of libc's `ioctl` applies. A verbs request must also keep the one that [`crate::stack`] states.
 unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize) -> c_int {
     let send = |request, argument: usize| {
-        // SAFETY: the caller's own call, or a message that stands for it.
+        // SAFETY: this is the caller's own call, or a message that stands for it.
         from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize)
     };
-    let plain = || packed::call(argument, send);
-    let ask = || {
+    // SAFETY: the caller's promise.
+    let attempt = || unsafe { packed::call(argument, send) };
+    // SAFETY: the caller's promise. A request that has created a descriptor is readable.
+    let ask = || unsafe {
         if tunnel::is_in_use() && (tunnel::was_node(descriptor) || node::is_ours(descriptor)) {
-            // SAFETY: the caller vouches for the request that the argument points to.
-            return unsafe { tunnel::verbs_ioctl(descriptor, argument) };
+            if let Some(created) = tunnel::verbs_ioctl(descriptor, argument)? {
+                gids::note_descriptor(descriptor, argument, created);
+            }
+            return Ok(0);
         }
-        meet_needs(descriptor, plain(), plain, Some((argument, 0)))
+        meet_needs(descriptor, attempt(), attempt, Some((argument, 0)))
     };
-    let errno = sys::errno();
-    let outcome = if request as u32 == sys::RDMA_VERBS_IOCTL {
-        gids::call(descriptor, argument, || {
-            notices::explained(|| doorbell::other_call(descriptor, ask))
-        })
+    let errno = libc::errno();
+    // The kernel ignores the high half of the request code, and musl's callers extend its sign.
+    let result = if low_u32(request) == RDMA_VERBS_IOCTL {
+        let uncached = || notices::explained(|| doorbell::other_call(descriptor, ask));
+        // SAFETY: the caller's promise.
+        unsafe { gids::call(descriptor, argument, uncached) }
     } else {
         send(request, argument)
     };
-    finish(errno, outcome) as c_int
+    finish_as_int(errno, result)
 }
 
-/// UCX reads the type of every GID slot from `/sys`. An empty slot's file opens and fails every `read` with
-/// EINVAL, and so does an epoll descriptor, which needs no worker.
-unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
-    let only_reads = flags as usize & !sys::O_CLOEXEC == 0 && !path.is_null();
-    // SAFETY: the caller's own call, whose path is a C string.
+/// UCX's `open`. UCX reads the type of every GID slot from `/sys`. An empty slot's file opens and then fails every
+/// `read` with `EINVAL`. An epoll descriptor does the same without a call to the worker, so UCX gets one of those.
+///
+/// # Safety
+/// `path` must be null or a C string.
+unsafe extern "C" fn open_in_ucx(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    let only_reads = flags.cast_unsigned() & !O_CLOEXEC == 0 && !path.is_null();
+    // SAFETY: the caller's promise.
     unsafe {
         if only_reads && gids::is_attribute_of_empty_slot(CStr::from_ptr(path).to_bytes()) {
-            return sys::to_c(sys::call(number::EPOLL_CREATE1, [flags as usize])) as c_int;
+            return finish_as_int(libc::errno(), syscall!(__NR_epoll_create1, flags));
         }
         libc::open(path as usize, flags, mode)
     }
 }
 
-/// The `open` of libibverbs and librdmacm.
+/// The `open` of libibverbs and librdmacm. If a node cannot be opened, it prints why.
 ///
 /// # Safety
-/// As for libc's.
+/// `path` must be null or a C string.
 pub unsafe extern "C" fn open_node(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
-    let errno = sys::errno();
-    // SAFETY: the caller's own call, whose path is a C string.
-    unsafe {
-        let open = || from_c(libc::open(path as usize, flags, mode) as isize);
-        match !path.is_null()
-            && CStr::from_ptr(path)
-                .to_bytes()
-                .starts_with(b"/dev/infiniband/")
-        {
-            true => finish(errno, notices::explained_open(open)) as c_int,
-            false => finish(errno, open()) as c_int,
-        }
-    }
+    let errno = libc::errno();
+    // SAFETY: the caller's promise.
+    let is_node = !path.is_null()
+        && unsafe { CStr::from_ptr(path) }
+            .to_bytes()
+            .starts_with(node::DIRECTORY);
+    // SAFETY: this is the caller's own call.
+    let open = || from_c(unsafe { libc::open(path as usize, flags, mode) } as isize);
+    finish_as_int(
+        errno,
+        if is_node {
+            notices::explained_open(open)
+        } else {
+            open()
+        },
+    )
 }
 
+/// Reads through libc, and tells the GID cache if what was read could be an asynchronous event.
+///
+/// # Safety
+/// The contract of libc's `read` applies.
 unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isize {
+    /// The size of `struct ib_uverbs_async_event_desc`.
     const ASYNC_EVENT_SIZE: isize = 16;
-    // SAFETY: the caller's own call.
+    // SAFETY: this is the caller's own call.
     let result = unsafe { libc::read(descriptor, buffer, count) };
     if result == ASYNC_EVENT_SIZE {
         gids::note_event();
@@ -113,43 +122,53 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isi
     result
 }
 
-unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {
-    // SAFETY: the caller's own call.
-    let once = || from_c(unsafe { libc::write(descriptor, buffer, count) });
-    let errno = sys::errno();
-    // SAFETY: the libraries pass a node no bad buffer, and only a context of libibverbs has a ringer.
-    let outcome = unsafe {
-        let event = events::asked_by(descriptor, buffer, count);
-        let plain = || match event.filter(|_| !sys::is_nonblocking(descriptor)) {
-            Some(asked) => events::take(descriptor, asked),
-            None => once(),
-        };
-        let ask = || meet_needs(descriptor, plain(), plain, Some((buffer, count)));
-        let outcome = notices::explained(|| match tunnel::is_in_use() {
-            true => write_in_gvisor(descriptor, buffer, count, once),
-            false => doorbell::write(descriptor, buffer, count, ask),
-        });
-        outcome.inspect(|_| event.into_iter().for_each(|asked| events::explain(asked)))
-    };
-    finish(errno, outcome)
-}
-
-/// A frame must never be written to some other file. So all but a doorbell go by `plain` first, which a
-/// node of ours turns down.
+/// Makes a `write`, which on a node is a legacy verbs command, a soft device's doorbell or an rdma_cm command.
 ///
 /// # Safety
-/// As for libc's `write`, on a node of the host.
+/// The contract of libc's `write` applies. On one of our nodes, `buffer` must be readable for `count` bytes.
+unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {
+    // SAFETY: this is the caller's own call.
+    let plain = || from_c(unsafe { libc::write(descriptor, buffer, count) });
+    let errno = libc::errno();
+    // SAFETY: the caller's promise. Only one of our nodes has a ringer.
+    let result = unsafe {
+        let get_event = events::parse_get_event(descriptor, buffer, count);
+        let attempt = || match get_event.filter(|_| !sys::is_nonblocking(descriptor)) {
+            Some(request) => events::take(descriptor, request),
+            None => plain(),
+        };
+        let ask = || meet_needs(descriptor, attempt(), attempt, Some((buffer, count)));
+        let result = notices::explained(|| match tunnel::is_in_use() {
+            true => write_in_gvisor(descriptor, buffer, count, plain),
+            false => doorbell::write(descriptor, buffer, count, ask),
+        });
+        result.inspect(|_| {
+            get_event
+                .into_iter()
+                .for_each(|request| events::explain(request))
+        })
+    };
+    finish(errno, result)
+}
+
+/// Makes a `write` under gVisor: through the tunnel on one of our nodes, and by `plain` on any other file.
+///
+/// A frame of the tunnel must never be written to another file. So every write but a doorbell first goes by `plain`,
+/// which our nodes refuse with `need::FRAME`.
+///
+/// # Safety
+/// The contract of [`write`] applies.
 unsafe fn write_in_gvisor(
     descriptor: c_int,
     buffer: usize,
     count: usize,
-    plain: impl Fn() -> Outcome,
-) -> Outcome {
-    // SAFETY: libibverbs passes a node no bad buffer.
-    if !(tunnel::was_node(descriptor) && unsafe { doorbell::rung_by(buffer, count) }.is_some()) {
+    plain: impl Fn() -> SysResult,
+) -> SysResult {
+    // SAFETY: the caller's promise.
+    if !(tunnel::was_node(descriptor) && unsafe { doorbell::parse(buffer, count) }.is_some()) {
         match plain() {
             Err(need::FRAME) if tunnel::was_node(descriptor) || node::is_ours(descriptor) => {}
-            outcome => return outcome,
+            result => return result,
         }
     }
     // SAFETY: the caller's promise.
@@ -160,6 +179,11 @@ unsafe fn write_in_gvisor(
     }
 }
 
+/// Makes an `mmap`. CUSE has none, so for one of our nodes it asks the worker, whose delegate maps the host's file into
+/// this address space.
+///
+/// # Safety
+/// The contract of libc's `mmap` applies.
 unsafe extern "C" fn mmap(
     at: usize,
     length: usize,
@@ -168,25 +192,29 @@ unsafe extern "C" fn mmap(
     descriptor: c_int,
     offset: i64,
 ) -> isize {
-    let errno = sys::errno();
+    let errno = libc::errno();
     let plain = |flags, offset| {
-        // SAFETY: the caller's own call, or a placeholder for it.
+        // SAFETY: this is the caller's own call, or a placeholder for it.
         from_c(unsafe { libc::mmap(at, length, protection, flags, descriptor, offset) })
     };
     let ask = |address: usize| {
         let map = Map {
             address: address as u64,
             length: length as u64,
-            offset: offset as u64,
+            offset: offset.cast_unsigned(),
             protection,
             flags,
         };
-        node::send(descriptor, map).map(|answer| answer.address as usize)
+        message::send(descriptor, map).map(|answer| to_usize(answer.address))
     };
     if tunnel::is_in_use() && descriptor >= 0 && node::is_ours(descriptor) {
-        // The sentry books a mapping of our node, which it can never make in the stub. So it leaves the
-        // delegate's mapping there alone until it unmaps the range, and any touch after that is a SIGSEGV.
-        let placeholder = plain(flags | sys::MAP_POPULATE, tunnel::PLACEHOLDER_OFFSET);
+        // The placeholder reserves the range. gVisor's kernel records a mapping of our node, but can never make it in
+        // the program's host process. So it leaves the delegate's mapping there alone until the program unmaps the
+        // range, and any access after that is a SIGSEGV.
+        let placeholder = plain(
+            flags | MAP_POPULATE.cast_signed(),
+            tunnel::PLACEHOLDER_OFFSET,
+        );
         // SAFETY: the placeholder is ours, and nothing uses it yet.
         let undo = |address| unsafe { libc::munmap(address, length) };
         let mapped = placeholder.and_then(|address| {
@@ -194,51 +222,63 @@ unsafe extern "C" fn mmap(
         });
         return finish(errno, mapped);
     }
-    let outcome = match plain(flags, offset) {
-        Err(sys::ENODEV) if node::is_ours(descriptor) => {
-            notices::explained(|| meet_needs(descriptor, ask(at), || ask(at), None))
+    let result = match plain(flags, offset) {
+        Err(ENODEV) if node::is_ours(descriptor) => {
+            // SAFETY: no request is passed.
+            notices::explained(|| unsafe { meet_needs(descriptor, ask(at), || ask(at), None) })
         }
-        outcome => outcome,
+        result => result,
     };
-    finish(errno, outcome)
+    finish(errno, result)
 }
 
-/// Gives the worker what it asks for and repeats the call, until it has a real outcome. `request` is the
-/// address and count with which the call can be wrapped to receive a descriptor.
-fn meet_needs(
+/// Takes the `result` of a first attempt at a call. For as long as that is one of the worker's needs, supplies it and
+/// repeats the call by `attempt`. `request` is the call's address and count, for wrapping it to receive a descriptor.
+///
+/// # Safety
+/// `request` must be a call whose outputs the caller has lent to the kernel.
+unsafe fn meet_needs(
     node: c_int,
-    mut outcome: Outcome,
-    plain: impl Fn() -> Outcome,
+    mut result: SysResult,
+    attempt: impl Fn() -> SysResult,
     request: Option<(usize, usize)>,
-) -> Outcome {
-    if !matches!(
-        outcome,
+) -> SysResult {
+    let is_need = matches!(
+        result,
         Err(need::DELEGATE | need::FD_SOCKET | need::ATTACHMENT | need::LATER)
-    ) || !node::is_ours(node)
-    {
-        return outcome;
+    );
+    if !is_need || !node::is_ours(node) {
+        return result;
     }
     let (mut wrapped, mut attached) = (None, false);
-    for _ in 0..ATTEMPTS {
-        match outcome {
+    for _ in 0..MAX_ATTEMPTS {
+        match result {
             Err(need::LATER) => {}
-            Err(need::DELEGATE) => sys::patiently(|| delegate::spawn(node))?,
+            Err(need::DELEGATE) => sys::retry_while_busy(|| delegate::spawn(node))?,
             Err(need::FD_SOCKET) if wrapped.is_none() => wrapped = request,
-            Err(need::ATTACHMENT) if !attached => attached = node::identify(node).map(|_| true)?,
-            Err(need::ATTACHMENT) => return Err(sys::EACCES),
-            _ => return outcome,
+            Err(need::ATTACHMENT) if !attached => {
+                attached = message::identify(node).map(|_| true)?
+            }
+            Err(need::ATTACHMENT) => return Err(EACCES),
+            _ => return result,
         }
-        outcome = sys::patiently(|| match wrapped {
-            // SAFETY: the worker names a place in the caller's own response buffer.
+        result = sys::retry_while_busy(|| match wrapped {
+            // SAFETY: the caller's promise.
             Some((address, count)) => unsafe { fd_socket::call(node, address, count) },
-            None => plain(),
+            None => attempt(),
         });
     }
-    Err(sys::EAGAIN)
+    Err(EAGAIN)
 }
 
-/// Some callers read `errno` after a success, so our first attempt must leave no trace in it.
-fn finish(errno_before: i32, outcome: Outcome) -> isize {
-    sys::set_errno(errno_before);
-    sys::to_c(outcome)
+/// Returns a result as libc would. A success restores `errno`, which a first attempt may have set and which some
+/// callers read even then.
+fn finish(errno_before: i32, result: SysResult) -> isize {
+    libc::set_errno(errno_before);
+    libc::to_c(result)
+}
+
+/// Does what [`finish`] does, for a function that returns an `int`.
+fn finish_as_int(errno_before: i32, result: SysResult) -> c_int {
+    sys::to_int(finish(errno_before, result).cast_unsigned())
 }

@@ -1,35 +1,70 @@
-//! The library that lets unmodified verbs programs use a proxied node.
+//! The preload: the shared library that lets unmodified verbs programs use a proxied node.
 //!
-//! It exports the `fstat` family. When a program calls `fstat` on one of our nodes, as libibverbs does on
-//! opening it, the library reports the host's device number and hooks `ioctl`, `read`, `write` and `mmap` in
-//! libibverbs and in whatever links it, and `open` in UCX. `load` has the little that it does before that. It
-//! links to no libc, and names no symbol version, so any libc can load it. Security never relies on it.
+//! A proxied node is a CUSE device that the worker (a process on the host) serves. CUSE cannot report another device
+//! number, map memory or return a descriptor, so this library makes up for those from inside the program.
+//!
+//! 1. It exports the `fstat` family (`stat`). libibverbs calls `fstat` on a node as soon as it has opened it.
+//! 2. At that call it reports the host's device number, and patches the GOT (`got`) of libibverbs and of whatever
+//!    links it, so that their `ioctl`, `read`, `write` and `mmap` go to `hooks`.
+//! 3. The hooks make each call, and supply whatever the worker asks for (`abi::need`).
+//!
+//! `load` has the little that happens before step 1, and `tunnel` the way that calls take under gVisor.
+//!
+//! The library links to no libc and names no symbol version, so any libc can load it. It does not allocate, and is
+//! written so that it cannot panic. Security never relies on it.
 
-#![no_std]
+#![cfg_attr(not(test), no_std)]
 
+#[allow(unsafe_code)]
 mod delegate;
+#[allow(unsafe_code)]
 mod descriptors;
+#[allow(unsafe_code)]
 mod doorbell;
+#[allow(unsafe_code)]
+mod elf;
+mod errno;
+#[allow(unsafe_code)]
 mod events;
+#[allow(unsafe_code)]
 mod fd_socket;
+#[allow(unsafe_code)]
 mod gids;
 mod got;
+#[allow(unsafe_code)]
 mod hooks;
+#[allow(unsafe_code)]
+mod libc;
+#[allow(unsafe_code)]
 mod load;
+#[allow(unsafe_code)]
+mod lock;
+#[allow(unsafe_code)]
+mod message;
+#[allow(unsafe_code)]
 mod netlink;
 mod node;
+#[allow(unsafe_code)]
 mod notices;
+#[allow(unsafe_code)]
 mod packed;
+#[allow(unsafe_code)]
 mod ringer;
+#[allow(unsafe_code)]
+mod stack;
+#[allow(unsafe_code)]
 mod stat;
+#[allow(unsafe_code)]
 mod sys;
+#[allow(unsafe_code)]
 mod tunnel;
+
+// The library's symbols. They have their C names only in the shared object, so that a test binary keeps libc's.
+pub use load::{__asan_default_options, __gmon_start__};
+pub use stat::{__fxstat, __fxstat64, fstat, fstat64};
 
 #[cfg(shared_object)]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
-    unsafe extern "C" {
-        safe fn abort() -> !;
-    }
-    abort()
+    libc::abort()
 }

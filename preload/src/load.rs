@@ -1,15 +1,16 @@
-//! What happens when the library is loaded, when another is, and around a `fork`.
+//! What the preload does when it is loaded, when another library is loaded, and around a `fork`.
 
 use core::ffi::{c_char, c_int};
 
 use crate::got::{self, Importer};
 use crate::tunnel::fork;
-use crate::{gids, hooks, netlink, notices, stat, sys};
+use crate::{gids, hooks, lock, netlink, notices, stat};
 
 type Handler = extern "C" fn();
-type Register = unsafe extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
+/// glibc's `__register_atfork`, or musl's `pthread_atfork`, which ignores the fourth argument.
+type RegisterAtFork = unsafe extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
 
-// glibc has the first of these, and musl the second.
+// A table of weak references to those two functions, which stable Rust cannot declare.
 core::arch::global_asm!(
     ".weak __register_atfork, pthread_atfork",
     ".pushsection .data.rel.ro, \"aw\"",
@@ -21,18 +22,20 @@ core::arch::global_asm!(
 );
 
 unsafe extern "C" {
-    safe static RDMAPROXY_ATFORK: [Option<Register>; 2];
+    safe static RDMAPROXY_ATFORK: [Option<RegisterAtFork>; 2];
 }
 
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(shared_object, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: Handler = construct;
 
-/// The fork handlers are registered at load. libc then runs them closest to the fork, after those of libraries
-/// that come later have made their last change to memory.
+/// Registers the fork handlers, and patches the objects that are already loaded.
+///
+/// libc runs the handlers that were registered first closest to the fork. So ours see memory after the handlers of
+/// later libraries have made their last change to it.
 extern "C" fn construct() {
     if let Some(register) = RDMAPROXY_ATFORK.iter().flatten().next() {
-        // SAFETY: both take three handlers, and glibc's also a null handle.
+        // SAFETY: both functions take three handlers, and glibc's also a handle, which may be null.
         unsafe { register(before_fork, fork::in_parent, in_child, 0) };
     }
     __gmon_start__();
@@ -44,29 +47,32 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn in_child() {
-    sys::Lock::release_all();
+    lock::release_all();
     fork::in_child();
 }
 
-/// glibc's start-up code calls this in each object that it loads, if anything defines it. That is how we learn
-/// of a libibverbs that was loaded with `RTLD_DEEPBIND`, and so does not see our `fstat`.
-#[unsafe(no_mangle)]
+/// Patches newly loaded objects: `open` and `fstat` in libibverbs and librdmacm, and sockets in libnl and libmnl.
+///
+/// glibc's start-up code calls this profiling hook in each object that is loaded, if anything defines it. That is how
+/// the preload learns of a libibverbs that was loaded with `RTLD_DEEPBIND`, and so does not see the exported `fstat`.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
 pub extern "C" fn __gmon_start__() {
     let replacement = |importer, symbol: &[u8]| match (importer, symbol) {
         (Importer::RdmaCore, b"open" | b"open64" | b"__open_2" | b"__open64_2") => {
             Some(hooks::open_node as *const () as usize)
         }
-        (Importer::RdmaCore, _) => stat::export(symbol),
+        (Importer::RdmaCore, _) => stat::replacement(symbol),
         (Importer::Netlink, _) => netlink::replacement(symbol),
         _ => None,
     };
     if got::patch_new(replacement) {
-        notices::begin();
+        notices::start();
     }
 }
 
-/// AddressSanitizer stops a program unless it is the first library, for fear that another hides its `malloc`.
-#[unsafe(no_mangle)]
+/// Returns default options for AddressSanitizer, which otherwise stops a program in which it is not the first
+/// library. That check guards against a library that hides its `malloc`, and the preload has none.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
 pub extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }

@@ -1,62 +1,32 @@
-//! Stands in for RDMA netlink where the sandbox is denied it, with the answers of [`abi::netlink`].
+//! Emulates RDMA netlink where the sandbox is denied it, from the answers that the worker recorded (`abi::netlink`).
 //!
-//! The program gets a netlink socket of the kind that is for user space. What it asks there, we answer by
-//! sending to that same socket.
+//! These hooks replace `socket`, `sendmsg` and `sendto` in libnl and libmnl. In place of the denied socket the library
+//! gets a `NETLINK_USERSOCK` one. When it sends a request there, the hook sends the recorded answer to that same
+//! socket, from which the library reads it as usual.
 
 use core::ffi::c_int;
-use core::slice;
+use core::{mem, slice};
 
+use abi::cast::{low_u16, low_u32, to_usize};
 use abi::netlink::{PATH, Record};
+use linux_raw_sys::general::{__NR_getsockname, __NR_getsockopt, __NR_sendto, __NR_socket, iovec};
+use linux_raw_sys::net::{AF_NETLINK, MSG_DONTWAIT, SO_PROTOCOL, SOL_SOCKET, msghdr};
+use linux_raw_sys::netlink::{
+    NETLINK_RDMA, NETLINK_USERSOCK, NLM_F_ACK, NLM_F_DUMP, NLM_F_MULTI, NLMSG_DONE, NLMSG_ERROR,
+    nlmsgerr, nlmsghdr, sockaddr_nl,
+};
 
-use crate::descriptors;
-use crate::node::Status;
-use crate::sys::{self, Outcome, number};
+use crate::errno::EOPNOTSUPP;
+use crate::sys::{self, SysResult, syscall};
+use crate::{descriptors, libc};
 
-const AF_NETLINK: c_int = 16;
-const NETLINK_USERSOCK: c_int = 2;
-const NETLINK_RDMA: c_int = 20;
-/// The high bits of the type of a message about devices.
-const NLDEV: u16 = 5;
+/// The RDMA netlink client that answers about devices. It is in the bits of `nlmsg_type` above the low ten.
+const RDMA_NL_NLDEV: u16 = 5;
 
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const MULTI: u16 = 2;
-const ACK: u16 = 4;
-const DUMP: u16 = 0x300;
-const EOPNOTSUPP: i32 = 95;
-
-/// libibverbs reads no more at once.
+/// The longest datagram to send, which is the most that libibverbs reads at once.
 const DATAGRAM_LEN: usize = 4096;
 
-mod libc {
-    use core::ffi::c_int;
-
-    unsafe extern "C" {
-        pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
-        pub fn sendmsg(socket: c_int, message: usize, flags: c_int) -> isize;
-        pub fn sendto(
-            socket: c_int,
-            bytes: usize,
-            len: usize,
-            flags: c_int,
-            to: usize,
-            to_len: u32,
-        ) -> isize;
-    }
-}
-
-/// `struct nlmsghdr`
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Header {
-    len: u32,
-    kind: u16,
-    flags: u16,
-    sequence: u32,
-    port: u32,
-}
-
-/// The hook for a symbol that a netlink library imports.
+/// Returns the address of the hook for a symbol that a netlink library imports.
 pub fn replacement(symbol: &[u8]) -> Option<usize> {
     match symbol {
         b"socket" => Some(socket as *const () as usize),
@@ -66,32 +36,38 @@ pub fn replacement(symbol: &[u8]) -> Option<usize> {
     }
 }
 
-extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
+/// Returns an emulated socket if RDMA netlink is denied and the worker has recorded answers.
+extern "C" fn socket(family: u32, kind: u32, protocol: u32) -> c_int {
     let made = libc::socket(family, kind, protocol);
     let is_denied = made < 0 && (family, protocol) == (AF_NETLINK, NETLINK_RDMA);
     if !is_denied || descriptors::open_briefly(PATH).map(sys::close).is_err() {
         return made;
     }
-    // SAFETY: takes no pointer.
-    let stand_in = unsafe {
-        sys::call(
-            number::SOCKET,
-            [family, kind, NETLINK_USERSOCK].map(|it| it as usize),
-        )
-    };
-    stand_in.map_or(made, |socket| socket as c_int)
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(__NR_socket, family, kind, NETLINK_USERSOCK) }.map_or(made, sys::to_int)
 }
 
-unsafe extern "C" fn sendmsg(socket: c_int, message: usize, flags: c_int) -> isize {
-    // SAFETY: the library's own `msghdr`, whose third and fourth words are its pieces and their count.
+/// Answers a request that is in one buffer, and passes anything else to libc.
+///
+/// # Safety
+/// The message and its buffers must be readable.
+unsafe extern "C" fn sendmsg(socket: c_int, message: *const msghdr, flags: c_int) -> isize {
+    // SAFETY: the caller's promise.
     unsafe {
-        let [_, _, pieces, count] = *(message as *const [usize; 4]);
-        let answered = (count == 1).then(|| *(pieces as *const [usize; 2]));
-        let answered = answered.and_then(|[bytes, len]| answer(socket, bytes, len));
-        answered.map_or_else(|| libc::sendmsg(socket, message, flags), sys::to_c)
+        let buffer = ((*message).msg_iovlen == 1).then(|| *(*message).msg_iov.cast::<iovec>());
+        let answered = buffer
+            .and_then(|buffer| answer(socket, buffer.iov_base as usize, to_usize(buffer.iov_len)));
+        answered.map_or_else(
+            || libc::sendmsg(socket, message as usize, flags),
+            libc::to_c,
+        )
     }
 }
 
+/// Answers a request, and passes anything else to libc.
+///
+/// # Safety
+/// `bytes` must be readable for `len` bytes.
 unsafe extern "C" fn sendto(
     socket: c_int,
     bytes: usize,
@@ -100,145 +76,149 @@ unsafe extern "C" fn sendto(
     to: usize,
     to_len: u32,
 ) -> isize {
-    // SAFETY: the library's own call.
+    // SAFETY: the caller's promise.
     unsafe {
         answer(socket, bytes, len).map_or_else(
             || libc::sendto(socket, bytes, len, flags, to, to_len),
-            sys::to_c,
+            libc::to_c,
         )
     }
 }
 
-/// `None` unless this is a question about devices, on a stand-in.
+/// Answers a request about devices on an emulated socket, and returns the result that sending it would have had.
+/// Returns `None` for any other message or socket. A request with no recorded answer gets `EOPNOTSUPP`.
 ///
 /// # Safety
 /// `bytes` must be readable for `len` bytes.
-unsafe fn answer(socket: c_int, bytes: usize, len: usize) -> Option<Outcome> {
-    let question_len = len.checked_sub(size_of::<Header>())?;
+unsafe fn answer(socket: c_int, bytes: usize, len: usize) -> Option<SysResult> {
+    let attrs_len = len.checked_sub(size_of::<nlmsghdr>())?;
     // SAFETY: the caller's promise.
-    let (asked, question) = unsafe {
-        let header = bytes as *const Header;
+    let (request, attrs) = unsafe {
+        let header = bytes as *const nlmsghdr;
         (
             header.read_unaligned(),
-            slice::from_raw_parts(header.add(1).cast::<u8>(), question_len),
+            slice::from_raw_parts(header.add(1).cast::<u8>(), attrs_len),
         )
     };
-    if asked.kind >> 10 != NLDEV || !is_stand_in(socket) {
+    if request.nlmsg_type >> 10 != RDMA_NL_NLDEV || !is_emulated(socket) {
         return None;
     }
-    let is_dump = asked.flags & DUMP == DUMP;
-    let (mut reply, mut is_known) = (Reply::new(socket, asked), false);
-    for_each_record(|kind, known, answer| {
-        if kind == asked.kind && (is_dump || known == question) {
+    let flags = u32::from(request.nlmsg_flags);
+    let is_dump = flags & NLM_F_DUMP == NLM_F_DUMP;
+    let (mut reply, mut is_known) = (NetlinkReply::new(socket, request.nlmsg_seq), false);
+    for_each_record(|kind, question, answer| {
+        if kind == request.nlmsg_type && (is_dump || question == attrs) {
             is_known = true;
-            reply.add(kind, if is_dump { MULTI } else { 0 }, answer);
+            reply.add(kind.into(), if is_dump { NLM_F_MULTI } else { 0 }, answer);
         }
     });
-    // An error, or 0 for an acknowledgement, and room for the header that it is about.
-    let mut status = [0; 4 + size_of::<Header>()];
+    // An `nlmsgerr` starts with a negated errno, which is 0 in an acknowledgement. `NLMSG_DONE` has only that.
+    let mut status = [0; size_of::<nlmsgerr>()];
     if !is_known {
         status[..4].copy_from_slice(&(-EOPNOTSUPP).to_ne_bytes());
     }
     match (is_known, is_dump) {
-        (true, true) => reply.add(DONE, MULTI, &status[..4]),
-        (true, false) if asked.flags & ACK == 0 => {}
-        _ => reply.add(ERROR, 0, &status),
+        (true, true) => reply.add(NLMSG_DONE, NLM_F_MULTI, &status[..4]),
+        (true, false) if flags & NLM_F_ACK == 0 => {}
+        _ => reply.add(NLMSG_ERROR, 0, &status),
     }
-    Some(reply.send().map(|_| len))
+    Some(reply.flush().map(|_| len))
 }
 
-fn is_stand_in(socket: c_int) -> bool {
-    const SOL_SOCKET: usize = 1;
-    const SO_PROTOCOL: usize = 38;
-    let (mut protocol, mut len) = (0, 4u32);
-    let arguments = [
-        socket as usize,
-        SOL_SOCKET,
-        SO_PROTOCOL,
-        &raw mut protocol as usize,
-        &raw mut len as usize,
-    ];
+/// Whether the socket has the protocol that [`socket`] substitutes.
+fn is_emulated(socket: c_int) -> bool {
+    let (mut protocol, mut len) = (0u32, 4u32);
     // SAFETY: the kernel writes an int, and its length.
-    let known = unsafe { sys::call(number::GETSOCKOPT, arguments) };
+    let known = unsafe {
+        syscall!(
+            __NR_getsockopt,
+            socket,
+            SOL_SOCKET,
+            SO_PROTOCOL,
+            &raw mut protocol,
+            &raw mut len
+        )
+    };
     known.is_ok() && protocol == NETLINK_USERSOCK
 }
 
-/// Gives `visit` the type, the question and the answer of each.
+/// Calls `visit` for each record of the worker's file, with its message type and the attributes of its request and of
+/// its answer. Returns `None` if the file cannot be mapped.
 fn for_each_record(mut visit: impl FnMut(u16, &[u8], &[u8])) -> Option<()> {
     let file = descriptors::open_briefly(PATH).ok()?;
-    let len = Status::of(file).map_or(0, |status| status.length());
+    let len = sys::fstat(file).map_or(0, |status| to_usize(status.st_size.cast_unsigned()));
     let mapped = sys::map_file(file, len);
     sys::close(file);
     let address = mapped.ok()?;
     // SAFETY: the file has this length, and never changes.
     let mut rest = unsafe { slice::from_raw_parts(address as *const u8, len) };
     let mut next = || {
-        let record = rest.split_off(..size_of::<Record>())?;
-        // SAFETY: any bytes are a record.
-        let record = unsafe { record.as_ptr().cast::<Record>().read_unaligned() };
-        let question = rest.split_off(..record.question_len.into())?;
+        let header = rest.split_off(..size_of::<Record>())?;
+        // SAFETY: the slice has the header's size, and any bytes are a valid header.
+        let header = unsafe { header.as_ptr().cast::<Record>().read_unaligned() };
+        let question = rest.split_off(..header.question_len.into())?;
         visit(
-            record.kind,
+            header.kind,
             question,
-            rest.split_off(..record.answer_len.into())?,
+            rest.split_off(..header.answer_len.into())?,
         );
         Some(())
     };
     while next().is_some() {}
-    // SAFETY: it was mapped above, and is no longer used.
+    // SAFETY: the file was mapped above, and is no longer used.
     unsafe { sys::unmap(address, len) };
     Some(())
 }
 
-/// Messages on their way to the socket that asked for them.
-struct Reply {
+/// Collects the messages of one answer into datagrams, and sends those to the socket that asked.
+struct NetlinkReply {
     socket: c_int,
-    /// The socket's own `sockaddr_nl`.
-    address: [u32; 3],
+    /// The socket's own address.
+    address: sockaddr_nl,
+    /// The request's sequence number, which each message repeats.
     sequence: u32,
     datagram: [u8; DATAGRAM_LEN],
+    /// How many bytes of `datagram` are filled.
     len: usize,
 }
 
-impl Reply {
-    fn new(socket: c_int, asked: Header) -> Reply {
-        let (mut address, mut len) = ([0; 3], 12u32);
-        // SAFETY: the kernel writes no more than that length.
-        let _ = unsafe {
-            sys::call(
-                number::GETSOCKNAME,
-                [
-                    socket as usize,
-                    &raw mut address as usize,
-                    &raw mut len as usize,
-                ],
-            )
+impl NetlinkReply {
+    fn new(socket: c_int, sequence: u32) -> NetlinkReply {
+        let mut address = sockaddr_nl {
+            nl_family: 0,
+            nl_pad: 0,
+            nl_pid: 0,
+            nl_groups: 0,
         };
-        Reply {
+        let mut len = low_u32(size_of::<sockaddr_nl>() as u64);
+        // SAFETY: the kernel writes no more than that length.
+        let _ = unsafe { syscall!(__NR_getsockname, socket, &raw mut address, &raw mut len) };
+        NetlinkReply {
             socket,
             address,
-            sequence: asked.sequence,
+            sequence,
             datagram: [0; DATAGRAM_LEN],
             len: 0,
         }
     }
 
-    fn add(&mut self, kind: u16, flags: u16, payload: &[u8]) {
-        let len = size_of::<Header>() + payload.len();
+    /// Appends a message, after sending the datagram if it is too full. A message that fits no datagram is dropped.
+    fn add(&mut self, kind: u32, flags: u32, payload: &[u8]) {
+        let len = size_of::<nlmsghdr>() + payload.len();
         if self.len + len > DATAGRAM_LEN {
-            let _ = self.send();
+            let _ = self.flush();
         }
         if let Some(place) = self.datagram.get_mut(self.len..self.len + len) {
-            let header = Header {
-                len: len as u32,
-                kind,
-                flags,
-                sequence: self.sequence,
-                port: self.address[1],
+            let header = nlmsghdr {
+                nlmsg_len: low_u32(len as u64),
+                nlmsg_type: low_u16(kind.into()),
+                nlmsg_flags: low_u16(flags.into()),
+                nlmsg_seq: self.sequence,
+                nlmsg_pid: self.address.nl_pid,
             };
             // SAFETY: the place has room for the header and the payload.
             unsafe {
-                let start = place.as_mut_ptr().cast::<Header>();
+                let start = place.as_mut_ptr().cast::<nlmsghdr>();
                 start.write_unaligned(header);
                 start
                     .add(1)
@@ -249,21 +229,21 @@ impl Reply {
         }
     }
 
-    fn send(&mut self) -> Outcome {
-        const MSG_DONTWAIT: usize = 0x40;
-        let (bytes, len) = (
-            self.datagram.as_ptr() as usize,
-            core::mem::take(&mut self.len),
-        );
-        let arguments = [
-            self.socket as usize,
-            bytes,
-            len,
-            MSG_DONTWAIT,
-            &raw const self.address as usize,
-            12,
-        ];
+    /// Sends the datagram, and starts an empty one.
+    fn flush(&mut self) -> SysResult {
+        let (bytes, len) = (self.datagram.as_ptr(), mem::take(&mut self.len));
+        let (to, to_len) = (&raw const self.address, size_of::<sockaddr_nl>());
         // SAFETY: the call only reads the datagram and the address.
-        unsafe { sys::call(number::SENDTO, arguments) }
+        unsafe {
+            syscall!(
+                __NR_sendto,
+                self.socket,
+                bytes,
+                len,
+                MSG_DONTWAIT,
+                to,
+                to_len
+            )
+        }
     }
 }

@@ -1,53 +1,64 @@
-//! Tells the program's user why a call failed, once for each cause, on standard error.
+//! Prints notices on the program's standard error: lines that say why a call failed, once for each cause.
+//!
+//! The worker writes most of them to a file (`abi::notices`), which is mapped here. The preload has two of its own,
+//! for failures that never reach the worker.
 
-use core::ffi::{CStr, c_char};
+use core::ffi::{CStr, c_int};
+use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
+use abi::cast::to_usize;
 use abi::notices::{Board, KEPT, PATH, QUIET, is_on};
+use linux_raw_sys::general::{__NR_statfs, __NR_write, O_RDONLY, statfs};
 
-use crate::node::Status;
-use crate::sys::{self, Outcome, number};
+use crate::errno::{ECONNABORTED, ENODEV, ENOTCONN, ENXIO, EPERM};
+use crate::libc;
+use crate::sys::{self, SysResult, syscall};
 
-const STDERR: usize = 2;
+const STDERR: c_int = 2;
 
-/// The kinds of the notices that the preload has itself.
+/// The kind of the notice that the worker has died. The worker's own kinds have their top bit set.
 const WORKER_GONE: u64 = 1;
+/// The kind of the notice that the container's device rules deny a node.
 const NODE_DENIED: u64 = 2;
 
-static BOARD: AtomicPtr<Board> = AtomicPtr::new(core::ptr::null_mut());
-/// The kinds that have been printed. When it is full, no more are.
+/// The mapping of the worker's file, or null. It is never unmapped.
+static MAPPED: AtomicPtr<Board> = AtomicPtr::new(core::ptr::null_mut());
+/// The kinds that have been printed, or 0 in a free slot. When it is full, nothing more is printed.
 static PRINTED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
-/// Call this when libibverbs has been loaded. With no worker it would find no device, and say no more.
-pub fn begin() {
-    open_board();
+/// Maps the worker's file, and reports a dead worker. Call it when libibverbs has been loaded: with no worker,
+/// libibverbs would find no device and not say why.
+pub fn start() {
+    map_file();
     check_worker();
 }
 
-pub fn open_board() {
-    if board().is_some() {
+/// Maps the worker's file, unless it is mapped already or is missing.
+pub fn map_file() {
+    if mapped().is_some() {
         return;
     }
-    if let Ok(file) = sys::open(PATH, sys::O_RDONLY) {
+    if let Ok(file) = sys::open(PATH, O_RDONLY) {
         if let Ok(address) = sys::map_file(file, size_of::<Board>()) {
-            BOARD.store(address as *mut Board, Relaxed);
+            MAPPED.store(address as *mut Board, Relaxed);
         }
         sys::close(file);
     }
 }
 
-/// Makes a call, and explains it if it fails.
-pub fn explained(call: impl FnOnce() -> Outcome) -> Outcome {
+/// Makes a call, and if it fails prints the notice that the worker wrote meanwhile.
+pub fn explained(call: impl FnOnce() -> SysResult) -> SysResult {
     let before = count();
     call().inspect_err(|errno| _ = explain(*errno, before))
 }
 
-/// The same for an `open` of a node, which can fail before it reaches the worker.
-pub fn explained_open(open: impl FnOnce() -> Outcome) -> Outcome {
+/// Opens a node as [`explained`] makes a call. It also explains an `EPERM` that did not come from the worker.
+pub fn explained_open(open: impl FnOnce() -> SysResult) -> SysResult {
     let before = count();
     open().inspect_err(|errno| {
-        if !explain(*errno, before) && *errno == sys::EPERM && board().is_some() {
+        if !explain(*errno, before) && *errno == EPERM && mapped().is_some() {
             let line = b"rdmaproxy: the container's device rules deny the proxy's node; start the container through \
                 `rdmaproxy runtime`, or give it the grant by CDI or the device plugin\n";
             print(NODE_DENIED, line);
@@ -55,24 +66,26 @@ pub fn explained_open(open: impl FnOnce() -> Outcome) -> Outcome {
     })
 }
 
-/// Prints the latest notice of this error, among those after the first `since`. False if there is none.
+/// Prints the latest notice with this error, ignoring the first `since` notices. Returns whether there was one.
 pub fn explain(errno: i32, since: u64) -> bool {
-    if [sys::ENOTCONN, sys::ECONNABORTED, sys::ENXIO, sys::ENODEV].contains(&errno) {
+    if [ENOTCONN, ECONNABORTED, ENXIO, ENODEV].contains(&errno) {
         check_worker();
     }
-    let (Some(board), count) = (board(), count()) else {
+    let (Some(file), count) = (mapped(), count()) else {
         return false;
     };
     for number in (since..count).rev().take(KEPT) {
-        // SAFETY: the mapping lasts, and any bytes are a notice. One that is being overwritten is garbled at worst.
+        // SAFETY: the mapping is permanent, and any bytes are a valid notice. One that the worker is overwriting is
+        // garbled at worst.
         let (notice, log) = unsafe {
             (
-                (&raw const (*board).notices[number as usize % KEPT]).read_volatile(),
-                (*board).log,
+                (&raw const (*file).notices[to_usize(number) % KEPT]).read_volatile(),
+                (*file).log,
             )
         };
         if notice.errno == errno {
-            let is_in_log = Status::of(STDERR as i32).is_ok_and(|status| status.identity() == log);
+            let is_in_log =
+                sys::fstat(STDERR).is_ok_and(|status| [status.st_dev, status.st_ino] == log);
             let text = notice
                 .text
                 .as_flattened()
@@ -85,47 +98,54 @@ pub fn explain(errno: i32, since: u64) -> bool {
     false
 }
 
-fn board() -> Option<*mut Board> {
-    Some(BOARD.load(Relaxed)).filter(|board| !board.is_null())
+fn mapped() -> Option<*mut Board> {
+    Some(MAPPED.load(Relaxed)).filter(|file| !file.is_null())
 }
 
+/// Returns how many notices the worker has written so far.
 fn count() -> u64 {
-    let Some(board) = board() else {
+    let Some(file) = mapped() else {
         return 0;
     };
-    // SAFETY: the mapping lasts, and starts with the count.
-    unsafe { AtomicU64::from_ptr(board.cast()) }.load(Acquire)
+    // SAFETY: the mapping is permanent, and starts with the count.
+    unsafe { AtomicU64::from_ptr(file.cast()) }.load(Acquire)
 }
 
+/// Prints a notice if the worker has died. The worker also serves the sandbox's RDMA files in `/sys`, by FUSE, and the
+/// kernel never answers `statfs` on those from a cache.
 fn check_worker() {
-    // A `struct statfs`. That call is never answered from a cache.
-    let mut answer = [0u64; 15];
-    let arguments = [
-        c"/sys/class/infiniband".as_ptr() as usize,
-        &raw mut answer as usize,
-    ];
-    // SAFETY: the path is a C string, and the buffer has the size of the struct.
-    let outcome = unsafe { sys::call(number::STATFS, arguments) };
-    if matches!(outcome, Err(sys::ENOTCONN | sys::ECONNABORTED)) {
+    let mut answer = MaybeUninit::<statfs>::uninit();
+    // SAFETY: the path is a C string, and the kernel writes one `statfs`.
+    let result = unsafe {
+        syscall!(
+            __NR_statfs,
+            c"/sys/class/infiniband".as_ptr(),
+            answer.as_mut_ptr()
+        )
+    };
+    if matches!(result, Err(ENOTCONN | ECONNABORTED)) {
         let line = b"rdmaproxy: the worker that serves this sandbox's RDMA devices has died; start the container \
             again (`rdmaproxy status` on the host says how it died)\n";
         print(WORKER_GONE, line);
     }
 }
 
+/// Prints a line, unless one of its kind has been printed or the user has asked for quiet.
 fn print(kind: u64, line: &[u8]) {
-    unsafe extern "C" {
-        fn getenv(name: *const c_char) -> *const c_char;
-    }
     // SAFETY: libc returns null or a C string.
-    let value = unsafe { getenv(QUIET.as_ptr()).as_ref().map(|at| CStr::from_ptr(at)) };
+    let value = unsafe {
+        libc::getenv(QUIET.as_ptr())
+            .as_ref()
+            .map(|at| CStr::from_ptr(at))
+    };
     let is_quiet = value.is_some_and(|value| is_on(value.to_bytes()));
+    // Whether the kind is new, or `None` if the slot holds another kind.
     let claim = |slot: &AtomicU64| match slot.compare_exchange(0, kind, Relaxed, Relaxed) {
         Ok(_) => Some(true),
         Err(other) => (other == kind).then_some(false),
     };
     if !is_quiet && PRINTED.iter().find_map(claim) == Some(true) {
         // SAFETY: the call only reads the line.
-        let _ = unsafe { sys::call(number::WRITE, [STDERR, line.as_ptr() as usize, line.len()]) };
+        let _ = unsafe { syscall!(__NR_write, STDERR, line.as_ptr(), line.len()) };
     }
 }

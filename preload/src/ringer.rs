@@ -1,4 +1,9 @@
-//! One ringer: what the application's threads and its task share, and the code that the task runs.
+//! A ringer: a task in this address space that rings a soft device's doorbells, so that a post need not wait for the
+//! worker.
+//!
+//! This file has the state that the application's threads share with that task, and the code that the task runs. A
+//! thread sets the bit of its QP's handle and wakes the task. The task then sends the kernel the request that the
+//! worker prepared for that handle. A seccomp filter lets it do nothing else but sleep and exit.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -6,61 +11,76 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
 use abi::Ring;
+use abi::cast::to_usize;
+use abi::verbs::RDMA_VERBS_IOCTL;
+use linux_raw_sys::general::{
+    __NR_exit, __NR_futex, __NR_ioctl, FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE,
+};
 
-use crate::sys::{self, Outcome, number};
-use crate::{delegate, node};
+use crate::errno::{EAGAIN, EINTR};
+use crate::sys::{self, SysResult, syscall};
+use crate::{delegate, message};
 
+/// A ringer serves the QPs whose handles are below this number.
 const HANDLES: usize = 1024;
 
+/// Activity: the task has rung everything, and sleeps on the futex or is about to.
 const ASLEEP: u32 = 0;
+/// Activity: the task is going through the pending doorbells.
 const BUSY: u32 = 1;
+/// Activity: the task has been woken since it began its last pass, and must make another.
 const RUNG: u32 = 2;
 
-const FUTEX_WAIT_PRIVATE: usize = 128;
-const FUTEX_WAKE_PRIVATE: usize = 129;
-
-/// All zeros when it is unused.
+/// The state of one ringer. All zeros is a valid, unused ringer.
 #[repr(C, align(16))]
 pub struct Ringer {
-    /// First, where the kernel clears it when the task ends.
+    /// 1 from the start of the task until it ends. It is the first field because the kernel clears that word then.
     is_alive: AtomicU32,
-    is_dismissed: AtomicU32,
+    /// 1 if the task is to exit after its next pass.
+    is_stopping: AtomicU32,
+    /// [`ASLEEP`], [`BUSY`] or [`RUNG`]. It is the futex on which the task sleeps.
     activity: AtomicU32,
-    /// Our node's descriptor plus one, once the task can be rung.
+    /// The descriptor of the node that the ringer serves, plus one; or 0 while it serves none.
     node: AtomicI32,
-    /// From the worker's answer.
+    /// The task's descriptor for the host's file. This and the next three fields are the worker's answer to [`Ring`].
     descriptor: AtomicUsize,
+    /// The address of the table of requests, which is indexed by handle.
     requests: AtomicUsize,
+    /// The bytes from one request to the next.
     stride: AtomicUsize,
+    /// The number of requests in the table.
     count: AtomicUsize,
-    /// A bit for each handle.
+    /// A bit for each handle whose doorbell is waiting to be rung.
     pending: [AtomicU64; HANDLES / 64],
-    /// The handle that is being rung, plus one.
+    /// The handle that the task is ringing, plus one; or 0.
     ringing: AtomicUsize,
-    /// Counts the task's passes through `pending`.
+    /// Counts the task's completed passes through `pending`.
     passes: AtomicU32,
-    /// For each handle, the epoch in which it may be rung.
-    entrusted: [AtomicU32; HANDLES],
+    /// For each handle, the epoch in which the ringer may take its doorbell. Each call that is not a doorbell starts
+    /// a new epoch.
+    allowed: [AtomicU32; HANDLES],
+    /// The task's stack.
     stack: UnsafeCell<[u128; 128]>,
 }
 
 impl Ringer {
+    /// Whether the ringer has no task: it was never started, or has ended.
     pub fn is_free(&self) -> bool {
         self.is_alive.load(SeqCst) == 0
     }
 
-    /// Whether it was started for this node. It may have ended since.
+    /// Whether the ringer was started for this node. Its task may have ended since.
     pub fn is_for(&self, node: c_int) -> bool {
         self.node.load(SeqCst) == node.wrapping_add(1) && node >= 0
     }
 
-    /// It must be free, and no other thread may be starting it.
-    pub fn start(&self, node: c_int) -> Outcome<()> {
+    /// Has the worker start a task for this node. The ringer must be free, and no other thread may be starting it.
+    pub fn start(&self, node: c_int) -> SysResult<()> {
         self.node.store(0, SeqCst);
-        self.is_dismissed.store(0, SeqCst);
+        self.is_stopping.store(0, SeqCst);
         self.ringing.store(0, SeqCst);
         self.pending.iter().for_each(|word| word.store(0, Relaxed));
-        self.entrusted
+        self.allowed
             .iter()
             .for_each(|epoch| epoch.store(0, Relaxed));
         self.is_alive.store(1, SeqCst);
@@ -71,22 +91,24 @@ impl Ringer {
             state: &raw const *self as u64,
             ..Ring::default()
         };
-        delegate::offer(|pid| {
-            ring = node::send(node, Ring { pid, ..ring })?;
+        delegate::with_seed(|pid| {
+            ring = message::send(node, Ring { pid, ..ring })?;
             Ok(ring.pid)
         })
         .inspect_err(|_| self.is_alive.store(0, SeqCst))?;
-        self.descriptor.store(ring.descriptor as usize, Relaxed);
-        self.requests.store(ring.requests as usize, Relaxed);
-        self.stride.store(ring.stride as usize, Relaxed);
-        self.count.store(ring.count as usize, Relaxed);
+        self.descriptor
+            .store(to_usize(ring.descriptor.cast_unsigned()), Relaxed);
+        self.requests.store(to_usize(ring.requests), Relaxed);
+        self.stride.store(to_usize(ring.stride), Relaxed);
+        self.count.store(to_usize(ring.count), Relaxed);
         self.node.store(node + 1, SeqCst);
         Ok(())
     }
 
-    pub fn entrust(&self, handle: usize, epoch: u32) {
+    /// Lets the ringer take a QP's doorbells for the rest of this epoch, if the worker's table has its handle.
+    pub fn allow(&self, handle: usize, epoch: u32) {
         if let Some(slot) = self
-            .entrusted
+            .allowed
             .get(handle)
             .filter(|_| handle < self.count.load(Relaxed))
         {
@@ -94,10 +116,11 @@ impl Ringer {
         }
     }
 
-    /// False if the QP was not entrusted to it in this epoch, or it has ended.
+    /// Queues a QP's doorbell and wakes the task, without waiting for it. Returns false if the caller must ring the
+    /// doorbell itself: the QP is not allowed in this epoch, or the task has ended.
     pub fn ring(&self, handle: usize, epoch: u32) -> bool {
         if self
-            .entrusted
+            .allowed
             .get(handle)
             .is_none_or(|slot| slot.load(Relaxed) != epoch)
         {
@@ -108,19 +131,19 @@ impl Ringer {
         !self.is_free()
     }
 
-    /// Returns once every doorbell that it has taken so far is rung. If it has ended, `ring` does the rest.
+    /// Waits until every doorbell that was queued so far has been rung. If the task has ended, calls `ring` for each
+    /// handle that it left, and detaches the ringer from its node.
     pub fn finish(&self, ring: impl Fn(usize)) {
-        const PAUSE: [i64; 2] = [0, 50_000];
         let first = self.passes.load(SeqCst);
         while !self.is_free() {
-            // Other threads may keep it busy for ever. The pass that is under way may have missed ours.
+            // Other threads may keep the task from ever sleeping, so two passes also do. One would not: the pass that
+            // is under way may have missed our doorbell.
             if self.activity.load(SeqCst) == ASLEEP
                 || self.passes.load(SeqCst).wrapping_sub(first) >= 2
             {
                 return;
             }
-            // SAFETY: the pointer is to a constant.
-            let _ = unsafe { sys::call(number::NANOSLEEP, [PAUSE.as_ptr() as usize]) };
+            sys::sleep_ns(50_000);
         }
         self.ringing
             .load(SeqCst)
@@ -131,6 +154,7 @@ impl Ringer {
         self.node.store(0, SeqCst);
     }
 
+    /// Returns the handles whose bits are set, reading each word of `pending` when it is reached.
     fn pending_handles(&self) -> impl Iterator<Item = usize> {
         self.pending.iter().enumerate().flat_map(|(index, word)| {
             let mut bits = word.load(SeqCst);
@@ -142,51 +166,46 @@ impl Ringer {
         })
     }
 
-    pub fn dismiss(&self) {
+    /// Detaches the ringer from its node, and tells the task to exit after one more pass. It does not wait.
+    pub fn stop(&self) {
         self.node.store(0, SeqCst);
-        self.is_dismissed.store(1, SeqCst);
+        self.is_stopping.store(1, SeqCst);
         self.wake();
     }
 
+    /// Makes the task do another pass. This costs a system call only if the task is asleep.
     fn wake(&self) {
         if self.activity.swap(RUNG, SeqCst) == ASLEEP {
             let _ = self.futex(FUTEX_WAKE_PRIVATE, 1);
         }
     }
 
-    fn futex(&self, operation: usize, value: u32) -> Outcome {
+    fn futex(&self, operation: u32, value: u32) -> SysResult {
         // SAFETY: the word is live, and there is no timeout.
-        unsafe {
-            sys::call(
-                number::FUTEX,
-                [self.activity.as_ptr() as usize, operation, value as usize],
-            )
-        }
+        unsafe { syscall!(__NR_futex, self.activity.as_ptr(), operation, value) }
     }
 
+    /// Makes one pass: rings each pending doorbell, and ignores the result. A bit is cleared before its ioctl, so a
+    /// post that comes during the ioctl is rung again.
     fn ring_pending(&self) {
         for handle in self.pending_handles() {
             self.ringing.store(handle + 1, SeqCst);
             self.pending[handle / 64 % self.pending.len()].fetch_and(!(1 << (handle % 64)), SeqCst);
             let request = self.requests.load(Relaxed) + handle * self.stride.load(Relaxed);
-            let arguments = [
-                self.descriptor.load(Relaxed),
-                sys::RDMA_VERBS_IOCTL as usize,
-                request,
-            ];
+            let descriptor = self.descriptor.load(Relaxed);
             // SAFETY: the request is the worker's, and has the kernel write nothing.
-            let _ = unsafe { sys::call(number::IOCTL, arguments) };
+            let _ = unsafe { syscall!(__NR_ioctl, descriptor, RDMA_VERBS_IOCTL, request) };
         }
         self.ringing.store(0, SeqCst);
         self.passes.fetch_add(1, SeqCst);
     }
 }
 
-/// The task has another thread's TLS, and so must not call libc.
+/// The task's main loop. The task has another thread's thread-local storage, and so must not call libc.
 extern "C" fn run(_: usize, ringer: &Ringer) -> ! {
     loop {
         ringer.activity.store(BUSY, SeqCst);
-        let is_last_round = ringer.is_dismissed.load(SeqCst) != 0;
+        let is_last_round = ringer.is_stopping.load(SeqCst) != 0;
         ringer.ring_pending();
         let is_idle = || {
             ringer
@@ -197,12 +216,12 @@ extern "C" fn run(_: usize, ringer: &Ringer) -> ! {
         let sleeps = || {
             matches!(
                 ringer.futex(FUTEX_WAIT_PRIVATE, ASLEEP),
-                Ok(_) | Err(sys::EAGAIN | sys::EINTR)
+                Ok(_) | Err(EAGAIN | EINTR)
             )
         };
         if is_last_round || (is_idle() && !sleeps()) {
-            // SAFETY: takes no pointer.
-            let _ = unsafe { sys::call(number::EXIT, [0]) };
+            // SAFETY: the call takes no pointer.
+            let _ = unsafe { syscall!(__NR_exit, 0) };
         }
     }
 }

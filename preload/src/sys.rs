@@ -1,239 +1,197 @@
-//! System calls that go past libc, so that they leave `errno` alone and are no cancellation points.
+//! System calls that bypass libc, so that they leave `errno` alone and are not cancellation points.
 
 use core::ffi::{CStr, c_int};
+use core::mem::MaybeUninit;
 use core::ops::Range;
-use core::sync::atomic::{AtomicU32, Ordering};
 
-pub use abi::arch::number;
+use abi::cast::{low_u32, to_usize};
+use linux_raw_sys::general::{
+    __NR_close, __NR_fcntl, __NR_fstat, __NR_getpid, __NR_madvise, __NR_mmap, __NR_munmap,
+    __NR_nanosleep, __NR_openat, __NR_readlinkat, __kernel_timespec, AT_FDCWD, F_GETFD, F_GETFL,
+    FD_CLOEXEC, MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, O_CLOEXEC, O_NONBLOCK, PROT_READ,
+    PROT_WRITE, stat,
+};
 
-pub const EPERM: i32 = 1;
-pub const ENOENT: i32 = 2;
-pub const EINTR: i32 = 4;
-pub const EIO: i32 = 5;
-pub const ENXIO: i32 = 6;
-pub const EAGAIN: i32 = 11;
-pub const EFAULT: i32 = 14;
-pub const ENODEV: i32 = 19;
-pub const EACCES: i32 = 13;
-pub const EINVAL: i32 = 22;
-pub const EMFILE: i32 = 24;
-pub const ENOTTY: i32 = 25;
-pub const ENODATA: i32 = 61;
-pub const ECONNABORTED: i32 = 103;
-pub const ENOTCONN: i32 = 107;
+use crate::errno::EAGAIN;
 
-pub const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
-
-pub const O_RDONLY: usize = 0;
-pub const O_RDWR: usize = 2;
-pub const O_CLOEXEC: usize = 0o2_000_000;
-pub const PROT_READ: usize = 1;
-pub const PROT_WRITE: usize = 2;
-pub const PROT_EXEC: usize = 4;
-pub const MAP_SHARED: c_int = 1;
-pub const MAP_POPULATE: c_int = 0x8000;
-pub const MREMAP_MAYMOVE: usize = 1;
-pub const MREMAP_FIXED: usize = 2;
-pub const MADV_DONTFORK: usize = 10;
-pub const MADV_DOFORK: usize = 11;
-
-/// Every page size is a multiple of this.
+/// The smallest page size of any supported machine. Every page size is a multiple of it.
 pub const SMALLEST_PAGE: usize = 4096;
 
-/// A result, or an errno.
-pub type Outcome<T = usize> = Result<T, i32>;
+/// A value, or a positive errno.
+pub type SysResult<T = usize> = Result<T, i32>;
 
-unsafe extern "C" {
-    safe fn __errno_location() -> *mut c_int;
+/// A value that can be passed to a system call.
+pub trait Argument {
+    /// Returns the value as a register holds it.
+    fn word(self) -> usize;
 }
 
+macro_rules! arguments {
+    ($($(<$generic:ident>)? for $type:ty: |$value:ident| $word:expr;)*) => {$(
+        impl$(<$generic>)? Argument for $type {
+            fn word(self) -> usize {
+                let $value = self;
+                $word
+            }
+        }
+    )*};
+}
+
+arguments! {
+    for usize: |value| value;
+    for u64: |value| to_usize(value);
+    for u32: |value| value as usize;
+    for i32: |value| (value as isize).cast_unsigned();
+    <T> for *const T: |pointer| pointer as usize;
+    <T> for *mut T: |pointer| pointer as usize;
+}
+
+/// Makes a system call from its number and up to six [`Argument`]s, and returns a [`SysResult`]. Arguments that are
+/// left out are 0. It is unsafe, as [`call`] is.
+macro_rules! syscall {
+    ($number:expr $(, $argument:expr)* $(,)?) => {
+        $crate::sys::call($number, [$($crate::sys::Argument::word($argument)),*])
+    };
+}
+pub(crate) use syscall;
+
+/// Makes a system call, for [`syscall!`].
+///
 /// # Safety
 /// The arguments must be right for that call.
-pub unsafe fn call<const N: usize>(number: usize, given: [usize; N]) -> Outcome {
-    let mut arguments = [0; 6];
-    arguments
-        .iter_mut()
-        .zip(given)
-        .for_each(|(slot, value)| *slot = value);
+pub unsafe fn call<const N: usize>(number: u32, given: [usize; N]) -> SysResult {
+    let arguments = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise.
-    outcome(unsafe { abi::arch::syscall(number, arguments) })
+    from_raw(unsafe { abi::arch::syscall(number, arguments) })
 }
 
-pub fn outcome(raw: isize) -> Outcome {
-    if (-4095..0).contains(&raw) {
-        Err(-raw as i32)
-    } else {
-        Ok(raw as usize)
+/// Converts the kernel's return value, in which -4095 to -1 are negated errnos.
+pub fn from_raw(raw: isize) -> SysResult {
+    match raw {
+        -4095..0 => Err(to_int(raw.unsigned_abs())),
+        _ => Ok(raw.cast_unsigned()),
     }
 }
 
+/// Returns the C `int` in the low half of a register, such as a descriptor that a call returned.
+pub fn to_int(word: usize) -> c_int {
+    low_u32(word as u64).cast_signed()
+}
+
+/// Opens a file with close-on-exec. `access` is `O_RDONLY` or `O_RDWR`.
+pub fn open(path: &CStr, access: u32) -> SysResult<c_int> {
+    // SAFETY: the path is a C string.
+    unsafe { syscall!(__NR_openat, AT_FDCWD, path.as_ptr(), access | O_CLOEXEC) }.map(to_int)
+}
+
+/// Closes a descriptor, and ignores any error.
 pub fn close(descriptor: c_int) {
-    // SAFETY: takes no pointer.
-    let _ = unsafe { call(number::CLOSE, [descriptor as usize]) };
+    // SAFETY: the call takes no pointer.
+    let _ = unsafe { syscall!(__NR_close, descriptor) };
 }
 
-/// Opens a file, to be closed on `exec`.
-pub fn open(path: &CStr, access: usize) -> Outcome<c_int> {
-    // SAFETY: the path is a C string. It is absolute, so the directory does not matter.
+/// Returns a file's status as the kernel reports it, unlike the `fstat` that this library exports.
+pub fn fstat(descriptor: c_int) -> SysResult<stat> {
+    let mut status = MaybeUninit::<stat>::zeroed();
+    // SAFETY: the kernel writes one `stat`, for which any bytes are valid.
+    unsafe { syscall!(__NR_fstat, descriptor, status.as_mut_ptr()).map(|_| status.assume_init()) }
+}
+
+/// Returns the first `N` bytes of a symbolic link's target, padded with zeros.
+pub fn read_link<const N: usize>(path: &CStr) -> SysResult<[u8; N]> {
+    let mut target = [0; N];
+    // SAFETY: the path is a C string, and the kernel cuts the target to the buffer.
     unsafe {
-        call(
-            number::OPENAT,
-            [0, path.as_ptr() as usize, access | O_CLOEXEC],
+        syscall!(
+            __NR_readlinkat,
+            AT_FDCWD,
+            path.as_ptr(),
+            target.as_mut_ptr(),
+            N
         )
-    }
-    .map(|file| file as c_int)
+    }?;
+    Ok(target)
 }
 
+/// Whether the file has `O_NONBLOCK`.
 pub fn is_nonblocking(descriptor: c_int) -> bool {
-    const F_GETFL: usize = 3;
-    const O_NONBLOCK: usize = 0o4000;
-    // SAFETY: takes no pointer.
-    unsafe { call(number::FCNTL, [descriptor as usize, F_GETFL]) }
-        .is_ok_and(|flags| flags & O_NONBLOCK != 0)
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(__NR_fcntl, descriptor, F_GETFL) }
+        .is_ok_and(|flags| flags & O_NONBLOCK as usize != 0)
 }
 
-pub fn process() -> usize {
-    // SAFETY: takes no argument.
-    unsafe { call(number::GETPID, []) }.unwrap_or(0)
+/// Whether the descriptor has `FD_CLOEXEC`.
+pub fn is_close_on_exec(descriptor: c_int) -> SysResult<bool> {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(__NR_fcntl, descriptor, F_GETFD) }
+        .map(|flags| flags & FD_CLOEXEC as usize != 0)
 }
 
-/// Sleeps for a millisecond.
+/// Returns the process's id from the kernel, so that it is right after a bare `clone` too.
+pub fn getpid() -> usize {
+    // SAFETY: the call takes no argument.
+    unsafe { syscall!(__NR_getpid) }.unwrap_or(0)
+}
+
+/// Sleeps for less than a second. A signal ends the sleep early.
+pub fn sleep_ns(nanoseconds: i64) {
+    let time = __kernel_timespec {
+        tv_sec: 0,
+        tv_nsec: nanoseconds,
+    };
+    // SAFETY: the kernel only reads the time.
+    let _ = unsafe { syscall!(__NR_nanosleep, &raw const time) };
+}
+
+/// Sleeps for a millisecond, the interval at which the preload polls.
 pub fn pause() {
-    const MILLISECOND: [i64; 2] = [0, 1_000_000];
-    // SAFETY: the pointer is to a constant.
-    let _ = unsafe { call(number::NANOSLEEP, [MILLISECOND.as_ptr() as usize]) };
+    sleep_ns(1_000_000);
 }
 
-/// Repeats `attempt` for as long as the worker asks for patience, up to 20 s in which this thread ran.
-pub fn patiently<T>(mut attempt: impl FnMut() -> Outcome<T>) -> Outcome<T> {
+/// Repeats `attempt` every millisecond while the worker answers `need::LATER`, and fails with `EAGAIN` after about
+/// 20 s. It counts attempts, so that time in which the process is frozen does not count.
+pub fn retry_while_busy<T>(mut attempt: impl FnMut() -> SysResult<T>) -> SysResult<T> {
     for _ in 0..20_000 {
         match attempt() {
             Err(abi::need::LATER) => pause(),
-            outcome => return outcome,
+            result => return result,
         }
     }
     Err(EAGAIN)
 }
 
-/// `advice` is one of those above, which say only what a fork inherits.
-pub fn advise(pages: &Range<usize>, advice: usize) -> Outcome {
-    // SAFETY: no such advice changes this process's memory.
-    unsafe { call(number::MADVISE, [pages.start, pages.len(), advice]) }
+/// Sets what a fork inherits of some pages. `advice` is `MADV_DOFORK`, `MADV_DONTFORK` or `MADV_WIPEONFORK`.
+pub fn advise(pages: &Range<usize>, advice: u32) -> SysResult {
+    // SAFETY: none of that advice changes this process's memory.
+    unsafe { syscall!(__NR_madvise, pages.start, pages.len(), advice) }
 }
 
+/// Unmaps memory, and ignores any error.
+///
 /// # Safety
 /// Nothing may use the memory afterwards.
 pub unsafe fn unmap(address: usize, length: usize) {
     // SAFETY: the caller's promise.
-    let _ = unsafe { call(number::MUNMAP, [address, length]) };
+    let _ = unsafe { syscall!(__NR_munmap, address, length) };
 }
 
-/// Maps the start of a file, for reading.
-pub fn map_file(file: c_int, length: usize) -> Outcome {
-    // SAFETY: a new mapping, wherever there is room.
+/// Maps the start of a file, shared and read-only, and returns the address.
+pub fn map_file(file: c_int, length: usize) -> SysResult {
+    // SAFETY: the mapping is new, and replaces nothing.
+    unsafe { syscall!(__NR_mmap, 0, length, PROT_READ, MAP_SHARED, file) }
+}
+
+/// Maps private, writable memory that is filled with zeros, and returns the address.
+pub fn map_zeros(length: usize) -> SysResult {
+    // SAFETY: the mapping is new, and replaces nothing.
     unsafe {
-        call(
-            number::MMAP,
-            [0, length, PROT_READ, MAP_SHARED as usize, file as usize],
-        )
-    }
-}
-
-pub fn map_zeros(length: usize) -> Outcome {
-    const PRIVATE_ANONYMOUS: usize = 0x22;
-    // SAFETY: a new mapping, wherever there is room.
-    unsafe {
-        call(
-            number::MMAP,
-            [
-                0,
-                length,
-                PROT_READ | PROT_WRITE,
-                PRIVATE_ANONYMOUS,
-                usize::MAX,
-            ],
-        )
-    }
-}
-
-/// Whether it is in the nearest frames of our callers, and so can be read and written without a fault.
-#[inline(always)]
-pub fn is_on_stack(address: usize) -> bool {
-    let here = 0u8;
-    address.wrapping_sub(&raw const here as usize) < 4096
-}
-
-/// A number that no other running thread has.
-pub fn thread() -> usize {
-    __errno_location() as usize
-}
-
-pub fn errno() -> i32 {
-    // SAFETY: libc gives each thread a valid place for it.
-    unsafe { *__errno_location() }
-}
-
-pub fn set_errno(value: i32) {
-    // SAFETY: as in `errno`.
-    unsafe { *__errno_location() = value }
-}
-
-/// The outcome of a call to libc.
-pub fn from_c(result: isize) -> Outcome {
-    match result {
-        -1 => Err(errno()),
-        _ => Ok(result as usize),
-    }
-}
-
-/// An outcome as C returns it.
-pub fn to_c(outcome: Outcome) -> isize {
-    outcome.map_or_else(
-        |errno| {
-            set_errno(errno);
+        syscall!(
+            __NR_mmap,
+            0,
+            length,
+            PROT_READ | PROT_WRITE,
+            MAP_PRIVATE | MAP_ANONYMOUS,
             -1
-        },
-        |value| value as isize,
-    )
-}
-
-/// For rare, short work. It holds the generation in which it was taken, or 0.
-pub struct Lock(AtomicU32);
-
-/// Rises in the child of each `fork`, where no lock has a holder.
-static GENERATION: AtomicU32 = AtomicU32::new(1);
-
-impl Lock {
-    pub const fn new() -> Lock {
-        Lock(AtomicU32::new(0))
-    }
-
-    /// Call this in the child of a `fork`.
-    pub fn release_all() {
-        GENERATION.fetch_add(1, Ordering::Relaxed);
-    }
-
-    fn take(&self) -> bool {
-        let generation = GENERATION.load(Ordering::Relaxed);
-        self.0.swap(generation, Ordering::Acquire) != generation
-    }
-
-    /// Does nothing if another thread has the lock.
-    pub fn try_hold<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        self.take().then(|| {
-            let result = work();
-            self.0.store(0, Ordering::Release);
-            result
-        })
-    }
-
-    /// After a long wait it goes ahead regardless: the holder was lost to a raw `clone` or a `longjmp`.
-    pub fn hold<T>(&self, work: impl FnOnce() -> T) -> T {
-        (0..10_000)
-            .take_while(|_| !self.take())
-            .for_each(|_| pause());
-        let result = work();
-        self.0.store(0, Ordering::Release);
-        result
+        )
     }
 }

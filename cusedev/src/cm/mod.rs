@@ -1,7 +1,10 @@
-//! `/dev/infiniband/rdma_cm`
+//! The node `/dev/infiniband/rdma_cm`, the RDMA connection manager.
+//!
+//! Each open of it is an event channel, and each `write` is a command, which a `proxycore` session checks and runs. A
+//! `GET_EVENT` that must wait is parked, and is answered when an event or a signal comes.
 
+mod pending;
 mod tunnel;
-mod waiting;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,34 +18,42 @@ use proxycore::decode::Rejected;
 use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, Subject};
 
 use crate::access::DirectAccess;
-use crate::greeting::{Attachments, errno_of, exchange};
+use crate::attachments::Attachments;
+use crate::reply::{errno_of, exchange};
 use crate::{Ioctl, Node, Reply, Waker, Write};
-use waiting::{Request, Waiting};
+use pending::{CmRequest, PendingRequests};
 
-/// Whether a caller's descriptor is an open of this node. ENOENT if it is closed.
+/// Tells whether a caller's descriptor is an open of this node. It fails with `ENOENT` if the descriptor is closed.
 pub type IsOurs = Box<dyn Fn(Caller, i32) -> Result<bool, Errno> + Send + Sync>;
 
-pub struct CmNode(Arc<Shared>);
+/// The rdma_cm node of one grant.
+pub struct CmNode(Arc<CmState>);
 
-struct Shared {
+/// The state of a [`CmNode`], which its open files and their event callbacks share.
+struct CmState {
     manager: Arc<Manager>,
     sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
     host_device: u64,
     is_ours: IsOurs,
-    files: Mutex<HashMap<u64, Arc<Open>>>,
+    /// The open files, by key, for finding the one that an id migrates from.
+    files: Mutex<HashMap<u64, Arc<OpenChannel>>>,
     next_key: AtomicU64,
-    waiting: Waiting,
+    pending: PendingRequests,
 }
 
-struct Open {
+/// The state of one open of the node.
+struct OpenChannel {
+    /// The file's number among those of its node.
     key: u64,
     session: Session,
     attachments: Attachments,
+    /// Wakes whoever last slept in `poll` on the file.
     waker: Mutex<Option<Waker>>,
 }
 
-impl Open {
+impl OpenChannel {
+    /// Returns the `POLL*` events that are ready, and keeps the waker for the next event.
     fn poll(&self, waker: Option<Waker>) -> i16 {
         if waker.is_some() {
             *self.waker.lock() = waker;
@@ -54,9 +65,10 @@ impl Open {
     }
 }
 
+/// One open of a [`CmNode`]. Dropping it closes the session.
 pub struct CmFile {
-    node: Arc<Shared>,
-    open: Arc<Open>,
+    node: Arc<CmState>,
+    open: Arc<OpenChannel>,
 }
 
 impl Drop for CmFile {
@@ -67,20 +79,21 @@ impl Drop for CmFile {
 }
 
 impl CmNode {
+    /// Returns a node whose commands go to `manager`. `host_device` is the host node's `st_rdev`.
     pub fn new(
         manager: Arc<Manager>,
         sandbox: Arc<dyn ProcessAccess>,
         host_device: u64,
         is_ours: IsOurs,
     ) -> CmNode {
-        CmNode(Arc::new(Shared {
+        CmNode(Arc::new(CmState {
             manager,
             sandbox,
             host_device,
             is_ours,
             files: Mutex::default(),
             next_key: AtomicU64::new(0),
-            waiting: Waiting::default(),
+            pending: PendingRequests::default(),
         }))
     }
 }
@@ -132,7 +145,7 @@ impl Node for CmNode {
     }
 
     fn interrupt(&self, unique: u64) -> bool {
-        let Some(parked) = self.0.waiting.interrupt(unique) else {
+        let Some(parked) = self.0.pending.interrupt(unique) else {
             return false;
         };
         if let Some(request) = parked {
@@ -142,9 +155,10 @@ impl Node for CmNode {
     }
 }
 
-impl Shared {
-    fn open(self: &Arc<Shared>, caller: Caller) -> Result<CmFile, Failure> {
-        let open = Arc::new(Open {
+impl CmState {
+    /// Opens a session, and arranges for its events to be delivered as they come.
+    fn open(self: &Arc<CmState>, caller: Caller) -> Result<CmFile, Failure> {
+        let open = Arc::new(OpenChannel {
             key: self.next_key.fetch_add(1, Ordering::Relaxed),
             session: Session::open(&self.manager, caller)?,
             attachments: Attachments::default(),
@@ -153,7 +167,7 @@ impl Shared {
         let (node, watched) = (Arc::clone(self), Arc::downgrade(&open));
         open.session.watch(Arc::new(move || {
             if let Some(open) = watched.upgrade() {
-                node.announce(&open);
+                node.deliver_events(&open);
             }
         }))?;
         self.files.lock().insert(open.key, Arc::clone(&open));
@@ -163,8 +177,8 @@ impl Shared {
         })
     }
 
-    /// `count` is as in [`Request`].
-    fn serve(&self, open: &Open, write: Write<'_>, count: Option<usize>, reply: Reply) {
+    /// Decodes a command and runs it. `count` is the length of the write, or `None` if the command came as an ioctl.
+    fn serve(&self, open: &OpenChannel, write: Write<'_>, count: Option<usize>, reply: Reply) {
         let started = Instant::now();
         let command = match self.decode(open, &write) {
             Ok(command) => command,
@@ -175,8 +189,8 @@ impl Shared {
                 return reply.error(errno_of(&failure));
             }
         };
-        self.waiting.begin(open.key, reply.unique());
-        let request = Request {
+        self.pending.begin(open.key, reply.unique());
+        let request = CmRequest {
             caller: write.caller,
             may_wait: command.kind() == Kind::GetEvent && !write.is_nonblocking,
             command,
@@ -185,16 +199,18 @@ impl Shared {
             reply,
         };
         self.attempt(open, request);
-        // An event may have come just before it was parked, or another may now be first in line.
-        self.announce(open);
+        // An event may have come just before the request was parked, or the command may have made one ready.
+        self.deliver_events(open);
     }
 
-    fn decode(&self, open: &Open, write: &Write<'_>) -> Result<Command, Rejected> {
+    /// Decodes a command, if the caller's program is attached to the file.
+    fn decode(&self, open: &OpenChannel, write: &Write<'_>) -> Result<Command, Rejected> {
         let unread = |failure| Rejected {
             operation: "write",
             failure,
         };
-        // Even one with no pointer: the kernel, too, takes none from a set-uid program that inherited the file.
+        // A command with no pointer needs the attachment too: the kernel also refuses every command from a set-uid
+        // program that inherited the file.
         open.attachments
             .require(&*self.sandbox, write.caller)
             .map_err(unread)?;
@@ -204,8 +220,8 @@ impl Shared {
         )
     }
 
-    /// Answers a request, or parks it until an event comes.
-    fn attempt(&self, open: &Open, mut request: Request) {
+    /// Runs a request and answers it, or parks it until an event comes.
+    fn attempt(&self, open: &OpenChannel, mut request: CmRequest) {
         let access = DirectAccess::of_ioctl(&*self.sandbox, request.caller);
         let caller = request.caller;
         let result = self.perform(open, &access, &mut request.command, |command| {
@@ -216,15 +232,16 @@ impl Shared {
         });
         if !request.may_wait || result != Err(Errno::EAGAIN.into()) {
             self.finish(request, result);
-        } else if let Some(interrupted) = self.waiting.park(request) {
+        } else if let Some(interrupted) = self.pending.park(request) {
             self.finish(interrupted, Err(Errno::EINTR.into()));
         }
     }
 
-    /// Runs a command, and waits for no event. `program` names the caller's, if an id is to be migrated.
+    /// Runs a command without waiting for an event. `program` is called only for `MIGRATE_ID`, and returns the
+    /// caller's program.
     fn perform(
         &self,
-        open: &Open,
+        open: &OpenChannel,
         access: &dyn CallerAccess,
         command: &mut Command,
         program: impl FnOnce(&Command) -> Result<Image, Failure>,
@@ -232,25 +249,25 @@ impl Shared {
         if command.kind() != Kind::Migrate {
             return open.session.perform(access, command);
         }
-        let from = self.source(&program(command)?, command.id())?;
+        let from = self.migration_source(&program(command)?, command.id())?;
         let result = open.session.adopt(access, &from.session, command);
-        self.announce(&from);
+        self.deliver_events(&from);
         result
     }
 
-    /// The file that an id is to leave. Nothing tells which of our files a descriptor is, so it is the one
-    /// that has the id, among those that the caller's program opened.
-    fn source(&self, program: &Image, id: u32) -> Result<Arc<Open>, Errno> {
+    /// Returns the file that an id is to leave. The command names it by a descriptor, but nothing tells which of our
+    /// files a descriptor is. So this picks the file that has the id, among those to which the program is attached.
+    fn migration_source(&self, program: &Image, id: u32) -> Result<Arc<OpenChannel>, Errno> {
         let files: Vec<_> = self.files.lock().values().cloned().collect();
-        let is_it =
-            |open: &Arc<Open>| open.attachments.contains(program) && open.session.has_id(id);
-        files.into_iter().find(is_it).ok_or(Errno::EINVAL)
+        let has_id =
+            |open: &Arc<OpenChannel>| open.attachments.contains(program) && open.session.has_id(id);
+        files.into_iter().find(has_id).ok_or(Errno::EINVAL)
     }
 
-    /// Hands events to blocked callers, and wakes pollers for any that is left.
-    fn announce(&self, open: &Open) {
+    /// Gives the file's events to its parked requests, and wakes its pollers if any event is left.
+    fn deliver_events(&self, open: &OpenChannel) {
         while open.session.has_event() {
-            let Some(request) = self.waiting.resume(open.key) else {
+            let Some(request) = self.pending.resume(open.key) else {
                 let waker = open.waker.lock().clone();
                 return waker.iter().for_each(Waker::wake);
             };
@@ -258,7 +275,8 @@ impl Shared {
         }
     }
 
-    fn finish(&self, request: Request, result: Result<(), Failure>) {
+    /// Logs and counts a request, and answers it. An interrupted ioctl asks the kernel to restart the call.
+    fn finish(&self, request: CmRequest, result: Result<(), Failure>) {
         let subject = Subject::Other(request.command.name(), &request.command);
         self.manager.finish(
             request.caller,
@@ -266,7 +284,7 @@ impl Shared {
             result.as_ref().err(),
             request.started,
         );
-        self.waiting.end(request.reply.unique());
+        self.pending.end(request.reply.unique());
         match (result.map_err(|failure| errno_of(&failure)), request.count) {
             (Ok(()), Some(count)) => request.reply.written(count),
             (Ok(()), None) => request.reply.ioctl(Ok(&[])),

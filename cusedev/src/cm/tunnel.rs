@@ -1,7 +1,7 @@
-//! `/dev/infiniband/rdma_cm` behind the tunnel.
+//! The node `/dev/infiniband/rdma_cm` under gVisor, where commands arrive as frames of the tunnel (`abi::tunnel`).
 //!
-//! No write waits for an event here: the sentry holds up the program's page faults for as long as one lasts.
-//! The preload waits in a `read` instead.
+//! No write waits for an event here, because gVisor's kernel holds up the program's page faults for as long as a
+//! write lasts. `GET_EVENT` fails with `need::EVENT` instead, and the preload then waits in a `read`.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Image, Subject};
 use zerocopy::IntoBytes;
 
 use super::{CmFile, CmNode};
-use crate::tunnel::{Endpoint, Tunnelled};
+use crate::tunnel::{Endpoint, TunnelAccess};
 use crate::{Node, Waker};
 
 impl Endpoint for CmNode {
@@ -29,7 +29,7 @@ impl Endpoint for CmNode {
     fn ioctl(
         &self,
         _: &CmFile,
-        _: &Tunnelled<'_>,
+        _: &TunnelAccess<'_>,
         _: u32,
         _: u64,
     ) -> Result<Option<Handover>, Failure> {
@@ -39,7 +39,7 @@ impl Endpoint for CmNode {
     fn write(
         &self,
         file: &CmFile,
-        access: &Tunnelled<'_>,
+        access: &TunnelAccess<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure> {
         let (node, open, caller, started) = (&self.0, &file.open, access.caller(), Instant::now());
@@ -58,7 +58,7 @@ impl Endpoint for CmNode {
         let subject = Subject::Other(command.name(), &command);
         node.manager
             .finish(caller, subject, result.as_ref().err(), started);
-        node.announce(open);
+        node.deliver_events(open);
         result.map(|()| None)
     }
 

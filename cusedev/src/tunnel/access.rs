@@ -1,90 +1,53 @@
-//! A program whose memory is what one frame holds. No address is ever followed on the host.
+//! Gives a session access to a caller under gVisor, through one frame of the tunnel (`abi::tunnel`) and its answer.
+//!
+//! No address is ever followed on the host. A read is served from the copies in the frame, or else asks the preload
+//! to send that memory. A write is added to the answer, for the preload to store.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use abi::need;
-use abi::tunnel::{
-    Answer, BYTES, Frame, Key, MAGIC, MAX_FRAME_LEN, MAX_REGIONS, PINNED, Region, SEND, TOUCH,
-    UNPINNED,
-};
+use abi::tunnel::{Answer, BYTES, Frame, PINNED, Region, SEND, TOUCH, UNPINNED};
 use proxycore::{
     Caller, CallerAccess, Errno, Failure, Handover, Need, OnLoss, Program, Programs, Token, Watch,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Handed;
+use super::events::BoundEventFiles;
+use super::frame::ParsedFrame;
 
-/// How many unpinned ranges one answer reports. No call pins as many, so they do not pile up.
-const UNPINNED_AT_ONCE: usize = 16;
+/// The most unpinned ranges that one answer reports. No call pins as many, so they do not pile up.
+const MAX_UNPINNED_PER_ANSWER: usize = 16;
 
-/// The errors that the sentry acts on itself when a `write` gives them.
-const NOT_FOR_THE_SENTRY: [i32; 4] = [libc::EAGAIN, libc::EINTR, libc::EFBIG, libc::EPIPE];
+/// The errors that gVisor's kernel (the sentry) acts on itself if a `write` fails with them. They are sent in an
+/// answer instead.
+const ERRNOS_HIDDEN_FROM_SENTRY: [i32; 4] = [libc::EAGAIN, libc::EINTR, libc::EFBIG, libc::EPIPE];
 
-/// A frame, taken apart.
-pub(super) struct Request<'a> {
-    pub token: Token,
-    pub frame: Frame,
-    /// Copies of the program's memory, by address.
-    copies: Vec<(u64, &'a [u8])>,
-}
-
-pub(super) fn parse(bytes: &[u8]) -> Result<Request<'_>, Errno> {
-    let key = Key::read_from_prefix(bytes)
-        .ok()
-        .filter(|(key, _)| key.magic == MAGIC);
-    let (Key { token, .. }, rest) = key.ok_or(Errno(need::FRAME))?;
-    let (frame, mut regions) = Frame::read_from_prefix(rest).map_err(|_| Errno::EINVAL)?;
-    if frame.regions as usize > MAX_REGIONS || bytes.len() > MAX_FRAME_LEN {
-        return Err(Errno::EINVAL);
-    }
-    let mut rest = regions
-        .get(frame.regions as usize * size_of::<Region>()..)
-        .ok_or(Errno::EINVAL)?;
-    let mut copies = Vec::new();
-    for _ in 0..frame.regions {
-        let (region, copy);
-        (region, regions) = Region::read_from_prefix(regions).map_err(|_| Errno::EINVAL)?;
-        // The sentry cuts a write short at the first address that it cannot read.
-        (copy, rest) = rest
-            .split_at_checked(region.length as usize)
-            .ok_or(Errno::EFAULT)?;
-        copies.push((region.address, copy));
-    }
-    match rest.is_empty() {
-        true => Ok(Request {
-            token,
-            frame,
-            copies,
-        }),
-        false => Err(Errno::EINVAL),
-    }
-}
-
-/// The caller of one frame.
-pub struct Tunnelled<'a> {
-    request: Request<'a>,
+/// Access to the caller of one frame. It collects the frame's answer.
+pub struct TunnelAccess<'a> {
+    request: ParsedFrame<'a>,
     caller: Caller,
-    /// Unless it has not been attached.
+    /// The program that the frame's token names, or `None` if it has not attached yet.
     program: Option<Box<dyn Program>>,
+    /// Whether programs of this sandbox can attach at all.
     can_attach: bool,
-    handed: &'a Handed,
+    event_files: &'a BoundEventFiles,
+    /// Whether the frame names an event file that can stand in for a descriptor which the call creates.
     has_fd_socket: bool,
-    /// The count and the bytes of the answer's regions.
+    /// The number of regions in the answer so far, and their bytes.
     answer: RefCell<(u32, Vec<u8>)>,
 }
 
-impl<'a> Tunnelled<'a> {
+impl<'a> TunnelAccess<'a> {
     pub(super) fn new(
-        request: Request<'a>,
+        request: ParsedFrame<'a>,
         caller: Caller,
         programs: &dyn Programs,
-        handed: &'a Handed,
+        event_files: &'a BoundEventFiles,
         has_fd_socket: bool,
-    ) -> Tunnelled<'a> {
+    ) -> TunnelAccess<'a> {
         let program = programs.enter(request.token);
-        Tunnelled {
+        TunnelAccess {
             request,
             caller: Caller {
                 program: program.as_ref().map(|program| program.id()),
@@ -92,7 +55,7 @@ impl<'a> Tunnelled<'a> {
             },
             program,
             can_attach: programs.can_attach(),
-            handed,
+            event_files,
             has_fd_socket,
             answer: RefCell::default(),
         }
@@ -117,18 +80,20 @@ impl<'a> Tunnelled<'a> {
         Ok(None)
     }
 
-    /// `None` if the result of the `write` can say all there is to say.
+    /// Returns the bytes of the answer to a call that ended with `errno`, or `None` if the result of the `write` says
+    /// all of it.
     pub(super) fn into_answer(self, errno: Option<Errno>) -> Option<Vec<u8>> {
         let unpinned = self
             .program
             .iter()
-            .flat_map(|program| program.take_unpinned(UNPINNED_AT_ONCE));
+            .flat_map(|program| program.take_unpinned(MAX_UNPINNED_PER_ANSWER));
         unpinned.for_each(|pages| self.push_pages(UNPINNED, &pages));
         let (errno, (regions, body)) = (errno.map_or(0, |errno| errno.0), self.answer.into_inner());
-        (regions > 0 || NOT_FOR_THE_SENTRY.contains(&errno))
+        (regions > 0 || ERRNOS_HIDDEN_FROM_SENTRY.contains(&errno))
             .then(|| [Answer { errno, regions }.as_bytes(), &body].concat())
     }
 
+    /// Adds a region to the answer.
     fn push(&self, kind: u64, address: u64, length: u64, bytes: &[u8]) {
         let (count, body) = &mut *self.answer.borrow_mut();
         *count += 1;
@@ -143,20 +108,13 @@ impl<'a> Tunnelled<'a> {
         body.extend(bytes);
     }
 
+    /// Adds a region that names pages, and has no bytes.
     fn push_pages(&self, kind: u64, pages: &Range<u64>) {
         self.push(kind, pages.start, pages.end - pages.start, &[]);
     }
-
-    fn copy_of(&self, address: u64, len: usize) -> Option<&[u8]> {
-        self.request.copies.iter().find_map(|(start, bytes)| {
-            bytes
-                .get(usize::try_from(address.checked_sub(*start)?).ok()?..)?
-                .get(..len)
-        })
-    }
 }
 
-impl CallerAccess for Tunnelled<'_> {
+impl CallerAccess for TunnelAccess<'_> {
     fn caller(&self) -> Caller {
         self.caller
     }
@@ -164,7 +122,7 @@ impl CallerAccess for Tunnelled<'_> {
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
         let mut result = Ok(());
         for (address, buffer) in parts {
-            match self.copy_of(*address, buffer.len()) {
+            match self.request.copy_of(*address, buffer.len()) {
                 Some(bytes) => buffer.copy_from_slice(bytes),
                 None => {
                     self.push(SEND, *address, buffer.len() as u64, &[]);
@@ -183,7 +141,9 @@ impl CallerAccess for Tunnelled<'_> {
     }
 
     fn descriptor(&self, number: i32) -> Result<Option<OwnedFd>, Failure> {
-        self.handed.copy_of(self.request.token, number).map(Some)
+        self.event_files
+            .copy_of(self.request.token, number)
+            .map(Some)
     }
 
     fn has_fd_socket(&self) -> bool {
@@ -192,7 +152,7 @@ impl CallerAccess for Tunnelled<'_> {
 
     fn watch(&self, pages: Range<u64>, on_loss: OnLoss) -> Result<Option<Watch>, Failure> {
         let Some(program) = &self.program else {
-            // Where none can be attached, the call is refused with the reason before it pins anything.
+            // If no program can attach, the call is refused later, with the reason, before it pins anything.
             return if self.can_attach {
                 Err(Failure::Needs(Need::Delegate))
             } else {

@@ -1,4 +1,7 @@
-//! The answers that wait for a `read` on one open file, each under a ticket.
+//! The answers of the tunnel (`abi::tunnel`) that wait for a `read` on one open file.
+//!
+//! Each has a ticket, a small number that the frame's `write` returns. The preload adds it to the size of its `read`,
+//! which tells that thread's answer from those of others.
 
 use std::time::{Duration, Instant};
 
@@ -8,28 +11,33 @@ use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
 
-/// The most room that a file's tickets may hold together. It bounds the worker's memory.
+/// The most bytes that a file's tickets may reserve together, which bounds the worker's memory.
 const MAX_ROOM: usize = 256 << 10;
-/// An answer that has waited this long gives way to a new call. Its thread has been killed.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long an answer is kept once a new call needs its place. By then its thread is taken to have been killed.
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The tickets of one open file that are in use.
 #[derive(Default)]
-pub(super) struct Answers(Mutex<Vec<Entry>>);
+pub(super) struct Answers(Mutex<Vec<Reservation>>);
 
-struct Entry {
+/// One ticket that is in use.
+struct Reservation {
     ticket: usize,
+    /// The most bytes that the answer may have.
     room: usize,
-    /// The answer and its time, once the call has ended.
+    /// The answer and when it was stored, once the call has ended.
     answer: Option<(Vec<u8>, Instant)>,
 }
 
-/// A place for an answer, taken before its call is made. Dropping it gives the place back.
+/// A place for an answer, reserved before its call is made. Dropping it unfilled frees the place.
 pub(super) struct Ticket<'a> {
     answers: &'a Answers,
     number: usize,
 }
 
 impl Answers {
+    /// Reserves a place for an answer of up to `room` bytes. If there is none, it discards the answers that have
+    /// timed out and fails with `need::LATER`, so that the preload tries again.
     pub fn reserve(&self, room: usize) -> Result<Ticket<'_>, Errno> {
         let mut entries = self.0.lock();
         let fits = entries.iter().map(|entry| entry.room).sum::<usize>() + room <= MAX_ROOM;
@@ -39,11 +47,11 @@ impl Answers {
                 entry
                     .answer
                     .as_ref()
-                    .is_none_or(|(_, at)| at.elapsed() < PATIENCE)
+                    .is_none_or(|(_, at)| at.elapsed() < UNREAD_TIMEOUT)
             });
             return Err(Errno(need::LATER));
         };
-        entries.push(Entry {
+        entries.push(Reservation {
             ticket: number,
             room,
             answer: None,
@@ -54,11 +62,12 @@ impl Answers {
         })
     }
 
-    /// `size` is the room and the ticket.
+    /// Removes and returns the answer whose room and ticket add up to `size`.
     pub fn take(&self, size: usize) -> Result<Vec<u8>, Errno> {
         let mut entries = self.0.lock();
-        let is_it = |entry: &Entry| entry.room + entry.ticket == size && entry.answer.is_some();
-        let index = entries.iter().position(is_it).ok_or(Errno::EINVAL)?;
+        let matches =
+            |entry: &Reservation| entry.room + entry.ticket == size && entry.answer.is_some();
+        let index = entries.iter().position(matches).ok_or(Errno::EINVAL)?;
         Ok(entries
             .swap_remove(index)
             .answer
@@ -72,7 +81,7 @@ impl Ticket<'_> {
     pub fn fill(self, mut answer: Vec<u8>) -> usize {
         let (mut entries, number) = (self.answers.0.lock(), self.number);
         if let Some(entry) = entries.iter_mut().find(|entry| entry.ticket == number) {
-            // Only outputs that overlap can outgrow the frame that brought them.
+            // An answer outgrows its room only if the call's outputs overlap, and such a call fails.
             if answer.len() > entry.room {
                 answer = Answer {
                     errno: libc::EINVAL,

@@ -1,7 +1,11 @@
-//! The events node. Each open of it stands in for one event file of the host, which gVisor cannot wait on.
+//! The events node of a gVisor sandbox. Each open of it stands in for one event file of the host, such as a
+//! completion channel, since gVisor cannot wait on those.
 //!
-//! The host's file is read only when the program reads. A relay that read ahead would leave `ibv_destroy_cq`
-//! waiting for acknowledgements of events that the program never got.
+//! The preload opens the node, names the new descriptor in a `NAME` frame, and then makes the call that creates the
+//! host's file, which is bound to that open.
+//!
+//! The host's file is read only when the program reads. A relay that read ahead would leave `ibv_destroy_cq` waiting
+//! for acknowledgements of events that the program never got.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,45 +18,52 @@ use proxycore::policy::Resource;
 use proxycore::{Caller, Errno, Failure, Grant, Programs, Token, Watch};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::parse;
-use crate::greeting::errno_of;
+use super::frame::parse;
+use crate::reply::errno_of;
 use crate::{Ioctl, Node, Reply, Waker, Write};
 
 /// How many event files a grant may have for each of its `open_files`.
 const PER_OPEN_FILE: u64 = 4;
 
-/// A program, and its descriptor for an event file.
-type Name = (Token, i32);
+/// A program's token, and that program's descriptor for an event file.
+type DescriptorId = (Token, i32);
 
 /// The events node of a grant. Its clones are the same node.
 #[derive(Clone)]
-pub struct EventsNode(Arc<Registry>);
+pub struct EventsNode(Arc<EventRegistry>);
 
-struct Registry {
+/// The state of an [`EventsNode`].
+struct EventRegistry {
     grant: Arc<Grant>,
+    /// How many event files are open.
     open: AtomicU64,
-    /// The files that wait for the call which makes their host file.
-    unbound: Mutex<HashMap<Name, Weak<EventFile>>>,
+    /// The files that have been named, among which a call finds the one to bind. An entry stays until its file is
+    /// closed or its number is named again.
+    unbound: Mutex<HashMap<DescriptorId, Weak<EventFile>>>,
 }
 
 /// One open of the events node.
 pub struct EventFile {
-    registry: Arc<Registry>,
-    name: OnceLock<Name>,
+    registry: Arc<EventRegistry>,
+    /// The program's descriptor for this file, from its `NAME` frame.
+    name: OnceLock<DescriptorId>,
+    /// The host's event file once it is bound, and the watch that calls `waker` when it is readable.
     host: OnceLock<(OwnedFd, Watch)>,
+    /// Wakes whoever last slept in `poll` on this file.
     waker: Arc<Mutex<Option<Waker>>>,
 }
 
 impl EventsNode {
+    /// Returns a node whose opens are limited by the grant's `open_files`.
     pub fn new(grant: &Arc<Grant>) -> EventsNode {
-        EventsNode(Arc::new(Registry {
+        EventsNode(Arc::new(EventRegistry {
             grant: Arc::clone(grant),
             open: AtomicU64::new(0),
             unbound: Mutex::default(),
         }))
     }
 
-    /// The file that a program has opened for a call's descriptor.
+    /// Returns the file that a program has under this descriptor, if it is not bound yet.
     pub(super) fn unbound(&self, token: Token, number: i32) -> Option<Arc<EventFile>> {
         if number < 0 {
             return None;
@@ -63,8 +74,9 @@ impl EventsNode {
 }
 
 impl EventFile {
+    /// Makes this file stand in for `host`. Fails with `EBUSY` if it is already bound.
     pub(super) fn bind(&self, host: OwnedFd, programs: &dyn Programs) -> Result<(), Failure> {
-        // The sentry does the waiting, if the program's descriptor blocks.
+        // The host's file never blocks. If the program's descriptor does, gVisor does the waiting.
         rustix::io::ioctl_fionbio(&host, true).map_err(|errno| Errno(errno.raw_os_error()))?;
         let waker = Arc::clone(&self.waker);
         let wake = move || waker.lock().clone().iter().for_each(Waker::wake);
@@ -156,23 +168,26 @@ impl Node for EventsNode {
         file.host.get().map_or(0, |(host, _)| {
             let mut polled = [PollFd::new(host, PollFlags::IN | PollFlags::RDNORM)];
             let _ = poll(&mut polled, Some(&Timespec::default()));
-            polled[0].revents().bits() as i16
+            polled[0].revents().bits().cast_signed()
         })
     }
 }
 
-/// The event files that the calls on one open node have made, by the descriptors that their programs have.
+/// The event files that calls on one open node have created, by their programs' descriptors. A later call names one
+/// by that descriptor, as when a CQ is given a completion channel.
 #[derive(Default)]
-pub(super) struct Handed(Mutex<Vec<(Name, Weak<EventFile>)>>);
+pub(super) struct BoundEventFiles(Mutex<Vec<(DescriptorId, Weak<EventFile>)>>);
 
-impl Handed {
+impl BoundEventFiles {
+    /// Records a file, and forgets those that are closed or had the same descriptor.
     pub fn add(&self, token: Token, number: i32, file: &Arc<EventFile>) {
         let mut files = self.0.lock();
         files.retain(|(name, file)| file.strong_count() > 0 && *name != (token, number));
         files.push(((token, number), Arc::downgrade(file)));
     }
 
-    /// The host's file behind a program's descriptor. A fork has its parent's, under the same numbers.
+    /// Duplicates the host's file behind a program's descriptor. A fork has a new token but its parent's descriptors,
+    /// so another program's file with that number is used if this program has none.
     pub fn copy_of(&self, token: Token, number: i32) -> Result<OwnedFd, Failure> {
         let files = self.0.lock();
         let numbered = files

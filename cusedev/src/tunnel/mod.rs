@@ -1,64 +1,75 @@
-//! The worker's end of [`abi::tunnel`]: the nodes of a gVisor sandbox.
+//! The nodes of a gVisor sandbox: the worker's end of the tunnel ([`abi::tunnel`]).
+//!
+//! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So the preload writes each call
+//! as a frame, with copies of the memory that the call points to, and reads the answer. [`TunnelNode`] handles the
+//! frames and answers, and an [`Endpoint`] serves the calls in them.
 
 mod access;
 mod answers;
 mod events;
+mod frame;
 mod uverbs;
 
 use std::sync::Arc;
 
+use abi::cast::to_usize;
 use abi::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
 use abi::{Identify, Message};
-use proxycore::{Caller, Errno, Failure, Handover, Programs};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Programs};
 
-use crate::greeting::errno_of;
+use crate::reply::errno_of;
 use crate::{Ioctl, Node, Reply, Waker, Write};
-pub use access::Tunnelled;
-use access::parse;
+pub use access::TunnelAccess;
 use answers::Answers;
+use events::BoundEventFiles;
 pub use events::EventsNode;
-use events::Handed;
+use frame::parse;
 
-/// What a node does with the calls that come out of the tunnel.
+/// Serves the calls that come out of the tunnel, for one kind of node.
 pub trait Endpoint: Send + Sync + 'static {
-    /// One open of the node.
+    /// The state of one open of the node.
     type File: Send + Sync;
 
+    /// Opens the node for a caller, or fails its `open`.
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
-    /// As [`Node::closed_unused`].
+    /// Is called when a file is closed without having been used, like [`Node::closed_unused`].
     fn closed_unused(&self, _opener: Caller) {}
 
     /// The host node's `st_rdev`.
     fn host_device(&self) -> u64;
 
-    /// `address` is that of the ioctl's argument.
+    /// Serves an ioctl whose argument is at `address` in the program. Returns the descriptor that it created, if any.
     fn ioctl(
         &self,
         file: &Self::File,
-        access: &Tunnelled<'_>,
+        access: &TunnelAccess<'_>,
         request: u32,
         address: u64,
     ) -> Result<Option<Handover>, Failure>;
 
+    /// Serves a `write` of `bytes`. Returns the descriptor that it created, if any.
     fn write(
         &self,
         file: &Self::File,
-        access: &Tunnelled<'_>,
+        access: &TunnelAccess<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure>;
 
-    /// As [`Node::poll`].
+    /// Returns the `POLL*` events that are ready, like [`Node::poll`].
     fn poll(&self, file: &Self::File, waker: Option<Waker>) -> i16;
 
-    /// Logs and counts a failure of the tunnel's own.
+    /// Logs and counts a failure that happened in the tunnel, outside any call of the endpoint.
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure);
 }
 
-/// A node that takes frames and nothing else.
+/// A node that takes only frames, and passes the calls in them to an [`Endpoint`].
 pub struct TunnelNode<E> {
+    /// Serves the calls.
     pub endpoint: E,
+    /// The sandbox's programs, which frames name by their tokens.
     pub programs: Arc<dyn Programs>,
+    /// The node whose opens stand in for the descriptors that calls create.
     pub events: EventsNode,
 }
 
@@ -66,11 +77,12 @@ pub struct TunnelNode<E> {
 pub struct TunnelFile<F> {
     file: F,
     answers: Answers,
-    handed: Handed,
+    event_files: BoundEventFiles,
 }
 
 impl<E: Endpoint> TunnelNode<E> {
-    /// Serves a written frame, and returns what the `write` does.
+    /// Serves a written frame, and returns the result of the `write`: the frame's length, or the ticket of an answer
+    /// that the preload must read.
     pub fn take_frame(
         &self,
         file: &TunnelFile<E::File>,
@@ -87,25 +99,22 @@ impl<E: Endpoint> TunnelNode<E> {
             return Ok(bytes.len());
         }
         let ticket = file.answers.reserve(answer_room(bytes.len()))?;
-        let fd_socket = self.events.unbound(token, frame.event_file);
-        let access = Tunnelled::new(
+        let event_file = self.events.unbound(token, frame.event_file);
+        let access = TunnelAccess::new(
             request,
             caller,
             &*self.programs,
-            &file.handed,
-            fd_socket.is_some(),
+            &file.event_files,
+            event_file.is_some(),
         );
         let result = self.perform(&file.file, &access).and_then(|handover| {
-            let Some((handover, fd_socket)) = handover.zip(fd_socket) else {
+            let Some((handover, event_file)) = handover.zip(event_file) else {
                 return Ok(());
             };
-            fd_socket.bind(handover.descriptor, &*self.programs)?;
-            file.handed.add(token, frame.event_file, &fd_socket);
+            event_file.bind(handover.descriptor, &*self.programs)?;
+            file.event_files.add(token, frame.event_file, &event_file);
             let number = i64::from(frame.event_file).to_le_bytes();
-            proxycore::CallerAccess::write(
-                &access,
-                &[(handover.address, &number[..handover.width])],
-            )
+            access.write(&[(handover.address, &number[..handover.width])])
         });
         let errno = result.err().map(|failure| errno_of(&failure));
         match (access.into_answer(errno), errno) {
@@ -115,12 +124,17 @@ impl<E: Endpoint> TunnelNode<E> {
         }
     }
 
-    /// The answer that a `read` of this size asks for.
+    /// Removes and returns the answer that a `read` of this size asks for.
     pub fn take_answer(&self, file: &TunnelFile<E::File>, size: usize) -> Result<Vec<u8>, Errno> {
         file.answers.take(size)
     }
 
-    fn perform(&self, file: &E::File, access: &Tunnelled<'_>) -> Result<Option<Handover>, Failure> {
+    /// Makes the call that a frame holds.
+    fn perform(
+        &self,
+        file: &E::File,
+        access: &TunnelAccess<'_>,
+    ) -> Result<Option<Handover>, Failure> {
         let frame = access.frame();
         match frame.kind {
             IOCTL if frame.request == Identify::REQUEST => access.exchange(|asked| {
@@ -134,8 +148,8 @@ impl<E: Endpoint> TunnelNode<E> {
                 .endpoint
                 .ioctl(file, access, frame.request, frame.argument),
             WRITE if frame.length <= MAX_FRAME_LEN as u64 => {
-                let mut bytes = vec![0; frame.length as usize];
-                proxycore::CallerAccess::read(access, &mut [(frame.argument, &mut bytes)])?;
+                let mut bytes = vec![0; to_usize(frame.length)];
+                access.read(&mut [(frame.argument, &mut bytes)])?;
                 self.endpoint.write(file, access, &bytes)
             }
             _ => Err(Errno::EINVAL.into()),
@@ -153,7 +167,7 @@ impl<E: Endpoint> Node for TunnelNode<E> {
         Ok(TunnelFile {
             file: self.endpoint.open(caller)?,
             answers: Answers::default(),
-            handed: Handed::default(),
+            event_files: BoundEventFiles::default(),
         })
     }
 

@@ -1,11 +1,11 @@
-//! `/dev/infiniband/uverbsN` behind the tunnel.
+//! The node `/dev/infiniband/uverbsN` under gVisor, where calls arrive as frames of the tunnel (`abi::tunnel`).
 
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{EmptyGids, Map, Message};
 use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Session};
 
-use super::{Endpoint, Tunnelled};
-use crate::greeting::errno_of;
+use super::{Endpoint, TunnelAccess};
+use crate::reply::errno_of;
 use crate::{UverbsNode, Waker, uverbs};
 
 impl Endpoint for UverbsNode {
@@ -26,7 +26,7 @@ impl Endpoint for UverbsNode {
     fn ioctl(
         &self,
         session: &Session,
-        access: &Tunnelled<'_>,
+        access: &TunnelAccess<'_>,
         request: u32,
         address: u64,
     ) -> Result<Option<Handover>, Failure> {
@@ -43,14 +43,14 @@ impl Endpoint for UverbsNode {
     fn write(
         &self,
         session: &Session,
-        access: &Tunnelled<'_>,
+        access: &TunnelAccess<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure> {
         session.write(access, bytes)
     }
 
     fn poll(&self, _: &Session, _: Option<Waker>) -> i16 {
-        crate::server::ALWAYS_READY
+        crate::node::ALWAYS_READY
     }
 
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {

@@ -1,33 +1,36 @@
-//! One frame and its answer.
+//! One round trip of the tunnel (`abi::tunnel`): writes a frame to a node, reads the worker's answer, and applies it.
 
 use core::ffi::c_int;
 use core::mem::MaybeUninit;
 use core::ops::Range;
 use core::ptr;
 
+use abi::cast::to_usize;
 use abi::need;
 use abi::tunnel::{
     Answer, BYTES, Frame, Key, MAX_FRAME_LEN, MAX_REGIONS, PINNED, Region, SEND, TICKETS, TOUCH,
     UNPINNED, answer_room,
 };
+use linux_raw_sys::general::{__NR_pread64, __NR_pwritev};
 
 use super::{key, maps, pinned};
-use crate::sys::{self, Outcome, number};
+use crate::errno::{EFAULT, EINVAL, EIO};
+use crate::sys::{self, SysResult, syscall};
 
-/// An answer of up to this size is read onto the stack.
-const SMALL_ANSWER: usize = 4096;
+/// An answer of up to this size is read onto the stack, and a longer one into a mapping of its own.
+const MAX_STACK_ANSWER: usize = 4096;
 
-/// A frame and its regions, laid out as they are written.
+/// A frame and its regions, laid out as they are written. It gains a region each time the worker asks for memory.
 #[repr(C)]
-pub struct Call {
+pub struct OutgoingFrame {
     pub frame: Frame,
     regions: [Region; MAX_REGIONS],
 }
 
-impl Call {
-    /// `known` is memory that the worker is likely to want.
-    pub fn new(frame: Frame, known: Range<usize>) -> Call {
-        let mut call = Call {
+impl OutgoingFrame {
+    /// Returns a frame that carries `known`, memory that the worker is likely to ask for. The range may be empty.
+    pub fn new(frame: Frame, known: Range<usize>) -> OutgoingFrame {
+        let mut call = OutgoingFrame {
             frame,
             regions: [Region::default(); MAX_REGIONS],
         };
@@ -37,44 +40,47 @@ impl Call {
         call
     }
 
-    /// Writes the frame, and does what the answer says.
+    /// Writes the frame, applies the answer if there is one, and returns the call's result or the worker's need.
     ///
     /// # Safety
     /// The frame must be a request whose outputs the caller has lent to the kernel.
-    pub unsafe fn exchange(&mut self, node: c_int) -> Outcome<()> {
+    pub unsafe fn exchange(&mut self, node: c_int) -> SysResult<()> {
         let (length, written) = match self.write(node) {
-            Err(sys::EFAULT | need::FRAME) if key::renew_after_fork() => self.write(node),
+            Err(EFAULT | need::FRAME) if key::renew_after_fork() => self.write(node),
             written => written,
         }?;
         if written == length {
             return Ok(());
         }
         let size = answer_room(length) + written % TICKETS;
-        let mut small = MaybeUninit::<[u8; SMALL_ANSWER]>::uninit();
-        let is_small = size <= SMALL_ANSWER;
+        let mut small = MaybeUninit::<[u8; MAX_STACK_ANSWER]>::uninit();
+        let is_small = size <= MAX_STACK_ANSWER;
         let buffer = if is_small {
             small.as_mut_ptr() as usize
         } else {
             sys::map_zeros(size)?
         };
         // SAFETY: the buffer has that size. The rest is the caller's promise.
-        let outcome = unsafe {
-            match sys::call(number::PREAD, [node as usize, buffer, size, 0]) {
-                Ok(len) if len >= size_of::<Answer>() => self.obey(buffer as *const u8),
-                _ => Err(sys::EIO),
+        let result = unsafe {
+            match syscall!(__NR_pread64, node, buffer, size, 0) {
+                Ok(len) if len >= size_of::<Answer>() => self.apply_answer(buffer as *const u8),
+                _ => Err(EIO),
             }
         };
         if !is_small {
             // SAFETY: it was mapped above, and is no longer used.
             unsafe { sys::unmap(buffer, size) };
         }
-        outcome
+        result
     }
 
-    /// Returns the frame's length, and the count of the `write`. The sentry does the copying, so a bad
-    /// pointer is an error and no crash. `pwritev` takes no lock on the file, as `write` would.
-    fn write(&self, node: c_int) -> Outcome<(usize, usize)> {
+    /// Writes the key, the frame and the memory of its regions. Returns their length, and the count that was written.
+    ///
+    /// gVisor's kernel does the copying, so a bad pointer gives an error and not a crash. `pwritev` is used because
+    /// it takes no lock on the file, which `write` would hold against other threads.
+    fn write(&self, node: c_int) -> SysResult<(usize, usize)> {
         let regions = self.regions.iter().take(self.frame.regions as usize);
+        // Each piece is a `struct iovec`: an address and a length.
         let mut pieces = [[0; 2]; 2 + MAX_REGIONS];
         pieces[0] = [key::address()?, size_of::<Key>()];
         pieces[1] = [
@@ -83,31 +89,28 @@ impl Call {
         ];
         let count = 2 + regions.len();
         for (piece, region) in pieces.iter_mut().skip(2).zip(regions) {
-            *piece = [region.address as usize, region.length as usize];
+            *piece = [region.address, region.length].map(to_usize);
         }
         let length = pieces
             .iter()
             .fold(0, |sum: usize, [_, len]| sum.saturating_add(*len));
         if length > MAX_FRAME_LEN {
-            return Err(sys::EINVAL);
+            return Err(EINVAL);
         }
         // SAFETY: the call only reads, and checks each address.
-        let written = unsafe {
-            sys::call(
-                number::PWRITEV,
-                [node as usize, pieces.as_ptr() as usize, count, 0],
-            )
-        }?;
+        let written = unsafe { syscall!(__NR_pwritev, node, pieces.as_ptr(), count, 0) }?;
         Ok((length, written))
     }
 
+    /// Does what each region of an answer says, and returns the answer's result.
+    ///
     /// # Safety
-    /// `answer` must be the worker's, to this frame.
-    unsafe fn obey(&mut self, answer: *const u8) -> Outcome<()> {
+    /// `answer` must point to the worker's answer to this frame.
+    unsafe fn apply_answer(&mut self, answer: *const u8) -> SysResult<()> {
         // SAFETY: the worker lays an answer out so, and stores only to the request's outputs.
         unsafe {
             let Answer { errno, regions } = answer.cast::<Answer>().read_unaligned();
-            let mut outcome = if errno == 0 { Ok(()) } else { Err(errno) };
+            let mut result = if errno == 0 { Ok(()) } else { Err(errno) };
             let mut next = answer.add(size_of::<Answer>());
             for _ in 0..regions {
                 let Region {
@@ -116,15 +119,15 @@ impl Call {
                     kind,
                 } = next.cast::<Region>().read_unaligned();
                 next = next.add(size_of::<Region>());
-                let range = address as usize..address.wrapping_add(length) as usize;
+                let range = to_usize(address)..to_usize(address.wrapping_add(length));
                 match kind {
                     BYTES => {
-                        ptr::copy_nonoverlapping(next, address as *mut u8, length as usize);
-                        next = next.add(length as usize);
+                        ptr::copy_nonoverlapping(next, address as *mut u8, to_usize(length));
+                        next = next.add(to_usize(length));
                     }
-                    SEND => outcome = self.add(address, length).and(outcome),
+                    SEND => result = self.add(address, length).and(result),
                     TOUCH => {
-                        outcome = maps::touch(&range).and(outcome);
+                        result = maps::touch(&range).and(result);
                         self.frame.is_touched += 1;
                     }
                     PINNED => pinned::add(range),
@@ -132,15 +135,16 @@ impl Call {
                     _ => {}
                 }
             }
-            outcome
+            result
         }
     }
 
-    fn add(&mut self, address: u64, length: u64) -> Outcome<()> {
+    /// Adds a range of memory to send. Fails with `EINVAL` if the frame has no room for another region.
+    fn add(&mut self, address: u64, length: u64) -> SysResult<()> {
         *self
             .regions
             .get_mut(self.frame.regions as usize)
-            .ok_or(sys::EINVAL)? = Region {
+            .ok_or(EINVAL)? = Region {
             address,
             length,
             kind: BYTES,

@@ -1,7 +1,8 @@
-//! Gives the child of a `fork` its own copy of the pinned pages, as Linux does.
+//! Under gVisor, gives the child of a `fork` its own copy of the pinned pages, as Linux does.
 //!
-//! The pages themselves are kept from the child. They are copied just before the fork, and the child moves
-//! the copies into the holes. libc may touch a hole before it runs our handler, so that fault is caught too.
+//! Pinned pages are marked `MADV_DONTFORK`, so the child has holes in their place. They are copied just before the
+//! fork, and the child moves the copies into the holes. libc may touch a hole before it runs the child's fork
+//! handler, so a `SIGSEGV` handler is installed for the duration of the fork and fills the holes too.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -9,126 +10,128 @@ use core::ptr;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
-use super::list::List;
-use super::{is_in_use, key, maps, pinned};
-use crate::sys::{self, number};
+use linux_raw_sys::general::{
+    __NR_mprotect, __NR_mremap, MADV_DOFORK, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_READ, SA_ONSTACK,
+    SA_SIGINFO, SIGSEGV,
+};
 
-/// How many milliseconds a fork and a call wait for each other. One may be in a handler that cut the other short.
-const PATIENCE: usize = 10_000;
-/// How far above our frame those of libc's `fork` reach.
+use super::page_vec::PageVec;
+use super::state::is_in_use;
+use super::{key, maps, pinned};
+use crate::libc::{self, SignalAction};
+use crate::sys::{self, syscall};
+
+/// How many milliseconds a fork and a call wait for each other. The wait is bounded because one of them may be in a
+/// signal handler that interrupted the other.
+const TIMEOUT_MS: usize = 10_000;
+/// How many bytes above our stack frame the frames of libc's `fork` may reach.
 const FORK_FRAMES: usize = 512;
-const SIGSEGV: c_int = 11;
 
-/// The thread that is forking, or 0.
+/// The [`libc::thread_id`] of the thread that is forking, or 0.
 static FORKER: AtomicUsize = AtomicUsize::new(0);
-/// How many calls are in the tunnel.
+/// How many calls to the worker are under way.
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
-/// libc's `struct sigaction`.
+/// A copy of a range of pinned pages, for the child.
 #[derive(Clone, Copy)]
-#[repr(C)]
-struct Action {
-    handler: usize,
-    mask: [u64; 16],
-    flags: c_int,
-    restorer: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Piece {
+struct PageCopy {
+    /// The address of the copy.
     copy: usize,
-    home: usize,
+    /// The address of the pinned pages, to which the child moves the copy.
+    original: usize,
     len: usize,
-    protection: usize,
+    /// The `PROT_*` bits of the pinned pages.
+    protection: u32,
 }
 
-/// What one fork has prepared.
-struct Prepared {
+/// What [`prepare`] leaves for the handlers that run after the fork.
+struct PreparedFork {
+    /// The id of the process that forks.
     parent: usize,
-    pieces: List<Piece>,
+    copies: PageVec<PageCopy>,
     /// The program's own action for `SIGSEGV`.
-    action: Action,
+    action: SignalAction,
 }
 
-struct Shared(UnsafeCell<Prepared>);
+struct PreparedCell(UnsafeCell<PreparedFork>);
 
-// SAFETY: only the thread in `FORKER` writes it.
-unsafe impl Sync for Shared {}
+// SAFETY: only the thread in `FORKER` writes the cell.
+unsafe impl Sync for PreparedCell {}
 
-const NO_ACTION: Action = Action {
+const NO_ACTION: SignalAction = SignalAction {
     handler: 0,
     mask: [0; 16],
     flags: 0,
     restorer: 0,
 };
 
-static PREPARED: Shared = Shared(UnsafeCell::new(Prepared {
+static PREPARED: PreparedCell = PreparedCell(UnsafeCell::new(PreparedFork {
     parent: 0,
-    pieces: List::new(),
+    copies: PageVec::new(),
     action: NO_ACTION,
 }));
 
-unsafe extern "C" {
-    fn sigaction(signal: c_int, new: *const Action, old: *mut Action) -> c_int;
-}
+/// Makes forks wait while it lives. A call holds one, because pages that it pins are not marked `MADV_DONTFORK` until
+/// its answer has been read.
+pub struct ForkGuard;
 
-/// While it lives, a fork waits: pages that have just been pinned are not yet kept from it.
-pub struct Hold;
-
-pub fn hold_off() -> Hold {
-    for _ in 0..PATIENCE {
+/// Waits until no other thread is forking, and then makes forks wait until the guard is dropped.
+pub fn block_forks() -> ForkGuard {
+    for _ in 0..TIMEOUT_MS {
         CALLS.fetch_add(1, SeqCst);
-        if [0, sys::thread()].contains(&FORKER.load(SeqCst)) {
-            return Hold;
+        if [0, libc::thread_id()].contains(&FORKER.load(SeqCst)) {
+            return ForkGuard;
         }
         CALLS.fetch_sub(1, SeqCst);
         sys::pause();
     }
     CALLS.fetch_add(1, SeqCst);
-    Hold
+    ForkGuard
 }
 
-impl Drop for Hold {
+impl Drop for ForkGuard {
     fn drop(&mut self) {
         let _ = CALLS.fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
     }
 }
 
+/// The handler that runs before a fork. It waits for other forks and calls, and copies the pinned pages.
 pub fn prepare() {
     if !is_in_use() {
         return;
     }
     while FORKER
-        .compare_exchange(0, sys::thread(), SeqCst, SeqCst)
+        .compare_exchange(0, libc::thread_id(), SeqCst, SeqCst)
         .is_err()
     {
         sys::pause();
     }
-    (0..PATIENCE)
+    (0..TIMEOUT_MS)
         .take_while(|_| CALLS.load(SeqCst) > 0)
         .for_each(|_| sys::pause());
     // SAFETY: this thread is the forker.
     let prepared = unsafe { &mut *PREPARED.0.get() };
-    pinned::with(|pinned| copy_pages(pinned.items(), &mut prepared.pieces));
-    if !prepared.pieces.items().is_empty() {
-        const SA_SIGINFO_ONSTACK: c_int = 0x0800_0004;
-        prepared.parent = sys::process();
-        let action = Action {
+    pinned::with(|pinned| copy_pages(pinned.items(), &mut prepared.copies));
+    if !prepared.copies.items().is_empty() {
+        prepared.parent = sys::getpid();
+        let action = SignalAction {
             handler: on_fault as *const () as usize,
-            flags: SA_SIGINFO_ONSTACK,
+            flags: SA_SIGINFO | SA_ONSTACK,
             ..NO_ACTION
         };
         // SAFETY: both are live actions.
-        unsafe { sigaction(SIGSEGV, &action, &mut prepared.action) };
+        unsafe { libc::sigaction(SIGSEGV, &action, &mut prepared.action) };
     }
 }
 
-/// Copies the private pages among `pinned`. A fork does the shared ones no harm, so it gets those as they are.
-fn copy_pages(mut pinned: &[(usize, usize)], pieces: &mut List<Piece>) {
+/// Copies the private pages among the sorted ranges `pinned`. A fork does not move shared pages, so the child is
+/// allowed to inherit those.
+fn copy_pages(mut pinned: &[(usize, usize)], copies: &mut PageVec<PageCopy>) {
     if pinned.is_empty() {
         return;
     }
-    // An old copy of `fork`'s own frames would have the child return twice. It crashes instead.
+    // Pages that hold the stack frames of `fork` itself are not copied: with a stale copy of those the child would
+    // return twice. It crashes instead.
     let frames = &raw const pinned as usize..&raw const pinned as usize + FORK_FRAMES;
     let mut done = 0;
     let _ = maps::for_each(|mapping| {
@@ -145,8 +148,8 @@ fn copy_pages(mut pinned: &[(usize, usize)], pieces: &mut List<Piece>) {
             done = pages.end;
             let holds_frames = pages.start < frames.end && frames.start < pages.end;
             if mapping.is_shared {
-                let _ = sys::advise(&pages, sys::MADV_DOFORK);
-            } else if mapping.protection & sys::PROT_READ != 0
+                let _ = sys::advise(&pages, MADV_DOFORK);
+            } else if mapping.protection & PROT_READ != 0
                 && !holds_frames
                 && let Ok(copy) = sys::map_zeros(pages.len())
             {
@@ -154,12 +157,12 @@ fn copy_pages(mut pinned: &[(usize, usize)], pieces: &mut List<Piece>) {
                 unsafe {
                     ptr::copy_nonoverlapping(pages.start as *const u8, copy as *mut u8, pages.len())
                 };
-                let (home, len, protection) = (pages.start, pages.len(), mapping.protection);
-                let _ = pieces.insert(
+                let (original, len, protection) = (pages.start, pages.len(), mapping.protection);
+                let _ = copies.insert(
                     usize::MAX,
-                    Piece {
+                    PageCopy {
                         copy,
-                        home,
+                        original,
                         len,
                         protection,
                     },
@@ -169,66 +172,68 @@ fn copy_pages(mut pinned: &[(usize, usize)], pieces: &mut List<Piece>) {
     });
 }
 
+/// The handler that runs in the parent after a fork. It frees the copies.
 pub extern "C" fn in_parent() {
     // SAFETY: the copies are ours, and the child has its own.
-    finish(|piece| unsafe { sys::unmap(piece.copy, piece.len) });
+    finish(|pages| unsafe { sys::unmap(pages.copy, pages.len) });
 }
 
+/// The handler that runs in the child. It moves the copies into place, and forgets the parent's key and pins.
 pub fn in_child() {
     if !is_in_use() {
         return;
     }
-    finish(|piece| {
-        let Piece {
+    finish(|pages| {
+        let PageCopy {
             copy,
-            home,
+            original,
             len,
             protection,
-        } = *piece;
+        } = *pages;
         // SAFETY: the copy takes the place of the pages that it was made from.
         unsafe {
-            let _ = sys::call(
-                number::MREMAP,
-                [
-                    copy,
-                    len,
-                    len,
-                    sys::MREMAP_MAYMOVE | sys::MREMAP_FIXED,
-                    home,
-                ],
+            let _ = syscall!(
+                __NR_mremap,
+                copy,
+                len,
+                len,
+                MREMAP_MAYMOVE | MREMAP_FIXED,
+                original
             );
-            let _ = sys::call(number::MPROTECT, [home, len, protection]);
+            let _ = syscall!(__NR_mprotect, original, len, protection);
         }
     });
     FORKER.store(0, SeqCst);
     CALLS.store(0, SeqCst);
     key::forget();
-    pinned::with(List::clear);
+    pinned::with(PageVec::clear);
 }
 
-/// Ends what this thread has prepared, if anything.
-fn finish(dispose: impl FnMut(&Piece)) {
-    if FORKER.load(SeqCst) != sys::thread() {
+/// If this thread has prepared a fork, passes each copy to `dispose`, restores the program's action for `SIGSEGV`,
+/// and lets calls go on.
+fn finish(dispose: impl FnMut(&PageCopy)) {
+    if FORKER.load(SeqCst) != libc::thread_id() {
         return;
     }
     // SAFETY: this thread is the forker.
     let prepared = unsafe { &mut *PREPARED.0.get() };
-    if !prepared.pieces.items().is_empty() {
-        prepared.pieces.items().iter().for_each(dispose);
-        prepared.pieces.clear();
-        // SAFETY: the action that libc gave us.
-        unsafe { sigaction(SIGSEGV, &prepared.action, ptr::null_mut()) };
+    if !prepared.copies.items().is_empty() {
+        prepared.copies.items().iter().for_each(dispose);
+        prepared.copies.clear();
+        // SAFETY: the action is the one that libc returned in `prepare`.
+        unsafe { libc::sigaction(SIGSEGV, &prepared.action, ptr::null_mut()) };
     }
     FORKER.store(0, SeqCst);
 }
 
-/// In the child, fills the holes. In the parent, the fault is another thread's own. Either way the
-/// instruction runs again, and if it faults again, the program's own action is back in place by then.
+/// Handles `SIGSEGV` during a fork. In the child it fills the holes. In the parent the fault is the program's own:
+/// the forking thread ends its preparations, and any other thread waits for that. The faulting instruction then runs
+/// again, and a real fault reaches the program's own action once that has been restored.
 extern "C" fn on_fault(_: c_int) {
     // SAFETY: the word was written before this handler was installed.
-    if unsafe { (*PREPARED.0.get()).parent } != sys::process() {
+    if unsafe { (*PREPARED.0.get()).parent } != sys::getpid() {
         in_child();
-    } else if FORKER.load(SeqCst) == sys::thread() {
+    } else if FORKER.load(SeqCst) == libc::thread_id() {
         in_parent();
     } else {
         sys::pause();

@@ -1,24 +1,27 @@
-//! The secret that names this address space to the worker.
+//! The key that starts each frame of the tunnel: a random secret that identifies this address space to the worker.
 //!
-//! Whoever has it can register this program's memory, so it lies in a page that no fork inherits.
+//! Whoever has the key can register this program's memory, so it lies in a page that no fork inherits.
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use abi::tunnel::{Key, MAGIC};
+use linux_raw_sys::general::{__NR_getrandom, MADV_DONTFORK};
 
-use crate::sys::{self, Outcome, number};
+use crate::lock::Lock;
+use crate::sys::{self, SysResult, syscall};
 
-/// The page's address, or 0.
+/// The address of the key's page, or 0 if there is no key yet.
 static PAGE: AtomicUsize = AtomicUsize::new(0);
-/// The process that made it.
+/// The id of the process that made the key.
 static OWNER: AtomicUsize = AtomicUsize::new(0);
-static LOCK: sys::Lock = sys::Lock::new();
+static LOCK: Lock = Lock::new(());
 
-/// The address of the key, which this makes if there is none. After a fork that ran no handlers it is stale.
-pub fn address() -> Outcome {
+/// Returns the address of the key, and makes one if there is none. After a fork that ran no handlers the address is
+/// stale, and the page is not mapped.
+pub fn address() -> SysResult {
     match PAGE.load(Acquire) {
-        0 => LOCK.hold(|| match PAGE.load(Acquire) {
+        0 => LOCK.hold(|()| match PAGE.load(Acquire) {
             0 => make(),
             address => Ok(address),
         }),
@@ -26,39 +29,45 @@ pub fn address() -> Outcome {
     }
 }
 
-/// Call this only when the worker has just taken the key, so that its page is known to be there.
-pub fn token() -> Outcome<[u64; 2]> {
-    // SAFETY: the page that `make` filled, which is never unmapped.
+/// Returns the key's secret.
+///
+/// # Safety
+/// The key's page must be mapped, as it is when the worker has just answered a frame of this process.
+pub unsafe fn token() -> SysResult<[u64; 2]> {
+    // SAFETY: `make` filled the page, and the caller promises that no fork has dropped it since.
     Ok(unsafe { (*(address()? as *const Key)).token })
 }
 
-/// In the child of a fork.
+/// Forgets the key, so that the next frame makes a new one. Call it in the child of a fork.
 pub fn forget() {
     PAGE.store(0, Release);
 }
 
-/// Forgets the key if it is another process's, as after a bare `clone`, and says whether it was.
+/// Forgets the key if another process made it, as after a bare `clone`. Returns whether it did.
 pub fn renew_after_fork() -> bool {
-    let is_stale = OWNER.load(Relaxed) != sys::process();
+    let is_stale = OWNER.load(Relaxed) != sys::getpid();
     if is_stale {
         forget();
     }
     is_stale
 }
 
-fn make() -> Outcome {
+/// Maps a page, fills it with a new key, and returns its address.
+fn make() -> SysResult {
     let page = sys::map_zeros(size_of::<Key>())?;
-    sys::advise(&(page..page + size_of::<Key>()), sys::MADV_DONTFORK)?;
-    // SAFETY: the page is new, and ours. So few random bytes always come at once.
+    sys::advise(&(page..page + size_of::<Key>()), MADV_DONTFORK)?;
+    // SAFETY: the page is new, and ours. `getrandom` never returns fewer bytes than this small count.
     unsafe {
         let key = &mut *(page as *mut Key);
         key.magic = MAGIC;
-        sys::call(
-            number::GETRANDOM,
-            [&raw mut key.token as usize, size_of_val(&key.token), 0],
+        syscall!(
+            __NR_getrandom,
+            &raw mut key.token,
+            size_of_val(&key.token),
+            0
         )?;
     }
-    OWNER.store(sys::process(), Relaxed);
+    OWNER.store(sys::getpid(), Relaxed);
     PAGE.store(page, Release);
     Ok(page)
 }

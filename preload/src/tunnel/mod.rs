@@ -1,59 +1,53 @@
-//! The application's end of [`abi::tunnel`]: how calls are made under gVisor.
+//! The application's end of the tunnel (`abi::tunnel`), through which calls reach the worker under gVisor.
+//!
+//! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So each call is written as a
+//! frame, with copies of the memory that it points to, and is repeated with whatever else the worker asks for.
 
 mod exchange;
 pub mod fork;
 mod key;
-mod list;
 mod maps;
+mod page_vec;
 mod pinned;
+mod state;
 
 use core::ffi::c_int;
 use core::ops::Range;
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicI32};
 
 use abi::tunnel::{ATTACH, EVENTS_PATH, Frame, IOCTL, MARKER_PATH, NAME, WRITE, marker_offset};
+use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Identify, Message, need};
+use linux_raw_sys::general::{__NR_mmap, MAP_POPULATE, MAP_SHARED, O_RDWR, PROT_READ};
 
-use crate::sys::{self, Outcome, number};
-use crate::{descriptors, gids, node, packed};
-use exchange::Call;
+use crate::errno::{EAGAIN, EINVAL, ENOENT, ENOTTY};
+use crate::sys::{self, SysResult, syscall};
+use crate::{descriptors, node, stack};
+use exchange::OutgoingFrame;
+pub use state::{is_in_use, was_node};
 
-/// The header, the attributes, their payloads, a nested buffer, each pinned buffer, and an attachment.
-const ROUNDS: usize = 16;
-/// How much of the stack around a request is sent along with it.
-const STACK_PIECE: usize = 1536;
+/// How often a call is repeated for the worker before it fails with `EAGAIN`. A round may be needed for the header,
+/// the attributes, their payloads, a nested buffer, each pinned buffer, and attaching the program.
+const MAX_ROUNDS: usize = 16;
+/// The most bytes of the stack around a request that are sent with it unasked, to save rounds.
+const MAX_STACK_COPY: usize = 1536;
 
-/// Where a placeholder lies in its node. The sentry drops the mappings of whatever offset is written to.
+/// The file offset at which a node is mapped to reserve a range of addresses. It is far from 0 because the sentry
+/// drops the mappings of any offset that is written to.
 pub const PLACEHOLDER_OFFSET: i64 = 1 << 40;
 
-static IS_IN_USE: AtomicBool = AtomicBool::new(false);
-
-/// The descriptors that were last seen to be our nodes, each in the slot of its number.
-static NODES: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; 64];
-
-/// Whether a node of ours has answered through the tunnel, and so all of them will.
-pub fn is_in_use() -> bool {
-    IS_IN_USE.load(Relaxed)
-}
-
-/// Whether the descriptor was a node of ours when it was last looked at. It may have been closed since.
-pub fn was_node(descriptor: c_int) -> bool {
-    descriptor >= 0 && NODES[descriptor as usize % NODES.len()].load(Relaxed) == descriptor
-}
-
-/// Returns the host's device number, if the descriptor is a node of ours.
-pub fn identify(node: c_int) -> Outcome<u64> {
+/// Returns the number of the host's device for which a node stands, and records that the tunnel is in use. Fails with
+/// `ENOTTY` if the descriptor is not one of our nodes.
+pub fn identify(node: c_int) -> SysResult<u64> {
     if !node::is_ours(node) {
-        return Err(sys::ENOTTY);
+        return Err(ENOTTY);
     }
     let answer = send(node, Identify::default())?;
-    IS_IN_USE.store(true, Relaxed);
-    NODES[node as usize % NODES.len()].store(node, Relaxed);
+    state::add_node(node);
     Ok(answer.host_device)
 }
 
-pub fn send<M: Message>(node: c_int, mut message: M) -> Outcome<M> {
+/// Sends one of the preload's messages, and returns the worker's answer.
+pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
     let address = &raw mut message as usize;
     // SAFETY: the worker's answer overwrites the message, and nothing else.
     unsafe {
@@ -66,29 +60,29 @@ pub fn send<M: Message>(node: c_int, mut message: M) -> Outcome<M> {
     Ok(message)
 }
 
-/// # Safety
-/// `address` must be a verbs request whose outputs the caller has lent to the kernel.
-pub unsafe fn verbs_ioctl(node: c_int, address: usize) -> Outcome {
-    let piece = packed::piece_around(address, STACK_PIECE).unwrap_or(0..0);
-    // SAFETY: the caller's promise.
-    unsafe {
-        if let Some(made) = call(node, ioctl_frame(sys::RDMA_VERBS_IOCTL, address), piece)? {
-            gids::note_descriptor(node, address, made);
-        }
-    }
-    Ok(0)
-}
-
-/// `wait` returns when the node is readable, or fails the call.
+/// Makes the `RDMA_VERBS_IOCTL` call at `address`, and returns the descriptor that it created, if any.
 ///
 /// # Safety
-/// `buffer` must be a command whose outputs the caller has lent to the kernel.
+/// The caller must have lent the request's outputs to the kernel, and keep the contract that [`stack`] states.
+pub unsafe fn verbs_ioctl(node: c_int, address: usize) -> SysResult<Option<c_int>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let known = stack::range_around(address, MAX_STACK_COPY).unwrap_or(0..0);
+        call(node, ioctl_frame(RDMA_VERBS_IOCTL, address), known)
+    }
+}
+
+/// Makes a `write` on a node. If it asks for an rdma_cm event and the node blocks, calls `wait`, which returns when
+/// the node is readable or fails the call.
+///
+/// # Safety
+/// `buffer` must be a readable command whose outputs the caller has lent to the kernel.
 pub unsafe fn write(
     node: c_int,
     buffer: usize,
     count: usize,
-    wait: impl Fn() -> Outcome,
-) -> Outcome {
+    wait: impl Fn() -> SysResult,
+) -> SysResult {
     // SAFETY: the caller's promise.
     unsafe { check_migration(buffer, count) }?;
     let frame = Frame {
@@ -98,25 +92,26 @@ pub unsafe fn write(
     loop {
         // SAFETY: the caller's promise.
         match unsafe { call(node, frame, buffer..buffer.saturating_add(count)) } {
-            Err(need::EVENT) if sys::is_nonblocking(node) => return Err(sys::EAGAIN),
+            Err(need::EVENT) if sys::is_nonblocking(node) => return Err(EAGAIN),
             Err(need::EVENT) => wait()?,
-            outcome => return outcome.map(|_| count),
+            result => return result.map(|_| count),
         };
     }
 }
 
-/// rdma_cm's `MIGRATE_ID` names a descriptor, at which the worker cannot look here.
+/// Fails an rdma_cm `MIGRATE_ID` whose descriptor is closed or is not one of our nodes, as the kernel would. The
+/// worker cannot check that, since it cannot see descriptors under gVisor.
 ///
 /// # Safety
 /// `buffer` must be readable for `count` bytes.
-unsafe fn check_migration(buffer: usize, count: usize) -> Outcome<()> {
+unsafe fn check_migration(buffer: usize, count: usize) -> SysResult<()> {
     const MIGRATE_ID: c_int = 18;
     // SAFETY: the caller's promise.
     let words = (count == size_of::<[c_int; 6]>())
         .then(|| unsafe { (buffer as *const [c_int; 6]).read_unaligned() });
     match words {
-        Some([MIGRATE_ID, .., from]) if node::Status::of(from).is_err() => Err(sys::ENOENT),
-        Some([MIGRATE_ID, .., from]) if !node::is_ours(from) => Err(sys::EINVAL),
+        Some([MIGRATE_ID, .., from]) if sys::fstat(from).is_err() => Err(ENOENT),
+        Some([MIGRATE_ID, .., from]) if !node::is_ours(from) => Err(EINVAL),
         _ => Ok(()),
     }
 }
@@ -137,24 +132,26 @@ fn ioctl_frame(request: u32, argument: usize) -> Frame {
     }
 }
 
-/// Makes a call, and gives the worker whatever it asks for. Returns the descriptor that the call made.
+/// Makes a call, supplying whatever the worker asks for, and returns the descriptor that the call created. `known` is
+/// memory to send with the first frame.
 ///
 /// # Safety
 /// The frame must be a request whose outputs the caller has lent to the kernel.
-unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> Outcome<Option<c_int>> {
-    let _forks = fork::hold_off();
-    let mut call = Call::new(frame, known);
+unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> SysResult<Option<c_int>> {
+    let _guard = fork::block_forks();
+    let mut call = OutgoingFrame::new(frame, known);
     let mut rounds = 0;
-    let outcome = loop {
+    let result = loop {
         // SAFETY: the caller's promise.
-        let supplied = match sys::patiently(|| unsafe { call.exchange(node) }) {
-            Err(need::MEMORY | need::DELEGATE) if rounds == ROUNDS => Err(sys::EAGAIN),
+        let supplied = match sys::retry_while_busy(|| unsafe { call.exchange(node) }) {
+            Err(need::MEMORY | need::DELEGATE) if rounds == MAX_ROUNDS => Err(EAGAIN),
             Err(need::MEMORY) => Ok(()),
-            Err(need::DELEGATE) => sys::patiently(|| attach(node)),
+            // SAFETY: the worker has just answered a frame.
+            Err(need::DELEGATE) => sys::retry_while_busy(|| unsafe { attach(node) }),
             Err(need::FD_SOCKET) if call.frame.event_file < 0 => {
                 open_event_file().map(|file| call.frame.event_file = file)
             }
-            outcome => break outcome,
+            result => break result,
         };
         rounds += 1;
         if supplied.is_err() {
@@ -162,48 +159,42 @@ unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> Outcome<Option
         }
     };
     let made = Some(call.frame.event_file).filter(|file| *file >= 0);
-    outcome
+    result
         .map(|()| made)
         .inspect_err(|_| made.into_iter().for_each(sys::close))
 }
 
-/// Shows the worker this address space, by a mapping that only this program can know how to make.
-fn attach(node: c_int) -> Outcome<()> {
-    let (offset, marker) = (
-        marker_offset(key::token()?),
-        descriptors::open_briefly(MARKER_PATH)?,
-    );
-    let flags = (sys::MAP_SHARED | sys::MAP_POPULATE) as usize;
-    // SAFETY: a new mapping, wherever there is room. The frame has no outputs.
+/// Lets the worker find this program's process on the host, by mapping the page of the marker file that the program's
+/// secret token selects.
+///
+/// # Safety
+/// The worker must just have answered a frame of this process, which shows that the key is mapped.
+unsafe fn attach(node: c_int) -> SysResult<()> {
+    // SAFETY: the caller's promise.
+    let offset = marker_offset(unsafe { key::token() }?);
+    let marker = descriptors::open_briefly(MARKER_PATH)?;
+    let flags = MAP_SHARED | MAP_POPULATE;
+    // SAFETY: the mapping is new and replaces nothing. The frame has no outputs.
     unsafe {
-        let mapped = sys::call(
-            number::MMAP,
-            [
-                0,
-                1,
-                sys::PROT_READ,
-                flags,
-                marker as usize,
-                offset as usize,
-            ],
-        );
+        let mapped = syscall!(__NR_mmap, 0, 1, PROT_READ, flags, marker, offset);
         sys::close(marker);
         let address = mapped?;
-        let attached = Call::new(frame(ATTACH, address), 0..0).exchange(node);
+        let attached = OutgoingFrame::new(frame(ATTACH, address), 0..0).exchange(node);
         sys::unmap(address, 1);
         attached
     }
 }
 
-/// Opens the file that will stand in for the descriptor that a call makes.
-fn open_event_file() -> Outcome<c_int> {
-    let event_file = sys::open(EVENTS_PATH, sys::O_RDWR)?;
+/// Opens the events node and tells the worker the descriptor's number. That file then stands in for the descriptor
+/// which a call creates on the host.
+fn open_event_file() -> SysResult<c_int> {
+    let event_file = sys::open(EVENTS_PATH, O_RDWR)?;
     let name = Frame {
         event_file,
         ..frame(NAME, 0)
     };
     // SAFETY: the frame has no outputs.
-    let named = unsafe { Call::new(name, 0..0).exchange(event_file) };
+    let named = unsafe { OutgoingFrame::new(name, 0..0).exchange(event_file) };
     named
         .map(|()| event_file)
         .inspect_err(|_| sys::close(event_file))

@@ -1,25 +1,24 @@
-//! The pages of this program that a device can reach. They are kept from forks: the sentry would share them
-//! with the child, and move the parent to a copy at its next write.
+//! Under gVisor, tracks the pages of this program that a device can reach, and keeps forks from inheriting them.
+//!
+//! After a fork gVisor would share such a page with the child, and move the parent to a copy at its next write. The
+//! device would then no longer see the parent's memory.
 
-use core::cell::UnsafeCell;
 use core::ops::Range;
 
-use super::list::List;
+use linux_raw_sys::general::{MADV_DOFORK, MADV_DONTFORK};
+
+use super::page_vec::PageVec;
+use crate::lock::Lock;
 use crate::sys;
 
-struct Pinned(sys::Lock, UnsafeCell<List<(usize, usize)>>);
-
-// SAFETY: the cell is reached only under the lock.
-unsafe impl Sync for Pinned {}
-
-/// Lends `work` the start and end of each pinned range, in order. They may overlap, and repeat.
-pub fn with<T>(work: impl FnOnce(&mut List<(usize, usize)>) -> T) -> T {
-    static PINNED: Pinned = Pinned(sys::Lock::new(), UnsafeCell::new(List::new()));
-    // SAFETY: the lock is held.
-    PINNED.0.hold(|| work(unsafe { &mut *PINNED.1.get() }))
+/// Runs `work` on the sorted list of the start and end of each pinned range. Ranges may overlap, and repeat.
+pub fn with<T>(work: impl FnOnce(&mut PageVec<(usize, usize)>) -> T) -> T {
+    static PINNED: Lock<PageVec<(usize, usize)>> = Lock::new(PageVec::new());
+    PINNED.hold(work)
 }
 
-/// If this fails, a fork makes the worker revoke the range, which is safe.
+/// Records a pinned range and marks it `MADV_DONTFORK`. A failure is safe to ignore: a fork then makes the worker
+/// revoke the range.
 pub fn add(pages: Range<usize>) {
     with(|pinned| {
         let range = (pages.start, pages.end);
@@ -30,12 +29,12 @@ pub fn add(pages: Range<usize>) {
             )
             .is_ok()
         {
-            let _ = sys::advise(&pages, sys::MADV_DONTFORK);
+            let _ = sys::advise(&pages, MADV_DONTFORK);
         }
     });
 }
 
-/// Gives forks those of the pages that no other range holds.
+/// Forgets one pinned range, and lets forks inherit those of its pages that no other range holds.
 pub fn remove(pages: Range<usize>) {
     with(|pinned| {
         let Ok(index) = pinned.items().binary_search(&(pages.start, pages.end)) else {
@@ -49,7 +48,7 @@ pub fn remove(pages: Range<usize>) {
             .take_while(|(start, _)| *start < pages.end);
         for (start, end) in others.chain(&[(pages.end, pages.end)]) {
             if next < *start {
-                let _ = sys::advise(&(next..*start), sys::MADV_DOFORK);
+                let _ = sys::advise(&(next..*start), MADV_DOFORK);
             }
             next = next.max(*end);
         }

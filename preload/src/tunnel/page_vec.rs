@@ -1,19 +1,26 @@
-//! A growing array in pages of its own. `malloc` is no use here: its memory may be what is pinned.
+//! A growable array in pages of its own. It cannot use `malloc`, whose pages may be pinned and so missing from the
+//! child of a fork.
 
 use core::slice;
 
-use crate::sys::{self, Outcome, number};
+use linux_raw_sys::general::{__NR_mremap, MREMAP_MAYMOVE};
 
-pub struct List<T> {
+use crate::sys::{self, SysResult, syscall};
+
+/// An array that maps memory as it grows, and never frees it.
+pub struct PageVec<T> {
     items: *mut T,
     len: usize,
-    /// In bytes.
+    /// The size of the mapping at `items`, in bytes, or 0 if there is none.
     mapped: usize,
 }
 
-impl<T: Copy> List<T> {
-    pub const fn new() -> List<T> {
-        List {
+// SAFETY: the list owns its pages and the items in them.
+unsafe impl<T: Send> Send for PageVec<T> {}
+
+impl<T: Copy> PageVec<T> {
+    pub const fn new() -> PageVec<T> {
+        PageVec {
             items: core::ptr::dangling_mut(),
             len: 0,
             mapped: 0,
@@ -21,11 +28,12 @@ impl<T: Copy> List<T> {
     }
 
     pub fn items(&self) -> &[T] {
-        // SAFETY: that many have been written.
+        // SAFETY: `len` items have been written.
         unsafe { slice::from_raw_parts(self.items, self.len) }
     }
 
-    pub fn insert(&mut self, index: usize, item: T) -> Outcome<()> {
+    /// Inserts an item at `index`, or at the end if `index` is past it. Fails if no memory can be mapped.
+    pub fn insert(&mut self, index: usize, item: T) -> SysResult<()> {
         if (self.len + 1) * size_of::<T>() > self.mapped {
             self.grow()?;
         }
@@ -40,6 +48,7 @@ impl<T: Copy> List<T> {
         Ok(())
     }
 
+    /// Removes the item at `index`, if there is one.
     pub fn remove(&mut self, index: usize) {
         if index < self.len {
             self.len -= 1;
@@ -56,17 +65,13 @@ impl<T: Copy> List<T> {
         self.len = 0;
     }
 
-    fn grow(&mut self) -> Outcome<()> {
-        let size = (2 * self.mapped).max(4096);
+    /// Doubles the mapping, which may move.
+    fn grow(&mut self) -> SysResult<()> {
+        let size = (2 * self.mapped).max(sys::SMALLEST_PAGE);
         let address = match self.mapped {
             0 => sys::map_zeros(size),
-            // SAFETY: our own mapping, to which no reference exists.
-            old => unsafe {
-                sys::call(
-                    number::MREMAP,
-                    [self.items as usize, old, size, sys::MREMAP_MAYMOVE],
-                )
-            },
+            // SAFETY: the list owns the mapping, and no reference into it exists.
+            old => unsafe { syscall!(__NR_mremap, self.items, old, size, MREMAP_MAYMOVE) },
         }?;
         (self.items, self.mapped) = (address as *mut T, size);
         Ok(())

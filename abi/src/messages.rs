@@ -1,0 +1,172 @@
+//! The ioctls that the preload (our library in the sandbox) sends to a node, for what CUSE cannot carry.
+//!
+//! Each is one struct, which the worker (the host process that serves the node) overwrites with its answer. A field
+//! marked "Answer" is set by the worker. Byte buffers are nested arrays because `Default` stops at 32 elements.
+
+use crate::cast::{low_u32, to_usize};
+use crate::plain;
+
+/// The argument of one of the preload's ioctls.
+pub trait Message: Sized {
+    /// The ioctl's number within `RDMA_IOCTL_MAGIC`, well above those that the kernel uses.
+    const NUMBER: u32;
+    /// The ioctl's request code: `_IOWR(RDMA_IOCTL_MAGIC, NUMBER, Self)`.
+    const REQUEST: u32 =
+        (3 << 30) | (low_u32(size_of::<Self>() as u64) << 16) | (0x1b << 8) | Self::NUMBER;
+}
+
+plain! {
+    /// Asks which of the host's nodes this one stands for.
+    pub struct Identify {
+        /// Not 0 to attach the calling program: the worker follows pointers in its writes from now on.
+        pub attach: u64,
+        /// Answer: the host node's `st_rdev`.
+        pub host_device: u64,
+    }
+}
+
+plain! {
+    /// Offers a child that shares the caller's address space. The worker clones a delegate from it: a task that makes
+    /// system calls in that address space for the worker.
+    pub struct Adopt {
+        /// The child's pid as the caller sees it, or 0 if the caller could make none. Answer: the delegate's pid,
+        /// which the caller must reap when it ends, or 0 if no delegate was made.
+        pub pid: u64,
+    }
+}
+
+plain! {
+    /// Offers a child from which the worker makes a ringer: a task that may only ring this node's doorbells.
+    pub struct Ring {
+        /// The child's pid as the caller sees it. Answer: the ringer's pid.
+        pub pid: u64,
+        /// The address of the function in which the ringer starts.
+        pub entry: u64,
+        /// The ringer's initial stack pointer.
+        pub stack: u64,
+        /// The second argument of `entry`. The kernel clears the 32 bits at this address when the ringer ends.
+        pub state: u64,
+        /// Answer: the ringer's descriptor for the host's file, on which it calls `RDMA_VERBS_IOCTL`.
+        pub descriptor: i64,
+        /// Answer: the address of a read-only table of doorbell requests, indexed by QP handle.
+        pub requests: u64,
+        /// Answer: the bytes from one request to the next.
+        pub stride: u64,
+        /// Answer: the number of requests in the table.
+        pub count: u64,
+    }
+}
+
+plain! {
+    /// Stands in for `mmap` on a node, which CUSE lacks.
+    pub struct Map {
+        /// The address that `mmap` was given. Answer: the address of the mapping.
+        pub address: u64,
+        /// The length of the mapping, in bytes.
+        pub length: u64,
+        /// The offset in the host's file, by which the driver knows what to map.
+        pub offset: u64,
+        /// `PROT_*` bits.
+        pub protection: i32,
+        /// `MAP_*` bits.
+        pub flags: i32,
+    }
+}
+
+plain! {
+    /// `RDMA_VERBS_IOCTL` with a copy of the memory around its argument, which saves the worker reading and writing
+    /// the caller's memory.
+    pub struct Packed {
+        /// The address of the verbs request in the caller.
+        pub argument: u64,
+        /// The address in the caller from which `bytes` was copied.
+        pub address: u64,
+        /// How many of `bytes` are in use.
+        pub length: u32,
+        /// Answer: the call's error, or 0. A failed call can have outputs too.
+        pub errno: i32,
+        /// Answer: the start and end in `bytes` of each output to copy back. An empty range ends the list.
+        pub changed: [[u16; 2]; 8],
+        /// The copy. Answer: the same, with the outputs written into it.
+        pub bytes: [[u8; 32]; 30],
+    }
+}
+
+plain! {
+    /// Wraps a call that creates a descriptor, since a CUSE reply cannot carry one.
+    pub struct Receive {
+        /// The argument of the ioctl, or the buffer of the write. Answer: where the preload must store the new
+        /// descriptor's number.
+        pub address: u64,
+        /// The count of the write, or 0 for an ioctl. Answer: the width of that number in bytes, or 0 if no
+        /// descriptor was sent.
+        pub length: u64,
+        /// One end of a socket pair, on which the worker sends the descriptor.
+        pub fd_socket: i64,
+    }
+}
+
+plain! {
+    /// Asks which of a port's first 1,024 GID slots are empty.
+    pub struct EmptyGids {
+        /// The port's number, from 1.
+        pub port: u64,
+        /// Answer: a bit for each slot, set if the slot is empty.
+        pub slots: [u64; 16],
+        /// Answer: the device's name, padded with zeros.
+        pub device: [[u8; 32]; 2],
+    }
+}
+
+plain! {
+    /// rdma_cm's blocking `GET_EVENT`, sent as an ioctl. After a signal whose handler has `SA_RESTART`, the kernel
+    /// can restart a CUSE ioctl but not a CUSE write.
+    pub struct AwaitEvent {
+        /// The bytes that the program passed to `write`.
+        pub command: [u8; 16],
+    }
+}
+
+/// The kernel's internal `ERESTARTSYS`: the result of an [`AwaitEvent`] that a signal interrupted.
+pub const RESTART: i32 = 512;
+
+impl EmptyGids {
+    /// Whether the slot `index` is marked as empty. A slot past the bitmap is not.
+    pub fn contains(&self, index: u64) -> bool {
+        self.slots
+            .get(to_usize(index / 64))
+            .is_some_and(|word| word >> (index % 64) & 1 != 0)
+    }
+}
+
+impl Message for Identify {
+    const NUMBER: u32 = 0xe0;
+}
+
+impl Message for Adopt {
+    const NUMBER: u32 = 0xe1;
+}
+
+impl Message for Map {
+    const NUMBER: u32 = 0xe2;
+}
+
+impl Message for Receive {
+    const NUMBER: u32 = 0xe3;
+}
+
+impl Message for EmptyGids {
+    const NUMBER: u32 = 0xe4;
+}
+
+impl Message for Ring {
+    const NUMBER: u32 = 0xe5;
+}
+
+impl Message for Packed {
+    const NUMBER: u32 = 0xe6;
+}
+
+impl Message for AwaitEvent {
+    const NUMBER: u32 = 0xe7;
+}

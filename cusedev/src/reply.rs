@@ -1,0 +1,163 @@
+//! What a node sends to the kernel: replies to CUSE requests, and wake-ups for `poll`.
+
+use std::sync::Arc;
+
+use abi::cast::low_u32;
+use abi::need;
+use proxycore::{Errno, Failure, Need};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::channel::Channel;
+use crate::reader::RequestReader;
+use crate::wire::{self, IoctlOut, WriteOut};
+
+/// The means to answer one request, once. The request's caller waits for the answer and cannot be killed meanwhile,
+/// so dropping an unused reply answers `EIO`.
+#[derive(Debug)]
+pub struct Reply {
+    /// The channel to answer on, or `None` once the answer has been sent.
+    channel: Option<Arc<Channel>>,
+    unique: u64,
+    /// If set, this turn claims the reader's spin just before the answer is sent, since the caller's next request can
+    /// follow at once.
+    reader: Option<(Arc<RequestReader>, u64)>,
+}
+
+impl Reply {
+    pub(crate) fn new(
+        channel: &Arc<Channel>,
+        unique: u64,
+        reader: Option<(Arc<RequestReader>, u64)>,
+    ) -> Reply {
+        Reply {
+            reader,
+            channel: Some(Arc::clone(channel)),
+            unique,
+        }
+    }
+
+    /// The kernel's id for the request, by which an interrupt names it.
+    pub(crate) fn unique(&self) -> u64 {
+        self.unique
+    }
+
+    /// Fails the request.
+    pub(crate) fn error(mut self, errno: Errno) {
+        // A reply cannot carry the kernel's internal errors, from 512 up. After ENOSYS, FUSE would never send this
+        // kind of request again.
+        let carried = if errno == Errno::ENOSYS || !(1..512).contains(&errno.0) {
+            Errno::EOPNOTSUPP
+        } else {
+            errno
+        };
+        self.send(-carried.0, [&[], &[]]);
+    }
+
+    /// Answers a `write` with the number of bytes taken.
+    pub(crate) fn written(self, count: usize) {
+        self.bytes(
+            WriteOut {
+                size: low_u32(count as u64),
+                padding: 0,
+            }
+            .as_bytes(),
+        );
+    }
+
+    /// Answers an ioctl with an error, or with the bytes that overwrite the start of its argument.
+    pub(crate) fn ioctl(mut self, result: Result<&[u8], Errno>) {
+        let (result, output) = match result {
+            Ok(output) => (0, output),
+            // FUSE would turn ENOSYS into ENOTTY, after which libibverbs stops using ioctls.
+            Err(Errno::ENOSYS) => (-libc::EOPNOTSUPP, &[][..]),
+            Err(errno) => (-errno.0, &[][..]),
+        };
+        self.send(
+            0,
+            [
+                IoctlOut {
+                    result,
+                    ..IoctlOut::default()
+                }
+                .as_bytes(),
+                output,
+            ],
+        );
+    }
+
+    /// Answers with success and this body, such as the data of a `read`.
+    pub(crate) fn bytes(mut self, bytes: &[u8]) {
+        self.send(0, [bytes, &[]]);
+    }
+
+    fn send(&mut self, error: i32, parts: [&[u8]; 2]) {
+        if let Some(channel) = self.channel.take() {
+            self.reader
+                .iter()
+                .for_each(|(reader, turn)| reader.claim(*turn));
+            // Sending fails only when the request is gone: it was aborted, or the caller's buffer was bad.
+            let _ = channel.send(self.unique, error, parts);
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.send(-libc::EIO, [&[], &[]]);
+    }
+}
+
+/// Wakes the threads that sleep in `poll` on one open file.
+#[derive(Clone, Debug)]
+pub struct Waker {
+    channel: Arc<Channel>,
+    /// The kernel's handle for the file, from its poll request.
+    handle: u64,
+}
+
+impl Waker {
+    pub(crate) fn new(channel: &Arc<Channel>, handle: u64) -> Waker {
+        Waker {
+            channel: Arc::clone(channel),
+            handle,
+        }
+    }
+
+    /// Makes the kernel poll the file again.
+    pub(crate) fn wake(&self) {
+        // Sending fails only when the device is gone.
+        let _ = self
+            .channel
+            .send(0, wire::NOTIFY_POLL, [self.handle.as_bytes(), &[]]);
+    }
+}
+
+/// Answers an ioctl whose argument is one of the preload's messages, with the message that `answer` returns.
+pub fn exchange<M: FromBytes + IntoBytes + Immutable>(
+    input: &[u8],
+    reply: Reply,
+    answer: impl FnOnce(M) -> Result<M, Failure>,
+) {
+    match M::read_from_bytes(input)
+        .map_err(|_| Errno::EINVAL.into())
+        .and_then(answer)
+    {
+        Ok(message) => reply.ioctl(Ok(message.as_bytes())),
+        Err(failure) => reply.ioctl(Err(errno_of(&failure))),
+    }
+}
+
+/// Returns the error that the caller sees for a failure. A need becomes the number that asks the preload to meet it.
+pub fn errno_of(failure: &Failure) -> Errno {
+    match failure {
+        Failure::Kernel(errno) => *errno,
+        Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) => {
+            refusal.errno
+        }
+        Failure::Needs(Need::Delegate) => Errno(need::DELEGATE),
+        Failure::Needs(Need::FdSocket) => Errno(need::FD_SOCKET),
+        Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),
+        Failure::Needs(Need::Memory) => Errno(need::MEMORY),
+        Failure::Needs(Need::Later) => Errno(need::LATER),
+    }
+}

@@ -1,0 +1,36 @@
+//! Sends the preload's own messages (`abi::Message`) to the worker that serves a node.
+
+use core::ffi::c_int;
+
+use abi::{Identify, Message};
+use linux_raw_sys::general::__NR_ioctl;
+
+use crate::sys::{self, SysResult, syscall};
+use crate::tunnel;
+
+/// Sends a message by ioctl, or under gVisor through the tunnel, and returns the worker's answer.
+pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
+    if tunnel::is_in_use() {
+        return tunnel::send(node, message);
+    }
+    // SAFETY: the request code carries the size of the message, and the kernel copies that much.
+    unsafe { syscall!(__NR_ioctl, node, M::REQUEST, &raw mut message) }?;
+    Ok(message)
+}
+
+/// Returns the number of the host's device for which the node stands, and attaches this program to the open file, so
+/// that the worker follows pointers in its writes.
+///
+/// It attaches only if the descriptor is close-on-exec, which shows that this program opened the node itself. A
+/// set-uid program that inherited the descriptor must not have its writes interpreted.
+pub fn identify(node: c_int) -> SysResult<u64> {
+    let attach = sys::is_close_on_exec(node)?.into();
+    send(
+        node,
+        Identify {
+            attach,
+            host_device: 0,
+        },
+    )
+    .map(|answer| answer.host_device)
+}

@@ -1,0 +1,112 @@
+//! Finds the part of the caller's stack that holds a verbs request and its buffers.
+//!
+//! libibverbs builds each request on its stack, beside the buffers that it names. The preload copies that memory
+//! directly, since asking the kernel whether it is mapped would cost a system call for each verbs call.
+//!
+//! # The contract of a request
+//!
+//! Whoever calls the `ioctl` hook with `RDMA_VERBS_IOCTL` promises this, and libibverbs keeps it:
+//!
+//! - If the request starts less than a page above the hook's stack frame, it is readable and writable for its
+//!   header and for the length that the header states.
+//! - So is each buffer of more than `INLINE_LEN` bytes that such a request names and that starts there too.
+//!
+//! Nothing is promised of any other address. The preload leaves those to the worker, which fails a bad one with
+//! `EFAULT`.
+
+use core::ops::Range;
+
+use abi::cast::to_usize;
+use abi::verbs::{INLINE_LEN, IoctlAttr, IoctlHeader};
+
+use crate::sys::SMALLEST_PAGE;
+
+/// Whether the address is less than a page above the current stack frame, where the contract of a request applies.
+/// That alone does not prove that the address is mapped.
+#[inline(always)]
+pub fn is_near(address: usize) -> bool {
+    let here = 0u8;
+    address.wrapping_sub(&raw const here as usize) < SMALLEST_PAGE
+}
+
+/// Returns a readable and writable range of at most `limit` bytes that holds the request, and as many of its buffers
+/// as fit. Returns `None` if the request is not [near](is_near), or does not fit.
+///
+/// # Safety
+/// `request` must keep the contract of a request, which this module's header states.
+pub unsafe fn range_around(request: usize, limit: usize) -> Option<Range<usize>> {
+    // SAFETY: the caller's promise.
+    let header =
+        is_near(request).then(|| unsafe { (request as *const IoctlHeader).read_unaligned() })?;
+    let length = usize::from(header.length);
+    let count = length
+        .checked_sub(size_of::<IoctlHeader>())
+        .filter(|_| length <= limit)?
+        / size_of::<IoctlAttr>();
+    let first = (request + size_of::<IoctlHeader>()) as *const IoctlAttr;
+    // SAFETY: these attributes lie within the request's length.
+    let attrs = (0..count).map(|index| unsafe { first.add(index).read_unaligned() });
+    let near = attrs.filter(|attr| is_near(to_usize(attr.data)));
+    Some(near.fold(request..request + length, |range, attr| {
+        widen(range, &attr, limit)
+    }))
+}
+
+/// Widens an accessible range to hold the buffer of an attribute whose `data` is near, if that is safe and fits.
+///
+/// The gap between the two is shorter than a page, so each of its bytes shares a page with one of them.
+fn widen(range: Range<usize>, attr: &IoctlAttr, limit: usize) -> Range<usize> {
+    let (start, len) = (to_usize(attr.data), usize::from(attr.len));
+    let wider = range.start.min(start)..range.end.max(start + len);
+    // Short `data` may be a value that only looks like an address, so the contract does not cover it. It is taken
+    // only if it lies between our own frame and the end of the range's last page, all of which is mapped.
+    let is_mapped = len > INLINE_LEN || wider.end <= range.end.next_multiple_of(SMALLEST_PAGE);
+    if is_mapped && wider.len() <= limit {
+        wider
+    } else {
+        range
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn attr(data: u64, len: u16) -> IoctlAttr {
+        IoctlAttr {
+            data,
+            len,
+            ..IoctlAttr::default()
+        }
+    }
+
+    #[test]
+    fn a_buffer_is_included_if_it_fits() {
+        assert_eq!(
+            widen(0x1f00..0x1f40, &attr(0x2000, 0x20), 0x120),
+            0x1f00..0x2020
+        );
+        assert_eq!(
+            widen(0x1f00..0x1f40, &attr(0x2000, 0x21), 0x120),
+            0x1f00..0x1f40
+        );
+        assert_eq!(
+            widen(0x1f00..0x1f40, &attr(0x1e80, 0x20), 0x120),
+            0x1e80..0x1f40
+        );
+    }
+
+    #[test]
+    fn a_value_that_looks_like_an_address_never_adds_a_page() {
+        assert_eq!(widen(0x1f00..0x1f40, &attr(0x1ff8, 8), 960), 0x1f00..0x2000);
+        assert_eq!(widen(0x1f00..0x1f40, &attr(0x1ffc, 8), 960), 0x1f00..0x1f40);
+    }
+
+    #[test]
+    fn a_wild_request_is_not_read() {
+        for request in [0, 8, usize::MAX] {
+            // SAFETY: the contract promises nothing of an address that is not near.
+            assert_eq!(unsafe { range_around(request, 960) }, None);
+        }
+    }
+}
