@@ -54,9 +54,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let package = PathBuf::from(env::var("OUT_DIR")?).join("shared_object");
     let (manifest, target_dir) = (package.join("Cargo.toml"), package.join("target"));
-    let preload = fs::canonicalize("../preload")?;
+    let preload = fs::canonicalize("../preload")?.display().to_string();
+    let escaped = preload.replace('\\', r"\\").replace('"', r#"\""#);
     fs::create_dir_all(&package)?;
-    fs::write(&manifest, format!("{MANIFEST}preload.path = {preload:?}\n"))?;
+    fs::write(
+        &manifest,
+        format!("{MANIFEST}preload.path = \"{escaped}\"\n"),
+    )?;
     fs::write(
         package.join("lib.rs"),
         "#![no_std]\nextern crate preload;\n",

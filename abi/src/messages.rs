@@ -139,34 +139,22 @@ impl EmptyGids {
     }
 }
 
-impl Message for Identify {
-    const NUMBER: u32 = 0xe0;
+/// Makes each struct a [`Message`] with the given number.
+macro_rules! numbers {
+    ($($message:ident = $number:literal,)*) => {$(
+        impl Message for $message {
+            const NUMBER: u32 = $number;
+        }
+    )*};
 }
 
-impl Message for Adopt {
-    const NUMBER: u32 = 0xe1;
-}
-
-impl Message for Map {
-    const NUMBER: u32 = 0xe2;
-}
-
-impl Message for Receive {
-    const NUMBER: u32 = 0xe3;
-}
-
-impl Message for EmptyGids {
-    const NUMBER: u32 = 0xe4;
-}
-
-impl Message for Ring {
-    const NUMBER: u32 = 0xe5;
-}
-
-impl Message for Packed {
-    const NUMBER: u32 = 0xe6;
-}
-
-impl Message for AwaitEvent {
-    const NUMBER: u32 = 0xe7;
+numbers! {
+    Identify = 0xe0,
+    Adopt = 0xe1,
+    Map = 0xe2,
+    Receive = 0xe3,
+    EmptyGids = 0xe4,
+    Ring = 0xe5,
+    Packed = 0xe6,
+    AwaitEvent = 0xe7,
 }

@@ -14,7 +14,7 @@ pub const PATH: &CStr = c"/dev/infiniband/.netlink";
 crate::plain! {
     /// The header of one record. The netlink attributes of a request follow it, and then those of the answer. The
     /// file is a sequence of such records.
-    pub struct Record {
+    pub struct RecordHeader {
         /// The `nlmsg_type` of both the request and the answer.
         pub kind: u16,
         /// The length of the request's attributes, in bytes.

@@ -26,7 +26,7 @@ pub const KEPT: usize = 16;
 
 crate::plain! {
     /// The file's contents: a ring buffer of the latest notices.
-    pub struct Board {
+    pub struct NoticeRing {
         /// How many notices have been written in all. The worker raises it after it has written each.
         pub count: u64,
         /// The device and inode of the worker's log. A program whose standard error is that file prints no notice,

@@ -1,14 +1,15 @@
 //! The tunnel: calls carried by `write` and `read`, because gVisor forwards nothing else to a device of the host.
 //!
-//! For each call the preload (our library in the sandbox) writes a [`Key`], a [`Frame`], its [`Region`]s, and copies
-//! of the memory that the call points to. If a copy is missing, the worker (the host process that serves the node)
-//! asks for it and the preload writes the frame again, so the preload needs to know nothing of the verbs ABI.
+//! For each call the preload (our library in the sandbox) writes a [`TunnelKey`], a [`FrameHeader`], its regions
+//! (each a [`MemoryRange`]), and copies of the memory that the call points to. If a copy is missing, the worker (the
+//! host process that serves the node) asks for it and the preload writes the frame again, so the preload needs to
+//! know nothing of the verbs ABI.
 //!
 //! | The `write` | Means |
 //! |---|---|
 //! | Fails | The call has failed with that error |
 //! | Takes every byte | The call has succeeded |
-//! | Takes fewer than [`TICKETS`] bytes | That count is a ticket. A `read` of [`answer_room`] plus the ticket gives an [`Answer`]. |
+//! | Takes fewer than [`TICKETS`] bytes | That count is a ticket. A `read` of [`answer_room`] plus the ticket gives the answer. |
 //!
 //! A ticket names one waiting answer. It is encoded in the size of the `read` because threads share the file, and a
 //! CUSE read carries nothing else that the reader can choose.
@@ -25,7 +26,7 @@ pub const MAX_FRAME_LEN: usize = 80 << 10;
 /// The most regions in a frame.
 pub const MAX_REGIONS: usize = 24;
 /// One more than the highest ticket. Every frame is at least this long, so a ticket never equals a full count.
-pub const TICKETS: usize = size_of::<Key>() + size_of::<Frame>();
+pub const TICKETS: usize = size_of::<TunnelKey>() + size_of::<FrameHeader>();
 
 /// Returns the room for the answer to a frame of `frame_len` bytes: the size of the `read`, less the ticket. A frame
 /// carries the call's output buffers too, so an answer is not much longer than its frame.
@@ -55,19 +56,19 @@ pub const fn marker_offset(token: [u64; 2]) -> u64 {
     (token[0] << 16) % MARKER_LEN
 }
 
-/// Frame kind: an ioctl. [`Frame::argument`] is the ioctl's argument.
+/// Frame kind: an ioctl. [`FrameHeader::argument`] is the ioctl's argument.
 pub const IOCTL: u32 = 1;
-/// Frame kind: a `write` of [`Frame::length`] bytes from the address [`Frame::argument`].
+/// Frame kind: a `write` of [`FrameHeader::length`] bytes from the address [`FrameHeader::argument`].
 pub const WRITE: u32 = 2;
-/// Frame kind: the program has mapped its page of the marker file at the address [`Frame::argument`].
+/// Frame kind: the program has mapped its page of the marker file at the address [`FrameHeader::argument`].
 pub const ATTACH: u32 = 3;
-/// Frame kind, for an open of the events node: the program's descriptor for that open is [`Frame::event_file`].
+/// Frame kind, for an open of the events node: the program's descriptor for that open is [`FrameHeader::event_file`].
 pub const NAME: u32 = 4;
 
 crate::plain! {
     /// The start of every frame, which identifies the sender. The preload keeps it in a page that a fork does not
     /// inherit.
-    pub struct Key {
+    pub struct TunnelKey {
         /// Always [`MAGIC`].
         pub magic: u64,
         /// A random number that names the program's address space.
@@ -76,8 +77,8 @@ crate::plain! {
 }
 
 crate::plain! {
-    /// The header of one call. Its [`Region`]s follow it, and then the bytes of each region.
-    pub struct Frame {
+    /// The header of one call. Its [`MemoryRange`]s follow it, and then the bytes of each region.
+    pub struct FrameHeader {
         /// An address in the program, whose meaning depends on `kind`.
         pub argument: u64,
         /// The count of a `write`.
@@ -97,8 +98,9 @@ crate::plain! {
 }
 
 crate::plain! {
-    /// The header of an answer. Its [`Region`]s follow it, and a [`BYTES`] region is directly followed by its bytes.
-    pub struct Answer {
+    /// The header of an answer. Its [`MemoryRange`]s follow it, and a [`BYTES`] region is directly followed by its
+    /// bytes.
+    pub struct AnswerHeader {
         /// The call's error, or 0.
         pub errno: i32,
         /// How many regions follow.
@@ -119,8 +121,8 @@ pub const PINNED: u64 = 3;
 pub const UNPINNED: u64 = 4;
 
 crate::plain! {
-    /// A range of the program's memory, and what is to be done about it.
-    pub struct Region {
+    /// A region: a range of the program's memory, and what is to be done about it.
+    pub struct MemoryRange {
         /// The start of the range.
         pub address: u64,
         /// The length of the range, in bytes.

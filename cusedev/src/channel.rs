@@ -35,21 +35,20 @@ pub enum CreateError {
 
 /// One open of `/dev/cuse`: the connection over which the kernel sends one character device's requests.
 #[derive(Debug)]
-pub struct Channel {
+pub struct CuseChannel {
     file: File,
     minor: u32,
 }
 
-impl Channel {
+impl CuseChannel {
     /// Creates a device with a free number. The kernel removes it when the channel is closed.
-    pub fn create() -> Result<Arc<Channel>, CreateError> {
+    pub fn create() -> Result<Arc<CuseChannel>, CreateError> {
         const ATTEMPTS: usize = 16;
         for _ in 0..ATTEMPTS {
-            // The number is random, so that a node left by a dead worker is unlikely to lead to a later worker's
-            // device.
+            // The number is random, so that a dead worker's node is unlikely to lead to a later worker's device.
             let minor = NODE_MINORS.start
                 + low_u32(RandomState::new().hash_one(0) % NODE_MINORS.len() as u64);
-            let channel = Channel {
+            let channel = CuseChannel {
                 file: open()?,
                 minor,
             };
@@ -61,8 +60,8 @@ impl Channel {
     }
 
     /// Returns a channel over any file that keeps message boundaries, so that a test can play the kernel.
-    pub fn over(file: File) -> Arc<Channel> {
-        Arc::new(Channel { file, minor: 0 })
+    pub fn over(file: File) -> Arc<CuseChannel> {
+        Arc::new(CuseChannel { file, minor: 0 })
     }
 
     /// The device's major number, which all of our nodes share.
@@ -138,7 +137,7 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CuseChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

@@ -1,8 +1,8 @@
 //! The CUSE protocol, and the nodes of a sandbox's `/dev/infiniband` that are served over it.
 //!
-//! CUSE lets a process implement a character device, with FUSE's messages. A [`Channel`] is one such device, a [`Node`]
-//! is its behaviour, and [`serve`] connects the two. The nodes are [`UverbsNode`] and [`cm::CmNode`], and under gVisor
-//! those of [`tunnel`]. They check no call themselves, and pass each to `proxycore`.
+//! CUSE lets a process implement a character device, with FUSE's messages. A [`CuseChannel`] is one such device, a
+//! [`CuseNode`] is its behaviour, and [`serve`] connects the two. The nodes are [`UverbsNode`] and [`cm::CmNode`],
+//! and under gVisor those of [`tunnel`]. They check no call themselves, and pass each to `proxycore`.
 //!
 //! No published crate fits: `fuser` keeps its CUSE types private, and the libfuse bindings are raw and LGPL. CUSE has
 //! few messages, so this crate speaks them directly.
@@ -20,8 +20,8 @@ pub mod tunnel;
 mod uverbs;
 mod wire;
 
-pub use channel::{Channel, CreateError};
-pub use node::{Ioctl, Node, Write};
+pub use channel::{CreateError, CuseChannel};
+pub use node::{CuseNode, Ioctl, Write};
 pub use reply::{Reply, Waker};
 pub use server::serve;
 pub use uverbs::UverbsNode;

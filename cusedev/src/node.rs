@@ -12,7 +12,7 @@ pub(crate) const ALWAYS_READY: i16 =
 
 /// The file operations of a character device. They may block, since another thread takes the next request. An
 /// operation that is given a [`Reply`] may also keep it and answer later.
-pub trait Node: Send + Sync + 'static {
+pub trait CuseNode: Send + Sync + 'static {
     /// The state of one open of the node. It is dropped at the last close, before that `close` returns.
     type File: Send + Sync;
 
@@ -20,7 +20,7 @@ pub trait Node: Send + Sync + 'static {
     /// start to spin for the next request before the reply is sent.
     const REPLIES_LAST: bool = false;
 
-    /// Whether a read-only open skips [`Node::open`], and gives a file on which every call fails. gVisor opens each
+    /// Whether a read-only open skips [`CuseNode::open`], and gives a file on which every call fails. gVisor opens each
     /// node that way for itself and never closes it, which would use up the grant's `open_files`.
     const IGNORES_READERS: bool = false;
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use crate::channel::Channel;
+use crate::channel::CuseChannel;
 
 /// How many reads a spin makes. It is a count and not a time, so that it lasts a few wake-ups on any machine.
 const SPIN_READS: usize = 128;
@@ -28,7 +28,7 @@ const NO_DATA: EventData = EventData::new_u64(0);
 /// Shares one channel's requests among threads.
 #[derive(Debug)]
 pub(crate) struct RequestReader {
-    channel: Arc<Channel>,
+    channel: Arc<CuseChannel>,
     /// An epoll set that is readable when the channel is. Sleepers wait on the channel only through this set: FUSE's
     /// wake-ups name no event, and so would wake a disarmed set that held the channel itself.
     requests: OwnedFd,
@@ -48,7 +48,7 @@ pub(crate) struct RequestReader {
 
 impl RequestReader {
     /// Returns a reader for the channel, which it makes non-blocking.
-    pub fn new(channel: &Arc<Channel>) -> io::Result<RequestReader> {
+    pub fn new(channel: &Arc<CuseChannel>) -> io::Result<RequestReader> {
         rustix::io::ioctl_fionbio(channel, true)?;
         let (requests, sleepers) = (
             epoll::create(CreateFlags::CLOEXEC)?,
@@ -150,7 +150,7 @@ mod tests {
     /// Returns a reader, and the socket on which a test sends it requests.
     fn reader() -> (RequestReader, UnixDatagram) {
         let (kernel, server) = UnixDatagram::pair().unwrap();
-        let channel = Channel::over(OwnedFd::from(server).into());
+        let channel = CuseChannel::over(OwnedFd::from(server).into());
         (RequestReader::new(&channel).unwrap(), kernel)
     }
 

@@ -7,7 +7,7 @@ use abi::need;
 use proxycore::{Errno, Failure, Need};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::channel::Channel;
+use crate::channel::CuseChannel;
 use crate::reader::RequestReader;
 use crate::wire::{self, IoctlOut, WriteOut};
 
@@ -16,7 +16,7 @@ use crate::wire::{self, IoctlOut, WriteOut};
 #[derive(Debug)]
 pub struct Reply {
     /// The channel to answer on, or `None` once the answer has been sent.
-    channel: Option<Arc<Channel>>,
+    channel: Option<Arc<CuseChannel>>,
     unique: u64,
     /// If set, this turn claims the reader's spin just before the answer is sent, since the caller's next request can
     /// follow at once.
@@ -25,7 +25,7 @@ pub struct Reply {
 
 impl Reply {
     pub(crate) fn new(
-        channel: &Arc<Channel>,
+        channel: &Arc<CuseChannel>,
         unique: u64,
         reader: Option<(Arc<RequestReader>, u64)>,
     ) -> Reply {
@@ -110,13 +110,13 @@ impl Drop for Reply {
 /// Wakes the threads that sleep in `poll` on one open file.
 #[derive(Clone, Debug)]
 pub struct Waker {
-    channel: Arc<Channel>,
+    channel: Arc<CuseChannel>,
     /// The kernel's handle for the file, from its poll request.
     handle: u64,
 }
 
 impl Waker {
-    pub(crate) fn new(channel: &Arc<Channel>, handle: u64) -> Waker {
+    pub(crate) fn new(channel: &Arc<CuseChannel>, handle: u64) -> Waker {
         Waker {
             channel: Arc::clone(channel),
             handle,

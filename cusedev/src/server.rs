@@ -1,4 +1,4 @@
-//! The CUSE server: reads a channel's requests, keeps its table of open files, and calls a [`Node`].
+//! The CUSE server: reads a channel's requests, keeps its table of open files, and calls a [`CuseNode`].
 //!
 //! Each request is served on the thread that read it. The pool grows so that one thread is always idle, up to
 //! [`MAX_THREADS`], and shrinks again when many are.
@@ -13,8 +13,8 @@ use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::channel::{BUFFER_LEN, Channel};
-use crate::node::{Ioctl, Node, Write};
+use crate::channel::{BUFFER_LEN, CuseChannel};
+use crate::node::{CuseNode, Ioctl, Write};
 use crate::reader::RequestReader;
 use crate::reply::{Reply, Waker};
 use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn};
@@ -24,16 +24,17 @@ mod tests;
 
 /// The most calls that one node serves at once. Further ones wait in the kernel, where their callers can be killed.
 const MAX_THREADS: usize = 64;
-/// The slack in the pool. A thread exits if the idle ones exceed half of the pool, or this number, by this number.
-const MAX_IDLE_THREADS: usize = 2;
+/// The slack in the pool. A thread that has finished a request exits if the idle threads already number this many more
+/// than half of the pool, and at least twice this many.
+const SPARE_THREADS: usize = 2;
 
 /// The state that one node's threads share.
-struct Server<N: Node> {
-    channel: Arc<Channel>,
+struct CuseServer<N: CuseNode> {
+    channel: Arc<CuseChannel>,
     reader: Arc<RequestReader>,
     node: N,
     /// The open files, by the handle that the kernel sends with each request.
-    files: RwLock<HashMap<u64, Arc<OpenFile<N::File>>>>,
+    files: RwLock<HashMap<u64, Arc<FileEntry<N::File>>>>,
     next_file: AtomicU64,
     /// The ids of the opens and closes under way. Their interrupts are dropped, since no node would ever accept one.
     uninterruptible: Mutex<HashSet<u64>>,
@@ -41,12 +42,12 @@ struct Server<N: Node> {
 }
 
 /// One entry of the table of open files.
-struct OpenFile<F> {
+struct FileEntry<F> {
     /// The node's state, until the file is closed. A request holds the read lock, so that a close waits for a thread
     /// that has replied but still holds the state.
     file: RwLock<Option<Arc<F>>>,
     opener: Caller,
-    /// Whether [`Node::closed_unused`] is due if the file is closed now.
+    /// Whether [`CuseNode::closed_unused`] is due if the file is closed now.
     is_unused: AtomicBool,
 }
 
@@ -57,14 +58,14 @@ struct ThreadCounts {
 }
 
 /// Serves `node` in the background until the process ends or the connection is aborted.
-pub fn serve<N: Node>(channel: Arc<Channel>, node: N) -> io::Result<()> {
-    Server::new(channel, node)?.spawn()
+pub fn serve<N: CuseNode>(channel: Arc<CuseChannel>, node: N) -> io::Result<()> {
+    CuseServer::new(channel, node)?.spawn()
 }
 
-impl<N: Node> Server<N> {
+impl<N: CuseNode> CuseServer<N> {
     /// Returns a server that already counts its first thread, which the caller must spawn.
-    fn new(channel: Arc<Channel>, node: N) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Server {
+    fn new(channel: Arc<CuseChannel>, node: N) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(CuseServer {
             reader: Arc::new(RequestReader::new(&channel)?),
             channel,
             node,
@@ -103,9 +104,7 @@ impl<N: Node> Server<N> {
             }
             is_spinner = self.reader.is_claimed_by(turn);
             let mut threads = self.threads.lock();
-            if !is_spinner
-                && threads.idle >= MAX_IDLE_THREADS.max(threads.all / 2) + MAX_IDLE_THREADS
-            {
+            if !is_spinner && threads.idle >= SPARE_THREADS.max(threads.all / 2) + SPARE_THREADS {
                 threads.all -= 1;
                 return;
             }
@@ -178,7 +177,7 @@ impl<N: Node> Server<N> {
         match self.node.open(caller) {
             Ok(file) => {
                 let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
-                let open = OpenFile {
+                let open = FileEntry {
                     file: RwLock::new(Some(Arc::new(file))),
                     opener: caller,
                     is_unused: AtomicBool::new(flags & libc::O_ACCMODE == libc::O_RDWR),

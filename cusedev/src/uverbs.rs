@@ -18,7 +18,7 @@ use crate::access::DirectAccess;
 use crate::attachments::Attachments;
 use crate::packed::PackedAccess;
 use crate::reply::{errno_of, exchange};
-use crate::{Ioctl, Node, Reply, Write};
+use crate::{CuseNode, Ioctl, Reply, Write};
 
 /// The explanation for a program that opens the node without the preload.
 const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, without which libibverbs cannot use the \
@@ -46,7 +46,7 @@ pub struct UverbsFile {
     is_preload_checked: AtomicBool,
 }
 
-impl Node for UverbsNode {
+impl CuseNode for UverbsNode {
     type File = UverbsFile;
 
     const REPLIES_LAST: bool = true;

@@ -64,7 +64,7 @@ pub unsafe fn write(
     }
     finish_ringing(descriptor);
     let written = plain()?;
-    // SAFETY: the kernel has just read it.
+    // SAFETY: the kernel has just read the buffer.
     if written == count && unsafe { parse(buffer, count) }.is_some() {
         lengthen_streak(descriptor);
     }

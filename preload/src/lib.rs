@@ -10,8 +10,8 @@
 //!
 //! `load` has the little that happens before step 1, and `tunnel` the way that calls take under gVisor.
 //!
-//! The library links to no libc and names no symbol version, so any libc can load it. It does not allocate, and is
-//! written so that it cannot panic. Security never relies on it.
+//! The library links to no libc and names no symbol version, so any libc can load it. It does not use `malloc`, and a
+//! panic would abort the program. Security never relies on the library.
 
 #![cfg_attr(not(test), no_std)]
 

@@ -8,7 +8,7 @@ use core::ffi::c_int;
 use core::{mem, slice};
 
 use abi::cast::{low_u16, low_u32, to_usize};
-use abi::netlink::{PATH, Record};
+use abi::netlink::{PATH, RecordHeader};
 use linux_raw_sys::general::{__NR_getsockname, __NR_getsockopt, __NR_sendto, __NR_socket, iovec};
 use linux_raw_sys::net::{AF_NETLINK, MSG_DONTWAIT, SO_PROTOCOL, SOL_SOCKET, msghdr};
 use linux_raw_sys::netlink::{
@@ -153,9 +153,9 @@ fn for_each_record(mut visit: impl FnMut(u16, &[u8], &[u8])) -> Option<()> {
     // SAFETY: the file has this length, and never changes.
     let mut rest = unsafe { slice::from_raw_parts(address as *const u8, len) };
     let mut next = || {
-        let header = rest.split_off(..size_of::<Record>())?;
+        let header = rest.split_off(..size_of::<RecordHeader>())?;
         // SAFETY: the slice has the header's size, and any bytes are a valid header.
-        let header = unsafe { header.as_ptr().cast::<Record>().read_unaligned() };
+        let header = unsafe { header.as_ptr().cast::<RecordHeader>().read_unaligned() };
         let question = rest.split_off(..header.question_len.into())?;
         visit(
             header.kind,

@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
 use abi::cast::to_usize;
-use abi::notices::{Board, KEPT, PATH, QUIET, is_on};
+use abi::notices::{KEPT, NoticeRing, PATH, QUIET, is_on};
 use linux_raw_sys::general::{__NR_statfs, __NR_write, O_RDONLY, statfs};
 
 use crate::errno::{ECONNABORTED, ENODEV, ENOTCONN, ENXIO, EPERM};
@@ -24,7 +24,7 @@ const WORKER_GONE: u64 = 1;
 const NODE_DENIED: u64 = 2;
 
 /// The mapping of the worker's file, or null. It is never unmapped.
-static MAPPED: AtomicPtr<Board> = AtomicPtr::new(core::ptr::null_mut());
+static MAPPED: AtomicPtr<NoticeRing> = AtomicPtr::new(core::ptr::null_mut());
 /// The kinds that have been printed, or 0 in a free slot. When it is full, nothing more is printed.
 static PRINTED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
@@ -41,8 +41,8 @@ pub fn map_file() {
         return;
     }
     if let Ok(file) = sys::open(PATH, O_RDONLY) {
-        if let Ok(address) = sys::map_file(file, size_of::<Board>()) {
-            MAPPED.store(address as *mut Board, Relaxed);
+        if let Ok(address) = sys::map_file(file, size_of::<NoticeRing>()) {
+            MAPPED.store(address as *mut NoticeRing, Relaxed);
         }
         sys::close(file);
     }
@@ -98,7 +98,7 @@ pub fn explain(errno: i32, since: u64) -> bool {
     false
 }
 
-fn mapped() -> Option<*mut Board> {
+fn mapped() -> Option<*mut NoticeRing> {
     Some(MAPPED.load(Relaxed)).filter(|file| !file.is_null())
 }
 

@@ -136,8 +136,8 @@ impl Ringer {
     pub fn finish(&self, ring: impl Fn(usize)) {
         let first = self.passes.load(SeqCst);
         while !self.is_free() {
-            // Other threads may keep the task from ever sleeping, so two passes also do. One would not: the pass that
-            // is under way may have missed our doorbell.
+            // Other threads may keep the task from ever sleeping, so the wait also ends after two passes. One is not
+            // enough: the pass that is under way may have missed our doorbell.
             if self.activity.load(SeqCst) == ASLEEP
                 || self.passes.load(SeqCst).wrapping_sub(first) >= 2
             {

@@ -20,7 +20,7 @@ use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, Subj
 use crate::access::DirectAccess;
 use crate::attachments::Attachments;
 use crate::reply::{errno_of, exchange};
-use crate::{Ioctl, Node, Reply, Waker, Write};
+use crate::{CuseNode, Ioctl, Reply, Waker, Write};
 use pending::{CmRequest, PendingRequests};
 
 /// Tells whether a caller's descriptor is an open of this node. It fails with `ENOENT` if the descriptor is closed.
@@ -98,7 +98,7 @@ impl CmNode {
     }
 }
 
-impl Node for CmNode {
+impl CuseNode for CmNode {
     type File = CmFile;
 
     fn open(&self, caller: Caller) -> Result<CmFile, Errno> {

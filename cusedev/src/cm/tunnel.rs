@@ -12,14 +12,14 @@ use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Image, Subject};
 use zerocopy::IntoBytes;
 
 use super::{CmFile, CmNode};
-use crate::tunnel::{Endpoint, TunnelAccess};
-use crate::{Node, Waker};
+use crate::tunnel::{TunnelAccess, TunnelEndpoint};
+use crate::{CuseNode, Waker};
 
-impl Endpoint for CmNode {
+impl TunnelEndpoint for CmNode {
     type File = CmFile;
 
     fn open(&self, caller: Caller) -> Result<CmFile, Errno> {
-        Node::open(self, caller)
+        CuseNode::open(self, caller)
     }
 
     fn host_device(&self) -> u64 {

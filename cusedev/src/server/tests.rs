@@ -34,7 +34,7 @@ impl<const LAST: bool> TestNode<LAST> {
     }
 }
 
-impl<const LAST: bool> Node for TestNode<LAST> {
+impl<const LAST: bool> CuseNode for TestNode<LAST> {
     type File = ();
 
     const REPLIES_LAST: bool = LAST;
@@ -66,7 +66,7 @@ impl<const LAST: bool> Node for TestNode<LAST> {
 /// The kernel's end of a running server, with one file open.
 struct FakeKernel<const REPLIES_LAST: bool> {
     socket: UnixStream,
-    server: Arc<Server<TestNode<REPLIES_LAST>>>,
+    server: Arc<CuseServer<TestNode<REPLIES_LAST>>>,
     begun: Receiver<u64>,
     last_unique: u64,
     file: u64,
@@ -86,7 +86,7 @@ impl<const LAST: bool> FakeKernel<LAST> {
             begun: sender,
             blocked: Mutex::default(),
         };
-        let server = Server::new(Channel::over(theirs.into()), node).unwrap();
+        let server = CuseServer::new(CuseChannel::over(theirs.into()), node).unwrap();
         server.spawn().unwrap();
         let mut kernel = FakeKernel {
             socket: ours.into(),

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use abi::tunnel::{Answer, BYTES, Frame, PINNED, Region, SEND, TOUCH, UNPINNED};
+use abi::tunnel::{AnswerHeader, BYTES, FrameHeader, MemoryRange, PINNED, SEND, TOUCH, UNPINNED};
 use proxycore::{
     Caller, CallerAccess, Errno, Failure, Handover, Need, OnLoss, Program, Programs, Token, Watch,
 };
@@ -61,7 +61,7 @@ impl<'a> TunnelAccess<'a> {
         }
     }
 
-    pub(super) fn frame(&self) -> Frame {
+    pub(super) fn frame(&self) -> FrameHeader {
         self.request.frame
     }
 
@@ -90,7 +90,7 @@ impl<'a> TunnelAccess<'a> {
         unpinned.for_each(|pages| self.push_pages(UNPINNED, &pages));
         let (errno, (regions, body)) = (errno.map_or(0, |errno| errno.0), self.answer.into_inner());
         (regions > 0 || ERRNOS_HIDDEN_FROM_SENTRY.contains(&errno))
-            .then(|| [Answer { errno, regions }.as_bytes(), &body].concat())
+            .then(|| [AnswerHeader { errno, regions }.as_bytes(), &body].concat())
     }
 
     /// Adds a region to the answer.
@@ -98,7 +98,7 @@ impl<'a> TunnelAccess<'a> {
         let (count, body) = &mut *self.answer.borrow_mut();
         *count += 1;
         body.extend(
-            Region {
+            MemoryRange {
                 address,
                 length,
                 kind,

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use abi::need;
-use abi::tunnel::{Answer, TICKETS};
+use abi::tunnel::{AnswerHeader, TICKETS};
 use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
@@ -83,7 +83,7 @@ impl Ticket<'_> {
         if let Some(entry) = entries.iter_mut().find(|entry| entry.ticket == number) {
             // An answer outgrows its room only if the call's outputs overlap, and such a call fails.
             if answer.len() > entry.room {
-                answer = Answer {
+                answer = AnswerHeader {
                     errno: libc::EINVAL,
                     regions: 0,
                 }

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::frame::parse;
 use crate::reply::errno_of;
-use crate::{Ioctl, Node, Reply, Waker, Write};
+use crate::{CuseNode, Ioctl, Reply, Waker, Write};
 
 /// How many event files a grant may have for each of its `open_files`.
 const PER_OPEN_FILE: u64 = 4;
@@ -90,7 +90,7 @@ impl Drop for EventFile {
         self.registry.open.fetch_sub(1, Ordering::Relaxed);
         if let Some(name) = self.name.get() {
             let mut unbound = self.registry.unbound.lock();
-            // The program may have opened another under the same number.
+            // The program may have opened another file under the same number.
             if unbound
                 .get(name)
                 .is_some_and(|file| file.strong_count() == 0)
@@ -101,7 +101,7 @@ impl Drop for EventFile {
     }
 }
 
-impl Node for EventsNode {
+impl CuseNode for EventsNode {
     type File = Arc<EventFile>;
 
     const REPLIES_LAST: bool = true;

@@ -2,7 +2,7 @@
 
 use abi::cast::to_usize;
 use abi::need;
-use abi::tunnel::{Frame, Key, MAGIC, MAX_FRAME_LEN, MAX_REGIONS, Region};
+use abi::tunnel::{FrameHeader, MAGIC, MAX_FRAME_LEN, MAX_REGIONS, MemoryRange, TunnelKey};
 use proxycore::{Errno, Token};
 use zerocopy::FromBytes;
 
@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 pub(super) struct ParsedFrame<'a> {
     /// The secret by which the sender names its address space.
     pub token: Token,
-    pub frame: Frame,
+    pub frame: FrameHeader,
     /// The copies of the program's memory, each with its address.
     copies: Vec<(u64, &'a [u8])>,
 }
@@ -28,21 +28,21 @@ impl ParsedFrame<'_> {
 
 /// Parses the bytes of a `write`. Fails with `need::FRAME` if they do not start as a frame does.
 pub(super) fn parse(bytes: &[u8]) -> Result<ParsedFrame<'_>, Errno> {
-    let key = Key::read_from_prefix(bytes)
+    let key = TunnelKey::read_from_prefix(bytes)
         .ok()
         .filter(|(key, _)| key.magic == MAGIC);
-    let (Key { token, .. }, rest) = key.ok_or(Errno(need::FRAME))?;
-    let (frame, mut regions) = Frame::read_from_prefix(rest).map_err(|_| Errno::EINVAL)?;
+    let (TunnelKey { token, .. }, rest) = key.ok_or(Errno(need::FRAME))?;
+    let (frame, mut regions) = FrameHeader::read_from_prefix(rest).map_err(|_| Errno::EINVAL)?;
     if frame.regions as usize > MAX_REGIONS || bytes.len() > MAX_FRAME_LEN {
         return Err(Errno::EINVAL);
     }
     let mut rest = regions
-        .get(frame.regions as usize * size_of::<Region>()..)
+        .get(frame.regions as usize * size_of::<MemoryRange>()..)
         .ok_or(Errno::EINVAL)?;
     let mut copies = Vec::new();
     for _ in 0..frame.regions {
         let (region, copy);
-        (region, regions) = Region::read_from_prefix(regions).map_err(|_| Errno::EINVAL)?;
+        (region, regions) = MemoryRange::read_from_prefix(regions).map_err(|_| Errno::EINVAL)?;
         // Bytes are missing if gVisor cut the write short, which it does at the first address that it cannot read.
         (copy, rest) = rest
             .split_at_checked(to_usize(region.length))

@@ -2,7 +2,7 @@
 //!
 //! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So the preload writes each call
 //! as a frame, with copies of the memory that the call points to, and reads the answer. [`TunnelNode`] handles the
-//! frames and answers, and an [`Endpoint`] serves the calls in them.
+//! frames and answers, and an [`TunnelEndpoint`] serves the calls in them.
 
 mod access;
 mod answers;
@@ -18,7 +18,7 @@ use abi::{Identify, Message};
 use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Programs};
 
 use crate::reply::errno_of;
-use crate::{Ioctl, Node, Reply, Waker, Write};
+use crate::{CuseNode, Ioctl, Reply, Waker, Write};
 pub use access::TunnelAccess;
 use answers::Answers;
 use events::BoundEventFiles;
@@ -26,14 +26,14 @@ pub use events::EventsNode;
 use frame::parse;
 
 /// Serves the calls that come out of the tunnel, for one kind of node.
-pub trait Endpoint: Send + Sync + 'static {
+pub trait TunnelEndpoint: Send + Sync + 'static {
     /// The state of one open of the node.
     type File: Send + Sync;
 
     /// Opens the node for a caller, or fails its `open`.
     fn open(&self, caller: Caller) -> Result<Self::File, Errno>;
 
-    /// Is called when a file is closed without having been used, like [`Node::closed_unused`].
+    /// Is called when a file is closed without having been used, like [`CuseNode::closed_unused`].
     fn closed_unused(&self, _opener: Caller) {}
 
     /// The host node's `st_rdev`.
@@ -56,14 +56,14 @@ pub trait Endpoint: Send + Sync + 'static {
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure>;
 
-    /// Returns the `POLL*` events that are ready, like [`Node::poll`].
+    /// Returns the `POLL*` events that are ready, like [`CuseNode::poll`].
     fn poll(&self, file: &Self::File, waker: Option<Waker>) -> i16;
 
     /// Logs and counts a failure that happened in the tunnel, outside any call of the endpoint.
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure);
 }
 
-/// A node that takes only frames, and passes the calls in them to an [`Endpoint`].
+/// A node that takes only frames, and passes the calls in them to an [`TunnelEndpoint`].
 pub struct TunnelNode<E> {
     /// Serves the calls.
     pub endpoint: E,
@@ -80,7 +80,7 @@ pub struct TunnelFile<F> {
     event_files: BoundEventFiles,
 }
 
-impl<E: Endpoint> TunnelNode<E> {
+impl<E: TunnelEndpoint> TunnelNode<E> {
     /// Serves a written frame, and returns the result of the `write`: the frame's length, or the ticket of an answer
     /// that the preload must read.
     pub fn take_frame(
@@ -157,7 +157,7 @@ impl<E: Endpoint> TunnelNode<E> {
     }
 }
 
-impl<E: Endpoint> Node for TunnelNode<E> {
+impl<E: TunnelEndpoint> CuseNode for TunnelNode<E> {
     type File = TunnelFile<E::File>;
 
     const REPLIES_LAST: bool = true;
@@ -188,7 +188,8 @@ impl<E: Endpoint> Node for TunnelNode<E> {
 
     fn read(&self, file: &Arc<Self::File>, size: usize, reply: Reply) {
         if size == WAIT_LEN {
-            // On EAGAIN the sentry polls, and restarts the read after a signal as Linux would.
+            // This read only waits for an event. On EAGAIN the sentry polls the node, and restarts the read after a
+            // signal as Linux would.
             return match self.endpoint.poll(&file.file, None) {
                 0 => reply.error(Errno::EAGAIN),
                 _ => reply.bytes(&[0]),

@@ -4,11 +4,11 @@ use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{EmptyGids, Map, Message};
 use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Session};
 
-use super::{Endpoint, TunnelAccess};
+use super::{TunnelAccess, TunnelEndpoint};
 use crate::reply::errno_of;
 use crate::{UverbsNode, Waker, uverbs};
 
-impl Endpoint for UverbsNode {
+impl TunnelEndpoint for UverbsNode {
     type File = Session;
 
     fn open(&self, caller: Caller) -> Result<Session, Errno> {

@@ -8,8 +8,8 @@ use core::ptr;
 use abi::cast::to_usize;
 use abi::need;
 use abi::tunnel::{
-    Answer, BYTES, Frame, Key, MAX_FRAME_LEN, MAX_REGIONS, PINNED, Region, SEND, TICKETS, TOUCH,
-    UNPINNED, answer_room,
+    AnswerHeader, BYTES, FrameHeader, MAX_FRAME_LEN, MAX_REGIONS, MemoryRange, PINNED, SEND,
+    TICKETS, TOUCH, TunnelKey, UNPINNED, answer_room,
 };
 use linux_raw_sys::general::{__NR_pread64, __NR_pwritev};
 
@@ -23,16 +23,16 @@ const MAX_STACK_ANSWER: usize = 4096;
 /// A frame and its regions, laid out as they are written. It gains a region each time the worker asks for memory.
 #[repr(C)]
 pub struct OutgoingFrame {
-    pub frame: Frame,
-    regions: [Region; MAX_REGIONS],
+    pub frame: FrameHeader,
+    regions: [MemoryRange; MAX_REGIONS],
 }
 
 impl OutgoingFrame {
     /// Returns a frame that carries `known`, memory that the worker is likely to ask for. The range may be empty.
-    pub fn new(frame: Frame, known: Range<usize>) -> OutgoingFrame {
+    pub fn new(frame: FrameHeader, known: Range<usize>) -> OutgoingFrame {
         let mut call = OutgoingFrame {
             frame,
-            regions: [Region::default(); MAX_REGIONS],
+            regions: [MemoryRange::default(); MAX_REGIONS],
         };
         if !known.is_empty() {
             let _ = call.add(known.start as u64, known.len() as u64);
@@ -63,12 +63,14 @@ impl OutgoingFrame {
         // SAFETY: the buffer has that size. The rest is the caller's promise.
         let result = unsafe {
             match syscall!(__NR_pread64, node, buffer, size, 0) {
-                Ok(len) if len >= size_of::<Answer>() => self.apply_answer(buffer as *const u8),
+                Ok(len) if len >= size_of::<AnswerHeader>() => {
+                    self.apply_answer(buffer as *const u8)
+                }
                 _ => Err(EIO),
             }
         };
         if !is_small {
-            // SAFETY: it was mapped above, and is no longer used.
+            // SAFETY: the buffer was mapped above, and is no longer used.
             unsafe { sys::unmap(buffer, size) };
         }
         result
@@ -82,10 +84,10 @@ impl OutgoingFrame {
         let regions = self.regions.iter().take(self.frame.regions as usize);
         // Each piece is a `struct iovec`: an address and a length.
         let mut pieces = [[0; 2]; 2 + MAX_REGIONS];
-        pieces[0] = [key::address()?, size_of::<Key>()];
+        pieces[0] = [key::address()?, size_of::<TunnelKey>()];
         pieces[1] = [
             &raw const *self as usize,
-            size_of::<Frame>() + regions.len() * size_of::<Region>(),
+            size_of::<FrameHeader>() + regions.len() * size_of::<MemoryRange>(),
         ];
         let count = 2 + regions.len();
         for (piece, region) in pieces.iter_mut().skip(2).zip(regions) {
@@ -107,18 +109,18 @@ impl OutgoingFrame {
     /// # Safety
     /// `answer` must point to the worker's answer to this frame.
     unsafe fn apply_answer(&mut self, answer: *const u8) -> SysResult<()> {
-        // SAFETY: the worker lays an answer out so, and stores only to the request's outputs.
+        // SAFETY: an answer has this layout, and its `BYTES` regions name only the request's outputs.
         unsafe {
-            let Answer { errno, regions } = answer.cast::<Answer>().read_unaligned();
+            let AnswerHeader { errno, regions } = answer.cast::<AnswerHeader>().read_unaligned();
             let mut result = if errno == 0 { Ok(()) } else { Err(errno) };
-            let mut next = answer.add(size_of::<Answer>());
+            let mut next = answer.add(size_of::<AnswerHeader>());
             for _ in 0..regions {
-                let Region {
+                let MemoryRange {
                     address,
                     length,
                     kind,
-                } = next.cast::<Region>().read_unaligned();
-                next = next.add(size_of::<Region>());
+                } = next.cast::<MemoryRange>().read_unaligned();
+                next = next.add(size_of::<MemoryRange>());
                 let range = to_usize(address)..to_usize(address.wrapping_add(length));
                 match kind {
                     BYTES => {
@@ -144,7 +146,7 @@ impl OutgoingFrame {
         *self
             .regions
             .get_mut(self.frame.regions as usize)
-            .ok_or(EINVAL)? = Region {
+            .ok_or(EINVAL)? = MemoryRange {
             address,
             length,
             kind: BYTES,

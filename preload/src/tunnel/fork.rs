@@ -109,7 +109,7 @@ pub fn prepare() {
     (0..TIMEOUT_MS)
         .take_while(|_| CALLS.load(SeqCst) > 0)
         .for_each(|_| sys::pause());
-    // SAFETY: this thread is the forker.
+    // SAFETY: this thread is the one in `FORKER`.
     let prepared = unsafe { &mut *PREPARED.0.get() };
     pinned::with(|pinned| copy_pages(pinned.items(), &mut prepared.copies));
     if !prepared.copies.items().is_empty() {
@@ -215,7 +215,7 @@ fn finish(dispose: impl FnMut(&PageCopy)) {
     if FORKER.load(SeqCst) != libc::thread_id() {
         return;
     }
-    // SAFETY: this thread is the forker.
+    // SAFETY: this thread is the one in `FORKER`.
     let prepared = unsafe { &mut *PREPARED.0.get() };
     if !prepared.copies.items().is_empty() {
         prepared.copies.items().iter().for_each(dispose);
@@ -230,7 +230,7 @@ fn finish(dispose: impl FnMut(&PageCopy)) {
 /// the forking thread ends its preparations, and any other thread waits for that. The faulting instruction then runs
 /// again, and a real fault reaches the program's own action once that has been restored.
 extern "C" fn on_fault(_: c_int) {
-    // SAFETY: the word was written before this handler was installed.
+    // SAFETY: `parent` was written before this handler was installed.
     if unsafe { (*PREPARED.0.get()).parent } != sys::getpid() {
         in_child();
     } else if FORKER.load(SeqCst) == libc::thread_id() {

@@ -5,7 +5,7 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use abi::tunnel::{Key, MAGIC};
+use abi::tunnel::{MAGIC, TunnelKey};
 use linux_raw_sys::general::{__NR_getrandom, MADV_DONTFORK};
 
 use crate::lock::Lock;
@@ -35,7 +35,7 @@ pub fn address() -> SysResult {
 /// The key's page must be mapped, as it is when the worker has just answered a frame of this process.
 pub unsafe fn token() -> SysResult<[u64; 2]> {
     // SAFETY: `make` filled the page, and the caller promises that no fork has dropped it since.
-    Ok(unsafe { (*(address()? as *const Key)).token })
+    Ok(unsafe { (*(address()? as *const TunnelKey)).token })
 }
 
 /// Forgets the key, so that the next frame makes a new one. Call it in the child of a fork.
@@ -54,11 +54,11 @@ pub fn renew_after_fork() -> bool {
 
 /// Maps a page, fills it with a new key, and returns its address.
 fn make() -> SysResult {
-    let page = sys::map_zeros(size_of::<Key>())?;
-    sys::advise(&(page..page + size_of::<Key>()), MADV_DONTFORK)?;
+    let page = sys::map_zeros(size_of::<TunnelKey>())?;
+    sys::advise(&(page..page + size_of::<TunnelKey>()), MADV_DONTFORK)?;
     // SAFETY: the page is new, and ours. `getrandom` never returns fewer bytes than this small count.
     unsafe {
-        let key = &mut *(page as *mut Key);
+        let key = &mut *(page as *mut TunnelKey);
         key.magic = MAGIC;
         syscall!(
             __NR_getrandom,

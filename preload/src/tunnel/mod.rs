@@ -14,7 +14,9 @@ mod state;
 use core::ffi::c_int;
 use core::ops::Range;
 
-use abi::tunnel::{ATTACH, EVENTS_PATH, Frame, IOCTL, MARKER_PATH, NAME, WRITE, marker_offset};
+use abi::tunnel::{
+    ATTACH, EVENTS_PATH, FrameHeader, IOCTL, MARKER_PATH, NAME, WRITE, marker_offset,
+};
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Identify, Message, need};
 use linux_raw_sys::general::{__NR_mmap, MAP_POPULATE, MAP_SHARED, O_RDWR, PROT_READ};
@@ -85,7 +87,7 @@ pub unsafe fn write(
 ) -> SysResult {
     // SAFETY: the caller's promise.
     unsafe { check_migration(buffer, count) }?;
-    let frame = Frame {
+    let frame = FrameHeader {
         length: count as u64,
         ..frame(WRITE, buffer)
     };
@@ -116,17 +118,17 @@ unsafe fn check_migration(buffer: usize, count: usize) -> SysResult<()> {
     }
 }
 
-fn frame(kind: u32, argument: usize) -> Frame {
-    Frame {
+fn frame(kind: u32, argument: usize) -> FrameHeader {
+    FrameHeader {
         kind,
         argument: argument as u64,
         event_file: -1,
-        ..Frame::default()
+        ..FrameHeader::default()
     }
 }
 
-fn ioctl_frame(request: u32, argument: usize) -> Frame {
-    Frame {
+fn ioctl_frame(request: u32, argument: usize) -> FrameHeader {
+    FrameHeader {
         request,
         ..frame(IOCTL, argument)
     }
@@ -137,7 +139,7 @@ fn ioctl_frame(request: u32, argument: usize) -> Frame {
 ///
 /// # Safety
 /// The frame must be a request whose outputs the caller has lent to the kernel.
-unsafe fn call(node: c_int, frame: Frame, known: Range<usize>) -> SysResult<Option<c_int>> {
+unsafe fn call(node: c_int, frame: FrameHeader, known: Range<usize>) -> SysResult<Option<c_int>> {
     let _guard = fork::block_forks();
     let mut call = OutgoingFrame::new(frame, known);
     let mut rounds = 0;
@@ -189,7 +191,7 @@ unsafe fn attach(node: c_int) -> SysResult<()> {
 /// which a call creates on the host.
 fn open_event_file() -> SysResult<c_int> {
     let event_file = sys::open(EVENTS_PATH, O_RDWR)?;
-    let name = Frame {
+    let name = FrameHeader {
         event_file,
         ..frame(NAME, 0)
     };

@@ -15,7 +15,7 @@ pub struct PageVec<T> {
     mapped: usize,
 }
 
-// SAFETY: the list owns its pages and the items in them.
+// SAFETY: the array owns its pages and the items in them.
 unsafe impl<T: Send> Send for PageVec<T> {}
 
 impl<T: Copy> PageVec<T> {
@@ -70,7 +70,7 @@ impl<T: Copy> PageVec<T> {
         let size = (2 * self.mapped).max(sys::SMALLEST_PAGE);
         let address = match self.mapped {
             0 => sys::map_zeros(size),
-            // SAFETY: the list owns the mapping, and no reference into it exists.
+            // SAFETY: the array owns the mapping, and no reference into it exists.
             old => unsafe { syscall!(__NR_mremap, self.items, old, size, MREMAP_MAYMOVE) },
         }?;
         (self.items, self.mapped) = (address as *mut T, size);
