@@ -7,23 +7,40 @@ use std::path::Path;
 use anyhow::Context;
 use nix::sched::{CloneFlags, setns, unshare};
 
-/// Moves the calling thread permanently into the namespace that `namespace` refers to, which may be of any type.
-pub fn join(namespace: impl AsFd) -> io::Result<()> {
-    Ok(setns(namespace, CloneFlags::empty())?)
+/// The type of a namespace. [`join`] checks it, so that a wrong path cannot leave a thread where it was.
+#[derive(Clone, Copy)]
+pub enum NamespaceType {
+    /// A cgroup namespace.
+    Cgroup,
+    /// A mount namespace.
+    Mount,
+    /// A network namespace.
+    Network,
 }
 
-/// Runs `work` on a new thread that has joined the namespace at `path`, which may be a mount namespace.
+/// Moves the calling thread into the namespace that `namespace` refers to. Fails with EINVAL if that is of another type.
+pub fn join(namespace: impl AsFd, expected: NamespaceType) -> io::Result<()> {
+    let flag = match expected {
+        NamespaceType::Cgroup => CloneFlags::CLONE_NEWCGROUP,
+        NamespaceType::Network => CloneFlags::CLONE_NEWNET,
+        NamespaceType::Mount => {
+            // A thread that shares its root directory with others cannot change its mount namespace.
+            unshare(CloneFlags::CLONE_FS)?;
+            CloneFlags::CLONE_NEWNS
+        }
+    };
+    Ok(setns(namespace, flag)?)
+}
+
+/// Runs `work` on a new thread that has joined the namespace at `path`.
 pub fn enter<T: Send>(
     path: &Path,
+    expected: NamespaceType,
     work: impl FnOnce() -> anyhow::Result<T> + Send,
 ) -> anyhow::Result<T> {
-    let enter = || {
-        // A thread that shares its root directory with others cannot change its mount namespace.
-        unshare(CloneFlags::CLONE_FS)?;
-        join(std::fs::File::open(path)?)
-    };
     on_a_thread(|| {
-        enter().with_context(|| format!("cannot enter {}", path.display()))?;
+        let joined = std::fs::File::open(path).and_then(|namespace| join(namespace, expected));
+        joined.with_context(|| format!("cannot enter {}", path.display()))?;
         work()
     })?
 }

@@ -10,8 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use abi::cast::{low_u32, to_usize};
 use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
 use abi::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
-use proxycore::doorbells::{self, Start};
-use proxycore::{Caller, CallerAccess, Device, Errno, Failure, Mapping, ProcessAccess, Session};
+use proxycore::doorbells::{self, RingerStart};
+use proxycore::{
+    Caller, CallerAccess, Errno, Failure, MmapArgs, ProcessAccess, ProxiedDevice, UverbsSession,
+};
 use zerocopy::FromBytes;
 
 use crate::access::DirectAccess;
@@ -31,7 +33,7 @@ const MAX_WRAPPED_WRITE: u64 = 4096;
 /// The node of one granted device.
 pub struct UverbsNode {
     /// The device, with its grant's policy and accounts.
-    pub device: Arc<Device>,
+    pub device: Arc<ProxiedDevice>,
     /// The way to the memory and descriptors of the sandbox's processes.
     pub sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
@@ -40,7 +42,7 @@ pub struct UverbsNode {
 
 /// One open of a [`UverbsNode`].
 pub struct UverbsFile {
-    session: Session,
+    session: UverbsSession,
     attachments: Attachments,
     /// Whether a preload has identified itself on this file, or the lack of one has been reported.
     is_preload_checked: AtomicBool,
@@ -52,7 +54,8 @@ impl CuseNode for UverbsNode {
     const REPLIES_LAST: bool = true;
 
     fn open(&self, caller: Caller) -> Result<UverbsFile, Errno> {
-        let session = Session::open(&self.device, caller).map_err(|failure| errno_of(&failure))?;
+        let session =
+            UverbsSession::open(&self.device, caller).map_err(|failure| errno_of(&failure))?;
         Ok(UverbsFile {
             session,
             attachments: Attachments::default(),
@@ -140,7 +143,7 @@ impl UverbsNode {
     /// Answers an [`EmptyGids`] with the port's empty slots and the device's name.
     pub(crate) fn empty_gids(
         &self,
-        session: &Session,
+        session: &UverbsSession,
         caller: Caller,
         mut asked: EmptyGids,
     ) -> Result<EmptyGids, Failure> {
@@ -227,8 +230,12 @@ impl UverbsNode {
 }
 
 /// Answers a [`Map`]: has the session map the host's file into the caller.
-pub(crate) fn map(session: &Session, access: &dyn CallerAccess, map: Map) -> Result<Map, Failure> {
-    let mapping = Mapping {
+pub(crate) fn map(
+    session: &UverbsSession,
+    access: &dyn CallerAccess,
+    map: Map,
+) -> Result<Map, Failure> {
+    let mapping = MmapArgs {
         address: map.address,
         length: map.length,
         protection: map.protection,
@@ -241,7 +248,7 @@ pub(crate) fn map(session: &Session, access: &dyn CallerAccess, map: Map) -> Res
 
 /// Answers a [`Ring`]: starts a ringer, a task in the caller's address space that may only ring doorbells.
 fn start_ringer(file: &UverbsFile, caller: Caller, ring: Ring) -> Result<Ring, Failure> {
-    let start = Start {
+    let start = RingerStart {
         seed: ring.pid,
         entry: ring.entry,
         stack: ring.stack,

@@ -50,7 +50,7 @@ mod tests {
     #[test]
     fn a_file_sets_limits() {
         let limits = load_bytes(b"[limits]\nqps = 7\n").unwrap().limits;
-        assert_eq!(limits.set(Resource::Qps), Some(7));
+        assert_eq!(limits.explicit(Resource::Qps), Some(7));
     }
 
     #[test]
@@ -70,8 +70,8 @@ mod tests {
         let value =
             json!({"limits": {"pinned_bytes": "2GiB", "qps": 1e3}, "features": {"devx": true}});
         let policy = from_json(&value).unwrap();
-        assert_eq!(policy.limits.set(Resource::PinnedBytes), Some(2 << 30));
-        assert_eq!(policy.limits.set(Resource::Qps), Some(1000));
+        assert_eq!(policy.limits.explicit(Resource::PinnedBytes), Some(2 << 30));
+        assert_eq!(policy.limits.explicit(Resource::Qps), Some(1000));
         assert!(policy.features.has(Feature::Devx));
         let error = from_json(&json!({"limits": {"qp": 1}})).unwrap_err();
         assert!(error.to_string().contains("did you mean qps?"));
@@ -93,7 +93,10 @@ mod tests {
         assert_eq!(stated.features, Policy::default().features);
         assert!(Feature::ALL.iter().all(|it| text.contains(it.key())));
         for resource in Resource::ALL {
-            let limit = stated.limits.set(*resource).expect("every limit is stated");
+            let limit = stated
+                .limits
+                .explicit(*resource)
+                .expect("every limit is stated");
             assert!(resource.default_limit().is_none_or(|it| it == limit));
         }
     }

@@ -196,7 +196,7 @@ impl Nic {
         };
         // A port goes on naming a netdev that has moved into a pod, by whatever name it has there.
         let has_netdevs = kind == NicKind::Soft || !device.own_netdevs().is_empty();
-        let carrier = device.carrier();
+        let carrier = device.underlying_pci();
         Nic {
             name: device.name().to_owned(),
             kind,

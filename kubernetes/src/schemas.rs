@@ -4,7 +4,7 @@
 
 use proxycore::schema::drivers;
 use sysfsfs::Device;
-use worker::Links;
+use worker::NetlinkClient;
 
 /// Pairs of a bus driver and its RDMA driver, for the bus drivers whose names do not start with the RDMA driver's.
 const RDMA_DRIVER_OF: [(&str, &str); 6] = [
@@ -20,7 +20,7 @@ const RDMA_DRIVER_OF: [(&str, &str); 6] = [
 ///
 /// The driver's id comes from RDMA netlink, because the plugin's device cgroup lets it open no uverbs node.
 pub fn check(device: &Device) -> Result<(), String> {
-    match Links::open().and_then(|links| links.driver_id(device.name())) {
+    match NetlinkClient::open().and_then(|links| links.driver_id(device.name())) {
         Ok(Some(id)) => check_id(id),
         // Netlink gave no id, as happens when the device has just been renamed or removed.
         _ => check_by_name(device),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use common::files;
-use grants::{Grant, Request};
+use grants::{Grant, GrantRequest};
 use proxycore::policy::Policy;
 use worker::{SeccompSource, conditions};
 
@@ -41,7 +41,7 @@ impl GrantBackend for StandingGrants {
                 "/dev/{module} is missing; run `modprobe {module}`"
             );
         }
-        conditions::waived(policy.isolation).map(drop)
+        conditions::check_isolation(policy.isolation).map(drop)
     }
 
     fn list(&self) -> anyhow::Result<Vec<GrantInfo>> {
@@ -59,7 +59,7 @@ impl GrantBackend for StandingGrants {
         container: Option<&ContainerName>,
         entitlement: Entitlement,
     ) -> anyhow::Result<GrantInfo> {
-        let request = Request {
+        let request = GrantRequest {
             devices: entitlement.devices.into_iter().collect(),
             policy: entitlement.policy,
             // A runtime without CDI runs no admission hook, so the worker checks the container at its first open.
@@ -71,7 +71,7 @@ impl GrantBackend for StandingGrants {
             // The grant's own CDI spec goes where no runtime looks. `publish` writes one under the allocation's name.
             cdi_directory: Some(grants::served(&name).directory),
             name,
-            ..Request::default()
+            ..GrantRequest::default()
         };
         // The plugin has threads, so it cannot fork the worker itself.
         grants::create_in_child(&request).map(grant_info)

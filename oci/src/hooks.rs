@@ -79,7 +79,7 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = HostRoot::at(None);
-    let warnings = admission::judge(
+    let warnings = admission::enforce(
         admission::breaches(&config, &host, &host.nodes())?,
         grant.isolation,
     )?;

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use common::RUN_DIRECTORY;
-use common::namespace;
+use common::namespace::{self, NamespaceType};
 use grants::served::DEVICES_VARIABLE;
 use grants::{PRELOAD, PRELOAD_LIST};
 use ocispec::config::{self, Config};
@@ -109,8 +109,12 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
             "",
         )?)
     };
-    namespace::enter(Path::new(&format!("/proc/{pid}/ns/mnt")), cover)
-        .with_context(|| format!("cannot keep the image's own {PRELOAD_LIST}"))
+    namespace::enter(
+        Path::new(&format!("/proc/{pid}/ns/mnt")),
+        NamespaceType::Mount,
+        cover,
+    )
+    .with_context(|| format!("cannot keep the image's own {PRELOAD_LIST}"))
 }
 
 /// Reads the list at `path` within `root`, if there is one. The image is untrusted, so anything but a small regular

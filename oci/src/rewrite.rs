@@ -12,7 +12,7 @@ use grants::{Bind, Edits, PRELOAD_LIST};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType, Mount};
 use ocispec::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
 use ocispec::host::HostRoot;
-use ocispec::view_mounts::Footprint;
+use ocispec::view_mounts::SpecMount;
 use ocispec::{admission, device_rules, seccomp};
 use proxycore::policy::{Feature, Policy};
 use serde_json::{Value, json};
@@ -94,7 +94,7 @@ impl<'a> Rewrite<'a> {
             found
         };
         this.notes
-            .extend(admission::judge(breaches, policy.isolation)?);
+            .extend(admission::enforce(breaches, policy.isolation)?);
         if let Some(setup) = plan.runsc.as_ref().filter(|_| plan.mode == Mode::Native) {
             native::list_devices(&mut this.config, host, &plan.devices)?;
             let because = setup.native_because.as_deref();
@@ -143,7 +143,7 @@ impl<'a> Rewrite<'a> {
             .map(|bind| bind.container_path.clone())
             .collect();
         let host = self.host;
-        let footprint = |mount: &Mount| Footprint::of(mount, host);
+        let footprint = |mount: &Mount| SpecMount::of(mount, host);
         self.remove_mounts(|mount| footprint(mount).conflicts(&covers))?;
         // Each directory of the view is mounted right after the last mount that would hide it, so that the spec's
         // later mounts inside that directory stay visible.

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use proxycore::cm::{Command, Host, HostFile, Kind};
+use proxycore::cm::{CmCommand, CmHost, CmHostFile, CmKind};
 use proxycore::{Caller, Errno, Failure, OnReady, Watch};
 use rustix::fs::{AtFlags, CWD, FileType, OFlags, StatxFlags, fcntl_setfl, statx};
 
@@ -38,8 +38,8 @@ impl HostCm {
     }
 }
 
-impl Host for HostCm {
-    fn open(&self) -> Result<Arc<dyn HostFile>, Failure> {
+impl CmHost for HostCm {
+    fn open(&self) -> Result<Arc<dyn CmHostFile>, Failure> {
         let file = node::open_privately(&self.path, self.number)
             .map_err(cannot("open the host's rdma_cm"))?;
         fcntl_setfl(&file, OFlags::NONBLOCK).map_err(cannot("make rdma_cm non-blocking"))?;
@@ -59,13 +59,13 @@ struct OpenCm {
     watch: OnceLock<Watch>,
 }
 
-impl HostFile for OpenCm {
-    fn call(&self, caller: Caller, command: &mut Command) -> Result<(), Failure> {
+impl CmHostFile for OpenCm {
+    fn call(&self, caller: Caller, command: &mut CmCommand) -> Result<(), Failure> {
         let kind = command.kind();
         let mut write = || cm_call(self.file.as_fd(), command);
         let result = match kind {
             // An id belongs for good to the network namespace of the thread that creates it.
-            Kind::Create => self.processes.in_network_of(caller, write)?,
+            CmKind::Create => self.processes.in_network_of(caller, write)?,
             _ => write(),
         };
         result.map_err(|error| errno_of(error).into())

@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use proxycore::doorbells::{Ringer, Start};
+use proxycore::doorbells::{RingerStart, RunningRinger};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
 use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
@@ -55,7 +55,7 @@ impl Delegates {
             spawner: TracerSpawner::new()?,
             pool: Pool::new(budget, min_per_process, move || threads.clear()),
             use_mseal: use_mseal && !is_gvisor,
-            pinned_bytes: budget.limits().set(Resource::PinnedBytes),
+            pinned_bytes: budget.limits().explicit(Resource::PinnedBytes),
             is_gvisor,
         }))
     }
@@ -111,8 +111,8 @@ impl Delegates {
         thread: &Thread,
         file: &DelegatedFile,
         driver: &'static Driver,
-        start: Start,
-    ) -> Result<Ringer, Failure> {
+        start: RingerStart,
+    ) -> Result<RunningRinger, Failure> {
         if !self.pool.has_room_for_ringer() {
             return Err(Errno::EAGAIN.into());
         }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use proxycore::doorbells::{Ringer, Start};
-use proxycore::schema::{Driver, Place, methods};
-use proxycore::{Call, Caller, Charges, Errno, Failure, Host, HostFile, Mapping};
+use proxycore::doorbells::{RingerStart, RunningRinger};
+use proxycore::schema::{Driver, methods};
+use proxycore::{Call, Caller, Charges, Errno, Failure, HostFile, MmapArgs, UverbsHost};
 
 use crate::lingering::LivenessLock;
 use crate::processes::Processes;
@@ -78,7 +78,7 @@ pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
         .ok_or_else(|| io::Error::other("it does not answer the verbs ioctl"))
 }
 
-impl Host for HostDevice {
+impl UverbsHost for HostDevice {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
         // In exclusive mode the kernel asks whether the opener's network namespace has the device.
         let opened = self
@@ -124,13 +124,14 @@ impl HostFile for OpenDevice {
                 "a killed process's call is still under way in the kernel",
             ));
         }
-        match call.place {
-            Place::Worker => direct::call(self.shared.as_fd(), call),
-            Place::Delegate => self.processes.call(caller, &self.shared, call),
+        if call.needs_caller() {
+            self.processes.call(caller, &self.shared, call)
+        } else {
+            direct::call(self.shared.as_fd(), call)
         }
     }
 
-    fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
+    fn map(&self, caller: Caller, mapping: MmapArgs) -> Result<u64, Failure> {
         self.processes.map(caller, &self.shared, mapping)
     }
 
@@ -138,8 +139,8 @@ impl HostFile for OpenDevice {
         &self,
         caller: Caller,
         driver: &'static Driver,
-        start: Start,
-    ) -> Result<Ringer, Failure> {
+        start: RingerStart,
+    ) -> Result<RunningRinger, Failure> {
         self.processes
             .start_ringer(caller, &self.shared, driver, start)
     }

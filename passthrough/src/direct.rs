@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::os::fd::BorrowedFd;
 
-use proxycore::{Call, Errno, Failure, Frame};
+use proxycore::{Call, Errno, Failure, IoctlFrame};
 
 use crate::error::cannot;
 use crate::sys::memory::MappedMemory;
@@ -20,7 +20,7 @@ pub fn call(file: BorrowedFd<'_>, call: &mut Call) -> Result<(), Failure> {
         let staging = match staging {
             Some(staging) => staging,
             None => {
-                let memory = MappedMemory::guarded(2 * Frame::HALF);
+                let memory = MappedMemory::guarded(2 * IoctlFrame::HALF);
                 staging.insert(memory.map_err(cannot("map a staging area"))?)
             }
         };

@@ -10,10 +10,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use common::namespace;
-use proxycore::doorbells::{Ringer, Start};
-use proxycore::schema::{Driver, Place, Role, Verb};
-use proxycore::{Budget, Call, Caller, Errno, Failure, Image, Mapping, ProcessAccess, Programs};
+use common::namespace::{self, NamespaceType};
+use proxycore::doorbells::{RingerStart, RunningRinger};
+use proxycore::schema::{Driver, Role, Verb};
+use proxycore::{Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
@@ -95,7 +95,7 @@ impl Processes {
         let file = &shared.file;
         if let Some(sandbox) = &self.gvisor {
             if matches!(sandbox.config.platform, Platform::Other(_)) && is_needed_to_query(call) {
-                call.place = Place::Worker;
+                call.waive_caller_needs();
                 return direct::call(file.as_fd(), call);
             }
             let stub = &sandbox.program_of(caller)?.stub;
@@ -112,7 +112,7 @@ impl Processes {
         &self,
         caller: Caller,
         shared: &SharedFile,
-        mapping: Mapping,
+        mapping: MmapArgs,
     ) -> Result<u64, Failure> {
         if let Some(sandbox) = &self.gvisor {
             let program = sandbox.program_of(caller)?;
@@ -132,8 +132,8 @@ impl Processes {
         caller: Caller,
         shared: &SharedFile,
         driver: &'static Driver,
-        start: Start,
-    ) -> Result<Ringer, Failure> {
+        start: RingerStart,
+    ) -> Result<RunningRinger, Failure> {
         let thread = self.threads.get(caller)?;
         (self.delegates).start_ringer(caller, &thread, &shared.file, driver, start)
     }
@@ -159,10 +159,10 @@ impl Processes {
         if network.metadata()?.ino() == self.own_network.metadata()?.ino() {
             return Ok(work());
         }
-        namespace::join(network)?;
+        namespace::join(network, NamespaceType::Network)?;
         let result = work();
         // A thread that stayed would serve the next caller from this caller's namespace.
-        namespace::join(&self.own_network)
+        namespace::join(&self.own_network, NamespaceType::Network)
             .expect("a thread can return to the worker's network namespace");
         Ok(result)
     }
@@ -179,13 +179,13 @@ fn is_needed_to_query(call: &Call) -> bool {
 /// `application_end`. The preload has had gVisor reserve a placeholder there, which the stub has not mapped.
 ///
 /// Replacing memory could remove a delegate's window, or a pinned page without gVisor's knowledge.
-fn into_placeholder(mapping: Mapping, application_end: u64) -> Result<Mapping, Failure> {
+fn into_placeholder(mapping: MmapArgs, application_end: u64) -> Result<MmapArgs, Failure> {
     if mapping.address.saturating_add(mapping.length) > application_end {
         return Err(Failure::invalid(
             "the address is not one of the application's",
         ));
     }
-    Ok(Mapping {
+    Ok(MmapArgs {
         flags: mapping.flags & !libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE,
         ..mapping
     })

@@ -17,7 +17,7 @@ use linux_raw_sys::general::{
     __NR_exit, __NR_futex, __NR_ioctl, FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE,
 };
 
-use crate::errno::{EAGAIN, EINTR};
+use crate::errno::{EAGAIN, EINTR, ENOMEM};
 use crate::sys::{self, SysResult, syscall};
 use crate::{delegate, message};
 
@@ -185,19 +185,25 @@ impl Ringer {
         unsafe { syscall!(__NR_futex, self.activity.as_ptr(), operation, value) }
     }
 
-    /// Makes one pass: rings each pending doorbell, and ignores the result. A bit is cleared before its ioctl, so a
-    /// post that comes during the ioctl is rung again.
-    fn ring_pending(&self) {
+    /// Makes one pass: rings each pending doorbell. A bit is cleared before its ioctl, so a post that comes during
+    /// the ioctl is rung again. Returns false if the kernel had no memory for a doorbell.
+    fn ring_pending(&self) -> bool {
         for handle in self.pending_handles() {
             self.ringing.store(handle + 1, SeqCst);
             self.pending[handle / 64 % self.pending.len()].fetch_and(!(1 << (handle % 64)), SeqCst);
             let request = self.requests.load(Relaxed) + handle * self.stride.load(Relaxed);
             let descriptor = self.descriptor.load(Relaxed);
             // SAFETY: the request is the worker's, and has the kernel write nothing.
-            let _ = unsafe { syscall!(__NR_ioctl, descriptor, RDMA_VERBS_IOCTL, request) };
+            let result = unsafe { syscall!(__NR_ioctl, descriptor, RDMA_VERBS_IOCTL, request) };
+            // A doorbell that was rung gives EFAULT, since the request has no room for a response. Other errors but
+            // this one mean that the QP is gone or going.
+            if result == Err(ENOMEM) {
+                return false;
+            }
         }
         self.ringing.store(0, SeqCst);
         self.passes.fetch_add(1, SeqCst);
+        true
     }
 }
 
@@ -206,7 +212,8 @@ extern "C" fn run(_: usize, ringer: &Ringer) -> ! {
     loop {
         ringer.activity.store(BUSY, SeqCst);
         let is_last_round = ringer.is_stopping.load(SeqCst) != 0;
-        ringer.ring_pending();
+        // When a ringer ends, the worker rings every QP of its file, and so makes up for a failed doorbell.
+        let has_failed = !ringer.ring_pending();
         let is_idle = || {
             ringer
                 .activity
@@ -219,7 +226,7 @@ extern "C" fn run(_: usize, ringer: &Ringer) -> ! {
                 Ok(_) | Err(EAGAIN | EINTR)
             )
         };
-        if is_last_round || (is_idle() && !sleeps()) {
+        if is_last_round || has_failed || (is_idle() && !sleeps()) {
             // SAFETY: the call takes no pointer.
             let _ = unsafe { syscall!(__NR_exit, 0) };
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use passthrough::{HostDevice, Processes};
-use proxycore::Host;
+use proxycore::UverbsHost;
 use sysfsfs::{Device, Uverbs};
 
 /// What carries out the calls on one granted device, once the worker has validated them.
@@ -14,7 +14,7 @@ pub struct Backing {
     /// The device's `enum rdma_driver_id`, which selects the schema that calls are validated against.
     pub driver_id: u32,
     /// Opens the device, once for each open of the worker's node.
-    pub host: Box<dyn Host>,
+    pub host: Box<dyn UverbsHost>,
 }
 
 /// A function that makes the [`Backing`] of a device, from its uverbs node and access to the sandbox's processes.

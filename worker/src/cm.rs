@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use cusedev::Channel;
+use cusedev::CuseChannel;
 use cusedev::cm::CmNode;
 use ocispec::host::HostRoot;
 use passthrough::cm::{HostCm, device_behind};
 use proxycore::Caller;
-use proxycore::cm::{Manager, NODE, Scope};
+use proxycore::cm::{ConnectionManager, DeviceScope, NODE};
 use proxycore::policy::Feature;
 use sysfsfs::Device;
 
@@ -22,7 +22,7 @@ struct GrantScope {
     addresses: Arc<Addresses>,
 }
 
-impl Scope for GrantScope {
+impl DeviceScope for GrantScope {
     fn has_device(&self, index: u32) -> bool {
         let has_index = |device| self.addresses.index_of(device) == Some(index);
         self.devices
@@ -30,7 +30,7 @@ impl Scope for GrantScope {
             .any(|device| has_index(device) && device.is_present())
     }
 
-    fn lack(&self, caller: Caller) -> Option<String> {
+    fn explain_missing_address(&self, caller: Caller) -> Option<String> {
         self.addresses.no_address_message(caller.tid, &self.devices)
     }
 }
@@ -52,10 +52,10 @@ pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
         devices: components.devices.clone(),
         addresses: Arc::clone(&components.addresses),
     };
-    let channel = Channel::create()?;
+    let channel = CuseChannel::create()?;
     let (major, minor) = (channel.major(), channel.minor());
     let handler = CmNode::new(
-        Manager::new(&components.grant, Box::new(host), Box::new(scope)),
+        ConnectionManager::new(&components.grant, Box::new(host), Box::new(scope)),
         components.processes.clone(),
         host_device,
         // Tells whether a descriptor that a caller names is an open of this same node.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use cusedev::tunnel::Endpoint;
-use cusedev::{Channel, Node};
+use cusedev::tunnel::TunnelEndpoint;
+use cusedev::{CuseChannel, CuseNode};
 use passthrough::Processes;
-use proxycore::Grant;
+use proxycore::GrantState;
 use sysfsfs::{Device, Sysfs};
 
 use crate::addresses::Addresses;
@@ -20,7 +20,7 @@ pub struct Components {
     /// What the worker was asked to serve.
     pub spec: Spec,
     /// The policy in force, and what the sandbox uses of each limit.
-    pub grant: Arc<Grant>,
+    pub grant: Arc<GrantState>,
     /// Counts and logs refused calls.
     pub reporter: Arc<WorkerReporter>,
     /// Access to the sandbox's processes: their memory, descriptors and namespaces.
@@ -37,7 +37,7 @@ impl Components {
     /// Finds the spec's devices in `sysfs` and builds the parts. Some of them add a file to `mounts`.
     pub fn new(spec: Spec, sysfs: &Sysfs, mounts: &Mounts) -> anyhow::Result<Components> {
         let reporter = Arc::new(WorkerReporter::new(&spec, mounts)?);
-        let grant = Grant::new(
+        let grant = GrantState::new(
             &gvisor::effective_policy(&spec),
             reporter.clone(),
             rustix::param::page_size() as u64,
@@ -60,8 +60,8 @@ impl Components {
     pub fn node(
         &self,
         name: &str,
-        channel: Arc<Channel>,
-        handler: impl Node + Endpoint,
+        channel: Arc<CuseChannel>,
+        handler: impl CuseNode + TunnelEndpoint,
     ) -> PendingNode {
         match &self.tunnel {
             Some(tunnel) => PendingNode::new(name, channel, tunnel.wrap(handler)),

@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use abi::tunnel::{EVENTS_NODE, MARKER_FILE, MARKER_LEN};
 use anyhow::{Context, ensure};
-use cusedev::Channel;
-use cusedev::tunnel::{Endpoint, EventsNode, TunnelNode};
+use cusedev::CuseChannel;
+use cusedev::tunnel::{EventsNode, TunnelEndpoint, TunnelNode};
 use passthrough::Processes;
-use passthrough::gvisor::{self, Gvisor, Platform};
+use passthrough::gvisor::{self, GvisorConfig, Platform};
 use proxycore::policy::{Feature, Policy};
 use proxycore::schema::Driver;
-use proxycore::{Grant, Programs};
+use proxycore::{GrantState, Programs};
 
 use crate::mounts::Mounts;
 use crate::node::PendingNode;
@@ -41,7 +41,7 @@ pub fn effective_policy(spec: &Spec) -> Policy {
 ///
 /// For systrap this also adds the marker file to `mounts`. A program maps that file, and the worker finds the
 /// program's stub by that mapping.
-pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<Gvisor>> {
+pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<GvisorConfig>> {
     let platform = match &spec.gvisor {
         None => return Ok(None),
         Some(GvisorSupport::Queries { reason }) => Platform::Other(reason.clone()),
@@ -61,7 +61,7 @@ pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<G
         .network
         .as_deref()
         .unwrap_or(Path::new("/proc/self/ns/net"));
-    Ok(Some(Gvisor {
+    Ok(Some(GvisorConfig {
         network: File::open(network)
             .with_context(|| format!("cannot open {}", network.display()))?,
         platform,
@@ -91,7 +91,7 @@ pub struct Tunnel {
 
 impl Tunnel {
     /// Makes the tunnel, or returns `None` if the sandbox is not gVisor's.
-    pub fn new(processes: &Processes, grant: &Arc<Grant>) -> Option<Tunnel> {
+    pub fn new(processes: &Processes, grant: &Arc<GrantState>) -> Option<Tunnel> {
         Some(Tunnel {
             programs: processes.programs()?,
             events: EventsNode::new(grant),
@@ -99,7 +99,7 @@ impl Tunnel {
     }
 
     /// Wraps a node's handler in one that takes its calls from the tunnel.
-    pub fn wrap<E: Endpoint>(&self, endpoint: E) -> TunnelNode<E> {
+    pub fn wrap<E: TunnelEndpoint>(&self, endpoint: E) -> TunnelNode<E> {
         TunnelNode {
             endpoint,
             programs: Arc::clone(&self.programs),
@@ -110,7 +110,7 @@ impl Tunnel {
     /// Creates the events node. Each open of it stands in for one event file of the host's, such as a completion
     /// channel, since gVisor cannot wait on those.
     pub fn events_node(&self) -> anyhow::Result<PendingNode> {
-        let channel = Channel::create()?;
+        let channel = CuseChannel::create()?;
         Ok(PendingNode::new(EVENTS_NODE, channel, self.events.clone()))
     }
 }

@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::Arc;
 
-use cusedev::{Channel, Node};
+use cusedev::{CuseChannel, CuseNode};
 
 use crate::manifest::NodeNumber;
 
@@ -19,7 +19,7 @@ pub struct PendingNode {
 
 impl PendingNode {
     /// Pairs the CUSE device `channel` with the `handler` that will answer its requests.
-    pub fn new(name: &str, channel: Arc<Channel>, handler: impl Node) -> PendingNode {
+    pub fn new(name: &str, channel: Arc<CuseChannel>, handler: impl CuseNode) -> PendingNode {
         PendingNode {
             number: NodeNumber {
                 name: name.to_owned(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use cusedev::{Channel, UverbsNode};
+use cusedev::{CuseChannel, UverbsNode};
 use proxycore::CallFilter;
 use proxycore::schema::drivers::{self, NoSchema};
 use rustix::fs::makedev;
@@ -61,7 +61,7 @@ fn node(components: &Components, device: &Device) -> anyhow::Result<PendingNode>
     let driver = drivers::by_id(backing.driver_id)?;
     gvisor::check_driver(spec, driver)?;
     let handler = UverbsNode {
-        device: Arc::new(proxycore::Device {
+        device: Arc::new(proxycore::ProxiedDevice {
             name: device.name().to_owned(),
             driver,
             grant: Arc::clone(&components.grant),
@@ -71,5 +71,5 @@ fn node(components: &Components, device: &Device) -> anyhow::Result<PendingNode>
         sandbox: components.processes.clone(),
         host_device: makedev(uverbs.major, uverbs.minor),
     };
-    Ok(components.node(&uverbs.name, Channel::create()?, handler))
+    Ok(components.node(&uverbs.name, CuseChannel::create()?, handler))
 }

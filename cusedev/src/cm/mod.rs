@@ -13,9 +13,9 @@ use std::time::Instant;
 
 use abi::{AwaitEvent, Identify, Message, RESTART};
 use parking_lot::Mutex;
-use proxycore::cm::{self, Command, Kind, Manager, Session};
+use proxycore::cm::{self, CmCommand, CmKind, CmSession, ConnectionManager};
 use proxycore::decode::Rejected;
-use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, Subject};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, TraceSubject};
 
 use crate::access::DirectAccess;
 use crate::attachments::Attachments;
@@ -31,7 +31,7 @@ pub struct CmNode(Arc<CmState>);
 
 /// The state of a [`CmNode`], which its open files and their event callbacks share.
 struct CmState {
-    manager: Arc<Manager>,
+    manager: Arc<ConnectionManager>,
     sandbox: Arc<dyn ProcessAccess>,
     /// The host node's `st_rdev`.
     host_device: u64,
@@ -46,7 +46,7 @@ struct CmState {
 struct OpenChannel {
     /// The file's number among those of its node.
     key: u64,
-    session: Session,
+    session: CmSession,
     attachments: Attachments,
     /// Wakes whoever last slept in `poll` on the file.
     waker: Mutex<Option<Waker>>,
@@ -81,7 +81,7 @@ impl Drop for CmFile {
 impl CmNode {
     /// Returns a node whose commands go to `manager`. `host_device` is the host node's `st_rdev`.
     pub fn new(
-        manager: Arc<Manager>,
+        manager: Arc<ConnectionManager>,
         sandbox: Arc<dyn ProcessAccess>,
         host_device: u64,
         is_ours: IsOurs,
@@ -106,7 +106,7 @@ impl CuseNode for CmNode {
         let opened = node.open(caller);
         let failure = opened.as_ref().err();
         node.manager
-            .finish(caller, Subject::Named("open"), failure, started);
+            .finish(caller, TraceSubject::Named("open"), failure, started);
         opened.map_err(|failure| errno_of(&failure))
     }
 
@@ -160,7 +160,7 @@ impl CmState {
     fn open(self: &Arc<CmState>, caller: Caller) -> Result<CmFile, Failure> {
         let open = Arc::new(OpenChannel {
             key: self.next_key.fetch_add(1, Ordering::Relaxed),
-            session: Session::open(&self.manager, caller)?,
+            session: CmSession::open(&self.manager, caller)?,
             attachments: Attachments::default(),
             waker: Mutex::default(),
         });
@@ -183,7 +183,7 @@ impl CmState {
         let command = match self.decode(open, &write) {
             Ok(command) => command,
             Err(Rejected { operation, failure }) => {
-                let subject = Subject::Named(operation);
+                let subject = TraceSubject::Named(operation);
                 self.manager
                     .finish(write.caller, subject, Some(&failure), started);
                 return reply.error(errno_of(&failure));
@@ -192,7 +192,7 @@ impl CmState {
         self.pending.begin(open.key, reply.unique());
         let request = CmRequest {
             caller: write.caller,
-            may_wait: command.kind() == Kind::GetEvent && !write.is_nonblocking,
+            may_wait: command.kind() == CmKind::GetEvent && !write.is_nonblocking,
             command,
             count,
             started,
@@ -204,7 +204,7 @@ impl CmState {
     }
 
     /// Decodes a command, if the caller's program is attached to the file.
-    fn decode(&self, open: &OpenChannel, write: &Write<'_>) -> Result<Command, Rejected> {
+    fn decode(&self, open: &OpenChannel, write: &Write<'_>) -> Result<CmCommand, Rejected> {
         let unread = |failure| Rejected {
             operation: "write",
             failure,
@@ -243,10 +243,10 @@ impl CmState {
         &self,
         open: &OpenChannel,
         access: &dyn CallerAccess,
-        command: &mut Command,
-        program: impl FnOnce(&Command) -> Result<Image, Failure>,
+        command: &mut CmCommand,
+        program: impl FnOnce(&CmCommand) -> Result<Image, Failure>,
     ) -> Result<(), Failure> {
-        if command.kind() != Kind::Migrate {
+        if command.kind() != CmKind::Migrate {
             return open.session.perform(access, command);
         }
         let from = self.migration_source(&program(command)?, command.id())?;
@@ -277,7 +277,7 @@ impl CmState {
 
     /// Logs and counts a request, and answers it. An interrupted ioctl asks the kernel to restart the call.
     fn finish(&self, request: CmRequest, result: Result<(), Failure>) {
-        let subject = Subject::Other(request.command.name(), &request.command);
+        let subject = TraceSubject::Other(request.command.name(), &request.command);
         self.manager.finish(
             request.caller,
             subject,

@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use proxycore::Caller;
-use proxycore::cm::Command;
+use proxycore::cm::CmCommand;
 
 use crate::Reply;
 
 /// A decoded command, with what is needed to answer it later.
 pub struct CmRequest {
     pub caller: Caller,
-    pub command: Command,
+    pub command: CmCommand,
     /// Whether it is a blocking `GET_EVENT`, which is parked if there is no event.
     pub may_wait: bool,
     /// The length of the write, or `None` if the command came as an `AwaitEvent` ioctl.

@@ -6,9 +6,9 @@
 use std::time::Instant;
 
 use abi::need;
-use proxycore::cm::{self, Kind};
+use proxycore::cm::{self, CmKind};
 use proxycore::decode::Rejected;
-use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Image, Subject};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Image, TraceSubject};
 use zerocopy::IntoBytes;
 
 use super::{CmFile, CmNode};
@@ -45,17 +45,21 @@ impl TunnelEndpoint for CmNode {
         let (node, open, caller, started) = (&self.0, &file.open, access.caller(), Instant::now());
         let mut command =
             cm::decode(access, bytes).map_err(|Rejected { operation, failure }| {
-                node.manager
-                    .finish(caller, Subject::Named(operation), Some(&failure), started);
+                node.manager.finish(
+                    caller,
+                    TraceSubject::Named(operation),
+                    Some(&failure),
+                    started,
+                );
                 failure
             })?;
         let program = Image(access.token().as_bytes().to_vec());
         open.attachments.add(program.clone());
         let result = node.perform(open, access, &mut command, |_| Ok(program));
-        if command.kind() == Kind::GetEvent && result == Err(Errno::EAGAIN.into()) {
+        if command.kind() == CmKind::GetEvent && result == Err(Errno::EAGAIN.into()) {
             return Err(Errno(need::EVENT).into());
         }
-        let subject = Subject::Other(command.name(), &command);
+        let subject = TraceSubject::Other(command.name(), &command);
         node.manager
             .finish(caller, subject, result.as_ref().err(), started);
         node.deliver_events(open);
@@ -69,7 +73,7 @@ impl TunnelEndpoint for CmNode {
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {
         self.0.manager.finish(
             caller,
-            Subject::Named(operation),
+            TraceSubject::Named(operation),
             Some(failure),
             Instant::now(),
         );

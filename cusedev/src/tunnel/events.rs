@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use abi::tunnel::{EVENTS_NODE, NAME};
 use parking_lot::Mutex;
 use proxycore::policy::Resource;
-use proxycore::{Caller, Errno, Failure, Grant, Programs, Token, Watch};
+use proxycore::{Caller, Errno, Failure, GrantState, Programs, Token, Watch};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::frame::parse;
@@ -34,7 +34,7 @@ pub struct EventsNode(Arc<EventRegistry>);
 
 /// The state of an [`EventsNode`].
 struct EventRegistry {
-    grant: Arc<Grant>,
+    grant: Arc<GrantState>,
     /// How many event files are open.
     open: AtomicU64,
     /// The files that have been named, among which a call finds the one to bind. An entry stays until its file is
@@ -55,7 +55,7 @@ pub struct EventFile {
 
 impl EventsNode {
     /// Returns a node whose opens are limited by the grant's `open_files`.
-    pub fn new(grant: &Arc<Grant>) -> EventsNode {
+    pub fn new(grant: &Arc<GrantState>) -> EventsNode {
         EventsNode(Arc::new(EventRegistry {
             grant: Arc::clone(grant),
             open: AtomicU64::new(0),

@@ -2,17 +2,17 @@
 
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{EmptyGids, Map, Message};
-use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Session};
+use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, UverbsSession};
 
 use super::{TunnelAccess, TunnelEndpoint};
 use crate::reply::errno_of;
 use crate::{UverbsNode, Waker, uverbs};
 
 impl TunnelEndpoint for UverbsNode {
-    type File = Session;
+    type File = UverbsSession;
 
-    fn open(&self, caller: Caller) -> Result<Session, Errno> {
-        Session::open(&self.device, caller).map_err(|failure| errno_of(&failure))
+    fn open(&self, caller: Caller) -> Result<UverbsSession, Errno> {
+        UverbsSession::open(&self.device, caller).map_err(|failure| errno_of(&failure))
     }
 
     fn closed_unused(&self, opener: Caller) {
@@ -25,7 +25,7 @@ impl TunnelEndpoint for UverbsNode {
 
     fn ioctl(
         &self,
-        session: &Session,
+        session: &UverbsSession,
         access: &TunnelAccess<'_>,
         request: u32,
         address: u64,
@@ -42,14 +42,14 @@ impl TunnelEndpoint for UverbsNode {
 
     fn write(
         &self,
-        session: &Session,
+        session: &UverbsSession,
         access: &TunnelAccess<'_>,
         bytes: &[u8],
     ) -> Result<Option<Handover>, Failure> {
         session.write(access, bytes)
     }
 
-    fn poll(&self, _: &Session, _: Option<Waker>) -> i16 {
+    fn poll(&self, _: &UverbsSession, _: Option<Waker>) -> i16 {
         crate::node::ALWAYS_READY
     }
 

@@ -145,7 +145,7 @@ fn apparmor() -> Finding {
 fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
     /// The limit below which NCCL and UCX soon fail to register their buffers.
     const MIN_MEMLOCK: u64 = 1 << 30;
-    match (policy.limits.set(Resource::PinnedBytes), limit) {
+    match (policy.limits.explicit(Resource::PinnedBytes), limit) {
         (Some(_), _) => Finding::ok(
             "memlock",
             "the policy's pinned_bytes takes the place of each process's limit",

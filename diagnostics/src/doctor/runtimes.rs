@@ -4,8 +4,8 @@
 use std::path::Path;
 
 use oci::runsc::flags::{KnownFlags, PLATFORM, RDMAPROXY, SYSTRAP};
-use oci::settings::{self, RunscProxy, Settings};
-use oci::{Kind, Runtime};
+use oci::settings::{self, RunscProxy, WrapperSettings};
+use oci::{Runtime, RuntimeKind};
 
 use super::report::Finding;
 use crate::kernel;
@@ -16,9 +16,9 @@ const CHECK: &str = "runtime";
 /// Returns a finding for any error in `runtime.toml`, and then one for each runtime that is found.
 pub fn findings() -> Vec<Finding> {
     let mut findings = Vec::new();
-    let settings = Settings::load(None).unwrap_or_else(|error| {
+    let settings = WrapperSettings::load(None).unwrap_or_else(|error| {
         findings.push(Finding::of_error(CHECK, &error, "correct that file"));
-        Settings::default()
+        WrapperSettings::default()
     });
     let mut runtimes = Vec::new();
     if let Some(name) = &settings.runtime {
@@ -47,7 +47,9 @@ pub fn findings() -> Vec<Finding> {
     findings.extend(runtimes.iter().map(|(name, runtime)| {
         let name = name.to_string_lossy();
         match runtime.kind() {
-            Kind::Runsc => check_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy),
+            RuntimeKind::Runsc => {
+                check_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy)
+            }
             _ => Finding::ok(CHECK, name),
         }
     }));

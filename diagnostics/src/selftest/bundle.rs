@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::Context;
 use common::{NODES, logs};
 use oci::shadow::Shadow;
-use oci::{Kind, Runtime};
+use oci::{Runtime, RuntimeKind};
 use serde_json::{Value, json};
 use sysfsfs::Sysfs;
 use tempfile::TempDir;
@@ -89,7 +89,7 @@ impl TestBundle {
     /// Appends the runtime's arguments to an `rdmaproxy runtime` command: the global `flags`, and then those
     /// that run the container.
     pub fn add_arguments(&self, command: &mut Command, runtime: &Runtime, flags: &[OsString]) {
-        if runtime.kind() == Kind::Runsc {
+        if runtime.kind() == RuntimeKind::Runsc {
             // The checks need no network stack and no cgroup, and a host may be unable to provide them.
             command.args(["--network=none", "--ignore-cgroups"]);
         }

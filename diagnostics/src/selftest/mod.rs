@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
-use oci::{Kind, Runtime};
+use oci::{Runtime, RuntimeKind};
 use procfs::process::{MMapPath, Process};
 
 use bundle::TestBundle;
@@ -146,7 +146,7 @@ fn compare(
             .gid_index
             .map(|index| format!("--gid-index={index}")),
     );
-    if runtime.is_some_and(|runtime| runtime.kind() == Kind::Runsc) {
+    if runtime.is_some_and(|runtime| runtime.kind() == RuntimeKind::Runsc) {
         probe.push("--gvisor".to_owned());
     }
     let bare = run_probe(Command::new(&program).args(&probe))?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
-use cusedev::{Channel, UverbsNode};
+use cusedev::{CuseChannel, UverbsNode};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
 use rustix::io::retry_on_intr;
@@ -92,7 +92,7 @@ pub fn cuse(input: &[u8]) -> usize {
         sandbox: memory.clone(),
         host_device: 0,
     };
-    cusedev::serve(Channel::over(theirs.into()), node).unwrap();
+    cusedev::serve(CuseChannel::over(theirs.into()), node).unwrap();
     let mut connection = Connection {
         socket: ours.into(),
         unique: 0,

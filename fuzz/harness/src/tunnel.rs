@@ -9,11 +9,12 @@ use std::sync::{Arc, Weak};
 
 use abi::cast::to_usize;
 use abi::tunnel::{
-    Answer, BYTES, Frame, IOCTL, Key, MAGIC, Region, SEND, TICKETS, WRITE, answer_room,
+    AnswerHeader, BYTES, FrameHeader, IOCTL, MAGIC, MemoryRange, SEND, TICKETS, TunnelKey, WRITE,
+    answer_room,
 };
 use abi::verbs::RDMA_VERBS_IOCTL;
 use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
-use cusedev::{Node, UverbsNode};
+use cusedev::{CuseNode, UverbsNode};
 use parking_lot::Mutex;
 use proxycore::{
     Caller, Failure, Loss, Need, OnLoss, OnReady, Program, Programs, Token, UverbsSession, Watch,
@@ -130,15 +131,15 @@ fn call(
     kind: u32,
     memory: &[u8],
 ) -> Option<()> {
-    let key = Key {
+    let key = TunnelKey {
         magic: MAGIC,
         token: [1, 2],
     };
-    let mut frame = Frame {
+    let mut frame = FrameHeader {
         kind,
         request: RDMA_VERBS_IOCTL,
         length: memory.len() as u64,
-        ..Frame::default()
+        ..FrameHeader::default()
     };
     let (mut regions, mut copies) = (Vec::new(), Vec::new());
     for _ in 0..8 {
@@ -150,10 +151,10 @@ fn call(
         let room = answer_room(bytes.len());
         let answer = node.take_answer(file, room + ticket).unwrap();
         assert!(answer.len() <= room);
-        let (head, mut rest) = Answer::read_from_prefix(&answer).unwrap();
+        let (head, mut rest) = AnswerHeader::read_from_prefix(&answer).unwrap();
         for _ in 0..head.regions {
             let region;
-            (region, rest) = Region::read_from_prefix(rest).unwrap();
+            (region, rest) = MemoryRange::read_from_prefix(rest).unwrap();
             match region.kind {
                 BYTES => rest = &rest[to_usize(region.length)..],
                 SEND => {

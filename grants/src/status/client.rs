@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use worker::status::sockets::{Socket, clear_stale, directory};
-use worker::status::{GrantStatus, Report, Unresponsive, ended};
+use worker::status::sockets::{StatusSocket, clear_stale, directory};
+use worker::status::{GrantStatus, StatusReport, UnresponsiveWorker, ended};
 
 /// The most bytes that are read from one worker.
 const MAX_ANSWER_LEN: u64 = 4 << 20;
@@ -17,9 +17,9 @@ const BATCH_SIZE: usize = 256;
 
 /// Returns the status of every worker, and the records of those that have ended recently. The workers of a batch
 /// are asked at the same time, and those that have not answered after `timeout` are reported as unresponsive.
-pub fn collect(timeout: Duration) -> anyhow::Result<Report> {
+pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
     clear_stale();
-    let sockets = match Socket::all() {
+    let sockets = match StatusSocket::all() {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             bail!("only root may ask the workers; run it with sudo")
@@ -28,13 +28,13 @@ pub fn collect(timeout: Duration) -> anyhow::Result<Report> {
     };
     let (mut grants, mut unresponsive) = (Vec::new(), Vec::new());
     for batch in sockets.chunks(BATCH_SIZE) {
-        let connections: Vec<_> = batch.iter().map(Socket::connect).collect();
+        let connections: Vec<_> = batch.iter().map(StatusSocket::connect).collect();
         let deadline = Instant::now() + timeout;
         for (socket, connection) in batch.iter().zip(connections) {
             match connection.and_then(|connection| read_answer(connection, deadline)) {
                 Ok(grant) => grants.push(grant),
                 Err(_) if socket.is_stale() => {}
-                Err(error) => unresponsive.push(Unresponsive {
+                Err(error) => unresponsive.push(UnresponsiveWorker {
                     instance: socket.instance.clone(),
                     worker_pid: socket.pid,
                     error: match error.kind() {
@@ -47,8 +47,8 @@ pub fn collect(timeout: Duration) -> anyhow::Result<Report> {
     }
     grants.sort_by(|a, b| (&a.name, &a.instance).cmp(&(&b.name, &b.instance)));
     unresponsive.sort_by_key(|worker| worker.worker_pid);
-    Ok(Report {
-        version: Report::VERSION,
+    Ok(StatusReport {
+        version: StatusReport::VERSION,
         grants,
         unresponsive,
         ended: ended::all(),

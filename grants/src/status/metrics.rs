@@ -6,7 +6,7 @@
 use abi::cast::low_u32;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use worker::status::{GrantStatus, Report};
+use worker::status::{GrantStatus, StatusReport};
 
 /// One sample: its labels, as names and values, and its value.
 type Sample = (Vec<(&'static str, String)>, u64);
@@ -110,7 +110,7 @@ fn refusals(grant: &GrantStatus) -> Vec<Sample> {
 }
 
 /// Returns the metrics of a report. A metric that has no samples is left out.
-pub fn to_metrics(report: &Report) -> anyhow::Result<String> {
+pub fn to_metrics(report: &StatusReport) -> anyhow::Result<String> {
     let unresponsive = (vec![], report.unresponsive.len() as u64);
     let failures = report.ended.iter().filter_map(|ended| {
         let sample = (vec![("failure", ended.failure.clone()?)], 1);
@@ -255,8 +255,8 @@ rdmaproxy_lost_log_lines_total{grant="a",worker="7"} 0"#;
             name: "a\"} 1\n\\\x1b[2J".to_owned(),
             ..GrantStatus::default()
         };
-        let report = Report {
-            version: Report::VERSION,
+        let report = StatusReport {
+            version: StatusReport::VERSION,
             grants: vec![grant],
             unresponsive: Vec::new(),
             ended: Vec::new(),

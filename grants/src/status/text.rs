@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use proxycore::policy::{Resource, show_size};
-use worker::status::{DeviceStatus, Ended, GrantStatus, Refusals, Report, Usage};
+use worker::status::{DeviceStatus, EndedWorker, GrantStatus, Refusals, StatusReport, Usage};
 
 /// The resources that are shown even when they are unused and at their default limit.
 const ALWAYS_SHOWN: [Resource; 5] = [
@@ -17,7 +17,7 @@ const ALWAYS_SHOWN: [Resource; 5] = [
 /// Displays a report, or a part of one, as text for people.
 pub struct Text<'a, T>(pub &'a T);
 
-impl Display for Text<'_, Report> {
+impl Display for Text<'_, StatusReport> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let is_idle = self.0.grants.is_empty() && self.0.unresponsive.is_empty();
         let idle = is_idle.then(|| "No grant is being served.\n".to_owned());
@@ -38,7 +38,7 @@ impl Display for Text<'_, Report> {
     }
 }
 
-impl Display for Text<'_, Ended> {
+impl Display for Text<'_, EndedWorker> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(
             f,

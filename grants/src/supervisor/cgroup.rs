@@ -10,6 +10,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use common::namespace::NamespaceType;
 
 /// The host's cgroup mount, by a path that also works from a pod in the host's pid namespace. Mounting a cgroup2 of
 /// our own would reset the options of the host's.
@@ -34,7 +35,8 @@ impl Cgroups {
     /// Finds the host's hierarchies. It also tries to move the calling thread into the host's cgroup namespace,
     /// since a process cannot be moved beyond the namespace of the thread that moves it.
     pub fn of_host() -> Cgroups {
-        let _ = File::open("/proc/1/ns/cgroup").and_then(common::namespace::join);
+        let _ = File::open("/proc/1/ns/cgroup")
+            .and_then(|host| common::namespace::join(host, NamespaceType::Cgroup));
         let mount = PathBuf::from(HOST_MOUNT);
         let is_hierarchy = |path: &PathBuf| path.join(PROCS_FILE).exists();
         let roots = if is_hierarchy(&mount) {

@@ -72,7 +72,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     let log = has_log.then(|| redirect_stderr(grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    let refusals = ended::legacy_file()?;
+    let refusals = ended::refusals_file()?;
     let fork = Fork {
         role: "worker",
         stdin: rustix::stdio::stdin(),

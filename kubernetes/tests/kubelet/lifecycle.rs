@@ -42,7 +42,7 @@ async fn a_grant_has_the_units_devices_and_the_resources_policy() {
             .await
             .policy
             .limits
-            .set(Resource::PinnedBytes),
+            .explicit(Resource::PinnedBytes),
         Some(2 << 30)
     );
 }

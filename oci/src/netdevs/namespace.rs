@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+use common::namespace::NamespaceType;
 use common::netlink::{Netlink, Query, to_bytes};
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, Parseable};
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
@@ -21,7 +22,9 @@ pub struct NetNamespace {
 impl NetNamespace {
     /// Opens the namespace at `path`, such as `/proc/PID/ns/net`.
     pub fn open(path: &Path) -> anyhow::Result<NetNamespace> {
-        let netlink = common::namespace::enter(path, || Ok(Netlink::open(libc::NETLINK_ROUTE)?))?;
+        let netlink = common::namespace::enter(path, NamespaceType::Network, || {
+            Ok(Netlink::open(libc::NETLINK_ROUTE)?)
+        })?;
         Ok(NetNamespace {
             file: File::open(path)?,
             // Dumps are made only of the host's namespace and of a gVisor sandbox's, which its tenant cannot change.

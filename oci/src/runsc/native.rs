@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use common::NODES;
-use common::namespace;
+use common::namespace::{self, NamespaceType};
 use ocispec::config::{Config, DEVICE_RULES, DEVICES};
 use ocispec::device_rules;
 use ocispec::host::{HostRoot, INFINIBAND_MAJOR};
@@ -54,7 +54,7 @@ pub fn add_pod_devices(
 
 /// Returns the names of the RDMA devices that have a netdev in the namespace at `network`.
 fn attached_to(host: &HostRoot, network: &Path) -> anyhow::Result<Vec<String>> {
-    let InterfaceDeviceStatus(netdevs) = namespace::enter(network, || {
+    let InterfaceDeviceStatus(netdevs) = namespace::enter(network, NamespaceType::Network, || {
         Ok(InterfaceDeviceStatus::from_file(
             "/proc/thread-self/net/dev",
         )?)

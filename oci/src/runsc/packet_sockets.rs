@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use common::namespace;
+use common::namespace::{self, NamespaceType};
 
 /// A packet socket, as a line of `/proc/net/packet` describes it.
 #[derive(PartialEq)]
@@ -18,7 +18,7 @@ impl PacketSocket {
     /// Lists the packet sockets of the namespace at `network`.
     pub fn all(network: &Path) -> anyhow::Result<Vec<PacketSocket>> {
         // The file is missing until the first packet socket has made the kernel load `af_packet`.
-        let table = namespace::enter(network, || {
+        let table = namespace::enter(network, NamespaceType::Network, || {
             Ok(std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default())
         })?;
         let parse = |line: &str| {

@@ -9,7 +9,7 @@ use ocispec::host::HostRoot;
 use rustix::process::{Resource, getrlimit};
 use serde::Deserialize;
 use sysfsfs::Device;
-use worker::Gvisor;
+use worker::GvisorSupport;
 
 use super::flags::{ContainerFlags, DEVICE_POLICY, HUGE_PAGES, PLATFORM, RDMAPROXY, SYSTRAP};
 use super::{addresses, gpus, native, nodev};
@@ -25,7 +25,7 @@ pub struct RunscSetup {
     /// Global flags to add to every command on the container.
     pub flags: Vec<String>,
     /// What the worker can do in this sandbox, or `None` if the container needs no worker.
-    pub gvisor: Option<Gvisor>,
+    pub gvisor: Option<GvisorSupport>,
     /// Why runsc's own proxy was chosen, if the user did not ask for it.
     pub native_because: Option<String>,
     /// The other device nodes that the `nodev` hook leaves usable, or `None` if the container needs no such hook.
@@ -240,7 +240,7 @@ impl RunscPlanner<'_> {
         if !is_systrap {
             let reason = self.why_no_traffic(&setup.sandbox.platform);
             setup.notes.push(reason.clone());
-            setup.gvisor = Some(Gvisor::Queries { reason });
+            setup.gvisor = Some(GvisorSupport::Queries { reason });
             return Ok(());
         }
         const HAZARD: &str = "with which gVisor frees memory that a device can still reach";
@@ -260,7 +260,7 @@ impl RunscPlanner<'_> {
             ));
         }
         let memlock = memlock(flags.config)?;
-        setup.gvisor = Some(Gvisor::Systrap { memlock });
+        setup.gvisor = Some(GvisorSupport::Systrap { memlock });
         Ok(())
     }
 

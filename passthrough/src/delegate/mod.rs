@@ -32,7 +32,7 @@ use linux_raw_sys::general::{
 };
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
-use proxycore::{Call, Caller, Errno, Failure, Frame, Mapping};
+use proxycore::{Call, Caller, Errno, Failure, IoctlFrame, MmapArgs};
 use rustix::process::{Resource, Rlimit, prlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -53,7 +53,7 @@ use crate::sys::word;
 use crate::thread::{TaskCredentials, Thread, pid};
 
 /// The bytes of address space that a [`Window`] takes: one half for inputs, and one for outputs.
-const WINDOW_SIZE: u64 = 2 * Frame::HALF as u64;
+const WINDOW_SIZE: u64 = 2 * IoctlFrame::HALF as u64;
 
 /// A delegate that is ready for calls. Dropping it kills the task.
 pub struct Delegate {
@@ -191,7 +191,7 @@ impl Delegate {
         let descriptors: Vec<_> = call.descriptors().collect();
         let lent = self.table.lend(task, &descriptors)?;
 
-        let mut frame = Frame::new(call, self.window.boundary(), &lent);
+        let mut frame = IoctlFrame::new(call, self.window.boundary(), &lent);
         self.window.write_sealed_end(&frame.sealed);
         self.window.write_outputs(&frame.open);
         let arguments = [word(number), RDMA_VERBS_IOCTL.into(), frame.address];
@@ -248,7 +248,7 @@ impl Delegate {
         &mut self,
         caller: &Thread,
         file: &DelegatedFile,
-        mapping: Mapping,
+        mapping: MmapArgs,
     ) -> Result<u64, Failure> {
         self.copy_memlock_and_affinity(caller)?;
         let task = self.tracer.remote(Some(caller));

@@ -8,7 +8,7 @@ use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
 use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, BPF_SUB};
 use linux_raw_sys::general::{__NR_exit, __NR_futex, __NR_ioctl, FUTEX_WAIT_PRIVATE};
-use proxycore::doorbells::{self, COUNT, Ringer, STRIDE, Start};
+use proxycore::doorbells::{self, COUNT, RingerStart, RunningRinger, STRIDE};
 use proxycore::schema::Driver;
 use proxycore::{Errno, Failure};
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
@@ -31,8 +31,8 @@ impl Delegate {
         caller: &Thread,
         file: &DelegatedFile,
         driver: &Driver,
-        start: Start,
-    ) -> Result<Ringer, Failure> {
+        start: RingerStart,
+    ) -> Result<RunningRinger, Failure> {
         let task = self.tracer.remote(Some(caller));
         let descriptor = self.table.keep(task, file)?;
         let requests = self.window.address();
@@ -63,7 +63,7 @@ impl Delegate {
         // Without a short slice the ringer still works, but waits longer behind a process that polls.
         let _ = task.with_pid(shorten_slice);
         task.release(start)?;
-        Ok(Ringer {
+        Ok(RunningRinger {
             pid: self.sandbox_pid(),
             descriptor,
             requests,

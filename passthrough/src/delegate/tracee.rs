@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use abi::cast::low_u32;
-use proxycore::doorbells::Start;
+use proxycore::doorbells::RingerStart;
 use proxycore::{Errno, Failure, Need};
 
 use super::stub::Stub;
@@ -148,7 +148,7 @@ impl Tracee {
     }
 
     /// Lets the task run the tenant's code from now on, under its seccomp filters.
-    pub fn release(&mut self, start: Start) -> Result<(), NoResult> {
+    pub fn release(&mut self, start: RingerStart) -> Result<(), NoResult> {
         self.reach_entry(&mut 0)?;
         self.is_running = true;
         (Ptrace(self.handle.pid).release(start.entry, start.stack, start.state))

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
-use proxycore::doorbells::Start;
+use proxycore::doorbells::RingerStart;
 use proxycore::{Charge, Errno, Failure, Need, Refusal};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -266,7 +266,7 @@ impl<'a> RemoteTask<'a> {
     }
 
     /// Lets the task run the tenant's code, under its seccomp filters. It makes no more calls for the worker.
-    pub fn release(self, start: Start) -> Result<(), Failure> {
+    pub fn release(self, start: RingerStart) -> Result<(), Failure> {
         self.execute(TracerCommand::Release(start)).map(drop)
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use proxycore::Charge;
-use proxycore::doorbells::Start;
+use proxycore::doorbells::RingerStart;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::spawner::small_thread;
@@ -27,7 +27,7 @@ pub enum TracerCommand {
     /// Make the system call with this number and these arguments.
     Syscall(i64, [u64; 6]),
     /// Run the tenant's code from now on, as a ringer.
-    Release(Start),
+    Release(RingerStart),
 }
 
 /// The tracer thread's ends of its channels. Dropping it closes `results`, which tells the other threads that

@@ -16,7 +16,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 
 use libc::{PROT_READ, PROT_WRITE};
-use proxycore::{Failure, Frame};
+use proxycore::{Failure, IoctlFrame};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 use super::WINDOW_SIZE;
@@ -51,7 +51,7 @@ impl WindowHalf {
     fn new(name: &str, seals: SealFlags) -> io::Result<(WindowHalf, OwnedFd)> {
         let memfd = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&memfd, HALF)?;
-        let memory = MappedMemory::shared(memfd.as_fd(), Frame::HALF)?;
+        let memory = MappedMemory::shared(memfd.as_fd(), IoctlFrame::HALF)?;
         let fixed_size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         fcntl_add_seals(&memfd, seals | fixed_size)?;
         let file = file_id(&memfd)?;
@@ -166,7 +166,9 @@ impl Window {
 
     /// Writes bytes at the end of the sealed half, and returns their address in the application.
     pub fn write_sealed_end(&mut self, bytes: &[u8]) -> u64 {
-        self.sealed.memory.write(Frame::HALF - bytes.len(), bytes);
+        self.sealed
+            .memory
+            .write(IoctlFrame::HALF - bytes.len(), bytes);
         self.boundary() - bytes.len() as u64
     }
 

@@ -8,9 +8,9 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use abi::cast::{low_u32, to_usize};
 use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
-use proxycore::cm::Command;
+use proxycore::cm::CmCommand;
 use proxycore::schema::{Driver, Role};
-use proxycore::{Call, Frame, doorbells};
+use proxycore::{Call, IoctlFrame, doorbells};
 
 use super::check;
 use super::memory::MappedMemory;
@@ -57,13 +57,13 @@ pub fn verbs_call(
     staging: &mut MappedMemory,
 ) -> io::Result<()> {
     let numbers: Vec<_> = call.descriptors().map(|fd| fd.as_raw_fd()).collect();
-    let mut frame = Frame::new(call, staging.address() + Frame::HALF as u64, &numbers);
-    staging.write(Frame::HALF - frame.sealed.len(), &frame.sealed);
-    staging.write(Frame::HALF, &frame.open);
+    let mut frame = IoctlFrame::new(call, staging.address() + IoctlFrame::HALF as u64, &numbers);
+    staging.write(IoctlFrame::HALF - frame.sealed.len(), &frame.sealed);
+    staging.write(IoctlFrame::HALF, &frame.open);
     // SAFETY: the frame and every address that it sets lie in `staging`, which is borrowed mutably. The schema
     // routes any call that names other memory to a delegate.
     let result = unsafe { verbs_ioctl(file, frame.address) };
-    staging.read(Frame::HALF, &mut frame.open);
+    staging.read(IoctlFrame::HALF, &mut frame.open);
     frame.unpack(call);
     if let (Ok(()), Some(number)) = (&result, call.value(Role::NewDescriptor)) {
         // SAFETY: the kernel has just installed the descriptor, and wrote its number to private memory.
@@ -74,6 +74,6 @@ pub fn verbs_call(
 
 /// Writes a checked command to an rdma_cm file. The request holds the address of the response buffer in
 /// `command`, which stays borrowed while the kernel writes there.
-pub fn cm_call(file: BorrowedFd<'_>, command: &mut Command) -> rustix::io::Result<()> {
+pub fn cm_call(file: BorrowedFd<'_>, command: &mut CmCommand) -> rustix::io::Result<()> {
     rustix::io::write(file, &command.request()).map(drop)
 }

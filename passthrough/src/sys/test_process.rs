@@ -1,9 +1,13 @@
 //! A stand-in for an application, for the unit tests that use real ptrace.
 
-use abi::arch::clone_idler;
+use abi::arch::clone_sleeper;
+use linux_raw_sys::general::__kernel_timespec;
 
 /// How long the seed sleeps before it exits, as a `struct timespec`.
-static SEED_LIFETIME: [i64; 2] = [600, 0];
+static SEED_LIFETIME: __kernel_timespec = __kernel_timespec {
+    tv_sec: 600,
+    tv_nsec: 0,
+};
 
 /// A forked process that does what the preload library does: it clones a *seed*, a child that shares its memory,
 /// and reaps that child when it dies. It reaps nothing else. Dropping this kills the process and its children.
@@ -16,7 +20,7 @@ impl TestProcess {
     /// Forks the process. Its seed appears a moment later, as its only child.
     pub fn start() -> TestProcess {
         // SAFETY: the child makes only system calls and never returns, so it needs no lock that another thread
-        // held at the fork. It blocks every signal before `clone_idler`, as that requires.
+        // held at the fork. It blocks every signal before `clone_sleeper`, as that requires.
         let pid = unsafe {
             let pid = libc::fork();
             if pid == 0 {
@@ -28,7 +32,7 @@ impl TestProcess {
                 // The process must not keep the pipes of other tests open.
                 libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0);
                 let flags = (libc::CLONE_VM | libc::CLONE_UNTRACED) as usize;
-                let seed = clone_idler(flags, &SEED_LIFETIME);
+                let seed = clone_sleeper(flags, &SEED_LIFETIME);
                 libc::syscall(libc::SYS_wait4, seed, 0usize, libc::__WALL, 0usize);
                 loop {
                     libc::pause();

@@ -24,9 +24,6 @@ pub struct Args {
     /// The directory that holds the kubelet's device-plugins/ and pod-resources/
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
-    /// Ignored. It is accepted because the DaemonSet and the chart of release 0.1.0 pass it
-    #[arg(long, value_name = "DIR", hide = true)]
-    pod_logs_dir: Option<PathBuf>,
     /// Give containers no CDI device, for a runtime that has CDI but does not read /var/run/cdi
     #[arg(long)]
     no_cdi: bool,

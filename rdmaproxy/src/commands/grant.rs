@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 name,
                 devices: spec.devices,
                 policy: spec.policy,
-                filter: spec.filter,
+                filter: spec.seccomp_source,
                 trace: spec.trace,
                 cdi: true,
                 cdi_directory: cdi_dir,

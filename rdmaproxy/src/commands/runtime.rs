@@ -45,9 +45,9 @@ pub struct RuntimeOptions {
     trace: bool,
 }
 
-impl From<RuntimeOptions> for wrapper::Options {
-    fn from(flags: RuntimeOptions) -> wrapper::Options {
-        wrapper::Options {
+impl From<RuntimeOptions> for wrapper::WrapperOptions {
+    fn from(flags: RuntimeOptions) -> wrapper::WrapperOptions {
+        wrapper::WrapperOptions {
             runtime: flags.runtime,
             settings: flags.settings,
             policy: flags.policy,

@@ -4,7 +4,7 @@ mod json;
 mod text;
 
 use clap::builder::PossibleValuesParser;
-use proxycore::schema::{Driver, Place, drivers};
+use proxycore::schema::{Driver, drivers};
 
 /// List the calls that a sandbox may make, by the kernel's names
 ///
@@ -43,9 +43,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 /// Returns the listings' word for where a call runs: in the worker, or in a delegate, which is a task that shares
 /// the caller's address space.
-fn place(place: Place) -> &'static str {
-    match place {
-        Place::Worker => "worker",
-        Place::Delegate => "delegate",
-    }
+fn place(needs_caller: bool) -> &'static str {
+    if needs_caller { "delegate" } else { "worker" }
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use common::namespace::{join, on_a_thread};
+use common::namespace::{NamespaceType, join, on_a_thread};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, OpenTreeFlags};
@@ -55,7 +55,7 @@ impl DiskTree {
     pub fn of_network(namespace: BorrowedFd<'_>) -> io::Result<Self> {
         // A thread of its own joins the namespace, so that no other code ever runs in a tenant's.
         let root = on_a_thread(|| -> io::Result<OwnedFd> {
-            join(namespace)?;
+            join(namespace, NamespaceType::Network)?;
             let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
             mount::fsconfig_create(&context)?;
             let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use abi::cast::to_usize;
-use passthrough::{Processes, Shared};
-use proxycore::{Caller, Errno, Failure, Mapping, ProcessAccess};
+use passthrough::{Processes, SharedFile};
+use proxycore::{Caller, Errno, Failure, MmapArgs, ProcessAccess};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 
 use crate::bytes::build_struct;
@@ -131,7 +131,7 @@ pub struct UverbsFile {
     /// The ranges that may be mapped, each with its offset in `memory`.
     mmap_entries: Vec<(MmapEntry, u64)>,
     /// A memfd that stands for the device's pages.
-    memory: Shared,
+    memory: SharedFile,
     /// How many bytes of `memory` have been given to entries. None is reused.
     memory_used: u64,
     /// The proxy's access to its callers' memory.
@@ -288,7 +288,7 @@ impl UverbsFile {
     }
 
     /// Handles `mmap`: maps one whole entry into the caller, and returns its address there.
-    pub fn map(&self, caller: Caller, mapping: Mapping) -> std::result::Result<u64, Failure> {
+    pub fn map(&self, caller: Caller, mapping: MmapArgs) -> std::result::Result<u64, Failure> {
         let (entry, memory_offset) = self.entry(mapping.offset)?;
         ensure(
             mapping.flags & libc::MAP_SHARED != 0
@@ -302,7 +302,7 @@ impl UverbsFile {
         self.processes.map(
             caller,
             &self.memory,
-            Mapping {
+            MmapArgs {
                 offset: *memory_offset,
                 ..mapping
             },

@@ -15,10 +15,13 @@ macro_rules! note {
     }};
 }
 
+mod bytes;
 mod commands;
 mod devx;
+mod driver;
 mod efa;
 mod file;
+mod memory;
 mod methods;
 mod mlx5;
 mod request;
@@ -28,12 +31,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use passthrough::Processes;
-use proxycore::{Call, Caller, Errno, Failure, Host, HostFile, Mapping};
+use proxycore::{Call, Caller, Errno, Failure, HostFile, MmapArgs, UverbsHost};
 use sysfsfs::{Device, Uverbs};
 use worker::Backing;
 
-use file::{Driver, File};
-use request::Request;
+use driver::DriverModel;
+use file::UverbsFile;
+use request::IoctlRequest;
 
 /// mlx5's value of the kernel's `enum rdma_driver_id`.
 const RDMA_DRIVER_MLX5: u32 = 1;
@@ -46,7 +50,7 @@ fn main() -> ExitCode {
 
 /// The worker's backend: it puts the chosen model behind a device, whatever that device really is.
 fn backing(_: &Device, _: &Uverbs, processes: &Arc<Processes>) -> anyhow::Result<Backing> {
-    let (driver_id, driver): (u32, fn() -> Box<dyn Driver>) =
+    let (driver_id, driver): (u32, fn() -> Box<dyn DriverModel>) =
         match std::env::var("RDMAPROXY_MODEL").as_deref() {
             Ok("mlx5") => (RDMA_DRIVER_MLX5, || Box::<mlx5::Mlx5>::default()),
             Ok("efa") => (RDMA_DRIVER_EFA, || Box::new(efa::Efa)),
@@ -67,13 +71,13 @@ fn backing(_: &Device, _: &Uverbs, processes: &Arc<Processes>) -> anyhow::Result
 struct ModelHost {
     driver_id: u32,
     /// Makes the driver's state for one open file.
-    driver: fn() -> Box<dyn Driver>,
+    driver: fn() -> Box<dyn DriverModel>,
     processes: Arc<Processes>,
 }
 
-impl Host for ModelHost {
+impl UverbsHost for ModelHost {
     fn open(&self, _: Caller) -> Result<Box<dyn HostFile>, Failure> {
-        let state = Mutex::new((File::new(&self.processes)?, (self.driver)()));
+        let state = Mutex::new((UverbsFile::new(&self.processes)?, (self.driver)()));
         Ok(Box::new(OpenModelDevice {
             driver_id: self.driver_id,
             state,
@@ -85,13 +89,13 @@ impl Host for ModelHost {
 struct OpenModelDevice {
     driver_id: u32,
     /// The state that the kernel's core keeps for the file, and that of the driver. Calls run one at a time.
-    state: Mutex<(File, Box<dyn Driver>)>,
+    state: Mutex<(UverbsFile, Box<dyn DriverModel>)>,
 }
 
 impl HostFile for OpenModelDevice {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
         let (file, driver) = &mut *self.state.lock();
-        let mut request = Request::new(caller, call);
+        let mut request = IoctlRequest::new(caller, call);
         let result = match request.driver_id == self.driver_id {
             true => methods::run(file, &mut **driver, &mut request),
             false => Err(Errno::EINVAL),
@@ -102,7 +106,7 @@ impl HostFile for OpenModelDevice {
         Ok(result?)
     }
 
-    fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
+    fn map(&self, caller: Caller, mapping: MmapArgs) -> Result<u64, Failure> {
         self.state.lock().0.map(caller, mapping)
     }
 }

@@ -1,6 +1,6 @@
 //! One `RDMA_VERBS_IOCTL` call, as the kernel's `uverbs_ioctl.c` presents it to a method's handler.
 //!
-//! The proxy lays a call out as a [`Frame`]: a sealed half with the header and the inputs, and an open half
+//! The proxy lays a call out as a [`IoctlFrame`]: a sealed half with the header and the inputs, and an open half
 //! for the outputs. This module parses those bytes as the kernel would, and gives the model access to each
 //! attribute by its id.
 
@@ -8,8 +8,7 @@ use std::cell::Cell;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use abi::cast::{low_u16, low_u32, to_usize};
-use proxycore::schema::Place;
-use proxycore::{Call, Caller, Errno, Frame};
+use proxycore::{Call, Caller, Errno, IoctlFrame};
 
 use crate::bytes::field;
 
@@ -74,8 +73,8 @@ pub struct IoctlRequest<'a> {
     /// The descriptor that the handler made for the caller, if any.
     pub created: Option<OwnedFd>,
     /// Where the proxy would make the call on a real kernel.
-    place: Place,
-    frame: Frame,
+    needs_caller: bool,
+    frame: IoctlFrame,
     /// A copy of both halves of the frame, which the handler reads and writes.
     memory: Vec<u8>,
     attrs: Vec<Attribute>,
@@ -88,7 +87,7 @@ impl<'a> IoctlRequest<'a> {
     pub fn new(caller: Caller, call: &'a Call) -> IoctlRequest<'a> {
         let descriptors: Vec<_> = call.descriptors().collect();
         let numbers: Vec<_> = (FIRST_DESCRIPTOR..).take(descriptors.len()).collect();
-        let frame = Frame::new(call, BOUNDARY, &numbers);
+        let frame = IoctlFrame::new(call, BOUNDARY, &numbers);
         let memory = [&frame.sealed[..], &frame.open].concat();
         // An `ib_uverbs_ioctl_hdr` of 24 bytes is followed by an `ib_uverbs_attr` of 16 for each attribute.
         let header = frame.sealed.len() - to_usize(BOUNDARY - frame.address);
@@ -109,7 +108,7 @@ impl<'a> IoctlRequest<'a> {
             object: low_u16(field(&memory, header + 2, 2)),
             method: low_u16(field(&memory, header + 4, 2)),
             created: None,
-            place: call.place,
+            needs_caller: call.needs_caller(),
             attrs: attrs.collect(),
             frame,
             memory,
@@ -119,7 +118,7 @@ impl<'a> IoctlRequest<'a> {
 
     /// Ends the call, and returns the frame with its outputs and any new descriptor. Logs a violation if the
     /// handler wrote to the sealed half, or succeeded without knowing a mandatory attribute.
-    pub fn finish(mut self, succeeded: bool) -> (Frame, Option<OwnedFd>) {
+    pub fn finish(mut self, succeeded: bool) -> (IoctlFrame, Option<OwnedFd>) {
         let is_udata = |attr: &Attribute| {
             self.object < 0x1000 && self.method < 0x1000 && (UHW_IN..=UHW_OUT).contains(&attr.id)
         };
@@ -144,11 +143,12 @@ impl<'a> IoctlRequest<'a> {
     /// Fails with a violation unless the proxy would make this call from a delegate, its task in the caller's
     /// address space. Handlers call this wherever the kernel consults `current`.
     pub fn require_callers_task(&self) -> Result {
-        match self.place {
-            Place::Delegate => Ok(()),
-            Place::Worker => Err(violation(
+        if self.needs_caller {
+            Ok(())
+        } else {
+            Err(violation(
                 "the worker made a call that depends on the calling task",
-            )),
+            ))
         }
     }
 

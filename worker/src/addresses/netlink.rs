@@ -6,7 +6,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 
-use abi::netlink::Record;
+use abi::netlink::RecordHeader;
 use common::netlink::{Netlink, Query, attribute, number, text};
 use zerocopy::IntoBytes;
 
@@ -189,7 +189,7 @@ impl NetlinkClient {
         let mut ask = |kind, attributes: &[(u16, &[u8])]| {
             let query = Query(kind, &[], attributes);
             let (question, answer) = (query.payload(), self.rdma.get(query)?);
-            let record = Record {
+            let record = RecordHeader {
                 kind,
                 question_len: u16::try_from(question.len()).map_err(io::Error::other)?,
                 answer_len: u16::try_from(answer.len()).map_err(io::Error::other)?,

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use proxycore::doorbells::{Ringer, Start};
+use proxycore::doorbells::{RingerStart, RunningRinger};
 use proxycore::schema::Driver;
-use proxycore::{Call, Caller, Charges, Failure, Host, HostFile, Mapping};
+use proxycore::{Call, Caller, Charges, Failure, HostFile, MmapArgs, UverbsHost};
 use sysfsfs::Device;
 
 use super::lookup::Addresses;
@@ -15,10 +15,10 @@ use super::ownership::NetNamespace;
 
 /// Wraps `host`, so that `addresses` knows the opener's namespace for as long as each file of `device` is open.
 pub fn track_openers(
-    host: Box<dyn Host>,
+    host: Box<dyn UverbsHost>,
     addresses: &Arc<Addresses>,
     device: &Device,
-) -> Box<dyn Host> {
+) -> Box<dyn UverbsHost> {
     Box::new(TrackedHost {
         host,
         addresses: Arc::clone(addresses),
@@ -28,7 +28,7 @@ pub fn track_openers(
 
 /// A device that notes the namespace of each thread that opens it.
 struct TrackedHost {
-    host: Box<dyn Host>,
+    host: Box<dyn UverbsHost>,
     addresses: Arc<Addresses>,
     device: Device,
 }
@@ -40,7 +40,7 @@ struct TrackedFile {
     _namespace: Arc<NetNamespace>,
 }
 
-impl Host for TrackedHost {
+impl UverbsHost for TrackedHost {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
         let file = self.host.open(caller)?;
         Ok(match self.addresses.add_opener(caller.tid, &self.device) {
@@ -55,7 +55,7 @@ impl HostFile for TrackedFile {
         self.file.call(caller, call)
     }
 
-    fn map(&self, caller: Caller, mapping: Mapping) -> Result<u64, Failure> {
+    fn map(&self, caller: Caller, mapping: MmapArgs) -> Result<u64, Failure> {
         self.file.map(caller, mapping)
     }
 
@@ -63,8 +63,8 @@ impl HostFile for TrackedFile {
         &self,
         caller: Caller,
         driver: &'static Driver,
-        start: Start,
-    ) -> Result<Ringer, Failure> {
+        start: RingerStart,
+    ) -> Result<RunningRinger, Failure> {
         self.file.ringer(caller, driver, start)
     }
 

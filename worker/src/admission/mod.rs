@@ -13,7 +13,7 @@ use ocispec::host::HostRoot;
 use ocispec::{admission, seccomp};
 use parking_lot::Mutex;
 use proxycore::policy::Isolation;
-use proxycore::{Caller, Errno, Failure, Host, HostFile};
+use proxycore::{Caller, Errno, Failure, HostFile, UverbsHost};
 
 use crate::spec::{SeccompSource, Spec};
 use container::RunningContainer;
@@ -23,7 +23,7 @@ const POD_FIX: &str = "in a pod, set securityContext.seccompProfile.type to Runt
 
 /// A device that a container can open only after its OCI spec has passed the check.
 struct CheckedHost {
-    host: Box<dyn Host>,
+    host: Box<dyn UverbsHost>,
     isolation: Isolation,
     /// The ids of the containers that have been admitted, which are not checked again. `None` stands for all callers
     /// whose container was not found, whom only best-effort isolation admits.
@@ -31,7 +31,7 @@ struct CheckedHost {
 }
 
 /// Puts the check in front of `host` if `spec` leaves it to the worker, and otherwise returns `host` as it is.
-pub fn check_at_open(host: Box<dyn Host>, spec: &Spec) -> Box<dyn Host> {
+pub fn check_at_open(host: Box<dyn UverbsHost>, spec: &Spec) -> Box<dyn UverbsHost> {
     match spec.seccomp_source {
         SeccompSource::CheckedAtOpen => Box::new(CheckedHost {
             host,
@@ -77,7 +77,7 @@ fn breaches(config: &Config) -> anyhow::Result<Vec<String>> {
     Ok(found)
 }
 
-impl Host for CheckedHost {
+impl UverbsHost for CheckedHost {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
         self.admit(caller)
             .map_err(|error| Failure::refused(Errno::EPERM, format!("{error:#}")))?;

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use common::proc_status::ProcStatus;
 use parking_lot::Mutex;
-use proxycore::{Caller, Errno, Refusal, Reporter, Traced, short_name};
+use proxycore::{Caller, Errno, Refusal, Reporter, TraceLine, short_name};
 
 use crate::mounts::Mounts;
 use crate::spec::Spec;
@@ -106,7 +106,7 @@ impl Reporter for WorkerReporter {
         self.traces
     }
 
-    fn trace(&self, line: &Traced<'_>) {
+    fn trace(&self, line: &TraceLine<'_>) {
         self.log.send(LogLine::Trace(line.to_string()));
     }
 }

@@ -9,7 +9,7 @@ use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use abi::cast::{low_u32, to_usize};
-use abi::notices::{self, Board, KEPT, Notice};
+use abi::notices::{self, KEPT, Notice, NoticeRing};
 use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
@@ -28,9 +28,9 @@ impl NoticeWriter {
     pub fn new(mounts: &Mounts) -> anyhow::Result<NoticeWriter> {
         // The preload prints no notice if the program's standard error is this log, which has the line already.
         let log = rustix::fs::fstat(std::io::stderr())?;
-        let empty = Board {
+        let empty = NoticeRing {
             log: [log.st_dev, log.st_ino],
-            ..Board::default()
+            ..NoticeRing::default()
         };
         Ok(NoticeWriter {
             file: mounts.add_file_beside_nodes(notices::FILE, empty.as_bytes())?,
@@ -52,7 +52,8 @@ impl NoticeWriter {
         notice.len = low_u32(len as u64 + 1);
 
         let mut count = self.count.lock();
-        let offset = offset_of!(Board, notices) + to_usize(*count) % KEPT * size_of::<Notice>();
+        let offset =
+            offset_of!(NoticeRing, notices) + to_usize(*count) % KEPT * size_of::<Notice>();
         *count += 1;
         // The file's pages exist already, so these writes cannot fail. The count, which is the file's first field,
         // comes last, so that a reader finds the notice complete.

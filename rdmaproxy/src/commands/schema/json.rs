@@ -3,8 +3,7 @@
 
 use proxycore::cm;
 use proxycore::schema::{
-    Attr, Driver, Effect, Field, FirmwareRule, Kind, Operation, Payload, Place, Role, Rule, Then,
-    When,
+    Attr, AttrKind, Driver, Effect, Field, FirmwareRule, Operation, Payload, Role, Rule, Then, When,
 };
 use serde_json::{Value, json};
 
@@ -15,7 +14,7 @@ const VERSION: u32 = 1;
 
 /// Returns the whole document: the operations of `drivers`, and the rdma_cm commands.
 pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> Value {
-    let command = |operation: &cm::Operation| json!({ "name": operation.kernel_name(), "id": operation.number });
+    let command = |operation: &cm::CmOperation| json!({ "name": operation.kernel_name(), "id": operation.number });
     json!({
         "version": VERSION,
         "drivers": Value::from_iter(drivers.map(driver_json)),
@@ -50,20 +49,20 @@ fn operation_json(operation: Operation) -> Value {
         "kind": if command.is_some() { "command" } else { "method" },
         "id": command.map_or(method.id.into(), |command| command.number),
         "object": { "name": method.object.name, "id": method.object.id },
-        "runs_in": place(routing.place),
+        "runs_in": place(!routing.caller_needs.is_empty()),
         "counts_as": counts_as,
-        "needs": routing.needs.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
+        "needs": routing.feature.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
         "attributes": Value::from_iter(attrs.iter().map(attr_json)),
     })
 }
 
 fn attr_json(attr: &Attr) -> Value {
     let (kind, variants) = match attr.kind {
-        Kind::In => ("input", &[][..]),
-        Kind::Enum(variants) => ("choice", variants),
-        Kind::Out => ("output", &[][..]),
-        Kind::Word => ("word", &[][..]),
-        Kind::NewWord => ("new_word", &[][..]),
+        AttrKind::In => ("input", &[][..]),
+        AttrKind::Enum(variants) => ("choice", variants),
+        AttrKind::Out => ("output", &[][..]),
+        AttrKind::Word => ("word", &[][..]),
+        AttrKind::NewWord => ("new_word", &[][..]),
     };
     json!({
         "name": attr.name,
@@ -133,9 +132,9 @@ fn rule_json(rule: &Rule) -> Value {
         When::NoneOf(values) => ("none_of", values.to_vec()),
     };
     let (then, what) = match rule.then {
-        Then::Needs(feature) => ("needs", feature.key().to_owned()),
+        Then::NeedsFeature(feature) => ("needs", feature.key().to_owned()),
         Then::Refuse(errno) => ("refuse", errno.to_string()),
-        Then::Delegate => ("runs_in", place(Place::Delegate).to_owned()),
+        Then::NeedsCaller(_) => ("runs_in", place(true).to_owned()),
     };
     json!({ "when": when, "values": Value::from_iter(values.iter().map(|value| format!("{value:#x}"))), then: what })
 }

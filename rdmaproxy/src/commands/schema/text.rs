@@ -33,11 +33,11 @@ fn driver_text(driver: &'static Driver) -> String {
         driver.name
     )];
     for operation in driver.operations() {
-        let mut notes = vec![place(operation.routing.place).to_owned()];
+        let mut notes = vec![place(!operation.routing.caller_needs.is_empty()).to_owned()];
         if let Effect::Creates(object) = operation.routing.effect {
             notes.push(format!("counts as {}", object.resource.key()));
         }
-        if let Some((feature, errno)) = operation.routing.needs {
+        if let Some((feature, errno)) = operation.routing.feature {
             notes.push(format!("needs {}, else {errno}", feature.key()));
         }
         lines.push(format!("  {:<52} {}", operation.name, notes.join(", ")));
@@ -81,9 +81,9 @@ fn role_text(role: Role) -> Option<&'static str> {
 /// Describes a rule as its consequence followed by its condition.
 fn rule_text(rule: &Rule) -> String {
     let then = match rule.then {
-        Then::Needs(feature) => format!("needs {}", feature.key()),
+        Then::NeedsFeature(feature) => format!("needs {}", feature.key()),
         Then::Refuse(errno) => format!("refused with {errno}"),
-        Then::Delegate => "runs in the delegate".to_owned(),
+        Then::NeedsCaller(_) => "runs in the delegate".to_owned(),
     };
     match rule.when {
         When::Always => then,
