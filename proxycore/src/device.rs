@@ -21,15 +21,16 @@ pub struct ProxiedDevice {
 }
 
 impl ProxiedDevice {
-    /// Reports how a request to this device ended, by [`GrantState::finish`].
-    pub(crate) fn finish(
+    /// Reports how a request to this device ended, by [`GrantState::finish`], and passes its result on.
+    pub(crate) fn finish<T>(
         &self,
         caller: Caller,
         subject: TraceSubject<'_>,
-        failure: Option<&Failure>,
         started: Option<Instant>,
-    ) {
+        result: Result<T, Failure>,
+    ) -> Result<T, Failure> {
         self.grant
-            .finish(caller, &self.name, subject, failure, started);
+            .finish(caller, &self.name, subject, result.as_ref().err(), started);
+        result
     }
 }

@@ -19,7 +19,7 @@ macro_rules! errnos {
 }
 
 errnos! {
-    EACCES EADDRNOTAVAIL EAGAIN EBADF EBUSY EFAULT EINTR EINVAL EIO EMFILE ENODATA ENOBUFS ENODEV ENOENT ENOMEM
+    EACCES EAGAIN EBADF EBUSY EFAULT EINTR EINVAL EIO EMFILE ENODATA ENOBUFS ENODEV ENOENT ENOMEM
     ENOSPC ENOSYS ENOTTY ENXIO EOPNOTSUPP EPERM EPROTONOSUPPORT ESRCH
 }
 
@@ -45,7 +45,8 @@ impl From<std::io::Error> for Errno {
 }
 
 /// An error for the caller, with the proxy's explanation of it for the operator.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{errno} ({reason})")]
 pub struct Refusal {
     /// The error number that the caller gets.
     pub errno: Errno,
@@ -73,17 +74,22 @@ pub enum Need {
 }
 
 /// Why a request did not succeed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     /// The kernel's error, passed on.
+    #[error("{0}")]
     Kernel(Errno),
     /// The kernel's error, with a cause that the proxy knows and the error number does not tell.
+    #[error("{0}")]
     Explained(Refusal),
     /// The proxy refused the request.
+    #[error("{0}")]
     Refused(Refusal),
     /// The request is to be repeated once the preload has supplied something.
+    #[error("needs {0:?}")]
     Needs(Need),
     /// The call was started, but its result never came. It may have taken effect.
+    #[error("{0}")]
     Lost(Refusal),
 }
 
@@ -123,17 +129,5 @@ impl Failure {
 impl From<Errno> for Failure {
     fn from(errno: Errno) -> Failure {
         Failure::Kernel(errno)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Failure::Kernel(errno) => write!(f, "{errno}"),
-            Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) => {
-                write!(f, "{} ({})", refusal.errno, refusal.reason)
-            }
-            Failure::Needs(need) => write!(f, "needs {need:?}"),
-        }
     }
 }

@@ -7,7 +7,7 @@ use abi::cast::{low_u32, to_usize};
 
 use crate::kernel_file::KernelFile;
 use crate::schema::{Field, MAX_LEN, methods};
-use crate::{Arg, Call, Errno, Failure};
+use crate::{Arg, Errno, Failure};
 
 /// `sizeof(struct ib_uverbs_gid_entry)`. The next two fields are in that struct.
 const ENTRY_SIZE: usize = 32;
@@ -29,15 +29,11 @@ pub(crate) fn mark_empty(
     else {
         return Err(Errno::EOPNOTSUPP.into());
     };
-    let mut call = Call::new(
-        kernel.driver,
-        &methods::QUERY_PORT,
-        vec![
-            Arg::with_value(number, port),
-            Arg::with_value(attributes, 0),
-        ],
-    );
-    kernel.call(&mut call)?;
+    let args = vec![
+        Arg::with_value(number, port),
+        Arg::with_value(attributes, 0),
+    ];
+    let call = kernel.query(&methods::QUERY_PORT, args)?;
     let slots = TABLE_LENGTH.read_usize(call.bytes(attributes));
 
     // The kernel fails the query if the entries do not fit. Most tables have only a few, so try a
@@ -48,8 +44,7 @@ pub(crate) fn mark_empty(
             Arg::new(entries, vec![0; room * ENTRY_SIZE]),
             Arg::with_value(count, 0),
         ];
-        let mut call = Call::new(kernel.driver, &methods::QUERY_GID_TABLE, args);
-        kernel.call(&mut call).map(|()| call)
+        kernel.query(&methods::QUERY_GID_TABLE, args)
     };
     let table = table_in(64).or_else(|_| table_in(MAX_LEN / ENTRY_SIZE))?;
     let filled = table

@@ -5,7 +5,7 @@
 
 use abi::cast::to_usize;
 
-use crate::schema::{Driver, MAX_LEN, ObjectType, Role, methods};
+use crate::schema::{Driver, MAX_LEN, Method, ObjectType, Role, methods};
 use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
 /// The host's file, together with what a call on it takes.
@@ -24,6 +24,12 @@ impl KernelFile<'_> {
         self.file.call(self.caller, call)
     }
 
+    /// Calls a method for the proxy itself, and returns the call with its outputs.
+    pub fn query(&self, method: &'static Method, args: Vec<Arg>) -> Result<Call, Failure> {
+        let mut call = Call::new(self.driver, method, args);
+        self.call(&mut call).map(|()| call)
+    }
+
     /// Lists the handle of every object of one type. Returns `None` if the query fails, or if there
     /// are too many for one answer.
     pub fn handles(&self, object: ObjectType) -> Option<Vec<u32>> {
@@ -36,17 +42,11 @@ impl KernelFile<'_> {
             Arg::with_value(total, 0),
             Arg::new(list, vec![0; 4 * CAPACITY]),
         ];
-        let mut call = Call::new(self.driver, &methods::INFO_HANDLES, args);
-        self.call(&mut call).ok()?;
+        let call = self.query(&methods::INFO_HANDLES, args).ok()?;
         let total = to_usize(call.arg(total)?.value());
         let (handles, _) = call.bytes(list).as_chunks();
-        (total < CAPACITY).then(|| {
-            handles[..total]
-                .iter()
-                .copied()
-                .map(u32::from_le_bytes)
-                .collect()
-        })
+        let handles = handles.iter().take(total).copied().map(u32::from_le_bytes);
+        (total < CAPACITY).then(|| handles.collect())
     }
 
     /// Deregisters a memory region.
@@ -59,13 +59,9 @@ impl KernelFile<'_> {
 
     /// Returns the length and the I/O address of a memory region, or `None` if the query fails.
     pub fn extent(&self, handle: u32) -> Option<(u64, u64)> {
-        let args = methods::QUERY_MR
-            .attrs
-            .iter()
-            .map(|attr| Arg::with_value(attr, handle.into()))
-            .collect();
-        let mut call = Call::new(self.driver, &methods::QUERY_MR, args);
-        self.call(&mut call).ok()?;
+        let attrs = methods::QUERY_MR.attrs.iter();
+        let args = attrs.map(|attr| Arg::with_value(attr, handle.into()));
+        let call = self.query(&methods::QUERY_MR, args.collect()).ok()?;
         call.value(Role::RegionLength)
             .zip(call.value(Role::RegionIova))
     }

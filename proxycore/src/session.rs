@@ -57,13 +57,7 @@ impl UverbsSession {
                 _open_file: charge,
             })
         });
-        device.finish(
-            caller,
-            TraceSubject::Named("open"),
-            opened.as_ref().err(),
-            started,
-        );
-        opened
+        device.finish(caller, TraceSubject::Named("open"), started, opened)
     }
 
     /// Serves an `RDMA_VERBS_IOCTL`, whose `header` was copied from `address` in the tenant's
@@ -103,17 +97,12 @@ impl UverbsSession {
 
     /// Checks an `mmap` of the node, and makes it in the caller. Returns the address.
     pub fn map(&self, access: &dyn CallerAccess, mapping: MmapArgs) -> Result<u64, Failure> {
-        let started = self.device.grant.start_trace();
+        let (device, caller) = (&*self.device, access.caller());
+        let started = device.grant.start_trace();
         let mapped = self
             .check_mapping(&mapping)
-            .and_then(|()| self.context.lock()?.file.map(access.caller(), mapping));
-        self.device.finish(
-            access.caller(),
-            TraceSubject::Mmap(&mapping),
-            mapped.as_ref().err(),
-            started,
-        );
-        mapped
+            .and_then(|()| self.context.lock()?.file.map(caller, mapping));
+        device.finish(caller, TraceSubject::Mmap(&mapping), started, mapped)
     }
 
     /// Sets a bit for each GID slot of the port that is empty on the host, so that the tenant's
@@ -157,27 +146,16 @@ impl UverbsSession {
         access: &dyn CallerAccess,
         decode: impl FnOnce(&'static Driver, &Features) -> Result<Call, Rejected>,
     ) -> Result<Option<Handover>, Failure> {
-        let device = &*self.device;
+        let (device, caller) = (&*self.device, access.caller());
         let started = device.grant.start_trace();
         match decode(device.driver, &device.grant.features) {
             Ok(mut call) => {
                 let result = self.perform(access, &mut call);
-                device.finish(
-                    access.caller(),
-                    TraceSubject::Call(&call),
-                    result.as_ref().err(),
-                    started,
-                );
-                result
+                device.finish(caller, TraceSubject::Call(&call), started, result)
             }
             Err(Rejected { operation, failure }) => {
-                device.finish(
-                    access.caller(),
-                    TraceSubject::Named(operation),
-                    Some(&failure),
-                    started,
-                );
-                Err(failure)
+                let subject = TraceSubject::Named(operation);
+                device.finish(caller, subject, started, Err(failure))
             }
         }
     }

@@ -58,13 +58,8 @@ pub fn short_name(name: &'static str) -> &'static str {
 
 impl fmt::Display for TraceLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "[{}] {} {}(",
-            self.caller.tid,
-            self.device,
-            short_name(self.subject.name())
-        )?;
+        let name = short_name(self.subject.name());
+        write!(f, "[{}] {} {name}(", self.caller.tid, self.device)?;
         let mut needs_caller = false;
         match self.subject {
             TraceSubject::Call(call) => {
@@ -77,17 +72,12 @@ impl fmt::Display for TraceLine<'_> {
                     write!(f, " -> {{{outputs}}}")?;
                 }
             }
-            TraceSubject::Mmap(MmapArgs {
-                length,
-                protection,
-                flags,
-                offset,
-                ..
-            }) => {
+            TraceSubject::Mmap(map) => {
                 needs_caller = true;
                 write!(
                     f,
-                    "length={length} prot={protection:#x} flags={flags:#x} offset={offset:#x})"
+                    "length={} prot={:#x} flags={:#x} offset={:#x})",
+                    map.length, map.protection, map.flags, map.offset
                 )?;
             }
             TraceSubject::Named(_) => f.write_str(")")?,
@@ -109,52 +99,35 @@ impl fmt::Display for TraceLine<'_> {
 /// Formats the wanted arguments, and the known fields inside them, as `name=value` words.
 fn describe(call: &Call, wanted: impl Fn(&Arg) -> bool) -> String {
     let mut words = Vec::new();
-    for arg in call
-        .args
-        .iter()
-        .filter(|arg| wanted(arg) && !arg.is(&WRITE_CMD))
-    {
-        let name = attr_name(call, arg);
-        let present = |field: &Field| field.end() <= arg.bytes.len() && field.size > 0;
-        let fields: Vec<_> = arg
-            .payload
-            .fields
-            .iter()
-            .filter(|field| present(field))
-            .collect();
-        if let Some(whole) = arg
-            .attr
-            .as_field(arg.bytes.len())
-            .filter(|_| arg.payload.max <= 8)
-        {
+    for arg in &call.args {
+        if !wanted(arg) || arg.is(&WRITE_CMD) {
+            continue;
+        }
+        let (name, len) = (attr_name(call, arg), arg.bytes.len());
+        let is_present = |field: &&Field| field.end() <= len && field.size > 0;
+        let fields: Vec<_> = arg.payload.fields.iter().filter(is_present).collect();
+        if let Some(whole) = arg.attr.as_field(len).filter(|_| arg.payload.max <= 8) {
             words.push(format!("{name}={}", value(&whole, arg)));
         } else if fields.is_empty() && !arg.is(&CORE_IN) && !arg.is(&CORE_OUT) {
-            words.push(format!("{name}=[{} bytes]", arg.bytes.len()));
+            words.push(format!("{name}=[{len} bytes]"));
         }
-        words.extend(fields.iter().map(|field| {
-            format!(
-                "{}={}",
-                field.name.strip_prefix("base.").unwrap_or(field.name),
-                value(field, arg)
-            )
-        }));
+        for field in fields {
+            let name = field.name.strip_prefix("base.").unwrap_or(field.name);
+            words.push(format!("{name}={}", value(field, arg)));
+        }
     }
     words.join(" ")
 }
 
 /// The attribute's name in lower case, less the words that it shares with its method.
 fn attr_name(call: &Call, arg: &Arg) -> String {
-    let name = arg
-        .attr
-        .name
-        .split_once("_ATTR_")
-        .map_or(arg.attr.name, |(_, rest)| rest);
+    let name = arg.attr.name;
+    let name = name.split_once("_ATTR_").map_or(name, |(_, rest)| rest);
     let mut unused: Vec<_> = call.method.name.split('_').collect();
     let mut words: Vec<_> = name.split('_').collect();
-    while let (Some(shared), true) = (
-        unused.iter().position(|word| *word == words[0]),
-        words.len() > 1,
-    ) {
+    while words.len() > 1
+        && let Some(shared) = unused.iter().position(|word| *word == words[0])
+    {
         unused.remove(shared);
         words.remove(0);
     }

@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use itertools::{Itertools, chain};
 use serde::Serialize;
 
 use crate::names::{natural_key, parent};
@@ -96,11 +97,8 @@ impl VerbsDirectory {
 pub(crate) fn owner_name(tree: &Tree, directory: &Path) -> Option<String> {
     tree.text(directory.join("ibdev")).or_else(|| {
         let siblings = tree.names(parent(parent(directory)).join("infiniband"));
-        let [only] = siblings
-            .try_into()
-            .ok()
-            .filter(|_| directory.starts_with("devices"))?;
-        Some(only)
+        let only = siblings.into_iter().exactly_one().ok();
+        only.filter(|_| directory.starts_with("devices"))
     })
 }
 
@@ -147,19 +145,16 @@ impl Device {
 
     /// The device's current directory, relative to `/sys`, or `None` if the device is gone.
     pub fn directory(&self) -> Option<PathBuf> {
-        let DeviceInstance {
-            tree,
-            directory,
-            identity,
-            verbs,
-            ..
-        } = &*self.0;
-        let is_ours = |path: &PathBuf| tree.identity(path) == Some(*identity);
-        let renamed = || Some(directory.with_file_name(owner_name(tree, &verbs.as_ref()?.path)?));
-        let current = Some(directory.clone())
+        let (found, tree) = (&self.0, &self.0.tree);
+        let is_ours = |path: &PathBuf| tree.identity(path) == Some(found.identity);
+        let renamed = || {
+            let name = owner_name(tree, &found.verbs.as_ref()?.path)?;
+            Some(found.directory.with_file_name(name))
+        };
+        Some(found.directory.clone())
             .filter(is_ours)
-            .or_else(|| renamed().filter(is_ours));
-        current.filter(|_| self.has_same_uverbs(tree))
+            .or_else(|| renamed().filter(is_ours))
+            .filter(|_| self.has_same_uverbs(tree))
     }
 
     /// Whether the `uverbsN` directory in `tree` is still the one that was found with the device. True for a
@@ -185,19 +180,17 @@ impl Device {
 
     /// The port numbers, in ascending order.
     pub fn ports(&self) -> Vec<u32> {
-        self.names("ports")
-            .iter()
-            .filter_map(|name| name.parse().ok())
-            .collect()
+        let ports = self
+            .directory()
+            .map(|device| self.0.tree.names(device.join("ports")));
+        let names = ports.iter().flatten();
+        names.filter_map(|name| name.parse().ok()).collect()
     }
 
     /// A port's logical state.
     pub fn port_state(&self, port: u32) -> Option<PortState> {
-        match self
-            .attribute(format!("ports/{port}/state"))?
-            .split_once(':')?
-            .0
-        {
+        let state = self.attribute(format!("ports/{port}/state"))?;
+        match state.split_once(':')?.0 {
             "1" => Some(PortState::Down),
             "2" => Some(PortState::Init),
             "3" => Some(PortState::Armed),
@@ -214,13 +207,8 @@ impl Device {
 
     /// The number of slots in a port's GID table, or 0 if the table cannot be read.
     pub fn gid_table_len(&self, port: u32) -> u32 {
-        let Some(directory) = self.directory() else {
-            return 0;
-        };
-        let slots = self
-            .0
-            .tree
-            .list(&directory.join(format!("ports/{port}/gids")));
+        let list = |device: PathBuf| self.0.tree.list(&device.join(format!("ports/{port}/gids")));
+        let slots = self.directory().and_then(|device| list(device).ok());
         slots.map_or(0, |slots| slots.len().try_into().unwrap_or(u32::MAX))
     }
 
@@ -266,15 +254,12 @@ impl Device {
     /// Whether the device serves only fabric management, as the `smi` device of a multi-plane card does. The
     /// kernel makes a uverbs node for the card's other device, and never for this one.
     pub fn is_management_only(&self) -> bool {
-        let has_a_node = |parent: PathBuf| {
-            let nodes = self.0.tree.names(parent.join("infiniband_verbs"));
-            let belongs_to_another = |node: &String| {
-                let directory = parent.join("infiniband_verbs").join(node);
-                owner_name(&self.0.tree, &directory).is_some_and(|owner| owner != self.name())
-            };
-            nodes.iter().any(belongs_to_another)
+        let tree = &self.0.tree;
+        let has_anothers_node = |parent: PathBuf| {
+            let mut nodes = tree.paths(parent.join("infiniband_verbs"));
+            nodes.any(|node| owner_name(tree, &node).is_some_and(|owner| owner != self.name()))
         };
-        self.0.verbs.is_none() && self.parent_directory().is_some_and(has_a_node)
+        self.0.verbs.is_none() && self.parent_directory().is_some_and(has_anothers_node)
     }
 
     /// The PCI function that carries the device's traffic: [`Self::pci`], or that of a soft device's netdev.
@@ -297,11 +282,8 @@ impl Device {
     /// The netdevs that the device runs on: a soft device's `parent`, and that of each port's GID 0.
     fn underlying_netdevs(&self) -> Vec<String> {
         let of_port = |port| self.attribute(format!("ports/{port}/gid_attrs/ndevs/0"));
-        let names = self
-            .attribute("parent")
-            .into_iter()
-            .chain(self.ports().into_iter().filter_map(of_port));
-        names
+        let parent = self.attribute("parent");
+        chain(parent, self.ports().into_iter().filter_map(of_port))
             .filter(|name| !name.is_empty() && !name.contains('/'))
             .collect()
     }
@@ -317,13 +299,6 @@ impl Device {
         let above = parent(parent(&directory));
         (above.starts_with("devices") && above != Path::new("devices/virtual"))
             .then(|| above.to_owned())
-    }
-
-    /// Lists a directory below the device's.
-    fn names(&self, path: &str) -> Vec<String> {
-        self.directory()
-            .map(|directory| self.0.tree.names(directory.join(path)))
-            .unwrap_or_default()
     }
 }
 

@@ -22,7 +22,6 @@ pub use device::{Device, PortState, Uverbs};
 pub use error::Error;
 pub use fuse::{Mounted, mount, serve};
 pub use pci::{PciAddress, PciFunction, PciLink};
-pub use snapshot::SnapshotOptions;
 pub use sysfs::Sysfs;
 pub use tree::FileKind;
 pub use view::{FileStat, Reader, ReaderNetwork, View, ViewOptions};

@@ -44,15 +44,9 @@ pub(crate) fn link_target(link: &Path, text: &Path) -> Option<PathBuf> {
 pub(crate) fn natural_key(name: &str) -> Vec<(usize, Vec<u8>)> {
     name.as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
-        .map(|run| {
-            (
-                if run[0].is_ascii_digit() {
-                    run.len()
-                } else {
-                    usize::MAX
-                },
-                run.to_vec(),
-            )
+        .map(|run| match run[0] {
+            b'0'..=b'9' => (run.len(), run.to_vec()),
+            _ => (usize::MAX, run.to_vec()),
         })
         .collect()
 }

@@ -42,13 +42,11 @@ impl PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            domain,
-            bus,
-            device,
-            function,
-        } = self;
-        write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
+        write!(
+            f,
+            "{:04x}:{:02x}:{:02x}.{:x}",
+            self.domain, self.bus, self.device, self.function
+        )
     }
 }
 
@@ -162,20 +160,11 @@ impl PciFunction {
     /// Reads the maximum speed and width of the function at `directory`.
     fn max_link(&self, directory: &Path) -> Option<PciLink> {
         let speed = self.tree.text(directory.join("max_link_speed"))?;
-        let gigatransfers = speed
-            .split(' ')
-            .next()?
-            .parse()
-            .ok()
-            .filter(|speed: &f64| speed.is_finite())?;
-        let width = self
-            .tree
-            .text(directory.join("max_link_width"))?
-            .parse()
-            .ok()?;
+        let speed: f64 = speed.split(' ').next()?.parse().ok()?;
+        let width = self.tree.text(directory.join("max_link_width"))?;
         Some(PciLink {
-            gigatransfers,
-            width,
+            gigatransfers: speed.is_finite().then_some(speed)?,
+            width: width.parse().ok()?,
         })
     }
 
@@ -187,12 +176,6 @@ impl PciFunction {
     /// Reads an attribute that holds a hexadecimal number.
     fn number(&self, name: &str) -> Option<u32> {
         u32::from_str_radix(self.text(name)?.trim_start_matches("0x"), 16).ok()
-    }
-}
-
-impl fmt::Debug for PciFunction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PciFunction({})", self.address)
     }
 }
 

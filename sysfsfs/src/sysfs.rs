@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use common::log::OneLine;
+use itertools::Itertools;
 use rustix::io::Errno;
 
 use crate::device::{Device, VerbsDirectory};
@@ -41,11 +42,8 @@ impl Sysfs {
     /// Mounts and opens the sysfs of the network namespace that `namespace` refers to. In exclusive RDMA
     /// namespace mode, a device that was moved into a namespace shows only there.
     pub fn of_network(namespace: BorrowedFd<'_>) -> Result<Self, Error> {
-        Ok(Self {
-            tree: DiskTree::of_network(namespace)
-                .map_err(Error::Namespace)?
-                .into(),
-        })
+        let disk = DiskTree::of_network(namespace).map_err(Error::Namespace)?;
+        Ok(Self { tree: disk.into() })
     }
 
     /// Lists the devices that are present now, in natural order (`mlx5_2` before `mlx5_10`). There are none if
@@ -74,17 +72,9 @@ impl Sysfs {
 
     /// Lists every PCI function, in the order of their addresses.
     pub(crate) fn pci_functions(&self) -> Vec<PciFunction> {
-        let bus = Path::new("bus/pci/devices");
-        let function =
-            |name| PciFunction::enclosing(&self.tree, &self.tree.resolve(bus.join(name))?.0);
-        let mut functions: Vec<_> = self
-            .tree
-            .names(bus)
-            .into_iter()
-            .filter_map(function)
-            .collect();
-        functions.sort_by_key(PciFunction::address);
-        functions
+        let function = |link| PciFunction::enclosing(&self.tree, &self.tree.resolve(link)?.0);
+        let functions = self.tree.paths("bus/pci/devices").filter_map(function);
+        functions.sorted_by_key(PciFunction::address).collect()
     }
 
     /// Returns the named devices, each once and in natural order, or every device if `names` is empty.

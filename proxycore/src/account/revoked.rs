@@ -13,14 +13,6 @@ use super::Charge;
 /// objects.
 const FIRST_ALIAS: u32 = 1 << 31;
 
-/// What the program's number for a region stands for.
-pub(super) enum Resolved {
-    /// A region that has not been revoked, with the kernel's handle for it.
-    Live(u32),
-    /// A region that the proxy has deregistered.
-    Revoked,
-}
-
 /// The revoked regions and the aliases of one open file.
 #[derive(Default)]
 pub(super) struct RevokedHandles {
@@ -33,11 +25,10 @@ pub(super) struct RevokedHandles {
 }
 
 impl RevokedHandles {
-    pub fn look_up(&self, name: u32) -> Resolved {
-        if self.revoked.contains_key(&name) {
-            return Resolved::Revoked;
-        }
-        Resolved::Live(self.handle_of_alias.get(&name).copied().unwrap_or(name))
+    /// Returns the kernel's handle for a region, or `None` if the region has been revoked.
+    pub fn look_up(&self, name: u32) -> Option<u32> {
+        let handle = self.handle_of_alias.get(&name).copied().unwrap_or(name);
+        (!self.revoked.contains_key(&name)).then_some(handle)
     }
 
     /// Returns the name to give the program for a new region: its handle, or an alias if that

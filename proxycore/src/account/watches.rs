@@ -41,10 +41,8 @@ impl CallEnv<'_> {
         let mut started = Vec::new();
         for pages in buffers {
             let owner = WatchOwner::default();
-            started.extend(
-                (self.start_watch)(pages.clone(), &owner)?
-                    .map(|_watch| BufferWatch { owner, _watch }),
-            );
+            let watch = (self.start_watch)(pages.clone(), &owner)?;
+            started.extend(watch.map(|_watch| BufferWatch { owner, _watch }));
         }
         Ok(started)
     }
@@ -78,10 +76,8 @@ impl WatchTable {
     /// Ends the watch on a queue's ring, which a resize has replaced. The watch on its doorbell
     /// record stays.
     pub fn remove_first(&mut self, key: ObjectKey) {
-        if let Some(owned) = self
-            .by_object
-            .get_mut(&key)
-            .filter(|owned| !owned.is_empty())
+        if let Some(owned) = self.by_object.get_mut(&key)
+            && !owned.is_empty()
         {
             owned.remove(0);
         }

@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use itertools::{Itertools, chain};
+
 use super::address::CmAddress;
 use super::event::CmEvent;
 use super::operations::{
@@ -25,11 +27,8 @@ const FIRST_U32: Field = Field::new("", 0, 4);
 const PATH_LEN: usize = 72;
 /// Where the source GID lies in a path.
 const PATH_SOURCE: std::ops::Range<usize> = 32..48;
-/// The flags of the path that the kernel uses: `IB_PATH_GMP
-///
-/// IB_PATH_PRIMARY
-///
-/// IB_PATH_BIDIRECTIONAL`.
+/// The flags of the path that the kernel uses: `IB_PATH_GMP`, `IB_PATH_PRIMARY` and
+/// `IB_PATH_BIDIRECTIONAL`.
 const PATH_IN_USE: u64 = 0x2b;
 /// The most paths in an option or a response: forward, reverse and management, each with an
 /// alternate.
@@ -55,20 +54,14 @@ pub struct CmCommand {
 /// Decodes and checks the bytes of one `write`. It reads the tenant's memory only for the value of
 /// an option.
 pub fn decode(access: &dyn CallerAccess, bytes: &[u8]) -> Result<CmCommand, Rejected> {
-    let unknown = |reason: String| Rejected {
-        operation: "write",
-        failure: Failure::invalid(reason),
-    };
+    let unknown = |reason: String| Rejected::of("write")(Failure::invalid(reason));
     let Some((header, rest)) = bytes.split_at_checked(HEADER_LEN) else {
         return Err(unknown(format!("{} bytes are no command", bytes.len())));
     };
     let number = NUMBER.read_u32(header);
     let operation = OPERATIONS.iter().find(|known| known.number == number);
     let operation = operation.ok_or_else(|| unknown(format!("command {number} is not known")))?;
-    check(operation, access, header, rest).map_err(|failure| Rejected {
-        operation: operation.name,
-        failure,
-    })
+    check(operation, access, header, rest).map_err(Rejected::of(operation.name))
 }
 
 /// Copies the body of a known command from `rest`, and checks its length, reserved bytes and
@@ -122,11 +115,8 @@ impl CmCommand {
 
     /// For `QUERY`, what is asked for: 0 is the address, 1 the paths, and 2 the GIDs.
     fn query_option(&self) -> Option<u64> {
-        let is_query = self
-            .operation
-            .fields
-            .iter()
-            .any(|field| field.name == QUERY_OPTION.name);
+        let mut fields = self.operation.fields.iter();
+        let is_query = fields.any(|field| field.name == QUERY_OPTION.name);
         is_query.then(|| self.get(QUERY_OPTION))
     }
 
@@ -204,8 +194,7 @@ impl CmCommand {
     /// The id that the command acts on, or for `LEAVE_MCAST` the membership. It is 0 if there is
     /// none.
     pub fn id(&self) -> u32 {
-        let read = |offset| Field::new("id", offset, 4).read_u32(&self.body);
-        self.operation.id.map_or(0, read)
+        self.operation.id.map_or(0, |id| id.read_u32(&self.body))
     }
 
     /// For `MIGRATE_ID`, the caller's descriptor for the file that has the id now.
@@ -246,20 +235,19 @@ impl CmCommand {
 
     pub(super) fn with_id(self, id: u32) -> CmCommand {
         match self.operation.id {
-            Some(offset) => self.with(Field::new("id", offset, 4), id.into()),
+            Some(field) => self.with(field, id.into()),
             None => self,
         }
     }
 
     /// The tenant's own value for what the command makes, which comes back in events.
     pub(super) fn uid(&self) -> u64 {
-        let read = |offset| self.get(Field::new("uid", offset, 8));
-        self.operation.uid.map_or(0, read)
+        self.operation.uid.map_or(0, |uid| self.get(uid))
     }
 
     pub(super) fn with_uid(self, uid: u64) -> CmCommand {
         match self.operation.uid {
-            Some(offset) => self.with(Field::new("uid", offset, 8), uid),
+            Some(field) => self.with(field, uid),
             None => self,
         }
     }
@@ -328,12 +316,6 @@ impl fmt::Display for CmCommand {
             CmKind::GetEvent => Some(CmEvent(self.response.clone()).to_string()),
             _ => None,
         };
-        let words: Vec<_> = id
-            .into_iter()
-            .chain(addresses)
-            .chain(fields)
-            .chain(outcome)
-            .collect();
-        f.write_str(&words.join(" "))
+        f.write_str(&chain!(id, addresses, fields, outcome).join(" "))
     }
 }

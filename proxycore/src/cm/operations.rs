@@ -54,10 +54,10 @@ pub struct CmOperation {
     /// The size of an older, shorter form that the kernel also accepts. Of a command with no such
     /// form, the kernel reads the whole struct, whatever length the header states.
     pub(super) older_size: Option<usize>,
-    /// The offset of the id that it acts on.
-    pub(super) id: Option<usize>,
-    /// The offset of the caller's own value for what the command makes, which comes back in events.
-    pub(super) uid: Option<usize>,
+    /// The id that it acts on.
+    pub(super) id: Option<Field>,
+    /// The caller's own value for what the command makes, which comes back in events.
+    pub(super) uid: Option<Field>,
     pub(super) response: Option<ResponseLayout>,
     /// The bytes that must be zero.
     pub(super) reserved: Range<usize>,
@@ -107,12 +107,12 @@ impl CmOperation {
     }
 
     const fn id(mut self, offset: usize) -> CmOperation {
-        self.id = Some(offset);
+        self.id = Some(Field::new("id", offset, 4));
         self
     }
 
     const fn uid(mut self, offset: usize) -> CmOperation {
-        self.uid = Some(offset);
+        self.uid = Some(Field::new("uid", offset, 8));
         self
     }
 

@@ -24,31 +24,15 @@ pub fn ioctl(
     let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
     let mut call = Call::new(driver, method, Vec::with_capacity(header.num_attrs.into()));
     let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
-    match decode_attrs(
-        &mut call,
-        features,
-        access,
-        first_slot,
-        header.num_attrs.into(),
-    ) {
-        Ok(()) => Ok(call),
-        Err(failure) => Err(Rejected {
-            operation: call.name(),
-            failure,
-        }),
-    }
+    let count = header.num_attrs.into();
+    decode_attrs(&mut call, features, access, first_slot, count)
+        .map_err(Rejected::of(call.name()))?;
+    Ok(call)
 }
 
 /// Checks the header, and looks up its method in the driver's schema.
 fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static Method, Failure> {
-    let IoctlHeader {
-        length,
-        num_attrs,
-        object_id,
-        method_id,
-        driver_id,
-        ..
-    } = *header;
+    let (length, num_attrs) = (header.length, header.num_attrs);
     let count = usize::from(num_attrs);
     if count > MAX_ATTRS || length != IoctlHeader::new(0, 0, 0, count).length {
         return Err(Failure::invalid(format!(
@@ -61,12 +45,13 @@ fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static M
             "a reserved field of the header is set",
         ));
     }
-    if driver_id != driver.id {
+    if header.driver_id != driver.id {
         return Err(Failure::invalid(format!(
-            "driver id {driver_id} is not that of {}",
-            driver.name
+            "driver id {} is not that of {}",
+            header.driver_id, driver.name
         )));
     }
+    let (object_id, method_id) = (header.object_id, header.method_id);
     driver.method(object_id, method_id).ok_or_else(|| {
         let reason = format!(
             "method {method_id:#x} of object {object_id:#x} is not in the {} schema",
@@ -84,16 +69,13 @@ fn decode_attrs(
     first_slot: u64,
     count: usize,
 ) -> Result<(), Failure> {
+    let (driver, method) = (call.driver, call.method);
     let mut slots = vec![IoctlAttr::default(); count];
     if count > 0 {
         access.read(&mut [(first_slot, slots.as_mut_bytes())])?;
     }
     for (index, slot) in slots.iter().enumerate() {
-        let Some(attr) = call
-            .driver
-            .attrs(call.method)
-            .find(|attr| attr.id == slot.attr_id)
-        else {
+        let Some(attr) = driver.attrs(method).find(|attr| attr.id == slot.attr_id) else {
             if slot.flags & ATTR_MANDATORY == 0 {
                 // Drop an unknown optional attribute. If it were passed on, a newer kernel might
                 // act on it unchecked.
@@ -111,18 +93,13 @@ fn decode_attrs(
             ..argument(attr, slot)?
         });
     }
-    if let Some(missing) = call
-        .driver
-        .attrs(call.method)
-        .find(|attr| attr.required && call.arg(attr).is_none())
-    {
+    let is_missing = |attr: &&Attr| attr.required && call.arg(attr).is_none();
+    if let Some(missing) = driver.attrs(method).find(is_missing) {
         return Err(Failure::invalid(format!("{} is missing", missing.name)));
     }
-    if call.method.is(&methods::INVOKE_WRITE) {
-        call.command = Some(check::command(
-            call.driver,
-            call.arg(&WRITE_CMD).map_or(u64::MAX, Arg::value),
-        )?);
+    if method.is(&methods::INVOKE_WRITE) {
+        let number = call.arg(&WRITE_CMD).map_or(u64::MAX, Arg::value);
+        call.command = Some(check::command(driver, number)?);
     }
     check::lengths(call, features)?;
     fetch(&mut call.args, access)?;

@@ -25,7 +25,7 @@ pub struct Rejected {
 
 impl Rejected {
     /// Returns a function that labels a failure with `operation`.
-    fn of(operation: &'static str) -> impl Fn(Failure) -> Rejected {
+    pub(crate) fn of(operation: &'static str) -> impl Fn(Failure) -> Rejected {
         move |failure| Rejected { operation, failure }
     }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
 
 use crate::schema::{AttrKind, Role};
-use crate::{Arg, Call, CallerAccess, Errno, Failure};
+use crate::{Arg, Call, CallerAccess, Failure};
 
 /// Fills every argument that lies in the tenant's memory, with one read.
 pub(super) fn fetch(args: &mut [Arg], access: &dyn CallerAccess) -> Result<(), Failure> {
@@ -44,10 +44,10 @@ pub(super) fn fetch_referents(call: &mut Call, access: &dyn CallerAccess) -> Res
             }
             let number = field.read_i32(&arg.bytes);
             if field.size == 8 && i64::from(number) != value.cast_signed() {
-                return Err(Failure::refused(
-                    Errno::EINVAL,
-                    format!("{} is not a descriptor number", field.name),
-                ));
+                return Err(Failure::invalid(format!(
+                    "{} is not a descriptor number",
+                    field.name
+                )));
             }
             if number >= 0 {
                 match access.descriptor(number)? {

@@ -11,7 +11,7 @@ use crate::schema::{
     CORE_IN, CORE_OUT, Driver, Field, MAX_LEN, UHW_IN, UHW_OUT, WRITE_CMD, WriteCommand, commands,
     methods,
 };
-use crate::{Arg, Call, CallerAccess, Errno, Failure};
+use crate::{Arg, Call, CallerAccess, Failure};
 use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 
 /// The body of a `write`, split into the part for the RDMA core and the part for the driver.
@@ -56,11 +56,11 @@ fn split_plain<'a>(
     if usize::from(header.in_words) * 4 != size_of::<WriteHeader>() + body.len() {
         return Err(wrong_count());
     }
-    let has_response = command.response.size > 0;
-    let out = if has_response {
-        usize::from(header.out_words) * 4
+    let (response, out) = if command.response.size > 0 {
+        let pointer = Field::new("response", 0, 8);
+        (pointer.read(body), usize::from(header.out_words) * 4)
     } else {
-        0
+        (0, 0)
     };
     let (core_in, core_out) = match command.has_driver_data {
         true => (
@@ -70,11 +70,6 @@ fn split_plain<'a>(
         false => (body.len(), out),
     };
     let (core_in, driver_in) = body.split_at(core_in);
-    let response = if has_response {
-        Field::new("response", 0, 8).read(body)
-    } else {
-        0
-    };
     Ok(WriteParts {
         core_in,
         driver_in,
@@ -138,10 +133,9 @@ fn build_call(
         .iter()
         .any(|len| *len > MAX_LEN)
     {
-        return Err(Failure::refused(
-            Errno::EINVAL,
-            format!("a part is longer than {MAX_LEN} bytes"),
-        ));
+        return Err(Failure::invalid(format!(
+            "a part is longer than {MAX_LEN} bytes"
+        )));
     }
     // A `POST_SEND` with no work request is a soft device's doorbell. No library reads its
     // response, so that is not copied, and this hot path never touches the tenant's memory.

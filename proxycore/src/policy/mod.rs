@@ -188,13 +188,8 @@ impl Default for Features {
             Feature::FlowSteering,
             Feature::RdmaNetlink,
         ];
-        Features(
-            Feature::ALL
-                .iter()
-                .copied()
-                .filter(|feature| !off.contains(feature))
-                .collect(),
-        )
+        let on = Feature::ALL.iter().filter(|feature| !off.contains(feature));
+        Features(on.copied().collect())
     }
 }
 

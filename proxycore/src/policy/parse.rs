@@ -1,6 +1,7 @@
 //! Reads a policy as users write it. Each error says what is wrong, on which line, and how to fix
 //! it.
 
+use itertools::Itertools;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
@@ -68,9 +69,7 @@ impl Policy {
 fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
     let mut policy = Policy::default();
     // Check the version first: errors about a later version's keys would only mislead.
-    let mut entries: Vec<_> = table.iter().collect();
-    entries.sort_by_key(|(key, _)| *key != "version");
-    for (key, value) in entries {
+    for (key, value) in table.iter().sorted_by_key(|(key, _)| *key != "version") {
         let fault = |message| KeyError {
             path: vec![key],
             message,
@@ -186,8 +185,7 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
         Some((_, None, near)) => format!("did you mean {near}, above the first [table]?"),
         None => {
             let here = known.iter().filter(|(home, _)| *home == section);
-            let keys: Vec<_> = here.map(|(_, key)| *key).collect();
-            format!("the keys are {}", keys.join(", "))
+            format!("the keys are {}", here.map(|(_, key)| key).join(", "))
         }
     };
     let place = section.map_or(String::new(), |section| format!(" in [{section}]"));

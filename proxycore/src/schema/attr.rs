@@ -63,9 +63,21 @@ impl Attr {
         Attr::input(name, id, Payload::bytes(size, size))
     }
 
+    /// An input of `min` bytes or more.
+    pub(super) const fn in_buffer(name: &'static str, id: u16, min: usize) -> Attr {
+        Attr::input(name, id, Payload::bytes(min, MAX_LEN))
+    }
+
     /// A FLAGS_IN, which has 4 or 8 bytes.
     pub(super) const fn flags(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, Payload::bytes(4, 8)).is(Role::Bits)
+    }
+
+    /// The access flags of a new region.
+    pub(super) const fn access(name: &'static str, id: u16) -> Attr {
+        Attr::flags(name, id)
+            .is(Role::RegionAccess)
+            .with_rules(rules::ACCESS)
     }
 
     /// An ENUM_IN, with a payload for each variant.

@@ -44,6 +44,11 @@ impl DriverData {
         DriverData::new(verb, Payload::NONE, output)
     }
 
+    /// The data of a verb for which the driver has a request, but no response.
+    pub(super) const fn request_only(verb: Verb, input: Payload) -> DriverData {
+        DriverData::new(verb, input, Payload::NONE)
+    }
+
     /// Sets the function that sizes the buffers that the driver pins.
     pub(super) const fn pinning(self, buffers: Buffers) -> DriverData {
         DriverData {

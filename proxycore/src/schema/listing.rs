@@ -2,8 +2,7 @@
 //! decoder does not use it.
 
 use super::{
-    Attr, CORE_IN, CORE_OUT, Driver, Method, Payload, Routing, UHW_IN, UHW_OUT, WriteCommand,
-    methods,
+    Attr, CORE_IN, CORE_OUT, Driver, Method, Routing, UHW_IN, UHW_OUT, WriteCommand, methods,
 };
 
 /// A method or a command, with the payloads that the decoder gives its attributes.
@@ -42,24 +41,15 @@ impl Driver {
     ) -> Operation {
         let routing = command.map_or(method.routing, |command| command.routing);
         let data = self.data_for(routing.verb);
-        let generic = [
-            (
-                CORE_IN.name,
-                command.map_or(Payload::NONE, |command| command.request),
-            ),
-            (
-                CORE_OUT.name,
-                command.map_or(Payload::NONE, |command| command.response),
-            ),
-            (UHW_IN.name, data.input),
-            (UHW_OUT.name, data.output),
-        ];
         let attrs = self.attrs(method).map(|attr| {
-            let resolved = generic.iter().find(|(name, _)| *name == attr.name);
-            resolved.map_or(*attr, |(_, payload)| Attr {
-                payload: *payload,
-                ..*attr
-            })
+            let payload = match command {
+                Some(command) if attr.name == CORE_IN.name => command.request,
+                Some(command) if attr.name == CORE_OUT.name => command.response,
+                _ if attr.name == UHW_IN.name => data.input,
+                _ if attr.name == UHW_OUT.name => data.output,
+                _ => attr.payload,
+            };
+            Attr { payload, ..*attr }
         });
         Operation {
             driver: self,

@@ -29,14 +29,7 @@ pub struct Payload {
 
 impl Payload {
     /// A payload that the schema knows nothing of: as an input, it must be empty or all zeros.
-    pub const NONE: Payload = Payload {
-        name: "",
-        struct_size: 0,
-        min: 0,
-        size: 0,
-        max: MAX_LEN,
-        fields: &[],
-    };
+    pub const NONE: Payload = Payload::of("", 0);
 
     /// Bytes that the kernel treats as data, whatever they are.
     pub(super) const fn bytes(min: usize, max: usize) -> Payload {
@@ -120,6 +113,16 @@ impl Field {
     /// An 8-byte field with [`Role::Address`].
     pub(super) const fn address(name: &'static str, offset: usize) -> Field {
         Field::new(name, offset, 8).is(Role::Address)
+    }
+
+    /// A 4-byte handle with [`Role::Subject`].
+    pub(super) const fn subject(name: &'static str, offset: usize) -> Field {
+        Field::new(name, offset, 4).is(Role::Subject)
+    }
+
+    /// A 4-byte handle with [`Role::NewHandle`].
+    pub(super) const fn new_handle(name: &'static str, offset: usize) -> Field {
+        Field::new(name, offset, 4).is(Role::NewHandle)
     }
 
     /// Sets the role.
@@ -251,6 +254,11 @@ impl Rule {
             when,
             then: Then::Refuse(errno),
         }
+    }
+
+    /// Refuses any value but these, with EINVAL.
+    pub(super) const fn one_of(values: &'static [u64]) -> Rule {
+        Rule::refuse(When::NoneOf(values), Errno::EINVAL)
     }
 
     /// Refuses any bit outside `known`, since a newer kernel may give it a meaning that has not

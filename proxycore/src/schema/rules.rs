@@ -27,10 +27,7 @@ const QPT_RAW_PACKET: u64 = 8;
 /// The rules on a QP's type. The allowed ones are RC, UC, UD, raw packet, the two XRC types, and
 /// the driver's own.
 pub(super) const QP_TYPE: &[Rule] = &[
-    Rule::refuse(
-        When::NoneOf(&[2, 3, 4, QPT_RAW_PACKET, 9, 10, 0xff]),
-        Errno::EINVAL,
-    ),
+    Rule::one_of(&[2, 3, 4, QPT_RAW_PACKET, 9, 10, 0xff]),
     Rule::needs_feature(When::Equals(QPT_RAW_PACKET), Feature::RawPacket),
 ];
 
@@ -46,10 +43,7 @@ const BUFFER_TYPE_VA: u32 = 1;
 /// The description of a buffer, which is either part of a dma-buf or the caller's memory.
 pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with(&[
     Field::new("type", 0, 4).with_rules(&[
-        Rule::refuse(
-            When::NoneOf(&[BUFFER_TYPE_DMABUF as u64, BUFFER_TYPE_VA as u64]),
-            Errno::EINVAL,
-        ),
+        Rule::one_of(&[BUFFER_TYPE_DMABUF as u64, BUFFER_TYPE_VA as u64]),
         Rule::needs_feature(When::Equals(BUFFER_TYPE_DMABUF as u64), Feature::DmaBuf),
     ]),
     Field::new("fd", 4, 4)

@@ -59,15 +59,9 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
             clone_mounts(&Served::at(directory))?
         }
         None => {
-            launch(
-                &worker::Spec {
-                    backend,
-                    ..args.grant.spec("exec", SeccompSource::Exec)?
-                },
-                Lifetime::WhileMounted,
-                LogTarget::Stderr,
-            )?
-            .mounts
+            let mut spec = args.grant.spec("exec", SeccompSource::Exec)?;
+            spec.backend = backend;
+            launch(&spec, Lifetime::WhileMounted, LogTarget::Stderr)?.mounts
         }
     };
     let served = enter_namespace(mounts)?;
@@ -80,11 +74,8 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
         .env("LD_PRELOAD", ld_preload_with(&served.preload()));
     let error = command.exec();
     tracing::error!("cannot run {}: {error}", args.command[0].display());
-    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
-        127
-    } else {
-        126
-    }))
+    let is_missing = error.kind() == ErrorKind::NotFound;
+    Ok(ExitCode::from(if is_missing { 127 } else { 126 }))
 }
 
 /// Returns unattached copies of the mounts that `rdmaproxy mount` has put in a directory.
@@ -96,13 +87,8 @@ fn clone_mounts(served: &Served) -> anyhow::Result<Mounts> {
         "{} serves no devices; mount it without --sysfs-only",
         served.directory.display()
     );
-    let copy = |path| {
-        open_tree(
-            rustix::fs::CWD,
-            path,
-            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
-        )
-    };
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let copy = |path| open_tree(rustix::fs::CWD, path, flags);
     Ok(Mounts {
         view: copy(served.view())?,
         nodes: copy(served.nodes())?,

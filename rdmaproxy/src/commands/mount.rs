@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use common::shell::quoted;
-use grants::launch::{Launched, Lifetime, LogTarget, launch};
+use grants::launch::{Lifetime, LogTarget, launch};
 use grants::served::Served;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
@@ -61,15 +61,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 /// Launches a worker and attaches its mounts, then waits for a termination signal. Fails if the worker ends first.
 fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
-    let Launched {
-        manifest,
-        mounts,
-        lifeline,
-    } = launch(spec, Lifetime::WhileLifelineOpen, LogTarget::Stderr)?;
+    let worker = launch(spec, Lifetime::WhileLifelineOpen, LogTarget::Stderr)?;
     let signals = SignalFd::new(&block_termination_signals()?)?;
-    let outcome = served.attach(mounts).and_then(|()| {
-        print_instructions(spec, served, &manifest.devices);
-        let mut polled = [signals.as_fd(), lifeline.0.as_fd()]
+    let outcome = served.attach(worker.mounts).and_then(|()| {
+        print_instructions(spec, served, &worker.manifest.devices);
+        let mut polled = [signals.as_fd(), worker.lifeline.0.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
         ensure!(
@@ -78,7 +74,7 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
         );
         Ok(())
     });
-    lifeline.release();
+    worker.lifeline.release();
     outcome
 }
 
@@ -106,14 +102,7 @@ fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
 
 /// Blocks the signals that end the command, and returns them for the caller to wait for.
 fn block_termination_signals() -> anyhow::Result<SigSet> {
-    let signals: SigSet = [
-        Signal::SIGINT,
-        Signal::SIGTERM,
-        Signal::SIGHUP,
-        Signal::SIGQUIT,
-    ]
-    .into_iter()
-    .collect();
+    let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT;
     signals.thread_block()?;
     Ok(signals)
 }
@@ -129,11 +118,7 @@ fn print_instructions(spec: &Spec, served: &Served, devices: &[String]) {
     let example = if spec.sysfs_only {
         format!("rdmaproxy topology --sysfs-root {directory}")
     } else {
-        let sudo = if std::env::var_os("SUDO_USER").is_some() {
-            "sudo "
-        } else {
-            ""
-        };
+        let sudo = std::env::var_os("SUDO_USER").map_or("", |_| "sudo ");
         let program = std::env::current_exe().unwrap_or_else(|_| "rdmaproxy".into());
         format!(
             "{sudo}{} exec --mount {directory} -- ibv_devinfo",

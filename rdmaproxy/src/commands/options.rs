@@ -23,14 +23,10 @@ impl GrantOptions {
     /// Loads the policy, and returns the spec of a worker for these options. The grant is named `COMMAND-PID`.
     pub fn spec(self, command: &str, filter: SeccompSource) -> anyhow::Result<Spec> {
         let name = format!("{command}-{}", std::process::id());
+        let policy = policy_file::load(self.policy.as_deref())?;
         Ok(Spec {
             trace: self.trace,
-            ..Spec::new(
-                name,
-                self.devices,
-                policy_file::load(self.policy.as_deref())?,
-                filter,
-            )
+            ..Spec::new(name, self.devices, policy, filter)
         })
     }
 }

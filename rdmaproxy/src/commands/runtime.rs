@@ -74,10 +74,8 @@ fn write_to_engine_log(line: &CommandLine, error: &anyhow::Error) {
         return;
     };
     let (time, message) = (logs::now(), format!("rdmaproxy: {error:#}"));
-    let entry = if line
-        .global("log-format")
-        .is_some_and(|format| format == "json")
-    {
+    let format = line.global("log-format");
+    let entry = if format.is_some_and(|format| format == "json") {
         json!({"level": "error", "msg": message, "time": time}).to_string()
     } else {
         format!("time={time:?} level=error msg={message:?}")

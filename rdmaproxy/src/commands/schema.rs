@@ -26,11 +26,8 @@ pub struct Args {
 /// Prints the calls of the chosen drivers, or of all, and those of rdma_cm.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let is_wanted = |driver: &&Driver| {
-        args.driver.is_empty()
-            || args
-                .driver
-                .iter()
-                .any(|name| name.eq_ignore_ascii_case(driver.name))
+        let names_it = |name: &String| name.eq_ignore_ascii_case(driver.name);
+        args.driver.is_empty() || args.driver.iter().any(names_it)
     };
     let wanted = drivers::ALL.iter().copied().filter(is_wanted);
     let text = if args.json {

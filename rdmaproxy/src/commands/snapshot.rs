@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use sysfsfs::{SnapshotOptions, Sysfs};
+use sysfsfs::Sysfs;
 
 /// Capture the RDMA, PCI and NUMA parts of /sys, for a bug report
 ///
@@ -32,12 +32,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let sysfs = Sysfs::at_or_host(args.sysfs_root.as_deref())?;
     let mut archive = Vec::new();
-    sysfs.write_snapshot(
-        &mut archive,
-        SnapshotOptions {
-            keep_addresses: args.keep_addresses,
-        },
-    )?;
+    sysfs.write_snapshot(&mut archive, args.keep_addresses)?;
     if args.file == Path::new("-") {
         let mut stdout = io::stdout();
         ensure!(

@@ -45,9 +45,8 @@ fn read(mut input: impl BufRead) -> io::Result<MemoryTree> {
     let mut rest = archive.into_inner();
     // Read on past the last entry: gzip's checksum is at the very end.
     let result = result.and_then(|memory| {
-        io::copy(&mut rest, &mut io::sink())
-            .map(|_| memory)
-            .map_err(damaged)
+        io::copy(&mut rest, &mut io::sink()).map_err(damaged)?;
+        Ok(memory)
     });
     if rest.limit() == 0 {
         return Err(io::Error::other("it unpacks to more than 1 GiB"));

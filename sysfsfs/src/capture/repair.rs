@@ -23,10 +23,8 @@ pub(super) fn add_class_links(tree: &mut Tree) {
         for name in tree.names(directory) {
             let link = Path::new("class").join(class).join(&name);
             if !tree.exists(&link) {
-                missing.push((
-                    link,
-                    Content::Link(Path::new("../..").join(directory).join(name)),
-                ));
+                let text = Path::new("../..").join(directory).join(name);
+                missing.push((link, Content::Link(text)));
             }
         }
         false

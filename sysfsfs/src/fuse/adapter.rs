@@ -73,20 +73,16 @@ impl Adapter {
 
     /// Looks up the file that the kernel knows as `inode`. Fails with ESTALE if another has taken its name.
     fn stat(&self, request: &Request, inode: INodeNo) -> Result<FileStat> {
-        require_inode(
-            self.view.lookup(&reader(request), &self.path(inode)?)?,
-            inode,
-        )
+        let stat = self.view.lookup(&reader(request), &self.path(inode)?)?;
+        require_inode(stat, inode)
     }
 
     /// Looks up `name` in `parent`, and counts the reference that the reply gives the kernel.
     fn lookup_child(&self, request: &Request, parent: INodeNo, name: &OsStr) -> Result<FileStat> {
-        let stat = self
-            .view
-            .lookup(&reader(request), &self.path(parent)?.join(name))?;
-        self.inodes
-            .lock()
-            .remember(INodeNo(stat.inode), parent, name)?;
+        let path = self.path(parent)?.join(name);
+        let stat = self.view.lookup(&reader(request), &path)?;
+        let inode = INodeNo(stat.inode);
+        self.inodes.lock().remember(inode, parent, name)?;
         Ok(stat)
     }
 

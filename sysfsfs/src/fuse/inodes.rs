@@ -69,9 +69,6 @@ impl Inodes {
         if number == INodeNo::ROOT {
             return Ok(None);
         }
-        self.0
-            .get(&number)
-            .map(|inode| Some(&inode.name))
-            .ok_or(Errno::STALE)
+        Ok(Some(&self.0.get(&number).ok_or(Errno::STALE)?.name))
     }
 }

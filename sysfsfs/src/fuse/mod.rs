@@ -34,9 +34,7 @@ fn is_disconnection(error: &io::Error) -> bool {
 }
 
 /// A mounted view, which a background thread serves. Dropping this unmounts it.
-pub struct Mounted {
-    _session: BackgroundSession,
-}
+pub type Mounted = BackgroundSession;
 
 /// Mounts `view` on `directory`. Users other than root need `fusermount3`, and get a mount
 /// that only they can read.
@@ -51,9 +49,8 @@ pub fn mount(view: View, directory: &Path) -> Result<Mounted, Error> {
         config.acl = SessionACL::All;
     }
     let session = Session::new(Adapter::new(view), directory, &config).and_then(Session::spawn);
-    let session = session.map_err(|cause| Error::Mount {
+    session.map_err(|cause| Error::Mount {
         path: directory.to_owned(),
         cause,
-    })?;
-    Ok(Mounted { _session: session })
+    })
 }

@@ -75,21 +75,11 @@ const CAPTURED: &[(&str, &str)] = &[
 /// The files to take from each of the [`relevant_netdevs`].
 const CAPTURED_FROM_NETDEVS: &str = "address type mtu speed operstate dev_id dev_port ifindex device lower_* bonding/mode bonding/ad_num_ports";
 
-/// The options of [`Sysfs::write_snapshot`].
-#[derive(Clone, Copy, Default)]
-pub struct SnapshotOptions {
-    /// Whether to keep the real GUIDs, GIDs and MAC addresses, instead of replacing them with made-up ones.
-    pub keep_addresses: bool,
-}
-
 impl Sysfs {
-    /// Writes a `.tar.gz` capture, which [`Sysfs::at`] reads back packed or unpacked.
-    pub fn write_snapshot(
-        &self,
-        output: impl Write,
-        options: SnapshotOptions,
-    ) -> Result<(), Error> {
-        let pseudonyms = (!options.keep_addresses).then(Pseudonyms::default);
+    /// Writes a `.tar.gz` capture, which [`Sysfs::at`] reads back packed or unpacked. Its GUIDs, GIDs and
+    /// MAC addresses are made up, unless `keep_addresses` is set.
+    pub fn write_snapshot(&self, output: impl Write, keep_addresses: bool) -> Result<(), Error> {
+        let pseudonyms = (!keep_addresses).then(Pseudonyms::default);
         let mut collector = Collector {
             tree: &self.tree,
             files: BTreeMap::new(),
@@ -101,17 +91,16 @@ impl Sysfs {
         for netdev in relevant_netdevs(&self.tree, &self.devices()?) {
             collector.collect_in(&netdev, CAPTURED_FROM_NETDEVS);
         }
-        write_archive(output, &collector.files, options).map_err(Error::WriteSnapshot)
+        write_archive(output, &collector.files, keep_addresses).map_err(Error::WriteSnapshot)
     }
 }
 
 /// Returns the `class/net` links of the netdevs to capture: those of PCI functions and RDMA devices, and
 /// bonds. Other netdevs would reveal the host's tenants, and a USB netdev's name contains its MAC address.
 fn relevant_netdevs(tree: &Tree, devices: &[Device]) -> Vec<PathBuf> {
-    let class = Path::new("class/net");
     let of_devices: HashSet<_> = devices.iter().flat_map(Device::netdevs).collect();
-    let is_relevant = |name: &String| {
-        let Some((directory, _)) = tree.resolve(class.join(name)) else {
+    let is_relevant = |link: &PathBuf| {
+        let Some((directory, _)) = tree.resolve(link) else {
             return false;
         };
         let has = |prefix| {
@@ -119,15 +108,11 @@ fn relevant_netdevs(tree: &Tree, devices: &[Device]) -> Vec<PathBuf> {
                 .iter()
                 .any(|part| part.to_string_lossy().starts_with(prefix))
         };
-        of_devices.contains(name)
+        of_devices.contains(file_name(link))
             || tree.exists(directory.join("bonding"))
             || (has("pci") && !has("usb"))
     };
-    tree.names(class)
-        .into_iter()
-        .filter(is_relevant)
-        .map(|name| class.join(name))
-        .collect()
+    tree.paths("class/net").filter(is_relevant).collect()
 }
 
 /// Gathers a snapshot's files in memory.
@@ -161,12 +146,8 @@ impl Collector<'_> {
                     paths.push(directory.join(part));
                     continue;
                 };
-                let names = self
-                    .tree
-                    .names(&directory)
-                    .into_iter()
-                    .filter(|name| name.starts_with(prefix));
-                paths.extend(names.map(|name| directory.join(name)));
+                let entries = self.tree.paths(directory);
+                paths.extend(entries.filter(|path| file_name(path).starts_with(prefix)));
             }
             directories = paths
                 .iter()
@@ -185,11 +166,8 @@ impl Collector<'_> {
                 let text = self.tree.read_link(path).ok()?;
                 let target = link_target(path, &text)?;
                 self.files.insert(path.to_owned(), Content::Link(text));
-                Some(target).filter(|target| {
-                    self.tree
-                        .metadata(target)
-                        .is_ok_and(|found| found.kind == FileKind::Directory)
-                })?
+                let kind = self.tree.metadata(&target).ok()?.kind;
+                (kind == FileKind::Directory).then_some(target)?
             }
             FileKind::File => {
                 // Skip root-only files: that is how the kernel protects serial numbers.
@@ -216,11 +194,7 @@ impl Collector<'_> {
         } else {
             ATTRIBUTE_SIZE
         };
-        let value = self
-            .tree
-            .read(path, 0, size)
-            .map(|(value, _)| value)
-            .unwrap_or_default();
+        let (value, _) = self.tree.read(path, 0, size).unwrap_or_default();
         let Some(pseudonyms) = &mut self.pseudonyms else {
             return value;
         };
@@ -243,7 +217,7 @@ impl Collector<'_> {
 fn write_archive(
     output: impl Write,
     files: &BTreeMap<PathBuf, Content>,
-    options: SnapshotOptions,
+    keep_addresses: bool,
 ) -> io::Result<()> {
     let mut archive = Builder::new(GzEncoder::new(output, Compression::default()));
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -265,7 +239,7 @@ fn write_archive(
             _ => archive.append_data(&mut header, path, data),
         }
     };
-    let marker = marker_text(options.keep_addresses);
+    let marker = marker_text(keep_addresses);
     append(Path::new(MARKER), &Content::File(marker.into_bytes()))?;
     for (path, content) in files {
         append(&Path::new("sys").join(path), content)?;

@@ -5,6 +5,8 @@
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use itertools::Itertools;
+
 /// The bit that marks a GUID as locally administered.
 const LOCAL_GUID: u64 = 0x0200 << 48;
 /// The upper half of a link-local GID, which identifies nobody and is kept.
@@ -66,13 +68,7 @@ impl Pseudonyms {
         let mut bytes = vec![0; text.split(':').count().checked_sub(5)?];
         bytes.insert(0, 2);
         bytes.extend(self.link_addresses.of(text.to_owned()).to_be_bytes());
-        Some(
-            bytes
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<Vec<_>>()
-                .join(":"),
-        )
+        Some(format!("{:02x}", bytes.iter().format(":")))
     }
 
     /// Replaces a GUID or the lower half of a GID. Zero stays zero.

@@ -6,7 +6,7 @@ mod outline;
 mod placement;
 mod text;
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -79,15 +79,11 @@ impl Topology {
             pci: Placement::of(&function),
         };
         let gpus: Vec<_> = functions.enumerate().map(gpu).collect();
-        let nics = sysfs
-            .devices()?
-            .iter()
-            .map(|device| Nic::read(device, &gpus))
-            .collect();
+        let devices = sysfs.devices()?;
         Ok(Self {
             version: JSON_VERSION,
             numa_nodes: numa_nodes(sysfs),
-            nics,
+            nics: devices.iter().map(|it| Nic::read(it, &gpus)).collect(),
             gpus,
         })
     }
@@ -115,20 +111,14 @@ impl Nic {
 }
 
 fn numa_nodes(sysfs: &Sysfs) -> Vec<NumaNode> {
-    let nodes = Path::new("devices/system/node");
-    let node = |directory: &Path| {
-        let id = file_name(directory).strip_prefix("node")?.parse().ok()?;
+    let node = |directory: PathBuf| {
         Some(NumaNode {
-            id,
+            id: file_name(&directory).strip_prefix("node")?.parse().ok()?,
             cpus: sysfs.tree.text(directory.join("cpulist")),
         })
     };
-    sysfs
-        .tree
-        .names(nodes)
-        .into_iter()
-        .filter_map(|name| node(&nodes.join(name)))
-        .collect()
+    let directories = sysfs.tree.paths("devices/system/node");
+    directories.filter_map(node).collect()
 }
 
 /// Whether a PCI function is a GPU or a similar accelerator, by its class.

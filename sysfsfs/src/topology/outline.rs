@@ -2,6 +2,7 @@
 //! nodes, then host bridges, PCIe switches, and the NICs and GPUs as leaves.
 
 use common::log::OneLine;
+use itertools::{Itertools, chain};
 
 use super::{Nic, NicPort, Placement, Topology};
 use crate::{PciLink, PortState};
@@ -76,25 +77,20 @@ impl Topology {
             .map(|node| numa_branch(Some(node.id), node.cpus.as_ref().map(cpus)))
             .collect();
 
-        let gpus = self.gpus.iter().map(|gpu| {
-            (
-                Some(&gpu.pci),
-                Branch::new(BranchKind::Gpu, &gpu.name, pci_details(&gpu.pci)),
-            )
-        });
-        let mut leaves: Vec<_> = self
+        let nics = self
             .nics
             .iter()
-            .map(|nic| (nic.pci.as_ref(), nic_branch(nic)))
+            .map(|nic| (nic.pci.as_ref(), nic_branch(nic)));
+        let gpus = self.gpus.iter().map(|gpu| {
+            let branch = Branch::new(BranchKind::Gpu, &gpu.name, pci_details(&gpu.pci));
+            (Some(&gpu.pci), branch)
+        });
+        let leaves = nics
             .chain(gpus)
-            .collect();
-        leaves.sort_by_key(|(pci, _)| (pci.is_none(), pci.map(|pci| pci.address)));
+            .sorted_by_key(|(pci, _)| (pci.is_none(), pci.map(|pci| pci.address)));
         for (pci, leaf) in leaves {
             let mut siblings = &mut roots;
-            for branch in pci.map_or_else(
-                || vec![Branch::new(BranchKind::NumaNode, "Not on PCI", None)],
-                ancestors_of,
-            ) {
+            for branch in ancestors_of(pci) {
                 siblings = branch.find_or_insert(siblings);
             }
             siblings.push(leaf);
@@ -103,24 +99,21 @@ impl Topology {
     }
 }
 
-/// Returns the branches above a PCI function, from its NUMA node down to its nearest switch.
-fn ancestors_of(pci: &Placement) -> Vec<Branch> {
-    let bridge = pci
-        .host_bridge
-        .iter()
-        .map(|name| Branch::new(BranchKind::HostBridge, name, None));
-    let switches = pci.switches.iter().map(|switch| {
-        Branch::new(
-            BranchKind::Switch,
-            &format!("switch {}", switch.address),
-            switch.link.map(link_text),
-        )
-    });
-    [numa_branch(pci.numa_node, None)]
-        .into_iter()
-        .chain(bridge)
-        .chain(switches)
-        .collect()
+/// Returns the branches above a device, from its NUMA node down to its nearest switch.
+fn ancestors_of(pci: Option<&Placement>) -> Vec<Branch> {
+    let Some(pci) = pci else {
+        return vec![Branch::new(BranchKind::NumaNode, "Not on PCI", None)];
+    };
+    let mut branches = vec![numa_branch(pci.numa_node, None)];
+    if let Some(name) = &pci.host_bridge {
+        branches.push(Branch::new(BranchKind::HostBridge, name, None));
+    }
+    for switch in &pci.switches {
+        let title = format!("switch {}", switch.address);
+        let link = switch.link.map(link_text);
+        branches.push(Branch::new(BranchKind::Switch, &title, link));
+    }
+    branches
 }
 
 fn numa_branch(id: Option<u32>, cpus: Option<String>) -> Branch {
@@ -132,16 +125,10 @@ fn numa_branch(id: Option<u32>, cpus: Option<String>) -> Branch {
 }
 
 fn nic_branch(nic: &Nic) -> Branch {
-    let ports = nic
-        .ports
-        .iter()
-        .map(|port| port_text(port, nic.ports.len() > 1));
-    let details = nic
-        .pci
-        .iter()
-        .flat_map(pci_details)
-        .chain(ports)
-        .chain([nic.netdevs.join(",")]);
+    let is_numbered = nic.ports.len() > 1;
+    let ports = nic.ports.iter().map(|port| port_text(port, is_numbered));
+    let pci = nic.pci.iter().flat_map(pci_details);
+    let details = chain!(pci, ports, [nic.netdevs.join(",")]);
     Branch::new(BranchKind::Nic, &nic.name, details)
 }
 
@@ -168,12 +155,8 @@ fn port_text(port: &NicPort, is_numbered: bool) -> String {
         .rate
         .as_ref()
         .and_then(|rate| Some(format!("{} Gb/s", rate.split_once(" Gb/sec")?.0)));
-    words([
-        is_numbered.then(|| format!("port {}", port.number)),
-        port.link_layer.clone(),
-        rate,
-        state,
-    ])
+    let number = is_numbered.then(|| format!("port {}", port.number));
+    words([number, port.link_layer.clone(), rate, state])
 }
 
 fn link_text(link: PciLink) -> String {
@@ -182,5 +165,5 @@ fn link_text(link: PciLink) -> String {
 
 /// Joins the words that are present with spaces.
 fn words(words: impl IntoIterator<Item = Option<String>>) -> String {
-    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    words.into_iter().flatten().join(" ")
 }

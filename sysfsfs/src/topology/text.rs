@@ -46,10 +46,8 @@ impl Topology {
         for (name, nic) in names.iter().zip(&self.nics) {
             write!(f, "\n{name:margin$}")?;
             for (index, gpu) in self.gpus.iter().enumerate() {
-                let distance = nic
-                    .gpu_distances
-                    .get(index)
-                    .map_or_else(|| "-".into(), Distance::to_string);
+                let distance = nic.gpu_distances.get(index);
+                let distance = distance.map_or_else(|| "-".into(), Distance::to_string);
                 write!(f, "  {distance:>0$}", gpu.name.len())?;
             }
         }
@@ -63,10 +61,9 @@ impl Topology {
 /// Prints `branch` and its descendants. `lead` starts its own line, and `indent` the lines below it.
 fn write_branch(f: &mut Formatter<'_>, branch: &Branch, lead: &str, indent: &str) -> fmt::Result {
     write!(f, "{lead}{}", branch.title)?;
-    branch
-        .details
-        .iter()
-        .try_for_each(|detail| write!(f, "  {detail}"))?;
+    for detail in &branch.details {
+        write!(f, "  {detail}")?;
+    }
     writeln!(f)?;
     for (index, child) in branch.children.iter().enumerate() {
         let (fork, trunk) = if index + 1 < branch.children.len() {
@@ -74,12 +71,8 @@ fn write_branch(f: &mut Formatter<'_>, branch: &Branch, lead: &str, indent: &str
         } else {
             ("└─ ", "   ")
         };
-        write_branch(
-            f,
-            child,
-            &format!("{indent}{fork}"),
-            &format!("{indent}{trunk}"),
-        )?;
+        let (lead, indent) = (format!("{indent}{fork}"), format!("{indent}{trunk}"));
+        write_branch(f, child, &lead, &indent)?;
     }
     Ok(())
 }

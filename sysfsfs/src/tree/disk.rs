@@ -59,11 +59,8 @@ impl DiskTree {
             let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
             mount::fsconfig_create(&context)?;
             let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-            Ok(mount::fsmount(
-                &context,
-                FsMountFlags::FSMOUNT_CLOEXEC,
-                read_only,
-            )?)
+            let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, read_only)?;
+            Ok(root)
         })??;
         Ok(Self::new(root, ResolveFlags::NO_XDEV, true)?)
     }
@@ -75,14 +72,11 @@ impl DiskTree {
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_EMPTY_PATH;
         // Cloning the mount needs CAP_SYS_ADMIN. Without that, mount points read as empty directories.
-        let (root, is_detached) = match mount::open_tree(&self.root, "", flags) {
-            Ok(clone) => (clone, true),
-            Err(_) => (
-                rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?,
-                self.is_detached,
-            ),
-        };
-        Self::new(root, ResolveFlags::NO_XDEV, is_detached)
+        if let Ok(clone) = mount::open_tree(&self.root, "", flags) {
+            return Self::new(clone, ResolveFlags::NO_XDEV, true);
+        }
+        let root = rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?;
+        Self::new(root, ResolveFlags::NO_XDEV, self.is_detached)
     }
 
     fn new(root: OwnedFd, resolve: ResolveFlags, is_detached: bool) -> Result<Self> {
@@ -145,7 +139,7 @@ impl DiskTree {
         match self.open_inside(path, OFlags::PATH) {
             Ok(file) => metadata_of(file),
             Err(Errno::XDEV) if self.is_mount_point(path) => {
-                Ok(Metadata::world_readable(FileKind::Directory, 0, 0))
+                Ok(Metadata::world_readable(FileKind::Directory, 0))
             }
             Err(Errno::XDEV) => Err(Errno::NOENT),
             Err(errno) => Err(errno),

@@ -91,7 +91,7 @@ impl MemoryTree {
     /// Returns a file's metadata. Root owns every file, and everyone may read it.
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
         let (content, inode) = self.find(path)?;
-        let mut metadata = Metadata::world_readable(content.kind(), inode, 0);
+        let mut metadata = Metadata::world_readable(content.kind(), inode);
         match content {
             Content::File(value) => metadata.size = value.len() as u64,
             // A directory's link count must be right: hwloc sizes its table of huge pages by it.

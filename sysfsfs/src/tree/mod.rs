@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use abi::cast::to_usize;
 use rustix::io::{Errno, Result};
 
 pub(crate) use disk::{DiskTree, OpenFile};
@@ -49,10 +50,8 @@ impl FileIdentity {
     pub fn wait_until_unique(&self) {
         const LONGEST_CLOCK_TICK: Duration = Duration::from_millis(20);
         let birth_time = Duration::new(self.birth_time.0.unsigned_abs(), self.birth_time.1);
-        if let Some(age) = UNIX_EPOCH
-            .elapsed()
-            .ok()
-            .and_then(|now| now.checked_sub(birth_time))
+        if let Ok(now) = UNIX_EPOCH.elapsed()
+            && let Some(age) = now.checked_sub(birth_time)
         {
             std::thread::sleep(LONGEST_CLOCK_TICK.saturating_sub(age));
         }
@@ -78,7 +77,7 @@ pub(crate) struct Metadata {
 
 impl Metadata {
     /// Makes the metadata of a file that root owns and everyone may read.
-    fn world_readable(kind: FileKind, inode: u64, size: usize) -> Self {
+    fn world_readable(kind: FileKind, inode: u64) -> Self {
         let permissions = match kind {
             FileKind::Directory => 0o755,
             FileKind::File => 0o444,
@@ -93,7 +92,7 @@ impl Metadata {
             identity,
             permissions,
             owner: (0, 0),
-            size: size as u64,
+            size: 0,
             links: 1,
         }
     }
@@ -180,10 +179,8 @@ impl Tree {
 
     /// Lists a directory: its entries on disk, then those that are only in memory.
     pub fn list(&self, path: &Path) -> Result<Vec<DirEntry>> {
-        let on_disk = self
-            .disk
-            .as_deref()
-            .map_or(Err(Errno::NOENT), |disk| disk.list(path));
+        let disk = self.disk.as_deref().ok_or(Errno::NOENT);
+        let on_disk = disk.and_then(|disk| disk.list(path));
         match (on_disk, self.memory.list(path)) {
             (Ok(mut entries), Ok(mut added)) => {
                 added.retain(|new| entries.iter().all(|entry| entry.name != new.name));
@@ -203,6 +200,13 @@ impl Tree {
             .collect();
         names.sort_by_cached_key(|name| natural_key(name));
         names
+    }
+
+    /// Returns the paths of a directory's entries, as [`Self::names`] lists them.
+    pub fn paths(&self, directory: impl Into<PathBuf>) -> impl Iterator<Item = PathBuf> {
+        let directory = directory.into();
+        let names = self.names(&directory).into_iter();
+        names.map(move |name| directory.join(name))
     }
 
     /// Reads an attribute's value, without the white space around it.
@@ -231,20 +235,14 @@ impl Tree {
         while let Some(directory) = pending.pop() {
             let entries = self.list(&directory).unwrap_or_default().into_iter();
             let children = entries.filter(|entry| entry.kind == FileKind::Directory);
-            pending.extend(
-                children
-                    .map(|child| directory.join(child.name))
-                    .filter(|path| enter(path)),
-            );
+            let paths = children.map(|child| directory.join(child.name));
+            pending.extend(paths.filter(|path| enter(path)));
         }
     }
 }
 
 /// Returns what a `pread` of `size` bytes at `offset` gets from a file that holds `value`.
 pub(crate) fn slice(value: &[u8], offset: u64, size: usize) -> &[u8] {
-    let rest = usize::try_from(offset)
-        .ok()
-        .and_then(|start| value.get(start..))
-        .unwrap_or_default();
+    let rest = value.get(to_usize(offset)..).unwrap_or_default();
     &rest[..rest.len().min(size)]
 }

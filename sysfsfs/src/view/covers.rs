@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::rules::{PEER_MEMORY_CLIENTS, PEER_MEMORY_MODULES};
 use super::{Reader, View};
-use crate::names::is_rdma_class;
+use crate::names::{file_name, is_rdma_class};
 use crate::pci::is_host_bridge;
 
 /// NVIDIA's driver. While it is loaded, a peer-memory module may be loaded at any time, and must be hidden.
@@ -20,22 +20,11 @@ impl View {
     /// RDMA directories in them come and go with modules and devices.
     pub fn covers(&self) -> Vec<PathBuf> {
         let mut covers = self.hardware_roots();
-        covers.extend(
-            [
-                "class",
-                "dev/char",
-                "devices/virtual",
-                "bus/auxiliary",
-                PEER_MEMORY_CLIENTS,
-            ]
-            .map(PathBuf::from),
-        );
+        let fixed = ["class", "dev/char", "devices/virtual", "bus/auxiliary"];
+        covers.extend(fixed.map(PathBuf::from));
+        covers.insert(PEER_MEMORY_CLIENTS.into());
         let is_loaded = |module: &&str| self.tree.exists(Path::new("module").join(module));
-        if PEER_MEMORY_MODULES
-            .iter()
-            .chain([&GPU_MODULE])
-            .any(is_loaded)
-        {
+        if PEER_MEMORY_MODULES.iter().any(is_loaded) || is_loaded(&GPU_MODULE) {
             covers.insert("module".into());
         }
         if !self.tree.is_live() {
@@ -59,13 +48,9 @@ impl View {
             "kernel/pci_switch_link",
         ];
         covers.extend(fixed.map(PathBuf::from));
-        for directory in ["class", "devices/virtual"].map(Path::new) {
-            let names = self.tree.names(directory).into_iter();
-            covers.extend(
-                names
-                    .filter(|name| is_rdma_class(name))
-                    .map(|name| directory.join(name)),
-            );
+        for directory in ["class", "devices/virtual"] {
+            let classes = self.tree.paths(directory);
+            covers.extend(classes.filter(|path| is_rdma_class(file_name(path))));
         }
         self.existing(covers)
     }
@@ -73,20 +58,13 @@ impl View {
     /// Returns the children of `devices` that hold a PCI bus or an RDMA device. In VMs and on ARM these are
     /// ACPI and platform directories as well as host bridges.
     fn hardware_roots(&self) -> BTreeSet<PathBuf> {
-        let bridges = self
-            .tree
-            .names("devices")
-            .into_iter()
-            .filter(|name| is_host_bridge(name));
-        let mut roots: BTreeSet<_> = bridges
-            .map(|name| Path::new("devices").join(name))
-            .collect();
-        for class in ["class/pci_bus", "class/infiniband"].map(Path::new) {
+        let is_bridge = |path: &PathBuf| is_host_bridge(file_name(path));
+        let mut roots: BTreeSet<_> = self.tree.paths("devices").filter(is_bridge).collect();
+        for class in ["class/pci_bus", "class/infiniband"] {
             let members = self
                 .tree
-                .names(class)
-                .into_iter()
-                .filter_map(|name| self.tree.resolve(class.join(name)));
+                .paths(class)
+                .filter_map(|link| self.tree.resolve(link));
             roots.extend(members.map(|(directory, _)| directory.iter().take(2).collect()));
         }
         roots.retain(|root| root.starts_with("devices") && root != Path::new("devices/virtual"));

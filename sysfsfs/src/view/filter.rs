@@ -31,11 +31,9 @@ impl View {
     /// reader's network namespace.
     pub(super) fn shows_target(&self, reader: &Reader, target: &Path) -> bool {
         rules_on(target).iter().all(|(rule, guarded)| {
+            let lacks_it = |own: &Tree| !own.exists(guarded);
             let is_foreign = || {
-                *rule == VisibilityRule::Netdev
-                    && self
-                        .netns_tree_of(reader)
-                        .is_some_and(|own| !own.exists(guarded))
+                *rule == VisibilityRule::Netdev && self.netns_tree_of(reader).is_some_and(lacks_it)
             };
             self.passes(reader, rule, guarded) && !is_foreign()
         })
@@ -81,11 +79,7 @@ impl View {
             VisibilityRule::Counters => !self.options.hide_counters,
             VisibilityRule::RdmaDevice => self.granted_at(path).is_some(),
             VisibilityRule::RdmaNode => self.is_granted_node(path),
-            VisibilityRule::RdmaGroup => self
-                .tree
-                .names(path)
-                .iter()
-                .any(|name| self.shows(reader, &path.join(name))),
+            VisibilityRule::RdmaGroup => self.tree.paths(path).any(|it| self.shows(reader, &it)),
             VisibilityRule::RdmaAuxiliary => {
                 self.has_granted_device(parent(path)) || self.has_granted_device(path)
             }
@@ -111,11 +105,8 @@ impl View {
 
     /// Whether a granted device is directly below the function or subfunction at `function`.
     fn has_granted_device(&self, function: &Path) -> bool {
-        let group = function.join("infiniband");
-        self.tree
-            .names(&group)
-            .iter()
-            .any(|name| self.granted_at(&group.join(name)).is_some())
+        let mut devices = self.tree.paths(function.join("infiniband"));
+        devices.any(|device| self.granted_at(&device).is_some())
     }
 
     /// Whether a reader whose network namespace is unknown may see `netdev`. On a host it sees only the

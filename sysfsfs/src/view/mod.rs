@@ -118,10 +118,8 @@ impl View {
     ) -> std::result::Result<Self, Error> {
         let mut tree = sysfs.tree;
         if let Some(disk) = &mut tree.disk {
-            *disk = Arc::new(
-                disk.without_mounts()
-                    .map_err(|cause| Error::read(Path::new("/sys"), cause))?,
-            );
+            let unreadable = |cause| Error::read(Path::new("/sys"), cause);
+            *disk = Arc::new(disk.without_mounts().map_err(unreadable)?);
         }
         let netns_trees = tree
             .is_live()
@@ -207,13 +205,8 @@ impl View {
             let is_shown = (!has_own_rule || self.shows(reader, &path))
                 && (entry.kind != FileKind::Link
                     || self.visible_link(reader, tree, &path).is_some());
-            is_shown.then(|| {
-                (
-                    entry.name,
-                    entry.kind,
-                    self.view_inode(&path, entry.kind, entry.inode),
-                )
-            })
+            let inode = self.view_inode(&path, entry.kind, entry.inode);
+            is_shown.then_some((entry.name, entry.kind, inode))
         });
         Ok(shown.collect())
     }

@@ -27,11 +27,8 @@ pub(super) struct NetnsTrees {
 impl NetnsTrees {
     /// Makes an empty cache. `own_tree` is the sysfs of the calling thread's namespace.
     pub fn new(own_tree: Tree) -> Result<Self> {
-        let proc = fs::open(
-            "/proc",
-            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let proc = fs::open("/proc", flags, Mode::empty())?;
         let own_inode = fs::statat(&proc, "thread-self/ns/net", AtFlags::empty())?.st_ino;
         Ok(Self {
             proc,
@@ -43,13 +40,8 @@ impl NetnsTrees {
     /// Returns the sysfs of the namespace of the thread `pid`, or `None` if that cannot be opened or mounted.
     pub fn of(&self, pid: u32) -> Option<Tree> {
         let path = format!("{pid}/ns/net");
-        let namespace = fs::openat(
-            &self.proc,
-            path,
-            OFlags::RDONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-        .ok()?;
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let namespace = fs::openat(&self.proc, path, flags, Mode::empty()).ok()?;
         let inode = fs::fstat(&namespace).ok()?.st_ino;
         let mut trees = self.trees.lock();
         // The cached tree may be that of a dead namespace with the same inode number. The number is reused

@@ -3,6 +3,8 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
+
 use crate::names::is_rdma_class;
 
 /// The GPU peer-memory modules, which are always hidden. They look memory up by the calling process's id, and
@@ -106,11 +108,8 @@ fn is_counter_group(name: &str) -> bool {
 
 /// Whether `name` is `DRIVER.KIND.NUMBER`, with a kind from [`RDMA_AUXILIARIES`].
 fn is_rdma_auxiliary(name: &str) -> bool {
-    let mut parts = name.split('.').skip(1);
-    parts
-        .next()
-        .is_some_and(|kind| RDMA_AUXILIARIES.contains(&kind))
-        && parts.next().is_some_and(|id| id.parse::<u32>().is_ok())
+    let parts = name.split('.').skip(1).next_tuple();
+    parts.is_some_and(|(kind, id)| RDMA_AUXILIARIES.contains(&kind) && id.parse::<u32>().is_ok())
 }
 
 /// The parsed path of a file in a port's GID table: `DEVICE/ports/PORT/gids/INDEX`, or `gid_attrs/*/INDEX`

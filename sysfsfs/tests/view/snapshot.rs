@@ -5,7 +5,7 @@ use std::io::Read;
 
 use flate2::read::GzDecoder;
 use sysfsfs::topology::Topology;
-use sysfsfs::{SnapshotOptions, Sysfs, ViewOptions};
+use sysfsfs::{Sysfs, ViewOptions};
 use tempfile::NamedTempFile;
 
 use crate::machine::{Machine, NO_GID};
@@ -18,7 +18,7 @@ fn snapshot(machine: &Machine, keep_addresses: bool) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     machine
         .sysfs()
-        .write_snapshot(&file, SnapshotOptions { keep_addresses })
+        .write_snapshot(&file, keep_addresses)
         .unwrap();
     file
 }

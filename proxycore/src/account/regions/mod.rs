@@ -19,7 +19,7 @@ use std::sync::Arc;
 use abi::cast::low_u32;
 use parking_lot::{Condvar, Mutex};
 
-use super::revoked::{Resolved, RevokedHandles};
+use super::revoked::RevokedHandles;
 use super::watches::{BufferWatch, WatchTable};
 use super::{Budget, CallEnv, Charge, ObjectKey, WatchOwner, may_have_taken_effect};
 use crate::kernel_file::KernelFile;
@@ -318,12 +318,12 @@ impl Regions {
         }
         let (name, revoked) = (subject(call)?, &mut self.table.lock().revoked);
         match revoked.look_up(name) {
-            Resolved::Live(handle) => call.set(Role::Subject, handle.into()),
-            Resolved::Revoked if destroys => {
+            Some(handle) => call.set(Role::Subject, handle.into()),
+            None if destroys => {
                 revoked.release(name);
                 return Ok(false);
             }
-            Resolved::Revoked => {
+            None => {
                 let reason = "the region was revoked when its memory was unmapped; deregister it, and register anew";
                 return Err(Failure::invalid(reason));
             }

@@ -46,22 +46,14 @@ impl EventChannel {
 
     /// Adds `change` to the count of delivered events of the event's id, and of its membership.
     fn count(&mut self, pending: &PendingEvent, change: i32) {
-        if let Some(id) = self
-            .ids
-            .get_mut(&pending.id)
-            .filter(|_| pending.group.is_none())
-        {
-            id.unread = id.unread.saturating_add_signed(-change);
+        if let Some(id) = self.ids.get_mut(&pending.id) {
+            id.delivered = id.delivered.wrapping_add_signed(change);
+            if pending.group.is_none() {
+                id.unread = id.unread.saturating_add_signed(-change);
+            }
         }
-        let of_id = self.ids.get_mut(&pending.id).map(|id| &mut id.delivered);
-        let group = pending
-            .group
-            .and_then(|kernel_id| self.groups.get_mut(&kernel_id));
-        for delivered in of_id
-            .into_iter()
-            .chain(group.map(|group| &mut group.delivered))
-        {
-            *delivered = delivered.wrapping_add_signed(change);
+        if let Some(group) = pending.group.and_then(|group| self.groups.get_mut(&group)) {
+            group.delivered = group.delivered.wrapping_add_signed(change);
         }
     }
 
@@ -82,10 +74,8 @@ impl EventChannel {
             _ => {}
         }
         // Like the kernel, report nothing about an id that the tenant has given no uid.
-        event.set(
-            UID,
-            uid.filter(|uid| *uid != 0 || group.or(request).is_some())?,
-        );
+        let uid = uid.filter(|uid| *uid != 0 || group.or(request).is_some())?;
+        event.set(UID, uid);
         event.set(ID, group.or(request).unwrap_or(id).into());
         Some(PendingEvent {
             event,

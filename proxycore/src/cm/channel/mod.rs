@@ -106,10 +106,8 @@ fn foreign_device() -> Failure {
 /// Destroys one of the kernel's ids. The kernel may wait for the peer.
 pub(super) fn destroy_kernel_id(file: &dyn CmHostFile, caller: Caller, kernel_id: u32) {
     // This fails only for an id of another file, which is destroyed when that file is closed.
-    let _ = file.call(
-        caller,
-        &mut CmCommand::blank(&DESTROY_ID).with_id(kernel_id),
-    );
+    let mut command = CmCommand::blank(&DESTROY_ID).with_id(kernel_id);
+    let _ = file.call(caller, &mut command);
 }
 
 impl EventChannel {
@@ -210,10 +208,8 @@ impl EventChannel {
     /// Takes an id off a foreign device by destroying the kernel's id. To the tenant it is then as
     /// if it had never been bound.
     fn unbind(&mut self, tenant_id: u32) {
-        if let Some(kernel_id) = self
-            .ids
-            .get_mut(&tenant_id)
-            .and_then(|id| id.kernel_id.take())
+        if let Some(id) = self.ids.get_mut(&tenant_id)
+            && let Some(kernel_id) = id.kernel_id.take()
         {
             destroy_kernel_id(&*self.file, self.opener, kernel_id);
         }
@@ -247,17 +243,13 @@ impl EventChannel {
     /// Runs `LEAVE_MCAST`, and returns how many of the membership's events were delivered.
     pub fn leave(&mut self, caller: Caller, kernel_id: u32) -> Result<u32, Failure> {
         let tenant_id = self.groups.get(&kernel_id).ok_or(Errno::ENOENT)?.id;
-        self.file.call(
-            caller,
-            &mut CmCommand::blank(&LEAVE_MCAST).with_id(kernel_id),
-        )?;
+        let mut command = CmCommand::blank(&LEAVE_MCAST).with_id(kernel_id);
+        self.file.call(caller, &mut command)?;
         self.id(tenant_id)?.groups.remove(&kernel_id);
         self.pending
             .retain(|pending| pending.group != Some(kernel_id));
-        Ok(self
-            .groups
-            .remove(&kernel_id)
-            .map_or(0, |group| group.delivered))
+        let group = self.groups.remove(&kernel_id);
+        Ok(group.map_or(0, |group| group.delivered))
     }
 
     /// Removes an id, and any connection request to it that the tenant has not seen. Returns them,
@@ -267,11 +259,8 @@ impl EventChannel {
         for group in &id.groups {
             self.groups.remove(group);
         }
-        let requests = self
-            .take_pending(tenant_id)
-            .into_iter()
-            .filter_map(|pending| pending.request);
-        let requests = requests.filter_map(|request| self.ids.remove(&request));
+        let events = self.take_pending(tenant_id).into_iter();
+        let requests = events.filter_map(|pending| self.ids.remove(&pending.request?));
         Ok(requests.chain([id]).collect())
     }
 
@@ -300,11 +289,9 @@ impl EventChannel {
             self.file.call(caller, &mut sent)?;
         }
         let id = from.ids.remove(&tenant_id).ok_or(Errno::ENOENT)?;
-        let groups = id
-            .groups
-            .iter()
-            .filter_map(|group| from.groups.remove_entry(group));
-        self.groups.extend(groups);
+        for group in &id.groups {
+            self.groups.extend(from.groups.remove_entry(group));
+        }
         self.ids.insert(tenant_id, id);
         self.pending.extend(from.take_pending(tenant_id));
         Ok(())

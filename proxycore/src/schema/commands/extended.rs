@@ -50,7 +50,7 @@ pub(super) const ALL: &[WriteCommand] = &[
     )
     .responds(
         Payload::of("ib_uverbs_ex_create_cq_resp", 16)
-            .with(&[Field::new("base.cq_handle", 0, 4).is(Role::NewHandle)]),
+            .with(&[Field::new_handle("base.cq_handle", 0)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_QP",
@@ -75,7 +75,7 @@ pub(super) const ALL: &[WriteCommand] = &[
             ]),
     )
     .responds(Payload::of("ib_uverbs_ex_create_qp_resp", 40).with(&[
-        Field::new("base.qp_handle", 0, 4).is(Role::NewHandle),
+        Field::new_handle("base.qp_handle", 0),
         Field::new("base.qpn", 4, 4),
     ])),
     extended(
@@ -101,15 +101,13 @@ pub(super) const ALL: &[WriteCommand] = &[
         ]),
     )
     .responds(
-        Payload::of("ib_uverbs_create_flow_resp", 8)
-            .with(&[Field::new("flow_handle", 4, 4).is(Role::NewHandle)]),
+        Payload::of("ib_uverbs_create_flow_resp", 8).with(&[Field::new_handle("flow_handle", 4)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_DESTROY_FLOW",
         51,
         Routing::destroys(FLOW),
-        Payload::of("ib_uverbs_destroy_flow", 8)
-            .with(&[Field::new("flow_handle", 4, 4).is(Role::Subject)]),
+        Payload::of("ib_uverbs_destroy_flow", 8).with(&[Field::subject("flow_handle", 4)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_CREATE_WQ",
@@ -125,8 +123,7 @@ pub(super) const ALL: &[WriteCommand] = &[
             ]),
     )
     .responds(
-        Payload::of("ib_uverbs_ex_create_wq_resp", 24)
-            .with(&[Field::new("wq_handle", 8, 4).is(Role::NewHandle)]),
+        Payload::of("ib_uverbs_ex_create_wq_resp", 24).with(&[Field::new_handle("wq_handle", 8)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_WQ",
@@ -140,8 +137,7 @@ pub(super) const ALL: &[WriteCommand] = &[
         "IB_USER_VERBS_EX_CMD_DESTROY_WQ",
         54,
         Routing::destroys(WQ),
-        Payload::of("ib_uverbs_ex_destroy_wq", 8)
-            .with(&[Field::new("wq_handle", 4, 4).is(Role::Subject)]),
+        Payload::of("ib_uverbs_ex_destroy_wq", 8).with(&[Field::subject("wq_handle", 4)]),
     )
     .responds(Payload::of("ib_uverbs_ex_destroy_wq_resp", 16)),
     // The handles of the work queues follow the struct.
@@ -154,23 +150,15 @@ pub(super) const ALL: &[WriteCommand] = &[
             .with(&[Field::new("log_ind_tbl_size", 4, 4)]),
     )
     .responds(
-        Payload::of("ib_uverbs_ex_create_rwq_ind_table_resp", 16).with(&[Field::new(
-            "ind_tbl_handle",
-            8,
-            4,
-        )
-        .is(Role::NewHandle)]),
+        Payload::of("ib_uverbs_ex_create_rwq_ind_table_resp", 16)
+            .with(&[Field::new_handle("ind_tbl_handle", 8)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL",
         56,
         Routing::destroys(RWQ_IND_TBL),
-        Payload::of("ib_uverbs_ex_destroy_rwq_ind_table", 8).with(&[Field::new(
-            "ind_tbl_handle",
-            4,
-            4,
-        )
-        .is(Role::Subject)]),
+        Payload::of("ib_uverbs_ex_destroy_rwq_ind_table", 8)
+            .with(&[Field::subject("ind_tbl_handle", 4)]),
     ),
     extended(
         "IB_USER_VERBS_EX_CMD_MODIFY_CQ",

@@ -10,31 +10,6 @@ use crate::schema::{
     CallerNeeds, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, WriteCommand, rules,
 };
 
-/// Defines a command whose request is only the handle to destroy.
-macro_rules! destroy {
-    ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
-        WriteCommand::new(
-            $name,
-            $number,
-            Routing::destroys($object),
-            Payload::of($request, 4).with(&[Field::new($handle, 0, 4).is(Role::Subject)]),
-        )
-    };
-}
-
-/// Defines a command that destroys a queue. Its request starts with the pointer to a response,
-/// which says how many events the queue had.
-macro_rules! destroy_queue {
-    ($name:literal, $number:literal, $object:expr, $request:literal, $handle:literal) => {
-        WriteCommand::new(
-            $name,
-            $number,
-            Routing::destroys($object),
-            Payload::of($request, 16).with(&[Field::new($handle, 8, 4).is(Role::Subject)]),
-        )
-    };
-}
-
 /// The fields of `ib_uverbs_query_device_resp` that a limit lowers, under the given prefix.
 macro_rules! device_maxima {
     ($prefix:literal) => {
@@ -77,13 +52,11 @@ const CONTROLLED_QKEY: &[Rule] = &[Rule {
 pub(super) const EX_DEVICE_MAXIMA: &[Field] = device_maxima!("base.");
 pub(super) const EX_QP_CHANGES: &[Field] = qp_changes!("base.");
 
-const QP_CREATED: Payload = Payload::of("ib_uverbs_create_qp_resp", 32).with(&[
-    Field::new("qp_handle", 0, 4).is(Role::NewHandle),
-    Field::new("qpn", 4, 4),
-]);
+const QP_CREATED: Payload = Payload::of("ib_uverbs_create_qp_resp", 32)
+    .with(&[Field::new_handle("qp_handle", 0), Field::new("qpn", 4, 4)]);
 
 const SRQ_CREATED: Payload = Payload::of("ib_uverbs_create_srq_resp", 16).with(&[
-    Field::new("srq_handle", 0, 4).is(Role::NewHandle),
+    Field::new_handle("srq_handle", 0),
     Field::new("max_wr", 4, 4),
 ]);
 
@@ -122,17 +95,13 @@ pub(super) const ALL: &[WriteCommand] = &[
         Routing::creates(PD).verb(Verb::AllocPd),
         Payload::of("ib_uverbs_alloc_pd", 8),
     )
-    .responds(
-        Payload::of("ib_uverbs_alloc_pd_resp", 4)
-            .with(&[Field::new("pd_handle", 0, 4).is(Role::NewHandle)]),
-    )
+    .responds(Payload::of("ib_uverbs_alloc_pd_resp", 4).with(&[Field::new_handle("pd_handle", 0)]))
     .and_driver_data(),
-    destroy!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DEALLOC_PD",
         4,
-        PD,
-        "ib_uverbs_dealloc_pd",
-        "pd_handle"
+        Routing::destroys(PD),
+        Payload::of("ib_uverbs_dealloc_pd", 4).with(&[Field::subject("pd_handle", 0)]),
     ),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_AH",
@@ -146,17 +115,13 @@ pub(super) const ALL: &[WriteCommand] = &[
             Field::new("attr.port_num", 54, 1),
         ]),
     )
-    .responds(
-        Payload::of("ib_uverbs_create_ah_resp", 4)
-            .with(&[Field::new("ah_handle", 0, 4).is(Role::NewHandle)]),
-    )
+    .responds(Payload::of("ib_uverbs_create_ah_resp", 4).with(&[Field::new_handle("ah_handle", 0)]))
     .and_driver_data(),
-    destroy!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DESTROY_AH",
         8,
-        AH,
-        "ib_uverbs_destroy_ah",
-        "ah_handle"
+        Routing::destroys(AH),
+        Payload::of("ib_uverbs_destroy_ah", 4).with(&[Field::subject("ah_handle", 0)]),
     ),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_REG_MR",
@@ -173,7 +138,7 @@ pub(super) const ALL: &[WriteCommand] = &[
         ]),
     )
     .responds(Payload::of("ib_uverbs_reg_mr_resp", 12).with(&[
-        Field::new("mr_handle", 0, 4).is(Role::NewHandle),
+        Field::new_handle("mr_handle", 0),
         Field::new("lkey", 4, 4).is(Role::Bits),
         Field::new("rkey", 8, 4).is(Role::Bits),
     ]))
@@ -188,7 +153,7 @@ pub(super) const ALL: &[WriteCommand] = &[
                 .needs_caller(CallerNeeds::PINNING.union(CallerNeeds::RDMA_CGROUP))
         },
         Payload::of("ib_uverbs_rereg_mr", 48).with(&[
-            Field::new("mr_handle", 8, 4).is(Role::Subject),
+            Field::subject("mr_handle", 8),
             Field::new("flags", 12, 4)
                 .is(Role::RegionChanges)
                 .with_rules(&[Rule::only_bits(0b111)]),
@@ -203,12 +168,11 @@ pub(super) const ALL: &[WriteCommand] = &[
     )
     .responds(Payload::of("ib_uverbs_rereg_mr_resp", 8))
     .and_driver_data(),
-    destroy!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DEREG_MR",
         13,
-        MR,
-        "ib_uverbs_dereg_mr",
-        "mr_handle"
+        Routing::destroys(MR),
+        Payload::of("ib_uverbs_dereg_mr", 4).with(&[Field::subject("mr_handle", 0)]),
     ),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_ALLOC_MW",
@@ -217,17 +181,13 @@ pub(super) const ALL: &[WriteCommand] = &[
         Payload::of("ib_uverbs_alloc_mw", 16)
             .with(&[Field::new("pd_handle", 8, 4), Field::new("mw_type", 12, 1)]),
     )
-    .responds(
-        Payload::of("ib_uverbs_alloc_mw_resp", 8)
-            .with(&[Field::new("mw_handle", 0, 4).is(Role::NewHandle)]),
-    )
+    .responds(Payload::of("ib_uverbs_alloc_mw_resp", 8).with(&[Field::new_handle("mw_handle", 0)]))
     .and_driver_data(),
-    destroy!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DEALLOC_MW",
         16,
-        MW,
-        "ib_uverbs_dealloc_mw",
-        "mw_handle"
+        Routing::destroys(MW),
+        Payload::of("ib_uverbs_dealloc_mw", 4).with(&[Field::subject("mw_handle", 0)]),
     ),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL",
@@ -248,10 +208,7 @@ pub(super) const ALL: &[WriteCommand] = &[
             Field::new("comp_channel", 24, 4).is(Role::Descriptor),
         ]),
     )
-    .responds(
-        Payload::of("ib_uverbs_create_cq_resp", 8)
-            .with(&[Field::new("cq_handle", 0, 4).is(Role::NewHandle)]),
-    )
+    .responds(Payload::of("ib_uverbs_create_cq_resp", 8).with(&[Field::new_handle("cq_handle", 0)]))
     .and_driver_data(),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_RESIZE_CQ",
@@ -261,18 +218,18 @@ pub(super) const ALL: &[WriteCommand] = &[
             ..Routing::DEFAULT.verb(Verb::ResizeCq)
         },
         Payload::of("ib_uverbs_resize_cq", 16).with(&[
-            Field::new("cq_handle", 8, 4).is(Role::Subject),
+            Field::subject("cq_handle", 8),
             Field::new("cqe", 12, 4).is(Role::Entries),
         ]),
     )
     .responds(Payload::of("ib_uverbs_resize_cq_resp", 8).with(&[Field::new("cqe", 0, 4)]))
     .and_driver_data(),
-    destroy_queue!(
+    // The response to destroying a queue says how many events the queue had.
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DESTROY_CQ",
         20,
-        CQ,
-        "ib_uverbs_destroy_cq",
-        "cq_handle"
+        Routing::destroys(CQ),
+        Payload::of("ib_uverbs_destroy_cq", 16).with(&[Field::subject("cq_handle", 8)]),
     )
     .responds(Payload::of("ib_uverbs_destroy_cq_resp", 8)),
     WriteCommand::new(
@@ -309,12 +266,11 @@ pub(super) const ALL: &[WriteCommand] = &[
         Routing::DEFAULT.verb(Verb::ModifyQp),
         Payload::of("ib_uverbs_modify_qp", 112).with(qp_changes!("")),
     ),
-    destroy_queue!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DESTROY_QP",
         27,
-        QP,
-        "ib_uverbs_destroy_qp",
-        "qp_handle"
+        Routing::destroys(QP),
+        Payload::of("ib_uverbs_destroy_qp", 16).with(&[Field::subject("qp_handle", 8)]),
     )
     .responds(Payload::of("ib_uverbs_destroy_qp_resp", 4)),
     WriteCommand::new(
@@ -360,12 +316,11 @@ pub(super) const ALL: &[WriteCommand] = &[
         Payload::of("ib_uverbs_query_srq", 16).with(&[Field::new("srq_handle", 8, 4)]),
     )
     .responds(Payload::of("ib_uverbs_query_srq_resp", 16)),
-    destroy_queue!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_DESTROY_SRQ",
         35,
-        SRQ,
-        "ib_uverbs_destroy_srq",
-        "srq_handle"
+        Routing::destroys(SRQ),
+        Payload::of("ib_uverbs_destroy_srq", 16).with(&[Field::subject("srq_handle", 8)]),
     )
     .responds(Payload::of("ib_uverbs_destroy_srq_resp", 4)),
     WriteCommand::new(
@@ -378,16 +333,14 @@ pub(super) const ALL: &[WriteCommand] = &[
         ]),
     )
     .responds(
-        Payload::of("ib_uverbs_open_xrcd_resp", 4)
-            .with(&[Field::new("xrcd_handle", 0, 4).is(Role::NewHandle)]),
+        Payload::of("ib_uverbs_open_xrcd_resp", 4).with(&[Field::new_handle("xrcd_handle", 0)]),
     )
     .and_driver_data(),
-    destroy!(
+    WriteCommand::new(
         "IB_USER_VERBS_CMD_CLOSE_XRCD",
         38,
-        XRCD,
-        "ib_uverbs_close_xrcd",
-        "xrcd_handle"
+        Routing::destroys(XRCD),
+        Payload::of("ib_uverbs_close_xrcd", 4).with(&[Field::subject("xrcd_handle", 0)]),
     ),
     WriteCommand::new(
         "IB_USER_VERBS_CMD_CREATE_XSRQ",

@@ -39,10 +39,9 @@ const DATA: &[DriverData] = &[
         Payload::up_to("bnxt_re_cq_resp", 24),
     )
     .pinning(cq_buffer),
-    DriverData::new(
+    DriverData::request_only(
         Verb::ResizeCq,
         Payload::of("bnxt_re_resize_cq_req", 8).with(&[CQ_BUFFER]),
-        Payload::NONE,
     )
     .pinning(cq_buffer),
     DriverData::new(

@@ -3,18 +3,16 @@
 //! A queue's memory is first registered as a region with a type, which is when it is pinned and
 //! charged. The call that makes the queue then names that memory by its address.
 
+use crate::Failure;
 use crate::policy::Features;
 use crate::schema::rules::ACCESS_WRITABLE;
-use crate::schema::{CallArgs, Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb, When};
-use crate::{Errno, Failure};
+use crate::schema::{CallArgs, Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb};
 
 const MEMREG_TYPE_MEM: u64 = 0;
 
 /// What a region is for: plain memory, or the memory of a QP, a CQ or an SRQ.
-const REGION_TYPE: Field = Field::new("reg_type", 0, 2).with_rules(&[Rule::refuse(
-    When::NoneOf(&[MEMREG_TYPE_MEM, 1, 2, 3]),
-    Errno::EINVAL,
-)]);
+const REGION_TYPE: Field =
+    Field::new("reg_type", 0, 2).with_rules(&[Rule::one_of(&[MEMREG_TYPE_MEM, 1, 2, 3])]);
 
 const REGION: Payload = Payload::of("irdma_mem_reg_req", 8).with(&[REGION_TYPE]);
 
@@ -27,8 +25,8 @@ const DATA: &[DriverData] = &[
     ),
     DriverData::response_only(Verb::AllocPd, Payload::up_to("irdma_alloc_pd_resp", 8)),
     DriverData::response_only(Verb::CreateAh, Payload::up_to("irdma_create_ah_resp", 8)),
-    DriverData::new(Verb::RegMr, REGION, Payload::NONE).checked(queues_are_writable),
-    DriverData::new(Verb::ReregMr, REGION.at_least(0), Payload::NONE),
+    DriverData::request_only(Verb::RegMr, REGION).checked(queues_are_writable),
+    DriverData::request_only(Verb::ReregMr, REGION.at_least(0)),
     DriverData::new(
         Verb::CreateCq,
         Payload::up_to("irdma_create_cq_req", 16).with(&[
@@ -37,10 +35,9 @@ const DATA: &[DriverData] = &[
         ]),
         Payload::up_to("irdma_create_cq_resp", 8),
     ),
-    DriverData::new(
+    DriverData::request_only(
         Verb::ResizeCq,
         Payload::of("irdma_resize_cq_req", 8).with(&[Field::address("user_cq_buffer", 0)]),
-        Payload::NONE,
     ),
     DriverData::new(
         Verb::CreateQp,

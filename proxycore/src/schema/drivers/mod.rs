@@ -7,6 +7,8 @@ mod mlx5;
 mod rxe;
 mod siw;
 
+use itertools::Itertools;
+
 use super::Driver;
 
 /// Every driver that has a schema.
@@ -45,12 +47,12 @@ pub const KERNEL_NAMES: &[&str] = &[
     "ionic",
 ];
 
+/// The error for a device whose driver has no schema.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "its driver, {driver}, has no schema, so its calls cannot be checked; grant a device of {}, or add a schema",
-    ALL.iter().map(|driver| driver.name).collect::<Vec<_>>().join(", ")
+    ALL.iter().map(|driver| driver.name).join(", ")
 )]
-/// The error for a device whose driver has no schema.
 pub struct NoSchema {
     driver: String,
 }

@@ -32,11 +32,10 @@ pub const DRIVER: Driver = Driver {
                 Verb::CreateSrq,
                 Payload::of("rxe_create_srq_resp", 24).with(QUEUE),
             ),
-            DriverData::new(
+            DriverData::request_only(
                 Verb::ModifySrq,
                 Payload::of("rxe_modify_srq_cmd", 8)
                     .with(&[Field::new("mmap_info_addr", 0, 8).is(Role::OutPointer(16))]),
-                Payload::NONE,
             ),
         ],
     )

@@ -6,7 +6,7 @@
 use crate::Failure;
 use crate::policy::{Feature, Features};
 use crate::schema::objects::*;
-use crate::schema::{Attr, CallArgs, MAX_LEN, Method, Payload, Role, Routing, rules};
+use crate::schema::{Attr, CallArgs, Method, Payload, Role, Routing};
 
 /// Registers device memory as a region.
 pub(crate) const DM_MR_REG: Method = Method::new(
@@ -19,10 +19,7 @@ pub(crate) const DM_MR_REG: Method = Method::new(
         Attr::number("UVERBS_ATTR_REG_DM_MR_OFFSET", 1, 8),
         Attr::number("UVERBS_ATTR_REG_DM_MR_LENGTH", 2, 8).is(Role::RegionLength),
         Attr::handle("UVERBS_ATTR_REG_DM_MR_PD_HANDLE", 3),
-        Attr::flags("UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS", 4)
-            .is(Role::RegionAccess)
-            .with_rules(rules::ACCESS)
-            .optional(),
+        Attr::access("UVERBS_ATTR_REG_DM_MR_ACCESS_FLAGS", 4).optional(),
         Attr::handle("UVERBS_ATTR_REG_DM_MR_DM_HANDLE", 5),
         Attr::out_number("UVERBS_ATTR_REG_DM_MR_RESP_LKEY", 6, 4),
         Attr::out_number("UVERBS_ATTR_REG_DM_MR_RESP_RKEY", 7, 4),
@@ -40,11 +37,7 @@ pub(crate) const ADVISE_MR: Method = Method::new(
         Attr::handle("UVERBS_ATTR_ADVISE_MR_PD_HANDLE", 0),
         Attr::number("UVERBS_ATTR_ADVISE_MR_ADVICE", 1, 8),
         Attr::flags("UVERBS_ATTR_ADVISE_MR_FLAGS", 2),
-        Attr::input(
-            "UVERBS_ATTR_ADVISE_MR_SGE_LIST",
-            3,
-            Payload::bytes(16, MAX_LEN),
-        ),
+        Attr::in_buffer("UVERBS_ATTR_ADVISE_MR_SGE_LIST", 3, 16),
     ],
 );
 
@@ -78,10 +71,7 @@ pub const REG_DMABUF_MR: Method = Method::new(
         Attr::number("UVERBS_ATTR_REG_DMABUF_MR_LENGTH", 3, 8).is(Role::RegionLength),
         Attr::number("UVERBS_ATTR_REG_DMABUF_MR_IOVA", 4, 8).is(Role::RegionIova),
         Attr::number("UVERBS_ATTR_REG_DMABUF_MR_FD", 5, 4).is(Role::Descriptor),
-        Attr::flags("UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS", 6)
-            .is(Role::RegionAccess)
-            .with_rules(rules::ACCESS)
-            .optional(),
+        Attr::access("UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS", 6).optional(),
         Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY", 7, 4),
         Attr::out_number("UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY", 8, 4),
     ],
@@ -118,9 +108,7 @@ pub(crate) const REG_MR: Method = Method::new(
             .is(Role::RegionStart)
             .optional(),
         Attr::number("UVERBS_ATTR_REG_MR_LENGTH", 5, 8).is(Role::RegionLength),
-        Attr::flags("UVERBS_ATTR_REG_MR_ACCESS_FLAGS", 6)
-            .is(Role::RegionAccess)
-            .with_rules(rules::ACCESS),
+        Attr::access("UVERBS_ATTR_REG_MR_ACCESS_FLAGS", 6),
         Attr::dma_buf("UVERBS_ATTR_REG_MR_FD", 7),
         Attr::number("UVERBS_ATTR_REG_MR_FD_OFFSET", 8, 8).optional(),
         Attr::out_number("UVERBS_ATTR_REG_MR_RESP_LKEY", 9, 4),

@@ -32,27 +32,20 @@ fn driver_json(driver: &'static Driver) -> Value {
 }
 
 fn operation_json(operation: Operation) -> Value {
-    let Operation {
-        name,
-        method,
-        command,
-        routing,
-        attrs,
-        ..
-    } = operation;
+    let (method, command, routing) = (operation.method, operation.command, operation.routing);
     let counts_as = match routing.effect {
         Effect::Creates(object) => Some(object.resource.key()),
         _ => None,
     };
     json!({
-        "name": name,
+        "name": operation.name,
         "kind": if command.is_some() { "command" } else { "method" },
         "id": command.map_or(method.id.into(), |command| command.number),
         "object": { "name": method.object.name, "id": method.object.id },
         "runs_in": place(!routing.caller_needs.is_empty()),
         "counts_as": counts_as,
         "needs": routing.feature.map(|(feature, errno)| json!({ "feature": feature.key(), "else": errno.to_string() })),
-        "attributes": Value::from_iter(attrs.iter().map(attr_json)),
+        "attributes": Value::from_iter(operation.attrs.iter().map(attr_json)),
     })
 }
 
@@ -141,13 +134,8 @@ fn rule_json(rule: &Rule) -> Value {
 
 /// Converts a rule that lists the allowed values of one field in firmware commands.
 fn firmware_json(rule: &FirmwareRule) -> Value {
-    let named = |values: &[(&'static str, u32)]| {
-        Value::from_iter(
-            values
-                .iter()
-                .map(|(name, value)| json!({ "name": c_name(name), "value": value })),
-        )
-    };
+    let entry = |(name, value): &(&str, u32)| json!({ "name": c_name(name), "value": value });
+    let named = |values: &[(&str, u32)]| Value::from_iter(values.iter().map(entry));
     let allowed = rule
         .allowed
         .iter()

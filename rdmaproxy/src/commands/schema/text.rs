@@ -1,6 +1,7 @@
 //! Formats the allow-list of calls as text, for `rdmaproxy schema`: a line for each call, and beneath it the
 //! attributes and fields that the proxy treats specially.
 
+use itertools::Itertools;
 use proxycore::cm;
 use proxycore::policy::Feature;
 use proxycore::schema::{Driver, Effect, FirmwareRule, Role, Rule, Then, When};
@@ -9,19 +10,16 @@ use super::place;
 
 /// Returns a section for each of `drivers`, and one for rdma_cm.
 pub fn listing(drivers: impl Iterator<Item = &'static Driver>) -> String {
-    let sections: Vec<_> = drivers.map(driver_text).chain([cm_text()]).collect();
-    sections.join("\n\n")
+    drivers.map(driver_text).chain([cm_text()]).join("\n\n")
 }
 
 /// Returns the section that lists the rdma_cm commands.
 fn cm_text() -> String {
     let (count, feature) = (cm::OPERATIONS.len(), Feature::RdmaCm.key());
     let mut lines = vec![format!("{}: {count} commands, needs {feature}", cm::NODE)];
-    lines.extend(
-        cm::OPERATIONS
-            .iter()
-            .map(|operation| format!("  {}", operation.kernel_name())),
-    );
+    for operation in cm::OPERATIONS {
+        lines.push(format!("  {}", operation.kernel_name()));
+    }
     lines.join("\n")
 }
 
@@ -42,27 +40,22 @@ fn driver_text(driver: &'static Driver) -> String {
         }
         lines.push(format!("  {:<52} {}", operation.name, notes.join(", ")));
         for attr in &operation.attrs {
-            let inside = attr.payload.fields.iter().map(|field| {
-                (
-                    format!("{}.{}", attr.name, field.name),
-                    field.role,
-                    field.rules,
-                )
-            });
-            for (name, role, rules) in [(attr.name.to_owned(), attr.role, attr.rules)]
-                .into_iter()
-                .chain(inside)
-            {
-                let notes = role_text(role)
-                    .map(str::to_owned)
-                    .into_iter()
-                    .chain(rules.iter().map(rule_text));
-                lines.extend(notes.map(|note| format!("      {name}: {note}")));
+            lines.extend(notes_text(attr.name, attr.role, attr.rules));
+            for field in attr.payload.fields {
+                let name = format!("{}.{}", attr.name, field.name);
+                lines.extend(notes_text(&name, field.role, field.rules));
             }
         }
     }
     lines.extend(driver.firmware.iter().flat_map(firmware_text));
     lines.join("\n")
+}
+
+/// Returns the lines for one attribute or field: its role, and then its rules.
+fn notes_text(name: &str, role: Role, rules: &[Rule]) -> impl Iterator<Item = String> {
+    let role = role_text(role).map(str::to_owned);
+    let notes = role.into_iter().chain(rules.iter().map(rule_text));
+    notes.map(move |note| format!("      {name}: {note}"))
 }
 
 /// Describes a role that refers to something outside the call, such as memory or a descriptor. Other roles are not
@@ -99,29 +92,20 @@ fn rule_text(rule: &Rule) -> String {
 
 /// Returns the lines for one field of firmware commands: where it is checked, and each value that is allowed.
 fn firmware_text(rule: &FirmwareRule) -> Vec<String> {
-    let scope: Vec<_> = rule
-        .methods
-        .iter()
-        .copied()
-        .chain(rule.opcodes.iter().map(|(name, _)| *name))
-        .collect();
+    let opcodes = rule.opcodes.iter().map(|(name, _)| name);
+    let scope = rule.methods.iter().chain(opcodes).join(", ");
     let scope = if scope.is_empty() {
-        "any command".to_owned()
+        "any command"
     } else {
-        scope.join(", ")
+        &scope
     };
     let mut lines = vec![format!("  firmware {} in {scope}", rule.field.name)];
     for allowed in rule.allowed {
-        let needs: String = allowed
-            .needs
-            .iter()
-            .map(|feature| format!(", needs {}", feature.key()))
-            .collect();
+        let needs = allowed.needs.iter().map(|feature| feature.key());
+        let needs: String = needs.map(|key| format!(", needs {key}")).collect();
         for (name, value) in allowed.values {
-            lines.push(format!(
-                "      {}{needs}",
-                format!("{value:#x} {name}").trim_end()
-            ));
+            let value = format!("{value:#x} {name}");
+            lines.push(format!("      {}{needs}", value.trim_end()));
         }
     }
     lines

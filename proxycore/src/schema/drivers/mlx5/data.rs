@@ -51,11 +51,7 @@ pub const ALL: &[DriverData] = &[
         Payload::of("mlx5_ib_alloc_pd_resp", 4).with(&[Field::new("pdn", 0, 4)]),
     ),
     DriverData::response_only(Verb::CreateAh, Payload::up_to("mlx5_ib_create_ah_resp", 16)),
-    DriverData::new(
-        Verb::AllocMw,
-        Payload::up_to("mlx5_ib_alloc_mw", 8),
-        Payload::NONE,
-    ),
+    DriverData::request_only(Verb::AllocMw, Payload::up_to("mlx5_ib_alloc_mw", 8)),
     DriverData::new(
         Verb::CreateCq,
         Payload::up_to("mlx5_ib_create_cq", 32).with(&[
@@ -71,10 +67,9 @@ pub const ALL: &[DriverData] = &[
             .with(&[Field::new("cqn", 0, 4)]),
     )
     .pinning(buffers::of_cq),
-    DriverData::new(
+    DriverData::request_only(
         Verb::ResizeCq,
         Payload::of("mlx5_ib_resize_cq", 16).with(&[BUFFER, RESIZED_CQE_SIZE]),
-        Payload::NONE,
     )
     .pinning(buffers::of_resized_cq),
     DriverData::new(
@@ -105,11 +100,7 @@ pub const ALL: &[DriverData] = &[
         Payload::up_to("mlx5_ib_create_wq_resp", 8),
     )
     .pinning(buffers::of_wq),
-    DriverData::new(
-        Verb::ModifyWq,
-        Payload::up_to("mlx5_ib_modify_wq", 8),
-        Payload::NONE,
-    ),
+    DriverData::request_only(Verb::ModifyWq, Payload::up_to("mlx5_ib_modify_wq", 8)),
     DriverData::response_only(
         Verb::CreateIndirectionTable,
         Payload::up_to("mlx5_ib_create_rwq_ind_tbl_resp", 8),

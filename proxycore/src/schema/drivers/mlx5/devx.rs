@@ -5,7 +5,7 @@
 
 use crate::Errno;
 use crate::policy::{Feature, Resource};
-use crate::schema::{Attr, MAX_LEN, Method, ObjectType, Payload, Role, Routing, Rule, When, rules};
+use crate::schema::{Attr, Method, ObjectType, Payload, Role, Routing, Rule, When, rules};
 
 const DEVX: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX", 0x1000);
 const OBJ: ObjectType = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
@@ -27,8 +27,8 @@ const fn creates(object: ObjectType) -> Routing {
     Routing::creates(object).needs_feature(Feature::Devx)
 }
 
-/// A firmware command or its answer, which has at least a 16-byte header.
-const FIRMWARE_BUFFER: Payload = Payload::bytes(16, MAX_LEN);
+/// The size of the header of a firmware command or of its answer, and so the least that either has.
+const HEADER_LEN: usize = 16;
 
 /// Sends a command that is about no object. The method itself needs no feature: four queries work
 /// in any context, and libmlx5 learns the device's capabilities by them.
@@ -38,8 +38,8 @@ pub const OTHER: Method = Method::new(
     0x1000,
     Routing::DEFAULT,
     &[
-        Attr::input("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, FIRMWARE_BUFFER),
-        Attr::output("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, FIRMWARE_BUFFER),
+        Attr::in_buffer("MLX5_IB_ATTR_DEVX_OTHER_CMD_IN", 0x1000, HEADER_LEN),
+        Attr::out_buffer("MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT", 0x1001, HEADER_LEN),
     ],
 );
 
@@ -76,11 +76,7 @@ pub const SUBSCRIBE_EVENT: Method = Method::new(
     &[
         Attr::descriptor("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_HANDLE", 0x1000),
         Attr::handle("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_OBJ_HANDLE", 0x1001).optional(),
-        Attr::input(
-            "MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_TYPE_NUM_LIST",
-            0x1002,
-            Payload::bytes(2, MAX_LEN),
-        ),
+        Attr::in_buffer("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_TYPE_NUM_LIST", 0x1002, 2),
         Attr::number("MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_NUM", 0x1003, 4)
             .is(Role::Descriptor)
             .optional(),
@@ -98,16 +94,8 @@ pub const OBJ_CREATE: Method = Method::new(
     creates(OBJ),
     &[
         Attr::new_handle("MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE", 0x1000),
-        Attr::input(
-            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN",
-            0x1001,
-            FIRMWARE_BUFFER,
-        ),
-        Attr::output(
-            "MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT",
-            0x1002,
-            FIRMWARE_BUFFER,
-        ),
+        Attr::in_buffer("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN", 0x1001, HEADER_LEN),
+        Attr::out_buffer("MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT", 0x1002, HEADER_LEN),
     ],
 );
 
@@ -131,16 +119,8 @@ pub const OBJ_MODIFY: Method = Method::new(
     GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE", 0x1000),
-        Attr::input(
-            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN",
-            0x1001,
-            FIRMWARE_BUFFER,
-        ),
-        Attr::output(
-            "MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT",
-            0x1002,
-            FIRMWARE_BUFFER,
-        ),
+        Attr::in_buffer("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN", 0x1001, HEADER_LEN),
+        Attr::out_buffer("MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT", 0x1002, HEADER_LEN),
     ],
 );
 
@@ -152,16 +132,8 @@ pub const OBJ_QUERY: Method = Method::new(
     GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE", 0x1000),
-        Attr::input(
-            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN",
-            0x1001,
-            FIRMWARE_BUFFER,
-        ),
-        Attr::output(
-            "MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT",
-            0x1002,
-            FIRMWARE_BUFFER,
-        ),
+        Attr::in_buffer("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN", 0x1001, HEADER_LEN),
+        Attr::out_buffer("MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT", 0x1002, HEADER_LEN),
     ],
 );
 
@@ -173,10 +145,10 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     GATED,
     &[
         Attr::handle("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_HANDLE", 0x1000),
-        Attr::input(
+        Attr::in_buffer(
             "MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_CMD_IN",
             0x1001,
-            FIRMWARE_BUFFER,
+            HEADER_LEN,
         ),
         Attr::descriptor("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_FD", 0x1002),
         Attr::number("MLX5_IB_ATTR_DEVX_OBJ_QUERY_ASYNC_WR_ID", 0x1003, 8).is(Role::Bits),

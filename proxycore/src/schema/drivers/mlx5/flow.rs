@@ -3,7 +3,7 @@
 
 use crate::policy::Feature;
 use crate::schema::objects::{FLOW, FLOW_ACTION};
-use crate::schema::{Attr, MAX_LEN, Method, ObjectType, Payload, Routing};
+use crate::schema::{Attr, Method, ObjectType, Payload, Routing};
 
 const MATCHER: ObjectType = ObjectType::new("MLX5_IB_OBJECT_FLOW_MATCHER", 0x1003);
 const ANCHOR: ObjectType = ObjectType::new("MLX5_IB_OBJECT_STEERING_ANCHOR", 0x1009);
@@ -42,10 +42,10 @@ pub const CREATE: Method = Method::new(
         Attr::handles("MLX5_IB_ATTR_CREATE_FLOW_ARR_FLOW_ACTIONS", 0x1005, 1, 2).optional(),
         Attr::number("MLX5_IB_ATTR_CREATE_FLOW_TAG", 0x1006, 4).optional(),
         Attr::handles("MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX", 0x1007, 1, 1).optional(),
-        Attr::input(
+        Attr::in_buffer(
             "MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX_OFFSET",
             0x1008,
-            Payload::bytes(4, MAX_LEN),
+            4,
         )
         .optional(),
         Attr::flags("MLX5_IB_ATTR_CREATE_FLOW_FLAGS", 0x1009).optional(),
@@ -95,11 +95,7 @@ pub const MODIFY_HEADER: Method = Method::new(
     creates(FLOW_ACTION),
     &[
         Attr::new_handle("MLX5_IB_ATTR_CREATE_MODIFY_HEADER_HANDLE", 0x1000),
-        Attr::input(
-            "MLX5_IB_ATTR_CREATE_MODIFY_HEADER_ACTIONS_PRM",
-            0x1001,
-            Payload::bytes(8, MAX_LEN),
-        ),
+        Attr::in_buffer("MLX5_IB_ATTR_CREATE_MODIFY_HEADER_ACTIONS_PRM", 0x1001, 8),
         Attr::number("MLX5_IB_ATTR_CREATE_MODIFY_HEADER_FT_TYPE", 0x1002, 8),
     ],
 );
@@ -114,12 +110,7 @@ pub const PACKET_REFORMAT: Method = Method::new(
         Attr::new_handle("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_HANDLE", 0x1000),
         Attr::number("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_TYPE", 0x1001, 8),
         Attr::number("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_FT_TYPE", 0x1002, 8),
-        Attr::input(
-            "MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_DATA_BUF",
-            0x1003,
-            Payload::bytes(1, MAX_LEN),
-        )
-        .optional(),
+        Attr::in_buffer("MLX5_IB_ATTR_CREATE_PACKET_REFORMAT_DATA_BUF", 0x1003, 1).optional(),
     ],
 );
 
