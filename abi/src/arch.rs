@@ -25,12 +25,6 @@ const fn either<T: Copy>(x86_64: T, aarch64: T) -> T {
 )))]
 compile_error!("rdmaproxy runs on x86-64 and aarch64");
 
-/// Numbers of system calls that the libc crate may lack.
-pub mod number {
-    /// `mseal`, which Linux has had since 6.10.
-    pub const MSEAL: usize = linux_raw_sys::general::__NR_mseal as usize;
-}
-
 /// Numbers of system calls in the 32-bit ABI (i386 or arm), which a seccomp filter must cover too.
 pub mod compat {
     use super::either;

@@ -75,23 +75,13 @@ fn reap_ended() {
 fn clone_seed() -> SysResult {
     const FLAGS: u32 = CLONE_VM | CLONE_FILES | CLONE_UNTRACED;
     let (all, mut before) = (u64::MAX, 0u64);
-    // SAFETY: the masks are live words, and the child starts with every signal blocked.
-    unsafe {
-        syscall!(
-            __NR_rt_sigprocmask,
-            SIG_SETMASK,
-            &raw const all,
-            &raw mut before,
-            size_of::<u64>()
-        )?;
-        let pid = abi::arch::clone_sleeper(FLAGS as usize, &SEED_TIMEOUT);
-        let _ = syscall!(
-            __NR_rt_sigprocmask,
-            SIG_SETMASK,
-            &raw const before,
-            0,
-            size_of::<u64>()
-        );
-        sys::from_raw(pid)
-    }
+    // SAFETY: each pointer is null or points to a live word.
+    let set_mask = |new: *const u64, old: *mut u64| unsafe {
+        syscall!(__NR_rt_sigprocmask, SIG_SETMASK, new, old, size_of::<u64>())
+    };
+    set_mask(&all, &mut before)?;
+    // SAFETY: every signal is blocked.
+    let pid = unsafe { abi::arch::clone_sleeper(FLAGS as usize, &SEED_TIMEOUT) };
+    let _ = set_mask(&before, core::ptr::null_mut());
+    sys::from_raw(pid)
 }

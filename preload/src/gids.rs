@@ -183,19 +183,15 @@ pub fn is_attribute_of_empty_slot(path: &[u8]) -> bool {
 /// Asks the worker which of a port's slots are empty, and replaces the cache with its answer.
 fn fill_cache(node: c_int, port: u64) {
     CACHE.try_hold(|cache| {
-        let (events_read, expires) = (
-            EVENTS_READ.load(Ordering::SeqCst),
-            now() + CACHE_LIFETIME_NS,
-        );
+        let events_read = EVENTS_READ.load(Ordering::SeqCst);
+        let expires = now() + CACHE_LIFETIME_NS;
+        let asked = EmptyGids {
+            port,
+            ..EmptyGids::default()
+        };
         if has_no_event(node)
             && node::is_ours(node)
-            && let Ok(empty) = message::send(
-                node,
-                EmptyGids {
-                    port,
-                    ..EmptyGids::default()
-                },
-            )
+            && let Ok(empty) = message::send(node, asked)
         {
             *cache = Some(GidCache {
                 node,
@@ -260,13 +256,8 @@ impl GidQuery {
         // SAFETY: the header states that the request is this long.
         let [port, index, flags, entry] = unsafe { request.read_unaligned() }.attrs;
         let is = |attr: IoctlAttr, id, len| {
-            (
-                attr.attr_id,
-                attr.len,
-                attr.flags,
-                attr.elem_id,
-                attr.reserved,
-            ) == (id, len, ATTR_MANDATORY, 0, 0)
+            (attr.attr_id, attr.len) == (id, len)
+                && (attr.flags, attr.elem_id, attr.reserved) == (ATTR_MANDATORY, 0, 0)
         };
         let is_usual = is(port, 0, 8)
             && is(index, 1, 8)

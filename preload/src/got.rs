@@ -35,27 +35,13 @@ pub fn patch(replacement: Replacement) {
 
 /// Patches the [`Importer`]s that were loaded since the last call. Returns whether libibverbs or librdmacm is one.
 pub fn patch_new(replacement: Replacement) -> bool {
-    static SEEN: LoadCounts = LoadCounts::new();
+    static SEEN: LoadCounts = [const { AtomicUsize::new(0) }; 3];
     patch_new_among(elf::for_each_loaded, &SEEN, replacement)
 }
 
-/// The state of the loader's list of objects when [`patch_new`] last walked it.
-struct LoadCounts {
-    loads: AtomicUsize,
-    unloads: AtomicUsize,
-    /// The length of the list.
-    objects: AtomicUsize,
-}
-
-impl LoadCounts {
-    const fn new() -> LoadCounts {
-        LoadCounts {
-            loads: AtomicUsize::new(0),
-            unloads: AtomicUsize::new(0),
-            objects: AtomicUsize::new(0),
-        }
-    }
-}
+/// The state of the loader's list of objects when [`patch_new`] last walked it: the counts of loads and of
+/// unloads, and the length of the list.
+type LoadCounts = [AtomicUsize; 3];
 
 /// Does the work of [`patch`] on the objects that `for_each` visits.
 fn patch_among(for_each: impl Fn(Visitor<'_>), replacement: Replacement) {
@@ -78,8 +64,7 @@ fn patch_new_among(
     seen: &LoadCounts,
     replacement: Replacement,
 ) -> bool {
-    let counts = [&seen.loads, &seen.unloads, &seen.objects];
-    let [loads, unloads, objects] = counts.map(|count| count.load(Ordering::Relaxed));
+    let [loads, unloads, objects] = seen.each_ref().map(|count| count.load(Ordering::Relaxed));
     let (mut position, mut has_rdma_core) = (0, false);
     for_each(&mut |object| {
         if object.loads == loads {
@@ -91,10 +76,9 @@ fn patch_new_among(
             has_rdma_core |= patch_object(object, replacement, false) == Some(Importer::RdmaCore);
         }
         let now = [object.loads, object.unloads, position];
-        counts
-            .iter()
-            .zip(now)
-            .for_each(|(count, now)| count.store(now, Ordering::Relaxed));
+        for (count, now) in seen.iter().zip(now) {
+            count.store(now, Ordering::Relaxed);
+        }
         true
     });
     has_rdma_core

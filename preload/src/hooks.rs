@@ -97,14 +97,10 @@ pub unsafe extern "C" fn open_node(path: *const c_char, flags: c_int, mode: c_ui
             .starts_with(node::DIRECTORY);
     // SAFETY: this is the caller's own call.
     let open = || from_c(unsafe { libc::open(path as usize, flags, mode) } as isize);
-    finish_as_int(
-        errno,
-        if is_node {
-            notices::explained_open(open)
-        } else {
-            open()
-        },
-    )
+    match is_node {
+        true => finish_as_int(errno, notices::explained_open(open)),
+        false => finish_as_int(errno, open()),
+    }
 }
 
 /// Reads through libc, and tells the GID cache if what was read could be an asynchronous event.

@@ -14,49 +14,34 @@
 //! panic would abort the program. Security never relies on the library.
 
 #![cfg_attr(not(test), no_std)]
+// Nearly every module makes raw system calls or follows the program's pointers.
+#![allow(unsafe_code)]
 
-#[allow(unsafe_code)]
 mod delegate;
-#[allow(unsafe_code)]
 mod descriptors;
-#[allow(unsafe_code)]
 mod doorbell;
-#[allow(unsafe_code)]
 mod elf;
+#[deny(unsafe_code)]
 mod errno;
-#[allow(unsafe_code)]
 mod events;
-#[allow(unsafe_code)]
 mod fd_socket;
-#[allow(unsafe_code)]
 mod gids;
+#[deny(unsafe_code)]
 mod got;
-#[allow(unsafe_code)]
 mod hooks;
-#[allow(unsafe_code)]
 mod libc;
-#[allow(unsafe_code)]
 mod load;
-#[allow(unsafe_code)]
 mod lock;
-#[allow(unsafe_code)]
 mod message;
-#[allow(unsafe_code)]
 mod netlink;
+#[deny(unsafe_code)]
 mod node;
-#[allow(unsafe_code)]
 mod notices;
-#[allow(unsafe_code)]
 mod packed;
-#[allow(unsafe_code)]
 mod ringer;
-#[allow(unsafe_code)]
 mod stack;
-#[allow(unsafe_code)]
 mod stat;
-#[allow(unsafe_code)]
 mod sys;
-#[allow(unsafe_code)]
 mod tunnel;
 
 // The library's symbols. They have their C names only in the shared object, so that a test binary keeps libc's.

@@ -25,12 +25,9 @@ pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
 /// set-uid program that inherited the descriptor must not have its writes interpreted.
 pub fn identify(node: c_int) -> SysResult<u64> {
     let attach = sys::is_close_on_exec(node)?.into();
-    send(
-        node,
-        Identify {
-            attach,
-            host_device: 0,
-        },
-    )
-    .map(|answer| answer.host_device)
+    let asked = Identify {
+        attach,
+        host_device: 0,
+    };
+    Ok(send(node, asked)?.host_device)
 }

@@ -139,7 +139,7 @@ fn an_object_is_left_alone_until_the_loader_has_relocated_it() {
 fn a_load_patches_only_the_new_objects_unless_one_was_unloaded() {
     let mut objects =
         [LIBIBVERBS, "libmnl.so.0"].map(|soname| FakeObject::new(soname, &[], &[import("ioctl")]));
-    let seen = LoadCounts::new();
+    let seen = LoadCounts::default();
     // Undoes all patches, and then walks the first `len` objects.
     let mut walk = |len: usize, loads, unloads| {
         for fake in &mut objects {

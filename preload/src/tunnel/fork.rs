@@ -157,16 +157,13 @@ fn copy_pages(mut pinned: &[(usize, usize)], copies: &mut PageVec<PageCopy>) {
                 unsafe {
                     ptr::copy_nonoverlapping(pages.start as *const u8, copy as *mut u8, pages.len())
                 };
-                let (original, len, protection) = (pages.start, pages.len(), mapping.protection);
-                let _ = copies.insert(
-                    usize::MAX,
-                    PageCopy {
-                        copy,
-                        original,
-                        len,
-                        protection,
-                    },
-                );
+                let copied = PageCopy {
+                    copy,
+                    original: pages.start,
+                    len: pages.len(),
+                    protection: mapping.protection,
+                };
+                let _ = copies.insert(usize::MAX, copied);
             }
         }
     });
@@ -184,23 +181,12 @@ pub fn in_child() {
         return;
     }
     finish(|pages| {
-        let PageCopy {
-            copy,
-            original,
-            len,
-            protection,
-        } = *pages;
+        let (copy, original, len) = (pages.copy, pages.original, pages.len);
+        let flags = MREMAP_MAYMOVE | MREMAP_FIXED;
         // SAFETY: the copy takes the place of the pages that it was made from.
         unsafe {
-            let _ = syscall!(
-                __NR_mremap,
-                copy,
-                len,
-                len,
-                MREMAP_MAYMOVE | MREMAP_FIXED,
-                original
-            );
-            let _ = syscall!(__NR_mprotect, original, len, protection);
+            let _ = syscall!(__NR_mremap, copy, len, len, flags, original);
+            let _ = syscall!(__NR_mprotect, original, len, pages.protection);
         }
     });
     FORKER.store(0, SeqCst);

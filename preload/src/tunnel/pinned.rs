@@ -22,13 +22,8 @@ pub fn with<T>(work: impl FnOnce(&mut PageVec<(usize, usize)>) -> T) -> T {
 pub fn add(pages: Range<usize>) {
     with(|pinned| {
         let range = (pages.start, pages.end);
-        if pinned
-            .insert(
-                pinned.items().partition_point(|other| *other < range),
-                range,
-            )
-            .is_ok()
-        {
+        let index = pinned.items().partition_point(|other| *other < range);
+        if pinned.insert(index, range).is_ok() {
             let _ = sys::advise(&pages, MADV_DONTFORK);
         }
     });
