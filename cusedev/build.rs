@@ -72,13 +72,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let target = env::var("TARGET")?;
     let status = Command::new(env::var("CARGO")?)
-        .args([
-            "build",
-            "--offline",
-            "--profile=preload",
-            "--target",
-            &target,
-        ])
+        .args(["build", "--offline", "--profile=preload"])
+        .args(["--target", &target])
         .arg("--manifest-path")
         .arg(&manifest)
         // Sharing either directory with the outer cargo would deadlock on its lock.

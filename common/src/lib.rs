@@ -1,5 +1,5 @@
-//! Utilities that several crates of rdmaproxy share: logging, state files, text files, namespaces, netlink, and the
-//! protocol between a process and its helpers.
+//! Utilities that several crates of rdmaproxy share: logging, state files, text files, namespaces, netlink, threads,
+//! and the protocol between a process and its helpers.
 
 pub mod files;
 pub mod handshake;
@@ -10,6 +10,7 @@ pub mod netlink;
 pub mod proc_status;
 pub mod shell;
 pub mod text;
+pub mod threads;
 
 /// The directory of all run-time state: grants, workers' sockets, locks and logs. A reboot empties it.
 pub const RUN_DIRECTORY: &str = "/run/rdmaproxy";

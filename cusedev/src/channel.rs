@@ -64,12 +64,7 @@ impl CuseChannel {
         Arc::new(CuseChannel { file, minor: 0 })
     }
 
-    /// The device's major number, which all of our nodes share.
-    pub fn major(&self) -> u32 {
-        NODE_MAJOR
-    }
-
-    /// The device's minor number.
+    /// The device's minor number. Its major number is [`NODE_MAJOR`].
     pub fn minor(&self) -> u32 {
         self.minor
     }
@@ -78,15 +73,9 @@ impl CuseChannel {
     fn register(&self) -> io::Result<bool> {
         let mut buffer = vec![0; BUFFER_LEN];
         let len = self.read_request(&mut buffer)?.unwrap_or(0);
-        let Ok((
-            header @ InHeader {
-                opcode: wire::CUSE_INIT,
-                ..
-            },
-            _,
-        )) = InHeader::read_from_prefix(&buffer[..len])
-        else {
-            return Err(io::Error::other("/dev/cuse does not speak CUSE"));
+        let header = match InHeader::read_from_prefix(&buffer[..len]) {
+            Ok((header, _)) if header.opcode == wire::CUSE_INIT => header,
+            _ => return Err(io::Error::other("/dev/cuse does not speak CUSE")),
         };
         // `CUSE_UNRESTRICTED_IOCTL` is not set: its retries would cost a round trip for each level of pointers.
         let init = InitOut {

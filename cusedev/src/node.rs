@@ -1,7 +1,5 @@
 //! The interface between the CUSE server and the code that implements a character device.
 
-use std::sync::Arc;
-
 use proxycore::{Caller, Errno};
 
 use crate::reply::{Reply, Waker};
@@ -31,19 +29,21 @@ pub trait CuseNode: Send + Sync + 'static {
     fn closed_unused(&self, _opener: Caller) {}
 
     /// Serves an `ioctl`.
-    fn ioctl(&self, file: &Arc<Self::File>, request: Ioctl<'_>, reply: Reply);
+    fn ioctl(&self, _file: &Self::File, _request: Ioctl<'_>, reply: Reply) {
+        reply.ioctl(Err(Errno::ENOTTY));
+    }
 
     /// Serves a `write`.
-    fn write(&self, file: &Arc<Self::File>, request: Write<'_>, reply: Reply);
+    fn write(&self, file: &Self::File, request: Write<'_>, reply: Reply);
 
     /// Serves a `read` of at most this many bytes.
-    fn read(&self, _file: &Arc<Self::File>, _most: usize, reply: Reply) {
+    fn read(&self, _file: &Self::File, _most: usize, reply: Reply) {
         reply.error(Errno::EINVAL);
     }
 
     /// Returns the `POLL*` events that are ready. If a waker is given, the caller is about to sleep, and the node
     /// must use the waker when that changes.
-    fn poll(&self, _file: &Arc<Self::File>, _waker: Option<Waker>) -> i16 {
+    fn poll(&self, _file: &Self::File, _waker: Option<Waker>) -> i16 {
         ALWAYS_READY
     }
 

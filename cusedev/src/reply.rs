@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::channel::CuseChannel;
 use crate::reader::RequestReader;
-use crate::wire::{self, IoctlOut, WriteOut};
+use crate::wire::{self, IoctlOut, OpenOut, PollOut, WriteOut};
 
 /// The means to answer one request, once. The request's caller waits for the answer and cannot be killed meanwhile,
 /// so dropping an unused reply answers `EIO`.
@@ -53,15 +53,28 @@ impl Reply {
         self.send(-carried.0, [&[], &[]]);
     }
 
+    /// Answers an `open` with the handle of the new file.
+    pub(crate) fn opened(self, fh: u64) {
+        let out = OpenOut {
+            fh,
+            ..OpenOut::default()
+        };
+        self.bytes(out.as_bytes());
+    }
+
     /// Answers a `write` with the number of bytes taken.
     pub(crate) fn written(self, count: usize) {
-        self.bytes(
-            WriteOut {
-                size: low_u32(count as u64),
-                padding: 0,
-            }
-            .as_bytes(),
-        );
+        let size = low_u32(count as u64);
+        self.bytes(WriteOut { size, padding: 0 }.as_bytes());
+    }
+
+    /// Answers a `poll` with the `POLL*` events that are ready.
+    pub(crate) fn polled(self, events: i16) {
+        let out = PollOut {
+            revents: events.cast_unsigned().into(),
+            padding: 0,
+        };
+        self.bytes(out.as_bytes());
     }
 
     /// Answers an ioctl with an error, or with the bytes that overwrite the start of its argument.
@@ -72,17 +85,11 @@ impl Reply {
             Err(Errno::ENOSYS) => (-libc::EOPNOTSUPP, &[][..]),
             Err(errno) => (-errno.0, &[][..]),
         };
-        self.send(
-            0,
-            [
-                IoctlOut {
-                    result,
-                    ..IoctlOut::default()
-                }
-                .as_bytes(),
-                output,
-            ],
-        );
+        let out = IoctlOut {
+            result,
+            ..IoctlOut::default()
+        };
+        self.send(0, [out.as_bytes(), output]);
     }
 
     /// Answers with success and this body, such as the data of a `read`.

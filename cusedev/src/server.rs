@@ -11,13 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use abi::cast::low_u32;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use crate::channel::{BUFFER_LEN, CuseChannel};
 use crate::node::{CuseNode, Ioctl, Write};
 use crate::reader::RequestReader;
 use crate::reply::{Reply, Waker};
-use crate::wire::{self, InHeader, IoctlIn, OpenOut, PollIn, PollOut, TransferIn};
+use crate::wire::{self, InHeader, IoctlIn, PollIn, TransferIn};
 
 #[cfg(test)]
 mod tests;
@@ -45,7 +45,7 @@ struct CuseServer<N: CuseNode> {
 struct FileEntry<F> {
     /// The node's state, until the file is closed. A request holds the read lock, so that a close waits for a thread
     /// that has replied but still holds the state.
-    file: RwLock<Option<Arc<F>>>,
+    file: RwLock<Option<F>>,
     opener: Caller,
     /// Whether [`CuseNode::closed_unused`] is due if the file is closed now.
     is_unused: AtomicBool,
@@ -133,13 +133,8 @@ impl<N: CuseNode> CuseServer<N> {
         };
         // A body starts with a file handle, except that INTERRUPT's has a request's id and OPEN's the flags.
         let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
-        let reply = || {
-            Reply::new(
-                &self.channel,
-                header.unique,
-                N::REPLIES_LAST.then(|| (Arc::clone(&self.reader), turn)),
-            )
-        };
+        let reader = || N::REPLIES_LAST.then(|| (Arc::clone(&self.reader), turn));
+        let reply = || Reply::new(&self.channel, header.unique, reader());
         match header.opcode {
             wire::INTERRUPT
                 if self.node.interrupt(subject)
@@ -162,7 +157,7 @@ impl<N: CuseNode> CuseServer<N> {
                     open.is_unused.store(false, Ordering::Relaxed);
                 }
                 match &*open.file.read() {
-                    Some(file) => self.dispatch_to_file(file, opcode, caller, body, reply()),
+                    Some(file) => _ = self.dispatch_to_file(file, opcode, caller, body, reply()),
                     None => reply().error(Errno::EBADF),
                 }
             }
@@ -172,24 +167,18 @@ impl<N: CuseNode> CuseServer<N> {
     fn open(&self, caller: Caller, flags: i32, reply: Reply) {
         if N::IGNORES_READERS && flags & libc::O_ACCMODE == libc::O_RDONLY {
             // This answers with the handle 0, which no file has, so every later request gets EBADF.
-            return reply.bytes(OpenOut::default().as_bytes());
+            return reply.opened(0);
         }
         match self.node.open(caller) {
             Ok(file) => {
                 let fh = self.next_file.fetch_add(1, Ordering::Relaxed);
                 let open = FileEntry {
-                    file: RwLock::new(Some(Arc::new(file))),
+                    file: RwLock::new(Some(file)),
                     opener: caller,
                     is_unused: AtomicBool::new(flags & libc::O_ACCMODE == libc::O_RDWR),
                 };
                 self.files.write().insert(fh, Arc::new(open));
-                reply.bytes(
-                    OpenOut {
-                        fh,
-                        ..OpenOut::default()
-                    }
-                    .as_bytes(),
-                );
+                reply.opened(fh);
             }
             Err(errno) => reply.error(errno),
         }
@@ -207,72 +196,53 @@ impl<N: CuseNode> CuseServer<N> {
         reply.bytes(&[]);
     }
 
-    /// Serves a request on an open file. If the body is too short, the reply is dropped, which answers `EIO`.
+    /// Serves a request on an open file. If the body is too short, it returns `None` and drops the reply, which
+    /// answers `EIO`.
     fn dispatch_to_file(
         &self,
-        file: &Arc<N::File>,
+        file: &N::File,
         opcode: u32,
         caller: Caller,
         body: &[u8],
         reply: Reply,
-    ) {
+    ) -> Option<()> {
         match opcode {
-            wire::IOCTL => {
-                let Ok((ioctl, input)) = IoctlIn::read_from_prefix(body) else {
-                    return;
-                };
-                if ioctl.flags & wire::IOCTL_COMPAT != 0 {
-                    // A 32-bit program has no preload, and its delegate would be of another architecture.
-                    return reply.ioctl(Err(Errno::EPERM));
+            wire::IOCTL => match IoctlIn::read_from_prefix(body).ok()? {
+                // A 32-bit program has no preload, and its delegate would be of another architecture.
+                (ioctl, _) if ioctl.flags & wire::IOCTL_COMPAT != 0 => {
+                    reply.ioctl(Err(Errno::EPERM))
                 }
-                self.node.ioctl(
-                    file,
-                    Ioctl {
+                (ioctl, input) => {
+                    let ioctl = Ioctl {
                         caller,
                         request: ioctl.cmd,
                         address: ioctl.arg,
                         input,
-                    },
-                    reply,
-                );
-            }
+                    };
+                    self.node.ioctl(file, ioctl, reply);
+                }
+            },
             wire::WRITE => {
-                let Ok((write, bytes)) = TransferIn::read_from_prefix(body) else {
-                    return;
+                let (write, bytes) = TransferIn::read_from_prefix(body).ok()?;
+                let write = Write {
+                    caller,
+                    is_nonblocking: write.flags.cast_signed() & libc::O_NONBLOCK != 0,
+                    bytes,
                 };
-                let is_nonblocking = write.flags.cast_signed() & libc::O_NONBLOCK != 0;
-                self.node.write(
-                    file,
-                    Write {
-                        caller,
-                        is_nonblocking,
-                        bytes,
-                    },
-                    reply,
-                );
+                self.node.write(file, write, reply);
             }
             wire::READ => {
-                let Ok((read, _)) = TransferIn::read_from_prefix(body) else {
-                    return;
-                };
+                let (read, _) = TransferIn::read_from_prefix(body).ok()?;
                 self.node.read(file, read.size as usize, reply);
             }
             wire::POLL => {
-                let Ok((poll, _)) = PollIn::read_from_prefix(body) else {
-                    return;
-                };
+                let (poll, _) = PollIn::read_from_prefix(body).ok()?;
                 let waker = (poll.flags & wire::POLL_SCHEDULE_NOTIFY != 0)
                     .then(|| Waker::new(&self.channel, poll.kh));
-                let revents = self.node.poll(file, waker).cast_unsigned().into();
-                reply.bytes(
-                    PollOut {
-                        revents,
-                        padding: 0,
-                    }
-                    .as_bytes(),
-                );
+                reply.polled(self.node.poll(file, waker));
             }
             _ => reply.error(Errno::EINVAL),
         }
+        Some(())
     }
 }

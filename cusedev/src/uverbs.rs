@@ -69,35 +69,23 @@ impl CuseNode for UverbsNode {
         self.report_no_preload(opener);
     }
 
-    fn ioctl(
-        &self,
-        file: &Arc<UverbsFile>,
-        Ioctl {
-            caller,
-            request,
-            address,
-            input,
-        }: Ioctl<'_>,
-        reply: Reply,
-    ) {
+    fn ioctl(&self, file: &UverbsFile, ioctl: Ioctl<'_>, reply: Reply) {
+        let (caller, input) = (ioctl.caller, ioctl.input);
         let sandbox = &*self.sandbox;
         let access = DirectAccess::of_ioctl(sandbox, caller);
-        match request {
+        match ioctl.request {
             RDMA_VERBS_IOCTL => {
                 let result = self.attach_first(file, caller).and_then(|()| {
                     let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
-                    file.session.ioctl(&access, address, &header)
+                    file.session.ioctl(&access, ioctl.address, &header)
                 });
                 if matches!(result, Err(Failure::Needs(_)))
                     && !file.is_preload_checked.swap(true, Ordering::Relaxed)
                 {
                     self.report_no_preload(caller);
                 }
-                reply.ioctl(
-                    result
-                        .map(|_| &[][..])
-                        .map_err(|failure| errno_of(&failure)),
-                );
+                let result = result.map_err(|failure| errno_of(&failure));
+                reply.ioctl(result.map(|_| &[][..]));
             }
             Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
                 let address = packed.argument;
@@ -115,8 +103,8 @@ impl CuseNode for UverbsNode {
                 });
             }
             Adopt::REQUEST => exchange(input, reply, |Adopt { pid }| {
-                let adopted = self.reported(caller, "delegate", sandbox.adopt(caller, pid));
-                adopted.map(|pid| Adopt { pid })
+                let adopted = sandbox.adopt(caller, pid).map(|pid| Adopt { pid });
+                adopted.inspect_err(|failure| self.report(caller, "delegate", failure))
             }),
             Ring::REQUEST => exchange(input, reply, |ring| start_ringer(file, caller, ring)),
             Map::REQUEST => exchange(input, reply, |asked| map(&file.session, &access, asked)),
@@ -130,7 +118,7 @@ impl CuseNode for UverbsNode {
         }
     }
 
-    fn write(&self, file: &Arc<UverbsFile>, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
+    fn write(&self, file: &UverbsFile, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
         let access = DirectAccess::of_write(&*self.sandbox, caller, &file.attachments);
         match file.session.write(&access, bytes) {
             Ok(_) => reply.written(bytes.len()),
@@ -157,9 +145,7 @@ impl UverbsNode {
     /// Logs that the caller has no preload, and tells it so on its standard error.
     pub(crate) fn report_no_preload(&self, caller: Caller) {
         let failure = Failure::refused(Errno::ENOENT, NO_PRELOAD);
-        self.device
-            .grant
-            .report(caller, &self.device.name, "open", &failure);
+        self.report(caller, "open", &failure);
         self.sandbox.tell(caller, NO_PRELOAD);
     }
 
@@ -170,7 +156,7 @@ impl UverbsNode {
             return Ok(());
         }
         let attached = file.attachments.attach(&*self.sandbox, caller);
-        self.reported(caller, "ioctl", attached)
+        attached.inspect_err(|failure| self.report(caller, "ioctl", failure))
     }
 
     /// Answers a [`Receive`]: makes the wrapped call, and sends the descriptor that it creates on the caller's
@@ -182,14 +168,9 @@ impl UverbsNode {
         wrapped: Receive,
     ) -> Result<Receive, Failure> {
         let caller = access.caller();
-        let fd_socket = self.reported(
-            caller,
-            "mailbox",
-            self.sandbox.fd_socket(
-                caller,
-                low_u32(wrapped.fd_socket.cast_unsigned()).cast_signed(),
-            ),
-        )?;
+        let number = low_u32(wrapped.fd_socket.cast_unsigned()).cast_signed();
+        let fd_socket = self.sandbox.fd_socket(caller, number);
+        let fd_socket = fd_socket.inspect_err(|failure| self.report(caller, "mailbox", failure))?;
         let handover = match wrapped.length {
             0 => file.session.ioctl_at(&access, wrapped.address)?,
             1..=MAX_WRAPPED_WRITE => {
@@ -214,18 +195,12 @@ impl UverbsNode {
         })
     }
 
-    /// Logs and counts `result` if it is a failure, and returns it.
-    fn reported<T>(
-        &self,
-        caller: Caller,
-        operation: &'static str,
-        result: Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        result.inspect_err(|failure| {
-            self.device
-                .grant
-                .report(caller, &self.device.name, operation, failure)
-        })
+    /// Logs and counts a failure that happened outside any call of a session.
+    pub(crate) fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {
+        let device = &self.device;
+        device
+            .grant
+            .report(caller, &device.name, operation, failure);
     }
 }
 

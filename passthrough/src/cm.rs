@@ -76,10 +76,7 @@ impl CmHostFile for OpenCm {
     }
 
     fn watch(&self, on_event: OnReady) -> Result<(), Failure> {
-        let watch = self
-            .processes
-            .watcher()
-            .watch(self.file.as_fd(), on_event)?;
+        let watch = self.processes.watcher.watch(self.file.as_fd(), on_event)?;
         let _ = self.watch.set(watch);
         Ok(())
     }

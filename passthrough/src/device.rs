@@ -13,7 +13,7 @@ use proxycore::{Call, Caller, Charges, Errno, Failure, HostFile, MmapArgs, Uverb
 use crate::lingering::LivenessLock;
 use crate::processes::Processes;
 use crate::shared_file::SharedFile;
-use crate::sys::rdma::empty_verbs_ioctl;
+use crate::sys::rdma::call_unknown_method;
 use crate::{direct, node};
 
 /// A granted device's uverbs node on the host.
@@ -67,10 +67,9 @@ impl HostDevice {
 /// Each id is tried with a method that does not exist. The kernel checks the id first, so only the right id
 /// gives `EPROTONOSUPPORT`.
 pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
-    const UNUSED_OBJECT: u16 = 0xfff;
     let file = node::open_privately(path, number)?;
     let accepts = |id: &u32| {
-        let answer = empty_verbs_ioctl(file.as_fd(), *id, UNUSED_OBJECT, 0);
+        let answer = call_unknown_method(file.as_fd(), *id);
         answer.is_err_and(|error| error.raw_os_error() == Some(libc::EPROTONOSUPPORT))
     };
     (0..256)
@@ -141,8 +140,10 @@ impl HostFile for OpenDevice {
         driver: &'static Driver,
         start: RingerStart,
     ) -> Result<RunningRinger, Failure> {
+        let (thread, file) = (self.processes.threads.get(caller)?, &self.shared.file);
         self.processes
-            .start_ringer(caller, &self.shared, driver, start)
+            .delegates
+            .start_ringer(caller, &thread, file, driver, start)
     }
 
     fn close(self: Box<Self>, charges: Charges) {

@@ -11,8 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use common::namespace::{self, NamespaceType};
-use proxycore::doorbells::{RingerStart, RunningRinger};
-use proxycore::schema::{Driver, Role, Verb};
+use proxycore::schema::{Role, Verb};
 use proxycore::{Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
@@ -30,11 +29,12 @@ use crate::{direct, remote_memory, stderr};
 
 /// The processes of one sandbox, as its worker reaches them. A worker has one of these.
 pub struct Processes {
-    threads: Arc<ThreadCache>,
-    delegates: Arc<Delegates>,
+    pub(crate) threads: Arc<ThreadCache>,
+    pub(crate) delegates: Arc<Delegates>,
     /// The worker's own network namespace.
     own_network: File,
-    watcher: Arc<EventWatcher>,
+    /// The watcher of the host's event files. The worker must call [`EventWatcher::start`] on it.
+    pub watcher: Arc<EventWatcher>,
     /// Present if the sandbox is gVisor's.
     gvisor: Option<Arc<GvisorSandbox>>,
     pub(crate) lingering: Arc<LingeringFiles>,
@@ -68,11 +68,6 @@ impl Processes {
             own_network: File::open("/proc/thread-self/ns/net")?,
             watcher,
         }))
-    }
-
-    /// The watcher of the host's event files. The worker must call [`EventWatcher::start`] on it.
-    pub fn watcher(&self) -> &Arc<EventWatcher> {
-        &self.watcher
     }
 
     /// Access to the programs inside the sandbox, if the sandbox is gVisor's.
@@ -124,18 +119,6 @@ impl Processes {
         let thread = self.threads.get(caller)?;
         let mut delegate = self.delegates.lease(caller, &thread)?;
         delegate.map(&thread, &shared.file, mapping)
-    }
-
-    /// Starts a ringer: a task in the caller's address space that can only ring the doorbells of `shared`.
-    pub(crate) fn start_ringer(
-        &self,
-        caller: Caller,
-        shared: &SharedFile,
-        driver: &'static Driver,
-        start: RingerStart,
-    ) -> Result<RunningRinger, Failure> {
-        let thread = self.threads.get(caller)?;
-        (self.delegates).start_ringer(caller, &thread, &shared.file, driver, start)
     }
 
     /// Runs `work` on this thread, inside the caller's network namespace.

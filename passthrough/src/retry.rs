@@ -35,9 +35,7 @@ impl Retrier {
         state.is_scheduled = true;
         self.scheduled.notify_one();
         if !state.has_thread {
-            let thread = std::thread::Builder::new()
-                .name(name.to_owned())
-                .stack_size(256 << 10);
+            let thread = common::threads::small_thread(name, 256);
             // If no thread can be made, the next call tries again.
             state.has_thread = thread.spawn(move || retrier.run(attempt)).is_ok();
         }

@@ -7,7 +7,6 @@ use std::io;
 use abi::notices::{QUIET, is_on};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
-use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use crate::thread::Thread;
 
@@ -29,11 +28,7 @@ pub fn write(thread: &Thread, line: &str) -> io::Result<()> {
     if environment.split(|byte| *byte == 0).any(is_quiet) {
         return Ok(());
     }
-    let stderr = pidfd_getfd(
-        thread.pidfd()?,
-        libc::STDERR_FILENO,
-        PidfdGetfdFlags::empty(),
-    )?;
+    let stderr = thread.descriptor(libc::STDERR_FILENO)?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let status = statx(&stderr, "", flags, StatxFlags::TYPE | StatxFlags::INO)?;
     let is_pipe_or_terminal = match FileType::from_raw_mode(status.stx_mode.into()) {

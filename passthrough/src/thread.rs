@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use common::proc_status::ProcStatus;
 use procfs::process::Process;
 use rustix::fs::{Mode, OFlags, open, openat, readlinkat_raw};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::capabilities;
 
 /// The properties of the calling task, besides its user and group, that the kernel checks in a verbs call. A
@@ -140,6 +140,12 @@ impl Thread {
         let process = pid(self.process)?;
         Ok(pidfd_open(pid(self.tid)?, of_thread)
             .or_else(|_| pidfd_open(process, PidfdFlags::empty()))?)
+    }
+
+    /// Copies the thread's descriptor `number` into the worker.
+    pub fn descriptor(&self, number: i32) -> io::Result<OwnedFd> {
+        let flags = PidfdGetfdFlags::empty();
+        Ok(pidfd_getfd(self.pidfd()?, number, flags)?)
     }
 
     /// Lists the children of every thread of this thread's process. Each thread's children come oldest first.

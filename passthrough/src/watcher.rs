@@ -56,11 +56,8 @@ impl EventWatcher {
 
     /// Starts the thread that runs the callbacks. It lasts as long as the process.
     pub fn start(self: Arc<EventWatcher>) -> io::Result<()> {
-        let thread = std::thread::Builder::new().name("events".to_owned());
-        thread
-            .stack_size(256 << 10)
-            .spawn(move || self.run())
-            .map(drop)
+        let thread = common::threads::small_thread("events", 256);
+        thread.spawn(move || self.run()).map(drop)
     }
 
     fn run(&self) {

@@ -53,7 +53,7 @@ pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
         addresses: Arc::clone(&components.addresses),
     };
     let channel = CuseChannel::create()?;
-    let (major, minor) = (channel.major(), channel.minor());
+    let (major, minor) = (abi::NODE_MAJOR, channel.minor());
     let handler = CmNode::new(
         ConnectionManager::new(&components.grant, Box::new(host), Box::new(scope)),
         components.processes.clone(),

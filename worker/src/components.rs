@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use cusedev::tunnel::TunnelEndpoint;
+use cusedev::tunnel::{EventsNode, TunnelEndpoint, TunnelNode};
 use cusedev::{CuseChannel, CuseNode};
 use passthrough::Processes;
 use proxycore::GrantState;
 use sysfsfs::{Device, Sysfs};
 
 use crate::addresses::Addresses;
-use crate::gvisor::{self, Tunnel};
+use crate::gvisor;
 use crate::mounts::Mounts;
 use crate::node::PendingNode;
 use crate::reporter::WorkerReporter;
@@ -29,8 +29,9 @@ pub struct Components {
     pub devices: Vec<Device>,
     /// Tells which of the devices' GIDs a caller may use.
     pub addresses: Arc<Addresses>,
-    /// The way by which a gVisor sandbox's calls arrive. `None` for any other sandbox.
-    pub tunnel: Option<Tunnel>,
+    /// The handler of a gVisor sandbox's events node. Each open of that stands in for one event file of the host's,
+    /// such as a completion channel, since gVisor cannot wait on those. `None` for any other sandbox.
+    pub events: Option<EventsNode>,
 }
 
 impl Components {
@@ -47,7 +48,7 @@ impl Components {
         let devices = sysfs.select(&spec.devices)?;
         Ok(Components {
             addresses: Addresses::new(&devices, spec.network.as_deref(), &processes)?,
-            tunnel: Tunnel::new(&processes, &grant),
+            events: spec.gvisor.is_some().then(|| EventsNode::new(&grant)),
             spec,
             grant,
             reporter,
@@ -63,8 +64,15 @@ impl Components {
         channel: Arc<CuseChannel>,
         handler: impl CuseNode + TunnelEndpoint,
     ) -> PendingNode {
-        match &self.tunnel {
-            Some(tunnel) => PendingNode::new(name, channel, tunnel.wrap(handler)),
+        match self.processes.programs().zip(self.events.clone()) {
+            Some((programs, events)) => {
+                let tunnel = TunnelNode {
+                    endpoint: handler,
+                    programs,
+                    events,
+                };
+                PendingNode::new(name, channel, tunnel)
+            }
             None => PendingNode::new(name, channel, handler),
         }
     }

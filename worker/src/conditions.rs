@@ -3,7 +3,7 @@
 //! Most conditions come from delegates: tasks in a program's address space, which the worker traces and uses to
 //! make system calls there. Each error names the unmet condition and its fix.
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use common::proc_status::ProcStatus;
 use proxycore::policy::Isolation;
 use rustix::thread::{CapabilitySet, capabilities};
@@ -33,17 +33,15 @@ pub fn require_privileges() -> anyhow::Result<()> {
         .filter(|(bit, _)| !held.contains(*bit))
         .map(|(_, name)| name)
         .collect();
-    if !rustix::process::geteuid().is_root() {
-        bail!(
-            "serving devices takes root's privileges (CAP_SYS_ADMIN, CAP_SYS_PTRACE); run it with sudo"
-        );
-    }
-    if !missing.is_empty() {
-        bail!(
-            "this process lacks {}; run it as root with those capabilities",
-            missing.join(", ")
-        );
-    }
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "serving devices takes root's privileges (CAP_SYS_ADMIN, CAP_SYS_PTRACE); run it with sudo"
+    );
+    ensure!(
+        missing.is_empty(),
+        "this process lacks {}; run it as root with those capabilities",
+        missing.join(", ")
+    );
     let status = ProcStatus::of("self")?;
     if status.field("Seccomp").is_some_and(|mode| mode != "0") {
         bail!(

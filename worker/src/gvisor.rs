@@ -6,20 +6,14 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 
-use abi::tunnel::{EVENTS_NODE, MARKER_FILE, MARKER_LEN};
+use abi::tunnel::{MARKER_FILE, MARKER_LEN};
 use anyhow::{Context, ensure};
-use cusedev::CuseChannel;
-use cusedev::tunnel::{EventsNode, TunnelEndpoint, TunnelNode};
-use passthrough::Processes;
 use passthrough::gvisor::{self, GvisorConfig, Platform};
 use proxycore::policy::{Feature, Policy};
 use proxycore::schema::Driver;
-use proxycore::{GrantState, Programs};
 
-use crate::mounts::Mounts;
-use crate::node::PendingNode;
+use crate::mounts::{Mounts, create_file};
 use crate::spec::{GvisorSupport, Spec};
 
 /// Returns the spec's policy, less the features that cannot be made safe under gVisor if the sandbox is gVisor's.
@@ -37,7 +31,7 @@ pub fn effective_policy(spec: &Spec) -> Policy {
     policy
 }
 
-/// Describes a gVisor sandbox to [`Processes`], or returns `None` for any other.
+/// Describes a gVisor sandbox to [`passthrough::Processes`], or returns `None` for any other.
 ///
 /// For systrap this also adds the marker file to `mounts`. A program maps that file, and the worker finds the
 /// program's stub by that mapping.
@@ -47,7 +41,7 @@ pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<G
         Some(GvisorSupport::Queries { reason }) => Platform::Other(reason.clone()),
         Some(GvisorSupport::Systrap { memlock }) => {
             gvisor::check_kernel()?;
-            let marker = mounts.add_library_file(MARKER_FILE, &[])?;
+            let marker = create_file(&mounts.library, MARKER_FILE, &[])?;
             marker
                 .set_len(MARKER_LEN)
                 .context("cannot size the marker file")?;
@@ -79,38 +73,4 @@ pub fn check_driver(spec: &Spec, driver: &Driver) -> anyhow::Result<()> {
         driver.name
     );
     Ok(())
-}
-
-/// The worker's end of the tunnel: the state that all nodes of a gVisor sandbox share.
-pub struct Tunnel {
-    /// The sandbox's programs, which are the callers of tunnelled calls.
-    programs: Arc<dyn Programs>,
-    /// The handler of the events node, which [`Tunnel::events_node`] describes.
-    events: EventsNode,
-}
-
-impl Tunnel {
-    /// Makes the tunnel, or returns `None` if the sandbox is not gVisor's.
-    pub fn new(processes: &Processes, grant: &Arc<GrantState>) -> Option<Tunnel> {
-        Some(Tunnel {
-            programs: processes.programs()?,
-            events: EventsNode::new(grant),
-        })
-    }
-
-    /// Wraps a node's handler in one that takes its calls from the tunnel.
-    pub fn wrap<E: TunnelEndpoint>(&self, endpoint: E) -> TunnelNode<E> {
-        TunnelNode {
-            endpoint,
-            programs: Arc::clone(&self.programs),
-            events: self.events.clone(),
-        }
-    }
-
-    /// Creates the events node. Each open of it stands in for one event file of the host's, such as a completion
-    /// channel, since gVisor cannot wait on those.
-    pub fn events_node(&self) -> anyhow::Result<PendingNode> {
-        let channel = CuseChannel::create()?;
-        Ok(PendingNode::new(EVENTS_NODE, channel, self.events.clone()))
-    }
 }

@@ -31,9 +31,7 @@ pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> 
         Some(KOBJECT_UEVENT),
     )?;
     bind(&events, &SocketAddrNetlink::new(0, KERNEL_GROUP))?;
-    let thread = std::thread::Builder::new()
-        .name("hotplug".to_owned())
-        .stack_size(128 << 10);
+    let thread = common::threads::small_thread("hotplug", 128);
     thread.spawn(move || unlink_removed(devices, &events, &directory))?;
     Ok(())
 }

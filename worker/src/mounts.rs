@@ -20,7 +20,8 @@ use crate::manifest::NodeNumber;
 pub struct Mounts {
     /// The view: a read-only FUSE file system that is sysfs with only the granted devices.
     pub view: OwnedFd,
-    /// A tmpfs with the worker's device nodes, which becomes the sandbox's `/dev/infiniband`.
+    /// A tmpfs with the worker's device nodes, which becomes the sandbox's `/dev/infiniband`. The files that the
+    /// preload reads are here too, since this mount has the same path in every sandbox, which `library` has not.
     pub nodes: OwnedFd,
     /// A tmpfs with the preload library and the manifest.
     pub library: OwnedFd,
@@ -72,34 +73,14 @@ impl Mounts {
         .and_then(|()| chmodat(&self.nodes, name, mode, AtFlags::empty()))
         .with_context(|| format!("cannot create the node {name}"))
     }
-
-    /// Creates a read-only file in the `library` mount, and returns it open for writing.
-    pub(crate) fn add_library_file(&self, name: &str, contents: &[u8]) -> anyhow::Result<File> {
-        create_file(&self.library, name, contents)
-    }
-
-    /// Creates a read-only file in the `nodes` mount, and returns it open for writing. The preload can find such a
-    /// file, since that mount has the same path in every sandbox, which `library` has not.
-    pub(crate) fn add_file_beside_nodes(
-        &self,
-        name: &str,
-        contents: &[u8],
-    ) -> anyhow::Result<File> {
-        create_file(&self.nodes, name, contents)
-    }
 }
 
-/// Creates a file with mode 0444, whatever the umask, and returns it open for writing.
-fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Result<File> {
+/// Creates a file in one of the tmpfs mounts, with mode 0444 whatever the umask, and returns it open for writing.
+pub fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Result<File> {
     let mode = Mode::from_raw_mode(0o444);
-    let file = openat(
-        directory,
-        name,
-        OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC,
-        mode,
-    )?;
+    let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let mut file = File::from(openat(directory, name, flags, mode)?);
     rustix::fs::fchmod(&file, mode)?;
-    let mut file = File::from(file);
     file.write_all(contents)
         .with_context(|| format!("cannot write {name}"))?;
     Ok(file)

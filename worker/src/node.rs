@@ -23,7 +23,7 @@ impl PendingNode {
         PendingNode {
             number: NodeNumber {
                 name: name.to_owned(),
-                major: channel.major(),
+                major: abi::NODE_MAJOR,
                 minor: channel.minor(),
             },
             start: Box::new(move || cusedev::serve(channel, handler)),

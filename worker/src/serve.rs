@@ -1,7 +1,7 @@
 //! A worker's main function: it sets everything up, confines itself, answers its starter, and then serves the view
 //! (the grant's filtered sysfs) on the main thread. Each device node is served by threads of its own.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use common::handshake;
@@ -11,9 +11,8 @@ use sysfsfs::{ReaderNetwork, Sysfs, View, ViewOptions};
 
 use crate::components::Components;
 use crate::manifest::{MANIFEST_FILE, Manifest, PRELOAD_FILE};
-use crate::mounts::Mounts;
+use crate::mounts::{Mounts, create_file};
 use crate::node::PendingNode;
-use crate::reporter::WorkerReporter;
 use crate::spec::Spec;
 use crate::status::ended;
 use crate::status_server::StatusServer;
@@ -36,32 +35,21 @@ pub fn run(spec: Spec) -> anyhow::Result<()> {
     // A transparent huge page would hold 2 MiB for a thread's stack that needs a few KiB.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 
-    let started = match start(spec) {
+    let (manifest, mounts, serve_view) = match start(spec) {
         Ok(started) => started,
         Err(error) => return handshake::answer::<Manifest>(Err(error), &[]),
     };
-    let mounts = started.mounts;
     let descriptors = [&mounts.view, &mounts.nodes, &mounts.library].map(AsFd::as_fd);
-    handshake::answer(Ok(started.manifest), &descriptors)?;
+    handshake::answer(Ok(manifest), &descriptors)?;
     // The worker ends with the last mount of its view, so it must not hold one itself.
     drop(mounts);
-    let served = sysfsfs::serve(started.view, started.fuse);
-    ended::save_refusals(|| started.reporter.refusals());
-    Ok(served?)
-}
-
-/// What the main thread still needs once the other threads run.
-struct Started {
-    manifest: Manifest,
-    mounts: Mounts,
-    view: View,
-    /// The `/dev/fuse` descriptor on which the view's requests arrive.
-    fuse: OwnedFd,
-    reporter: Arc<WorkerReporter>,
+    serve_view()
 }
 
 /// Opens all that the worker needs, confines the process, and only then starts the threads that serve the sandbox.
-fn start(spec: Spec) -> anyhow::Result<Started> {
+///
+/// The function that it returns serves the view until its last mount is gone, and then saves the counts of refusals.
+fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyhow::Result<()>)> {
     let unmet_conditions = check_conditions(&spec)?;
     for condition in &unmet_conditions {
         tracing::warn!("isolation is best-effort: {condition}");
@@ -82,22 +70,23 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
     let status_server = StatusServer::bind(&components.spec, unmet_conditions);
     let view = create_view(&components, sysfs)?;
     let manifest = describe(&components, &nodes, &view);
-    mounts.add_library_file(PRELOAD_FILE, cusedev::PRELOAD)?;
-    mounts.add_library_file(MANIFEST_FILE, &serde_json::to_vec(&manifest)?)?;
+    create_file(&mounts.library, PRELOAD_FILE, cusedev::PRELOAD)?;
+    let json = serde_json::to_vec(&manifest)?;
+    create_file(&mounts.library, MANIFEST_FILE, &json)?;
 
     // The spec's relative paths have been resolved, and the starter's directory must not stay busy.
     std::env::set_current_dir("/")?;
     harden::set_resource_limits(
         components.grant.budget.limits(),
         components.devices.len(),
-        components.tunnel.is_some(),
+        components.spec.gvisor.is_some(),
     )?;
     harden::confine()?;
 
     if has_nodes {
         // The watcher and the nodes' threads all start from this thread, so that they share its credentials: the
         // kernel accepts a write to the host's rdma_cm file only with the credentials that opened it.
-        Arc::clone(components.processes.watcher()).start()?;
+        Arc::clone(&components.processes.watcher).start()?;
         nodes.into_iter().try_for_each(PendingNode::start)?;
         hotplug::watch(components.devices.clone(), mounts.nodes.as_fd())?;
     }
@@ -105,13 +94,12 @@ fn start(spec: Spec) -> anyhow::Result<Started> {
     if let Some(server) = status_server {
         server.start(components)?;
     }
-    Ok(Started {
-        manifest,
-        mounts,
-        view,
-        fuse,
-        reporter,
-    })
+    let serve_view = move || {
+        let served = sysfsfs::serve(view, fuse);
+        ended::save_refusals(|| reporter.refusals());
+        Ok(served?)
+    };
+    Ok((manifest, mounts, serve_view))
 }
 
 /// Fails unless this host can serve `spec`. Returns the conditions that best-effort isolation leaves unmet.
@@ -131,13 +119,14 @@ fn check_conditions(spec: &Spec) -> anyhow::Result<Vec<String>> {
 fn create_nodes(components: &mut Components, mounts: &Mounts) -> anyhow::Result<Vec<PendingNode>> {
     let mut nodes = uverbs::nodes(components)?;
     nodes.extend(cm::node(components)?);
-    if let Some(tunnel) = &components.tunnel {
-        nodes.push(tunnel.events_node()?);
+    if let Some(events) = components.events.clone() {
+        let channel = cusedev::CuseChannel::create()?;
+        nodes.push(PendingNode::new(abi::tunnel::EVENTS_NODE, channel, events));
     } else if components.spec.sysfs_root.is_none() {
         // The preload answers RDMA netlink queries from this file. It is optional: without it libibverbs finds its
         // devices in the view, and knows less about them.
         match components.addresses.netlink_answers() {
-            Ok(answers) => drop(mounts.add_file_beside_nodes(abi::netlink::FILE, &answers)?),
+            Ok(answers) => drop(create_file(&mounts.nodes, abi::netlink::FILE, &answers)?),
             Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
         }
     }

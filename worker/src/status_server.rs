@@ -45,9 +45,7 @@ impl StatusServer {
 
     /// Starts the thread that answers clients. Call this only after [`crate::harden::confine`].
     pub fn start(self, components: Components) -> io::Result<()> {
-        let thread = std::thread::Builder::new()
-            .name("status".to_owned())
-            .stack_size(256 << 10);
+        let thread = common::threads::small_thread("status", 256);
         thread.spawn(move || self.serve(&components)).map(drop)
     }
 

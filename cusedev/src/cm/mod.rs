@@ -110,37 +110,31 @@ impl CuseNode for CmNode {
         opened.map_err(|failure| errno_of(&failure))
     }
 
-    fn ioctl(&self, file: &Arc<CmFile>, ioctl: Ioctl<'_>, reply: Reply) {
-        let Ioctl {
-            caller,
-            request,
-            input,
-            ..
-        } = ioctl;
-        match request {
-            Identify::REQUEST => exchange(input, reply, |asked| {
-                file.open
-                    .attachments
-                    .identify(&*self.0.sandbox, caller, asked, self.0.host_device)
+    fn ioctl(&self, file: &CmFile, ioctl: Ioctl<'_>, reply: Reply) {
+        let (node, open, caller) = (&self.0, &file.open, ioctl.caller);
+        match ioctl.request {
+            Identify::REQUEST => exchange(ioctl.input, reply, |asked| {
+                open.attachments
+                    .identify(&*node.sandbox, caller, asked, node.host_device)
             }),
             AwaitEvent::REQUEST => {
                 let write = Write {
                     caller,
                     is_nonblocking: false,
-                    bytes: input,
+                    bytes: ioctl.input,
                 };
-                self.0.serve(&file.open, write, None, reply)
+                node.serve(open, write, None, reply)
             }
             _ => reply.ioctl(Err(Errno::ENOTTY)),
         }
     }
 
-    fn write(&self, file: &Arc<CmFile>, write: Write<'_>, reply: Reply) {
+    fn write(&self, file: &CmFile, write: Write<'_>, reply: Reply) {
         let count = Some(write.bytes.len());
         self.0.serve(&file.open, write, count, reply);
     }
 
-    fn poll(&self, file: &Arc<CmFile>, waker: Option<Waker>) -> i16 {
+    fn poll(&self, file: &CmFile, waker: Option<Waker>) -> i16 {
         file.open.poll(waker)
     }
 
@@ -183,9 +177,7 @@ impl CmState {
         let command = match self.decode(open, &write) {
             Ok(command) => command,
             Err(Rejected { operation, failure }) => {
-                let subject = TraceSubject::Named(operation);
-                self.manager
-                    .finish(write.caller, subject, Some(&failure), started);
+                self.report(write.caller, operation, &failure, started);
                 return reply.error(errno_of(&failure));
             }
         };
@@ -214,10 +206,8 @@ impl CmState {
         open.attachments
             .require(&*self.sandbox, write.caller)
             .map_err(unread)?;
-        cm::decode(
-            &DirectAccess::of_ioctl(&*self.sandbox, write.caller),
-            write.bytes,
-        )
+        let access = DirectAccess::of_ioctl(&*self.sandbox, write.caller);
+        cm::decode(&access, write.bytes)
     }
 
     /// Runs a request and answers it, or parks it until an event comes.
@@ -275,15 +265,18 @@ impl CmState {
         }
     }
 
+    /// Logs and counts a failure that came before any command could be run.
+    fn report(&self, caller: Caller, operation: &'static str, failure: &Failure, started: Instant) {
+        let subject = TraceSubject::Named(operation);
+        self.manager.finish(caller, subject, Some(failure), started);
+    }
+
     /// Logs and counts a request, and answers it. An interrupted ioctl asks the kernel to restart the call.
     fn finish(&self, request: CmRequest, result: Result<(), Failure>) {
         let subject = TraceSubject::Other(request.command.name(), &request.command);
-        self.manager.finish(
-            request.caller,
-            subject,
-            result.as_ref().err(),
-            request.started,
-        );
+        let failure = result.as_ref().err();
+        self.manager
+            .finish(request.caller, subject, failure, request.started);
         self.pending.end(request.reply.unique());
         match (result.map_err(|failure| errno_of(&failure)), request.count) {
             (Ok(()), Some(count)) => request.reply.written(count),

@@ -45,12 +45,7 @@ impl TunnelEndpoint for CmNode {
         let (node, open, caller, started) = (&self.0, &file.open, access.caller(), Instant::now());
         let mut command =
             cm::decode(access, bytes).map_err(|Rejected { operation, failure }| {
-                node.manager.finish(
-                    caller,
-                    TraceSubject::Named(operation),
-                    Some(&failure),
-                    started,
-                );
+                node.report(caller, operation, &failure, started);
                 failure
             })?;
         let program = Image(access.token().as_bytes().to_vec());
@@ -71,11 +66,6 @@ impl TunnelEndpoint for CmNode {
     }
 
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {
-        self.0.manager.finish(
-            caller,
-            TraceSubject::Named(operation),
-            Some(failure),
-            Instant::now(),
-        );
+        self.0.report(caller, operation, failure, Instant::now());
     }
 }

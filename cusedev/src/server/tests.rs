@@ -6,9 +6,10 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use zerocopy::IntoBytes;
 
 use super::*;
-use crate::wire::{IoctlOut, OutHeader};
+use crate::wire::{IoctlOut, OpenOut, OutHeader};
 
 /// How long a test waits before it fails instead of hanging.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -43,7 +44,7 @@ impl<const LAST: bool> CuseNode for TestNode<LAST> {
         Ok(())
     }
 
-    fn ioctl(&self, _: &Arc<()>, ioctl: Ioctl<'_>, reply: Reply) {
+    fn ioctl(&self, _: &(), ioctl: Ioctl<'_>, reply: Reply) {
         let mut result = Ok(());
         if ioctl.request == SLOW {
             let (sender, ended) = mpsc::channel();
@@ -54,7 +55,7 @@ impl<const LAST: bool> CuseNode for TestNode<LAST> {
         reply.ioctl(result.map(|()| &[][..]));
     }
 
-    fn write(&self, _: &Arc<()>, write: Write<'_>, reply: Reply) {
+    fn write(&self, _: &(), write: Write<'_>, reply: Reply) {
         reply.written(write.bytes.len());
     }
 

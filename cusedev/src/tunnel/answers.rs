@@ -43,12 +43,8 @@ impl Answers {
         let fits = entries.iter().map(|entry| entry.room).sum::<usize>() + room <= MAX_ROOM;
         let is_free = |number: &usize| entries.iter().all(|entry| entry.ticket != *number);
         let Some(number) = (1..TICKETS).find(is_free).filter(|_| fits) else {
-            entries.retain(|entry| {
-                entry
-                    .answer
-                    .as_ref()
-                    .is_none_or(|(_, at)| at.elapsed() < UNREAD_TIMEOUT)
-            });
+            let is_recent = |(_, at): &(_, Instant)| at.elapsed() < UNREAD_TIMEOUT;
+            entries.retain(|entry| entry.answer.as_ref().is_none_or(is_recent));
             return Err(Errno(need::LATER));
         };
         entries.push(Reservation {
@@ -68,11 +64,8 @@ impl Answers {
         let matches =
             |entry: &Reservation| entry.room + entry.ticket == size && entry.answer.is_some();
         let index = entries.iter().position(matches).ok_or(Errno::EINVAL)?;
-        Ok(entries
-            .swap_remove(index)
-            .answer
-            .map(|(answer, _)| answer)
-            .unwrap_or_default())
+        let (answer, _) = entries.swap_remove(index).answer.ok_or(Errno::EINVAL)?;
+        Ok(answer)
     }
 }
 

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::frame::parse;
 use crate::reply::errno_of;
-use crate::{CuseNode, Ioctl, Reply, Waker, Write};
+use crate::{CuseNode, Reply, Waker, Write};
 
 /// How many event files a grant may have for each of its `open_files`.
 const PER_OPEN_FILE: u64 = 4;
@@ -132,11 +132,7 @@ impl CuseNode for EventsNode {
         Err(errno_of(&failure))
     }
 
-    fn ioctl(&self, _: &Arc<Arc<EventFile>>, _: Ioctl<'_>, reply: Reply) {
-        reply.ioctl(Err(Errno::ENOTTY));
-    }
-
-    fn write(&self, file: &Arc<Arc<EventFile>>, write: Write<'_>, reply: Reply) {
+    fn write(&self, file: &Arc<EventFile>, write: Write<'_>, reply: Reply) {
         let request = parse(write.bytes)
             .ok()
             .filter(|request| request.frame.kind == NAME);
@@ -150,7 +146,7 @@ impl CuseNode for EventsNode {
         }
     }
 
-    fn read(&self, file: &Arc<Arc<EventFile>>, size: usize, reply: Reply) {
+    fn read(&self, file: &Arc<EventFile>, size: usize, reply: Reply) {
         let Some((host, _)) = file.host.get() else {
             return reply.error(Errno::EINVAL);
         };
@@ -161,7 +157,7 @@ impl CuseNode for EventsNode {
         }
     }
 
-    fn poll(&self, file: &Arc<Arc<EventFile>>, waker: Option<Waker>) -> i16 {
+    fn poll(&self, file: &Arc<EventFile>, waker: Option<Waker>) -> i16 {
         if waker.is_some() {
             *file.waker.lock() = waker;
         }

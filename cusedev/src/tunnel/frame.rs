@@ -32,22 +32,21 @@ pub(super) fn parse(bytes: &[u8]) -> Result<ParsedFrame<'_>, Errno> {
         .ok()
         .filter(|(key, _)| key.magic == MAGIC);
     let (TunnelKey { token, .. }, rest) = key.ok_or(Errno(need::FRAME))?;
-    let (frame, mut regions) = FrameHeader::read_from_prefix(rest).map_err(|_| Errno::EINVAL)?;
+    let (frame, rest) = FrameHeader::read_from_prefix(rest).map_err(|_| Errno::EINVAL)?;
     if frame.regions as usize > MAX_REGIONS || bytes.len() > MAX_FRAME_LEN {
         return Err(Errno::EINVAL);
     }
-    let mut rest = regions
-        .get(frame.regions as usize * size_of::<MemoryRange>()..)
+    let (mut regions, mut rest) = rest
+        .split_at_checked(frame.regions as usize * size_of::<MemoryRange>())
         .ok_or(Errno::EINVAL)?;
     let mut copies = Vec::new();
-    for _ in 0..frame.regions {
-        let (region, copy);
-        (region, regions) = MemoryRange::read_from_prefix(regions).map_err(|_| Errno::EINVAL)?;
+    while let Ok((region, others)) = MemoryRange::read_from_prefix(regions) {
         // Bytes are missing if gVisor cut the write short, which it does at the first address that it cannot read.
-        (copy, rest) = rest
+        let (copy, after) = rest
             .split_at_checked(to_usize(region.length))
             .ok_or(Errno::EFAULT)?;
         copies.push((region.address, copy));
+        (regions, rest) = (others, after);
     }
     match rest.is_empty() {
         true => Ok(ParsedFrame {

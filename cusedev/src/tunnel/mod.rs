@@ -2,7 +2,7 @@
 //!
 //! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So the preload writes each call
 //! as a frame, with copies of the memory that the call points to, and reads the answer. [`TunnelNode`] handles the
-//! frames and answers, and an [`TunnelEndpoint`] serves the calls in them.
+//! frames and answers, and a [`TunnelEndpoint`] serves the calls in them.
 
 mod access;
 mod answers;
@@ -18,7 +18,7 @@ use abi::{Identify, Message};
 use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Programs};
 
 use crate::reply::errno_of;
-use crate::{CuseNode, Ioctl, Reply, Waker, Write};
+use crate::{CuseNode, Reply, Waker, Write};
 pub use access::TunnelAccess;
 use answers::Answers;
 use events::BoundEventFiles;
@@ -63,7 +63,7 @@ pub trait TunnelEndpoint: Send + Sync + 'static {
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure);
 }
 
-/// A node that takes only frames, and passes the calls in them to an [`TunnelEndpoint`].
+/// A node that takes only frames, and passes the calls in them to a [`TunnelEndpoint`].
 pub struct TunnelNode<E> {
     /// Serves the calls.
     pub endpoint: E,
@@ -175,18 +175,14 @@ impl<E: TunnelEndpoint> CuseNode for TunnelNode<E> {
         self.endpoint.closed_unused(opener);
     }
 
-    fn ioctl(&self, _: &Arc<Self::File>, _: Ioctl<'_>, reply: Reply) {
-        reply.ioctl(Err(Errno::ENOTTY));
-    }
-
-    fn write(&self, file: &Arc<Self::File>, write: Write<'_>, reply: Reply) {
+    fn write(&self, file: &Self::File, write: Write<'_>, reply: Reply) {
         match self.take_frame(file, write.caller, write.bytes) {
             Ok(count) => reply.written(count),
             Err(errno) => reply.error(errno),
         }
     }
 
-    fn read(&self, file: &Arc<Self::File>, size: usize, reply: Reply) {
+    fn read(&self, file: &Self::File, size: usize, reply: Reply) {
         if size == WAIT_LEN {
             // This read only waits for an event. On EAGAIN the sentry polls the node, and restarts the read after a
             // signal as Linux would.
@@ -201,7 +197,7 @@ impl<E: TunnelEndpoint> CuseNode for TunnelNode<E> {
         }
     }
 
-    fn poll(&self, file: &Arc<Self::File>, waker: Option<Waker>) -> i16 {
+    fn poll(&self, file: &Self::File, waker: Option<Waker>) -> i16 {
         self.endpoint.poll(&file.file, waker)
     }
 }

@@ -54,8 +54,6 @@ impl TunnelEndpoint for UverbsNode {
     }
 
     fn report(&self, caller: Caller, operation: &'static str, failure: &Failure) {
-        self.device
-            .grant
-            .report(caller, &self.device.name, operation, failure);
+        UverbsNode::report(self, caller, operation, failure);
     }
 }

@@ -123,20 +123,16 @@ impl Delegate {
             Some(window) => window,
             None => Window::new(task, &own, &mut table, address, options.use_mseal)?,
         };
-        let credentials = match options.stub {
-            Some(_) => None,
-            None => {
-                let own = own.credentials();
-                let own = own.map_err(cannot("read a delegate's credentials"))?;
-                Some(((caller.uid, caller.gid), own))
-            }
-        };
+        let credentials = options.stub.is_none().then(|| own.credentials());
+        let credentials = credentials
+            .transpose()
+            .map_err(cannot("read a delegate's credentials"))?;
         let stub_memlock = options.stub.as_ref().map(|stub| stub.memlock);
         let mut delegate = Delegate {
             tracer,
             table,
             window,
-            credentials,
+            credentials: credentials.map(|own| ((caller.uid, caller.gid), own)),
             memlock: None,
             cpus: None,
             memlock_override: options.pinned_bytes.or(stub_memlock),
@@ -166,7 +162,7 @@ impl Delegate {
 
     /// The delegate's pid as the sandbox sees it.
     pub fn sandbox_pid(&self) -> u64 {
-        self.tracer.sandbox_pid()
+        self.tracer.sandbox_pid
     }
 
     /// The addresses of the half of the window that the kernel writes to.
@@ -197,7 +193,7 @@ impl Delegate {
         let arguments = [word(number), RDMA_VERBS_IOCTL.into(), frame.address];
         let result = task.syscall(libc::SYS_ioctl, &arguments);
         if matches!(result, Err(Failure::Lost(_))) {
-            file.note_lost_call(self.tracer.handle());
+            file.note_lost_call(&self.tracer.handle);
         }
         let result = result?;
         self.window.read_outputs(&mut frame.open);
@@ -308,7 +304,8 @@ impl PoolMember for Delegate {
 
     /// A killed task has no memory, so this notices its death even before its tracer does.
     fn shares_memory_with(&self, caller: &CallerIdentity) -> bool {
-        let shares = (self.tracer.handle()).with_pid(|own| Ok(share_memory(caller.tid, own)));
+        let handle = &self.tracer.handle;
+        let shares = handle.with_pid(|own| Ok(share_memory(caller.tid, own)));
         !self.tracer.has_ended() && shares.unwrap_or(false)
     }
 
@@ -337,7 +334,7 @@ impl PoolMember for Delegate {
     }
 
     fn is_dead(&self) -> bool {
-        self.tracer.handle().is_dead()
+        self.tracer.handle.is_dead()
     }
 
     fn kill(&self) {

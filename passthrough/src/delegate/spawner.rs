@@ -7,6 +7,7 @@
 use std::io;
 use std::sync::Arc;
 
+use common::threads::small_thread;
 use crossbeam_channel::{Sender, bounded};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs,
@@ -27,9 +28,9 @@ impl TracerSpawner {
     /// Starts the spawning thread. The thread that calls this must have no seccomp filter.
     pub fn new() -> io::Result<TracerSpawner> {
         let (jobs, queue) = bounded::<Job>(1);
-        small_thread("tracer-spawner").spawn(move || {
+        small_thread("tracer-spawner", 128).spawn(move || {
             if drop_privileges().is_ok() {
-                (queue.iter()).for_each(|job| drop(small_thread("tracer").spawn(job)))
+                (queue.iter()).for_each(|job| drop(small_thread("tracer", 128).spawn(job)))
             }
         })?;
         Ok(TracerSpawner {
@@ -43,12 +44,6 @@ impl TracerSpawner {
     pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
         let _ = self.jobs.send(Box::new(job));
     }
-}
-
-/// Prepares a thread with a small stack.
-pub fn small_thread(name: &str) -> std::thread::Builder {
-    let thread = std::thread::Builder::new().name(name.to_owned());
-    thread.stack_size(128 << 10)
 }
 
 /// Drops all of this thread's capabilities but those that tracing needs. Capabilities are per thread, so the

@@ -48,8 +48,10 @@ pub enum Origin {
 
 /// A delegate's task and its tracer thread. Dropping it kills the task, as [`Tracer::kill`] does.
 pub struct Tracer {
-    handle: Arc<TaskHandle>,
-    sandbox_pid: u64,
+    /// The handle through which any thread can examine or kill the task.
+    pub(super) handle: Arc<TaskHandle>,
+    /// The task's pid as the sandbox sees it.
+    pub sandbox_pid: u64,
     /// The id of the application's process.
     process: u32,
     /// The id of the tracer thread.
@@ -154,16 +156,6 @@ impl Tracer {
             wakeup,
             results,
         })
-    }
-
-    /// The handle through which any thread can examine or kill the task.
-    pub(super) fn handle(&self) -> &Arc<TaskHandle> {
-        &self.handle
-    }
-
-    /// The task's pid as the sandbox sees it.
-    pub fn sandbox_pid(&self) -> u64 {
-        self.sandbox_pid
     }
 
     /// Whether the task can make no more calls. One that the worker has killed may not have died yet.

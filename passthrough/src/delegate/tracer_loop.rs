@@ -12,7 +12,6 @@ use proxycore::Charge;
 use proxycore::doorbells::RingerStart;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::spawner::small_thread;
 use super::task_handle::TaskHandle;
 use super::tracee::{NoResult, Tracee};
 
@@ -77,7 +76,7 @@ impl TracerLoop {
                 self.next_command(&task.handle);
                 task.handle.kill();
             };
-            let thread = small_thread("tracer");
+            let thread = common::threads::small_thread("tracer", 128);
             if thread.spawn_scoped(threads, kill_when_abandoned).is_ok() {
                 let _ = self.results.send(0);
                 task.keep_running();

@@ -126,13 +126,8 @@ impl Window {
     /// Whether the window of an earlier delegate is mapped in this task too, and sealed if `use_mseal` is set.
     /// The process may have executed another program since.
     pub(super) fn is_in_place(&self, task: RemoteTask<'_>, own: &Thread, use_mseal: bool) -> bool {
-        let seal = || {
-            matches!(
-                task.syscall(SYS_MSEAL, &[self.address, WINDOW_SIZE]),
-                Ok(Ok(_))
-            )
-        };
-        self.is_mapped(own) && (!use_mseal || (seal() && self.is_mapped(own)))
+        let seal = || task.syscall(SYS_MSEAL, &[self.address, WINDOW_SIZE]);
+        self.is_mapped(own) && (!use_mseal || (matches!(seal(), Ok(Ok(_))) && self.is_mapped(own)))
     }
 
     /// Whether the task's `maps` shows the window. `smaps` would show the seal too, but `mseal`'s result has

@@ -20,7 +20,6 @@ use abi::tunnel::marker_offset;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno, Failure, OnReady, Programs, Token, Watch};
 use rustix::fs::stat;
-use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use crate::delegate::{Stub, inject_in_stub, unknown_layout};
 use crate::delegates::Delegates;
@@ -159,10 +158,8 @@ impl GvisorSandbox {
         {
             Some(program) => program,
             None => {
-                let stub = Arc::new(Stub::open(
-                    &process,
-                    memlock.unwrap_or(libc::RLIM_INFINITY),
-                )?);
+                let memlock = memlock.unwrap_or(libc::RLIM_INFINITY);
+                let stub = Arc::new(Stub::open(&process, memlock)?);
                 let userfault = self.userfault_of(&stub, &mut state)?;
                 let id = self.next_id.fetch_add(1, Ordering::Relaxed);
                 AttachedProgram::start(self, id, sentry, stub, userfault)?
@@ -176,10 +173,7 @@ impl GvisorSandbox {
     /// Returns the worker's copy of the stub's userfaultfd, which the stub is made to create the first time.
     fn userfault_of(&self, stub: &Arc<Stub>, state: &mut StubState) -> Result<Userfault, Failure> {
         let failed = cannot("give a stub process a userfaultfd");
-        let take = |number| {
-            let file = pidfd_getfd(stub.thread.pidfd()?, number, PidfdGetfdFlags::empty())?;
-            io::Result::Ok(Userfault(file))
-        };
+        let take = |number| stub.thread.descriptor(number).map(Userfault);
         if let Some((_, number)) = state.userfault.filter(|(tid, _)| *tid == stub.thread.tid) {
             return take(number).map_err(failed);
         }

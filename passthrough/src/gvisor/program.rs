@@ -71,10 +71,7 @@ impl AttachedProgram {
         });
         // The thread registers the sentinel itself: a report that nobody read would block the sentry for good.
         let (ready, is_ready) = crossbeam_channel::bounded(1);
-        let thread = std::thread::Builder::new()
-            .name("pins".to_owned())
-            .stack_size(256 << 10);
-        let started = thread.spawn({
+        let started = common::threads::small_thread("pins", 256).spawn({
             let program = Arc::clone(&program);
             move || program.monitor(&ready)
         });
@@ -172,7 +169,7 @@ impl AttachedProgram {
         let _ = ready.send(Ok(()));
         loop {
             let mut polled = [
-                PollFd::new(&self.userfault, PollFlags::IN),
+                PollFd::new(&self.userfault.0, PollFlags::IN),
                 PollFd::new(&stub, PollFlags::IN),
             ];
             if poll(&mut polled, None).is_err() {

@@ -93,10 +93,8 @@ pub fn forbid_devices(mount: BorrowedFd<'_>) -> io::Result<()> {
 
 /// Takes a shared lock on one byte of a file. The lock lasts until the kernel frees the open file.
 pub fn lock_byte(file: BorrowedFd<'_>, byte: i64) -> io::Result<()> {
-    fcntl(
-        file,
-        FcntlArg::F_OFD_SETLK(&byte_lock(libc::F_RDLCK, byte)?),
-    )?;
+    let lock = byte_lock(libc::F_RDLCK, byte)?;
+    fcntl(file, FcntlArg::F_OFD_SETLK(&lock))?;
     Ok(())
 }
 

@@ -26,14 +26,10 @@ unsafe fn verbs_ioctl(file: BorrowedFd<'_>, address: u64) -> io::Result<()> {
         .map(drop)
 }
 
-/// Sends a verbs request that has no attributes.
-pub fn empty_verbs_ioctl(
-    file: BorrowedFd<'_>,
-    driver: u32,
-    object: u16,
-    method: u16,
-) -> io::Result<()> {
-    let header = IoctlHeader::new(driver, object, method, 0);
+/// Sends a verbs request with this `rdma_driver_id` and no attributes, for a method that does not exist.
+pub fn call_unknown_method(file: BorrowedFd<'_>, driver: u32) -> io::Result<()> {
+    const UNUSED_OBJECT: u16 = 0xfff;
+    let header = IoctlHeader::new(driver, UNUSED_OBJECT, 0, 0);
     // SAFETY: a request without attributes holds no address and no output.
     unsafe { verbs_ioctl(file, &raw const header as u64) }
 }

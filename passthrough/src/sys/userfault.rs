@@ -6,7 +6,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use abi::cast::low_u32;
 use linux_raw_sys::general::{
@@ -81,22 +81,9 @@ impl Userfault {
     /// # Safety
     /// `argument` must be of the type that the request takes.
     unsafe fn ioctl<T>(&self, request: u32, argument: &mut T) -> io::Result<()> {
+        let (file, argument) = (self.0.as_raw_fd(), &raw mut *argument);
         // SAFETY: the caller vouches for the argument's type.
-        check(unsafe {
-            libc::syscall(
-                libc::SYS_ioctl,
-                self.0.as_raw_fd(),
-                request,
-                &raw mut *argument,
-            )
-        })
-        .map(drop)
-    }
-}
-
-impl AsFd for Userfault {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        check(unsafe { libc::syscall(libc::SYS_ioctl, file, request, argument) }).map(drop)
     }
 }
 

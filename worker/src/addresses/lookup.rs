@@ -109,13 +109,10 @@ impl Addresses {
         port: u32,
     ) -> impl Iterator<Item = u32> {
         let namespace = self.namespace_of(tid).ok();
-        let is_own = move |slot: &GidSlot| {
-            slot.port == port
-                && namespace
-                    .as_ref()
-                    .is_some_and(|namespace| self.owns_slot(namespace, device, slot))
-        };
-        GidSlot::all(device).filter(is_own).map(|slot| slot.index)
+        let is_own =
+            move |slot: &GidSlot| namespace.iter().any(|ns| self.owns_slot(ns, device, slot));
+        let on_port = GidSlot::all(device).filter(move |slot| slot.port == port);
+        on_port.filter(is_own).map(|slot| slot.index)
     }
 
     /// Returns advice for the operator if the thread `tid` has no GID on any of `devices`, and otherwise `None`.

@@ -82,10 +82,8 @@ impl LogWriter {
         let (queue, lines) = mpsc::sync_channel(QUEUE_LEN);
         let (print, is_stalled) = (self.print, Arc::clone(&self.is_stalled));
         // If the thread cannot start, the queue is closed, and every line is counted as lost.
-        let _ = std::thread::Builder::new()
-            .name("journal".to_owned())
-            .stack_size(128 << 10)
-            .spawn(move || drain(&lines, print, &is_stalled));
+        let thread = common::threads::small_thread("journal", 128);
+        let _ = thread.spawn(move || drain(&lines, print, &is_stalled));
         queue
     }
 }

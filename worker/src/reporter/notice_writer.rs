@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
 
-use crate::mounts::Mounts;
+use crate::mounts::{Mounts, create_file};
 
 /// The writing end of the file of notices.
 pub struct NoticeWriter {
@@ -33,7 +33,7 @@ impl NoticeWriter {
             ..NoticeRing::default()
         };
         Ok(NoticeWriter {
-            file: mounts.add_file_beside_nodes(notices::FILE, empty.as_bytes())?,
+            file: create_file(&mounts.nodes, notices::FILE, empty.as_bytes())?,
             count: Mutex::new(0),
         })
     }

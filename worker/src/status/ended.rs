@@ -70,7 +70,6 @@ pub fn record(
         failure,
         refusals,
     };
-    files::make_directories(&directory())?;
     files::replace(&path, &serde_json::to_vec(&ended)?, 0o600)?;
     // Listing the records removes the surplus.
     all();
@@ -84,11 +83,8 @@ pub fn all() -> Vec<EndedWorker> {
         let ended: EndedWorker = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
         Some((written.elapsed().unwrap_or_default(), path, ended))
     };
-    let paths = fs::read_dir(directory())
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
+    let names = files::names_in(&directory()).unwrap_or_default();
+    let paths = names.iter().map(|name| directory().join(name));
     let mut records: Vec<_> = paths
         .filter(|path| path.extension() == Some("json".as_ref()))
         .filter_map(read)

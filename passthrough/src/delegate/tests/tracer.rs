@@ -21,7 +21,7 @@ fn disturbed_read(
     tracer: &Tracer,
     disturb: impl FnOnce(&TaskHandle, &PipeWriter) + Send,
 ) -> Result<Result<u64, Errno>, Failure> {
-    let (task, handle) = (tracer.remote(Some(&application.thread)), tracer.handle());
+    let (task, handle) = (tracer.remote(Some(&application.thread)), &tracer.handle);
     let (mut table, buffer) = new_table(task);
     // A name that is not UTF-8, and that imitates the state field, must not hide that the task sleeps.
     remote_memory::write(handle.pid, &[(buffer, b"\xff) R (\0")]).unwrap();
@@ -52,7 +52,7 @@ fn the_task_makes_the_dictated_calls_and_returns_their_results() {
         return;
     };
     let task = tracer.remote(Some(&application.thread));
-    let (own, parent) = (tracer.sandbox_pid(), application.process.pid);
+    let (own, parent) = (tracer.sandbox_pid, application.process.pid);
     assert_ne!(own, u64::from(application.seed));
     // Left to itself, the task would exit at its second system call.
     for _ in 0..10 {
@@ -118,7 +118,7 @@ fn an_idle_task_ends_with_its_application() {
     };
     application.process.kill();
     application.wait_for_tracer();
-    assert!(tracer.handle().is_dead());
+    assert!(tracer.handle.is_dead());
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn no_zombie_is_left_although_the_application_never_waits_for_the_task() {
         return;
     };
     let children = || application.thread.children().unwrap();
-    wait_until("the seed is reaped", || children() == [tracer.handle().pid]);
+    wait_until("the seed is reaped", || children() == [tracer.handle.pid]);
     drop(tracer);
     wait_until("the task is reaped", || children().is_empty());
     wait_until("the application sleeps again, untraced", || {
@@ -159,7 +159,7 @@ fn the_pid_of_a_dead_task_is_never_used_again() {
         return;
     };
     let task = tracer.remote(None);
-    assert_eq!(u64::from(task.with_pid(Ok).unwrap()), tracer.sandbox_pid());
+    assert_eq!(u64::from(task.with_pid(Ok).unwrap()), tracer.sandbox_pid);
     pidfd_send_signal(task.pidfd(), Signal::KILL).unwrap();
     application.wait_for_tracer();
     let error = task.with_pid(Ok).unwrap_err();
