@@ -4,16 +4,20 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::bail;
 use common::handshake;
 use grants::helper;
 use grants::launch::{Lifetime, LogTarget, launch};
+use nix::sched::{CloneFlags, unshare};
 use proxycore::policy::Policy;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{WaitOptions, wait};
 use worker::{SeccompSource, Spec};
 
-const TESTS: [(&str, fn()); 4] = [
+const TESTS: [(&str, fn()); 5] = [
     (
         "a_helper_is_detached_from_its_starter",
         a_helper_is_detached_from_its_starter,
@@ -26,6 +30,10 @@ const TESTS: [(&str, fn()); 4] = [
     (
         "a_supervisor_that_cannot_start_says_why",
         a_supervisor_that_cannot_start_says_why,
+    ),
+    (
+        "a_supervisor_that_fails_ends_its_worker",
+        a_supervisor_that_fails_ends_its_worker,
     ),
 ];
 
@@ -95,4 +103,86 @@ fn a_supervisor_that_cannot_start_says_why() {
         .err()
         .unwrap();
     assert!(error.to_string().starts_with("cannot create "), "{error}");
+}
+
+fn a_supervisor_that_fails_ends_its_worker() {
+    let outcome = in_helper(|| {
+        if unshare(CloneFlags::CLONE_NEWNS).is_err() {
+            return Ok(None);
+        }
+        // The record of the failure must not reach the host's own `/run`.
+        mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )?;
+        mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), None)?;
+        // The worker blocks as it opens this FIFO, so it neither answers nor ends by itself.
+        let fifo = PathBuf::from("/run/fifo");
+        nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU)?;
+        let spec = Spec {
+            sysfs_only: true,
+            network: Some(fifo.clone()),
+            ..Spec::new(
+                "job".to_owned(),
+                Vec::new(),
+                Policy::default(),
+                SeccompSource::Manual,
+            )
+        };
+        // The supervisor and the worker share this pipe as standard error, so it hangs up when both have ended.
+        let (reader, writer) = std::io::pipe()?;
+        rustix::stdio::dup2_stderr(writer)?;
+        fail_pidfd_open()?;
+        let error = launch(&spec, Lifetime::WhileMounted, LogTarget::Stderr).err();
+        rustix::stdio::dup2_stderr(File::open("/dev/null")?)?;
+        let timeout = Timespec::try_from(Duration::from_secs(20))?;
+        let have_ended = poll(&mut [PollFd::new(&reader, PollFlags::HUP)], Some(&timeout))? == 1;
+        // Release a worker that is still there.
+        File::options().read(true).write(true).open(fifo)?;
+        let records = fs::read_dir("/run/rdmaproxy/ended").map_or(0, Iterator::count);
+        Ok(Some((
+            error.map(|error| error.to_string()),
+            have_ended,
+            records,
+        )))
+    });
+    let Some((error, have_ended, records)) = outcome else {
+        return eprintln!("skipped: this test needs a mount namespace; run it as root");
+    };
+    assert!(have_ended);
+    assert!(error.unwrap().contains("its supervisor failed"));
+    assert_eq!(records, 1);
+}
+
+/// Makes `pidfd_open` fail with EMFILE in this process and its descendants. A supervisor calls it just after it has
+/// forked its worker.
+#[allow(unsafe_code)]
+fn fail_pidfd_open() -> anyhow::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter {
+        code: code.try_into().unwrap(),
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_pidfd_open.try_into()?, 1),
+        step(
+            BPF_RET,
+            libc::SECCOMP_RET_ERRNO | libc::EMFILE.cast_unsigned(),
+            0,
+        ),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: steps.len().try_into()?,
+        filter: steps.as_mut_ptr(),
+    };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the kernel only reads the program, which outlives the call.
+    nix::errno::Errno::result(unsafe {
+        libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program)
+    })?;
+    Ok(())
 }

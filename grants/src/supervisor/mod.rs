@@ -2,7 +2,8 @@
 //!
 //! The supervisor moves the worker into a cgroup of its own, copies its messages to the grant's log, and continues
 //! it if it stays stopped. However the worker ends, the supervisor then records any failure and removes the
-//! worker's mounts. The process that forks the supervisor is called the launcher.
+//! worker's mounts. If the supervisor itself fails, it kills the worker and does the same. The process that forks the
+//! supervisor is called the launcher.
 
 pub mod cgroup;
 mod sentries;
@@ -15,10 +16,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use common::logs;
-use nix::sys::signal::{SigSet, Signal};
+use anyhow::anyhow;
+use common::{handshake, logs};
+use nix::sys::signal::Signal;
 use rustix::process::{
-    Pid, PidfdFlags, WaitOptions, WaitStatus, pidfd_open, pidfd_send_signal, waitpid,
+    Pid, PidfdFlags, WaitOptions, WaitStatus, kill_process, pidfd_open, pidfd_send_signal, waitpid,
 };
 use worker::status::ended;
 use worker::{Spec, memory_bound};
@@ -55,13 +57,9 @@ pub enum LogTarget {
 /// Forks a worker and supervises it until it ends. Standard input is the socket on which the worker answers the
 /// launcher. Standard output is the lifeline: a socket whose closing tells each side that the other is done.
 pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result<()> {
-    let Spec {
-        grant, instance, ..
-    } = spec;
-    let (has_holders, has_log) = (
-        lifetime == Lifetime::WithHolders,
-        log == LogTarget::GrantLog,
-    );
+    let (grant, instance) = (&spec.grant, &spec.instance);
+    let has_holders = lifetime == Lifetime::WithHolders;
+    let has_log = log == LogTarget::GrantLog;
     let cgroups = (!spec.sysfs_only).then(Cgroups::of_host);
     // Changing cgroups is slow: it waits for an RCU grace period. Under a container runtime it is put off, to overlap
     // with the container's start. Any other launcher may exit, and have its cgroup killed, as soon as the worker
@@ -83,39 +81,40 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     // directory busy afterwards.
     let worker = fork.child(|| worker::run(spec.clone()))?;
     let worker_pid = worker.as_raw_pid().cast_unsigned();
-    std::env::set_current_dir("/")?;
-    // Only the worker keeps the socket, so that the launcher notices if the worker dies before it answers.
-    rustix::stdio::dup2_stdin(&null)?;
-    let handle = Arc::new(WorkerHandle {
-        pidfd: pidfd_open(worker, PidfdFlags::empty())?,
-        was_killed_by_us: AtomicBool::new(false),
-    });
+    let mut copier = None;
+    let supervise = || {
+        std::env::set_current_dir("/")?;
+        let handle = Arc::new(WorkerHandle {
+            pidfd: pidfd_open(worker, PidfdFlags::empty())?,
+            was_killed_by_us: AtomicBool::new(false),
+        });
 
-    let termination_signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
-        .into_iter()
-        .collect();
-    termination_signals.thread_block()?;
-    let copier = log
-        .map(|(file, pipe)| spawn(move || file.follow(pipe)))
-        .transpose()?;
-    kill_after(&handle, move || termination_signals.wait().is_ok())?;
-    if lifetime == Lifetime::WhileLifelineOpen {
-        let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
-        kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
-    }
-    if let Some(cgroups) = &cgroups {
-        let moved = cgroups.move_process(worker_pid, instance);
-        warn_on_error(moved.and_then(|()| cgroups.move_this_process()));
-        warn_on_error(cgroups.set_limits(instance, memory_limit(spec)));
-    }
-    if has_holders {
-        let (grant, instance) = (grant.clone(), instance.clone());
-        spawn(move || warn_on_error(holders::remove_grant_after_last(&grant, &instance)))?;
-    }
+        let termination_signals = Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP;
+        termination_signals.thread_block()?;
+        if let Some((file, pipe)) = log {
+            copier = Some(spawn(move || file.follow(pipe))?);
+        }
+        kill_after(&handle, move || termination_signals.wait().is_ok())?;
+        if lifetime == Lifetime::WhileLifelineOpen {
+            let mut lifeline = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+            kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
+        }
+        if let Some(cgroups) = &cgroups {
+            let moved = cgroups.move_process(worker_pid, instance);
+            warn_on_error(moved.and_then(|()| cgroups.move_this_process()));
+            warn_on_error(cgroups.set_limits(instance, memory_limit(spec)));
+        }
+        if has_holders {
+            let (grant, instance) = (grant.clone(), instance.clone());
+            spawn(move || warn_on_error(holders::remove_grant_after_last(&grant, &instance)))?;
+        }
 
-    let status = wait_for_exit(worker, &handle.pidfd)?;
-    let failure =
-        describe_failure(status).filter(|_| !handle.was_killed_by_us.load(Ordering::SeqCst));
+        // From here only the worker keeps the socket, so that the launcher notices if the worker dies before it answers.
+        rustix::stdio::dup2_stdin(&null)?;
+        let status = wait_for_exit(worker, &handle.pidfd)?;
+        Ok(describe_failure(status).filter(|_| !handle.was_killed_by_us.load(Ordering::SeqCst)))
+    };
+    let failure = supervise().unwrap_or_else(|error| Some(abandon(worker, &error, &null)));
     if let Some(failure) = &failure {
         tracing::error!("{grant}: {failure}");
     }
@@ -141,6 +140,21 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
         logs::prune();
     }
     Ok(())
+}
+
+/// Kills and reaps a worker that cannot be supervised because of `error`, and returns the failure to record. A
+/// launcher that still waits for the worker's answer gets that failure instead.
+fn abandon(worker: Pid, error: &anyhow::Error, null: &File) -> String {
+    // The worker has not been reaped, so its pid cannot be another's.
+    let _ = kill_process(worker, rustix::process::Signal::KILL);
+    let _ = rustix::io::retry_on_intr(|| waitpid(Some(worker), WaitOptions::empty()));
+    let failure = format!(
+        "the worker was ended, since its supervisor failed: {error:#}; check the limits on tasks, memory and open files"
+    );
+    let _ = handshake::answer::<()>(Err(anyhow!("{failure}")), &[]);
+    // The clean-up takes the grant's lock, which the launcher holds for as long as it waits on this socket.
+    let _ = rustix::stdio::dup2_stdin(null);
+    failure
 }
 
 /// Returns the memory limit of the worker's cgroup, in bytes: twice what the worker may use itself, to allow for
@@ -202,14 +216,10 @@ fn kill_after(
 
 /// Waits until the worker ends, and reaps it. A worker that stays stopped for [`STOP_TIMEOUT`] is continued.
 fn wait_for_exit(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
-    let changes = WaitOptions::UNTRACED | WaitOptions::CONTINUED;
     let mut stopped_since = None;
     loop {
-        let options = if stopped_since.is_some() {
-            changes | WaitOptions::NOHANG
-        } else {
-            changes
-        };
+        let mut options = WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        options.set(WaitOptions::NOHANG, stopped_since.is_some());
         match rustix::io::retry_on_intr(|| waitpid(Some(worker), options))? {
             Some((_, status)) if status.stopped() => stopped_since = Some(Instant::now()),
             Some((_, status)) if status.continued() => stopped_since = None,
