@@ -28,10 +28,8 @@ pub fn remove(name: &str) -> anyhow::Result<()> {
     if !served.directory.exists() {
         return Ok(());
     }
-    if let Ok(Some(GrantRecord {
-        cdi_spec: Some(spec),
-        ..
-    })) = GrantRecord::read(name)
+    if let Ok(Some(record)) = GrantRecord::read(name)
+        && let Some(spec) = record.cdi_spec
     {
         cdi::withdraw(&spec, name)?;
     }

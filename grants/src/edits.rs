@@ -24,7 +24,6 @@ const LIBRARY: &str = "/dev/rdmaproxy";
 const PRELOAD_LIST_NAME: &str = "ld.so.preload";
 
 /// All that a container needs in order to use one grant.
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edits {
     /// The nodes that the device cgroup must allow for reading and writing. The files themselves come with a mount.
     pub devices: Vec<DeviceNode>,
@@ -35,7 +34,6 @@ pub struct Edits {
 }
 
 /// One of the character devices that the worker serves.
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
     /// Its path in the container, under `/dev/infiniband`.
     pub container_path: PathBuf,
@@ -48,7 +46,6 @@ pub struct DeviceNode {
 }
 
 /// A bind mount from the host into a container.
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The source of the mount.
     pub host_path: PathBuf,
@@ -98,16 +95,11 @@ impl Bind {
     /// that is made read-only in a user namespace must.
     pub fn options(&self) -> Vec<&'static str> {
         let is_at = |path| self.container_path.starts_with(path);
-        let wanted = [
-            ("ro", self.read_only),
-            ("nodev", !is_at(NODES)),
-            ("noexec", !is_at(LIBRARY)),
-        ];
-        let wanted = wanted.into_iter().filter(|(_, is_wanted)| *is_wanted);
-        ["bind", "private", "nosuid"]
-            .into_iter()
-            .chain(wanted.map(|(option, _)| option))
-            .collect()
+        let mut options = vec!["bind", "private", "nosuid"];
+        options.extend(self.read_only.then_some("ro"));
+        options.extend((!is_at(NODES)).then_some("nodev"));
+        options.extend((!is_at(LIBRARY)).then_some("noexec"));
+        options
     }
 }
 

@@ -16,7 +16,7 @@ use common::files::{self, make_directories};
 
 use crate::directory;
 use crate::paths::{lock, served};
-pub use crate::process::Process;
+pub use crate::process::{Process, has_argv0, is_sentry};
 use crate::record::GrantRecord;
 
 /// Adds a holder to the grant `name`. Fails if the grant has been removed.

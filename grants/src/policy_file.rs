@@ -1,4 +1,4 @@
-//! Loads a grant's policy from its TOML file, or from JSON that is embedded in another configuration.
+//! Loads a grant's policy from its TOML file.
 
 use std::path::Path;
 
@@ -26,11 +26,6 @@ fn from_text(text: &str, origin: &str) -> anyhow::Result<Policy> {
         Some(line) => anyhow!("{origin}:{line}: {error}"),
         None => anyhow!("{origin}: {error}"),
     })
-}
-
-/// Parses a policy from a JSON object that has the same keys as the TOML file.
-pub fn from_json(value: &serde_json::Value) -> anyhow::Result<Policy> {
-    Ok(Policy::from_keys(value)?)
 }
 
 #[cfg(test)]
@@ -69,13 +64,13 @@ mod tests {
     fn json_has_the_same_keys() {
         let value =
             json!({"limits": {"pinned_bytes": "2GiB", "qps": 1e3}, "features": {"devx": true}});
-        let policy = from_json(&value).unwrap();
+        let policy = Policy::from_keys(&value).unwrap();
         assert_eq!(policy.limits.explicit(Resource::PinnedBytes), Some(2 << 30));
         assert_eq!(policy.limits.explicit(Resource::Qps), Some(1000));
         assert!(policy.features.has(Feature::Devx));
-        let error = from_json(&json!({"limits": {"qp": 1}})).unwrap_err();
+        let error = Policy::from_keys(json!({"limits": {"qp": 1}})).unwrap_err();
         assert!(error.to_string().contains("did you mean qps?"));
-        assert!(from_json(&json!({"limits": null})).is_err());
+        assert!(Policy::from_keys(json!({"limits": null})).is_err());
     }
 
     #[test]

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use anyhow::Context;
 use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 /// A process, identified by its pid and its start time, so that a later process with the same pid is not taken for
@@ -24,9 +25,8 @@ impl Process {
     /// Identifies the process that has `pid` now. Fails if there is none.
     pub fn of(pid: u32) -> anyhow::Result<Process> {
         let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok();
-        let started = stat
-            .with_context(|| format!("process {pid} has ended"))?
-            .starttime;
+        let stat = stat.with_context(|| format!("process {pid} has ended"))?;
+        let started = stat.starttime;
         Ok(Process { pid, started })
     }
 
@@ -41,34 +41,27 @@ impl Process {
 
     /// Returns whether the process is still running. A zombie is not.
     pub fn is_running(&self) -> bool {
-        self.pidfd()
-            .is_some_and(|pidfd| !ends_within(&pidfd, Some(&Timespec::default())))
+        !self.ends_within(Some(Duration::ZERO))
     }
 
     /// Waits until the process has ended. It need not be a child, and is not reaped.
     pub fn wait(&self) {
-        if let Some(pidfd) = self.pidfd() {
-            ends_within(&pidfd, None);
-        }
+        self.ends_within(None);
     }
 
-    /// Waits until the process has ended or `seconds` have passed.
-    pub fn wait_at_most(&self, seconds: i64) {
-        if let Some(pidfd) = self.pidfd() {
-            ends_within(
-                &pidfd,
-                Some(&Timespec {
-                    tv_sec: seconds,
-                    tv_nsec: 0,
-                }),
-            );
-        }
+    /// Waits for the process to end, and returns false if `timeout` passes first. `None` waits without limit.
+    pub fn ends_within(&self, timeout: Option<Duration>) -> bool {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        self.pidfd().is_none_or(|pidfd| {
+            let mut polled = [PollFd::new(&pidfd, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())) != Ok(0)
+        })
     }
 
-    /// Sends `SIGKILL` to the process, if it still exists.
-    pub(crate) fn kill(&self) {
+    /// Sends a signal to the process, if it still exists.
+    pub fn signal(&self, signal: Signal) {
         if let Some(pidfd) = self.pidfd() {
-            let _ = rustix::process::pidfd_send_signal(pidfd, rustix::process::Signal::KILL);
+            let _ = pidfd_send_signal(pidfd, signal);
         }
     }
 
@@ -87,10 +80,16 @@ impl fmt::Display for Process {
     }
 }
 
-/// Waits for a process to end, and returns false if `timeout` passes first. `None` waits without limit.
-fn ends_within(pidfd: &OwnedFd, timeout: Option<&Timespec>) -> bool {
-    let mut polled = [PollFd::new(pidfd, PollFlags::IN)];
-    rustix::io::retry_on_intr(|| poll(&mut polled, timeout)) != Ok(0)
+/// Returns whether a process's first argument is `name`. `procfs` would fail on any argument that is not UTF-8.
+pub fn has_argv0(pid: u32, name: &str) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline"))
+        .is_ok_and(|words| words.starts_with(format!("{name}\0").as_bytes()))
+}
+
+/// Returns whether a process has the name that runsc gives a sentry, the process that runs gVisor's kernel. Once a
+/// container's program has started, it can give itself that name too.
+pub fn is_sentry(pid: u32) -> bool {
+    has_argv0(pid, "runsc-sandbox")
 }
 
 #[cfg(test)]

@@ -77,19 +77,12 @@ impl Served {
 
     /// Creates the mount points, and attaches a worker's mounts to them.
     pub fn attach(&self, mounts: Mounts) -> anyhow::Result<()> {
-        for (mount, point) in [mounts.view, mounts.nodes, mounts.library]
-            .into_iter()
-            .zip(self.mount_points())
-        {
+        let mounts = [mounts.view, mounts.nodes, mounts.library];
+        for (mount, point) in mounts.into_iter().zip(self.mount_points()) {
             make_directories(&point)?;
-            move_mount(
-                &mount,
-                "",
-                CWD,
-                &point,
-                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-            )
-            .with_context(|| format!("cannot mount on {}", point.display()))?;
+            let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+            move_mount(&mount, "", CWD, &point, flags)
+                .with_context(|| format!("cannot mount on {}", point.display()))?;
         }
         Ok(())
     }
@@ -97,18 +90,13 @@ impl Served {
     /// Detaches the mounts, ignoring errors. Sandboxes that have bound them keep their copies, and with those the
     /// worker.
     pub(crate) fn unmount(&self) {
-        for point in self.mount_points() {
-            let _ = unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-        }
+        self.mount_points().into_iter().for_each(detach);
     }
 
     /// Removes those of the mount points, and of `dev`, that are empty.
     pub fn remove_mount_points(&self) {
-        for point in self
-            .mount_points()
-            .into_iter()
-            .chain([self.directory.join("dev")])
-        {
+        let dev = self.directory.join("dev");
+        for point in self.mount_points().into_iter().chain([dev]) {
             let _ = fs::remove_dir(point);
         }
     }
@@ -134,18 +122,20 @@ impl Served {
     /// Binds the nodes over `/dev/infiniband`, and the view's directories over those of `/sys`. The caller must be
     /// in a mount namespace of its own.
     pub fn bind_over_host(&self, manifest: &Manifest) -> anyhow::Result<()> {
-        let nodes = Path::new("/dev/infiniband");
+        let nodes = Path::new(common::NODES);
         bind(&self.nodes(), nodes)?;
-        mount_remount(
-            nodes,
-            MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NOEXEC,
-            "",
-        )?;
-        manifest
-            .covers
-            .iter()
-            .try_for_each(|cover| bind(&self.view().join(cover), &Path::new("/sys").join(cover)))
+        let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NOEXEC;
+        mount_remount(nodes, MountFlags::BIND | flags, "")?;
+        for cover in &manifest.covers {
+            bind(&self.view().join(cover), &Path::new("/sys").join(cover))?;
+        }
+        Ok(())
     }
+}
+
+/// Detaches the mount at `point`, if there is one.
+fn detach(point: PathBuf) {
+    let _ = unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
 }
 
 fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {
@@ -163,10 +153,7 @@ pub(crate) fn unmount_all(instance: &str) -> anyhow::Result<()> {
             && source == instance.as_bytes()
         {
             // This fails, harmlessly, for a mount that was detached along with its parent.
-            let _ = unmount(
-                unescape(point),
-                UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
-            );
+            detach(unescape(point));
         }
     }
     Ok(())

@@ -55,24 +55,20 @@ pub fn create(request: GrantRequest) -> anyhow::Result<Grant> {
         "the grant {name} exists; choose another name, or run `rdmaproxy grant remove {name}`"
     );
     directory::create(name)?;
-    let spec = Spec {
-        trace: request.trace,
-        network: request.network,
-        ..Spec::new(
-            name.clone(),
-            request.devices,
-            request.policy,
-            request.filter,
-        )
-    };
+    let mut spec = Spec::new(
+        name.clone(),
+        request.devices,
+        request.policy,
+        request.filter,
+    );
+    spec.trace = request.trace;
+    spec.network = request.network;
     let cdi_spec = request
         .cdi
         .then(|| cdi::path(request.cdi_directory.as_deref(), name));
-    let created = start(&spec, Lifetime::WhileMounted, request.owner, cdi_spec).and_then(|grant| {
-        cdi::publish(&grant)?;
-        Ok(grant)
-    });
-    created.inspect_err(|_| drop(directory::remove(name)))
+    start(&spec, Lifetime::WhileMounted, request.owner, cdi_spec)
+        .and_then(|grant| cdi::publish(&grant).map(|()| grant))
+        .inspect_err(|_| drop(directory::remove(name)))
 }
 
 /// Starts a standing grant for a process that has threads, and so cannot call [`create`]. A child does the work:

@@ -6,7 +6,7 @@ use worker::Spec;
 
 use crate::edits;
 use crate::grant::Grant;
-use crate::launch::{Launched, Lifetime, LogTarget, launch};
+use crate::launch::{Lifetime, LogTarget, launch};
 use crate::paths::served;
 use crate::process::Process;
 use crate::record::GrantRecord;
@@ -20,20 +20,18 @@ pub fn start(
     cdi_spec: Option<PathBuf>,
 ) -> anyhow::Result<Grant> {
     let name = &spec.grant;
-    let Launched {
-        manifest, mounts, ..
-    } = launch(spec, lifetime, LogTarget::GrantLog)?;
-    edits::add_preload_list(&mounts)?;
+    let launched = launch(spec, lifetime, LogTarget::GrantLog)?;
+    edits::add_preload_list(&launched.mounts)?;
     let record = GrantRecord {
         version: GrantRecord::VERSION,
         owner,
         isolation: spec.policy.isolation,
         cdi_spec,
-        worker: Process::of(manifest.worker_pid)?,
-        manifest,
+        worker: Process::of(launched.manifest.worker_pid)?,
+        manifest: launched.manifest,
     };
     // The record comes first, so that whatever a crash leaves is listed and can be removed.
     record.write(name)?;
-    served(name).attach(mounts)?;
+    served(name).attach(launched.mounts)?;
     Ok(Grant::from_record(name, record))
 }

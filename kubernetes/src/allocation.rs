@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use itertools::Itertools;
+
 /// The units of one resource that the kubelet gave to one container.
 ///
 /// This is all that the kubelet's calls tell a plugin: they name neither the pod nor the container.
@@ -27,8 +29,7 @@ impl Allocation {
     ///
     /// The kubelet stores `Allocate` responses that contain this name, so it must be the same in every release.
     pub fn name(&self) -> String {
-        let ids: Vec<_> = self.ids.iter().map(String::as_str).collect();
-        let text = format!("{} {}", self.resource, ids.join(" "));
+        let text = format!("{} {}", self.resource, self.ids.iter().join(" "));
         format!("units-{}", stable_hash(&text))
     }
 }

@@ -46,7 +46,7 @@ impl Allocator {
     pub fn refresh(&self) -> (BTreeMap<String, Vec<api::Device>>, Vec<String>) {
         let mut node = self.node.lock();
         node.reload_config();
-        let scanned = node.scan_devices();
+        let scanned = node.inventory.scan();
         let mut lines = Vec::from_iter(scanned.err().map(|error| format!("{error:#}")));
         let mut units = BTreeMap::new();
         for listing in node.listings(|policy| self.links.lock().check_node(policy)) {
@@ -93,9 +93,8 @@ impl Allocator {
             Some(_) => (self.links.lock()).devices_of(others.iter().chain([allocation])),
             None => BTreeSet::new(),
         };
-        let entitlement = node
-            .scan_devices()
-            .and_then(|()| node.entitlement(allocation, &others, &allocated));
+        let scanned = node.inventory.scan();
+        let entitlement = scanned.and_then(|()| node.entitlement(allocation, &others, &allocated));
         drop(node);
         let response = entitlement.and_then(|entitlement| {
             let mut links = self.links.lock();

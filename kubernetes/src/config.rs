@@ -5,6 +5,7 @@
 
 use anyhow::{Context, bail, ensure};
 use grants::policy_file;
+use itertools::Itertools;
 use proxycore::policy::Policy;
 use serde_json::Value;
 
@@ -84,15 +85,9 @@ impl PluginConfig {
         let mut resources: Vec<ResourceConfig> = Vec::new();
         for entry in entries {
             let resource = ResourceConfig::parse(&entry, &mut warnings)?;
-            if let Some(earlier) = resources
-                .iter()
-                .position(|other| other.name == resource.name)
-            {
-                bail!(
-                    "{}.resourceName: configList[{earlier}] is already {}",
-                    entry.path,
-                    resource.name
-                );
+            let (path, name) = (&entry.path, &resource.name);
+            if let Some(earlier) = resources.iter().position(|other| other.name == *name) {
+                bail!("{path}.resourceName: configList[{earlier}] is already {name}");
             }
             resources.push(resource);
         }
@@ -110,10 +105,7 @@ impl PluginConfig {
 
 /// Returns the likely reason why `text` is not JSON.
 fn syntax_hint(text: &str) -> &'static str {
-    if text
-        .lines()
-        .any(|line| line.trim_end() == "kind: ConfigMap")
-    {
+    if text.lines().map(str::trim_end).contains("kind: ConfigMap") {
         "this is a whole ConfigMap; give the JSON under its config.json key"
     } else {
         "it is not valid JSON (which has no comments, and no comma after a last item)"
@@ -123,6 +115,7 @@ fn syntax_hint(text: &str) -> &'static str {
 impl ResourceConfig {
     /// Parses one entry of `configList`, and adds its harmless mistakes to `warnings`.
     fn parse(field: &JsonField<'_>, warnings: &mut Vec<String>) -> anyhow::Result<ResourceConfig> {
+        let path = &field.path;
         let entry = field.object(&RESOURCE_KEYS, &RESTRICTING_KEYS, warnings)?;
         let name = format!("{}/{}", prefix(&entry)?, short_name(&entry)?);
         let boolean = |key| entry.get(key).map_or(Ok(false), |field| field.boolean());
@@ -134,8 +127,7 @@ impl ResourceConfig {
         };
         if units == 0 {
             warnings.push(format!(
-                "{}.rdmaHcaMax is 0 or missing, so no pod can get {name}",
-                field.path
+                "{path}.rdmaHcaMax is 0 or missing, so no pod can get {name}"
             ));
         }
 
@@ -144,18 +136,16 @@ impl ResourceConfig {
         let selectors = match (by_netdev.is_empty(), selectors.is_empty()) {
             (true, false) => selectors,
             (false, true) => by_netdev,
-            (true, true) => bail!(
-                "{}.selectors is missing or empty; say which devices {name} has",
-                field.path
-            ),
+            (true, true) => {
+                bail!("{path}.selectors is missing or empty; say which devices {name} has")
+            }
             (false, false) => bail!(
-                "{} has both devices and selectors; move the devices to selectors.ifNames",
-                field.path
+                "{path} has both devices and selectors; move the devices to selectors.ifNames"
             ),
         };
         let policy = entry
             .get("policy")
-            .map(|policy| policy_file::from_json(policy.value).context(policy.path));
+            .map(|policy| Policy::from_keys(policy.value).context(policy.path));
         Ok(ResourceConfig {
             name,
             units,
@@ -188,10 +178,8 @@ fn short_name<'a>(entry: &JsonObject<'a>) -> anyhow::Result<&'a str> {
 
 /// Returns `resourcePrefix` or its default, if Kubernetes accepts it before the slash of an extended resource.
 fn prefix<'a>(entry: &JsonObject<'a>) -> anyhow::Result<&'a str> {
-    let Some(field) = entry
-        .get("resourcePrefix")
-        .filter(|field| field.value != "")
-    else {
+    let field = entry.get("resourcePrefix");
+    let Some(field) = field.filter(|field| field.value != "") else {
         return Ok(DEFAULT_PREFIX);
     };
     let prefix = field.string()?;

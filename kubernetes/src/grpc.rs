@@ -23,15 +23,12 @@ where
         let endpoint = Endpoint::from_shared(format!("unix://{socket}"))?;
         let channel = endpoint.connect().await.map_err(|error| {
             // The outer errors only say "transport error", or repeat the innermost.
-            anyhow!(
-                "cannot connect to {socket}: {}",
-                anyhow!(error).root_cause()
-            )
+            let error = anyhow!(error);
+            anyhow!("cannot connect to {socket}: {}", error.root_cause())
         })?;
         let response = request(channel).await;
-        response
-            .map(Response::into_inner)
-            .map_err(|status| anyhow!("{}", status.message()))
+        let response = response.map_err(|status| anyhow!("{}", status.message()))?;
+        Ok(response.into_inner())
     };
     let result = tokio::time::timeout(CALL_TIMEOUT, exchange).await;
     result.map_err(|_| anyhow!("{socket} did not answer within {CALL_TIMEOUT:?}"))?

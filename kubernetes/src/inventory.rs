@@ -2,6 +2,7 @@
 //!
 //! A device that has left the host stays in the inventory, so that its units turn unhealthy and the log can say why.
 
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
 use sysfsfs::topology::Placement;
@@ -108,31 +109,24 @@ impl Inventory {
     /// Reads all devices again, and marks those that have gone as lost. Management-only devices are left out.
     pub fn scan(&mut self) -> anyhow::Result<()> {
         let devices = Sysfs::at_or_host(self.sysfs_root.as_deref())?.devices()?;
-        let read = devices
-            .into_iter()
-            .map(|device| (self.read(&device), device));
-        // A device that left during the read may lack the attributes that selectors match, so its old entry is kept.
-        let present = read.filter(|(_, device)| device.is_present());
-        let mut known: Vec<_> = present.map(|(nic, device)| (device, nic)).collect();
-        for (old, nic) in self.known.drain(..) {
+        let read = |device: Device| {
+            let nic = self.read(&device);
+            // A device that left during the read may lack the attributes that selectors match, so its old entry is kept.
+            device.is_present().then_some((device, nic))
+        };
+        let mut known: Vec<_> = devices.into_iter().filter_map(read).collect();
+        for (old, mut nic) in self.known.drain(..) {
             // Match by identity as well as by name, since udev renames a device soon after it appears.
-            match known
-                .iter_mut()
-                .find(|(new, _)| new.name() == old.name() || *new == old)
-            {
-                None => known.push((
-                    old,
-                    Nic {
-                        state: NicState::Lost,
-                        ..nic
-                    },
-                )),
+            let is_same = |new: &Device| new.name() == old.name() || *new == old;
+            match known.iter_mut().find(|(new, _)| is_same(new)) {
+                None => {
+                    nic.state = NicState::Lost;
+                    known.push((old, nic));
+                }
                 // The device may be leaving: its node goes first, and then its attributes. Keep the old attributes.
                 Some((_, new)) if new.state == NicState::NoUverbs && new.name == nic.name => {
-                    *new = Nic {
-                        state: NicState::NoUverbs,
-                        ..nic
-                    }
+                    nic.state = NicState::NoUverbs;
+                    *new = nic;
                 }
                 Some(_) => {}
             }
@@ -175,10 +169,8 @@ impl Nic {
     fn read(device: &Device) -> Nic {
         let ports = device.ports();
         let is_active = |port: &u32| {
-            matches!(
-                device.port_state(*port),
-                Some(PortState::Active | PortState::ActiveDefer)
-            )
+            let state = device.port_state(*port);
+            matches!(state, Some(PortState::Active | PortState::ActiveDefer))
         };
         let active: Vec<_> = ports.iter().copied().filter(is_active).collect();
         let state = match device.uverbs() {
@@ -197,22 +189,17 @@ impl Nic {
         // A port goes on naming a netdev that has moved into a pod, by whatever name it has there.
         let has_netdevs = kind == NicKind::Soft || !device.own_netdevs().is_empty();
         let carrier = device.underlying_pci();
+        let gid_slots = |port: &u32| roce_gid_slots(device, *port);
+        let link_layer = |port: &u32| device.link_layer(*port);
         Nic {
             name: device.name().to_owned(),
             kind,
-            netdevs: if has_netdevs {
-                device.netdevs()
-            } else {
-                Vec::new()
+            netdevs: match has_netdevs {
+                true => device.netdevs(),
+                false => Vec::new(),
             },
-            gid_slots: ports
-                .iter()
-                .filter_map(|port| roce_gid_slots(device, *port))
-                .min(),
-            link_layers: ports
-                .iter()
-                .filter_map(|port| device.link_layer(*port))
-                .collect(),
+            gid_slots: ports.iter().filter_map(gid_slots).min(),
+            link_layers: ports.iter().filter_map(link_layer).collect(),
             placement: carrier.as_ref().map(Placement::of),
             numa_node: carrier.and_then(|function| function.numa_node()),
             state,
@@ -231,11 +218,7 @@ fn roce_gid_slots(device: &Device, port: u32) -> Option<u32> {
 /// Returns whether a RoCE port's GID table has no room for one more address.
 fn is_gid_table_full(device: &Device, port: u32) -> bool {
     roce_gid_slots(device, port).is_some_and(|slots| {
-        let is_empty = |index: &u32| {
-            device
-                .gid(port, *index)
-                .is_some_and(|gid| gid.is_unspecified())
-        };
+        let is_empty = |index: &u32| device.gid(port, *index) == Some(Ipv6Addr::UNSPECIFIED);
         // Search from the end, since the kernel fills the lowest free slot.
         let mut empty = (0..slots).rev().filter(is_empty);
         empty.nth(GID_SLOTS_PER_ADDRESS as usize - 1).is_none()

@@ -31,45 +31,39 @@ impl<'a> JsonField<'a> {
 
     /// Returns the error `PATH must be WANTED, not VALUE`.
     pub fn must_be(&self, wanted: &str) -> anyhow::Error {
-        let path = if self.path.is_empty() {
-            "the file"
-        } else {
-            &self.path
+        let path = match self.path.as_str() {
+            "" => "the file",
+            path => path,
         };
-        anyhow!(
-            "{path} must be {wanted}, not {}",
-            truncated(&self.value.to_string())
-        )
+        let value = truncated(&self.value.to_string());
+        anyhow!("{path} must be {wanted}, not {value}")
+    }
+
+    /// Returns `converted`, the value as some type. If that is `None`, fails and says that it must be `wanted`.
+    fn expect<T>(&self, converted: Option<T>, wanted: &str) -> anyhow::Result<T> {
+        converted.ok_or_else(|| self.must_be(wanted))
     }
 
     /// Returns the value, which must be a string.
     pub fn string(&self) -> anyhow::Result<&'a str> {
-        self.value
-            .as_str()
-            .ok_or_else(|| self.must_be("a string in quotes"))
+        self.expect(self.value.as_str(), "a string in quotes")
     }
 
     /// Returns the value, which must be `true` or `false`.
     pub fn boolean(&self) -> anyhow::Result<bool> {
-        self.value
-            .as_bool()
-            .ok_or_else(|| self.must_be("true or false, without quotes"))
+        self.expect(self.value.as_bool(), "true or false, without quotes")
     }
 
     /// Returns the value, which must be an integer from 0 to `max`.
     pub fn count(&self, max: u32) -> anyhow::Result<u32> {
         let count = self.value.as_u64().and_then(|count| count.try_into().ok());
-        count
-            .filter(|count| *count <= max)
-            .ok_or_else(|| self.must_be(&format!("a whole number from 0 to {max}, without quotes")))
+        let wanted = format!("a whole number from 0 to {max}, without quotes");
+        self.expect(count.filter(|count| *count <= max), &wanted)
     }
 
     /// Returns the items of the value, which must be an array.
     pub fn list(&self) -> anyhow::Result<Vec<JsonField<'a>>> {
-        let items = self
-            .value
-            .as_array()
-            .ok_or_else(|| self.must_be("a list in [ ]"))?;
+        let items = self.expect(self.value.as_array(), "a list in [ ]")?;
         let field = |(index, value)| JsonField {
             path: format!("{}[{index}]", self.path),
             value,
@@ -87,10 +81,7 @@ impl<'a> JsonField<'a> {
         restricting: &[&str],
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<JsonObject<'a>> {
-        let members = self
-            .value
-            .as_object()
-            .ok_or_else(|| self.must_be("an object in { }"))?;
+        let members = self.expect(self.value.as_object(), "an object in { }")?;
         let object = JsonObject {
             path: self.path.clone(),
             members,
@@ -122,10 +113,8 @@ impl<'a> JsonField<'a> {
 impl<'a> JsonObject<'a> {
     /// Returns the member `key`, unless it is missing or `null`.
     pub fn get(&self, key: &str) -> Option<JsonField<'a>> {
-        let (_, value) = self
-            .members
-            .iter()
-            .rfind(|(found, _)| found.eq_ignore_ascii_case(key))?;
+        let mut members = self.members.iter();
+        let (_, value) = members.rfind(|(found, _)| found.eq_ignore_ascii_case(key))?;
         (!value.is_null()).then(|| JsonField {
             path: self.path_of(key),
             value,

@@ -168,11 +168,9 @@ impl AllocationLinks {
             if link.since >= requested_at {
                 return true;
             }
-            if listed.contains(name) {
-                link.was_listed = true;
-                return true;
-            }
-            if !link.was_listed && link.since.elapsed() < self.grace_period {
+            let is_listed = listed.contains(name);
+            link.was_listed |= is_listed;
+            if is_listed || (!link.was_listed && link.since.elapsed() < self.grace_period) {
                 return true;
             }
             self.backend.withdraw(name);

@@ -20,7 +20,8 @@ pub struct NodeResources {
     config: PluginConfig,
     /// The warning that says why the last reload failed, if it did.
     reload_error: Option<String>,
-    inventory: Inventory,
+    /// The node's devices, as of their last scan.
+    pub(crate) inventory: Inventory,
 }
 
 /// What the kubelet and the operator are told about one resource.
@@ -69,11 +70,6 @@ impl NodeResources {
             }
             Err(error) => Some(format!("keeping the previous configuration: {error:#}")),
         };
-    }
-
-    /// Reads the devices and their states from sysfs again.
-    pub(crate) fn scan_devices(&mut self) -> anyhow::Result<()> {
-        self.inventory.scan()
     }
 
     /// Returns whether `resource` is in the configuration, and so is not another plugin's.

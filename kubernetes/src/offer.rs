@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
+use itertools::Itertools;
 
 use crate::api;
 use crate::config::ResourceConfig;
@@ -56,38 +57,30 @@ impl<'a> Offer<'a> {
     pub fn units(&self) -> Vec<api::Device> {
         let numbers = 0..self.resource.units;
         if self.resource.per_device {
-            let units_of = |nic: &'a Nic| {
-                numbers
-                    .clone()
-                    .map(move |n| self.unit(format!("{}/{n}", nic.name), &[nic]))
-            };
-            self.nics.iter().copied().flat_map(units_of).collect()
+            let pairs = self.nics.iter().cartesian_product(numbers);
+            let unit =
+                |(nic, number): (&&Nic, u32)| self.unit(format!("{}/{number}", nic.name), &[nic]);
+            pairs.map(unit).collect()
         } else if self.nics.is_empty() {
             Vec::new()
         } else {
             let members = self.members();
-            numbers
-                .map(|number| self.unit(number.to_string(), &members))
-                .collect()
+            let unit = |number: u32| self.unit(number.to_string(), &members);
+            numbers.map(unit).collect()
         }
     }
 
     /// Describes the unit `id`, which stands for `nics`. It is healthy if any of them is.
     fn unit(&self, id: String, nics: &[&Nic]) -> api::Device {
-        let is_healthy = nics.iter().any(|nic| nic.state == NicState::Active);
-        let nodes: BTreeSet<_> = nics.iter().filter_map(|nic| nic.numa_node).collect();
-        let nodes: Vec<_> = nodes
-            .into_iter()
-            .map(|id| api::NumaNode { id: id.into() })
-            .collect();
+        let health = match nics.iter().any(|nic| nic.state == NicState::Active) {
+            true => api::HEALTHY,
+            false => api::UNHEALTHY,
+        };
+        let ids = nics.iter().filter_map(|nic| nic.numa_node).sorted().dedup();
+        let nodes: Vec<_> = ids.map(|id| api::NumaNode { id: id.into() }).collect();
         api::Device {
             id,
-            health: if is_healthy {
-                api::HEALTHY
-            } else {
-                api::UNHEALTHY
-            }
-            .to_owned(),
+            health: health.to_owned(),
             topology: (self.resource.numa_hints && !nodes.is_empty())
                 .then_some(api::TopologyInfo { nodes }),
         }
@@ -140,12 +133,8 @@ impl<'a> Offer<'a> {
 
     /// Returns the line that says why `nic` is unhealthy, if it is.
     fn problem(&self, nic: &Nic) -> Option<String> {
-        Some(format!(
-            "{}: {} {}",
-            self.resource.name,
-            nic.name,
-            nic.state.problem()?
-        ))
+        let problem = nic.state.problem()?;
+        Some(format!("{}: {} {problem}", self.resource.name, nic.name))
     }
 
     /// Returns a warning for each RoCE device whose GID table could fill up before the units are all taken.
@@ -167,24 +156,19 @@ impl<'a> Offer<'a> {
     /// Returns the operator's line about the resource: how many units are healthy, and which devices they stand for.
     pub fn summary(&self) -> String {
         let units = self.units();
-        let healthy = units
-            .iter()
-            .filter(|unit| unit.health == api::HEALTHY)
-            .count();
+        let is_healthy = |unit: &&api::Device| unit.health == api::HEALTHY;
+        let (healthy, all) = (units.iter().filter(is_healthy).count(), units.len());
         let describe = |nic: &&Nic| match nic.numa_node {
             Some(node) => format!("{} (NUMA node {node})", nic.name),
             None => nic.name.clone(),
         };
-        let names: Vec<_> = self.members().iter().map(describe).collect();
+        let names = self.members().iter().map(describe).join(", ");
         let devices = match (names.is_empty(), self.resource.per_device) {
             (true, _) => String::new(),
-            (false, true) => format!(", each one of {}", names.join(", ")),
-            (false, false) => format!(", each all of {}", names.join(", ")),
+            (false, true) => format!(", each one of {names}"),
+            (false, false) => format!(", each all of {names}"),
         };
-        format!(
-            "{}: {healthy} of {} units healthy{devices}",
-            self.resource.name,
-            units.len()
-        )
+        let resource = &self.resource.name;
+        format!("{resource}: {healthy} of {all} units healthy{devices}")
     }
 }

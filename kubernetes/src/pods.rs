@@ -17,6 +17,7 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 /// A container that the kubelet lists, and its units.
 pub struct ListedContainer {
+    /// The container's namespace, pod and name.
     pub name: ContainerName,
     /// One allocation for each resource that the container has, those of other device plugins too.
     pub allocations: Vec<Allocation>,

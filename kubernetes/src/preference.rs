@@ -6,6 +6,7 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
 use sysfsfs::topology::Distance;
 
 use crate::api::ContainerPreferredAllocationRequest;
@@ -26,11 +27,10 @@ impl<'a> Candidate<'a> {
         let is_on_nic = |id: &&String| device_of_unit(id) == Some(&nic.name);
         let required = &request.must_include_device_ids;
         let available = request.available_device_ids.iter().filter(is_on_nic);
-        let mut free: Vec<_> = available.filter(|id| !required.contains(id)).collect();
-        free.sort();
+        let free = available.filter(|id| !required.contains(id));
         Candidate {
             nic,
-            free,
+            free: free.sorted().collect(),
             required: required.iter().filter(is_on_nic).count(),
         }
     }
@@ -100,12 +100,10 @@ fn cost(candidates: &[Candidate<'_>], taken: &[usize]) -> impl Ord + use<> {
         .zip(taken)
         .partition(|(candidate, taken)| candidate.required + **taken > 0);
     let distances_to = |others: &[(&Candidate<'_>, &usize)]| -> Vec<u32> {
-        let from = |nic| {
-            others
-                .iter()
-                .map(move |(other, _)| distance(nic, other.nic) as u32)
-        };
-        chosen.iter().flat_map(|(one, _)| from(one.nic)).collect()
+        let pairs = chosen.iter().cartesian_product(others);
+        pairs
+            .map(|((one, _), (other, _))| distance(one.nic, other.nic) as u32)
+            .collect()
     };
     let inside = distances_to(&chosen);
     let free_units: usize = chosen.iter().map(|(each, _)| each.free.len()).sum();

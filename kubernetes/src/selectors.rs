@@ -105,14 +105,9 @@ impl Selectors {
     pub fn select<'a>(&self, all: &[&'a Nic], allocated: &BTreeSet<String>) -> Vec<&'a Nic> {
         let has_moved = |nic: &Nic| nic.netdevs.is_empty() && allocated.contains(&nic.name);
         let matches = |nic: &&Nic| {
-            let is_skipped = |key| key == SelectorKey::IfNames && has_moved(nic);
-            let mut keys = self.0.iter();
-            keys.all(|(key, wanted)| {
-                is_skipped(*key)
-                    || key
-                        .values_of(nic)
-                        .iter()
-                        .any(|value| wanted.contains(value))
+            self.0.iter().all(|(key, wanted)| {
+                let is_skipped = *key == SelectorKey::IfNames && has_moved(nic);
+                is_skipped || key.values_of(nic).iter().any(|own| wanted.contains(own))
             })
         };
         let is_primary = |nic: &&Nic| match nic.kind {
@@ -133,12 +128,9 @@ impl Selectors {
             NicKind::Soft => true,
         };
         let matching = all.iter().copied().filter(matches);
-        let (primary, mut fallback): (Vec<_>, Vec<_>) = matching.partition(is_primary);
-        fallback.retain(is_fallback);
-        if primary.is_empty() {
-            fallback
-        } else {
-            primary
+        match matching.clone().filter(is_primary).collect::<Vec<_>>() {
+            primary if primary.is_empty() => matching.filter(is_fallback).collect(),
+            primary => primary,
         }
     }
 
@@ -166,7 +158,7 @@ impl SelectorKey {
                     .map(pci_id)
                     .map_err(|_| "four hexadecimal digits, as `lspci -n` prints them")
             }
-            SelectorKey::LinkTypes => link_type(&lower).ok_or("ether or infiniband"),
+            SelectorKey::LinkTypes => link_type(text).ok_or("ether or infiniband"),
             SelectorKey::Drivers | SelectorKey::IfNames | SelectorKey::RdmaDevices => {
                 Ok(text.to_owned())
             }
@@ -181,11 +173,7 @@ impl SelectorKey {
             SelectorKey::DeviceIds => function.filter_map(|pci| pci.device.map(pci_id)).collect(),
             SelectorKey::Drivers => function.filter_map(|pci| pci.driver.clone()).collect(),
             SelectorKey::IfNames => nic.netdevs.clone(),
-            SelectorKey::LinkTypes => nic
-                .link_layers
-                .iter()
-                .filter_map(|layer| link_type(&layer.to_ascii_lowercase()))
-                .collect(),
+            SelectorKey::LinkTypes => nic.link_layers.iter().filter_map(link_type).collect(),
             SelectorKey::RdmaDevices => vec![nic.name.clone()],
         }
     }
@@ -196,11 +184,11 @@ fn pci_id(id: u16) -> String {
     format!("{id:04x}")
 }
 
-/// Normalizes a link type that is in lower case. `ip link` says `ether` where sysfs says `Ethernet`.
-fn link_type(name: &str) -> Option<String> {
-    match name {
+/// Normalizes a link type. `ip link` says `ether` where sysfs says `Ethernet`.
+fn link_type(name: impl AsRef<str>) -> Option<String> {
+    match name.as_ref().to_ascii_lowercase().as_str() {
         "ether" | "ethernet" => Some("ether".to_owned()),
-        "infiniband" => Some(name.to_owned()),
+        "infiniband" => Some("infiniband".to_owned()),
         _ => None,
     }
 }

@@ -92,10 +92,8 @@ impl GrantBackend for StandingGrants {
         let grant = grants::find(grant)?;
         let through_link = |path: &Path| {
             let inside = path.strip_prefix(&grant.served.directory);
-            inside
-                .map_or(path.to_owned(), |inside| link.join(inside))
-                .display()
-                .to_string()
+            let path = inside.map_or(path.to_owned(), |inside| link.join(inside));
+            path.display().to_string()
         };
         let edits = grant.edits();
         let mounts = edits.mounts.iter().map(|bind| Mount {

@@ -2,6 +2,7 @@
 //! those with which an engine describes a pod.
 
 use anyhow::bail;
+use itertools::Itertools;
 use ocispec::config::Config;
 
 use crate::settings::Patterns;
@@ -53,13 +54,8 @@ pub fn pod_id(config: &Config) -> Option<&str> {
 pub fn names_in(config: &Config, key: &str) -> Vec<String> {
     let text = config.annotation(key).unwrap_or_default();
     let names = text.split([',', ' ', '\t', '\r', '\n']);
-    let mut names: Vec<_> = names
-        .filter(|name| !name.is_empty())
-        .map(str::to_owned)
-        .collect();
-    names.sort();
-    names.dedup();
-    names
+    let names = names.filter(|name| !name.is_empty());
+    names.sorted().dedup().map(str::to_owned).collect()
 }
 
 /// Fails unless `allowed` matches all of `names`. The error cites the `annotation` that they came from, and the

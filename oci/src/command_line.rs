@@ -65,17 +65,19 @@ impl CommandLine {
 
     /// Returns the last value of the global flag `name`, which is given without dashes.
     pub fn global(&self, name: &str) -> Option<&OsStr> {
-        let all = parse(self.globals(), 0, VALUED_GLOBALS);
-        all.filter(|argument| argument.name == Some(name))
-            .last()?
-            .value
+        self.last_global(name)?.value
     }
 
     /// Returns the last value of one of runsc's global flags, as text. As in Go, a flag with no value is `true`.
     pub(crate) fn global_flag(&self, name: &str) -> Option<&str> {
+        let value = self.last_global(name)?.value;
+        value.map_or(Some("true"), OsStr::to_str)
+    }
+
+    /// Finds the last use of the global flag `name`.
+    fn last_global(&self, name: &str) -> Option<Argument<'_>> {
         let all = parse(self.globals(), 0, VALUED_GLOBALS);
-        let last = all.filter(|argument| argument.name == Some(name)).last()?;
-        last.value.map_or(Some("true"), OsStr::to_str)
+        all.filter(|argument| argument.name == Some(name)).last()
     }
 
     /// Returns the bundle's directory, which may be relative, and is `.` by default.
@@ -121,11 +123,8 @@ impl CommandLine {
         let after = self.command_index().map_or(self.words.len(), |at| at + 1);
         // No option of `delete` takes a value: its `-f` is `--force`.
         let is_delete = self.command() == Some("delete");
-        parse(
-            &self.words,
-            after,
-            if is_delete { "" } else { VALUED_OPTIONS },
-        )
+        let valued = if is_delete { "" } else { VALUED_OPTIONS };
+        parse(&self.words, after, valued)
     }
 
     /// Finds each use of the option that has these `names`. In an `exec`, the search ends at the container's id,

@@ -6,6 +6,7 @@
 use std::io::Read;
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use common::{NODES, logs};
@@ -25,7 +26,7 @@ use crate::{limits, preload};
 /// write one character as six.
 const MAX_STATE_LEN: u64 = 6 * config::MAX_LEN;
 /// How long `poststop` waits for the container's netdevs to be moved back to the host.
-const LENDER_TIMEOUT_SECONDS: i64 = 30;
+const LENDER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The fields that we use of the state, which the runtime gives a hook on standard input.
 #[derive(Deserialize)]
@@ -75,14 +76,12 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
         "another mount hides the {NODES} of the grant {name}; remove it, and put all of a container's devices in one grant"
     );
     ensure!(
-        !processes::is_sandbox(state.pid),
+        !holders::is_sentry(state.pid),
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = HostRoot::at(None);
-    let warnings = admission::enforce(
-        admission::breaches(&config, &host, &host.nodes())?,
-        grant.isolation,
-    )?;
+    let breaches = admission::breaches(&config, &host, &host.nodes())?;
+    let warnings = admission::enforce(breaches, grant.isolation)?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
     Ok(warnings)
@@ -94,9 +93,7 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
 pub fn created(name: &str) -> anyhow::Result<()> {
     let (shadow, state) = (Shadow::named(name)?, ContainerState::read()?);
     let set_up = || {
-        let mut record = shadow
-            .record()?
-            .context("the wrapper has no record of this container")?;
+        let mut record = shadow.required_record()?;
         let container = Process::of(state.pid)?;
         if let Some(grant) = &record.holds {
             holders::add(grant, container)?;
@@ -135,7 +132,7 @@ pub fn stopped(name: &str) -> anyhow::Result<()> {
             logs::note(name, &format!("cannot remove the tc filters: {error:#}"));
         }
         if let Some(lender) = record.lender {
-            lender.wait_at_most(LENDER_TIMEOUT_SECONDS);
+            lender.ends_within(Some(LENDER_TIMEOUT));
         }
     }
     shadow.remove()?;

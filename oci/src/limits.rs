@@ -36,11 +36,8 @@ pub fn apply(limits: &RdmaLimits, pid: u32) -> anyhow::Result<()> {
     let file = cgroup.join("rdma.max");
     if !file.exists() {
         // Enable the controller in each ancestor, from the top down.
-        let above = cgroup
-            .ancestors()
-            .skip(1)
-            .take_while(|path| path.starts_with(CGROUP_ROOT));
-        for parent in Vec::from_iter(above).into_iter().rev() {
+        let above = Vec::from_iter(cgroup.ancestors().skip(1));
+        for parent in above.iter().rev().filter(|up| up.starts_with(CGROUP_ROOT)) {
             fs::write(parent.join("cgroup.subtree_control"), "+rdma").with_context(|| {
                 format!("cannot enable the rdma controller in {}", parent.display())
             })?;
@@ -49,11 +46,9 @@ pub fn apply(limits: &RdmaLimits, pid: u32) -> anyhow::Result<()> {
     for (device, limit) in limits {
         let value = |count: Option<u32>| count.map_or("max".to_owned(), |count| count.to_string());
         let (handles, objects) = (value(limit.hca_handles()), value(limit.hca_objects()));
-        fs::write(
-            &file,
-            format!("{device} hca_handle={handles} hca_object={objects}"),
-        )
-        .with_context(|| format!("cannot apply linux.resources.rdma to {device:?}"))?;
+        let line = format!("{device} hca_handle={handles} hca_object={objects}");
+        fs::write(&file, line)
+            .with_context(|| format!("cannot apply linux.resources.rdma to {device:?}"))?;
     }
     Ok(())
 }

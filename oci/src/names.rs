@@ -5,14 +5,8 @@
 /// hash of `parts` makes the name unique.
 pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
     const LABEL_LEN: usize = 32;
-    let plain = |c: char| {
-        if c.is_ascii_alphanumeric() || c == '-' {
-            c
-        } else {
-            '_'
-        }
-    };
-    let label: String = label.chars().take(LABEL_LEN).map(plain).collect();
+    let label: String = label.chars().take(LABEL_LEN).collect();
+    let label = label.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     format!("{label}@{:016x}", stable_hash(parts))
 }
 

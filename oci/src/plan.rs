@@ -71,12 +71,8 @@ impl Plan {
         if settings.privileged == Privileged::PassThrough && admission::is_privileged(config)? {
             return Ok(None);
         }
-        annotations::check_allowed(
-            &netdevs,
-            &settings.allow.netdevs,
-            NETDEVS_ANNOTATION,
-            "netdevs",
-        )?;
+        let allowed = &settings.allow.netdevs;
+        annotations::check_allowed(&netdevs, allowed, NETDEVS_ANNOTATION, "netdevs")?;
 
         // This is `None` on the host's network, and `Some(None)` if the runtime is to make a new namespace.
         let namespace_path = config.namespace("network")?.map(|namespace| namespace.path);
@@ -95,10 +91,10 @@ impl Plan {
         };
         let set_up = || {
             let root = pod.map(AsRef::as_ref).or(line.id()).unwrap_or_default();
-            let known = KnownFlags::of(runtime);
+
             let planner = RunscPlanner {
                 flags: ContainerFlags {
-                    known,
+                    known: KnownFlags::of(runtime),
                     line,
                     config,
                 },

@@ -14,6 +14,7 @@ use common::RUN_DIRECTORY;
 use common::namespace::{self, NamespaceType};
 use grants::served::DEVICES_VARIABLE;
 use grants::{PRELOAD, PRELOAD_LIST};
+use itertools::Itertools;
 use ocispec::config::{self, Config};
 use rustix::fs::{FileType, StatVfsMountFlags, fstat, statvfs};
 use rustix::io::Errno;
@@ -41,8 +42,7 @@ pub fn set_variables(env: &mut Vec<Value>, devices: &[String], preloads: bool) {
         let others = own
             .split([':', ' '])
             .filter(|library| !["", PRELOAD].contains(library));
-        let all: Vec<_> = others.chain([PRELOAD]).collect();
-        env.push(format!("LD_PRELOAD={}", all.join(":")).into());
+        env.push(format!("LD_PRELOAD={}", others.chain([PRELOAD]).join(":")).into());
     }
     env.push(format!("{DEVICES_VARIABLE}={}", devices.join(",")).into());
 }
@@ -57,11 +57,7 @@ pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<
             .strip_prefix(config::destination(mount))
             .ok()?;
         let source = bundle.join(config::bind_source(mount)?);
-        let is_read_only = mount
-            .options()
-            .iter()
-            .flatten()
-            .any(|option| option == "ro");
+        let is_read_only = mount.options().iter().flatten().any(|word| word == "ro");
         // A mount from our run directory is a grant's list, which the merged one replaces.
         (!source.starts_with(RUN_DIRECTORY)).then_some((source, path, is_read_only))
     });
@@ -103,18 +99,12 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
         mount_bind(file.path(), proc_path(&target()?))?;
         let flags =
             MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        Ok(mount_remount(
-            proc_path(&target()?),
-            MountFlags::BIND | flags,
-            "",
-        )?)
+        mount_remount(proc_path(&target()?), MountFlags::BIND | flags, "")?;
+        Ok(())
     };
-    namespace::enter(
-        Path::new(&format!("/proc/{pid}/ns/mnt")),
-        NamespaceType::Mount,
-        cover,
-    )
-    .with_context(|| format!("cannot keep the image's own {PRELOAD_LIST}"))
+    let mounts = format!("/proc/{pid}/ns/mnt");
+    namespace::enter(mounts.as_ref(), NamespaceType::Mount, cover)
+        .with_context(|| format!("cannot keep the image's own {PRELOAD_LIST}"))
 }
 
 /// Reads the list at `path` within `root`, if there is one. The image is untrusted, so anything but a small regular

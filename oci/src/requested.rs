@@ -43,18 +43,15 @@ pub fn uverbs_nodes(
         let claims_uverbs = path
             .file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"uverbs"));
-        match nodes
-            .iter()
-            .find(|node| node.number == number && node.is_uverbs())
-        {
-            Some(_) => numbers.push(number),
-            None if claims_uverbs => bail!(
-                "the spec gives {path:?} the number {}:{}, which no RDMA device of this host has; \
-                 list it anew from `ls -l /dev/infiniband`",
-                number.0,
-                number.1
-            ),
-            None => {}
+        let is_it = |node: &HostNode| node.number == number && node.is_uverbs();
+        if nodes.iter().any(is_it) {
+            numbers.push(number);
+        } else if claims_uverbs {
+            let (major, minor) = number;
+            bail!(
+                "the spec gives {path:?} the number {major}:{minor}, which no RDMA device of this host has; \
+                 list it anew from `ls -l /dev/infiniband`"
+            );
         }
     }
     // A bind mount asks for a node only if the device rules allow that node, or the runtime is runsc. A mount of

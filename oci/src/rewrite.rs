@@ -9,6 +9,7 @@ use anyhow::ensure;
 use common::{NODES, RUN_DIRECTORY};
 use grants::served::Served;
 use grants::{Bind, Edits, PRELOAD_LIST};
+use itertools::Itertools;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType, Mount};
 use ocispec::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
 use ocispec::host::HostRoot;
@@ -69,19 +70,15 @@ impl<'a> Rewrite<'a> {
         this.remove_host_nodes()?;
         this.remove_hiding_mounts()?;
         let preloads = plan.mode != Mode::Native;
-        preload::set_variables(
-            this.config.list_mut("/process/env")?,
-            &plan.device_names(),
-            preloads,
-        );
+        let env = this.config.list_mut("/process/env")?;
+        preload::set_variables(env, &plan.device_names(), preloads);
         if preloads {
             this.preload_list = preload::merged_list(&this.config, bundle)?;
         }
         let breaches = if plan.mode == Mode::Proxy {
+            let namespace = this.config.namespace("mount")?;
             ensure!(
-                this.config
-                    .namespace("mount")?
-                    .is_some_and(|namespace| namespace.path.is_none()),
+                namespace.is_some_and(|namespace| namespace.path.is_none()),
                 "the container has no mount namespace of its own to put the devices in; add one to linux.namespaces"
             );
             this.deny_by_default()?;
@@ -119,9 +116,8 @@ impl<'a> Rewrite<'a> {
             Mode::Tunnel => &manifest.runsc_covers,
             _ => &manifest.covers,
         };
-        let Edits {
-            devices, mounts, ..
-        } = Edits::new(served, manifest, covers);
+        let edits = Edits::new(served, manifest, covers);
+        let (devices, mounts) = (edits.devices, edits.mounts);
         let (view, mut rest): (Vec<_>, Vec<_>) = mounts
             .into_iter()
             .partition(|bind| bind.container_path.starts_with("/sys"));
@@ -152,14 +148,9 @@ impl<'a> Rewrite<'a> {
             let last = (existing.iter()).rposition(|mount| mount.is_above(&bind.container_path));
             last.map_or(existing.len(), |index| index + 1)
         };
-        let mut view: Vec<_> = view
-            .iter()
-            .map(|bind| (position(bind), mount_entry(bind)))
-            .collect();
-        view.sort_by_key(|(position, _)| *position);
         let all = self.config.list_mut(MOUNTS)?;
-        for (position, entry) in view.into_iter().rev() {
-            all.insert(position, entry);
+        for bind in view.iter().sorted_by_key(|bind| position(bind)).rev() {
+            all.insert(position(bind), mount_entry(bind));
         }
         all.extend(rest.iter().map(mount_entry));
 
@@ -167,12 +158,7 @@ impl<'a> Rewrite<'a> {
         let host_numbers = self.plan.host_nodes.iter().map(|node| node.number);
         // If the rules still allow every device, deny the host's RDMA nodes one by one. Only best-effort isolation
         // lets such a spec get this far.
-        let open = host_numbers.filter(|_| {
-            rules
-                .iter()
-                .rfind(|rule| device_rules::is_for_all(rule))
-                .is_some_and(|rule| rule.allow())
-        });
+        let open = host_numbers.filter(|_| device_rules::allow_all(&rules));
         let denials = open.map(|number| device_rules::rule(false, number));
         let ours = devices
             .iter()
@@ -225,23 +211,20 @@ impl<'a> Rewrite<'a> {
     /// the container will not find at the path that the spec gave it.
     fn remove_host_nodes(&mut self) -> anyhow::Result<()> {
         let nodes = &self.plan.host_nodes;
-        for device in self
-            .config
-            .remove_from(DEVICES, |device| is_host_node(device, nodes))?
-        {
+        let is_hosts = |device: &LinuxDevice| is_host_node(device, nodes);
+        for device in self.config.remove_from(DEVICES, is_hosts)? {
             let (path, number) = (device.path(), (device.major(), device.minor()));
             let node = nodes.iter().find(|node| node.number == number);
             let is_served = |name: &str| name == "rdma_cm" && self.plan.mode != Mode::Native;
-            match node.filter(|node| node.is_uverbs() || is_served(&node.name)) {
-                Some(node) if node.path() == *path => {}
-                Some(node) => self.notes.push(format!(
+            let note = match node.filter(|node| node.is_uverbs() || is_served(&node.name)) {
+                Some(node) if node.path() == *path => continue,
+                Some(node) => format!(
                     "{path:?} is at {}, where libibverbs looks for it",
                     node.path().display()
-                )),
-                None => self
-                    .notes
-                    .push(format!("{path:?} is left out: it is not proxied")),
-            }
+                ),
+                None => format!("{path:?} is left out: it is not proxied"),
+            };
+            self.notes.push(note);
         }
         let is_for_rdma =
             |rule: &LinuxDeviceCgroup| rule.allow() && device_rules::is_for_rdma(rule, nodes);

@@ -80,10 +80,8 @@ impl Runtime {
     /// Runs the runtime with one argument, and returns its standard output and error, or nothing if it cannot be
     /// run. runsc is slow to start, so the output of a successful run is cached until the executable changes.
     pub(crate) fn cached_output(&self, argument: &str) -> String {
-        let cache_file = Path::new(RUN_DIRECTORY).join("runtimes").join(format!(
-            "{}{argument}",
-            file_identity(&self.path).unwrap_or_default()
-        ));
+        let name = file_identity(&self.path).unwrap_or_default() + argument;
+        let cache_file = Path::new(RUN_DIRECTORY).join("runtimes").join(name);
         if let Ok(text) = std::fs::read_to_string(&cache_file) {
             return text;
         }
@@ -115,12 +113,7 @@ fn look_up(name: &Path) -> Option<PathBuf> {
 /// Returns a string that changes whenever the file is replaced or modified: its device, inode and ctime.
 fn file_identity(path: &Path) -> Option<String> {
     let file = std::fs::metadata(path).ok()?;
-    let changed = (file.ctime(), file.ctime_nsec());
-    Some(format!(
-        "{}-{}-{}.{}",
-        file.dev(),
-        file.ino(),
-        changed.0,
-        changed.1
-    ))
+    let (device, inode) = (file.dev(), file.ino());
+    let (seconds, nanoseconds) = (file.ctime(), file.ctime_nsec());
+    Some(format!("{device}-{inode}-{seconds}.{nanoseconds}"))
 }

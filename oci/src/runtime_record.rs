@@ -4,7 +4,6 @@
 //! or have a mistake in it. Neither must keep an engine from stopping a running container, so later commands go to
 //! the recorded runtime.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -49,11 +48,10 @@ impl RuntimeRecord {
 
     /// Asks the recorded runtime whether the container still exists.
     fn has_container(&self) -> bool {
-        let root = self
-            .root
-            .iter()
-            .flat_map(|root| ["--root".into(), root.into()]);
-        let globals: Vec<OsString> = root.collect();
+        let globals = match &self.root {
+            Some(root) => vec!["--root".into(), root.into()],
+            None => Vec::new(),
+        };
         let path = self.runtime.clone();
         Runtime { path }.has_container(&globals, self.id.as_ref())
     }

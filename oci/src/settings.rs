@@ -70,12 +70,11 @@ pub(crate) struct Patterns(pub Vec<String>);
 impl Patterns {
     /// Whether any of the patterns matches `name`.
     pub fn matches(&self, name: &str) -> bool {
-        self.0
-            .iter()
-            .any(|pattern| match pattern.strip_suffix('*') {
-                Some(prefix) => name.starts_with(prefix),
-                None => name == pattern,
-            })
+        let matches = |pattern: &String| match pattern.strip_suffix('*') {
+            Some(prefix) => name.starts_with(prefix),
+            None => name == pattern,
+        };
+        self.0.iter().any(matches)
     }
 }
 

@@ -86,24 +86,25 @@ impl Shadow {
 
     /// Reads the container's record, if it has one.
     pub(crate) fn record(&self) -> anyhow::Result<Option<ContainerRecord>> {
-        files::read_record(&self.directory.join(RECORD_FILE), ContainerRecord::VERSION)
+        self.record_on(&HostRoot::at(None))
+    }
+
+    /// Reads the container's record, and fails if it has none.
+    pub(crate) fn required_record(&self) -> anyhow::Result<ContainerRecord> {
+        self.record()?
+            .context("the wrapper has no record of this container")
     }
 
     /// Reads the container's record below the root of `host`, which for a preview may be a copy of another machine.
     pub(crate) fn record_on(&self, host: &HostRoot) -> anyhow::Result<Option<ContainerRecord>> {
-        files::read_record(
-            &host.path(self.directory.join(RECORD_FILE)),
-            ContainerRecord::VERSION,
-        )
+        let path = host.path(self.directory.join(RECORD_FILE));
+        files::read_record(&path, ContainerRecord::VERSION)
     }
 
     /// Stores the container's record, replacing any earlier one.
     pub(crate) fn write_record(&self, record: &ContainerRecord) -> anyhow::Result<()> {
-        files::replace(
-            &self.directory.join(RECORD_FILE),
-            &serde_json::to_vec(record)?,
-            0o600,
-        )
+        let path = self.directory.join(RECORD_FILE);
+        files::replace(&path, &serde_json::to_vec(record)?, 0o600)
     }
 
     /// Stores the rewritten spec. Only its owner can read it, since its environment may hold secrets.
@@ -120,10 +121,8 @@ impl Shadow {
                 files::remove(&self.directory.join(name))?;
             }
         }
-        let path = self.directory.join(format!(
-            "{INPUT_PREFIX}{}",
-            Process::of(std::process::id())?
-        ));
+        let reader = Process::of(std::process::id())?;
+        let path = self.directory.join(format!("{INPUT_PREFIX}{reader}"));
         files::replace(&path, &serde_json::to_vec(&input.0)?, 0o600)?;
         Ok(path)
     }

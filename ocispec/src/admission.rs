@@ -105,9 +105,7 @@ pub fn breaches_under_runsc(config: &Config) -> anyhow::Result<Vec<String>> {
 
 /// Whether the container is privileged: its rules allow all devices, and it has `CAP_SYS_ADMIN` on the host.
 pub fn is_privileged(config: &Config) -> anyhow::Result<bool> {
-    let rules = config.device_rules()?;
-    let last_for_all = rules.iter().rfind(|rule| device_rules::is_for_all(rule));
-    Ok(last_for_all.is_some_and(|rule| rule.allow()) && has_on_host(config, "CAP_SYS_ADMIN")?)
+    Ok(device_rules::allow_all(&config.device_rules()?) && has_on_host(config, "CAP_SYS_ADMIN")?)
 }
 
 /// Applies the policy's isolation level to a container's breaches. Strict isolation fails if there is any. Best

@@ -87,10 +87,8 @@ impl Config {
             let Some(object) = part.as_object() else {
                 bail!("the spec is malformed: what holds {key:?} is not an object");
             };
-            if let Some(other) = object
-                .keys()
-                .find(|other| *other != key && other.eq_ignore_ascii_case(key))
-            {
+            let is_miscased = |other: &&String| *other != key && other.eq_ignore_ascii_case(key);
+            if let Some(other) = object.keys().find(is_miscased) {
                 bail!("the spec is malformed: write the key {other:?} as {key:?}");
             }
             match object.get(key) {
@@ -237,8 +235,6 @@ fn count_values(text: &str) -> usize {
 
 /// The start of an error message about the part at `pointer`.
 fn malformed(pointer: &str) -> String {
-    format!(
-        "the spec is malformed at {}",
-        pointer[1..].replace('/', ".")
-    )
+    let place = pointer[1..].replace('/', ".");
+    format!("the spec is malformed at {place}")
 }

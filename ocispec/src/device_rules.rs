@@ -44,6 +44,12 @@ pub fn is_for_all(rule: &Rule) -> bool {
     rule.typ().unwrap_or_default() == LinuxDeviceType::A
 }
 
+/// Whether the last of the `rules` that match every device allows them.
+pub fn allow_all(rules: &[Rule]) -> bool {
+    let last = rules.iter().rfind(|rule| is_for_all(rule));
+    last.is_some_and(Rule::allow)
+}
+
 /// Makes a rule for one character device: it allows reading and writing, or denies those and `mknod`.
 pub fn rule(allow: bool, (major, minor): DeviceNumber) -> Value {
     let access = if allow { "rw" } else { "rwm" };

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use common::NODES;
+use common::{NODES, files};
 use sysfsfs::{Device, Sysfs};
 
 /// The major number of the kernel's uverbs, umad and issm nodes, and of a worker's nodes.
@@ -75,15 +75,14 @@ impl HostRoot {
 
     /// Lists every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is.
     pub fn nodes(&self) -> Vec<HostNode> {
-        let members = ["/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"]
-            .into_iter()
-            .flat_map(|class| {
-                let entries = fs::read_dir(self.path(class))
-                    .into_iter()
-                    .flatten()
-                    .flatten();
-                entries.map(move |entry| Path::new(class).join(entry.file_name()))
-            });
+        let members_of = |class: &'static str| {
+            let names = files::names_in(&self.path(class)).unwrap_or_default();
+            names
+                .into_iter()
+                .map(move |name| Path::new(class).join(name))
+        };
+        let classes = ["/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"];
+        let members = classes.into_iter().flat_map(members_of);
         let node = |member: PathBuf| {
             let numbers = self.text(member.join("dev"))?;
             let (major, minor) = numbers.split_once(':')?;

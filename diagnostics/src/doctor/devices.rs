@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use common::shell::quoted;
 use passthrough::driver_id;
 use proxycore::schema::drivers;
 use sysfsfs::{Device, Sysfs};
@@ -14,11 +15,8 @@ pub fn findings() -> Vec<Finding> {
     let devices = match Sysfs::host().and_then(|sysfs| sysfs.select(&[])) {
         Ok(devices) => devices,
         Err(error) => {
-            return vec![Finding::of_error(
-                "device",
-                &error,
-                "mount -t sysfs sysfs /sys",
-            )];
+            let fix = "mount -t sysfs sysfs /sys";
+            return vec![Finding::of_error("device", &error, fix)];
         }
     };
     let mut findings: Vec<_> = devices.iter().map(check_device).collect();
@@ -31,12 +29,10 @@ pub fn findings() -> Vec<Finding> {
             fix,
         ));
     }
-    findings.extend(devices.iter().flat_map(|device| {
-        device
-            .ports()
-            .into_iter()
-            .map(|number| check_port(device, number))
-    }));
+    for device in &devices {
+        let ports = device.ports().into_iter();
+        findings.extend(ports.map(|number| check_port(device, number)));
+    }
     findings.push(if exists("/sys/class/misc/rdma_cm") {
         Finding::ok("rdma_cm", "loaded")
     } else {
@@ -47,17 +43,13 @@ pub fn findings() -> Vec<Finding> {
         )
     });
     // The module parameter shows the current mode, even after `rdma system set netns` has changed it.
-    findings.extend(
-        read_setting("/sys/module/ib_core/parameters/netns_mode").map(|shared| {
-            match shared.as_str() {
-                "N" => Finding::ok(
-                    "namespaces",
-                    "exclusive mode: a device shows only in the network namespace that has it",
-                ),
-                _ => Finding::ok("namespaces", "shared mode"),
-            }
-        }),
-    );
+    if let Some(shared) = read_setting("/sys/module/ib_core/parameters/netns_mode") {
+        let found = match shared.as_str() {
+            "N" => "exclusive mode: a device shows only in the network namespace that has it",
+            _ => "shared mode",
+        };
+        findings.push(Finding::ok("namespaces", found));
+    }
     findings
 }
 
@@ -98,27 +90,16 @@ fn check_port(device: &Device, number: u32) -> Finding {
     let state = device
         .attribute(format!("ports/{number}/state"))
         .unwrap_or_default();
-    let found = format!(
-        "{}/{number} is {}",
-        device.name(),
-        state.rsplit(' ').next().unwrap_or_default()
-    );
-    match (state.ends_with(" ACTIVE"), device.netdevs().first()) {
-        (true, _) => Finding::ok("port", found),
-        (false, Some(netdev)) if device.link_layer(number).as_deref() == Some("Ethernet") => {
-            Finding::warning(
-                "port",
-                found,
-                format!(
-                    "ip link set {} up, and check the cable",
-                    common::shell::quoted(netdev)
-                ),
-            )
-        }
-        (false, _) => Finding::warning(
-            "port",
-            found,
-            "check the cable, and that a subnet manager runs: sminfo",
-        ),
+    let state = state.rsplit(' ').next().unwrap_or_default();
+    let found = format!("{}/{number} is {state}", device.name());
+    if state == "ACTIVE" {
+        return Finding::ok("port", found);
     }
+    let fix = match device.netdevs().first() {
+        Some(netdev) if device.link_layer(number).as_deref() == Some("Ethernet") => {
+            format!("ip link set {} up, and check the cable", quoted(netdev))
+        }
+        _ => "check the cable, and that a subnet manager runs: sminfo".to_owned(),
+    };
+    Finding::warning("port", found, fix)
 }

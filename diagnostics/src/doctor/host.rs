@@ -62,16 +62,15 @@ fn checkpoint_restore() -> Finding {
 /// Checks that the module `name` is loaded and has its node in `/dev`. It looks for `sysfs_path`, because
 /// opening the node would load the module.
 fn module(name: &'static str, sysfs_path: &str) -> Finding {
+    let modprobe = format!("modprobe {name}");
     match (exists(sysfs_path), exists(&format!("/dev/{name}"))) {
         (true, true) => Finding::ok(name, format!("/dev/{name} is there")),
         (false, true) => Finding::warning(
             name,
             "the module is not loaded; its first use will try to",
-            format!("modprobe {name}"),
+            modprobe,
         ),
-        (false, false) => {
-            Finding::failure(name, "the module is not loaded", format!("modprobe {name}"))
-        }
+        (false, false) => Finding::failure(name, "the module is not loaded", modprobe),
         (true, false) => Finding::failure(
             name,
             format!("/dev/{name} is missing"),

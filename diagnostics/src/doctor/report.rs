@@ -105,20 +105,15 @@ impl DoctorReport {
 
 impl fmt::Display for DoctorReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Finding {
-            check,
-            level,
-            found,
-            fix,
-        } in &self.findings
-        {
-            let level = match level {
+        for finding in &self.findings {
+            let (check, found) = (finding.check, &finding.found);
+            let level = match finding.level {
                 Level::Ok => "ok",
                 Level::Warning => "warn",
                 Level::Failure => "FAIL",
             };
             writeln!(f, "{level:<5} {check:<11} {}", OneLine(found))?;
-            if let Some(fix) = fix {
+            if let Some(fix) = &finding.fix {
                 writeln!(f, "{:<17} fix: {}", "", OneLine(fix))?;
             }
         }

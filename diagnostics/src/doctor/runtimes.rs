@@ -61,40 +61,31 @@ pub fn findings() -> Vec<Finding> {
 fn check_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
     let has_proxy = flags.has(RDMAPROXY);
     let is_systrap = flags.default(PLATFORM) == Some(SYSTRAP);
-    let native = |why: &str| {
-        let found = format!("{name} uses its own proxy, {why}; the policy does not apply");
-        Finding::ok(CHECK, found)
-    };
+    let ok = |found: String| Finding::ok(CHECK, found);
+    let warning = |found: String, fix: &str| Finding::warning(CHECK, found, fix);
+    let native = |why| format!("{name} uses its own proxy, {why}; the policy does not apply");
+    let ours = format!("{name}, on systrap: traffic goes through rdmaproxy");
     match proxy {
-        RunscProxy::Runsc if has_proxy => native("as runtime.toml says"),
-        RunscProxy::Runsc => Finding::warning(
-            CHECK,
+        RunscProxy::Runsc if has_proxy => ok(native("as runtime.toml says")),
+        RunscProxy::Runsc => warning(
             format!("runtime.toml asks for the proxy of {name}, which lacks --rdmaproxy"),
             "remove `runsc_proxy`, or install a runsc that has --rdmaproxy",
         ),
-        RunscProxy::Auto if has_proxy && !is_systrap => native("since it is not on systrap"),
-        _ if !is_systrap => Finding::warning(
-            CHECK,
+        RunscProxy::Auto if has_proxy && !is_systrap => ok(native("since it is not on systrap")),
+        _ if !is_systrap => warning(
             format!(
                 "{name} is not on systrap, so its sandboxes can list and query devices, and not send"
             ),
             "install runsc 20240729 or later, which has systrap",
         ),
         // rdmaproxy watches a gVisor sandbox's shared memory with a userfaultfd, which needs Linux 5.19.
-        _ if !kernel::is_at_least(&kernel::release(), 5, 19) => Finding::warning(
-            CHECK,
+        _ if !kernel::is_at_least(&kernel::release(), 5, 19) => warning(
             format!("{name} is on systrap, but this kernel cannot watch a sandbox's memory"),
             "use Linux 5.19 or later",
         ),
-        RunscProxy::Auto if has_proxy => Finding::ok(
-            CHECK,
-            format!(
-                "{name}, on systrap: traffic goes through rdmaproxy, or with NVIDIA GPUs through runsc's own proxy"
-            ),
-        ),
-        _ => Finding::ok(
-            CHECK,
-            format!("{name}, on systrap: traffic goes through rdmaproxy"),
-        ),
+        RunscProxy::Auto if has_proxy => {
+            ok(ours + ", or with NVIDIA GPUs through runsc's own proxy")
+        }
+        _ => ok(ours),
     }
 }

@@ -63,12 +63,8 @@ pub fn run(
 /// Returns the device's number of ports, and a line with its vendor, part and firmware.
 fn describe_device(context: &DeviceContext<'_>) -> Result<(u8, String)> {
     let device = context.device()?;
-    let firmware = device
-        .fw_ver
-        .as_flattened()
-        .split(|byte| *byte == 0)
-        .next()
-        .unwrap_or_default();
+    let mut parts = device.fw_ver.as_flattened().split(|byte| *byte == 0);
+    let firmware = parts.next().unwrap_or_default();
     let detail = format!(
         "vendor {:#x}, part {:#x}, firmware {}",
         device.vendor_id,
@@ -81,16 +77,11 @@ fn describe_device(context: &DeviceContext<'_>) -> Result<(u8, String)> {
 /// Checks registration with several access flags, and creating a shared receive queue.
 fn check_objects(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
     let memory = filled(4 << 20, |_| 0);
-    for (check, access) in [
-        ("register 4 MiB", ACCESS_READ_WRITE),
-        ("register read-only", 0),
-        (
-            "register with relaxed ordering",
-            ACCESS_READ_WRITE | ffi::ACCESS_RELAXED_ORDERING,
-        ),
-    ] {
-        recorder.check(check, || pd.register(&memory, access));
-    }
+    let register = |access| pd.register(&memory, access);
+    let relaxed = ACCESS_READ_WRITE | ffi::ACCESS_RELAXED_ORDERING;
+    recorder.check("register 4 MiB", || register(ACCESS_READ_WRITE));
+    recorder.check("register read-only", || register(0));
+    recorder.check("register with relaxed ordering", || register(relaxed));
     recorder.check("shared receive queue", || pd.srq());
 }
 
@@ -111,13 +102,13 @@ fn check_odp_and_dma_buf(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
 
 /// Checks each kind of transfer from the port to itself.
 fn check_traffic(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
-    recorder.check_traffic("RC send", || loopback.rc_transfer(ffi::WR_SEND, false));
-    recorder.check_traffic("RC write", || {
-        loopback.rc_transfer(ffi::WR_RDMA_WRITE, false)
-    });
-    recorder.check_traffic("RC read", || loopback.rc_transfer(ffi::WR_RDMA_READ, false));
-    recorder.check_traffic("RC send with an event", || {
-        loopback.rc_transfer(ffi::WR_SEND, true)
-    });
+    for (check, opcode, with_event) in [
+        ("RC send", ffi::WR_SEND, false),
+        ("RC write", ffi::WR_RDMA_WRITE, false),
+        ("RC read", ffi::WR_RDMA_READ, false),
+        ("RC send with an event", ffi::WR_SEND, true),
+    ] {
+        recorder.check_traffic(check, || loopback.rc_transfer(opcode, with_event));
+    }
     recorder.check_traffic("UD send", || loopback.ud_send());
 }

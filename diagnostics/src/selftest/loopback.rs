@@ -47,10 +47,8 @@ impl Loopback<'_> {
         }
         .context("post")?;
         if let Some(events) = events {
-            let ready = poll(
-                &mut [PollFd::new(&events, PollFlags::IN)],
-                Some(&Timespec::try_from(COMPLETION_TIMEOUT)?),
-            )?;
+            let timeout = Timespec::try_from(COMPLETION_TIMEOUT)?;
+            let ready = poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&timeout))?;
             ensure!(ready == 1, "no event came");
             cq.take_event().context("read the event")?;
         }
@@ -119,10 +117,8 @@ impl Loopback<'_> {
         const UD_LENGTH: usize = 256;
         /// The room for the global routing header, which precedes each received datagram.
         const ROUTING_HEADER: usize = 40;
-        let (source, sink) = (
-            filled(UD_LENGTH, pattern),
-            filled(ROUTING_HEADER + UD_LENGTH, |_| 0),
-        );
+        let source = filled(UD_LENGTH, pattern);
+        let sink = filled(ROUTING_HEADER + UD_LENGTH, |_| 0);
         let register = |memory| {
             self.pd
                 .register(memory, ffi::ACCESS_LOCAL_WRITE)
@@ -135,26 +131,15 @@ impl Loopback<'_> {
             .context("create an address")?;
         let cq = Cq::new(self.context, false).context("create a CQ")?;
         let qp = Qp::new(self.pd, ffi::QPT_UD, &cq).context("create a QP")?;
-        self.move_to_rts(
-            &qp,
-            0,
-            [
-                qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::QKEY,
-                0,
-                qp_mask::SQ_PSN,
-            ],
-        )?;
+        let init = qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::QKEY;
+        self.move_to_rts(&qp, 0, [init, 0, qp_mask::SQ_PSN])?;
         qp.receive(&sink).context("post")?;
-        qp.send(
-            ffi::WR_SEND,
-            &source,
-            Target::Datagram {
-                address,
-                qp: qp.number(),
-                qkey: QKEY,
-            },
-        )
-        .context("post")?;
+        let target = Target::Datagram {
+            address,
+            qp: qp.number(),
+            qkey: QKEY,
+        };
+        qp.send(ffi::WR_SEND, &source, target).context("post")?;
         expect_completions(&cq, 2)?;
         expect_pattern(&sink.memory[ROUTING_HEADER..])
     }
@@ -162,15 +147,10 @@ impl Loopback<'_> {
     /// Connects an RC queue pair to the one numbered `peer`.
     fn connect(&self, qp: &Qp<'_>, peer: u32) -> Result<()> {
         use qp_mask::*;
-        self.move_to_rts(
-            qp,
-            peer,
-            [
-                PKEY_INDEX | PORT | ACCESS_FLAGS,
-                AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER,
-                TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC,
-            ],
-        )
+        let init = PKEY_INDEX | PORT | ACCESS_FLAGS;
+        let rtr = AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER;
+        let rts = TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC;
+        self.move_to_rts(qp, peer, [init, rtr, rts])
     }
 
     /// Moves a new queue pair through INIT and RTR to RTS. `masks` select the attributes of each transition.
@@ -228,10 +208,8 @@ fn pattern(index: usize) -> u8 {
 
 /// Fails unless `memory` holds the test pattern.
 fn expect_pattern(memory: &[AtomicU8]) -> Result<()> {
-    let same = memory
-        .iter()
-        .enumerate()
-        .all(|(index, byte)| byte.load(Ordering::Acquire) == pattern(index));
+    let bytes = memory.iter().map(|byte| byte.load(Ordering::Acquire));
+    let same = bytes.eq((0..memory.len()).map(pattern));
     ensure!(same, "the bytes that arrived are not those that were sent");
     Ok(())
 }

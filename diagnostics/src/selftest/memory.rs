@@ -74,16 +74,10 @@ impl Pages {
     /// Unmaps the pages, and maps new zeroed ones at the same address.
     pub fn replace(&self) {
         let (start, length) = (self.0.as_ptr().cast_mut().cast(), self.0.len());
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
         // SAFETY: the range is ours, and this thread, the only one, touches nothing in between.
         let replaced = unsafe {
-            munmap(start, length).and_then(|()| {
-                mmap_anonymous(
-                    start,
-                    length,
-                    PROTECTION,
-                    MapFlags::PRIVATE | MapFlags::FIXED,
-                )
-            })
+            munmap(start, length).and_then(|()| mmap_anonymous(start, length, PROTECTION, flags))
         };
         replaced.expect("a range that was just unmapped can be mapped");
     }

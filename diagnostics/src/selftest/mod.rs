@@ -56,20 +56,12 @@ pub struct Options {
 pub fn run(options: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> anyhow::Result<()> {
     let library = Library::load()?;
     if let Some(device) = &options.probe {
-        let outcomes = checks::run(
-            &library,
-            device,
-            options.port,
-            options.gid_index,
-            options.gvisor,
-        );
+        let (port, gid_index) = (options.port, options.gid_index);
+        let outcomes = checks::run(&library, device, port, gid_index, options.gvisor);
         return Ok(serde_json::to_writer(io::stdout(), &outcomes)?);
     }
-    let runtime = options
-        .runtime
-        .as_deref()
-        .map(|name| Runtime::find(Some(name)));
-    let runtime = runtime.transpose()?;
+    let find = |name| Runtime::find(Some(name));
+    let runtime = options.runtime.as_deref().map(find).transpose()?;
     let report = SelftestReport {
         version: JSON_VERSION,
         rdmaproxy: env!("CARGO_PKG_VERSION"),
@@ -87,16 +79,10 @@ pub fn run(options: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> 
         report.to_string()
     };
     print(&text)?;
-    let not_passed = report
-        .devices
-        .iter()
-        .filter(|device| device.verdict != Verdict::Passed)
-        .count();
-    ensure!(
-        not_passed == 0,
-        "{not_passed} of {} devices did not pass",
-        report.devices.len()
-    );
+    let verdicts = report.devices.iter().map(|device| device.verdict);
+    let all = verdicts.len();
+    let failed = verdicts.filter(|each| *each != Verdict::Passed).count();
+    ensure!(failed == 0, "{failed} of {all} devices did not pass");
     Ok(())
 }
 
@@ -141,11 +127,9 @@ fn compare(
     let program = env::current_exe().context("cannot find this program's file")?;
     let mut probe = vec!["selftest".to_owned(), format!("--probe={device}")];
     probe.extend(options.port.map(|port| format!("--port={port}")));
-    probe.extend(
-        options
-            .gid_index
-            .map(|index| format!("--gid-index={index}")),
-    );
+    if let Some(index) = options.gid_index {
+        probe.push(format!("--gid-index={index}"));
+    }
     if runtime.is_some_and(|runtime| runtime.kind() == RuntimeKind::Runsc) {
         probe.push("--gvisor".to_owned());
     }
@@ -165,13 +149,14 @@ fn compare(
     command.arg("--runtime").arg(&runtime.path);
     bundle.add_arguments(&mut command, runtime, &options.flags);
     let mut proxied = run_probe(&mut command)?;
-    proxied.log.extend(bundle.log().lines().map(printable));
+    proxied.log.extend(printable_lines(&bundle.log()));
     Ok(Comparison::new(device, bare, proxied))
 }
 
-/// Replaces the control characters in a line of a log with spaces.
-fn printable(line: &str) -> String {
-    line.replace(char::is_control, " ")
+/// Splits a log into lines, and replaces the control characters in them with spaces.
+fn printable_lines(log: &str) -> Vec<String> {
+    let printable = |line: &str| line.replace(char::is_control, " ");
+    log.lines().map(printable).collect()
 }
 
 /// Runs a probe's command, and collects its outcomes and standard error. A probe that fails has no outcomes.
@@ -180,18 +165,12 @@ fn run_probe(command: &mut Command) -> anyhow::Result<Run> {
         .stdin(Stdio::null())
         .output()
         .context("cannot run the checks")?;
-    let mut log: Vec<_> = String::from_utf8_lossy(&output.stderr)
-        .lines()
-        .map(printable)
-        .collect();
-    if !output.status.success() {
+    let mut log = printable_lines(&String::from_utf8_lossy(&output.stderr));
+    let mut outcomes = Vec::new();
+    if output.status.success() {
+        outcomes = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    } else {
         log.push(format!("it ended with {}", output.status));
     }
-    let outcomes = serde_json::from_slice(&output.stdout)
-        .ok()
-        .filter(|_| output.status.success());
-    Ok(Run {
-        outcomes: outcomes.unwrap_or_default(),
-        log,
-    })
+    Ok(Run { outcomes, log })
 }

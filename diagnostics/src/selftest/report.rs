@@ -76,18 +76,11 @@ impl Run {
 impl Comparison {
     /// Compares the two runs, and decides the verdict.
     pub fn new(device: String, bare: Run, proxied: Run) -> Comparison {
-        let verdict = if !bare
-            .outcomes
-            .iter()
-            .all(|outcome| proxied.agrees_with(outcome))
-            || proxied.not_in(&bare).any(|outcome| !outcome.worked)
-        {
+        let agrees = bare.outcomes.iter().all(|each| proxied.agrees_with(each));
+        let moved_data = |each: &CheckOutcome| each.is_traffic && each.worked;
+        let verdict = if !agrees || proxied.not_in(&bare).any(|each| !each.worked) {
             Verdict::Failed
-        } else if bare
-            .outcomes
-            .iter()
-            .any(|outcome| outcome.is_traffic && outcome.worked)
-        {
+        } else if bare.outcomes.iter().any(moved_data) {
             Verdict::Passed
         } else {
             Verdict::Inconclusive
@@ -115,12 +108,12 @@ fn cell(outcome: Option<&CheckOutcome>) -> String {
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{:<32} {:<16} proxied",
-            self.device.escape_debug().to_string(),
-            "bare"
-        )?;
+        let device = self.device.escape_debug().to_string();
+        writeln!(f, "{device:<32} {:<16} proxied", "bare")?;
+        let mut row = |check: &str, bare: &str, proxied: &str, note: &str| {
+            let line = format!("  {check:<30} {bare:<16} {proxied:<16} {note}");
+            writeln!(f, "{}", line.trim_end())
+        };
         for bare in &self.bare.outcomes {
             let proxied = self.proxied.find(&bare.check);
             let note = match proxied {
@@ -131,18 +124,10 @@ impl fmt::Display for Comparison {
                 ),
                 None => "DIFFERS".to_owned(),
             };
-            let line = format!(
-                "  {:<30} {:<16} {:<16} {note}",
-                bare.check,
-                cell(Some(bare)),
-                cell(proxied)
-            );
-            writeln!(f, "{}", line.trim_end())?;
+            row(&bare.check, &cell(Some(bare)), &cell(proxied), &note)?;
         }
         for proxied in self.proxied.not_in(&self.bare) {
-            let (check, result) = (&proxied.check, cell(Some(proxied)));
-            let line = format!("  {check:<30} {:<16} {result:<16} {}", "", proxied.detail);
-            writeln!(f, "{}", line.trim_end())?;
+            row(&proxied.check, "", &cell(Some(proxied)), &proxied.detail)?;
         }
         for (name, run) in [("bare", &self.bare), ("proxied", &self.proxied)] {
             for line in &run.log {

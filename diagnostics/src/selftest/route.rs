@@ -57,13 +57,8 @@ pub fn find_route(
         "port {port_num}, {link}, MTU {}, GID index {sgid_index}",
         128 << attr.active_mtu.min(8)
     );
-    Ok((
-        Route {
-            address,
-            mtu: attr.active_mtu,
-        },
-        detail,
-    ))
+    let mtu = attr.active_mtu;
+    Ok((Route { address, mtu }, detail))
 }
 
 /// Returns the index of the first IPv4 GID, or else of the first GID, in its RoCE v2 form. `gid` reads a slot.

@@ -136,18 +136,15 @@ pub fn to_metrics(report: &StatusReport) -> anyhow::Result<String> {
         ..GrantStatus::default()
     });
     let ended: Vec<_> = ended.collect();
-    for GrantFamily {
-        name,
-        help,
-        samples,
-    } in GRANT_FAMILIES
-    {
-        let ended = ended.iter().filter(|_| name.ends_with("refusals_total"));
+    for each in GRANT_FAMILIES {
+        let ended = ended
+            .iter()
+            .filter(|_| each.name.ends_with("refusals_total"));
         let samples = report.grants.iter().chain(ended).flat_map(|grant| {
             let labelled = |sample| with_grant_labels(&grant.name, grant.worker_pid, sample);
-            samples(grant).into_iter().map(labelled)
+            (each.samples)(grant).into_iter().map(labelled)
         });
-        families.push(family(name, help, samples));
+        families.push(family(each.name, each.help, samples));
     }
     families.retain(|family| !family.get_metric().is_empty());
     Ok(TextEncoder::new().encode_to_string(&families)?)

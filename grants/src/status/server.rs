@@ -93,10 +93,8 @@ async fn respond(
     if !matches!(*request.method(), Method::GET | Method::HEAD)
         || request.uri().path() != "/metrics"
     {
-        return Ok(response(
-            StatusCode::NOT_FOUND,
-            "Only GET /metrics is served.\n".to_owned(),
-        ));
+        let text = "Only GET /metrics is served.\n".to_owned();
+        return Ok(response(StatusCode::NOT_FOUND, text));
     }
     let arrived = Instant::now();
     // The blocking task owns the guard, so the lock stays held even if this connection is closed meanwhile.

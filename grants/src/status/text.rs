@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use itertools::Itertools;
 use proxycore::policy::{Resource, show_size};
 use worker::status::{DeviceStatus, EndedWorker, GrantStatus, Refusals, StatusReport, Usage};
 
@@ -27,30 +28,18 @@ impl Display for Text<'_, StatusReport> {
             format!("{instance} (worker {}): {error}\n", worker.worker_pid)
         });
         let ended = self.0.ended.iter().map(|ended| Text(ended).to_string());
-        f.write_str(
-            &grants
-                .chain(unresponsive)
-                .chain(idle)
-                .chain(ended)
-                .collect::<Vec<_>>()
-                .join("\n"),
-        )
+        let mut blocks = grants.chain(unresponsive).chain(idle).chain(ended);
+        f.write_str(&blocks.join("\n"))
     }
 }
 
 impl Display for Text<'_, EndedWorker> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{} (worker {}, ended {})",
-            printable(&self.0.name),
-            self.0.worker_pid,
-            printable(&self.0.time)
-        )?;
-        self.0
-            .failure
-            .iter()
-            .try_for_each(|failure| row(f, "failure", failure))?;
+        let (name, time) = (printable(&self.0.name), printable(&self.0.time));
+        writeln!(f, "{name} (worker {}, ended {time})", self.0.worker_pid)?;
+        if let Some(failure) = &self.0.failure {
+            row(f, "failure", failure)?;
+        }
         Text(&self.0.refusals).fmt(f)
     }
 }
@@ -61,11 +50,8 @@ impl Display for Text<'_, Refusals> {
         self.0.kinds.iter().try_for_each(|kind| {
             let (count, method, device) = (kind.count, &kind.method, &kind.device);
             let (errno, reason) = (&kind.errno, &kind.last_reason);
-            row(
-                f,
-                "",
-                &format!("{count} x {method} on {device}, {errno}: {reason}"),
-            )
+            let text = format!("{count} x {method} on {device}, {errno}: {reason}");
+            row(f, "", &text)
         })
     }
 }
@@ -77,12 +63,8 @@ fn row(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
 
 impl Display for Text<'_, GrantStatus> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{} (worker {})",
-            printable(&self.0.name),
-            self.0.worker_pid
-        )?;
+        let name = printable(&self.0.name);
+        writeln!(f, "{name} (worker {})", self.0.worker_pid)?;
         row(f, "isolation", self.0.isolation.key())?;
         for condition in &self.0.not_guaranteed {
             row(f, "not guaranteed", condition)?;
@@ -117,17 +99,13 @@ fn describe_device(device: &DeviceStatus) -> String {
     if !device.present {
         return format!("{}, removed from the host", device.name);
     }
-    let ports = device.ports.iter().map(|port| {
-        let indexes: Vec<_> = port.gid_indexes.iter().map(u32::to_string).collect();
-        match &indexes[..] {
-            [] => format!(", port {} with no usable GID", port.port),
-            _ => format!(
-                ", port {} with GID indexes {}",
-                port.port,
-                indexes.join(" ")
-            ),
-        }
-    });
+    let ports = device
+        .ports
+        .iter()
+        .map(|port| match port.gid_indexes.iter().join(" ").as_str() {
+            "" => format!(", port {} with no usable GID", port.port),
+            indexes => format!(", port {} with GID indexes {indexes}", port.port),
+        });
     device.name.clone() + &ports.collect::<String>()
 }
 

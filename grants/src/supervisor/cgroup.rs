@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use common::namespace::NamespaceType;
+use itertools::Itertools;
 
 /// The host's cgroup mount, by a path that also works from a pod in the host's pid namespace. Mounting a cgroup2 of
 /// our own would reset the options of the host's.
@@ -96,42 +97,27 @@ impl Cgroups {
         };
         let offered = fs::read_to_string(parent.with_file_name("cgroup.controllers"))?;
         for (controller, value) in [("memory", memory.to_string()), ("cpu", CPU_MAX.to_owned())] {
-            if !offered
-                .split_whitespace()
-                .any(|offered| offered == controller)
-            {
+            if !offered.split_whitespace().contains(controller) {
                 continue;
             }
             let limit = parent.join(name).join(format!("{controller}.max"));
-            let enable = |cgroup: &Path| {
-                fs::write(
-                    cgroup.join("cgroup.subtree_control"),
-                    format!("+{controller}"),
-                )
-            };
             let set = || {
                 if !limit.exists() {
-                    parent
-                        .parent()
-                        .into_iter()
-                        .chain([&**parent])
-                        .try_for_each(enable)?;
+                    // Enable the controller in the root, and then in our parent cgroup.
+                    let change = format!("+{controller}");
+                    fs::write(parent.with_file_name("cgroup.subtree_control"), &change)?;
+                    fs::write(parent.join("cgroup.subtree_control"), &change)?;
                 }
-                File::options()
-                    .write(true)
-                    .open(&limit)?
-                    .write_all(value.as_bytes())
+                let mut file = File::options().write(true).open(&limit)?;
+                file.write_all(value.as_bytes())
             };
             // A worker that has ended already has no cgroup.
             if let Err(error) = set()
                 && parent.join(name).exists()
             {
-                return Err(error).with_context(|| {
-                    format!(
-                        "cannot limit the worker's {controller} in {}",
-                        limit.display()
-                    )
-                });
+                let limit = limit.display();
+                return Err(error)
+                    .context(format!("cannot limit the worker's {controller} in {limit}"));
             }
         }
         Ok(())

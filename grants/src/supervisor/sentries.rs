@@ -5,8 +5,6 @@
 //! The worker makes the sentry wait for this with userfaultfds, which are in the sentry's own descriptor table and
 //! so survive the worker. With the worker gone, the sentry would wait for ever at the next such page.
 
-use std::fs;
-
 use procfs::process::{FDTarget, Process};
 
 use crate::holders;
@@ -15,8 +13,8 @@ use crate::holders;
 /// device.
 pub fn kill_those_in_use(grant: &str, instance: &str) -> anyhow::Result<()> {
     for sentry in holders::all(grant, instance)? {
-        if is_sentry(sentry.pid) && has_anon_inode(sentry.pid, "[userfaultfd]") {
-            sentry.kill();
+        if holders::is_sentry(sentry.pid) && has_anon_inode(sentry.pid, "[userfaultfd]") {
+            sentry.signal(rustix::process::Signal::KILL);
             tracing::error!(
                 "the worker has died, so its gVisor sandbox was ended: nothing else could keep a device \
                  from memory that the sandbox reuses; start the container again"
@@ -24,13 +22,6 @@ pub fn kill_those_in_use(grant: &str, instance: &str) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Returns whether a process has the `argv[0]` that runsc gives a sentry. `procfs` would fail on any argument that
-/// is not UTF-8.
-fn is_sentry(pid: u32) -> bool {
-    fs::read(format!("/proc/{pid}/cmdline"))
-        .is_ok_and(|words| words.starts_with(b"runsc-sandbox\0"))
 }
 
 /// Returns whether a process has a descriptor for an anonymous inode of the type `kind`.
@@ -52,7 +43,8 @@ mod tests {
     #[test]
     fn a_path_that_is_not_utf8_hides_no_later_descriptor() {
         let directory = tempfile::tempdir().unwrap();
-        let _file = fs::File::create(directory.path().join(OsStr::from_bytes(b"\xff"))).unwrap();
+        let _file =
+            std::fs::File::create(directory.path().join(OsStr::from_bytes(b"\xff"))).unwrap();
         let _event = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
         assert!(has_anon_inode(std::process::id(), "[eventfd]"));
         assert!(!has_anon_inode(std::process::id(), "[userfaultfd]"));

@@ -38,7 +38,7 @@ impl NetdevConfig {
         let Some(link) = namespace.find_link(name)? else {
             return Ok(None);
         };
-        let mut config = NetdevConfig::of_link(namespace, name, &link)?;
+        let mut config = NetdevConfig::of_link(namespace, &link)?;
         config.addresses.retain(|AddressMessage { header, .. }| {
             header.family == AddressFamily::Inet || header.scope != AddressScope::Link
         });
@@ -47,27 +47,14 @@ impl NetdevConfig {
 
     /// Reads every netdev of the namespace except loopback. Link-local addresses are included.
     pub fn read_all(namespace: &NetNamespace) -> io::Result<Vec<NetdevConfig>> {
-        let links = namespace.dump(RTM_GETLINK, &LinkMessage::default())?;
-        let read = |link: &LinkMessage| {
-            let name = link
-                .attributes
-                .iter()
-                .find_map(|attribute| match attribute {
-                    LinkAttribute::IfName(name) => Some(name),
-                    _ => None,
-                })?;
-            let is_loopback = link.header.flags.contains(LinkFlags::Loopback);
-            (!is_loopback).then(|| NetdevConfig::of_link(namespace, name, link))
-        };
-        links.iter().filter_map(read).collect()
+        let mut links = namespace.dump(RTM_GETLINK, &LinkMessage::default())?;
+        links.retain(|link| !link.header.flags.contains(LinkFlags::Loopback));
+        let read = |link| NetdevConfig::of_link(namespace, link);
+        links.iter().map(read).collect()
     }
 
     /// Completes the kernel's description of a link with its addresses and routes.
-    fn of_link(
-        namespace: &NetNamespace,
-        name: &str,
-        link: &LinkMessage,
-    ) -> io::Result<NetdevConfig> {
+    fn of_link(namespace: &NetNamespace, link: &LinkMessage) -> io::Result<NetdevConfig> {
         let index = link.header.index;
         let mut addresses = namespace.dump(RTM_GETADDR, &AddressMessage::default())?;
         addresses.retain(|address| address.header.index == index);
@@ -84,15 +71,16 @@ impl NetdevConfig {
         // Routes with a gateway go last: the kernel refuses one whose gateway is not yet reachable.
         let is_gateway = |attribute: &_| matches!(attribute, RouteAttribute::Gateway(_));
         routes.sort_by_key(|route| route.attributes.iter().any(is_gateway));
-        let mtu = link
-            .attributes
-            .iter()
-            .find_map(|attribute| match attribute {
-                LinkAttribute::Mtu(mtu) => Some(*mtu),
-                _ => None,
-            });
+        let (mut name, mut mtu) = (String::new(), None);
+        for attribute in &link.attributes {
+            match attribute {
+                LinkAttribute::IfName(value) => name.clone_from(value),
+                LinkAttribute::Mtu(value) => mtu = Some(*value),
+                _ => {}
+            }
+        }
         Ok(NetdevConfig {
-            name: name.to_owned(),
+            name,
             index,
             is_up: link.header.flags.contains(LinkFlags::Up),
             mtu,
@@ -123,10 +111,7 @@ impl NetdevConfig {
 
     /// The netdev's IP addresses in the form of RoCE GIDs, in which an IPv4 address is mapped into IPv6.
     pub fn gids(&self) -> impl Iterator<Item = Ipv6Addr> {
-        let attributes = self
-            .addresses
-            .iter()
-            .flat_map(|address| &address.attributes);
+        let attributes = self.addresses.iter().flat_map(|each| &each.attributes);
         attributes.filter_map(|attribute| match attribute {
             AddressAttribute::Local(IpAddr::V4(address)) => Some(address.to_ipv6_mapped()),
             AddressAttribute::Local(IpAddr::V6(address))

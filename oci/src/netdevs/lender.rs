@@ -30,42 +30,26 @@ pub fn start(
     network: &Path,
     netdevs: &[String],
 ) -> anyhow::Result<Option<Process>> {
-    helper::start("lender", || run(log_name, container, network, netdevs))
-}
-
-/// The main function of the lender process.
-fn run(
-    log_name: &str,
-    container: Process,
-    network: &Path,
-    netdevs: &[String],
-) -> anyhow::Result<()> {
-    // Leave the runtime's cgroup, which systemd or a kubelet may empty while the container still runs.
-    let _ = Cgroups::of_host().move_this_process();
-    let answer = |lender| handshake::answer::<Option<Process>>(lender, &[]);
-    let mut lender = match Lender::new(network) {
-        Ok(lender) => lender,
-        Err(error) => return answer(Err(error)),
-    };
-    let moved = netdevs.iter().try_for_each(|name| {
-        let moved = lender.move_to_container(name);
-        moved.with_context(|| format!("cannot move the netdev {name:?} into the container"))
-    });
-    match moved {
-        Ok(()) if lender.moved.is_empty() => answer(Ok(None)),
-        Ok(()) => {
+    helper::start("lender", || {
+        // Leave the runtime's cgroup, which systemd or a kubelet may empty while the container still runs.
+        let _ = Cgroups::of_host().move_this_process();
+        let mut lender = Lender::new(network)?;
+        let moved = netdevs.iter().try_for_each(|name| {
+            let moved = lender.move_to_container(name);
+            moved.with_context(|| format!("cannot move the netdev {name:?} into the container"))
+        });
+        if moved.is_ok() {
+            if lender.moved.is_empty() {
+                return handshake::answer(Ok(None::<Process>), &[]);
+            }
             // The answer fails only if the hook that started us has died. The container then ends too, and its
             // netdevs must still be moved back.
-            let _ = answer(Process::of(std::process::id()).map(Some));
+            let _ = handshake::answer(Process::of(std::process::id()).map(Some), &[]);
             container.wait();
-            lender.move_all_back(log_name);
-            Ok(())
         }
-        Err(error) => {
-            lender.move_all_back(log_name);
-            answer(Err(error))
-        }
-    }
+        lender.move_all_back(log_name);
+        moved
+    })
 }
 
 /// The two network namespaces, and the netdevs that have been moved from one to the other.
@@ -111,11 +95,7 @@ impl Lender {
             .map_err(|_| anyhow!("another container has it; stop that one first"))?;
         let config = NetdevConfig::read(&self.host, name)?;
         let config = config.context("the host has none of that name; see `ip link`")?;
-        self.host.move_link(config.index, name, &self.container)?;
-        let index = self
-            .container
-            .index_of(name)?
-            .context("it did not arrive")?;
+        let index = self.host.move_link(config.index, name, &self.container)?;
         self.moved.push(MovedNetdev {
             config: config.clone(),
             index,
@@ -127,23 +107,12 @@ impl Lender {
     /// Moves every netdev back to the host, under its old name, and restores its configuration. A failure is
     /// logged, and does not stop the others.
     fn move_all_back(self, log_name: &str) {
-        for MovedNetdev {
-            config,
-            index,
-            _lock,
-        } in self.moved
-        {
-            let name = &config.name;
-            let move_back = || {
-                self.container.move_link(index, name, &self.host)?;
-                let index = self.host.index_of(name)?.context("it did not arrive")?;
-                config.apply(&self.host, index)
-            };
-            if let Err(error) = move_back() {
-                logs::note(
-                    log_name,
-                    &format!("cannot give {name} back to the host: {error:#}"),
-                );
+        for netdev in self.moved {
+            let name = &netdev.config.name;
+            let moved = self.container.move_link(netdev.index, name, &self.host);
+            if let Err(error) = moved.and_then(|index| netdev.config.apply(&self.host, index)) {
+                let text = format!("cannot give {name} back to the host: {error:#}");
+                logs::note(log_name, &text);
             }
         }
     }

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+use anyhow::Context;
 use common::namespace::NamespaceType;
 use common::netlink::{Netlink, Query, to_bytes};
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, Parseable};
@@ -36,10 +37,8 @@ impl NetNamespace {
     pub fn find_link(&self, name: &str) -> anyhow::Result<Option<LinkMessage>> {
         let mut request = LinkMessage::default();
         request.attributes.push(LinkAttribute::IfName(name.into()));
-        match self
-            .netlink
-            .get(Query(libc::RTM_GETLINK, &to_bytes(&request), &[]))
-        {
+        let request = to_bytes(&request);
+        match self.netlink.get(Query(libc::RTM_GETLINK, &request, &[])) {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
             reply => Ok(Some(LinkMessage::parse(&reply?)?)),
         }
@@ -50,15 +49,16 @@ impl NetNamespace {
         Ok(self.find_link(name)?.map(|link| link.header.index))
     }
 
-    /// Moves the netdev `index` to the namespace `to`, and calls it `name` there.
-    pub fn move_link(&self, index: u32, name: &str, to: &NetNamespace) -> io::Result<()> {
+    /// Moves the netdev `index` to the namespace `to`, and calls it `name` there. Returns its index there.
+    pub fn move_link(&self, index: u32, name: &str, to: &NetNamespace) -> anyhow::Result<u32> {
         let mut link = LinkMessage::default();
         link.header.index = index;
         link.attributes = vec![
             LinkAttribute::IfName(name.into()),
             LinkAttribute::NetNsFd(to.file.as_raw_fd()),
         ];
-        self.set_link(&link)
+        self.set_link(&link)?;
+        to.index_of(name)?.context("it did not arrive")
     }
 
     /// Changes a netdev, as `ip link set` does.

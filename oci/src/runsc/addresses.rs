@@ -53,13 +53,11 @@ pub fn start_helper(shadow: &Shadow, runsc: u32, gofer: Option<Process>) -> anyh
 
 /// The main function of the helper process. `name` is that of the container's shadow bundle.
 fn run_helper(name: &str, runsc: Process, gofer: Option<Process>) -> anyhow::Result<()> {
-    let answer = |outcome| handshake::answer(outcome, &[]);
-    let links = match RoceLinks::prepare(name) {
-        Ok(Some(links)) => links,
-        other => return answer(other.map(drop)),
+    let Some(links) = RoceLinks::prepare(name)? else {
+        return handshake::answer(Ok(()), &[]);
     };
     let _stopped = gofer.map(StoppedProcess::new);
-    answer(Ok(()))?;
+    handshake::answer(Ok(()), &[])?;
     links.restore(runsc).inspect_err(|error| {
         logs::note(name, &format!("the sandbox may lack its GIDs: {error:#}"));
     })
@@ -101,8 +99,7 @@ impl RoceLinks {
     /// Saves the RoCE links of the container `name`, and adds the tc filter to each. Returns `None` if there are
     /// none.
     fn prepare(name: &str) -> anyhow::Result<Option<RoceLinks>> {
-        let record = Shadow::named(name)?.record()?;
-        let record = record.context("the wrapper has no record of this container")?;
+        let record = Shadow::named(name)?.required_record()?;
         let Some(path) = record.sandbox.and_then(|sandbox| sandbox.network) else {
             return Ok(None);
         };

@@ -23,11 +23,12 @@ impl GidEntry {
     /// Reads the filled entries of all the device's Ethernet ports. An entry whose netdev cannot be read is left
     /// out.
     pub fn all(device: &Device) -> Vec<GidEntry> {
-        let of_port = |port| {
-            let table =
-                (0..).map_while(move |index| Some((index, GidEntry::read(device, port, index)?)));
+        let is_roce = |port: &u32| device.link_layer(*port).as_deref() == Some("Ethernet");
+        let mut entries = Vec::new();
+        for port in device.ports().into_iter().filter(is_roce) {
+            let table = (0..).map_while(|index| Some((index, device.gid(port, index)?)));
             let filled = table.filter(|(_, address)| !address.is_unspecified());
-            filled.filter_map(move |(index, address)| {
+            entries.extend(filled.filter_map(|(index, address)| {
                 Some(GidEntry {
                     device: device.clone(),
                     port,
@@ -35,17 +36,9 @@ impl GidEntry {
                     address,
                     netdev: device.attribute(format!("ports/{port}/gid_attrs/ndevs/{index}"))?,
                 })
-            })
-        };
-        let is_roce = |port: &u32| device.link_layer(*port).as_deref() == Some("Ethernet");
-        let ports = device.ports().into_iter().filter(is_roce);
-        ports.flat_map(of_port).collect()
-    }
-
-    /// Reads one entry's GID, which is all zeros if the entry is empty. Returns `None` past the end of the table.
-    fn read(device: &Device, port: u32, index: u32) -> Option<Ipv6Addr> {
-        let text = device.attribute(format!("ports/{port}/gids/{index}"))?;
-        text.parse().ok()
+            }));
+        }
+        entries
     }
 
     /// Whether the kernel made this entry from one of the addresses of `link`.
@@ -55,7 +48,7 @@ impl GidEntry {
 
     /// Whether the table still has this GID at this index.
     pub fn is_still_in_table(&self) -> bool {
-        GidEntry::read(&self.device, self.port, self.index) == Some(self.address)
+        self.device.gid(self.port, self.index) == Some(self.address)
     }
 
     /// Whether both entries are the same address on the same netdev and port, at whatever index.

@@ -62,19 +62,12 @@ fn attached_to(host: &HostRoot, network: &Path) -> anyhow::Result<Vec<String>> {
     // A namespace's sysfs lists only its own netdevs under a PCI function, so a netdev of the same name in another
     // namespace cannot match.
     let is_attached = |device: &&Device| {
-        let has = |netdev| {
-            device
-                .attribute(format!("device/net/{netdev}/ifindex"))
-                .is_some()
-        };
-        netdevs.keys().any(has)
+        let index_of = |netdev| device.attribute(format!("device/net/{netdev}/ifindex"));
+        netdevs.keys().any(|netdev| index_of(netdev).is_some())
     };
     let devices = host.sysfs(Some(network))?.devices()?;
-    Ok(devices
-        .iter()
-        .filter(is_attached)
-        .map(|device| device.name().to_owned())
-        .collect())
+    let attached = devices.iter().filter(is_attached);
+    Ok(attached.map(|device| device.name().to_owned()).collect())
 }
 
 /// Adds `devices` to the spec as runsc wants them: at the host's paths, with the host's numbers. Fails if runsc
@@ -133,10 +126,9 @@ fn check_host(host: &HostRoot) -> anyhow::Result<()> {
         abi == VERBS_ABI,
         "runsc {FLAG} needs verbs ABI {VERBS_ABI}, and this host has {abi:?}; use Linux 5.12 or later"
     );
+    let mode = host.text("/sys/module/ib_core/parameters/netns_mode");
     ensure!(
-        host.text("/sys/module/ib_core/parameters/netns_mode")
-            .as_deref()
-            != Some("N"),
+        mode.as_deref() != Some("N"),
         "runsc {FLAG} needs shared RDMA namespace mode; load ib_core with netns_mode=1"
     );
     Ok(())
@@ -165,12 +157,8 @@ fn check_device<'a>(host: &HostRoot, device: &'a Device) -> anyhow::Result<&'a s
         device.pci().is_some() && directory.to_string_lossy().starts_with("devices/pci"),
         "it is not under /sys/devices/pci*, as no soft device is; {OTHERWISE}"
     );
-    let has_gids = |port: &u32| {
-        let gids = Path::new("sys")
-            .join(&directory)
-            .join(format!("ports/{port}/gids"));
-        host.path(gids).is_dir()
-    };
+    let in_sysfs = host.path("/sys").join(&directory);
+    let has_gids = |port: &u32| in_sysfs.join(format!("ports/{port}/gids")).is_dir();
     let ports = device.ports();
     ensure!(
         !ports.is_empty() && ports.iter().all(has_gids),

@@ -289,10 +289,8 @@ fn memlock(config: &Config) -> anyhow::Result<Option<u64>> {
 
     let limits = config.list::<Rlimit>("/process/rlimits");
     let limits = limits.context("cannot read the container's memlock limit")?;
-    Ok(
-        match limits.iter().rfind(|limit| limit.kind == "RLIMIT_MEMLOCK") {
-            Some(limit) => Some(limit.hard).filter(|hard| *hard != u64::MAX),
-            None => getrlimit(Resource::Memlock).maximum,
-        },
-    )
+    match limits.iter().rfind(|limit| limit.kind == "RLIMIT_MEMLOCK") {
+        Some(limit) => Ok(Some(limit.hard).filter(|hard| *hard != u64::MAX)),
+        None => Ok(getrlimit(Resource::Memlock).maximum),
+    }
 }

@@ -48,11 +48,8 @@ pub fn prepare_command(
     let is_exec = line.command() == Some("exec") && record.mode.has_devices();
     if let Some(path) = line.option(PROCESS).filter(|_| is_exec) {
         let mut process = Config::read(&path)?;
-        preload::set_variables(
-            process.list_mut("/env")?,
-            &record.devices,
-            record.mode != Mode::Native,
-        );
+        let preloads = record.mode != Mode::Native;
+        preload::set_variables(process.list_mut("/env")?, &record.devices, preloads);
         line.set_option(PROCESS, shadow.write_input(&process)?);
     }
     Ok(())

@@ -57,14 +57,10 @@ impl Wrapper {
         host: HostRoot,
         line: CommandLine,
     ) -> anyhow::Result<Wrapper> {
-        let name = match options
-            .runtime
-            .clone()
-            .or_else(|| runtime_record::look_up(&line))
-        {
-            Some(name) => Some(name),
-            None => WrapperSettings::load(options.settings.as_deref())?.runtime,
-        };
+        let mut name = (options.runtime.clone()).or_else(|| runtime_record::look_up(&line));
+        if name.is_none() {
+            name = WrapperSettings::load(options.settings.as_deref())?.runtime;
+        }
         Ok(Wrapper {
             runtime: Runtime::find(name.as_deref())?,
             options,
@@ -169,10 +165,8 @@ impl Wrapper {
         let bundle = bundle
             .canonicalize()
             .with_context(|| format!("cannot open the bundle {}", bundle.display()))?;
-        let file = match self.line.option(CONFIG) {
-            Some(file) => file,
-            None => bundle.join(config::FILE_NAME),
-        };
+        let file = self.line.option(CONFIG);
+        let file = file.unwrap_or_else(|| bundle.join(config::FILE_NAME));
         Ok((bundle, Config::read(&file)?))
     }
 
@@ -185,13 +179,9 @@ impl Wrapper {
         let Some((plan, settings)) = planned else {
             return Ok(None);
         };
+        let policy_path = self.options.policy.clone().or(settings.policy);
         let policy = match plan.mode.has_devices() {
-            true => policy_file::load(
-                self.options
-                    .policy
-                    .as_deref()
-                    .or(settings.policy.as_deref()),
-            )?,
+            true => policy_file::load(policy_path.as_deref())?,
             false => Policy::default(),
         };
         Ok(Some(NewContainer {

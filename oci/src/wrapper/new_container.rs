@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use common::{files, logs};
 use ocispec::config::Config;
-use ocispec::host::{HostRoot, INFINIBAND_MAJOR};
+use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
 use proxycore::policy::{Feature, Policy};
-use sysfsfs::{View, ViewOptions};
+use sysfsfs::{Device, View, ViewOptions};
 use worker::{Manifest, NodeNumber, SeccompSource, Spec};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
@@ -161,12 +161,8 @@ impl NewContainer {
             Some(setup) => setup.sandbox.root.as_bytes(),
             None => &network,
         };
-        let nodes = self
-            .plan
-            .devices
-            .iter()
-            .map(|device| format!("{device:?} {:?}", device.uverbs()));
-        let devices = nodes.collect::<String>();
+        let describe = |device: &Device| format!("{device:?} {:?}", device.uverbs());
+        let devices: String = self.plan.devices.iter().map(describe).collect();
         let parts = [pod.as_bytes(), devices.as_bytes(), sandbox];
         Ok(unique_name(&format!("pod-{pod}"), &parts))
     }
@@ -176,18 +172,14 @@ impl NewContainer {
     pub fn predicted_manifest(&self, host: &HostRoot, name: &str) -> anyhow::Result<Manifest> {
         let sysfs = host.sysfs(self.plan.network.as_deref())?;
         let devices = sysfs.select(&self.plan.device_names())?;
-        let names = devices
-            .iter()
-            .filter_map(|device| Some(device.uverbs()?.name.clone()));
-        let rdma_cm = self
-            .plan
-            .host_nodes
-            .iter()
-            .filter(|node| node.name == "rdma_cm");
-        let rdma_cm = rdma_cm.filter(|_| self.policy.features.has(Feature::RdmaCm));
-        let nodes = names
-            .chain(rdma_cm.map(|node| node.name.clone()))
-            .zip(1 << 16..);
+        let uverbs = devices.iter().filter_map(Device::uverbs);
+        let mut names: Vec<_> = uverbs.map(|node| node.name.clone()).collect();
+        let is_rdma_cm = |node: &HostNode| node.name == "rdma_cm";
+        if self.policy.features.has(Feature::RdmaCm) && self.plan.host_nodes.iter().any(is_rdma_cm)
+        {
+            names.push("rdma_cm".to_owned());
+        }
+        let nodes = names.into_iter().zip(1 << 16..);
         let major = u32::try_from(INFINIBAND_MAJOR)?;
         let nodes = nodes.map(|(name, minor)| NodeNumber { name, major, minor });
         let nodes = nodes.collect();

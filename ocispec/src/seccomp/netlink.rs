@@ -5,6 +5,8 @@
 //! replaced by several, each for a block of values that it is to keep. A block is a range that one masked comparison
 //! matches: its size is a power of two, and its start a multiple of that.
 
+use std::iter::once;
+
 use serde_json::{Value, json};
 
 use super::{denial, is_denial, take_rules};
@@ -57,13 +59,8 @@ fn add_once(rules: &mut Vec<Value>, rule: Value) {
 /// conditions, but if an argument has two, runtimes take each condition as a rule of its own.
 fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
     let all = rule["args"].as_array().cloned().unwrap_or_default();
-    let is_repeated = |one: &Value| {
-        all.iter()
-            .filter(|other| other["index"] == one["index"])
-            .count()
-            > 1
-    };
-    match all.iter().any(is_repeated) {
+    let uses_of = |index: &Value| all.iter().filter(|each| each["index"] == *index).count();
+    match all.iter().any(|each| uses_of(&each["index"]) > 1) {
         true => all.into_iter().map(|condition| vec![condition]).collect(),
         false => vec![all],
     }
@@ -72,31 +69,18 @@ fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
 /// Returns copies of `rule` that together match what `conditions` match, except for RDMA netlink: some for the other
 /// families, and some for netlink's other protocols.
 fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
-    let on = |index: u64| {
-        conditions
-            .iter()
-            .filter(move |condition| condition["index"] == index)
-    };
+    let on = |index: u64| conditions.iter().filter(move |each| each["index"] == index);
     let allows = |index, value| on(index).all(|condition| holds(condition, value));
-    let others = conditions.iter().filter(|condition| {
-        ![FAMILY_ARG, PROTOCOL_ARG]
-            .iter()
-            .any(|index| condition["index"] == *index)
-    });
+    let is_other = |each: &&Value| each["index"] != FAMILY_ARG && each["index"] != PROTOCOL_ARG;
+    let others = conditions.iter().filter(is_other);
     let with = |own: Vec<Value>| {
         let mut rule = rule.clone();
         rule["args"] = own.into_iter().chain(others.clone().cloned()).collect();
         rule
     };
-    let families = blocks(FAMILY_ARG, 0, FAMILIES, &|family| {
-        family != NETLINK && allows(FAMILY_ARG, family)
-    });
-    let families = families.into_iter().map(|family| {
-        [family]
-            .into_iter()
-            .chain(on(PROTOCOL_ARG).cloned())
-            .collect()
-    });
+    let is_kept = |family| family != NETLINK && allows(FAMILY_ARG, family);
+    let families = blocks(FAMILY_ARG, 0, FAMILIES, &is_kept).into_iter();
+    let families = families.map(|family| once(family).chain(on(PROTOCOL_ARG).cloned()).collect());
     let is_kept = |protocol| {
         protocol != RDMA && allows(FAMILY_ARG, NETLINK) && allows(PROTOCOL_ARG, protocol)
     };

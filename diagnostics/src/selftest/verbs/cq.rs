@@ -24,10 +24,8 @@ impl<'a> Cq<'a> {
         let (library, device) = (context.library, context.object.pointer);
         // SAFETY: the context is open, and the result borrows it.
         let channel = with_channel.then(|| unsafe {
-            OwnedObject::new(
-                (library.ibv_create_comp_channel)(device),
-                library.ibv_destroy_comp_channel,
-            )
+            let channel = (library.ibv_create_comp_channel)(device);
+            OwnedObject::new(channel, library.ibv_destroy_comp_channel)
         });
         let channel = channel.transpose()?;
         let events = channel.as_ref().map_or(null_mut(), |owned| owned.pointer);

@@ -46,10 +46,8 @@ impl<'a> Pd<'a> {
         let (library, pd) = (self.context.library, self.object.pointer);
         // SAFETY: the domain is live, and the result borrows it.
         unsafe {
-            OwnedObject::new(
-                (library.ibv_reg_dmabuf_mr)(pd, 0, 0, 0, -1, 0),
-                library.ibv_dereg_mr,
-            )
+            let mr = (library.ibv_reg_dmabuf_mr)(pd, 0, 0, 0, -1, 0);
+            OwnedObject::new(mr, library.ibv_dereg_mr)
         }
     }
 
@@ -64,10 +62,8 @@ impl<'a> Pd<'a> {
         };
         // SAFETY: the domain is live, and the result borrows it.
         unsafe {
-            OwnedObject::new(
-                (library.ibv_create_srq)(pd, &mut attr),
-                library.ibv_destroy_srq,
-            )
+            let srq = (library.ibv_create_srq)(pd, &mut attr);
+            OwnedObject::new(srq, library.ibv_destroy_srq)
         }
     }
 
@@ -75,13 +71,10 @@ impl<'a> Pd<'a> {
     pub fn address(&self, mut attr: ffi::AddressAttr) -> io::Result<AddressHandle<'_>> {
         let (library, pd) = (self.context.library, self.object.pointer);
         // SAFETY: the domain is live, and the result borrows it.
-        let object = unsafe {
-            OwnedObject::new(
-                (library.ibv_create_ah)(pd, &mut attr),
-                library.ibv_destroy_ah,
-            )
-        };
-        object.map(AddressHandle)
+        unsafe {
+            let ah = (library.ibv_create_ah)(pd, &mut attr);
+            OwnedObject::new(ah, library.ibv_destroy_ah).map(AddressHandle)
+        }
     }
 }
 
