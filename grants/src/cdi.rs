@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use common::files;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::grant::{CDI_KIND, Grant};
 use crate::hook_binary;
@@ -34,8 +34,14 @@ pub(crate) fn publish(grant: &Grant) -> anyhow::Result<()> {
 
 /// Writes a spec to `path` that offers a published grant as the CDI device `KIND=NAME`.
 pub fn write(grant: &Grant, kind: &str, name: &str, path: &Path) -> anyhow::Result<()> {
-    let device = json!({"name": name, "containerEdits": container_edits(grant)});
-    let spec = json!({"cdiVersion": VERSION, "kind": kind, "devices": [device]});
+    let spec = CdiSpec {
+        cdi_version: VERSION,
+        kind,
+        devices: [CdiDevice {
+            name,
+            container_edits: ContainerEdits::of(grant),
+        }],
+    };
     files::replace(path, &serde_json::to_vec_pretty(&spec)?, 0o644)
 }
 
@@ -45,38 +51,92 @@ pub(crate) fn withdraw(path: &Path, name: &str) -> anyhow::Result<()> {
     hook_binary::uninstall(name)
 }
 
-/// Converts a grant's edits to CDI's form, and adds the hook that checks each container before it starts.
-fn container_edits(grant: &Grant) -> Value {
-    let edits = grant.edits();
-    // The nodes are listed for their cgroup rules. In a user namespace a runtime binds the host's file of the
-    // same path, so each has the path that the kernel gave the CUSE device, not one under /dev/infiniband.
-    let nodes = edits.devices.iter().map(|node| {
-        json!({
-            "path": format!("/dev/rdmaproxy-{}", node.minor),
-            "hostPath": node.host_path,
-            "type": "c",
-            "major": node.major,
-            "minor": node.minor,
-            "permissions": "rw",
-        })
-    });
-    let mounts = edits.mounts.iter().map(|bind| {
-        json!({
-            "hostPath": bind.host_path,
-            "containerPath": bind.container_path,
-            "type": "bind",
-            "options": bind.options(),
-        })
-    });
-    let variable = |(name, value): &(String, String)| format!("{name}={value}");
-    json!({
-        "env": Value::from_iter(edits.env.iter().map(variable)),
-        "deviceNodes": Value::from_iter(nodes),
-        "mounts": Value::from_iter(mounts),
-        "hooks": [{
-            "hookName": "createRuntime",
-            "path": hook_binary::path(&grant.name),
-            "args": ["rdmaproxy", "oci", "admit", grant.name],
-        }],
-    })
+/// A spec file. This and the following structs have the field names of the CDI specification.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiSpec<'a> {
+    cdi_version: &'static str,
+    kind: &'a str,
+    devices: [CdiDevice<'a>; 1],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiDevice<'a> {
+    name: &'a str,
+    container_edits: ContainerEdits<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerEdits<'a> {
+    env: Vec<String>,
+    device_nodes: Vec<CdiNode>,
+    mounts: Vec<CdiMount>,
+    hooks: [CdiHook<'a>; 1],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiNode {
+    path: String,
+    host_path: PathBuf,
+    r#type: &'static str,
+    major: u32,
+    minor: u32,
+    permissions: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiMount {
+    host_path: PathBuf,
+    container_path: PathBuf,
+    r#type: &'static str,
+    options: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiHook<'a> {
+    hook_name: &'static str,
+    path: PathBuf,
+    args: [&'a str; 4],
+}
+
+impl ContainerEdits<'_> {
+    /// Converts a grant's edits, and adds the hook that checks each container before it starts.
+    fn of(grant: &Grant) -> ContainerEdits<'_> {
+        let edits = grant.edits();
+        // The nodes are listed for their cgroup rules. In a user namespace a runtime binds the host's file of the
+        // same path, so each has the path that the kernel gave the CUSE device, not one under /dev/infiniband.
+        let nodes = edits.devices.into_iter().map(|node| CdiNode {
+            path: format!("/dev/rdmaproxy-{}", node.minor),
+            host_path: node.host_path,
+            r#type: "c",
+            major: node.major,
+            minor: node.minor,
+            permissions: "rw",
+        });
+        let mounts = edits.mounts.into_iter().map(|bind| CdiMount {
+            options: bind.options(),
+            host_path: bind.host_path,
+            container_path: bind.container_path,
+            r#type: "bind",
+        });
+        let env = edits
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        ContainerEdits {
+            env: env.collect(),
+            device_nodes: nodes.collect(),
+            mounts: mounts.collect(),
+            hooks: [CdiHook {
+                hook_name: "createRuntime",
+                path: hook_binary::path(&grant.name),
+                args: ["rdmaproxy", "oci", "admit", &grant.name],
+            }],
+        }
+    }
 }
