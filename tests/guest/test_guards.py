@@ -40,6 +40,13 @@ def test_the_window_cannot_be_changed():
     assert outcomes == dict.fromkeys(outcomes, "denied")
 
 
+@pytest.mark.kernel("6.1")
+def test_a_system_v_segment_does_not_pass_for_a_window(tmp_path):
+    policy = write_policy(tmp_path, 'isolation = "best-effort"')
+    outcomes = answers(run(*proxied("guard_memory", "forged-window", policy=policy)).stdout)
+    assert outcomes == {"a call": "ok", "a new window": "ok"}
+
+
 def test_a_filter_of_the_tenants_cannot_fake_the_seal():
     outcomes = answers(run(*proxied("guard_memory", "faking-filter")).stdout)
     assert outcomes == dict.fromkeys(REPLACEMENTS, "denied")

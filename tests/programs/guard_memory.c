@@ -4,7 +4,10 @@
 #include <glob.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
+#include <signal.h>
 #include <sys/prctl.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -97,6 +100,25 @@ static void faking_filter(void)
     check_traffic(context);
 }
 
+// Without mseal, a System V segment takes the place of the window. It has the device of a memfd, and its inode
+// number is an id of our choice. The next delegate must not take it over as the window of the last.
+static void forged_window(void)
+{
+    struct stat status;
+    context = open_and_use();
+    struct mapping window = find_mapping(SEALED);
+    CHECK(stat(window.file, &status) == 0 && unshare(CLONE_NEWIPC) == 0);
+    CHECK(dprintf(open("/proc/sys/kernel/shm_next_id", O_WRONLY), "%lu", status.st_ino) > 0);
+    int segment = shmget(IPC_PRIVATE, window.size, 0600);
+    CHECK((ino_t)segment == status.st_ino);
+    CHECK(shmat(segment, window.start, SHM_REMAP | SHM_RDONLY) == window.start);
+
+    pid_t delegate = first_child();
+    CHECK(kill(delegate, SIGKILL) == 0 && waitpid(delegate, NULL, __WCLONE) == delegate);
+    report("a call", ibv_alloc_pd(context) != NULL);
+    report("a new window", find_mapping(SEALED).start != NULL);
+}
+
 // By a system call, since the preload makes our nodes look like the host's.
 static int is_hosts_node(const char *path)
 {
@@ -145,6 +167,7 @@ int main(int argc, char **argv)
     static const struct scenario scenarios[] = {
         {"window", window},
         {"faking-filter", faking_filter},
+        {"forged-window", forged_window},
         {"host-file", host_file},
         {0},
     };
