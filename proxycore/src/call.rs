@@ -1,4 +1,5 @@
-//! [`Call`]: a verbs request that has been copied out of the tenant's memory and checked.
+//! [`Call`]: a verbs request that has been copied out of the memory of the tenant, the sandbox's
+//! untrusted code, and checked against the schema, the allow-list of calls.
 //!
 //! The kernel is given only this copy, so the tenant cannot change a request after its check.
 
@@ -19,7 +20,8 @@ pub struct Call {
     pub method: &'static Method,
     /// The legacy command that `INVOKE_WRITE` carries, if this is one.
     pub command: Option<&'static WriteCommand>,
-    /// The needs of the schema's entry, and those that the values of its fields add.
+    /// What the kernel will take from the calling task: what the schema lists for the operation,
+    /// and what the values of its fields add.
     pub(crate) caller_needs: CallerNeeds,
     /// The attributes that were sent and that the schema knows.
     pub args: Vec<Arg>,
@@ -70,7 +72,7 @@ impl Call {
             .map_or(self.method.name, |command| command.name)
     }
 
-    /// The schema's routing for the command, or else for the method.
+    /// What the command, or else the method, needs, and how it is checked and counted.
     pub fn routing(&self) -> &'static Routing {
         self.command
             .map_or(&self.method.routing, |command| &command.routing)
@@ -87,8 +89,9 @@ impl Call {
         !self.caller_needs.is_empty()
     }
 
-    /// Marks the call as needing nothing of the caller. A host uses this when it has no stand-in
-    /// for the caller and makes the call itself, so that the layout and the trace agree with that.
+    /// Marks the call as needing nothing of the caller. A [`HostFile`](crate::HostFile) uses this
+    /// when it has no stand-in for the caller and makes the call itself, so that the layout and the
+    /// trace agree with that.
     pub fn waive_caller_needs(&mut self) {
         self.caller_needs = CallerNeeds::empty();
     }
@@ -118,7 +121,7 @@ impl Call {
         CallArgs(&self.args).value(role)
     }
 
-    /// Overwrites the first field with this role.
+    /// Overwrites the first field with this role. Does nothing if there is none.
     pub fn set(&mut self, role: Role, value: u64) {
         for arg in &mut self.args {
             if let Some(field) = arg.field(role) {

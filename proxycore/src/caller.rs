@@ -1,4 +1,5 @@
-//! The traits through which the validator reaches the tenant: its memory and its descriptors.
+//! The traits through which the validator reaches the memory and the descriptors of the tenant, the
+//! sandbox's untrusted code.
 //!
 //! The caller is the tenant's thread that made a request. The preload is our library inside the
 //! tenant's processes, and the descriptor socket is the Unix socket on which it receives
@@ -100,6 +101,7 @@ pub trait ProcessAccess: Send + Sync {
     /// not make a child.
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
 
-    /// Writes a line to the standard error of a recent caller, which has no preload to print it.
+    /// Writes a line to the standard error of a recent caller, which has no preload to print it. By
+    /// default the line is dropped.
     fn tell(&self, _caller: Caller, _line: &str) {}
 }

@@ -1,4 +1,5 @@
-//! The host's uverbs file behind one session, and what happens when its pinned pages are lost.
+//! The real device's uverbs file (the host's file) behind one that the sandbox has open, and what
+//! happens when its pinned pages are lost.
 //!
 //! Under gVisor, a page that a program unmaps can be given to another process while the device
 //! still has it pinned. So the pin must go first. A memory region is simply deregistered. A queue
@@ -24,7 +25,7 @@ pub(crate) struct UverbsContext {
     open: RwLock<Option<OpenFile>>,
 }
 
-/// The host's file, and what it has been charged.
+/// The host's file, and what its objects count against the sandbox's limits.
 pub(crate) struct OpenFile {
     pub file: Box<dyn HostFile>,
     pub account: FileAccount,
@@ -69,8 +70,8 @@ impl UverbsContext {
             .map_err(|_| Failure::refused(Errno::EIO, CLOSED_REASON))
     }
 
-    /// Closes the file. That is done under the lock, so whoever finds the file closed knows that it
-    /// pins nothing.
+    /// Closes the file. That waits for the calls in flight, and is done under the lock, so whoever
+    /// finds the file closed knows that it pins nothing.
     pub fn close(&self) {
         let mut slot = self.open.write();
         if let Some(open) = slot.take() {
@@ -78,7 +79,8 @@ impl UverbsContext {
         }
     }
 
-    /// Returns the callback that unpins the pages of `owner` when they are lost.
+    /// Returns the callback that unpins the pages of `owner` when they are lost. It does nothing if
+    /// the context or the watch has gone by then.
     pub fn on_loss(self: &Arc<UverbsContext>, caller: Caller, owner: &WatchOwner) -> OnLoss {
         let (context, owner) = (Arc::downgrade(self), Arc::downgrade(owner));
         Arc::new(move |loss| {
@@ -97,6 +99,7 @@ impl UverbsContext {
         let unpinned = open.account.revoke(open.kernel(caller), owner);
         drop(open);
         let what = match unpinned {
+            // The region had already gone, or pinned nothing.
             Some(0) => return,
             Some(bytes) => format!(
                 "a region of {bytes} bytes was revoked, because its memory was unmapped, protected or moved; \

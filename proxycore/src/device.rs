@@ -1,4 +1,4 @@
-//! [`ProxiedDevice`]: what is needed to serve one RDMA device to a tenant.
+//! [`ProxiedDevice`]: what is needed to serve one RDMA device to a sandbox.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,7 +6,8 @@ use std::time::Instant;
 use crate::schema::Driver;
 use crate::{CallFilter, Caller, Failure, GrantState, TraceSubject, UverbsHost};
 
-/// One device of a grant. All the sessions that open its uverbs node share it.
+/// One device of a grant, which is the devices and the policy that one sandbox was given. Every
+/// open of its uverbs node shares it.
 pub struct ProxiedDevice {
     /// The device's name in logs, such as `mlx5_0`.
     pub name: String,

@@ -1,12 +1,12 @@
 //! The fixed doorbell requests that a ringer may send.
 //!
 //! A soft device such as rxe is told of new work by a `POST_SEND` with no work request in it: its
-//! doorbell. A ringer is a task in the sandbox that sends these straight to the host's file, which
-//! saves a round trip to the proxy.
+//! doorbell. A ringer is a task in the sandbox that sends these straight to the real device's open
+//! file, which saves a round trip to the proxy.
 //!
 //! A doorbell names a QP and nothing else, so a table holds one ready-made request for each handle,
-//! and no byte of it comes from the tenant. Handles are private to the open file, so the kernel's
-//! own lookup is the only check needed.
+//! and no byte of it comes from the tenant, the sandbox's untrusted code. Handles are private to
+//! the open file, so the kernel's own lookup is the only check needed.
 
 use zerocopy::IntoBytes;
 
@@ -26,7 +26,8 @@ const INVALID_ADDRESS: u64 = u64::MAX << 8;
 /// `sizeof(struct ib_uverbs_send_wr)`, which is the smallest `wqe_size` that the kernel accepts.
 const WQE_SIZE: u32 = 56;
 
-/// How to start a ringer. The tenant chooses all of it, and the code that the ringer runs.
+/// How to start a ringer. The tenant chooses all of it, and the code that the ringer runs. That is
+/// safe because a seccomp filter lets the ringer send only these requests.
 #[derive(Clone, Copy, Debug)]
 pub struct RingerStart {
     /// The pid, in the caller's namespace, of the child that the caller made to become the ringer.
@@ -45,7 +46,7 @@ pub struct RingerStart {
 pub struct RunningRinger {
     /// The ringer's pid, in the caller's namespace.
     pub pid: u64,
-    /// The number of the host's file in the ringer's descriptor table.
+    /// The number of the device's file in the ringer's descriptor table.
     pub descriptor: i32,
     /// The address of the table of [`requests`].
     pub requests: u64,
@@ -60,6 +61,7 @@ pub fn supports_ringer(driver: &Driver) -> bool {
 /// Builds the table of requests, one for each handle, to be mapped at `address`.
 pub fn requests(driver: &Driver, address: u64) -> Vec<u8> {
     let (method, command) = (&methods::INVOKE_WRITE, &commands::POST_SEND);
+    // Each request is this header, the three slots below, and the command's body.
     let header = IoctlHeader::new(driver.id, method.object.id, method.id, 3);
     let slot = |attr_id, len: usize, data| IoctlAttr {
         attr_id,
@@ -78,7 +80,8 @@ pub fn requests(driver: &Driver, address: u64) -> Vec<u8> {
         ];
         table.extend(header.as_bytes());
         table.extend(slots.as_bytes());
-        // `struct ib_uverbs_post_send`, with no work request and no SGE.
+        // `struct ib_uverbs_post_send`, as 32-bit words: the response pointer (two), `qp_handle`,
+        // `wr_count`, `sge_count` and `wqe_size`.
         table.extend([0, 0, low_u32(handle), 0, 0, WQE_SIZE].as_bytes());
         table.resize(to_usize((handle + 1) * STRIDE), 0);
     }

@@ -54,8 +54,8 @@ pub struct Refusal {
     pub reason: String,
 }
 
-/// Something that the preload, our library in the tenant's process, must supply before it repeats a
-/// request. The request has had no effect yet.
+/// Something that the preload, our library in the sandbox's processes, must supply before it
+/// repeats a request. The request has had no effect yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// A delegate: a task that shares the caller's address space, and makes calls for it.
@@ -63,10 +63,11 @@ pub enum Need {
     /// A socket over which a new descriptor can be sent.
     FdSocket,
     /// An ioctl from the caller's address space, which must come before the proxy follows pointers
-    /// in a `write`.
+    /// in a `write`. A set-uid program could otherwise be tricked into writing a request, by being
+    /// given the file as its standard error.
     Attachment,
-    /// Under gVisor, copies of the memory that the request points to, or a touch of the pages to be
-    /// pinned.
+    /// Under gVisor, copies of the memory that the request points to, or an access to the pages to
+    /// be pinned, so that the host has them mapped.
     Memory,
     /// A short wait. The caller's cgroup is being frozen: its delegate already is, and the caller
     /// cannot be until it has a reply.
@@ -114,7 +115,7 @@ impl Failure {
 
     /// Whether the kernel may have made or changed an object despite the failure. That is so after
     /// a lost result, and after EFAULT: the kernel commits before its last write to the outputs,
-    /// and the tenant can unmap those.
+    /// and the program can unmap those.
     pub fn may_have_committed(&self) -> bool {
         match self {
             Failure::Kernel(errno) | Failure::Explained(Refusal { errno, .. }) => {

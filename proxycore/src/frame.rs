@@ -1,9 +1,10 @@
 //! Lays a checked call out in memory as the kernel's `RDMA_VERBS_IOCTL` expects it.
 //!
-//! Some calls are made by a delegate, a task that shares the tenant's address space. There, the
-//! tenant can write whatever the kernel can. So a frame has two halves that meet at a page
-//! boundary. The sealed half is read-only, and holds the header and every input. The open half
-//! holds what the kernel writes to: the slots of the outputs, and their buffers.
+//! Some calls are made by a delegate, a task that shares the address space of the tenant, the
+//! sandbox's untrusted code. There, the tenant can write whatever the kernel can. So a frame has
+//! two halves that meet at a page boundary. The sealed half is read-only, and holds the header and
+//! every input. The open half holds what the kernel writes to: the slots of the outputs, and their
+//! buffers.
 //!
 //! ```text
 //!   sealed                                          │ open
@@ -14,8 +15,9 @@
 //! The tenant can rewrite an open slot into any attribute. If the slot held a *required* output,
 //! the call then fails. The first optional output straddles the boundary, so that its id is sealed.
 //! Any further optional output is a spare slot, by which the tenant could add an attribute that the
-//! call did not have. That is harmless only if no such attribute matters. So `UHW_IN` is sent even
-//! when empty, and a schema test checks the other attributes of every method.
+//! call did not have. That is harmless only if no such attribute matters. So `UHW_IN`, the driver's
+//! own request, is sent even when empty, and a schema test checks the other attributes of every
+//! method.
 
 use std::borrow::Cow;
 use std::mem::offset_of;

@@ -1,7 +1,7 @@
 //! Finds which slots of a port's GID table are empty on the host.
 //!
 //! Libraries scan the whole table, one query for each slot. With this bitmap the preload, our
-//! library in the tenant's process, answers for the empty slots without asking the proxy.
+//! library in the sandbox's processes, answers for the empty slots without asking the proxy.
 
 use abi::cast::{low_u32, to_usize};
 
@@ -9,16 +9,19 @@ use crate::kernel_file::KernelFile;
 use crate::schema::{Field, MAX_LEN, methods};
 use crate::{Arg, Errno, Failure};
 
-/// `sizeof(struct ib_uverbs_gid_entry)`. The next two fields are in that struct.
+/// `sizeof(struct ib_uverbs_gid_entry)`. The next two fields, each a name, an offset and a size,
+/// are in that struct.
 const ENTRY_SIZE: usize = 32;
 const ENTRY_INDEX: Field = Field::new("gid_index", 16, 4);
 const ENTRY_PORT: Field = Field::new("port_num", 20, 4);
+/// How many entries the first query of the table has room for.
+const FEW_ENTRIES: usize = 64;
 /// The number of slots, in `struct ib_uverbs_query_port_resp_ex`.
 const TABLE_LENGTH: Field = Field::new("legacy_resp.gid_tbl_len", 16, 4);
 
 /// Sets the bit of each slot that exists and holds no GID, and clears the rest. No
 /// [`CallFilter`](crate::CallFilter) is consulted, since a slot that is empty on the host is empty
-/// for every tenant.
+/// for every sandbox.
 pub(crate) fn mark_empty(
     kernel: KernelFile<'_>,
     port: u64,
@@ -46,12 +49,13 @@ pub(crate) fn mark_empty(
         ];
         kernel.query(&methods::QUERY_GID_TABLE, args)
     };
-    let table = table_in(64).or_else(|_| table_in(MAX_LEN / ENTRY_SIZE))?;
+    let table = table_in(FEW_ENTRIES).or_else(|_| table_in(MAX_LEN / ENTRY_SIZE))?;
     let filled = table
         .bytes(entries)
         .chunks(ENTRY_SIZE)
         .take(to_usize(table.arg(count).map_or(0, Arg::value)));
 
+    // Mark every slot that exists, and then clear those that hold a GID.
     for (index, word) in bits.iter_mut().enumerate() {
         let existing = low_u32(slots.saturating_sub(index * 64).min(64) as u64);
         *word = u64::MAX.unbounded_shr(64 - existing);

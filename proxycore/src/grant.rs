@@ -1,6 +1,7 @@
 //! What all the device nodes of one grant share: its policy, its budget and its log.
 //!
-//! A grant is the set of devices, with a policy, that one tenant was given.
+//! A grant is the set of devices, with a policy, that one sandbox was given. Its budget counts what
+//! is in use against the policy's limits.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,8 +11,8 @@ use crate::{Budget, Caller, Failure, Refusal, TraceLine, TraceSubject};
 
 /// The destination of a grant's refusals and traces.
 pub trait Reporter: Send + Sync {
-    /// Reports a failure whose cause the proxy knows. `operation` is a name from the schema, never
-    /// the tenant's text.
+    /// Reports a failure whose cause the proxy knows. `operation` is a name from our allow-list,
+    /// never text from the sandbox.
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal);
 
     /// Reports that a running program has lost a region or a context, because the memory behind it
@@ -33,7 +34,7 @@ pub struct GrantState {
     pub budget: Arc<Budget>,
     /// Where refusals and traces go.
     pub reporter: Arc<dyn Reporter>,
-    /// The host's page size in bytes. Pinned memory is charged in whole pages.
+    /// The host's page size in bytes. Pinned memory is counted in whole pages.
     pub page_size: u64,
 }
 
@@ -74,7 +75,8 @@ impl GrantState {
         started: Option<Instant>,
     ) {
         match failure {
-            // The preload will repeat the request, and that attempt is reported instead.
+            // Our library in the sandbox will repeat the request, and that attempt is reported
+            // instead.
             Some(Failure::Needs(_)) => return,
             Some(failure) => self.report(caller, device, subject.name(), failure),
             None => {}

@@ -16,7 +16,8 @@ pub type Token = [u64; 2];
 /// The programs of one gVisor sandbox.
 pub trait Programs: Send + Sync {
     /// Attaches a program: finds the address space that has mapped, at `address`, the page of the
-    /// proxy's marker file that belongs to `token`.
+    /// proxy's marker file that belongs to `token`. That file exists only so that such a mapping
+    /// shows which host process runs the program.
     fn attach(&self, caller: Caller, token: Token, address: u64) -> Result<(), Failure>;
 
     /// Returns the attached program with this token, for one request. The loss of any of its
@@ -34,14 +35,14 @@ pub trait Programs: Send + Sync {
 /// A callback for when a file may have become readable.
 pub type OnReady = Arc<dyn Fn() + Send + Sync>;
 
-/// One address space of a gVisor sandbox, from its first delegated call to its exit or `exec`.
+/// One address space of a gVisor sandbox, from when it attaches to its exit or `exec`.
 pub trait Program {
     /// The proxy's number for this program, which goes in [`Caller::program`].
     fn id(&self) -> u64;
 
-    /// Starts a watch on pages that are about to be pinned. Fails with
-    /// [`Need::Memory`](crate::Need::Memory) if the program must touch them first; `is_touched`
-    /// says that it claims to have done so.
+    /// Starts a watch on pages that are about to be pinned: `on_loss` is called before gVisor can
+    /// give them to another process. Fails with [`Need::Memory`](crate::Need::Memory) if the
+    /// program must touch them first; `is_touched` says that it claims to have done so.
     fn watch(&self, pages: Range<u64>, is_touched: bool, on_loss: OnLoss)
     -> Result<Watch, Failure>;
 

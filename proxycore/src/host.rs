@@ -4,7 +4,7 @@ use crate::doorbells::{RingerStart, RunningRinger};
 use crate::schema::Driver;
 use crate::{Call, Caller, Errno, Failure, MmapArgs};
 
-/// The host's uverbs node for one granted device.
+/// The host's uverbs node for one device that the sandbox was granted.
 pub trait UverbsHost: Send + Sync {
     /// Opens the node on behalf of `caller`.
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure>;
@@ -38,16 +38,17 @@ pub trait HostFile: Send + Sync {
     }
 }
 
-/// Everything that one file has been charged. Dropping it returns that to the grant's budget.
+/// Everything that one file counts against the sandbox's limits. Dropping it frees those amounts.
 pub type Charges = Box<dyn Send>;
 
-/// A check that depends on the state of the host, which the schema cannot know.
+/// A check that depends on the state of the host, which the schema, a fixed allow-list of calls,
+/// cannot know.
 pub trait CallFilter: Send + Sync {
     /// Runs before a call that has passed the schema, and may refuse it. The filter can use `file`
     /// for queries of its own.
     fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure>;
 
     /// Runs after a call that succeeded. It may edit the outputs, or fail the call, in which case
-    /// no output is copied back to the tenant.
+    /// no output is copied back to the caller.
     fn after(&self, caller: Caller, call: &mut Call) -> Result<(), Failure>;
 }

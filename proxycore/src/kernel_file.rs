@@ -1,6 +1,6 @@
 //! An open uverbs file of the host, with the queries that the proxy makes on it for itself.
 //!
-//! The answers land in the proxy's own memory, so the tenant cannot forge them, as it can the
+//! The answers land in the proxy's own memory, so the sandbox cannot forge them, as it can the
 //! outputs of its own calls.
 
 use abi::cast::to_usize;
@@ -8,10 +8,10 @@ use abi::cast::to_usize;
 use crate::schema::{Driver, MAX_LEN, Method, ObjectType, Role, methods};
 use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
-/// The host's file, together with what a call on it takes.
+/// The real device's open file, together with what a call on it takes.
 #[derive(Clone, Copy)]
 pub(crate) struct KernelFile<'a> {
-    /// The schema of the device's driver.
+    /// The allow-list of calls for the device's driver.
     pub driver: &'static Driver,
     pub file: &'a dyn HostFile,
     /// The thread on whose behalf calls are made.
@@ -33,6 +33,7 @@ impl KernelFile<'_> {
     /// Lists the handle of every object of one type. Returns `None` if the query fails, or if there
     /// are too many for one answer.
     pub fn handles(&self, object: ObjectType) -> Option<Vec<u32>> {
+        /// How many 4-byte handles fit in the longest attribute.
         const CAPACITY: usize = MAX_LEN / 4;
         let [id, total, list] = methods::INFO_HANDLES.attrs else {
             return None;
@@ -60,6 +61,8 @@ impl KernelFile<'_> {
     /// Returns the length and the I/O address of a memory region, or `None` if the query fails.
     pub fn extent(&self, handle: u32) -> Option<(u64, u64)> {
         let attrs = methods::QUERY_MR.attrs.iter();
+        // The first attribute is the handle. The rest are outputs, whose first value does not
+        // matter.
         let args = attrs.map(|attr| Arg::with_value(attr, handle.into()));
         let call = self.query(&methods::QUERY_MR, args.collect()).ok()?;
         call.value(Role::RegionLength)

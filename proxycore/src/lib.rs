@@ -1,11 +1,12 @@
 //! The validator of rdmaproxy: it decides which of a tenant's RDMA requests reach the host's
 //! kernel.
 //!
-//! The tenant is the untrusted party, and a grant is the set of devices and the [`policy`] that it
-//! was given. Each verbs request is copied out of the tenant's memory and checked against the
-//! [`schema`] by [`decode`], which gives a [`Call`]. A [`UverbsSession`] charges the call to the
-//! grant's [`Budget`] and hands it to a [`HostFile`], which lays it out as an [`IoctlFrame`] for
-//! the kernel. [`cm`] does the same job for the connection manager, `rdma_cm`.
+//! The tenant is whoever controls the sandbox, and is not trusted, and a grant is the set of
+//! devices and the [`policy`] that it was given. Each verbs request is copied out of the tenant's
+//! memory and checked against the [`schema`], an allow-list, by [`decode`], which gives a [`Call`].
+//! A [`UverbsSession`] counts the call against the limits in the grant's [`Budget`] and hands it to
+//! a [`HostFile`], which lays it out as an [`IoctlFrame`] for the kernel. [`cm`] does the same job
+//! for the connection manager, `rdma_cm`.
 //!
 //! This crate does no I/O. It reaches the tenant through [`CallerAccess`], the kernel through
 //! [`HostFile`], and the log through [`Reporter`].

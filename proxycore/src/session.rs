@@ -1,7 +1,8 @@
-//! One open of a uverbs node by the tenant.
+//! One open of a uverbs node by the tenant, the sandbox's untrusted code.
 //!
-//! A request is decoded and checked, passes the device's filters, is charged to the grant, and is
-//! made on the host's file. Then its outputs are copied back.
+//! A request is decoded and checked, passes the device's filters, is counted against the limits of
+//! the tenant's grant, and is made on the host's file, which is the real device's open uverbs file.
+//! Then its outputs are copied back.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -122,8 +123,8 @@ impl UverbsSession {
     }
 
     /// Starts a task that rings this file's [`doorbells`] without the proxy. Fails with EOPNOTSUPP
-    /// while tracing, since a trace must show every doorbell. No failure is logged, because the
-    /// doorbells then simply go through the proxy.
+    /// if the driver has no suitable doorbell, and while tracing, since a trace must show every
+    /// doorbell. No failure is logged, because the doorbells then simply go through the proxy.
     pub fn ringer(&self, caller: Caller, start: RingerStart) -> Result<RunningRinger, Failure> {
         let ProxiedDevice { driver, grant, .. } = &*self.device;
         if grant.reporter.traces() || !doorbells::supports_ringer(driver) {
@@ -224,7 +225,8 @@ fn explain_fault(call: &Call, failure: Failure) -> Failure {
 }
 
 /// Takes the descriptor that the call made. Its number in the output becomes -1, since it is not a
-/// number in the tenant's table.
+/// number in the tenant's table. If the tenant gave no place for the number, the descriptor is
+/// closed.
 fn take_handover(call: &mut Call) -> Option<Handover> {
     let descriptor = call.created.take()?;
     call.args

@@ -1,4 +1,5 @@
-//! Formats a finished request as one line of a trace, with the fields that the schema names.
+//! Formats a finished request as one line of a trace, with the fields that the schema, the
+//! allow-list of calls, names.
 
 use std::fmt;
 use std::time::Duration;

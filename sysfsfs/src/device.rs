@@ -62,7 +62,7 @@ struct DeviceInstance {
 pub(crate) struct VerbsDirectory {
     path: PathBuf,
     identity: FileIdentity,
-    /// The node that the directory's `dev` file describes. A capture may lack that file.
+    /// The node that the directory's `dev` file describes. A capture, a saved copy of sysfs, may lack that file.
     node: Option<Uverbs>,
 }
 
@@ -104,7 +104,7 @@ pub(crate) fn owner_name(tree: &Tree, directory: &Path) -> Option<String> {
 
 impl Device {
     /// Makes the handle for `directory`. Returns `None` unless that is still the directory that `metadata`
-    /// describes.
+    /// describes. It may sleep for a clock tick, if the directory is newer than that.
     pub(crate) fn new(
         tree: &Tree,
         name: String,
@@ -225,8 +225,8 @@ impl Device {
             .unwrap_or_default()
     }
 
-    /// The netdevs of the device's function, and those that its ports run on (a bond, or the
-    /// netdev under a soft device).
+    /// The netdevs of the device's function, and those that its ports run on (a bond, or the netdev under a
+    /// software device such as rxe).
     pub fn netdevs(&self) -> Vec<String> {
         let mut netdevs = self.own_netdevs();
         netdevs.extend(self.underlying_netdevs());

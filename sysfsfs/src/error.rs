@@ -18,7 +18,7 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
-    /// The directory or archive that was named as a capture has no `sys/` at its top.
+    /// The directory or archive that was named as a capture, a saved copy of sysfs, has no `sys/` at its top.
     #[error("{0:?} holds no sys/ tree: name the directory above sys/, or a .tar.gz of it")]
     NoTree(PathBuf),
     /// A capture is damaged, too large, or in an unknown format.
@@ -52,7 +52,7 @@ pub enum Error {
     /// Joining a network namespace, or mounting its sysfs, failed.
     #[error("cannot mount the sysfs of a network namespace (this needs CAP_SYS_ADMIN): {0}")]
     Namespace(io::Error),
-    /// Mounting the view failed.
+    /// Mounting the view, the filtered sysfs, failed.
     #[error(
         "cannot mount the view on {path:?} (this needs /dev/fuse, and root or fusermount3): {cause}"
     )]

@@ -1,5 +1,5 @@
-//! A small least-recently-used cache, which bounds the memory and descriptors that a reader of the view can
-//! make this process hold.
+//! A small least-recently-used cache, which bounds the memory and descriptors that a reader of the filtered sysfs
+//! can make this process hold.
 
 use std::collections::VecDeque;
 

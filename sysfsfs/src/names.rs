@@ -45,6 +45,7 @@ pub(crate) fn natural_key(name: &str) -> Vec<(usize, Vec<u8>)> {
     name.as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
         .map(|run| match run[0] {
+            // A longer number is a larger one, and any other text sorts after all numbers.
             b'0'..=b'9' => (run.len(), run.to_vec()),
             _ => (usize::MAX, run.to_vec()),
         })

@@ -189,8 +189,8 @@ pub(crate) fn is_host_bridge(name: &str) -> bool {
     })
 }
 
-/// Whether `path` is a PCI function's `config` file. That includes `device/config`, since some captures hold
-/// the function's directory in place of the `device` link to it.
+/// Whether `path` is a PCI function's `config` file. That includes `device/config`, since some saved copies of
+/// sysfs hold the function's directory in place of the `device` link to it.
 pub(crate) fn is_pci_config(path: &Path) -> bool {
     let directory = file_name(parent(path));
     file_name(path) == "config" && (directory == "device" || PciAddress::parse(directory).is_some())

@@ -22,6 +22,8 @@ pub fn rdma_cm(input: &[u8]) -> usize {
             _ => choices.word() % 512,
         };
         let room = choices.among(&[4, 8, 24, 512, 0, u16::MAX]);
+        // `struct rdma_ucm_cmd_hdr`: the command, its length at byte 4, and the room for its
+        // response at byte 6.
         let header = u64::from(number) | u64::from(len) << 32 | u64::from(room) << 48;
         let mut bytes = [header.to_le_bytes().to_vec(), choices.sparse(len.into())].concat();
         choices.damage(&mut bytes);

@@ -49,12 +49,14 @@ impl Connection {
     fn request(&mut self, opcode: u32, pid: u8, body: &[u8]) {
         self.unique += 2;
         let body = &body[..body.len().min(MAX_BODY)];
+        // `struct fuse_in_header` has 40 bytes: length and opcode, id, node, uid and gid, and pid.
         let len = 40 + body.len() as u64;
         let header = words(&[len | u64::from(opcode) << 32, self.unique, 0, 0, pid.into()]);
         self.socket.write_all(&[&header, body].concat()).unwrap();
         if opcode == INTERRUPT {
             return;
         }
+        // The 16 bytes of `struct fuse_out_header`, and for an open the file handle.
         let mut answer = [0; 24];
         // libFuzzer's timer interrupts the wait.
         let (_, len) =
@@ -63,6 +65,7 @@ impl Connection {
             [0, 1, 2].map(|at| u64::from_le_bytes(answer.as_chunks().0[at]));
         let error = low_u32(first >> 32).cast_signed();
         assert_eq!((low_u32(first) as usize, unique), (len, self.unique));
+        // FUSE accepts errors from -511 to -1, and only with a bare header.
         assert!(error == 0 || ((-511..0).contains(&error) && len == 16));
         if opcode == OPEN && error == 0 {
             self.opened.push(handle);
@@ -108,6 +111,7 @@ pub fn cuse(input: &[u8]) -> usize {
         let file = choices.among(&connection.opened);
         let (opcode, mut body) = any_request(choices, model.device.driver, file, &memory);
         choices.damage(&mut body);
+        // Most requests come from process 1, which opened the file, and some from another.
         connection.request(opcode, choices.among(&[1, 1, 1, 2]), &body);
     });
     for file in connection.opened.clone() {
@@ -129,10 +133,12 @@ fn any_request(
     file: u64,
     memory: &FlatMemory,
 ) -> (u32, Vec<u8>) {
+    // `struct fuse_ioctl_in`: the file, flags and request, the argument, and the sizes.
     let ioctl = |request: u32, input: &[u8]| {
         let head = words(&[file, u64::from(request) << 32, 0, input.len() as u64]);
         (IOCTL, [&head, input].concat())
     };
+    // `struct fuse_read_in` or `fuse_write_in`: the file, the offset, the size, and the rest.
     let transfer = |opcode, size: u64, bytes: &[u8]| {
         (opcode, [&words(&[file, 0, size, 0, 0]), bytes].concat())
     };
@@ -171,6 +177,7 @@ fn any_request(
                 Packed::REQUEST,
             ];
             let request = choices.among(&known);
+            // Bits 16 to 29 of an ioctl's number are the size of its argument.
             ioctl(request, &choices.sparse(request as usize >> 16 & 0x3fff))
         }
         _ => {

@@ -1,5 +1,5 @@
-//! Runs each decoder of a tenant's bytes on arbitrary input, and panics if anything is wrong with
-//! the outcome.
+//! Runs each decoder of a sandbox's untrusted bytes on arbitrary input, and panics if anything is
+//! wrong with the outcome.
 //!
 //! The libFuzzer targets in `fuzz/targets` call these functions, and so do this crate's seeded
 //! tests. Each returns how many requests were accepted, by which the tests know that their inputs

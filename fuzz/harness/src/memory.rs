@@ -1,4 +1,4 @@
-//! A fake tenant process: a flat address space and a few open descriptors.
+//! A fake sandboxed process: a flat address space and a few open descriptors.
 
 use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -7,7 +7,7 @@ use abi::cast::to_usize;
 use parking_lot::Mutex;
 use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess};
 
-/// How many descriptors the tenant has open, numbered from 0.
+/// How many descriptors the process has open, numbered from 0.
 const OPEN_DESCRIPTORS: i32 = 8;
 
 pub fn dev_null() -> OwnedFd {

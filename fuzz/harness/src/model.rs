@@ -1,5 +1,5 @@
-//! A grant of one device on a fake host, which asserts that every call that reaches it obeys the
-//! policy and is laid out safely.
+//! A grant (a device and a policy, as given to a sandbox) on a fake host, which asserts that every
+//! call that reaches it obeys the policy and is laid out safely.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -34,6 +34,7 @@ pub struct ModelGrant {
 impl ModelGrant {
     pub fn new(choices: &mut Choices<'_>) -> ModelGrant {
         let driver = choices.among(drivers::ALL);
+        // A limit of 2 is low enough for a few requests to reach.
         let tight = Resource::ALL.iter().map(|resource| (*resource, 2));
         let policy = Policy {
             features: any_features(choices),
@@ -56,8 +57,8 @@ impl ModelGrant {
         ModelGrant { device, kernel }
     }
 
-    /// Asserts that nothing is still charged, so every file must be closed first. Returns how many
-    /// calls reached the host.
+    /// Asserts that nothing still counts against a limit, so every file must be closed first.
+    /// Returns how many calls reached the host.
     pub fn finish(self) -> usize {
         for resource in Resource::ALL {
             let used = self.device.grant.budget.used(*resource);
@@ -70,8 +71,8 @@ impl ModelGrant {
 /// The state of the fake host, which is also the grant's reporter.
 struct CheckingKernel {
     features: Features,
-    /// The byte that overwrites all the outputs of a call, as a tenant could. The value 1 also
-    /// turns tracing on.
+    /// The byte that overwrites all the outputs of a call, as a hostile program could. The value 1
+    /// also turns tracing on.
     output_byte: u8,
     /// Which calls fail with EFAULT: call `n` does if bit `n % 8` is set.
     failures: u8,
@@ -160,6 +161,7 @@ impl HostFile for CheckingHost {
         const BOUNDARY: u64 = 0x7f00_0000_0000;
         let kernel = &self.0;
         kernel.check_policy(call);
+        // Any descriptor number will do, since no kernel looks it up.
         let numbers: Vec<_> = call.descriptors().map(|_| 3).collect();
         let mut frame = IoctlFrame::new(call, BOUNDARY, &numbers);
         check_frame(call, &frame, BOUNDARY);

@@ -102,6 +102,7 @@ pub fn ioctl(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
 pub fn write(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
     let command = any_command(choices, driver);
     let data = driver.data_for(command.routing.verb);
+    // A plain command counts its lengths in words of 4 bytes, and an extended one in words of 8.
     let word = if command.number & COMMAND_EXTENDED == 0 {
         4
     } else {
@@ -138,6 +139,7 @@ pub fn write(choices: &mut Choices<'_>, driver: &Driver) -> Vec<u8> {
         if let (Some(first), 1..) = (parts[0].first_chunk_mut(), command.response.size) {
             *first = response.to_le_bytes();
         }
+        // A plain command's count includes the two words of its header.
         let header = header(2 + core_in + driver_in, core_out + driver_out);
         header.as_bytes().to_vec()
     };

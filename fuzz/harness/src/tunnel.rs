@@ -76,7 +76,8 @@ impl Program for FakeSentry {
 }
 
 impl FakeSentry {
-    /// Reports the loss of the oldest watch's pages, and asserts that they were unpinned.
+    /// Reports the loss of the pinned pages that have been watched longest, and asserts that they
+    /// were unpinned.
     fn take_pages(&self) {
         let oldest = self.watches.lock().iter().find_map(Weak::upgrade);
         if let Some(watch) = oldest {
@@ -145,6 +146,8 @@ fn call(
     for _ in 0..8 {
         let mut bytes = [key.as_bytes(), frame.as_bytes(), &regions, &copies].concat();
         choices.damage(&mut bytes);
+        // The count that the write returns is a ticket, which the read adds to its length to name
+        // the answer.
         let count = node.take_frame(file, Caller::default(), &bytes).ok();
         let ticket = count.filter(|count| *count != bytes.len())?;
         assert!((1..TICKETS).contains(&ticket));

@@ -1,4 +1,4 @@
-//! Fuzzes the two routes into a verbs session: `ioctl` and `write`.
+//! Fuzzes the two routes into a verbs session, which is one open uverbs file: `ioctl` and `write`.
 
 use abi::verbs::IoctlHeader;
 use proxycore::schema::Driver;

@@ -1,4 +1,7 @@
 //! A grant's use of each limited resource, across all its processes and devices.
+//!
+//! A grant is the devices and the policy that one sandbox was given. To charge a resource is to
+//! count some of it as in use, which fails past the policy's limit.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -11,6 +14,7 @@ pub struct Budget {
     limits: Limits,
     /// The amount in use, indexed by [`Resource`].
     used: [AtomicU64; Resource::ALL.len()],
+    /// The function that [`Budget::reclaim_with`] set.
     reclaim: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -40,8 +44,8 @@ impl Budget {
         self.used[resource as usize].load(Ordering::Relaxed)
     }
 
-    /// Charges `asked` of a resource. Past the limit it fails with ENOMEM, or with EMFILE for open
-    /// files.
+    /// Charges the amount `asked` of a resource. Past the limit it fails with ENOMEM, or with
+    /// EMFILE for open files.
     pub fn charge(self: &Arc<Budget>, resource: Resource, asked: u64) -> Result<Charge, Failure> {
         let limit = self.limits.in_force(resource).unwrap_or(u64::MAX);
         let within = |used: u64| used.checked_add(asked).filter(|total| *total <= limit);

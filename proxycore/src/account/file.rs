@@ -1,4 +1,5 @@
-//! The charges for the kernel objects of one open uverbs file.
+//! Counts the kernel objects of one open uverbs file against the sandbox's limits. A charge is an
+//! amount that counts as in use until it is dropped.
 //!
 //! Objects are counted here, and the memory that they pin in [`Regions`].
 
@@ -19,7 +20,8 @@ use crate::{Call, Failure};
 pub(crate) struct FileAccount {
     budget: Arc<Budget>,
     /// The count of each type of object, by the type's id. Counting relies only on the results of
-    /// calls, which the tenant cannot forge, and not on handles, which it can.
+    /// calls, which the sandbox cannot forge. It can forge a new handle, which comes back through
+    /// its own memory.
     counts: Mutex<BTreeMap<u16, ObjectCount>>,
     regions: Regions,
 }
@@ -45,6 +47,7 @@ impl FileAccount {
 
     /// Makes the call, if the limits allow it, and records its effect on the charges.
     pub fn call(&self, env: CallEnv<'_>, call: &mut Call) -> Result<(), Failure> {
+        // Deregistering a region that the proxy has already revoked succeeds with no call.
         if !self.regions.translate(call)? {
             return Ok(());
         }
@@ -79,7 +82,8 @@ impl FileAccount {
     }
 
     /// Deregisters the region that pins pages which a gVisor program has lost. Returns how many
-    /// bytes that unpinned, or `None` if only closing the file will unpin them.
+    /// bytes that unpinned (0 if the region had already gone), or `None` if only closing the file
+    /// will unpin them.
     pub fn revoke(&self, kernel: KernelFile<'_>, owner: &WatchOwner) -> Option<u64> {
         self.begin(MR);
         let take_charge = || match self.counts.lock().get_mut(&MR.id) {
@@ -121,7 +125,8 @@ impl FileAccount {
         settle(&mut count.objects);
         count.calls_in_flight -= 1;
         count.needs_recount |= is_uncertain;
-        // The lock keeps new calls out while the kernel counts.
+        // The lock keeps new calls out while the kernel counts. If it cannot list the handles, the
+        // charge stays as it is, which may be too high.
         if count.needs_recount && count.calls_in_flight == 0 {
             if let Some(handles) = kernel.handles(object) {
                 count

@@ -1,7 +1,9 @@
-//! Counts the kernel objects and the pinned memory of a grant against its limits.
+//! Counts the kernel objects and the pinned memory of a grant (the devices and the policy that one
+//! sandbox was given) against its limits.
 //!
-//! A charge is made before each call, and is kept or returned according to the kernel's answer.
-//! [`Budget`] holds the totals of the grant, and [`FileAccount`] the share of one open file.
+//! What a call would use is charged, or counted as in use, before the call. The charge is then kept
+//! or returned according to the kernel's answer. [`Budget`] holds the totals of the grant, and
+//! [`FileAccount`] the share of one open file.
 
 mod budget;
 mod file;

@@ -1,9 +1,10 @@
 //! The handles of memory regions that the proxy has deregistered without the program's knowledge.
 //!
-//! Under gVisor a region is revoked when its memory is unmapped. A registration cache unmaps first
-//! and deregisters later, so that late call must still succeed. Meanwhile the kernel may give the
-//! same handle to a new region, and the program is then given an alias for the new one. In this
-//! file, a `name` is the program's number for a region and a `handle` is the kernel's.
+//! Under gVisor the proxy revokes, or deregisters, a region when its memory is unmapped, since
+//! those pages may go to another process. A library that caches registrations unmaps first and
+//! deregisters later, so that late call must still succeed. Meanwhile the kernel may give the same
+//! handle to a new region, and the program is then given an alias for the new one. In this file, a
+//! `name` is the program's number for a region and a `handle` is the kernel's.
 
 use std::collections::HashMap;
 
@@ -16,8 +17,8 @@ const FIRST_ALIAS: u32 = 1 << 31;
 /// The revoked regions and the aliases of one open file.
 #[derive(Default)]
 pub(super) struct RevokedHandles {
-    /// The revoked regions, by name. Each keeps its charge against `mrs`, which bounds their
-    /// number.
+    /// The revoked regions, by name. Each still counts against the policy's limit on `mrs`, which
+    /// bounds this table.
     revoked: HashMap<u32, Charge>,
     handle_of_alias: HashMap<u32, u32>,
     alias_of_handle: HashMap<u32, u32>,
@@ -46,7 +47,8 @@ impl RevokedHandles {
         name
     }
 
-    /// Drops the alias of a region that the kernel no longer has. Returns the region's name.
+    /// Drops the alias, if any, of a region that the kernel no longer has. Returns the region's
+    /// name.
     pub fn forget(&mut self, handle: u32) -> u32 {
         let alias = self.alias_of_handle.remove(&handle);
         alias.inspect(|alias| _ = self.handle_of_alias.remove(alias));

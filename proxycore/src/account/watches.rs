@@ -1,7 +1,8 @@
 //! Tracks which kernel object each watch on pinned pages belongs to.
 //!
 //! Under gVisor, a page that a program unmaps can be given to another process while the device
-//! still has it pinned. A watch reports that in time for the object to be destroyed first. Outside
+//! still has it pinned. A watch calls the proxy back before the page can be reused, and the
+//! callback unpins it by deregistering the region or by closing the whole uverbs file. Outside
 //! gVisor there are no watches.
 
 use std::collections::HashMap;
@@ -12,18 +13,18 @@ use super::ObjectKey;
 use crate::kernel_file::KernelFile;
 use crate::{Failure, Watch};
 
-/// The object that pins watched pages. It is set once the object's handle is known, which may be
-/// never.
+/// The object that pins watched pages. It is set once the object's handle is known. If that is
+/// never found, it stays empty, and a loss of the pages closes the whole file.
 pub(crate) type WatchOwner = Arc<OnceLock<ObjectKey>>;
 
 /// A function that starts a watch on the caller's pages, if they need one. Their loss will be
 /// reported with the given owner.
 type StartWatch<'a> = &'a dyn Fn(Range<u64>, &WatchOwner) -> Result<Option<Watch>, Failure>;
 
-/// What the accounts need to make one of the tenant's calls.
+/// What the code that counts objects and pinned memory needs to make one of the sandbox's calls.
 #[derive(Clone, Copy)]
 pub(crate) struct CallEnv<'a> {
-    /// The host's file, on which the call is made.
+    /// The real device's open uverbs file, on which the call is made.
     pub kernel: KernelFile<'a>,
     /// Starts a watch on pages that the call will pin.
     pub start_watch: StartWatch<'a>,
@@ -52,7 +53,8 @@ impl CallEnv<'_> {
 #[derive(Default)]
 pub(super) struct WatchTable {
     by_object: HashMap<ObjectKey, Vec<BufferWatch>>,
-    /// The watches of objects whose handle is unknown. They last until the file is closed.
+    /// The watches of objects whose handle is unknown. They last until the file is closed, as it is
+    /// if any of their pages are lost.
     unowned: Vec<BufferWatch>,
 }
 
@@ -74,7 +76,8 @@ impl WatchTable {
     }
 
     /// Ends the watch on a queue's ring, which a resize has replaced. The watch on its doorbell
-    /// record stays.
+    /// record stays. The ring's watch is the first, since a call lists the ring before its other
+    /// buffers. Call this before [`WatchTable::add`] puts the new ring's in front.
     pub fn remove_first(&mut self, key: ObjectKey) {
         if let Some(owned) = self.by_object.get_mut(&key)
             && !owned.is_empty()

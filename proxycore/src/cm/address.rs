@@ -20,6 +20,8 @@ pub(super) enum CmAddress {
 impl CmAddress {
     /// Parses a `struct sockaddr`. Returns `None` if it is too short or of another family.
     pub fn parse(bytes: &[u8]) -> Option<CmAddress> {
+        // Every family starts with its number. IPv4 has the port at byte 2 and the address at 4.
+        // IPv6 and `AF_IB` both have a 16-byte address at 8.
         let start: &[u8; 24] = bytes.first_chunk()?;
         let [low, high, port_high, port_low, a, b, c, d, long @ ..] = *start;
         let ip = |ip: IpAddr| CmAddress::Ip((ip, u16::from_be_bytes([port_high, port_low])).into());

@@ -1,5 +1,8 @@
 //! Decodes and checks an rdma_cm command from the bytes of a `write`, and encodes it for the
 //! kernel.
+//!
+//! The bytes come from the tenant, the sandbox's untrusted code. A `Field` is a C name, an offset
+//! and a size in bytes.
 
 use std::fmt;
 
@@ -35,6 +38,10 @@ const PATH_IN_USE: u64 = 0x2b;
 const MAX_PATHS: usize = 6;
 /// The size of `struct rdma_ucm_query_path_resp`, which the paths follow.
 const PATHS_HEADER_LEN: usize = 8;
+/// `RDMA_USER_CM_QUERY_PATH`, the option of `QUERY` that asks for the paths.
+const QUERY_PATHS: u64 = 1;
+/// The first option of `QUERY` past those for addresses, paths and GIDs.
+const FIRST_UNKNOWN_QUERY: u64 = 3;
 
 /// A command that has been copied out of the tenant's memory and checked. The kernel is given only
 /// this copy.
@@ -113,7 +120,7 @@ impl CmCommand {
         }
     }
 
-    /// For `QUERY`, what is asked for: 0 is the address, 1 the paths, and 2 the GIDs.
+    /// For `QUERY`, what is asked for: the id's addresses, its paths or its GIDs.
     fn query_option(&self) -> Option<u64> {
         let mut fields = self.operation.fields.iter();
         let is_query = fields.any(|field| field.name == QUERY_OPTION.name);
@@ -121,7 +128,7 @@ impl CmCommand {
     }
 
     fn asks_for_paths(&self) -> bool {
-        self.query_option() == Some(1)
+        self.query_option() == Some(QUERY_PATHS)
     }
 
     /// Sizes the response buffer for the `room` that the tenant offers, or refuses if that is too
@@ -131,7 +138,9 @@ impl CmCommand {
             return Ok(());
         };
         let (min, max) = match self.query_option() {
-            Some(3..) => return Err(Failure::refused(Errno::ENOSYS, "the query is not known")),
+            Some(FIRST_UNKNOWN_QUERY..) => {
+                return Err(Failure::refused(Errno::ENOSYS, "the query is not known"));
+            }
             _ if self.asks_for_paths() => {
                 (PATHS_HEADER_LEN, PATHS_HEADER_LEN + MAX_PATHS * PATH_LEN)
             }
@@ -151,10 +160,11 @@ impl CmCommand {
     fn fetch_option(&mut self, access: &dyn CallerAccess) -> Result<(), Failure> {
         let len = OPTION_LEN.read_usize(&self.body);
         let fits = match self.option_key() {
-            // TOS and ACK_TIMEOUT
+            // Level `RDMA_OPTION_ID`: TOS and ACK_TIMEOUT
             (0, 0 | 3) => len == 1,
-            // REUSEADDR and AFONLY
+            // Level `RDMA_OPTION_ID`: REUSEADDR and AFONLY
             (0, 1 | 2) => len == 4,
+            // Level `RDMA_OPTION_IB`: PATH
             (1, 1) => len.is_multiple_of(PATH_LEN) && (1..=MAX_PATHS).contains(&(len / PATH_LEN)),
             (level, name) => {
                 let reason = format!("option {name} of level {level} is not known");
@@ -202,8 +212,8 @@ impl CmCommand {
         MIGRATE_FD.read_i32(&self.body)
     }
 
-    /// Encodes the bytes to write to the host's file. Their pointers lead into this command's own
-    /// buffers, so it must outlive the write.
+    /// Encodes the bytes to write to the host's real `rdma_cm`. Their pointers lead into this
+    /// command's own buffers, so it must outlive the write.
     pub fn request(&mut self) -> Vec<u8> {
         let mut request = [&[0; HEADER_LEN][..], &self.body].concat();
         let (header, body) = request.split_at_mut(HEADER_LEN);

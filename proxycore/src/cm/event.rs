@@ -1,4 +1,5 @@
-//! An rdma_cm event, in the layout of `struct rdma_ucm_event_resp`.
+//! An rdma_cm event, in the layout of `struct rdma_ucm_event_resp`. Each field is its C name,
+//! offset and size in bytes.
 
 use std::fmt;
 

@@ -25,7 +25,7 @@ pub trait CmHostFile: Send + Sync {
     fn watch(&self, on_event: OnReady) -> Result<(), Failure>;
 }
 
-/// The devices to which a grant's ids are confined.
+/// The devices that a sandbox was granted, to which its ids (rdma_cm's sockets) are confined.
 pub trait DeviceScope: Send + Sync {
     /// Whether a device is granted. It is named by the kernel's index, since GUIDs need not be
     /// unique.

@@ -1,4 +1,5 @@
-//! [`ConnectionManager`]: what all the open `rdma_cm` files of one grant share.
+//! [`ConnectionManager`]: what all the open `rdma_cm` files of one grant share. A grant is the
+//! devices and the policy that one sandbox was given.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -12,8 +13,8 @@ pub struct ConnectionManager {
     pub(super) grant: Arc<GrantState>,
     pub(super) host: Box<dyn CmHost>,
     pub(super) scope: Box<dyn DeviceScope>,
-    /// The next number to give the tenant for an id. It is shared so that an id keeps its number
-    /// when it migrates to another file.
+    /// The next number to give the sandbox for an id, rdma_cm's counterpart of a socket. It is
+    /// shared so that an id keeps its number when it migrates to another file.
     next_id: AtomicU32,
 }
 

@@ -1,9 +1,9 @@
-//! The ABI of the connection manager, `rdma_cm`, and the confinement of its ids to a grant's
-//! devices.
+//! The ABI of the connection manager, `rdma_cm`, and the confinement of its ids to the devices that
+//! a sandbox was granted.
 //!
 //! An id is rdma_cm's counterpart of a socket. One node serves all of a host's devices, and the
 //! kernel picks an id's device by its address. So a [`CmSession`] asks the kernel which device each
-//! id ended up on, and lets the tenant neither use nor see one that is outside the grant.
+//! id ended up on, and lets the sandbox neither use nor see an id on any other device.
 
 mod address;
 mod channel;

@@ -1,6 +1,9 @@
 //! The allow-list of rdma_cm commands, with their layouts from `rdma_user_cm.h`.
 //!
-//! Offsets and sizes are in bytes, and leave out the 8-byte header.
+//! Offsets and sizes are in bytes, and leave out the 8-byte header. An entry is
+//! `operation(name, number, kind, size)`, and then the offsets of its `id` and `uid`,
+//! `responds(pointer's offset, least length, greatest length)`, and fields as
+//! `(name, offset, size)`. An id is rdma_cm's counterpart of a socket.
 
 use std::ops::Range;
 

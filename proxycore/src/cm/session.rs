@@ -1,5 +1,5 @@
-//! One open of the `rdma_cm` node by the tenant: it runs checked commands, and copies their
-//! responses back.
+//! One open of the `rdma_cm` node by the tenant, the sandbox's untrusted code: it runs checked
+//! commands, and copies their responses back.
 
 use std::sync::Arc;
 
@@ -10,16 +10,16 @@ use super::{CmCommand, CmKind, ConnectionManager};
 use crate::policy::Resource;
 use crate::{Caller, CallerAccess, Charge, Errno, Failure, OnReady};
 
-/// One open `rdma_cm` file of the tenant, backed by one of the host's.
+/// One open `rdma_cm` file of the tenant, backed by an open file of the host's real `rdma_cm`.
 pub struct CmSession {
-    /// The file's state and its charge against `open_files`, or `None` once closed. The lock is
-    /// held from the check of an id's device to the end of the command, but never while the
-    /// tenant's memory is accessed, which can block.
+    /// The file's state and its share of the policy's limit on `open_files`, or `None` once closed.
+    /// The lock is held from the check of an id's device to the end of the command, but never while
+    /// the tenant's memory is accessed, which can block.
     channel: Mutex<Option<(EventChannel, Charge)>>,
 }
 
 impl CmSession {
-    /// Opens the host's file, if the grant's limit on open files allows it.
+    /// Opens the host's file, if the sandbox's limit on open files allows it.
     pub fn open(manager: &Arc<ConnectionManager>, caller: Caller) -> Result<CmSession, Failure> {
         let charge = manager.grant.budget.charge(Resource::OpenFiles, 1)?;
         let channel = EventChannel::new(manager, manager.host.open()?, caller);
@@ -46,7 +46,7 @@ impl CmSession {
         self.lock()?.file.watch(on_event)
     }
 
-    /// Whether the tenant has an event to read.
+    /// Whether the tenant has an event to read. A closed file has none.
     pub fn has_event(&self) -> bool {
         self.lock().is_ok_and(|mut channel| channel.has_event())
     }

@@ -1,5 +1,9 @@
 //! The checks that the `ioctl` and `write` routes share: features, lengths, and the rules on
 //! fields.
+//!
+//! The schema is the allow-list of a driver's calls, and a feature is a switch in the sandbox's
+//! policy. `CORE_*` attributes hold a legacy command's request and response, and `UHW_*` the
+//! driver's own.
 
 use crate::policy::Features;
 use crate::schema::{
@@ -50,8 +54,8 @@ pub(super) fn lengths(call: &mut Call, features: &Features) -> Result<(), Failur
     }
     if let Some(command) = call.command {
         for (attr, payload) in [(&CORE_IN, command.request), (&CORE_OUT, command.response)] {
-            // This is passed off as the kernel's answer, so that it is not logged: every
-            // `ibv_open_device` probes with an empty request, and expects ENOSPC.
+            // A wrong length becomes a plain ENOSPC, as if from the kernel, so that it is not
+            // logged: every `ibv_open_device` probes with an empty request, and expects ENOSPC.
             set_payload(call, attr, payload).map_err(|_| Errno::ENOSPC)?;
         }
     }
@@ -87,6 +91,8 @@ fn set_payload(call: &mut Call, attr: &Attr, payload: Payload) -> Result<(), Fai
 /// runs the operation's own check, the driver's, and the rules on firmware commands.
 pub(super) fn contents(call: &mut Call, features: &Features) -> Result<(), Failure> {
     for arg in call.args.iter().filter(|arg| !arg.attr.is_output()) {
+        // A `Word` is exempt: its length on the wire is 0, but `bytes` holds its handle or
+        // descriptor.
         let unknown = arg.bytes.get(arg.payload.size..).unwrap_or_default();
         if !matches!(arg.attr.kind, AttrKind::Word) && unknown.iter().any(|byte| *byte != 0) {
             let reason = format!(

@@ -1,7 +1,8 @@
 //! Decodes `RDMA_VERBS_IOCTL`: a header, followed by a 16-byte slot for each attribute.
 //!
-//! The checks come in the kernel's order, so that a bad request gets the error that the kernel
-//! would give.
+//! The request comes from the tenant, the sandbox's untrusted code, and must fit the schema, the
+//! allow-list of the driver's calls. The checks come in the kernel's order, so that a bad request
+//! gets the error that the kernel would give.
 
 use zerocopy::IntoBytes;
 
@@ -34,6 +35,7 @@ pub fn ioctl(
 fn method_of(driver: &'static Driver, header: &IoctlHeader) -> Result<&'static Method, Failure> {
     let (length, num_attrs) = (header.length, header.num_attrs);
     let count = usize::from(num_attrs);
+    // Only the length of this header is used, so its driver, object and method are left at 0.
     if count > MAX_ATTRS || length != IoctlHeader::new(0, 0, 0, count).length {
         return Err(Failure::invalid(format!(
             "a length of {length} does not fit {num_attrs} attributes"
@@ -98,6 +100,7 @@ fn decode_attrs(
         return Err(Failure::invalid(format!("{} is missing", missing.name)));
     }
     if method.is(&methods::INVOKE_WRITE) {
+        // `WRITE_CMD` is required, so it is there. `u64::MAX` would be refused.
         let number = call.arg(&WRITE_CMD).map_or(u64::MAX, Arg::value);
         call.command = Some(check::command(driver, number)?);
     }

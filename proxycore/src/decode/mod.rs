@@ -1,4 +1,4 @@
-//! Decodes the tenant's verbs requests into checked [`Call`](crate::Call)s.
+//! Decodes a sandbox's untrusted verbs requests into checked [`Call`](crate::Call)s.
 //!
 //! A request comes by one of two routes, [`ioctl()`] or [`write()`], and both apply the same
 //! checks.
@@ -17,7 +17,7 @@ use crate::Failure;
 /// A request that failed before it became a call.
 #[derive(Debug)]
 pub struct Rejected {
-    /// The schema's name for the operation, or the name of the route if it was not recognised.
+    /// The allow-list's name for the operation, or the name of the route if it was not recognised.
     pub operation: &'static str,
     /// Why it failed.
     pub failure: Failure,

@@ -1,4 +1,5 @@
-//! Copies a call's buffers and descriptors from the tenant, and its outputs back.
+//! Copies a call's buffers and descriptors from the tenant, the sandbox's untrusted code, and its
+//! outputs back.
 
 use std::mem::offset_of;
 
@@ -7,7 +8,8 @@ use abi::verbs::{ATTR_MANDATORY, ATTR_VALID_OUTPUT, IoctlAttr};
 use crate::schema::{AttrKind, Role};
 use crate::{Arg, Call, CallerAccess, Failure};
 
-/// Fills every argument that lies in the tenant's memory, with one read.
+/// Fills every argument that lies in the tenant's memory, with one read. That includes outputs, so
+/// that bytes which the kernel does not write are copied back unchanged.
 pub(super) fn fetch(args: &mut [Arg], access: &dyn CallerAccess) -> Result<(), Failure> {
     let mut parts: Vec<_> = args
         .iter_mut()
@@ -49,6 +51,7 @@ pub(super) fn fetch_referents(call: &mut Call, access: &dyn CallerAccess) -> Res
                     field.name
                 )));
             }
+            // A negative number means "no descriptor", and passes as it is.
             if number >= 0 {
                 match access.descriptor(number)? {
                     Some(descriptor) => arg.descriptors.push((field, descriptor)),

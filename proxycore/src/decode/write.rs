@@ -18,7 +18,8 @@ use abi::verbs::{COMMAND_EXTENDED, ExtendedHeader, WriteHeader};
 struct WriteParts<'a> {
     core_in: &'a [u8],
     driver_in: &'a [u8],
-    /// The tenant's address for the response: `core_out` bytes, followed by `driver_out` bytes.
+    /// The calling program's address for the response: `core_out` bytes, followed by `driver_out`
+    /// bytes.
     response: u64,
     core_out: usize,
     driver_out: usize,
@@ -47,7 +48,7 @@ pub fn write(
 }
 
 /// Splits a plain command. Its header counts 4-byte words, for the core and the driver together, so
-/// the schema's sizes say where the driver's parts start.
+/// the sizes in the schema, the allow-list of commands, say where the driver's parts start.
 fn split_plain<'a>(
     command: &WriteCommand,
     header: &WriteHeader,
@@ -137,8 +138,9 @@ fn build_call(
             "a part is longer than {MAX_LEN} bytes"
         )));
     }
-    // A `POST_SEND` with no work request is a soft device's doorbell. No library reads its
-    // response, so that is not copied, and this hot path never touches the tenant's memory.
+    // A `POST_SEND` with no work request is the doorbell by which a software device such as rxe
+    // learns of new work. No library reads its response, so that is not copied, and this hot path
+    // never touches the program's memory.
     let is_doorbell =
         command.number == commands::POST_SEND.number && core_in.len() == command.request.min;
     let output = |attr, len, offset| Arg {

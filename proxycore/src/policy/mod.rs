@@ -1,4 +1,5 @@
-//! A grant's policy: which features the tenant may use, and how much of each resource.
+//! A policy: which features a sandbox may use, and how much of each resource. A grant is a policy
+//! together with some devices, and the tenant is whoever controls the sandbox.
 
 mod parse;
 mod size;
@@ -92,7 +93,7 @@ keyed! {
         Srqs = "srqs",
         /// Address handles.
         Ahs = "ahs",
-        /// Objects made through mlx5's DEVX interface.
+        /// Objects made through DEVX, mlx5's interface for sending commands to the firmware.
         DevxObjects = "devx_objects",
         /// Every kind of kernel object that has no key of its own.
         OtherObjects = "other_objects",
@@ -147,8 +148,8 @@ impl Resource {
         }
     }
 
-    /// The highest limit that a policy may set. The proxy's own resource limits are derived from
-    /// these.
+    /// The highest limit that a policy may set. Open files and delegates have a low one, because
+    /// the proxy's own resource limits are derived from them.
     pub const fn highest_limit(self) -> u64 {
         match self {
             Resource::PinnedBytes => UNLIMITED,

@@ -14,6 +14,8 @@ const TOP_KEYS: [&str; 4] = ["version", "isolation", "limits", "features"];
 
 /// The most characters of a user's key or value that a message repeats.
 const QUOTED_CHARS: usize = 60;
+/// How alike, from 0 to 1, a known key must be to an unknown one to be suggested for it.
+const MIN_SIMILARITY: f64 = 0.8;
 
 /// What is wrong with a policy, and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -172,12 +174,12 @@ fn unknown_key(key: &str, section: Option<&str>) -> String {
     let known: Vec<_> = top.into_iter().chain(limits).chain(features).collect();
 
     let wanted = normalize(&truncate(key));
-    // libibverbs calls the counts `max_qp` and so on.
+    // libibverbs calls the counts `max_qp` and so on, so ignore that prefix.
     let wanted = wanted.strip_prefix("max").unwrap_or(&wanted);
     let closest = known
         .iter()
         .map(|(home, key)| (strsim::jaro_winkler(wanted, &normalize(key)), *home, *key))
-        .filter(|(similarity, ..)| *similarity > 0.8)
+        .filter(|(similarity, ..)| *similarity > MIN_SIMILARITY)
         .max_by(|a, b| a.0.total_cmp(&b.0));
     let fix = match closest {
         Some((_, home, near)) if home == section => format!("did you mean {near}?"),

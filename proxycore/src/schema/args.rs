@@ -1,4 +1,5 @@
-//! The arguments of a call: the bytes that were sent for each attribute, with their schema.
+//! The arguments of a call: the bytes that were sent for each attribute, with that attribute's
+//! entry in the schema, the allow-list of calls.
 
 use std::os::fd::OwnedFd;
 
@@ -10,7 +11,7 @@ pub struct Arg {
     /// The attribute's entry in the schema.
     pub attr: &'static Attr,
     /// The layout of the bytes. It differs from the attribute's own for a variant of an enum, and
-    /// for the generic attributes such as `UHW_IN`.
+    /// for the generic attributes such as `UHW_IN`, the driver's own request.
     pub payload: Payload,
     /// The caller's `UVERBS_ATTR_F_MANDATORY`: a kernel that does not know the attribute must fail
     /// the call.
@@ -18,7 +19,7 @@ pub struct Arg {
     /// Which variant of an enum attribute this is: the slot's `elem_id`.
     pub variant: u8,
     /// An input, the eight bytes of a handle or descriptor, or an output. An output starts as what
-    /// the tenant's buffer held, so that any part which the kernel leaves alone stays as it was.
+    /// the caller's buffer held, so that any part which the kernel leaves alone stays as it was.
     pub bytes: Vec<u8>,
     /// Whether the kernel marked this output as valid.
     pub valid: bool,
@@ -29,15 +30,15 @@ pub struct Arg {
     pub descriptors: Vec<(Field, OwnedFd)>,
     /// Our copies of the buffers that [`Role::OutPointer`] fields point to, and those fields.
     pub nested: Vec<(Field, Vec<u8>)>,
-    /// The address of the attribute's slot in the tenant's memory. A `write` has no slots.
+    /// The address of the attribute's slot in the caller's memory. A `write` has no slots.
     pub(crate) slot: Option<u64>,
-    /// The address of the bytes in the tenant's memory, unless they came inline or are not to be
+    /// The address of the bytes in the caller's memory, unless they came inline or are not to be
     /// copied back.
     pub(crate) buffer: Option<u64>,
 }
 
 impl Arg {
-    /// Makes a mandatory argument that has no address in the tenant.
+    /// Makes a mandatory argument that has no address in the caller's memory.
     pub fn new(attr: &'static Attr, bytes: Vec<u8>) -> Arg {
         Arg {
             attr,

@@ -2,6 +2,9 @@
 //!
 //! In a request, each attribute has a slot with an id, a length and 8 bytes of `data`. Names in
 //! capitals, such as PTR_IN, are the kernel's `UVERBS_ATTR_*` declarations.
+//!
+//! Each constructor takes the kernel's name and id for the attribute, and then any lengths, in
+//! bytes.
 
 use super::{Field, MAX_LEN, Payload, Role, Rule, rules};
 
@@ -106,7 +109,9 @@ impl Attr {
         Attr::new(name, id, AttrKind::Word, Payload::bytes(0, 0))
     }
 
-    /// The handle of the object that the call acts on: see [`Role::Subject`].
+    /// The handle of the object that the call destroys or changes, or of the region that it
+    /// queries. Unlike a plain [`Attr::handle`], the proxy reads it, to find its own record of the
+    /// object.
     pub(super) const fn subject(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Subject)
     }
@@ -134,8 +139,8 @@ impl Attr {
             .with_rules(rules::DMA_BUF)
     }
 
-    /// An optional UMEM: the caller's memory, or part of a dma-buf, in which the device keeps a
-    /// queue or a counter.
+    /// An optional description of memory to pin, which the kernel calls a UMEM: the caller's
+    /// memory, or part of a dma-buf, in which the device keeps a queue or a counter.
     pub(super) const fn buffer(name: &'static str, id: u16) -> Attr {
         Attr::input(name, id, rules::BUFFER).optional()
     }
@@ -184,7 +189,8 @@ impl Attr {
     }
 }
 
-/// The driver's own request. Its payload comes from the driver's [`DriverData`](super::DriverData).
+/// The driver's own request, which the kernel calls UHW (user hardware) data. Its payload comes
+/// from the driver's [`DriverData`](super::DriverData).
 pub const UHW_IN: Attr = Attr::input("UVERBS_ATTR_UHW_IN", 0x1000, Payload::NONE).optional();
 /// The driver's own response. Its payload comes from the driver's
 /// [`DriverData`](super::DriverData).

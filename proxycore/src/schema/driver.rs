@@ -7,9 +7,9 @@ use super::{
 use crate::policy::Features;
 use crate::{Failure, MmapArgs};
 
-/// A driver's own request and response (`UHW_IN`, `UHW_OUT`) for one verb. Some drivers read and
-/// write these without looking at the lengths, so the minimums here are what keeps them inside the
-/// buffers.
+/// A driver's own request and response for one verb, which travel in the attributes `UHW_IN` and
+/// `UHW_OUT` beside the core's. Some drivers read and write these without looking at the lengths,
+/// so the minimums here are what keeps them inside the buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct DriverData {
     /// The operations that this applies to.
@@ -102,7 +102,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// A driver that adds only its own requests and responses.
+    /// A driver that adds only its own requests and responses. `id` is its value in
+    /// `enum rdma_driver_id`.
     pub(super) const fn new(name: &'static str, id: u32, data: &'static [DriverData]) -> Driver {
         Driver {
             name,
@@ -150,7 +151,8 @@ impl Driver {
         self.all_commands().find(|command| command.number == number)
     }
 
-    /// Whether the schema says exactly how much memory the driver pins for every address that it takes.
+    /// Whether the schema says exactly how much memory the driver pins for every address that it
+    /// takes. Under gVisor it must, since the proxy has to watch every pinned page.
     pub fn sizes_its_buffers(&self) -> bool {
         let is_address = |field: &Field| field.role == Role::Address;
         !self.overstates_buffers

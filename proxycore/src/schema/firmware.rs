@@ -1,5 +1,5 @@
-//! Allow-lists for the firmware commands that some methods, such as mlx5's DEVX, pass to the
-//! device.
+//! Allow-lists for the firmware commands that some methods pass to the device, as those of mlx5's
+//! DEVX interface do.
 
 use super::CallArgs;
 use crate::policy::{Feature, Features};
@@ -45,7 +45,7 @@ impl BitField {
 /// A group of values that a field may have.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowed {
-    /// The features that must all be on for these values.
+    /// The policy's features that must all be on for these values.
     pub needs: &'static [Feature],
     /// Each value with its C name, which is empty if it has none.
     pub values: &'static [(&'static str, u32)],

@@ -16,7 +16,7 @@ pub struct Operation {
     pub method: &'static Method,
     /// The legacy command, if this is one.
     pub command: Option<&'static WriteCommand>,
-    /// What it needs, and what it does to the accounts.
+    /// What it needs, and what it counts against the sandbox's limits.
     pub routing: Routing,
     /// Its attributes, with those that the driver adds.
     pub attrs: Vec<Attr>,

@@ -2,7 +2,8 @@
 //!
 //! The worker, which is the proxy's own process, can make most calls itself. Where the kernel
 //! consults the calling task (`current`), the call must come from a task that stands in for the
-//! tenant's thread. The schema states the need, and the host chooses how to meet it.
+//! sandbox's thread. The schema, the allow-list of calls, states the need, and the
+//! [`HostFile`](crate::HostFile) chooses how to meet it.
 
 bitflags::bitflags! {
     /// The properties of the calling task that the kernel consults during a call.

@@ -1,5 +1,6 @@
-//! The RDMA core's types of object, from `enum uverbs_default_objects`, and the limit that each
-//! counts against.
+//! The RDMA core's types of object, from `enum uverbs_default_objects`, and the policy's limit that
+//! each counts against. Each entry gives the kernel's name and id. One with no `counted_as` has
+//! `other_objects` as its limit.
 
 use super::ObjectType;
 use crate::policy::Resource;

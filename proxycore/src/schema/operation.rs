@@ -1,6 +1,7 @@
 //! Describes an allowed operation, which is an ioctl [`Method`] or a legacy [`WriteCommand`].
 //!
-//! Both have a [`Routing`], which says what the operation needs and how it is accounted for.
+//! Both have a [`Routing`], which says how the proxy handles the operation: which task must make
+//! it, which feature of the policy it needs, and what it counts against the sandbox's limits.
 
 use super::{Attr, CallArgs, CallerNeeds, Payload, UHW_IN};
 use crate::policy::{Feature, Features, Resource};
@@ -32,7 +33,8 @@ impl ObjectType {
     }
 }
 
-/// What an operation does to the objects and the pinned memory that a grant is charged for.
+/// What an operation does to the objects and the pinned memory that count against the sandbox's
+/// limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// It changes neither.
@@ -105,7 +107,7 @@ pub struct Routing {
     /// request can add to this: see [`Role::Address`](super::Role::Address) and
     /// [`Then::NeedsCaller`](super::Then::NeedsCaller).
     pub caller_needs: CallerNeeds,
-    /// What it does to the grant's charges.
+    /// What it does to the counts of objects and pinned memory.
     pub effect: Effect,
     /// The feature that the policy must have on, and the error if it is off.
     pub feature: Option<(Feature, Errno)>,
@@ -114,7 +116,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// The routing of an operation that needs nothing and changes no charge.
+    /// The routing of an operation that needs nothing and changes no count.
     pub(super) const DEFAULT: Routing = Routing {
         verb: Verb::Other,
         caller_needs: CallerNeeds::empty(),
@@ -124,7 +126,7 @@ impl Routing {
     };
 
     /// The routing of `GET_CONTEXT`, as a method or a command. The context is charged to the rdma
-    /// cgroup, and mlx5 derives a DEVX context's rights from the capabilities.
+    /// cgroup, and mlx5 derives from the capabilities which firmware commands the context may send.
     pub(super) const GET_CONTEXT: Routing = Routing::DEFAULT
         .verb(Verb::GetContext)
         .needs_caller(CallerNeeds::RDMA_CGROUP)
@@ -241,8 +243,8 @@ impl Method {
         (self.object.id, self.id) == (other.object.id, other.id)
     }
 
-    /// Whether the method has `UHW_IN` and `UHW_OUT`. In other methods, their ids belong to
-    /// ordinary attributes of the driver.
+    /// Whether the method has `UHW_IN` and `UHW_OUT`, the driver's own request and response. In
+    /// other methods, their ids belong to ordinary attributes of the driver.
     pub fn takes_driver_data(&self) -> bool {
         self.attrs.iter().any(|attr| attr.name == UHW_IN.name)
     }

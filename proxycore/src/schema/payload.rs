@@ -19,7 +19,8 @@ pub struct Payload {
     pub struct_size: usize,
     /// The fewest bytes allowed.
     pub min: usize,
-    /// How many bytes the schema understands. In an input, any byte past these must be zero.
+    /// How many bytes the schema, our allow-list, understands. In an input, any byte past these
+    /// must be zero.
     pub size: usize,
     /// The most bytes allowed.
     pub max: usize,
@@ -43,7 +44,8 @@ impl Payload {
         }
     }
 
-    /// A struct that newer libraries may lengthen.
+    /// A struct of at least `size` bytes. Newer libraries may lengthen it, but in an input the
+    /// extra bytes must be zero.
     pub(super) const fn of(name: &'static str, size: usize) -> Payload {
         Payload {
             name,
@@ -191,9 +193,10 @@ impl Field {
 pub enum Role {
     /// A number that the proxy does not act on.
     Plain,
-    /// A plain number that a trace shows in hexadecimal.
+    /// Like [`Role::Plain`], but a trace shows it in hexadecimal, as suits flags, offsets and keys.
     Bits,
-    /// The handle of the object that the call destroys or changes, or of the region that it queries.
+    /// The handle of the object that the call destroys or changes, or of the region that it
+    /// queries. The proxy finds its own record of the object by it.
     Subject,
     /// The handle of the object that the call made.
     NewHandle,
@@ -212,13 +215,13 @@ pub enum Role {
     Entries,
     /// How many entries a new QP's send queue must hold.
     SendEntries,
-    /// How many SGEs each entry of a new SRQ must hold.
+    /// How many scatter/gather entries each entry of a new SRQ must hold.
     Sges,
     /// A pointer through which the kernel writes this many bytes. It is redirected to a buffer of
     /// ours.
     OutPointer(usize),
-    /// The address of a region to register. It needs what [`Role::Address`] does, and is charged to
-    /// the grant's pinned bytes.
+    /// The address of a region to register. It needs what [`Role::Address`] does, and counts
+    /// against the sandbox's limit on pinned bytes.
     RegionStart,
     /// The length of a region, in bytes.
     RegionLength,
@@ -228,7 +231,7 @@ pub enum Role {
     RegionAccess,
     /// Which parts of a region a re-registration changes.
     RegionChanges,
-    /// A maximum in a device query, lowered to the grant's limit.
+    /// A maximum in a device query, lowered to the sandbox's limit.
     Maximum(Resource),
 }
 
@@ -261,8 +264,8 @@ impl Rule {
         Rule::refuse(When::NoneOf(values), Errno::EINVAL)
     }
 
-    /// Refuses any bit outside `known`, since a newer kernel may give it a meaning that has not
-    /// been reviewed.
+    /// Refuses any bit outside `known` with EOPNOTSUPP, since a newer kernel may give it a meaning
+    /// that has not been reviewed.
     pub(super) const fn only_bits(known: u64) -> Rule {
         Rule::refuse(When::AnyBit(!known), Errno::EOPNOTSUPP)
     }

@@ -1,5 +1,7 @@
 //! Rules that several operations share. A method and the equivalent legacy command must have the
 //! same ones, so that neither is a way round the other.
+//!
+//! A feature is a switch in the sandbox's policy. A field is its C name, offset and size in bytes.
 
 use super::{Field, Payload, Role, Rule, When};
 use crate::Errno;
@@ -41,6 +43,8 @@ const BUFFER_TYPE_DMABUF: u32 = 0;
 const BUFFER_TYPE_VA: u32 = 1;
 
 /// The description of a buffer, which is either part of a dma-buf or the caller's memory.
+/// `only_if(0, ..)` makes a field depend on `type`, at offset 0, and `only_bits(0)` allows only
+/// zero.
 pub(super) const BUFFER: Payload = Payload::of("ib_uverbs_buffer_desc", 32).with(&[
     Field::new("type", 0, 4).with_rules(&[
         Rule::one_of(&[BUFFER_TYPE_DMABUF as u64, BUFFER_TYPE_VA as u64]),

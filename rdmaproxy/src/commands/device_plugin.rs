@@ -47,14 +47,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     super::print(&output.summary)
 }
 
-/// Replaces this process with the same command, less `--install-on-host`, in the node's namespaces. Returns only if
-/// that fails.
+/// Replaces this process with the same command, less `--install-on-host`, in the namespaces of the Kubernetes
+/// node, which is the host. Returns only if that fails.
 fn exec_on_host(args: &Args, install_directory: &Path) -> anyhow::Error {
     let config = std::path::absolute(&args.config).unwrap_or_default();
     let Some((config_directory, config_file)) = config.parent().zip(config.file_name()) else {
         return anyhow::anyhow!("--config must name a file");
     };
-    // The container's paths do not exist on the node, so the file is named relative to the working directory.
+    // The container's paths do not exist on the node, so the file is named relative to the working directory,
+    // which will be the file's own.
     let mut arguments: Vec<OsString> = vec![
         "device-plugin".into(),
         "--config".into(),

@@ -1,4 +1,4 @@
-//! `rdmaproxy exec`: runs one command with a grant, without a container.
+//! `rdmaproxy exec`: runs one command with a grant (some RDMA devices, and a policy), without a container.
 //!
 //! It launches a worker (the process that serves the grant), binds the worker's mounts over `/dev/infiniband` and
 //! `/sys` in a new mount namespace, and executes the command in place of this process.
@@ -67,6 +67,7 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
     let served = enter_namespace(mounts)?;
     let manifest = served.manifest()?;
     served.bind_over_host(&manifest)?;
+    // The argument says whether the filter also denies the host's RDMA netlink.
     passthrough::confine(!manifest.shows_netlink).context("cannot install a seccomp filter")?;
 
     command
@@ -121,8 +122,8 @@ fn enter_namespace(mounts: Mounts) -> anyhow::Result<Served> {
     Ok(served)
 }
 
-/// Returns `LD_PRELOAD` with our library added. Ours comes last because its `fstat` calls the kernel directly, and
-/// would bypass any library after it.
+/// Returns `LD_PRELOAD` with our library added, which verbs programs need to work through the proxy. Ours comes
+/// last because its `fstat` calls the kernel directly, and would bypass any library after it.
 fn ld_preload_with(ours: &Path) -> OsString {
     let mut all = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     if !all.is_empty() {

@@ -1,5 +1,6 @@
-//! `rdmaproxy grant`: creates, lists and removes standing grants. These are named grants that last until they are
-//! removed, and that containers ask for as Container Device Interface (CDI) devices.
+//! `rdmaproxy grant`: creates, lists and removes standing grants. A grant is some RDMA devices and a policy. A
+//! standing one has a name, lasts until it is removed, and is asked for by containers as a Container Device
+//! Interface (CDI) device.
 
 use std::path::PathBuf;
 

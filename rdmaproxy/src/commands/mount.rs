@@ -1,5 +1,5 @@
-//! `rdmaproxy mount`: serves a grant in a directory until it is interrupted, for trying the proxy by hand. Programs
-//! use the directory through `rdmaproxy exec --mount`.
+//! `rdmaproxy mount`: serves a grant (some RDMA devices, and a policy) in a directory until it is interrupted, for
+//! trying the proxy by hand. Programs use the directory through `rdmaproxy exec --mount`.
 
 use std::io::Write;
 use std::os::fd::AsFd;
@@ -59,12 +59,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     result
 }
 
-/// Launches a worker and attaches its mounts, then waits for a termination signal. Fails if the worker ends first.
+/// Launches a worker, the process that serves the grant, and attaches its mounts, then waits for a termination
+/// signal. Fails if the worker ends first.
 fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let worker = launch(spec, Lifetime::WhileLifelineOpen, LogTarget::Stderr)?;
     let signals = SignalFd::new(&block_termination_signals()?)?;
     let outcome = served.attach(worker.mounts).and_then(|()| {
         print_instructions(spec, served, &worker.manifest.devices);
+        // The lifeline is a socket that becomes readable once the worker has ended.
         let mut polled = [signals.as_fd(), worker.lifeline.0.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut polled, None))?;

@@ -1,5 +1,5 @@
-//! `rdmaproxy oci`: previews what the runtime wrapper does to a bundle, and prints seccomp profiles. Its hidden
-//! subcommands are the OCI hooks, which a container runtime calls.
+//! `rdmaproxy oci`: previews what `rdmaproxy runtime`, the wrapper around runc, crun or runsc, does to a bundle,
+//! and prints seccomp profiles. Its hidden subcommands are the OCI hooks, which a container runtime calls.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -91,6 +91,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Action::Seccomp { base: None } => print_json(&serde_json::from_str(DEFAULT_PROFILE)?),
         Action::Seccomp { base: Some(base) } => {
             let mut profile = Config::read(&base)?.0;
+            // `true` denies the host's RDMA netlink too.
             seccomp::confine(&mut profile, true)?;
             print_json(&profile)
         }

@@ -1,11 +1,12 @@
-//! The options that describe a grant, which `exec`, `mount` and `grant create` share.
+//! The options that describe a grant (some RDMA devices, and a policy), which `exec`, `mount` and `grant create`
+//! share.
 
 use std::path::PathBuf;
 
 use grants::policy_file;
 use worker::{SeccompSource, Spec};
 
-// clap would show a doc comment here as help.
+// The grant's devices, policy and tracing. clap would show a doc comment here as help.
 #[derive(clap::Args)]
 pub struct GrantOptions {
     /// Grant this device; repeat it, or use commas, for several [default: all]
@@ -20,7 +21,8 @@ pub struct GrantOptions {
 }
 
 impl GrantOptions {
-    /// Loads the policy, and returns the spec of a worker for these options. The grant is named `COMMAND-PID`.
+    /// Loads the policy, and returns the spec of a worker, the process that will serve the grant. The grant is
+    /// named `COMMAND-PID`. `filter` says who sees to the sandbox's seccomp filter.
     pub fn spec(self, command: &str, filter: SeccompSource) -> anyhow::Result<Spec> {
         let name = format!("{command}-{}", std::process::id());
         let policy = policy_file::load(self.policy.as_deref())?;

@@ -65,7 +65,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// Appends an error to the file that the runtime's `--log` names, in runc's format. containerd and Docker look for
-/// a runtime's error there, and not on standard error.
+/// a runtime's error there, and not on standard error. A failure to write is ignored, since the error is printed
+/// as well.
 fn write_to_engine_log(line: &CommandLine, error: &anyhow::Error) {
     let Some(Ok(mut log)) = line
         .global("log")

@@ -38,8 +38,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     super::print(&(text + "\n"))
 }
 
-/// Returns the listings' word for where a call runs: in the worker, or in a delegate, which is a task that shares
-/// the caller's address space.
+/// Returns the listings' word for where a call runs: in the worker, the host process that serves the sandbox, or
+/// in a delegate, which is a task that shares the caller's address space.
 fn place(needs_caller: bool) -> &'static str {
     if needs_caller { "delegate" } else { "worker" }
 }

@@ -1,5 +1,5 @@
-//! `rdmaproxy selftest`: the arguments of [`diagnostics::selftest`], which runs the same checks on a bare device
-//! and through the proxy, and compares the results.
+//! `rdmaproxy selftest`: the arguments of [`diagnostics::selftest`], which runs the same checks on a device
+//! directly (bare) and through the proxy, and compares the results.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,5 +1,5 @@
-//! `rdmaproxy status`: prints what every grant's worker reports, as text, JSON or Prometheus metrics, or serves the
-//! metrics over HTTP.
+//! `rdmaproxy status`: prints what every worker (the process that serves one sandbox's RDMA devices) reports, as
+//! text, JSON or Prometheus metrics, or serves the metrics over HTTP.
 
 use std::net::TcpListener;
 use std::time::Duration;

@@ -1,5 +1,5 @@
-//! Reads a capture of sysfs from a tar archive into memory. The archive is untrusted: its size is limited, and
-//! nothing is unpacked, so no name in it can touch the disk.
+//! Reads a capture, a copy of some machine's sysfs, from a tar archive into memory. The archive is untrusted: its
+//! size is limited, and nothing is unpacked, so no name in it can touch the disk.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -54,8 +54,9 @@ fn read(mut input: impl BufRead) -> io::Result<MemoryTree> {
     result
 }
 
-/// Checks the marker file, and collects the directories, files and links below `sys/`. A hard link becomes a
-/// copy. Other entries are skipped.
+/// Checks the marker file, which gives the format's version, and collects the directories, files and links below
+/// `sys/`. A hard link becomes a copy of up to a page, or is skipped if its original has not come yet. Other
+/// entries are skipped.
 fn read_entries(archive: &mut tar::Archive<impl Read>) -> io::Result<MemoryTree> {
     let mut memory = MemoryTree::default();
     for entry in archive.entries()? {

@@ -1,5 +1,5 @@
-//! The marker: a text file beside `sys/` that gives the format version of a capture that `rdmaproxy snapshot`
-//! wrote. Other tools' captures have none.
+//! The marker: a text file beside `sys/` that gives the format version of a snapshot. A capture is any copy of a
+//! machine's sysfs, and a snapshot is one that `rdmaproxy snapshot` wrote. Other tools' captures have no marker.
 
 use std::io::{self, Read};
 
@@ -9,7 +9,8 @@ pub(crate) const MARKER: &str = "rdmaproxy-snapshot";
 const FORMAT_VERSION: u32 = 1;
 const MAX_MARKER_BYTES: u64 = 4096;
 
-/// Returns the marker for a new snapshot, which also records the release and whether its addresses are real.
+/// Returns the marker for a new snapshot, which also records the release and whether its GUIDs, GIDs and MAC
+/// addresses are real or made up.
 pub(crate) fn marker_text(keeps_addresses: bool) -> String {
     let addresses = if keeps_addresses { "kept" } else { "replaced" };
     let release = env!("CARGO_PKG_VERSION");

@@ -1,5 +1,5 @@
-//! Completes a capture of sysfs that another tool made. Those often keep a device's directory and drop its
-//! link under `class/`, by which libraries find it.
+//! Completes a capture, a copy of some machine's sysfs, that another tool made. Those often keep a device's
+//! directory and drop its link under `class/`, by which libraries find it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ pub(super) fn add_class_links(tree: &mut Tree) {
     tree.walk_directories(Path::new("devices"), |directory| {
         let class = file_name(directory);
         if !is_rdma_class(class) && class != "pci_bus" {
+            // Descend, except where no RDMA or PCI bus directory can be.
             return class != "net" && directory != Path::new("devices/system");
         }
         for name in tree.names(directory) {

@@ -26,7 +26,7 @@ use crate::pci::is_pci_config;
 use crate::tree::{ATTRIBUTE_SIZE, FileKind, slice};
 use crate::{FileStat, Reader, View};
 
-/// How long the kernel may cache attributes, and names that are not volatile.
+/// How long the kernel may cache attributes, and names that depend neither on hot-plug nor on the reader.
 const CACHE_TTL: Duration = Duration::from_secs(1);
 /// How many open files have their value cached.
 const CACHED_VALUES: usize = 64;
@@ -288,7 +288,7 @@ impl Filesystem for Adapter {
     }
 }
 
-/// Identifies the thread that made `request`.
+/// Identifies the thread that made `request`. An unknown user gets the invalid uid, which owns no file.
 fn reader(request: &Request) -> Reader {
     Reader::new(request.pid(), request.uid().unwrap_or(u32::MAX))
 }

@@ -1,5 +1,5 @@
-//! The table of inodes that the kernel holds. FUSE requests name files by inode number and the view by path,
-//! so this maps the one to the other.
+//! The table of inodes that the kernel holds. FUSE requests name files by inode number and the view, the filtered
+//! sysfs, by path, so this maps the one to the other.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

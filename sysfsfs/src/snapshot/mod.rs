@@ -1,5 +1,5 @@
-//! Writes a snapshot: an archive of the parts of sysfs that a bug report needs. It holds only the files that
-//! are listed here, and by default no real address.
+//! Writes a snapshot: an archive of the parts of sysfs that a bug report needs. It holds only the files that are
+//! listed here, and by default no real GUID, GID or MAC address.
 
 mod pseudonyms;
 
@@ -76,7 +76,7 @@ const CAPTURED: &[(&str, &str)] = &[
 const CAPTURED_FROM_NETDEVS: &str = "address type mtu speed operstate dev_id dev_port ifindex device lower_* bonding/mode bonding/ad_num_ports";
 
 impl Sysfs {
-    /// Writes a `.tar.gz` capture, which [`Sysfs::at`] reads back packed or unpacked. Its GUIDs, GIDs and
+    /// Writes a snapshot as a `.tar.gz`, which [`Sysfs::at`] reads back packed or unpacked. Its GUIDs, GIDs and
     /// MAC addresses are made up, unless `keep_addresses` is set.
     pub fn write_snapshot(&self, output: impl Write, keep_addresses: bool) -> Result<(), Error> {
         let pseudonyms = (!keep_addresses).then(Pseudonyms::default);
@@ -95,8 +95,8 @@ impl Sysfs {
     }
 }
 
-/// Returns the `class/net` links of the netdevs to capture: those of PCI functions and RDMA devices, and
-/// bonds. Other netdevs would reveal the host's tenants, and a USB netdev's name contains its MAC address.
+/// Returns the `class/net` links of the netdevs to capture: those of PCI functions and RDMA devices, and bonds.
+/// Other netdevs would reveal which containers the host runs, and a USB netdev's name contains its MAC address.
 fn relevant_netdevs(tree: &Tree, devices: &[Device]) -> Vec<PathBuf> {
     let of_devices: HashSet<_> = devices.iter().flat_map(Device::netdevs).collect();
     let is_relevant = |link: &PathBuf| {
@@ -170,7 +170,8 @@ impl Collector<'_> {
                 (kind == FileKind::Directory).then_some(target)?
             }
             FileKind::File => {
-                // Skip root-only files: that is how the kernel protects serial numbers.
+                // Skip root-only files: that is how the kernel protects serial numbers. Only a live sysfs is
+                // trusted to have the true modes.
                 if metadata.permissions & 0o004 != 0 || !self.tree.is_live() {
                     let value = self.value(path);
                     self.files.insert(path.to_owned(), Content::File(value));
@@ -202,6 +203,7 @@ impl Collector<'_> {
         let replaced = match (file_name(parent(path)), file_name(path)) {
             ("gids", _) => pseudonyms.gid(text.trim()),
             (_, "node_guid" | "sys_image_guid") => pseudonyms.guid(text.trim()),
+            // A slot's `address` is a PCI address, which identifies nobody.
             (_, "address") if !path.starts_with("bus/pci/slots") => {
                 pseudonyms.link_address(text.trim())
             }
@@ -213,7 +215,8 @@ impl Collector<'_> {
     }
 }
 
-/// Writes the marker file, and then `files` below `sys/`, as a gzipped tar archive.
+/// Writes the marker file, which gives the format's version, and then `files` below `sys/`, as a gzipped tar
+/// archive.
 fn write_archive(
     output: impl Write,
     files: &BTreeMap<PathBuf, Content>,

@@ -1,6 +1,6 @@
-//! Replaces the addresses in a snapshot with made-up ones. The replacements keep what matters to software:
-//! which addresses are equal, which GUIDs and GIDs are zero, and a GID's family. Text that cannot be parsed
-//! gives `None`, so that it never reaches the snapshot.
+//! Replaces the GUIDs, GIDs and MAC addresses in a snapshot of sysfs with made-up ones. The replacements keep what
+//! matters to software: which addresses are equal, which GUIDs and GIDs are zero, and a GID's family. Text that
+//! cannot be parsed gives `None`, so that it never reaches the snapshot.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -65,6 +65,7 @@ impl Pseudonyms {
 
     /// Replaces a MAC address, or IPoIB's 20-byte address, with a locally administered one of the same length.
     pub fn link_address(&mut self, text: &str) -> Option<String> {
+        // The first byte is 2, for "locally administered", the last four are the number, and the rest are zero.
         let mut bytes = vec![0; text.split(':').count().checked_sub(5)?];
         bytes.insert(0, 2);
         bytes.extend(self.link_addresses.of(text.to_owned()).to_be_bytes());

@@ -47,7 +47,7 @@ pub struct Nic {
     uverbs: Option<String>,
     netdevs: Vec<String>,
     ports: Vec<NicPort>,
-    /// Where its PCI function is. For a soft device, that is the function of its netdev.
+    /// Where its PCI function is. For a software device such as rxe, that is the function of its netdev.
     pci: Option<Placement>,
     /// The distance to each GPU, in the order of their PCI addresses. It is empty if the device is not on PCI.
     pub gpu_distances: Vec<Distance>,

@@ -35,8 +35,8 @@ pub(super) struct Branch {
 }
 
 impl Branch {
-    /// Makes a branch with no children. Control characters are escaped, since the text may come from an
-    /// untrusted capture of sysfs.
+    /// Makes a branch with no children. Control characters are escaped, since the text may come from an untrusted
+    /// copy of sysfs.
     fn new(kind: BranchKind, title: &str, details: impl IntoIterator<Item = String>) -> Self {
         let details = details.into_iter().filter(|detail| !detail.is_empty());
         let details = details.map(|detail| OneLine(&detail).to_string()).collect();

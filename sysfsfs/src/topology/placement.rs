@@ -133,6 +133,7 @@ fn is_one_broadcom_switch(outer: &PciFunction, inner: &PciFunction) -> bool {
         let is_broadcom = port.vendor_id()? == BROADCOM && subsystem_vendor == BROADCOM;
         is_broadcom.then_some((port.device_id()?, subsystem_device >> 12))
     };
+    // Each pair is a device id and the top four bits of the subsystem id, outer port first.
     matches!(
         model(outer).zip(model(inner)),
         Some(((0xc010, 0xa), (0xc010, 0xa)) | ((0xc030, 0), (0xc030, 1)))

@@ -1,4 +1,5 @@
-//! The files below one directory descriptor: a mounted sysfs, or a capture that is unpacked on disk.
+//! The files below one directory descriptor: a mounted sysfs, or a capture (a copy of one) that is unpacked on
+//! disk.
 //!
 //! Files are opened with `openat2`, which refuses symbolic links and paths that lead out of the directory.
 
@@ -53,7 +54,7 @@ impl DiskTree {
 
     /// Mounts a new, detached sysfs of a network namespace. The mount does not keep the namespace alive.
     pub fn of_network(namespace: BorrowedFd<'_>) -> io::Result<Self> {
-        // A thread of its own joins the namespace, so that no other code ever runs in a tenant's.
+        // A thread of its own joins the namespace, so that no other code ever runs in a sandbox's namespace.
         let root = on_a_thread(|| -> io::Result<OwnedFd> {
             join(namespace, NamespaceType::Network)?;
             let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
@@ -124,7 +125,7 @@ impl DiskTree {
     }
 
     /// Whether one `statx` or `readlinkat` on `path` is as safe as opening it first, which takes three system
-    /// calls. It is in a detached sysfs, where no link leads out and none replaces a directory.
+    /// calls. That holds in a detached sysfs, where no link leads out and none replaces a directory.
     fn is_safe_to_use_by_path(&self, path: &Path) -> bool {
         let path = path.as_os_str().as_bytes();
         let may_leave = path.starts_with(b"/") || path.windows(2).any(|pair| pair == b"..");

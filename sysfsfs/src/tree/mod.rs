@@ -46,7 +46,8 @@ pub(crate) struct FileIdentity {
 }
 
 impl FileIdentity {
-    /// Sleeps until the file is a clock tick old, so that no later file can have the same birth time.
+    /// Sleeps until the file is a clock tick old, so that no later file can have the same birth time. That takes
+    /// 20 ms at most, and no time in sysfs, which records no birth time.
     pub fn wait_until_unique(&self) {
         const LONGEST_CLOCK_TICK: Duration = Duration::from_millis(20);
         let birth_time = Duration::new(self.birth_time.0.unsigned_abs(), self.birth_time.1);

@@ -9,7 +9,8 @@ use super::{Reader, View};
 use crate::names::{file_name, is_rdma_class};
 use crate::pci::is_host_bridge;
 
-/// NVIDIA's driver. While it is loaded, a peer-memory module may be loaded at any time, and must be hidden.
+/// NVIDIA's driver. While it is loaded, a peer-memory module may be loaded at any time. Those do not work behind
+/// the proxy, and are hidden so that libraries use dma-buf.
 const GPU_MODULE: &str = "nvidia";
 
 impl View {
@@ -28,7 +29,8 @@ impl View {
             covers.insert("module".into());
         }
         if !self.tree.is_live() {
-            // The sandbox's own links lead to this machine's functions, not the capture's.
+            // The sandbox's own links lead to this machine's functions, not those of the saved copy that is being
+            // served.
             covers.insert("bus/pci".into());
         }
         self.existing(covers)
@@ -73,6 +75,7 @@ impl View {
 
     /// Returns those of `covers` that exist in the view, in order.
     fn existing(&self, covers: BTreeSet<PathBuf>) -> Vec<PathBuf> {
+        // Thread 0 is an unknown reader, and a lookup does not depend on the user.
         let anyone = Reader::new(0, 0);
         covers
             .into_iter()

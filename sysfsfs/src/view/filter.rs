@@ -13,8 +13,9 @@ use crate::tree::{FileKind, Tree};
 impl View {
     /// Whether `reader` may see `path`.
     ///
-    /// Call this after reading from `path`, not before. A granted device that is removed never comes back, so
-    /// if the check passes then, the data did not come from another device that took its name.
+    /// Call this after reading from `path`, not before. A granted device (one that the sandbox was given) that is
+    /// removed never comes back, so if the check passes then, the data did not come from another device that took
+    /// its name.
     pub(super) fn shows(&self, reader: &Reader, path: &Path) -> bool {
         self.passes_all(reader, &rules_on(path))
     }
@@ -109,9 +110,9 @@ impl View {
         devices.any(|device| self.granted_at(&device).is_some())
     }
 
-    /// Whether a reader whose network namespace is unknown may see `netdev`. On a host it sees only the
-    /// netdevs of granted functions. A capture has no tenants to protect, and hides only those of other RDMA
-    /// functions.
+    /// Whether a reader whose network namespace is unknown may see `netdev`. On a host it sees only the netdevs of
+    /// granted functions. A saved copy of sysfs has no other sandboxes to protect, and hides only those of other
+    /// RDMA functions.
     fn shows_netdev_to_anyone(&self, netdev: &Path) -> bool {
         let directory = self
             .tree

@@ -31,8 +31,8 @@ use rules::{GidSlot, member_rule, rules_on};
 
 /// What `gids/N` holds for an empty slot.
 const EMPTY_GID: &[u8] = b"0000:0000:0000:0000:0000:0000:0000:0000\n";
-/// The only directory whose root-only files are served, and only to root. An ordinary container's root can
-/// read them too.
+/// The firmware's description of the machine (DMI). It is the only directory whose root-only files are served, and
+/// only to root. An ordinary container's root can read them too.
 const DMI: &str = "devices/virtual/dmi";
 /// The root directory's inode number, which FUSE fixes.
 const ROOT_INODE: u64 = 1;
@@ -40,7 +40,7 @@ const ROOT_INODE: u64 = 1;
 /// What a view hides within the granted devices.
 #[derive(Clone, Default)]
 pub struct ViewOptions {
-    /// Whether to hide the devices' counters, which on a shared port count other tenants' traffic too.
+    /// Whether to hide the devices' counters, which on a shared port count other sandboxes' traffic too.
     pub hide_counters: bool,
     /// The filter for GID tables. Without one, every reader sees every GID of a granted device.
     pub reader: Option<Arc<dyn ReaderNetwork>>,
@@ -103,7 +103,7 @@ pub struct View {
     /// The granted devices, by the identity of their directories.
     granted: HashMap<FileIdentity, Device>,
     options: ViewOptions,
-    /// The sysfs trees of readers' network namespaces. A capture has none.
+    /// The sysfs trees of readers' network namespaces. A capture, a saved copy of sysfs, has none.
     netns_trees: Option<NetnsTrees>,
     open_files: OpenFiles,
 }
@@ -191,6 +191,7 @@ impl View {
         reader: &Reader,
         directory: &Path,
     ) -> Result<Vec<(OsString, FileKind, u64)>> {
+        // The entries decide which tree to list, and any name has the same rules.
         let tree = self.tree_for(reader, &rules_on(&directory.join("any-entry")));
         let entries = tree.list(directory);
         if !self.shows(reader, directory) {
@@ -211,9 +212,9 @@ impl View {
         Ok(shown.collect())
     }
 
-    /// Looks up a file that is being opened for reading. Fails with EACCES unless everyone may read it on the
-    /// host or it is the reader's own DMI file, so that a reader cannot use this process's privileges. The
-    /// caller still checks the file's mode against the reader.
+    /// Looks up a file that is being opened for reading. In a live sysfs it fails with EACCES unless everyone may
+    /// read the file, or it is under `devices/virtual/dmi` and the reader owns it, so that a reader cannot use
+    /// this process's privileges. The caller still checks the file's mode against the reader.
     pub fn open(&self, reader: &Reader, path: &Path) -> Result<FileStat> {
         let stat = self.lookup(reader, path)?;
         let is_public = stat.permissions & 0o004 != 0;
@@ -239,6 +240,7 @@ impl View {
             size = size.min(PUBLIC_CONFIG_BYTES.saturating_sub(to_usize(offset)));
         }
         let slot = GidSlot::at(path);
+        // A GID file is read whole, so that it can be filtered before it is cut to the request.
         let (start, length) = if slot.is_some() {
             (0, ATTRIBUTE_SIZE)
         } else {

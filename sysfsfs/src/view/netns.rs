@@ -1,5 +1,5 @@
 //! Finds the sysfs of a thread's network namespace. A sysfs shows the netdevs of the namespace in which it was
-//! mounted, so the view mounts one for each reader's namespace, and reads netdevs from that.
+//! mounted, so the view, the filtered sysfs, mounts one for each reader's namespace, and reads netdevs from that.
 
 use std::os::fd::{AsFd, OwnedFd};
 

@@ -1,4 +1,5 @@
-//! Keeps the most recently read files of the host's sysfs open, since every rank of a job reads the same ones.
+//! Keeps the most recently read files of the host's sysfs open, since every process of a parallel job reads the
+//! same ones.
 //!
 //! No value is cached. sysfs generates it anew at each read from offset 0, and fails the read once the file is
 //! removed.
@@ -13,7 +14,7 @@ use crate::tree::{DiskTree, OpenFile};
 
 const MAX_OPEN_FILES: usize = 256;
 
-/// The open files, by their inode numbers in the view.
+/// The open files, by their inode numbers in the view, the filtered sysfs.
 #[derive(Default)]
 pub(super) struct OpenFiles(Mutex<LruCache<OpenFile, MAX_OPEN_FILES>>);
 

@@ -27,13 +27,14 @@ pub(super) enum VisibilityRule {
     /// A function's `infiniband*` directory. Shown if one of its members is, since the kernel has the
     /// directory only while it has a member.
     RdmaGroup,
-    /// An RDMA device. Shown if it is granted.
+    /// An RDMA device. Shown if it is granted, that is, given to the sandbox.
     RdmaDevice,
     /// `uverbsN`, `umadN` and the like. Shown if its device is granted.
     RdmaNode,
     /// An RDMA auxiliary device. Shown if it, or its function, has a granted device.
     RdmaAuxiliary,
-    /// A directory of an RDMA device's counters. Shown unless the view's options hide counters.
+    /// A directory of an RDMA device's counters. Shown unless [`ViewOptions`](super::ViewOptions) say to hide
+    /// counters.
     Counters,
     /// A netdev, or the like. Shown if it is in the reader's network namespace.
     Netdev,
@@ -52,6 +53,7 @@ pub(super) fn rules_on(path: &Path) -> Vec<(VisibilityRule, &Path)> {
     names.extend(path.iter().map(|name| name.to_str().unwrap_or("")));
     let mut rules = Vec::new();
     let guarded = |index: usize| path.ancestors().nth(names.len() - 1 - index);
+    // Adds a rule that guards the path up to and including the component at `index`.
     let mut add = |rule, index| rules.push((rule, guarded(index).unwrap_or(path)));
     match names[..] {
         ["module", module, ..] if PEER_MEMORY_MODULES.contains(&module) => {

@@ -1,9 +1,10 @@
 //! Tracks the memory that each region or queue pins: how many bytes, and whether for writing.
 //!
-//! The bytes must be returned when the object is destroyed, so they are recorded under its handle.
-//! But a new handle comes back through memory that the tenant can write, so it is only a hint. A
-//! region is recorded under the handle that has no record yet and for which the *kernel* reports
-//! the region's length and I/O address.
+//! The bytes are charged against the sandbox's limit, and must be returned when the object is
+//! destroyed, so they are recorded under its handle. But a new handle comes back through memory
+//! that the tenant, the sandbox's untrusted code, can write, so it is only a hint. A region is
+//! recorded under the handle that has no record yet and for which the *kernel* reports the region's
+//! length and I/O address.
 //!
 //! Two creations that this could not tell apart run one after the other. For a dma-buf or device
 //! memory, drivers report any length and address they like, and a queue has neither. So such a
@@ -37,7 +38,7 @@ type Identity = (u16, Option<(u64, u64)>);
 struct Reservation {
     /// The charge against `pinned_bytes`.
     charge: Charge,
-    /// The watches on the pages, which only gVisor's programs need.
+    /// The watches that report if the program loses the pages. Only gVisor's programs need them.
     watches: Vec<BufferWatch>,
 }
 
@@ -198,7 +199,7 @@ impl Regions {
     }
 
     /// Waits until no creation that could be mistaken for this one is in flight, and enters it in
-    /// `creating`.
+    /// `creating`. The wait has no limit: it lasts as long as those calls do.
     fn begin_creation(&self, identity: Identity) {
         let wildcard = (identity.0, None);
         let mut table = self.table.lock();
@@ -214,7 +215,8 @@ impl Regions {
     }
 
     /// Finds the new object's handle, trying `hint` first, records `region` under it, and calls
-    /// `on_record`. Returns false only if the kernel is known to have no such object.
+    /// `on_record`. Returns false only if the kernel is known to have no such object. If the kernel
+    /// cannot list its handles, nothing is recorded, now or later: see `has_unrecorded`.
     fn record(
         &self,
         kernel: KernelFile<'_>,
@@ -224,6 +226,7 @@ impl Regions {
         region: Pinning,
         mut on_record: impl FnMut(&mut RegionTable, u32),
     ) -> bool {
+        // Returns whether the object with this handle fits the new one, and if so records it.
         let mut claim = |handle: u32| {
             self.with_handle_locked((object.id, handle), |record| {
                 let shows = |shown| extent.is_none_or(|extent| extent == shown);
@@ -293,6 +296,7 @@ impl Regions {
             if !self.table.lock().watches.is_owned_by(key, owner) {
                 return (record, Some(0));
             }
+            // Only a region can be destroyed behind the program's back: a queue is still in use.
             if key.0 != objects::MR.id || kernel.deregister(key.1).is_err() {
                 return (record, None);
             }
@@ -305,9 +309,9 @@ impl Regions {
         })
     }
 
-    /// Replaces the program's handle for a region, which may be an alias, with the kernel's.
-    /// Returns whether the call must go on to the kernel, which the deregistration of a revoked
-    /// region need not.
+    /// Replaces the program's handle for a region, which may be an alias (see [`RevokedHandles`]),
+    /// with the kernel's. Returns false if the call is already done: it deregisters a revoked
+    /// region, which the kernel no longer has.
     pub fn translate(&self, call: &mut Call) -> Result<bool, Failure> {
         let effect = call.routing().effect;
         let destroys = effect == Effect::Destroys(objects::MR);
@@ -331,8 +335,8 @@ impl Regions {
         Ok(true)
     }
 
-    /// Runs `work` while no other call can work on the handle. `work` takes the handle's record,
-    /// and returns the new record with its own result.
+    /// Runs `work` while no other call can work on the handle, after waiting without limit for any
+    /// that does. `work` takes the handle's record, and returns the new record with its own result.
     fn with_handle_locked<T>(
         &self,
         key: ObjectKey,
@@ -362,7 +366,8 @@ impl Regions {
         self.pages(call.region_address().map(|start| (start, length)))
     }
 
-    /// Rounds buffers to whole pages. The kernel refuses a range that wraps, so that pins nothing.
+    /// Rounds buffers, each an address and a length, to whole pages. One that wraps round the
+    /// address space is left out, since the kernel refuses it and pins nothing.
     fn pages(&self, buffers: impl IntoIterator<Item = (u64, u64)>) -> Vec<Range<u64>> {
         let rounded = |(start, length): (u64, u64)| {
             let end = start.checked_add(length)?;

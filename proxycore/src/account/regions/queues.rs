@@ -1,4 +1,5 @@
-//! Charges the buffers of queues that live in the caller's memory, as those of mlx5 do.
+//! Charges the buffers of queues against the sandbox's limit on pinned bytes. This concerns queues
+//! that live in the calling program's memory, as those of mlx5 do.
 
 use abi::cast::low_u32;
 
@@ -35,8 +36,9 @@ impl Regions {
             ..Pinning::default()
         };
         let reservation = self.reserve(env, queue.pinned, &pages)?;
-        // Verifying the handle means listing all of its type, which is slow. A forged handle gains
-        // the tenant nothing unless pinned bytes are limited or pages are watched.
+        // Verifying the handle means listing all of its type, which is slow. The sandbox can forge
+        // the handle, but gains nothing by that unless pinned bytes are limited, or gVisor's pages
+        // are watched for being unmapped.
         let must_verify =
             env.kernel.caller.program.is_some() || limits.explicit(Resource::PinnedBytes).is_some();
         if is_recorded && must_verify {
@@ -77,11 +79,14 @@ impl Regions {
             }
             let mut table = self.table.lock();
             table.pinned.merge(reservation.charge);
+            // With no record or no sure result, the old ring may still be pinned. Both then stay
+            // charged, and the new watches last until the file is closed.
             let Some(old) = record.filter(|_| result.is_ok()) else {
                 table.watches.add(None, reservation.watches);
                 return (record, result);
             };
             table.pinned.release(old.span);
+            // The ring's watch is the first, so it must go before `add` puts the new one in front.
             if old.span != 0 {
                 table.watches.remove_first(key);
             }

@@ -1,4 +1,5 @@
-//! Checks and charges `REREG_MR`, which changes the memory or the access rights of a region.
+//! Checks `REREG_MR`, which changes the memory or the access rights of a region, and charges any
+//! growth against the sandbox's limit on pinned bytes.
 
 use super::{Pinning, Regions, subject, total_size};
 use crate::account::{CallEnv, Charge};
@@ -27,7 +28,8 @@ impl Regions {
         self.with_handle_locked(key, |record| {
             let old = record.unwrap_or_default();
             // A driver may pin the same addresses again, in the calling program. If that is not the
-            // one that registered the region, those pages would have no watch.
+            // one that registered the region, those pages would have no watch to report when they
+            // are unmapped.
             if !moves && program.is_some() && old.program != program {
                 let reason =
                     "under gVisor only the process that registered a region can change it in place";
@@ -81,12 +83,13 @@ impl Regions {
             && !old.pinned_writable
         {
             // Some drivers would keep the pages and only change the rights. The device could then
-            // write to read-only memory, such as the checked requests that the proxy maps into the
-            // tenant.
+            // write to read-only memory, such as the pages in the program from which the kernel
+            // reads requests that the proxy has already checked.
             let reason = "a region registered without write access cannot be given it in place; register it again";
             return Err(Failure::refused(Errno::EACCES, reason));
         } else {
-            // Giving up write access is final: a driver may pin the address again, whatever is mapped there.
+            // Giving up write access is final. A driver may then pin the address again, read-only,
+            // and the program may have mapped read-only memory there meanwhile.
             let new = Pinning::new(old.span, access);
             Pinning {
                 // Pages stay pinned even if the region is now called on-demand.

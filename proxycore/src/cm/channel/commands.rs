@@ -1,4 +1,5 @@
-//! Runs an rdma_cm command on an existing id, and keeps the id on the grant's devices.
+//! Runs an rdma_cm command on an existing id, and keeps the id on the grant's devices: those that
+//! the tenant, the sandbox's untrusted code, was given. An id is rdma_cm's counterpart of a socket.
 //!
 //! The kernel picks an id's device by its address. So the device is checked before a command that
 //! uses it, and again after one that may have picked it. A foreign device is one outside the grant.
@@ -31,6 +32,8 @@ impl EventChannel {
             .with_id(kernel_id)
             .with_uid(tenant_id.into());
         let result = self.file.call(caller, &mut sent);
+        // A resolution picks a device at once if it names a source, and one that fails may still
+        // leave the id bound.
         let picks_device = kind == CmKind::Bind
             || kind == CmKind::Resolve && (command.names_source() || result.is_err());
         // A resolution can bind the id at any moment, so a query is checked after it has run.
@@ -78,8 +81,8 @@ impl EventChannel {
             );
             return Err(Failure::refused(Errno::ENOBUFS, reason));
         }
-        // Nothing is queued, so the events that were counted were ones that the tenant does not
-        // get.
+        // Nothing is queued, so the events that were counted will never reach the tenant. Start the
+        // count again.
         self.id(tenant_id)?.unread = 0;
         Ok(())
     }

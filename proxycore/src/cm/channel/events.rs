@@ -1,8 +1,9 @@
-//! Filters rdma_cm events on their way from the kernel to the tenant.
+//! Filters rdma_cm events on their way from the kernel to the tenant, the sandbox's untrusted code.
 //!
-//! Events from devices outside the grant are dropped or turned into errors. A file must not poll as
-//! readable for an event that the tenant will never get, so the next event is taken from the kernel
-//! and checked in advance. The rest stay in the kernel, where a listener's backlog bounds them.
+//! Events from foreign devices, those that the sandbox was not granted, are dropped or turned into
+//! errors. A file must not poll as readable for an event that the tenant will never get, so the
+//! next event is taken from the kernel and checked in advance. The rest stay in the kernel, where a
+//! listener's backlog bounds them.
 
 use super::{Binding, EventChannel, PendingEvent, destroy_kernel_id, foreign_device};
 use crate::cm::CmCommand;
@@ -15,7 +16,7 @@ use crate::{Errno, Failure};
 
 impl EventChannel {
     /// Whether the tenant has an event to read. If none is pending, this takes events from the
-    /// kernel until one passes the filter.
+    /// kernel until one passes the filter. Any error from the kernel counts as no event.
     pub fn has_event(&mut self) -> bool {
         while self.pending.is_empty() {
             let mut next = CmCommand::blank(&GET_EVENT);
@@ -36,7 +37,8 @@ impl EventChannel {
         Some(pending)
     }
 
-    /// Undoes [`EventChannel::take_event`] for an event that could not be copied to the tenant.
+    /// Undoes [`EventChannel::take_event`] for an event that could not be copied to the tenant. The
+    /// event is dropped if its id has gone meanwhile.
     pub fn put_back(&mut self, pending: PendingEvent) {
         if self.ids.contains_key(&pending.id) {
             self.count(&pending, -1);
@@ -60,7 +62,8 @@ impl EventChannel {
     /// Translates an event of the kernel's into the tenant's numbers. Returns `None` if the tenant
     /// is not to see it.
     fn filter_event(&mut self, mut event: CmEvent) -> Option<PendingEvent> {
-        // The kernel's uid for an id, and for its memberships, is the tenant's number for the id.
+        // A uid is a value that the kernel returns in each event. The one that we gave it, for an
+        // id and for its memberships, is the tenant's number for the id.
         let (id, kernel_id) = (UID.read_u32(&event.0), ID.read_u32(&event.0));
         let mut uid = self.ids.get(&id).map(|id| id.uid);
         let (mut group, mut request) = (None, None);
@@ -73,7 +76,8 @@ impl EventChannel {
             ADDR_RESOLVED | ADDR_ERROR => self.check_resolution(id, kernel_id, &mut event),
             _ => {}
         }
-        // Like the kernel, report nothing about an id that the tenant has given no uid.
+        // Like the kernel, report nothing about an id that the tenant has given no uid. Multicast
+        // events and connection requests are reported regardless.
         let uid = uid.filter(|uid| *uid != 0 || group.or(request).is_some())?;
         event.set(UID, uid);
         event.set(ID, group.or(request).unwrap_or(id).into());

@@ -1,8 +1,10 @@
 //! The ids, multicast memberships and pending events of one open `rdma_cm` file.
 //!
-//! The tenant knows an id by a number of ours (`tenant_id`), not by the kernel's (`kernel_id`). So
-//! it cannot name a connection request that has not been checked yet. It also lets us replace the
-//! kernel's id, which is the only way to undo a bind to a foreign device, one outside the grant.
+//! An id is rdma_cm's counterpart of a socket. The tenant, the sandbox's untrusted code, knows it
+//! by a number of ours (`tenant_id`), not by the kernel's (`kernel_id`). So it cannot name a
+//! connection request that has not been checked yet. It also lets us replace the kernel's id, which
+//! is the only way to undo a bind to a foreign device, one outside the grant (the devices that the
+//! sandbox was given).
 
 mod commands;
 mod events;
@@ -17,7 +19,8 @@ use crate::policy::Resource;
 use crate::schema::Field;
 use crate::{Caller, Charge, Errno, Failure};
 
-/// The port, in `struct rdma_ucm_query_route_resp`. It is 0 for an id with no device.
+/// The port's offset and size in `struct rdma_ucm_query_route_resp`. It is 0 for an id with no
+/// device.
 const ROUTE_PORT: Field = Field::new("port_num", 196, 1);
 /// The kernel's index for the device, in the same struct.
 const ROUTE_DEVICE: Field = Field::new("ibdev_index", 200, 4);
@@ -27,7 +30,7 @@ const ROUTE_SOURCE: std::ops::Range<usize> = 24..40;
 /// The state of one open `rdma_cm` file, which librdmacm calls an event channel.
 pub(super) struct EventChannel {
     manager: Arc<ConnectionManager>,
-    /// The host's file.
+    /// The open file of the host's real `rdma_cm`, to which commands go.
     pub file: Arc<dyn CmHostFile>,
     /// The thread that opened the file, on whose behalf the proxy's own commands are made.
     opener: Caller,
@@ -127,7 +130,8 @@ impl EventChannel {
         }
     }
 
-    /// Charges one id or membership against `cm_ids`.
+    /// Counts one id or membership against the policy's limit on `cm_ids`, until the result is
+    /// dropped.
     fn charge(&self) -> Result<Charge, Failure> {
         self.manager.grant.budget.charge(Resource::CmIds, 1)
     }

@@ -1,5 +1,8 @@
 //! The legacy commands of the data path. A driver lists those that its library sends through the
 //! kernel, which most hardware never needs.
+//!
+//! Each entry gives the kernel's name and number, the `Routing` (its needs and checks), and the
+//! request's struct and size. A field is its C name, offset and size in bytes.
 
 use crate::policy::Features;
 use crate::schema::{CORE_IN, CORE_OUT, CallArgs, Field, Payload, Routing, WriteCommand};
@@ -30,8 +33,8 @@ pub(crate) const REQ_NOTIFY_CQ: WriteCommand = WriteCommand::new(
     ]),
 );
 
-/// `IB_USER_VERBS_CMD_POST_SEND` posts work requests to a QP. With none in it, it is a soft
-/// device's doorbell.
+/// `IB_USER_VERBS_CMD_POST_SEND` posts work requests to a QP. With none in it, it is the doorbell
+/// by which a software device such as rxe learns of new work.
 pub const POST_SEND: WriteCommand = WriteCommand::new(
     "IB_USER_VERBS_CMD_POST_SEND",
     28,
@@ -48,6 +51,7 @@ pub const POST_SEND: WriteCommand = WriteCommand::new(
 /// Checks that the response has room for the completions asked for. The kernel would write them
 /// all, whatever the buffer's length.
 fn completions_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
+    /// The sizes of `ib_uverbs_poll_cq_resp` and of each `ib_uverbs_wc` after it.
     const HEADER: u64 = 8;
     const COMPLETION: u64 = 48;
     let wanted = WANTED_COMPLETIONS.read(args.bytes(&CORE_IN));
@@ -64,6 +68,7 @@ fn completions_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
 /// Checks that the work requests and SGEs lie within the command. The kernel multiplies their
 /// counts in 32 bits, and allocates `wqe_size` bytes before it reads any.
 fn requests_fit(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
+    /// The sizes of `ib_uverbs_post_send` and of each scatter/gather entry (SGE).
     const HEADER: u128 = 24;
     const SGE: u128 = 16;
     const LARGEST_WQE: u128 = 4096;

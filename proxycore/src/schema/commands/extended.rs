@@ -1,8 +1,11 @@
 //! The extended legacy commands. These have a second header, which holds the response pointer and
 //! the lengths of the driver's parts.
 //!
-//! Each entry gives the kernel's name and number, the routing, and the request's struct and size. A
-//! field is its C name, offset and size.
+//! Each entry gives the kernel's name and number, the `Routing` (what it needs, and what it counts
+//! against the sandbox's limits), and the request's struct and size. A field is its C name, offset
+//! and size; a handle has 4 bytes, and gives only its offset. `subject` is the handle of the object
+//! acted on, and `Role::Bits` only makes a trace show hexadecimal. `at_least` is the size of an
+//! older, shorter form.
 
 use super::plain::{EX_DEVICE_MAXIMA, EX_QP_CHANGES};
 use crate::policy::Feature;

@@ -1,8 +1,10 @@
 //! The legacy commands that have only the 8-byte header. If one has a response, the first 8 bytes
 //! of its request point to it.
 //!
-//! Each entry gives the kernel's name and number, the routing, and the request's struct and size. A
-//! field is its C name, offset and size.
+//! Each entry gives the kernel's name and number, the `Routing` (what it needs, and what it counts
+//! against the sandbox's limits), and the request's struct and size. A field is its C name, offset
+//! and size; a handle has 4 bytes, and gives only its offset. `subject` is the handle of the object
+//! acted on, and `Role::Bits` only makes a trace show hexadecimal.
 
 use crate::policy::Resource;
 use crate::schema::objects::*;
@@ -10,7 +12,8 @@ use crate::schema::{
     CallerNeeds, Effect, Field, Payload, Role, Routing, Rule, Then, Verb, When, WriteCommand, rules,
 };
 
-/// The fields of `ib_uverbs_query_device_resp` that a limit lowers, under the given prefix.
+/// The fields of `ib_uverbs_query_device_resp` that are lowered to the policy's limits, under the
+/// given prefix.
 macro_rules! device_maxima {
     ($prefix:literal) => {
         &[
@@ -154,6 +157,7 @@ pub(super) const ALL: &[WriteCommand] = &[
         },
         Payload::of("ib_uverbs_rereg_mr", 48).with(&[
             Field::subject("mr_handle", 8),
+            // The three bits change the region's memory, its protection domain and its access.
             Field::new("flags", 12, 4)
                 .is(Role::RegionChanges)
                 .with_rules(&[Rule::only_bits(0b111)]),

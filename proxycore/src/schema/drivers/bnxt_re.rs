@@ -1,7 +1,16 @@
-//! The schema for Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are those that
-//! rdma-core 44 sends.
+//! The allow-list of calls for Broadcom's NetXtreme, from `bnxt_re-abi.h`. The minimum lengths are
+//! those that rdma-core 44 sends.
 //!
-//! Queues are the caller's memory. Their sizes depend on the chip, so upper bounds are charged.
+//! Queues are the caller's memory. Their sizes depend on the chip, so upper bounds are counted
+//! against the sandbox's limit on pinned bytes.
+//!
+//! A payload is a C struct and its size: `Payload::of` needs at least that many bytes, unless
+//! `at_least` names fewer, and `up_to` takes any shorter length too. A field is its C name, offset
+//! and size in bytes. An `address` field has 8 bytes, and points to memory that is pinned.
+//!
+//! A method gives its name, object type, id, `Routing` (what it needs and what it counts as) and
+//! attributes. An attribute gives its name, id and any size in bytes; `subject` is the handle of
+//! the object acted on. `Role::Bits` only makes a trace show hexadecimal.
 
 use crate::schema::commands::POLL_CQ;
 use crate::schema::{
@@ -117,12 +126,15 @@ const METHODS: &[Method] = &[
     ),
 ];
 
+/// `RDMA_DRIVER_BNXT_RE` in the kernel's `enum rdma_driver_id`.
+const DRIVER_ID: u32 = 6;
+
 pub const DRIVER: Driver = Driver {
     methods: METHODS,
     // The library polls through the kernel once, to end a resize.
     commands: &[POLL_CQ],
     overstates_buffers: true,
-    ..Driver::new("bnxt_re", 6, DATA)
+    ..Driver::new("bnxt_re", DRIVER_ID, DATA)
 };
 
 fn cq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
@@ -134,8 +146,8 @@ fn srq_buffer(args: CallArgs<'_>) -> Vec<(u64, u64)> {
 }
 
 /// Returns the send and receive buffers of a QP. The send queue has either entries of 128 bytes,
-/// with 129 spare, or slots of 16 bytes. Each comes with a 16-byte PSN record, and the larger total
-/// is taken.
+/// with 129 spare, or slots of 16 bytes. Each comes with a 16-byte record of packet sequence
+/// numbers, and the larger total is taken.
 fn qp_buffers(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     let request = args.bytes(&UHW_IN);
     let entries = args.value(Role::SendEntries).unwrap_or(0) + 129;

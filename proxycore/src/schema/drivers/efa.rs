@@ -1,6 +1,11 @@
-//! The schema for Amazon's Elastic Fabric Adapter, from `efa-abi.h`.
+//! The allow-list of calls for Amazon's Elastic Fabric Adapter, from `efa-abi.h`.
 //!
-//! Its queues are kernel memory, which the library maps by a key in the response.
+//! Its queues are kernel memory, which the library maps at an offset (an `mmap_key`) in the
+//! response.
+//!
+//! A payload is a C struct and its size, and `up_to` takes any shorter length too. A field is its C
+//! name, offset and size in bytes. An attribute is its name, id and any size; a `buffer` describes
+//! memory to pin. `Role::Bits` only makes a trace show hexadecimal.
 
 use crate::schema::methods::*;
 use crate::schema::objects::MR;
@@ -8,7 +13,7 @@ use crate::schema::{
     Attr, Driver, DriverData, Extension, Field, Method, Payload, Role, Routing, Rule, Verb,
 };
 
-/// A `comp_mask` that must be zero, since its bits would announce fields that the schema does not
+/// A `comp_mask` that must be zero, since its bits would announce fields that this list does not
 /// know.
 const NO_EXTENSIONS: Field = Field::new("comp_mask", 0, 4).with_rules(&[Rule::only_bits(0)]);
 
@@ -63,6 +68,9 @@ const MR_QUERY: Method = Method::new(
     ],
 );
 
+/// `RDMA_DRIVER_EFA` in the kernel's `enum rdma_driver_id`.
+const DRIVER_ID: u32 = 17;
+
 pub const DRIVER: Driver = Driver {
     methods: &[
         MR_QUERY,
@@ -80,5 +88,5 @@ pub const DRIVER: Driver = Driver {
             Attr::buffer("EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER", 0x1001),
         ],
     }],
-    ..Driver::new("efa", 17, DATA)
+    ..Driver::new("efa", DRIVER_ID, DATA)
 };

@@ -1,4 +1,5 @@
-//! The schemas of the supported kernel drivers. A device of any other driver cannot be granted.
+//! The schemas, or allow-lists of calls, of the supported kernel drivers. A device of any other
+//! driver cannot be given to a sandbox.
 
 mod bnxt_re;
 mod efa;

@@ -1,5 +1,9 @@
-//! The schema for Soft-RoCE, from `rdma_user_rxe.h`. Its queues are kernel memory, so only
-//! registration pins the caller's pages.
+//! The allow-list of calls for Soft-RoCE, from `rdma_user_rxe.h`. Its queues are kernel memory, so
+//! only registration pins the caller's pages.
+//!
+//! A payload is a C struct and its size: `Payload::of` needs at least that many bytes, and `up_to`
+//! takes fewer too. A field is its C name, offset and size in bytes. `Role::Bits` only makes a
+//! trace show hexadecimal.
 
 use crate::schema::commands::{POST_SEND, REQ_NOTIFY_CQ};
 use crate::schema::{Driver, DriverData, Field, Payload, Role, Verb};
@@ -10,11 +14,14 @@ const QUEUE: &[Field] = &[
     Field::new("mi.size", 8, 4),
 ];
 
+/// `RDMA_DRIVER_RXE` in the kernel's `enum rdma_driver_id`.
+const DRIVER_ID: u32 = 14;
+
 pub const DRIVER: Driver = Driver {
     commands: &[POST_SEND, REQ_NOTIFY_CQ],
     ..Driver::new(
         "rxe",
-        14,
+        DRIVER_ID,
         &[
             DriverData::response_only(Verb::CreateAh, Payload::up_to("rxe_create_ah_resp", 8)),
             DriverData::response_only(
@@ -34,6 +41,7 @@ pub const DRIVER: Driver = Driver {
             ),
             DriverData::request_only(
                 Verb::ModifySrq,
+                // The driver writes a 16-byte `struct mminfo` through this pointer.
                 Payload::of("rxe_modify_srq_cmd", 8)
                     .with(&[Field::new("mmap_info_addr", 0, 8).is(Role::OutPointer(16))]),
             ),

@@ -1,5 +1,7 @@
-//! The schema for Soft-iWARP, from `siw-abi.h`. Its queues are kernel memory, so only registration
-//! pins the caller's pages.
+//! The allow-list of calls for Soft-iWARP, from `siw-abi.h`. Its queues are kernel memory, so only
+//! registration pins the caller's pages.
+//!
+//! A payload is a C struct and its size, and `up_to` takes any shorter length too.
 
 use crate::schema::commands::POST_SEND;
 use crate::schema::{CallerNeeds, Driver, DriverData, Payload, Verb, WriteCommand};
@@ -25,7 +27,10 @@ const DATA: &[DriverData] = &[
     DriverData::response_only(Verb::CreateSrq, Payload::up_to("siw_uresp_create_srq", 16)),
 ];
 
+/// `RDMA_DRIVER_SIW` in the kernel's `enum rdma_driver_id`.
+const DRIVER_ID: u32 = 18;
+
 pub const DRIVER: Driver = Driver {
     commands: &[DOORBELL],
-    ..Driver::new("siw", 18, DATA)
+    ..Driver::new("siw", DRIVER_ID, DATA)
 };

@@ -1,7 +1,9 @@
 //! The core's ioctl methods for flow counters and completion counters.
 //!
-//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
-//! attributes.
+//! Each entry gives the kernel's name, the object type, the method's id, the `Routing` (what it
+//! needs, and what it counts against the sandbox's limits), and the attributes. An attribute gives
+//! its name, its id and any size in bytes. A `subject` is the handle of the object acted on. An
+//! `out_buffer`'s size is a minimum.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Method, Routing};

@@ -1,7 +1,9 @@
 //! The core's ioctl methods that make a context and query a device.
 //!
-//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
-//! attributes.
+//! Each entry gives the kernel's name, the object type, the method's id, the `Routing` (what it
+//! needs, and what it counts against the sandbox's limits), and the attributes. An attribute gives
+//! its name, its id and any size in bytes. An `out_buffer`'s size is a minimum. A field is its C
+//! name, offset and size. `UHW_IN` and `UHW_OUT` hold the driver's own request and response.
 
 use crate::schema::objects::*;
 use crate::schema::{
@@ -51,7 +53,7 @@ pub(crate) const QUERY_PORT: Method = Method::new(
 );
 
 /// Makes the file's context. The attribute `FD_ARR` is left out: its descriptors stand for rights
-/// over the whole device, which no grant gives.
+/// over the whole device, which no sandbox is given.
 pub(crate) const GET_CONTEXT: Method = Method::new(
     "UVERBS_METHOD_GET_CONTEXT",
     DEVICE,

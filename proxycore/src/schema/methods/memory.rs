@@ -1,7 +1,9 @@
 //! The core's ioctl methods for memory regions, device memory and DMA handles.
 //!
-//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
-//! attributes.
+//! Each entry gives the kernel's name, the object type, the method's id, the `Routing` (what it
+//! needs, and what it counts against the sandbox's limits), and the attributes. An attribute gives
+//! its name, its id and any size in bytes. A `subject` is the handle of the object acted on. An
+//! `in_buffer`'s size is a minimum.
 
 use crate::Failure;
 use crate::policy::{Feature, Features};
@@ -41,7 +43,7 @@ pub(crate) const ADVISE_MR: Method = Method::new(
     ],
 );
 
-/// Reports the keys, the length and the I/O address of a region.
+/// Reports the local and remote access keys, the length and the I/O address of a region.
 pub const QUERY_MR: Method = Method::new(
     "UVERBS_METHOD_QUERY_MR",
     MR,
@@ -116,8 +118,8 @@ pub(crate) const REG_MR: Method = Method::new(
     ],
 );
 
-/// Checks that a registration has an address or a descriptor, but not both. Otherwise the right
-/// charge would depend on which of the two the kernel prefers.
+/// Checks that a registration has an address or a descriptor, but not both. Otherwise the bytes to
+/// count as pinned would depend on which of the two the kernel prefers.
 fn has_one_source(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
     if args.find(Role::RegionStart).is_some() == args.find(Role::Descriptor).is_some() {
         return Err(Failure::invalid(

@@ -1,8 +1,9 @@
 //! The RDMA core's ioctl methods, from the kernel's `ib_user_ioctl_cmds.h` and
 //! `uverbs_std_types*.c`.
 //!
-//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
-//! attributes.
+//! Each `Method::destroy` gives the kernel's name, the object type, the method's id, and the
+//! attributes. An attribute gives its name, its id and any size in bytes. A `subject` is the handle
+//! of the object acted on.
 
 mod counters;
 mod device;

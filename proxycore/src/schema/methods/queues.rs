@@ -1,7 +1,10 @@
 //! The core's ioctl methods that make queues.
 //!
-//! Each entry gives the kernel's name, the object type, the method's id, the routing, and the
-//! attributes.
+//! Each entry gives the kernel's name, the object type, the method's id, the `Routing` (what it
+//! needs, and what it counts against the sandbox's limits), and the attributes. An attribute gives
+//! its name, its id and any size in bytes. A `buffer` optionally describes memory to pin, and
+//! `UHW_IN` and `UHW_OUT` hold the driver's own request and response. `Role::Bits` only makes a
+//! trace show hexadecimal.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Field, Method, Payload, Role, Routing, UHW_IN, UHW_OUT, Verb, rules};
@@ -53,7 +56,7 @@ const QP_CAP_ASKED: Payload = Payload::of("ib_uverbs_qp_cap", 20).with(&[
     Field::new("max_inline_data", 16, 4),
 ]);
 
-/// The indirection table of an RSS QP.
+/// The indirection table of an RSS QP, which spreads received packets over the table's work queues.
 pub(crate) const QP_INDIRECTION_TABLE: Attr =
     Attr::handle("UVERBS_ATTR_CREATE_QP_IND_TABLE_HANDLE", 6).optional();
 
@@ -78,7 +81,7 @@ pub const QP_CREATE: Method = Method::new(
         Attr::number("UVERBS_ATTR_CREATE_QP_TYPE", 9, 8).with_rules(rules::QP_TYPE),
         Attr::flags("UVERBS_ATTR_CREATE_QP_FLAGS", 10).optional(),
         // This makes the QP send under another QP's number. Here, unlike in the legacy command, the
-        // kernel asks for no capability.
+        // kernel asks for no capability, so the policy's `raw_packet` feature is the only guard.
         Attr::number("UVERBS_ATTR_CREATE_QP_SOURCE_QPN", 11, 4)
             .optional()
             .with_rules(rules::RAW_PACKET),

@@ -10,7 +10,8 @@ use crate::schema::commands::QP_CREATE_MASK;
 use crate::schema::methods::QP_INDIRECTION_TABLE;
 use crate::schema::{CORE_IN, CallArgs, Field, Role, UHW_IN, WRITE_CMD};
 
-// The fields of the driver's requests that place and size the buffers.
+// The fields of the driver's requests that place and size the buffers, each with its C name, offset
+// and size. An address has 8 bytes. `UHW_IN` is the attribute that holds the request.
 pub(super) const BUFFER: Field = Field::address("buf_addr", 0);
 pub(super) const DOORBELL: Field = Field::address("db_addr", 8);
 pub(super) const SEND_BUFFER: Field = Field::address("sq_buf_addr", 40);
@@ -22,8 +23,8 @@ pub(super) const QP_RECEIVE_SHIFT: Field = Field::new("rq_wqe_shift", 24, 4);
 pub(super) const WQ_COUNT: Field = Field::new("rq_wqe_count", 16, 4);
 pub(super) const WQ_SHIFT: Field = Field::new("rq_wqe_shift", 20, 4);
 
-/// The length to charge for a doorbell record. The kernel pins only the page that holds its first
-/// byte.
+/// The length to count as pinned for a doorbell record, where the library tells the device how far
+/// it has got in a queue. The kernel pins only the page that holds its first byte.
 const DOORBELL_LEN: u64 = 1;
 const SEND_WQE_LEN: u64 = 64;
 
@@ -52,7 +53,8 @@ pub fn of_qp(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     buffers
 }
 
-/// Returns the buffers of an SRQ. An entry is a header and its SGEs, of 16 bytes each.
+/// Returns the buffers of an SRQ. An entry is a header and its SGEs, of 16 bytes each, rounded up
+/// to a power of two and to at least 32.
 pub fn of_srq(args: CallArgs<'_>) -> Vec<(u64, u64)> {
     let segments = 1 + args.value(Role::Sges).unwrap_or(0);
     let entry = (16 * segments).next_power_of_two().max(32);
@@ -85,7 +87,8 @@ fn ring_entries(args: CallArgs<'_>) -> u64 {
     (args.value(Role::Entries).unwrap_or(0) + 1).next_power_of_two()
 }
 
-/// The size of a ring whose request gives a count of entries and the log2 of their size.
+/// The size of a ring whose request gives a count of entries and the log2 of their size. The shift
+/// is capped so that it cannot overflow.
 fn shifted(args: CallArgs<'_>, count: Field, shift: Field) -> u64 {
     value(args, count) << value(args, shift).min(32)
 }

@@ -1,5 +1,9 @@
 //! mlx5's own request and response for each verb. Queues and doorbell records are the caller's
 //! memory, and are pinned.
+//!
+//! A payload is a C struct and its size: `Payload::of` needs at least that many bytes, unless
+//! `at_least` names fewer, and `up_to` takes any shorter length too. A field is its C name, offset
+//! and size in bytes. `Role::Bits` only makes a trace show hexadecimal.
 
 use super::buffers::{
     self, BUFFER, CQE_SIZE, DOORBELL, QP_RECEIVE_COUNT, QP_RECEIVE_SHIFT, QP_SEND_COUNT,
@@ -12,9 +16,10 @@ use crate::{Errno, Failure};
 /// `MLX5_IB_ALLOC_UCTX_DEVX`: the context may send commands to the firmware.
 const UCTX_DEVX: u64 = 1;
 
-/// The request for a context. libmlx5 asks for DEVX with requests of 32, 24 and 16 bytes before it
-/// goes without. The flag lies within all three, so with the feature off all three are refused. If
-/// the flag were cleared instead, the library would believe that it has DEVX.
+/// The request for a context. libmlx5 asks for DEVX, the right to send firmware commands, with
+/// requests of 32, 24 and 16 bytes before it goes without. The flag lies within all three, so with
+/// the policy's `devx` feature off all three are refused. If the flag were cleared instead, the
+/// library would believe that it has DEVX.
 const CONTEXT: Payload = Payload::of("mlx5_ib_alloc_ucontext_req_v2", 32)
     .at_least(8)
     .with(&[
@@ -41,6 +46,7 @@ const QP: Payload = Payload::up_to("mlx5_ib_create_qp", 56).with(&[
 const QP_FLAGS: Field = Field::new("flags", 28, 4).is(Role::Bits);
 
 pub const ALL: &[DriverData] = &[
+    // The driver writes only as much of the response as there is room for.
     DriverData::new(Verb::GetContext, CONTEXT, CONTEXT_RESPONSE.at_least(0)),
     DriverData::response_only(
         Verb::QueryDevice,
@@ -74,6 +80,7 @@ pub const ALL: &[DriverData] = &[
     .pinning(buffers::of_resized_cq),
     DriverData::new(
         Verb::CreateQp,
+        // Any length passes here, since `check_qp` knows which of the two forms applies.
         QP.and_array(),
         Payload::up_to("mlx5_ib_create_qp_resp", 40),
     )
@@ -105,12 +112,13 @@ pub const ALL: &[DriverData] = &[
         Verb::CreateIndirectionTable,
         Payload::up_to("mlx5_ib_create_rwq_ind_tbl_resp", 8),
     ),
-    // `CreateFlow` is not listed: all that its request can hold is a pointer to counter descriptions.
+    // `CreateFlow` is not listed, so its request must be zeros. All that it can hold is a pointer
+    // to counter descriptions, which the kernel would follow unchecked.
 ];
 
-/// Checks the request for a QP, which has two forms. That of an RSS QP is longer and needs
-/// `raw_packet`. Neither may have a nonzero byte past its end, and the ordinary one no unknown
-/// flag.
+/// Checks the request for a QP, which has two forms. That of an RSS QP, which spreads received
+/// packets over an indirection table of queues, is longer and needs the `raw_packet` feature.
+/// Neither may have a nonzero byte past its end, and the ordinary one no unknown flag.
 fn check_qp(args: CallArgs<'_>, features: &Features) -> Result<(), Failure> {
     const RSS_SIZE: usize = 152;
     const KNOWN_FLAGS: u64 = 0xfff;

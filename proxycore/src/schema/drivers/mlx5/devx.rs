@@ -2,6 +2,11 @@
 //! channels that go with them.
 //!
 //! The command in each `*_CMD_IN` attribute is checked against the allow-list in `firmware.rs`.
+//!
+//! A method gives its name, object type, id, `Routing` (what it needs and what it counts as) and
+//! attributes. An attribute gives its name, id and any size in bytes; `subject` is the handle of
+//! the object acted on. The size of an `in_buffer` or `out_buffer` is a minimum. `Role::Bits` only
+//! makes a trace show hexadecimal.
 
 use crate::Errno;
 use crate::policy::{Feature, Resource};
@@ -15,12 +20,12 @@ const EVENT_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD
 const VAR: ObjectType = counted("MLX5_IB_OBJECT_VAR", 0x1006);
 const PP: ObjectType = counted("MLX5_IB_OBJECT_PP", 0x1007);
 
-/// An object type that counts against `devx_objects`.
+/// An object type that counts against the policy's limit on `devx_objects`.
 const fn counted(name: &'static str, id: u16) -> ObjectType {
     ObjectType::new(name, id).counted_as(Resource::DevxObjects)
 }
 
-/// The routing of a method that needs the `devx` feature and changes no charge.
+/// The routing of a method that needs the `devx` feature and counts against no limit.
 const GATED: Routing = Routing::DEFAULT.needs_feature(Feature::Devx);
 
 const fn creates(object: ObjectType) -> Routing {
@@ -43,7 +48,8 @@ pub const OTHER: Method = Method::new(
     ],
 );
 
-/// Translates the context's index of a doorbell page into the device's.
+/// Translates the context's index of a UAR (user access region, a page of doorbells) into the
+/// device's.
 pub const QUERY_UAR: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_QUERY_UAR",
     DEVX,
@@ -156,8 +162,8 @@ pub const OBJ_ASYNC_QUERY: Method = Method::new(
     ],
 );
 
-/// Pins memory for firmware objects to use. With a descriptor, the address is an offset into that
-/// dma-buf.
+/// Pins memory, a UMEM, for firmware objects to use. With a descriptor, the address is an offset
+/// into that dma-buf.
 pub const UMEM_REG: Method = Method::new(
     "MLX5_IB_METHOD_DEVX_UMEM_REG",
     UMEM,
@@ -180,7 +186,7 @@ pub const UMEM_REG: Method = Method::new(
 );
 
 /// The rule on a UMEM's access flags. A UMEM is always pinned, so it may not claim on-demand
-/// paging, which is not charged.
+/// paging, which would escape the limit on pinned bytes.
 const UMEM_ACCESS: &[Rule] = &[Rule::refuse(
     When::AnyBit(!rules::ACCESS_KNOWN | rules::ACCESS_ON_DEMAND),
     Errno::EINVAL,
@@ -218,7 +224,7 @@ pub const EVENT_FD_ALLOC: Method = Method::new(
     ],
 );
 
-/// Allocates a virtio doorbell page. The kernel asks for no DEVX context here, but only DEVX
+/// Allocates a VAR, a virtio doorbell page. The kernel asks for no DEVX context here, but only DEVX
 /// objects can use such a page.
 pub const VAR_ALLOC: Method = Method::new(
     "MLX5_IB_METHOD_VAR_OBJ_ALLOC",

@@ -1,8 +1,12 @@
-//! The firmware commands that mlx5's DEVX methods may send, from the kernel's `mlx5_ifc.h`.
+//! The firmware commands that a sandbox may send through DEVX, mlx5's direct interface to the
+//! firmware, from the kernel's `mlx5_ifc.h`.
 //!
-//! Left out, though the kernel would pass them: whatever changes the whole function (scheduling elements,
-//! the L2 table, VXLAN ports), commands tunnelled to another function, aliases of another function's
-//! objects, and the open range of "general" opcodes.
+//! Left out, though the kernel would pass them: whatever changes the whole PCI function (scheduling
+//! elements, the L2 table, VXLAN ports), commands tunnelled to another function, aliases of another
+//! function's objects, and the open range of "general" opcodes.
+//!
+//! `Allowed::with` takes the policy's features that must be on, and then the values. A `BitField`
+//! is its struct, name, offset and width, in bits.
 
 use super::devx;
 use crate::policy::Feature::{Counters, Devx, FlowSteering, RawPacket};
@@ -216,7 +220,7 @@ pub const RULES: &[FirmwareRule] = &[
         )],
     ),
     // The next two fields would make a QP that carries IP packets under a number of its choosing,
-    // as `SOURCE_QPN` does.
+    // as the verbs flag `SOURCE_QPN` does.
     within(
         ON_NEW_QPS,
         BitField::new(NEW_QP, "input_qpn", 0x48, 24),

@@ -1,5 +1,10 @@
 //! mlx5's methods for flow steering. These decide where a port's packets go, whoever they were
-//! meant for, so making any such object needs the `flow_steering` feature.
+//! meant for, so making any such object needs the policy's `flow_steering` feature.
+//!
+//! A method gives its name, object type, id, `Routing` (what it needs and what it counts as) and
+//! attributes. An attribute gives its name, id and any size in bytes; `subject` is the handle of
+//! the object acted on. `handles` gives the least and the greatest count, and `in_buffer` the least
+//! size.
 
 use crate::policy::Feature;
 use crate::schema::objects::{FLOW, FLOW_ACTION};

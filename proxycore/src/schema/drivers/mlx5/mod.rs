@@ -1,4 +1,7 @@
-//! The schema for NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
+//! The allow-list of calls for NVIDIA's ConnectX, from `mlx5-abi.h` and `mlx5_user_ioctl_cmds.h`.
+//!
+//! `verbs` and `data` hold what ordinary programs use, `devx` and `firmware` the direct commands to
+//! the firmware, and `flow` the steering of packets.
 
 mod buffers;
 mod data;
@@ -12,6 +15,9 @@ use nix::unistd::{SysconfVar, sysconf};
 use crate::policy::{Feature, Features};
 use crate::schema::{Driver, methods};
 use crate::{Errno, Failure, MmapArgs};
+
+/// `RDMA_DRIVER_MLX5` in the kernel's `enum rdma_driver_id`.
+const DRIVER_ID: u32 = 1;
 
 pub const DRIVER: Driver = Driver {
     methods: &[
@@ -55,7 +61,7 @@ pub const DRIVER: Driver = Driver {
     extensions: verbs::EXTENSIONS,
     firmware: firmware::RULES,
     map_check: Some(check_mapping),
-    ..Driver::new("mlx5", 1, data::ALL)
+    ..Driver::new("mlx5", DRIVER_ID, data::ALL)
 };
 
 /// Checks an `mmap` by its command, which is the second byte of the page offset. The commands that
@@ -67,7 +73,8 @@ fn check_mapping(mapping: &MmapArgs, features: &Features) -> Result<(), Failure>
         return Err(Failure::refused(Errno::EIO, "the page size is unknown"));
     };
     match ((mapping.offset / page_size.cast_unsigned()) >> 8) & 0xff {
-        // The kernel's own answer is ENOSYS, which FUSE does not carry.
+        // The kernel refuses this too, with ENOSYS. Our reply goes through FUSE, which does not
+        // carry that error, so it is EINVAL.
         CONTIGUOUS_PAGES => Err(Failure::invalid("the kernel hands out no contiguous pages")),
         DEVICE_MEM => features.require(Feature::DeviceMemory, Errno::EOPNOTSUPP),
         _ => Ok(()),

@@ -1,4 +1,11 @@
-//! mlx5's own methods and attributes that ordinary verbs programs use, with no DEVX.
+//! mlx5's own methods and attributes that ordinary verbs programs use, without DEVX, the direct
+//! interface to the firmware.
+//!
+//! A method gives its name, object type, id, `Routing` (what it needs and what it counts as) and
+//! attributes. An attribute gives its name, id and any size in bytes; `subject` is the handle of
+//! the object acted on. A `handle` is any other object's, and a `buffer` optionally describes
+//! memory to pin. The size of an `out_buffer` is a minimum, so 0 allows any. `Role::Bits` only
+//! makes a trace show hexadecimal.
 
 use super::data::CONTEXT_RESPONSE;
 use crate::Errno;
@@ -8,6 +15,7 @@ use crate::schema::{
     Attr, Extension, Method, ObjectType, Payload, Role, Routing, Rule, When, methods,
 };
 
+/// A user access region: a page of doorbell registers that the program maps.
 const UAR: ObjectType = ObjectType::new("MLX5_IB_OBJECT_UAR", 0x1008);
 
 /// The flag that registers a dma-buf for the direct path between the NIC and a GPU.
@@ -50,7 +58,8 @@ pub const EXTENSIONS: &[Extension] = &[
         attrs: &[
             Attr::out_number("MLX5_IB_ATTR_ALLOC_DM_RESP_START_OFFSET", 0x1000, 8).is(Role::Bits),
             Attr::out_number("MLX5_IB_ATTR_ALLOC_DM_RESP_PAGE_INDEX", 0x1001, 2).optional(),
-            // Every type but the first is the memory that holds the steering tables.
+            // Type 0 is plain device memory. Every other is the memory that holds the steering
+            // tables.
             Attr::number("MLX5_IB_ATTR_ALLOC_DM_REQ_TYPE", 0x1002, 8)
                 .optional()
                 .with_rules(&[Rule::needs_feature(
