@@ -1,4 +1,6 @@
 //! Everything that differs between x86-64 and aarch64: register layouts, relocation types and inline assembly.
+//!
+//! Each `either(a, b)` gives the value for x86-64 first, and that for aarch64 second.
 
 #![allow(unsafe_code)]
 
@@ -37,7 +39,8 @@ pub mod compat {
     pub const SOCKETCALL: Option<u32> = either(Some(102), None);
 }
 
-/// The relocations that fill a GOT slot with a function's address: `GLOB_DAT` and `JUMP_SLOT`.
+/// The relocations that put an imported function's address in a slot of the global offset table (GOT): `GLOB_DAT` and
+/// `JUMP_SLOT`.
 pub const GOT_RELOCATIONS: [u32; 2] = either([6, 7], [1025, 1026]);
 
 /// `AUDIT_ARCH_*` of a native system call.
@@ -110,8 +113,8 @@ pub unsafe fn syscall(number: u32, [a, b, c, d, e, f]: [usize; 6]) -> isize {
 
 /// Clones a child that sleeps for `timeout` and exits. Returns its pid, or a negated errno.
 ///
-/// The two calls are in a loop, so a tracer that overwrites each system call can keep the child running for ever. The
-/// child is killed when the calling thread ends.
+/// The sleep and the exit are in a loop, so a tracer that overwrites each system call can keep the child running for
+/// ever. The child is killed when the calling thread ends.
 ///
 /// # Safety
 /// Every signal must be blocked: with `CLONE_VM` the child has our stack pointer, and a handler would use it.

@@ -16,7 +16,7 @@ pub trait Message: Sized {
 }
 
 plain! {
-    /// Asks which of the host's nodes this one stands for.
+    /// Asks which of the host's device nodes this one stands for.
     pub struct Identify {
         /// Not 0 to attach the calling program: the worker follows pointers in its writes from now on.
         pub attach: u64,
@@ -46,7 +46,8 @@ plain! {
         pub stack: u64,
         /// The second argument of `entry`. The kernel clears the 32 bits at this address when the ringer ends.
         pub state: u64,
-        /// Answer: the ringer's descriptor for the host's file, on which it calls `RDMA_VERBS_IOCTL`.
+        /// Answer: the ringer's descriptor for the open file of the host's real device, on which it calls
+        /// `RDMA_VERBS_IOCTL`.
         pub descriptor: i64,
         /// Answer: the address of a read-only table of doorbell requests, indexed by QP handle.
         pub requests: u64,
@@ -107,7 +108,7 @@ plain! {
 }
 
 plain! {
-    /// Asks which of a port's first 1,024 GID slots are empty.
+    /// Asks which of a port's first 1,024 GID slots, the entries of its table of addresses, are empty.
     pub struct EmptyGids {
         /// The port's number, from 1.
         pub port: u64,

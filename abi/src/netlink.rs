@@ -1,8 +1,9 @@
-//! The format of a file of recorded RDMA netlink answers about the granted devices.
+//! The format of a file of recorded RDMA netlink answers about the devices that a sandbox was granted.
 //!
-//! A sandbox is denied RDMA netlink, since that lists every device and every tenant's objects. But libibverbs learns
-//! from it which driver a device has, and that the kernel copies pinned pages at a fork. So the worker writes this
-//! file, and the preload (our library in the sandbox) answers from it in the kernel's place.
+//! A sandbox is denied RDMA netlink, since that lists every device and every other sandbox's objects. But libibverbs
+//! learns from it which driver a device has, and that the kernel copies pinned pages at a fork. So the worker (the host
+//! process that serves the sandbox) writes this file, and the preload (our library in the sandbox) answers from it in
+//! the kernel's place.
 
 use core::ffi::CStr;
 

@@ -1,4 +1,5 @@
-//! The format of the file of notices: lines of text in which the worker says why it refused a call.
+//! The format of the file of notices: lines of text in which the worker, the host process that serves a sandbox, says
+//! why it refused a call.
 //!
 //! The preload (our library in the sandbox) maps the file, and prints the matching notice when a call fails. Unlike
 //! an ioctl, a file works after a failed `open` too, and reading it costs no call to the worker.

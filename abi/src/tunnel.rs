@@ -29,7 +29,8 @@ pub const MAX_REGIONS: usize = 24;
 pub const TICKETS: usize = size_of::<TunnelKey>() + size_of::<FrameHeader>();
 
 /// Returns the room for the answer to a frame of `frame_len` bytes: the size of the `read`, less the ticket. A frame
-/// carries the call's output buffers too, so an answer is not much longer than its frame.
+/// carries the call's output buffers too, so an answer is not much longer than its frame: 2 KiB are added for its own
+/// headers.
 pub const fn answer_room(frame_len: usize) -> usize {
     (frame_len + 2048).next_multiple_of(TICKETS)
 }
@@ -53,6 +54,7 @@ pub const MARKER_LEN: u64 = 1 << 48;
 
 /// Returns the offset in the marker file of the page that the program with this token maps.
 pub const fn marker_offset(token: [u64; 2]) -> u64 {
+    // The shift aligns the offset for every page size up to 64 KiB.
     (token[0] << 16) % MARKER_LEN
 }
 

@@ -38,7 +38,8 @@ pub fn answer<T: Serialize>(
     send(std::io::stdin(), &outcome, descriptors)
 }
 
-/// Waits for a helper's [`answer`], and fails with the helper's error if it sent one. `role` names the helper.
+/// Waits for a helper's [`answer`], and fails with the helper's error if it sent one. `role` names the helper in
+/// errors. The wait has no timeout, but ends if the helper exits.
 pub fn await_answer<T: DeserializeOwned>(
     socket: impl AsFd,
     role: &str,

@@ -1,5 +1,5 @@
-//! Writes this process's messages to standard error, one line each. The files that store a worker's messages are in
-//! [`crate::logs`].
+//! Writes this process's messages to standard error, one line each. The files that store the messages of a worker, the
+//! process that serves a sandbox, are in [`crate::logs`].
 
 use std::fmt;
 use std::io::Write;

@@ -1,5 +1,6 @@
-//! The grants' log files, `/run/rdmaproxy/logs/NAME.log`. Each is rotated at a fixed size, and is kept after its
-//! worker has ended, since it is usually read after a job has failed.
+//! The log files, `/run/rdmaproxy/logs/NAME.log`: one for each grant, a set of devices that is given to a sandbox. Each
+//! is rotated at a fixed size, and is kept after the grant's worker process has ended, since it is usually read after a
+//! job has failed.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -90,7 +91,7 @@ impl LogFile {
     }
 }
 
-/// Removes logs that are not in use: the empty ones, and all but the newest 64 of the others.
+/// Removes logs that are not in use: the empty ones, and all but the newest 64 of the others. Errors are ignored.
 pub fn prune() {
     prune_in(&directory());
 }

@@ -1,7 +1,7 @@
 //! A blocking netlink client, and a watcher for changes to links and addresses.
 //!
-//! Replies are returned as bytes, from which [`attribute`] picks single values. A caller that parses only what it
-//! needs cannot be made to fail by anything else that a tenant or a newer kernel puts on a link.
+//! Replies are returned as bytes, from which [`attribute`] picks single values. A caller that parses only what it needs
+//! cannot be made to fail by anything else that a tenant (whoever controls a sandbox) or a newer kernel puts on a link.
 
 use std::io;
 
@@ -89,6 +89,7 @@ impl Netlink {
                     _ if flags == 0 => return Ok(vec![payload.to_vec()]),
                     _ => answers.push(payload.to_vec()),
                 }
+                // Messages are aligned to 4 bytes (`NLMSG_ALIGNTO`).
                 let next = (message.length() as usize).next_multiple_of(4);
                 rest = rest.get(next..).unwrap_or_default();
             }
@@ -157,6 +158,7 @@ pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
         .map_while(Result::ok)
         .find(|attribute| attribute.kind() == kind)?;
     let end = found.length().into();
+    // The value follows a 4-byte `struct nlattr`.
     found.into_inner().get(4..end)
 }
 

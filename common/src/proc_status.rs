@@ -1,7 +1,7 @@
 //! Reads fields of `/proc/PID/status`.
 //!
-//! `procfs` reads the other files of `/proc`, but not this one: it fails if a task has given itself a name that
-//! is not UTF-8, and it parses every field, which is too slow for each delegated call.
+//! `procfs` reads the other files of `/proc`, but not this one: it fails if a task has given itself a name that is not
+//! UTF-8, and it parses every field, which is too slow to do during a sandbox's calls.
 
 /// The text of one task's `status` file.
 pub struct ProcStatus(String);

@@ -1,4 +1,5 @@
-//! Threads with small stacks. A worker has many threads, and their stacks count against its limit on memory.
+//! Threads with small stacks. A worker, the process that serves a sandbox, has many threads, and their stacks count
+//! against its limit on memory.
 
 /// Prepares a thread called `name`, whose stack has `stack_kib` KiB.
 pub fn small_thread(name: &str, stack_kib: usize) -> std::thread::Builder {

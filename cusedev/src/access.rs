@@ -1,4 +1,5 @@
-//! Gives a session access to the memory and descriptors of a caller that is an ordinary process on this host.
+//! Gives a session, `proxycore`'s state for one open node, access to the memory and descriptors of a caller that is an
+//! ordinary process on this host.
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
@@ -11,11 +12,11 @@ use crate::attachments::Attachments;
 pub struct DirectAccess<'a> {
     sandbox: &'a dyn ProcessAccess,
     caller: Caller,
-    /// Whether the preload has supplied a descriptor socket, on which it can be sent a descriptor that the call
-    /// creates.
+    /// Whether the preload, our library in the sandbox, has supplied a descriptor socket, on which it can be sent a
+    /// descriptor that the call creates.
     has_fd_socket: bool,
-    /// The attached programs, among which the caller must be found before the first access. It is `None` once that
-    /// check has passed, and for an ioctl.
+    /// The programs that have shown that they mean to use the node ([`Attachments`]), among which the caller must be
+    /// found before the first access. It is `None` once that check has passed, and for an ioctl.
     required: Cell<Option<&'a Attachments>>,
 }
 

@@ -1,4 +1,5 @@
-//! Tracks which programs are attached to an open file: those in which the worker follows pointers inside a `write`.
+//! Tracks which programs are attached to an open file: those in which the worker, the host process that serves the
+//! node, follows pointers inside a `write`.
 //!
 //! A `write` does not prove that its caller meant to use the node: a set-uid program can be given the descriptor as
 //! its standard error. An ioctl does, so a program attaches by sending one.
@@ -9,8 +10,8 @@ use abi::Identify;
 use parking_lot::Mutex;
 use proxycore::{Caller, Failure, Image, Need, ProcessAccess};
 
-/// The programs that are attached to one open file, newest first. A fork has its parent's [`Image`], and so counts as
-/// attached.
+/// The programs that are attached to one open file, newest first. A program is known by its [`Image`], which changes at
+/// `exec`. A fork has its parent's, and so counts as attached.
 #[derive(Default)]
 pub struct Attachments(Mutex<VecDeque<Image>>);
 
@@ -41,7 +42,8 @@ impl Attachments {
         self.0.lock().is_empty()
     }
 
-    /// Succeeds if the caller's program is attached, and otherwise asks its preload to attach.
+    /// Succeeds if the caller's program is attached, and otherwise asks the preload, our library in that program, to
+    /// attach.
     pub fn require(&self, sandbox: &dyn ProcessAccess, caller: Caller) -> Result<(), Failure> {
         if self.contains(&sandbox.image(caller)?) {
             Ok(())

@@ -45,7 +45,8 @@ impl CuseChannel {
     pub fn create() -> Result<Arc<CuseChannel>, CreateError> {
         const ATTEMPTS: usize = 16;
         for _ in 0..ATTEMPTS {
-            // The number is random, so that a dead worker's node is unlikely to lead to a later worker's device.
+            // The number is random, so that a node left by a server that has died is unlikely to lead to a later
+            // server's device.
             let minor = NODE_MINORS.start
                 + low_u32(RandomState::new().hash_one(0) % NODE_MINORS.len() as u64);
             let channel = CuseChannel {
@@ -79,6 +80,7 @@ impl CuseChannel {
         };
         // `CUSE_UNRESTRICTED_IOCTL` is not set: its retries would cost a round trip for each level of pointers.
         let init = InitOut {
+            // The version of the FUSE protocol, 7.31.
             major: 7,
             minor: 31,
             max_read: MAX_WRITE,

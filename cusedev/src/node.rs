@@ -14,12 +14,12 @@ pub trait CuseNode: Send + Sync + 'static {
     /// The state of one open of the node. It is dropped at the last close, before that `close` returns.
     type File: Send + Sync;
 
-    /// Whether every operation uses its [`Reply`] on its own thread, and returns right after. The server can then
-    /// start to spin for the next request before the reply is sent.
+    /// Whether every operation uses its [`Reply`] on its own thread, and returns right after. The server can then start
+    /// to busy-poll for the next request before the reply is sent.
     const REPLIES_LAST: bool = false;
 
     /// Whether a read-only open skips [`CuseNode::open`], and gives a file on which every call fails. gVisor opens each
-    /// node that way for itself and never closes it, which would use up the grant's `open_files`.
+    /// node that way for itself and never closes it, which would use up the sandbox's limit on `open_files`.
     const IGNORES_READERS: bool = false;
 
     /// Opens the node for a caller, or fails its `open`.

@@ -1,4 +1,5 @@
-//! The worker's end of [`Packed`]: a verbs ioctl that the preload sent with a copy of the memory around it.
+//! The host's end of [`Packed`]: a verbs ioctl that the preload, our library in the sandbox, sent with a copy of the
+//! memory around it.
 
 use std::cell::RefCell;
 use std::ops::Range;

@@ -99,8 +99,8 @@ impl RequestReader {
         self.spinner.load(SeqCst) == turn
     }
 
-    /// Waits for a request and returns its length. The spinner spins before it sleeps. After an error the next
-    /// sleeper wakes and gets it too, so all threads end with the channel.
+    /// Waits for a request, with no timeout, and returns its length. The spinner spins before it sleeps. After an error
+    /// the next sleeper wakes and gets it too, so all threads end with the channel.
     pub fn next(&self, buffer: &mut [u8], is_spinner: bool) -> io::Result<usize> {
         if is_spinner && let Some(len) = self.spin(buffer)? {
             return Ok(len);

@@ -18,8 +18,8 @@ pub struct Reply {
     /// The channel to answer on, or `None` once the answer has been sent.
     channel: Option<Arc<CuseChannel>>,
     unique: u64,
-    /// If set, this turn claims the reader's spin just before the answer is sent, since the caller's next request can
-    /// follow at once.
+    /// If set, the reader and this request's turn, for [`RequestReader::claim`]. Just before the answer is sent, this
+    /// thread then volunteers to poll for the next request, which can follow at once.
     reader: Option<(Arc<RequestReader>, u64)>,
 }
 
@@ -139,7 +139,8 @@ impl Waker {
     }
 }
 
-/// Answers an ioctl whose argument is one of the preload's messages, with the message that `answer` returns.
+/// Answers an ioctl whose argument is a message of the preload, our library in the sandbox. `answer` returns the
+/// message to send back.
 pub fn exchange<M: FromBytes + IntoBytes + Immutable>(
     input: &[u8],
     reply: Reply,
@@ -154,7 +155,8 @@ pub fn exchange<M: FromBytes + IntoBytes + Immutable>(
     }
 }
 
-/// Returns the error that the caller sees for a failure. A need becomes the number that asks the preload to meet it.
+/// Returns the error that the caller sees for a failure. A need, something that the preload must supply before it
+/// repeats the call, becomes its number in `abi::need`.
 pub fn errno_of(failure: &Failure) -> Errno {
     match failure {
         Failure::Kernel(errno) => *errno,

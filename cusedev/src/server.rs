@@ -132,24 +132,24 @@ impl<N: CuseNode> CuseServer<N> {
             program: None,
         };
         // A body starts with a file handle, except that INTERRUPT's has a request's id and OPEN's the flags.
-        let subject = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
+        let first_word = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
         let reader = || N::REPLIES_LAST.then(|| (Arc::clone(&self.reader), turn));
         let reply = || Reply::new(&self.channel, header.unique, reader());
         match header.opcode {
             wire::INTERRUPT
-                if self.node.interrupt(subject)
-                    || self.uninterruptible.lock().contains(&subject) => {}
+                if self.node.interrupt(first_word)
+                    || self.uninterruptible.lock().contains(&first_word) => {}
             wire::INTERRUPT => reply().error(Errno::EAGAIN),
             wire::OPEN | wire::RELEASE => {
                 self.uninterruptible.lock().insert(header.unique);
                 match header.opcode {
-                    wire::OPEN => self.open(caller, low_u32(subject).cast_signed(), reply()),
-                    _ => self.release(subject, reply()),
+                    wire::OPEN => self.open(caller, low_u32(first_word).cast_signed(), reply()),
+                    _ => self.release(first_word, reply()),
                 }
                 self.uninterruptible.lock().remove(&header.unique);
             }
             opcode => {
-                let Some(open) = self.files.read().get(&subject).cloned() else {
+                let Some(open) = self.files.read().get(&first_word).cloned() else {
                     return reply().error(Errno::EBADF);
                 };
                 // A poll does not count as use, since gVisor polls each file that it opens.
@@ -208,7 +208,8 @@ impl<N: CuseNode> CuseServer<N> {
     ) -> Option<()> {
         match opcode {
             wire::IOCTL => match IoctlIn::read_from_prefix(body).ok()? {
-                // A 32-bit program has no preload, and its delegate would be of another architecture.
+                // A 32-bit program is not supported: it cannot load our 64-bit library, and the task that made calls in
+                // its address space would be of another architecture.
                 (ioctl, _) if ioctl.flags & wire::IOCTL_COMPAT != 0 => {
                     reply.ioctl(Err(Errno::EPERM))
                 }

@@ -30,9 +30,9 @@ const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, withou
 /// The longest `write` that a [`Receive`] may wrap. No command that creates a descriptor is longer.
 const MAX_WRAPPED_WRITE: u64 = 4096;
 
-/// The node of one granted device.
+/// The node of one device that the sandbox was granted.
 pub struct UverbsNode {
-    /// The device, with its grant's policy and accounts.
+    /// The device, with the sandbox's policy and the counts of what it uses.
     pub device: Arc<ProxiedDevice>,
     /// The way to the memory and descriptors of the sandbox's processes.
     pub sandbox: Arc<dyn ProcessAccess>,
@@ -149,8 +149,8 @@ impl UverbsNode {
         self.sandbox.tell(caller, NO_PRELOAD);
     }
 
-    /// Attaches the caller's program if none is attached yet. A program with no preload sends no [`Identify`], so its
-    /// first verbs ioctl attaches it.
+    /// Attaches the caller's program if none is attached yet, so that pointers in its writes are followed. A program
+    /// with no preload sends no [`Identify`], so its first verbs ioctl attaches it.
     fn attach_first(&self, file: &UverbsFile, caller: Caller) -> Result<(), Failure> {
         if !file.attachments.is_empty() {
             return Ok(());
@@ -172,6 +172,7 @@ impl UverbsNode {
         let fd_socket = self.sandbox.fd_socket(caller, number);
         let fd_socket = fd_socket.inspect_err(|failure| self.report(caller, "mailbox", failure))?;
         let handover = match wrapped.length {
+            // A length of 0 marks a wrapped ioctl, and any other a `write`.
             0 => file.session.ioctl_at(&access, wrapped.address)?,
             1..=MAX_WRAPPED_WRITE => {
                 let mut bytes = vec![0; to_usize(wrapped.length)];
@@ -204,7 +205,7 @@ impl UverbsNode {
     }
 }
 
-/// Answers a [`Map`]: has the session map the host's file into the caller.
+/// Answers a [`Map`]: has the session map the host's real device into the caller.
 pub(crate) fn map(
     session: &UverbsSession,
     access: &dyn CallerAccess,

@@ -3,6 +3,8 @@
 //! A request from the kernel is an [`InHeader`] and a body that depends on its opcode. A reply is an [`OutHeader`]
 //! and a body. `fh` is the number that we gave an open file. The structs are declared here so that they convert to
 //! and from bytes without `unsafe`.
+//!
+//! In the table of structs, the number after each name is its size in bytes.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

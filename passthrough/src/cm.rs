@@ -85,10 +85,11 @@ impl CmHostFile for OpenCm {
 /// Returns the major and minor number of the character device that a caller's descriptor has open, or `None`
 /// for another kind of file.
 ///
-/// This takes no copy of the descriptor: a worker that closed one of its own nodes would wait for itself.
+/// This takes no copy of the descriptor: it may be of a node that this process serves, and closing the last copy would
+/// then wait for this process's own answer.
 pub fn device_behind(caller: Caller, descriptor: i32) -> Result<Option<(u32, u32)>, Errno> {
     let path = format!("/proc/{}/fd/{descriptor}", caller.tid);
-    // The file may be on a file system that the tenant serves, so only cached attributes are read.
+    // The file may be on a file system that the untrusted sandbox serves, so only cached attributes are read.
     let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).map_err(errno_of)?;
     let is_device = FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice;
     Ok(is_device.then_some((status.stx_rdev_major, status.stx_rdev_minor)))

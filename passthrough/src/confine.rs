@@ -17,9 +17,9 @@ const X32_SYSCALL_BIT: u32 = 1 << 30;
 
 /// Installs a seccomp filter on this thread and all its descendants.
 ///
-/// The filter denies `pidfd_getfd`, which could take the host's file from a delegate, and `remap_file_pages`,
-/// which could map other offsets of that file. With `hides_netlink` it also denies each way to open an RDMA
-/// netlink socket.
+/// The filter denies `pidfd_getfd`, which could take the real device's open file from a delegate (our task in the
+/// application's address space), and `remap_file_pages`, which could map other offsets of that file. With
+/// `hides_netlink` it also denies each way to open an RDMA netlink socket.
 pub fn confine(hides_netlink: bool) -> io::Result<()> {
     let native = rules(__NR_remap_file_pages, __NR_socket, None, hides_netlink);
     let compat = rules(
@@ -52,6 +52,7 @@ fn rules(
         // io_uring opens sockets without a system call that a filter could see.
         filter.extend(deny(__NR_io_uring_setup));
         let rdma = libc::NETLINK_RDMA.cast_unsigned();
+        // The arguments are those of `socket(family, type, protocol)`.
         let by_protocol = [vec![load(argument(2))], deny(rdma)].concat();
         let by_family = [
             vec![load(argument(0))],

@@ -1,9 +1,11 @@
 //! Finds or makes the delegate for a caller. This joins the [`Pool`], which holds the policy, to real tasks.
 //!
-//! A delegate is a traced task that shares an application's address space and makes system calls for the
-//! worker. The worker cannot create a task in another process, so a delegate is cloned from one of these:
+//! A delegate is a traced task that shares an application's address space and makes system calls for the worker, the
+//! host process that serves the sandbox. The worker cannot create a task in another process, so a delegate is cloned
+//! from one of these:
 //!
-//! - a *seed*: a child that the preload library clones and offers when a call fails with [`Need::Delegate`];
+//! - a *seed*: a child that the preload, our library in the sandbox, clones and offers when a call fails with
+//!   [`Need::Delegate`];
 //! - under gVisor, a thread of the *stub*, the host process in which the application runs.
 
 use std::io;
@@ -26,13 +28,14 @@ use crate::sys::rdma::ring_all;
 use crate::thread::Thread;
 use crate::thread_cache::ThreadCache;
 
-/// The delegates and ringers of one grant.
+/// The delegates of one sandbox, including those that have become ringers.
 pub struct Delegates {
     /// Holds the delegates between calls.
     pub pool: Arc<Pool<Delegate>>,
     /// Starts the thread that traces each delegate.
     pub spawner: TracerSpawner,
-    /// Whether windows are sealed with `mseal`. In a stub they need not be.
+    /// Whether windows, the memory through which delegates' calls pass, are sealed with `mseal`. In a stub they need
+    /// not be.
     use_mseal: bool,
     /// The policy's limit on pinned memory, if it sets one.
     pinned_bytes: Option<u64>,
@@ -129,8 +132,8 @@ impl Delegates {
         Ok(ringer)
     }
 
-    /// Has every delegate close its descriptor for `file`. A busy or frozen delegate does so later. Under
-    /// gVisor this waits for them, since the pages that the file has pinned may be given away next.
+    /// Has every delegate close its descriptor for `file`. A busy or frozen delegate does so later. Under gVisor this
+    /// waits for them, with no timeout, since the pages that the file has pinned may be given away next.
     pub fn close(&self, file: &mut DelegatedFile) {
         file.mark_closed();
         self.pool.sweep();

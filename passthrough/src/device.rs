@@ -16,7 +16,7 @@ use crate::shared_file::SharedFile;
 use crate::sys::rdma::call_unknown_method;
 use crate::{direct, node};
 
-/// A granted device's uverbs node on the host.
+/// The host's uverbs node of a device that the sandbox was granted.
 pub struct HostDevice {
     path: PathBuf,
     /// The node's `st_rdev`.
@@ -72,6 +72,7 @@ pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
         let answer = call_unknown_method(file.as_fd(), *id);
         answer.is_err_and(|error| error.raw_os_error() == Some(libc::EPROTONOSUPPORT))
     };
+    // The kernel's ids are small, so this range covers them all.
     (0..256)
         .find(accepts)
         .ok_or_else(|| io::Error::other("it does not answer the verbs ioctl"))
@@ -79,7 +80,7 @@ pub fn driver_id(path: &Path, number: u64) -> io::Result<u32> {
 
 impl UverbsHost for HostDevice {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
-        // In exclusive mode the kernel asks whether the opener's network namespace has the device.
+        // In RDMA's exclusive namespace mode the kernel asks whether the opener's network namespace has the device.
         let opened = self
             .processes
             .in_network_of(caller, || self.open_with_lock())?;
@@ -116,7 +117,8 @@ struct OpenDevice {
 
 impl HostFile for OpenDevice {
     fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
-        // The accounts take a list of handles as final, and a lost call may still add an object to it.
+        // `proxycore` corrects its count of the sandbox's objects from this list of handles. A call whose task was
+        // killed may still create an object, which the list would miss.
         if call.method.is(&methods::INFO_HANDLES) && self.shared.file.has_lost_call() {
             return Err(Failure::refused(
                 Errno::EBUSY,

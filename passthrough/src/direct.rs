@@ -1,4 +1,5 @@
-//! Verbs calls that the worker makes itself, on memory that no other process can reach.
+//! Verbs calls that the worker, the host process that serves a sandbox, makes itself, on memory that no other process
+//! can reach.
 
 use std::cell::RefCell;
 use std::os::fd::BorrowedFd;
@@ -14,7 +15,7 @@ thread_local! {
     static STAGING: RefCell<Option<MappedMemory>> = const { RefCell::new(None) };
 }
 
-/// Makes `call` on the host's uverbs file, and stores the outputs in it even if it fails.
+/// Makes `call` on an open uverbs file of the host, and stores the outputs in it even if it fails.
 pub fn call(file: BorrowedFd<'_>, call: &mut Call) -> Result<(), Failure> {
     STAGING.with_borrow_mut(|staging| {
         let staging = match staging {

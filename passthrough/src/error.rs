@@ -2,8 +2,8 @@
 
 use proxycore::{Errno, Failure};
 
-/// Returns a `map_err` function for a system call of the worker's own that should have worked. The tenant
-/// gets `EIO`, and the log gets "the worker cannot `action`" with the cause.
+/// Returns a `map_err` function for a system call that the worker (this process) makes for itself, and that should have
+/// worked. The sandbox gets `EIO`, and the log gets "the worker cannot `action`" with the cause.
 pub fn cannot<E: Into<std::io::Error>>(action: &'static str) -> impl Fn(E) -> Failure {
     move |error| {
         let reason = format!("the worker cannot {action}: {}", error.into());

@@ -1,8 +1,9 @@
-//! Keeps a grant charged for host files that the worker has closed but the kernel has not freed.
+//! Keeps a device file's objects counted against the sandbox's limits after the worker (this process) has closed the
+//! file, until the kernel has freed it.
 //!
-//! A mapping of a uverbs file, or a delegate that is stuck in the kernel, keeps the file and all its RDMA
-//! objects alive. To learn when it goes, the worker has each file lock one byte of its device node. The kernel
-//! drops that lock when it frees the file, and not before.
+//! A mapping of a uverbs file, or a delegate (our task in the application) that is stuck in the kernel, keeps the file
+//! and all its RDMA objects alive. To learn when it goes, the worker has each file lock one byte of its device node.
+//! The kernel drops that lock when it frees the file, and not before.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -29,7 +30,8 @@ pub struct LivenessLock {
 impl LivenessLock {
     /// Has `file` lock a byte of its node. `probe` must be another open of that node.
     pub fn new(file: BorrowedFd<'_>, probe: Arc<OwnedFd>) -> io::Result<LivenessLock> {
-        // The byte is chosen at random, since other workers lock the same node.
+        // The byte is chosen at random, since other workers lock the same node. The shift keeps it a valid, positive
+        // offset.
         let byte = (RandomState::new().hash_one(0) >> 2).cast_signed();
         lock_byte(file, byte)?;
         Ok(LivenessLock { probe, byte })
@@ -40,7 +42,7 @@ impl LivenessLock {
     }
 }
 
-/// The closed files of a grant that are still alive, each with what it was charged.
+/// The closed files that are still alive, each with its charges: what it counts against the limits.
 #[derive(Default)]
 pub struct LingeringFiles {
     files: Mutex<VecDeque<(LivenessLock, Charges)>>,

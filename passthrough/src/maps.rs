@@ -1,6 +1,6 @@
 //! Parses `/proc/PID/maps`, and searches the result.
 //!
-//! The `procfs` crate is not used here: it rejects the whole file if a tenant maps a path that is not UTF-8.
+//! The `procfs` crate is not used here: it rejects the whole file if a sandboxed program maps a path that is not UTF-8.
 
 use std::io;
 use std::ops::Range;
@@ -19,8 +19,8 @@ pub fn file_id(file: impl AsFd) -> io::Result<FileId> {
     Ok((status.st_dev, status.st_ino))
 }
 
-/// The names of the two memfds of a window, the memory through which a delegate's calls pass: the one for
-/// inputs, then the one for outputs.
+/// The names of the two memfds of a window, the memory in an application through which the calls that we make there
+/// pass: the one for inputs, then the one for outputs.
 pub const WINDOW_NAMES: [&str; 2] = ["rdmaproxy-window", "rdmaproxy-outputs"];
 
 /// One mapping of an address space: a line of the file, or the kernel's virtual memory area.
@@ -34,7 +34,8 @@ pub struct Vma {
     pub offset: u64,
     /// The mapped file, or zeros for private anonymous memory.
     pub file: FileId,
-    /// Whether the file has one of the [`WINDOW_NAMES`]. A tenant can give its own memfd such a name.
+    /// Whether the file has one of the [`WINDOW_NAMES`]. A program can give its own memfd such a name, so this alone
+    /// proves nothing.
     pub is_window: bool,
 }
 

@@ -1,7 +1,8 @@
 //! Opens the host's device nodes so that nobody can open them again through `/proc`.
 //!
-//! The sandbox can see links to an open host file, in a delegate's `/proc/PID/fd` and in an application's
-//! `map_files`. Each node is therefore opened through a bind mount of its own, which is then made `nodev`.
+//! The sandbox can see links to such an open file, in the `/proc/PID/fd` of a delegate (our task inside an application)
+//! and in an application's `map_files`. Each node is therefore opened through a bind mount of its own, which is then
+//! made `nodev`.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};

@@ -1,4 +1,5 @@
-//! The worker's access to the sandbox's processes: their memory, descriptors, network namespaces and delegates.
+//! How the worker, the host process that serves a sandbox, reaches the sandbox's processes: their memory, descriptors,
+//! network namespaces and delegates.
 //!
 //! A *caller* is the thread that made a request. A *delegate* is a traced task that shares the caller's address
 //! space, and makes the system calls for which the kernel consults the calling task.
@@ -43,11 +44,11 @@ pub struct Processes {
 }
 
 impl Processes {
-    /// Sets up access to a sandbox whose delegates are charged to `budget`.
+    /// Sets up access to a sandbox whose delegates count against the limit in `budget`.
     ///
-    /// Call this before the worker installs its seccomp filter: it starts the thread from which the tracer
-    /// threads descend, and those must have none. With `use_mseal`, the memory from which the kernel reads a
-    /// delegate's calls is sealed in place. Without it, a racing thread of the tenant can replace that memory.
+    /// Call this before the worker installs its seccomp filter: it starts the thread from which the tracer threads
+    /// descend, and those must have none. With `use_mseal`, the memory from which the kernel reads a delegate's calls
+    /// is sealed in place. Without it, a racing thread of the sandbox can replace that memory.
     pub fn new(
         budget: &Arc<Budget>,
         use_mseal: bool,
@@ -75,7 +76,7 @@ impl Processes {
         Some(Arc::new(GvisorPrograms(self.gvisor.clone()?)))
     }
 
-    /// Wraps a host file so that delegates can be given it.
+    /// Wraps an open file of the host's device so that delegates can be given it.
     pub fn share(&self, file: OwnedFd) -> SharedFile {
         SharedFile::new(file, &self.delegates)
     }
@@ -159,7 +160,8 @@ fn is_needed_to_query(call: &Call) -> bool {
 }
 
 /// Restricts a mapping in a gVisor stub, the host process that runs the program, to free addresses below
-/// `application_end`. The preload has had gVisor reserve a placeholder there, which the stub has not mapped.
+/// `application_end`. Our library in the sandbox has had gVisor reserve a placeholder there, which the stub has not
+/// mapped.
 ///
 /// Replacing memory could remove a delegate's window, or a pinned page without gVisor's knowledge.
 fn into_placeholder(mapping: MmapArgs, application_end: u64) -> Result<MmapArgs, Failure> {

@@ -10,8 +10,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
-/// Runs one job with exponential backoff. It has a thread only while the job is unfinished, so an idle worker
-/// never wakes.
+/// Runs one job with exponential backoff. It has a thread only while the job is unfinished, so an idle process never
+/// wakes.
 #[derive(Default)]
 pub struct Retrier {
     state: Mutex<RetrierState>,

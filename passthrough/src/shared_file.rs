@@ -1,4 +1,5 @@
-//! A host file that the worker shares with delegates, and the steps that close it everywhere.
+//! An open file of the host's device that the worker (this process) shares with delegates, and the steps that close it
+//! everywhere.
 //!
 //! A delegate is a task in the application's address space that makes system calls for the worker. It keeps
 //! its descriptor for a file between calls, so the kernel frees the file only once each delegate has closed it.

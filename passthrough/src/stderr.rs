@@ -1,6 +1,7 @@
 //! Writes a message to the standard error of a program in the sandbox.
 //!
-//! The preload library normally prints why a call failed. This is for programs that have not loaded it.
+//! The preload, our library in the sandbox, normally prints why a call failed. This is for programs that have not
+//! loaded it.
 
 use std::io;
 
@@ -15,8 +16,9 @@ const TERMINAL_MAJORS: std::ops::RangeInclusive<u32> = 136..=143;
 
 /// Writes one line to the thread's standard error, unless its environment asks for quiet.
 ///
-/// Only a pipe or a terminal is written to, since other files could act on the worker's credentials. The line is
-/// dropped if the file is full, or if it is the worker's own log, which has the message already.
+/// Only a pipe or a terminal is written to, since other files could treat the write as a command from this process, the
+/// worker, which is root. The line is dropped if the file is full, or if it is the worker's own log, which has the
+/// message already.
 pub fn write(thread: &Thread, line: &str) -> io::Result<()> {
     let environment = thread.read("environ")?;
     let is_quiet = |entry: &[u8]| {

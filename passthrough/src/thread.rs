@@ -1,4 +1,5 @@
-//! Reads what the worker needs to know about one thread of the sandbox from `/proc`.
+//! Reads what the worker, the host process that serves a sandbox, needs to know about one thread of the sandbox from
+//! `/proc`.
 //!
 //! All ids are those of the worker's pid namespace, unless a comment says otherwise.
 
@@ -13,8 +14,8 @@ use rustix::fs::{Mode, OFlags, open, openat, readlinkat_raw};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::capabilities;
 
-/// The properties of the calling task, besides its user and group, that the kernel checks in a verbs call. A
-/// delegate makes calls for a thread only while the two have equal credentials.
+/// The properties of the calling task, besides its user and group, that the kernel checks in a verbs call. A delegate,
+/// our task in the thread's address space, makes calls for a thread only while the two have equal credentials.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskCredentials {
     /// The effective set.
@@ -197,7 +198,7 @@ fn namespace_id(link: &OwnedFd) -> io::Result<NamespaceId> {
     Ok(text)
 }
 
-/// Reads a small open file from its start, with one system call.
+/// Reads a small open file from its start, with one system call. Anything past 8 KiB is cut off.
 fn reread(file: &File) -> io::Result<Vec<u8>> {
     let mut buffer = [MaybeUninit::uninit(); 8192];
     let (bytes, _) = rustix::io::pread(file, &mut buffer, 0)?;

@@ -19,6 +19,7 @@ pub struct ThreadCache(Mutex<HashMap<u32, Arc<Thread>>>);
 impl ThreadCache {
     /// Returns the caller's thread, and opens it if it is not cached.
     pub fn get(&self, caller: Caller) -> Result<Arc<Thread>, Failure> {
+        // CUSE reports 0 for a thread that has no id in the pid namespace of this process, the worker.
         if caller.tid == 0 {
             let reason =
                 "the caller is outside the worker's pid namespace; start the worker in the host's";

@@ -1,4 +1,5 @@
-//! One thread that waits, with epoll, for all of a grant's event files on the host, and runs their callbacks.
+//! One thread that waits, with epoll, for all the event files that are open on the host for a sandbox, and runs their
+//! callbacks.
 
 use std::collections::HashMap;
 use std::io;

@@ -1,7 +1,8 @@
-//! Helps the worker to make a delegate: a task in this address space that makes system calls for the worker.
+//! Helps the worker, the host process that serves this sandbox, to make a delegate: a task in this address space that
+//! makes system calls for the worker.
 //!
-//! The preload clones a seed, a child that only sleeps. The worker traces the seed and has it clone the delegate, and
-//! the preload then kills the seed.
+//! The preload (this library) clones a seed, a child that only sleeps. The worker traces the seed and has it clone the
+//! delegate, and the preload then kills the seed.
 
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicU64, Ordering};
@@ -35,14 +36,15 @@ pub fn spawn(node: c_int) -> SysResult<()> {
     static LOCK: Lock = Lock::new(());
     let adopt = |pid| message::send(node, Adopt { pid }).map(|answer| answer.pid);
     let spawned = LOCK.try_hold(|()| match with_seed(adopt) {
+        // The pid 0 tells the worker that no seed could be made.
         Err(EAGAIN) => adopt(0).map(drop),
         result => result,
     });
     spawned.unwrap_or_else(|| LOCK.hold(|()| Ok(())))
 }
 
-/// Makes a seed, passes its pid to `send`, and kills it. `send` returns the pid of the task that the worker cloned
-/// from the seed, which is recorded for reaping.
+/// Makes a seed, passes its pid to `send`, and kills it. `send` returns the pid of the task that the worker cloned from
+/// the seed, which is recorded for reaping. If [`CHILDREN`] is full it is not, and the worker has it reaped.
 pub fn with_seed(send: impl FnOnce(u64) -> SysResult<u64>) -> SysResult<()> {
     reap_ended();
     let seed = clone_seed()?;

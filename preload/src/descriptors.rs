@@ -1,5 +1,5 @@
-//! Makes room for a descriptor that the preload needs for a moment, so that a program at its `RLIMIT_NOFILE` does not
-//! fail where it would succeed on the bare device.
+//! Makes room for a descriptor that this library needs for a moment, so that a program at its `RLIMIT_NOFILE` does not
+//! fail where it would succeed without the proxy.
 
 use core::ffi::{CStr, c_int};
 use core::ptr;

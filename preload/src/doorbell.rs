@@ -1,7 +1,9 @@
-//! Decides which of a soft device's doorbells go to a ringer, and when to start one.
+//! Decides which of Soft-RoCE's doorbells go to a ringer, and when to start one.
 //!
-//! rxe has no doorbell page: its doorbell is a `write` of `POST_SEND` with no work request. A ringer is a task in
-//! this address space that may send the kernel nothing but doorbells, which is much faster than a call to the worker.
+//! A doorbell tells a device that a queue pair (QP) has new work. Soft-RoCE (rxe) has no page to write for that: its
+//! doorbell is a `write` of `POST_SEND` with no work request. A ringer is a task in this address space that may send
+//! the kernel nothing but doorbells, which is much faster than a call to the worker, the host process that serves this
+//! sandbox.
 //!
 //! Nobody waits for a ringer's result. So it gets only a QP whose doorbell the worker has rung with success, and only
 //! until the next call of any other kind, which might change or destroy that QP. If a ringer is killed, the worker
@@ -30,8 +32,8 @@ type Ringers = [Ringer; 4];
 /// The address of the [`Ringers`], or 0 until the first is needed.
 static RINGERS: AtomicUsize = AtomicUsize::new(0);
 
-/// The current epoch, which rises after each call that is not a doorbell. It is odd, and so never equals the 0 in a
-/// new ringer's table.
+/// The current epoch, which rises after each call that is not a doorbell. It starts at 1 and rises by 2, and so never
+/// equals the 0 in a new ringer's table.
 static EPOCH: AtomicU32 = AtomicU32::new(1);
 
 /// Counts the doorbells since the last other call. A program that rings only now and then between other calls would
@@ -91,6 +93,7 @@ fn finish_ringing(descriptor: c_int) {
         let mut response = 0u32;
         let response = &raw mut response as u64;
         let [low, high] = [response, response >> 32].map(low_u32);
+        // The header, the response's address, the QP, no work requests, no scatter entries, and `wqe_size`.
         let command = [
             HEADER[0],
             HEADER[1],

@@ -1,7 +1,7 @@
 //! Reads the dynamic sections of the ELF objects that are loaded in this process, and writes their GOT slots.
 //!
-//! A GOT slot is the word through which an object calls a function that it imports. The loader fills it as a
-//! relocation says.
+//! A slot of the global offset table (GOT) is the word through which an object calls a function that it imports. The
+//! loader fills it as a relocation says.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::slice;
@@ -65,7 +65,8 @@ pub fn for_each_loaded(mut visit: Visitor<'_>) {
 impl LoadedObject {
     /// Returns the object's names and imports, or `None` if it has no symbol table or no writable segment.
     pub fn symbols(&self) -> Option<Symbols<'_>> {
-        // This leaves out the vDSO. gVisor's is linked at an address that `address` would misread.
+        // This leaves out the vDSO. gVisor's vDSO is linked at a high address, which [`Self::address`] would take for
+        // one that is already relocated.
         self.segments(PT_LOAD)
             .find(|segment| segment.p_flags & PF_W != 0)?;
         Some(Symbols {

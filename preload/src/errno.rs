@@ -1,4 +1,4 @@
-//! The kernel's error numbers as `i32`, the type of libc's `errno` and of the worker's answers.
+//! The kernel's error numbers as `i32`, the type of libc's `errno` and of the proxy's answers.
 
 macro_rules! signed {
     ($($name:ident)*) => {

@@ -1,7 +1,7 @@
 //! Waits for rdma_cm's `GET_EVENT`, the only call on a node that blocks.
 //!
 //! librdmacm makes that call by `write`. The kernel cannot restart a CUSE `write`, so any signal would end the wait,
-//! even Ctrl-Z. The preload therefore waits in a call that can be restarted, and in which a thread can be cancelled.
+//! even Ctrl-Z. This library therefore waits in a call that can be restarted, and in which a thread can be cancelled.
 
 use core::ffi::c_int;
 
@@ -58,7 +58,8 @@ pub fn wait_in_gvisor(node: c_int) -> SysResult {
     libc::from_c(unsafe { libc::read(node, &raw mut ignored as usize, WAIT_LEN) })
 }
 
-/// Prints the worker's explanation, if the event that `request` took says that an address could not be resolved.
+/// Prints the explanation from the worker, the host process that serves the node, if the event that `request` took says
+/// that an address could not be resolved.
 ///
 /// # Safety
 /// The command must have succeeded, so that its response is readable.
@@ -72,6 +73,7 @@ pub unsafe fn explain(request: AwaitEvent) {
     let [_, _, _, event, status] =
         unsafe { (usize::from_ne_bytes(*response) as *const [i32; 5]).read_unaligned() };
     if event == RDMA_CM_EVENT_ADDR_ERROR {
+        // The notice may date from before this call, so the search starts at notice 0.
         notices::explain(status.wrapping_neg(), 0);
     }
 }

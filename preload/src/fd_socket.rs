@@ -1,7 +1,7 @@
 //! Receives the descriptor that a verbs call creates, which a CUSE reply cannot carry.
 //!
-//! The worker sends it over a descriptor socket: a socket pair that the preload makes for that one call. So threads
-//! cannot take each other's descriptors, and nothing stays open.
+//! The worker, the host process that serves the node, sends it over a descriptor socket: a socket pair that this
+//! library makes for that one call. So threads cannot take each other's descriptors, and nothing stays open.
 
 use core::ffi::c_int;
 use core::mem;
@@ -29,7 +29,8 @@ pub unsafe fn call(node: c_int, address: usize, count: usize) -> SysResult {
         fd_socket: theirs.into(),
     };
     let answer = message::send(node, wrapped);
-    // Closing this end first frees the lowest number, which is the one that the bare device would have returned.
+    // Closing this end first frees the lowest number, which is the one that the call would have returned without the
+    // proxy.
     sys::close(theirs);
     let stored = answer.and_then(|place| {
         if place.length != 0 {

@@ -1,10 +1,10 @@
-//! A cache that answers most of a walk of the GID table without the worker. UCX and perftest walk all of the table,
-//! many times.
+//! A cache that answers most of a walk of the GID table, a port's list of addresses, without asking the worker, the
+//! host process that serves this sandbox. UCX and perftest walk all of the table, many times.
 //!
-//! When the worker has found one slot empty, the preload asks it which other slots are empty on the host. Every change
-//! to the table queues an event on the context's asynchronous event file. So the cache is used only while no event is
-//! pending there and none has been read since it was filled. The answer for a filled slot depends on the policy and on
-//! the caller's network namespace, so it comes from the worker, and only the last one is cached.
+//! When the worker has found one slot empty, the preload (this library) asks it which other slots are empty on the
+//! host. Every change to the table queues an event on the context's asynchronous event file. So the cache is used only
+//! while no event is pending there and none has been read since it was filled. The answer for a filled slot depends on
+//! the policy and on the caller's network namespace, so it comes from the worker, and only the last one is cached.
 
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -115,6 +115,7 @@ pub unsafe fn call(node: c_int, request: usize, ask: impl FnOnce() -> SysResult)
         ))
     });
     match cached.flatten() {
+        // The tuple is the cache's expiry, whether the slot is empty, and the last filled slot.
         Some((_, true, _)) => Err(ENODATA),
         Some((expires, _, last)) => match (query.key(), last) {
             (Some(key), Some((last, entry)))
@@ -259,6 +260,7 @@ impl GidQuery {
             (attr.attr_id, attr.len) == (id, len)
                 && (attr.flags, attr.elem_id, attr.reserved) == (ATTR_MANDATORY, 0, 0)
         };
+        // Each attribute is matched by its id and its length in bytes.
         let is_usual = is(port, 0, 8)
             && is(index, 1, 8)
             && is(flags, 2, 4)

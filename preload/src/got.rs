@@ -1,4 +1,5 @@
-//! Chooses the loaded objects whose imports are redirected to the preload's hooks, and patches their GOT slots.
+//! Chooses the loaded objects whose imports are redirected to this library's hooks, and patches their slots in the
+//! global offset table (GOT), through which an object calls what it imports.
 //!
 //! Exporting `mmap` and the rest would not do: UCX overwrites the code of whatever exports `mmap`. Patching also leaves
 //! the calls of every other library alone.
@@ -27,8 +28,8 @@ pub enum Importer {
 /// must have the same signature as the function that it replaces.
 type Replacement = fn(Importer, &[u8]) -> Option<usize>;
 
-/// Patches every loaded [`Importer`]. If neither libibverbs nor librdmacm is loaded, the program must have libibverbs
-/// built in, so every object that could hold it is patched too.
+/// Patches every loaded [`Importer`], except one that another thread is still loading. If neither libibverbs nor
+/// librdmacm is loaded, the program must have libibverbs built in, so every object that could hold it is patched too.
 pub fn patch(replacement: Replacement) {
     patch_among(elf::for_each_loaded, replacement);
 }
@@ -85,6 +86,7 @@ fn patch_new_among(
 }
 
 /// Patches an object if it is an [`Importer`] and the loader has relocated it. Returns which kind it is.
+/// `may_be_built_in` is passed to [`classify`].
 fn patch_object(
     object: &LoadedObject,
     replacement: Replacement,

@@ -1,8 +1,9 @@
 //! The functions that libibverbs, its users and UCX call in place of libc's, once `got` has patched them.
 //!
-//! A hook first makes the call as it was asked, through libc, where UCX may have put a hook of its own. If one of our
-//! nodes answers with an error of `abi::need`, the hook supplies what the worker asks for and repeats the call. Under
-//! gVisor, calls on our nodes go through the tunnel instead.
+//! A hook first makes the call as it was asked, through libc, where UCX (a communication library) may have put a hook
+//! of its own. If one of our nodes answers with an error of `abi::need`, the hook supplies what the worker (the host
+//! process that serves the node) asks for and repeats the call. Under gVisor, calls on our nodes go through the tunnel
+//! instead: they are written to the node as messages.
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
@@ -17,8 +18,9 @@ use crate::libc::{self, from_c};
 use crate::sys::{self, SysResult, syscall};
 use crate::{delegate, doorbell, events, fd_socket, gids, message, node, notices, packed, tunnel};
 
-/// How often a call is repeated for the worker before it fails with `EAGAIN`. Other threads may take the delegate that
-/// this one spawned, but the worker's pool of delegates is soon full, and then calls wait for one instead.
+/// How often a call is repeated for the worker before it fails with `EAGAIN`. Other threads may take the delegate (the
+/// worker's task in this address space) that this one spawned, but the worker's pool of delegates is soon full, and
+/// then calls wait for one instead.
 const MAX_ATTEMPTS: usize = 64;
 
 /// Returns the address of the hook for a symbol that an object imports.
@@ -126,7 +128,8 @@ unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> is
     // SAFETY: this is the caller's own call.
     let plain = || from_c(unsafe { libc::write(descriptor, buffer, count) });
     let errno = libc::errno();
-    // SAFETY: the caller's promise. Only one of our nodes has a ringer.
+    // SAFETY: the caller's promise. A descriptor that has a ringer, a task that rings its doorbells, is one of our
+    // nodes.
     let result = unsafe {
         let get_event = events::parse_get_event(descriptor, buffer, count);
         let attempt = || match get_event.filter(|_| !sys::is_nonblocking(descriptor)) {
@@ -175,7 +178,7 @@ unsafe fn write_in_gvisor(
     }
 }
 
-/// Makes an `mmap`. CUSE has none, so for one of our nodes it asks the worker, whose delegate maps the host's file into
+/// Makes an `mmap`. CUSE has none, so for one of our nodes it asks the worker, whose delegate maps the real device into
 /// this address space.
 ///
 /// # Safety
@@ -230,6 +233,7 @@ unsafe extern "C" fn mmap(
 
 /// Takes the `result` of a first attempt at a call. For as long as that is one of the worker's needs, supplies it and
 /// repeats the call by `attempt`. `request` is the call's address and count, for wrapping it to receive a descriptor.
+/// The count of an ioctl is 0.
 ///
 /// # Safety
 /// `request` must be a call whose outputs the caller has lent to the kernel.
@@ -249,6 +253,7 @@ unsafe fn meet_needs(
     let (mut wrapped, mut attached) = (None, false);
     for _ in 0..MAX_ATTEMPTS {
         match result {
+            // `retry_while_busy`, below, does the waiting.
             Err(need::LATER) => {}
             Err(need::DELEGATE) => sys::retry_while_busy(|| delegate::spawn(node))?,
             Err(need::FD_SOCKET) if wrapped.is_none() => wrapped = request,

@@ -8,7 +8,8 @@
 //!    links it, so that their `ioctl`, `read`, `write` and `mmap` go to `hooks`.
 //! 3. The hooks make each call, and supply whatever the worker asks for (`abi::need`).
 //!
-//! `load` has the little that happens before step 1, and `tunnel` the way that calls take under gVisor.
+//! `load` runs before step 1, when libraries are loaded. Under gVisor, which forwards no ioctl, `tunnel` carries the
+//! calls by `write` and `read`.
 //!
 //! The library links to no libc and names no symbol version, so any libc can load it. It does not use `malloc`, and a
 //! panic would abort the program. Security never relies on the library.
@@ -44,7 +45,8 @@ mod stat;
 mod sys;
 mod tunnel;
 
-// The library's symbols. They have their C names only in the shared object, so that a test binary keeps libc's.
+// The library's symbols. They have their C names only in the shared object (`cfg(shared_object)`, set by cusedev's
+// build script), so that a test binary keeps libc's.
 pub use load::{__asan_default_options, __gmon_start__};
 pub use stat::{__fxstat, __fxstat64, fstat, fstat64};
 

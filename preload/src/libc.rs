@@ -1,6 +1,8 @@
-//! The functions of the program's libc that the preload calls, and its `errno`.
+//! The functions of the program's libc that the preload (this library, which sandboxed programs load) calls, and its
+//! `errno`.
 //!
-//! They are declared here because the `libc` crate would link to one libc. glibc and musl agree on all of them.
+//! They are declared here because the `libc` crate would tie the library to the libc that it was built with, and it
+//! must load under both glibc and musl. The two agree on all of these declarations.
 
 use core::ffi::{c_char, c_int, c_ulong};
 
@@ -20,6 +22,7 @@ pub struct SignalAction {
 
 unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
+    // Only the real library has a panic handler that needs this. The crate is also built as plain Rust, for tests.
     #[cfg(shared_object)]
     pub safe fn abort() -> !;
     pub safe fn clock_gettime(clock: u32, time: &mut timespec) -> c_int;
@@ -28,8 +31,10 @@ unsafe extern "C" {
     pub fn pthread_setcanceltype(new: c_int, old: *mut c_int) -> c_int;
     pub fn sigaction(signal: u32, new: *const SignalAction, old: *mut SignalAction) -> c_int;
 
-    // The functions that the hooks stand in for. Addresses are integers here on purpose: with the real signatures
-    // LLVM would recognise these functions and call them through the GOT, which may lead back to a hook.
+    // The real functions behind our hooks, which are patched into other objects' tables of imports. Addresses are
+    // integers here on purpose. With the real signatures LLVM would recognise these functions, and call them by their
+    // address in the global offset table and not through our own PLT. That address can be the executable's PLT stub,
+    // whose slot we have patched, so a hook would call itself.
     pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
     pub fn open(path: usize, flags: c_int, ...) -> c_int;
     pub fn munmap(at: usize, length: usize) -> c_int;

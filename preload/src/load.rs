@@ -1,4 +1,5 @@
-//! What the preload does when it is loaded, when another library is loaded, and around a `fork`.
+//! What the preload (this library, which sandboxed programs load) does when it is loaded, when another library is
+//! loaded, and around a `fork`.
 
 use core::ffi::{c_char, c_int};
 

@@ -40,12 +40,12 @@ impl<T> Lock<T> {
         self.take().then(|| self.run_and_release(work))
     }
 
-    /// Waits for the lock, and runs `work` under it. After [`TIMEOUT_MS`] it assumes that the holder was lost to a
-    /// bare `clone` or a `longjmp`, and goes ahead.
+    /// Waits for the lock, and runs `work` under it. After [`TIMEOUT_MS`] it runs `work` anyway. The holder is then
+    /// taken to be gone: it left by `longjmp`, or this is the child of a raw `clone`, which runs no fork handler.
     pub fn hold<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         (0..TIMEOUT_MS)
             .take_while(|_| !self.take())
-            .for_each(|_| sys::pause());
+            .for_each(|_| sys::sleep_1ms());
         self.run_and_release(work)
     }
 

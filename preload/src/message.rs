@@ -1,4 +1,4 @@
-//! Sends the preload's own messages (`abi::Message`) to the worker that serves a node.
+//! Sends this library's own messages (`abi::Message`) to the worker, the host process that serves a node.
 
 use core::ffi::c_int;
 
@@ -8,7 +8,8 @@ use linux_raw_sys::general::__NR_ioctl;
 use crate::sys::{self, SysResult, syscall};
 use crate::tunnel;
 
-/// Sends a message by ioctl, or under gVisor through the tunnel, and returns the worker's answer.
+/// Sends a message by ioctl, or under gVisor through the tunnel (by `write` and `read`), and returns the worker's
+/// answer.
 pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
     if tunnel::is_in_use() {
         return tunnel::send(node, message);

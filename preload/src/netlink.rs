@@ -1,4 +1,5 @@
-//! Emulates RDMA netlink where the sandbox is denied it, from the answers that the worker recorded (`abi::netlink`).
+//! Emulates RDMA netlink where the sandbox is denied it, from the answers that the worker, the host process that serves
+//! the sandbox, recorded in a file (`abi::netlink`).
 //!
 //! These hooks replace `socket`, `sendmsg` and `sendto` in libnl and libmnl. In place of the denied socket the library
 //! gets a `NETLINK_USERSOCK` one. When it sends a request there, the hook sends the recorded answer to that same

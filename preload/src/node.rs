@@ -19,6 +19,7 @@ pub fn device_number(status: &stat) -> Option<u64> {
 /// Whether a device number, as `stat` encodes it, is in the range of our nodes.
 pub fn is_our_number(device: u64) -> bool {
     let device = low_u32(device);
+    // Linux puts the major in bits 8 to 19, and the minor in the bits on either side.
     let major = (device >> 8) & 0xfff;
     let minor = (device & 0xff) | ((device >> 12) & 0xf_ff00);
     major == NODE_MAJOR && NODE_MINORS.contains(&minor)
@@ -26,7 +27,8 @@ pub fn is_our_number(device: u64) -> bool {
 
 /// Whether the descriptor is open on one of our nodes. It costs a system call.
 ///
-/// Some versions of runsc report 0:0 for every device that they pass through, so there the path decides.
+/// Some versions of runsc report 0:0 for every device that they pass through, so for that number the file's path
+/// decides.
 pub fn is_ours(descriptor: c_int) -> bool {
     let device = sys::fstat(descriptor).ok().as_ref().and_then(device_number);
     device.is_some_and(|device| {

@@ -1,7 +1,7 @@
 //! Prints notices on the program's standard error: lines that say why a call failed, once for each cause.
 //!
-//! The worker writes most of them to a file (`abi::notices`), which is mapped here. The preload has two of its own,
-//! for failures that never reach the worker.
+//! The worker, the host process that serves this sandbox, writes most of them to a file (`abi::notices`), which is
+//! mapped here. This library has two of its own, for failures that never reach the worker.
 
 use core::ffi::{CStr, c_int};
 use core::mem::MaybeUninit;
@@ -84,6 +84,7 @@ pub fn explain(errno: i32, since: u64) -> bool {
             )
         };
         if notice.errno == errno {
+            // If standard error is the worker's log, the worker has already written this line there.
             let is_in_log =
                 sys::fstat(STDERR).is_ok_and(|status| [status.st_dev, status.st_ino] == log);
             let text = notice
@@ -111,8 +112,8 @@ fn count() -> u64 {
     unsafe { AtomicU64::from_ptr(file.cast()) }.load(Acquire)
 }
 
-/// Prints a notice if the worker has died. The worker also serves the sandbox's RDMA files in `/sys`, by FUSE, and the
-/// kernel never answers `statfs` on those from a cache.
+/// Prints a notice if the worker has died, which `statfs` shows. The worker also serves the sandbox's RDMA files in
+/// `/sys`, by FUSE, and the kernel never answers `statfs` on those from a cache.
 fn check_worker() {
     let mut answer = MaybeUninit::<statfs>::uninit();
     // SAFETY: the path is a C string, and the kernel writes one `statfs`.

@@ -1,6 +1,7 @@
 //! Sends a verbs request together with the stack memory around it, as an `abi::Packed` ioctl.
 //!
-//! The copy usually holds every buffer that the request names, so the worker need not read or write this process.
+//! The copy usually holds every buffer that the request names, so the worker, the host process that serves the node,
+//! need not read or write this process's memory.
 
 use core::ffi::c_ulong;
 use core::ptr;

@@ -1,5 +1,5 @@
-//! A ringer: a task in this address space that rings a soft device's doorbells, so that a post need not wait for the
-//! worker.
+//! A ringer: a task in this address space that rings Soft-RoCE's doorbells, the system calls that announce new work on
+//! a queue pair (QP). Posting work then need not wait for the worker, the host process that serves this sandbox.
 //!
 //! This file has the state that the application's threads share with that task, and the code that the task runs. A
 //! thread sets the bit of its QP's handle and wakes the task. The task then sends the kernel the request that the
@@ -42,7 +42,7 @@ pub struct Ringer {
     activity: AtomicU32,
     /// The descriptor of the node that the ringer serves, plus one; or 0 while it serves none.
     node: AtomicI32,
-    /// The task's descriptor for the host's file. This and the next three fields are the worker's answer to [`Ring`].
+    /// The task's descriptor for the real device. This and the next three fields are the worker's answer to [`Ring`].
     descriptor: AtomicUsize,
     /// The address of the table of requests, which is indexed by handle.
     requests: AtomicUsize,
@@ -131,8 +131,8 @@ impl Ringer {
         !self.is_free()
     }
 
-    /// Waits until every doorbell that was queued so far has been rung. If the task has ended, calls `ring` for each
-    /// handle that it left, and detaches the ringer from its node.
+    /// Waits, with no timeout, until every doorbell that was queued so far has been rung. If the task has ended, calls
+    /// `ring` for each handle that it left, and detaches the ringer from its node.
     pub fn finish(&self, ring: impl Fn(usize)) {
         let first = self.passes.load(SeqCst);
         while !self.is_free() {
@@ -195,8 +195,8 @@ impl Ringer {
             let descriptor = self.descriptor.load(Relaxed);
             // SAFETY: the request is the worker's, and has the kernel write nothing.
             let result = unsafe { syscall!(__NR_ioctl, descriptor, RDMA_VERBS_IOCTL, request) };
-            // A doorbell that was rung gives EFAULT, since the request has no room for a response. Other errors but
-            // this one mean that the QP is gone or going.
+            // A doorbell that was rung gives EFAULT, since the request has no room for a response. Any other error
+            // except ENOMEM means that the QP is gone or going.
             if result == Err(ENOMEM) {
                 return false;
             }
@@ -207,7 +207,8 @@ impl Ringer {
     }
 }
 
-/// The task's main loop. The task has another thread's thread-local storage, and so must not call libc.
+/// The task's main loop. The task has another thread's thread-local storage, and so must not call libc. The first
+/// argument is unused, since the worker cannot set its register on aarch64.
 extern "C" fn run(_: usize, ringer: &Ringer) -> ! {
     loop {
         ringer.activity.store(BUSY, SeqCst);

@@ -1,7 +1,7 @@
 //! Finds the part of the caller's stack that holds a verbs request and its buffers.
 //!
-//! libibverbs builds each request on its stack, beside the buffers that it names. The preload copies that memory
-//! directly, since asking the kernel whether it is mapped would cost a system call for each verbs call.
+//! libibverbs builds each request on its stack, beside the buffers that it names. The preload (this library) copies
+//! that memory directly, since asking the kernel whether it is mapped would cost a system call for each verbs call.
 //!
 //! # The contract of a request
 //!
@@ -11,8 +11,8 @@
 //!   header and for the length that the header states.
 //! - So is each buffer of more than `INLINE_LEN` bytes that such a request names and that starts there too.
 //!
-//! Nothing is promised of any other address. The preload leaves those to the worker, which fails a bad one with
-//! `EFAULT`.
+//! Nothing is promised of any other address. The preload leaves those to the worker, the host process that serves the
+//! node, which fails a bad one with `EFAULT`.
 
 use core::ops::Range;
 

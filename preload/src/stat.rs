@@ -1,7 +1,7 @@
 //! The exported `fstat` family, which reports the host's device number for a proxied node.
 //!
-//! libibverbs refuses a node whose number is not the one that netlink reports. Its `fstat` of a node is also the
-//! preload's cue to install the other hooks.
+//! libibverbs refuses a node whose number is not the one that netlink reports. Its `fstat` of a node is also this
+//! library's cue to install the other hooks.
 
 use core::ffi::c_int;
 
@@ -31,7 +31,8 @@ pub unsafe extern "C" fn fstat(descriptor: c_int, status: *mut stat) -> c_int {
     if result.is_ok() {
         // SAFETY: the kernel has just filled the struct.
         let status = unsafe { &mut *status };
-        // Some versions of runsc report 0:0 for every device that they pass through.
+        // Some versions of runsc report 0:0 for every device that they pass through, so that number may be one of our
+        // nodes too.
         if node::device_number(status)
             .is_some_and(|device| device == 0 || node::is_our_number(device))
         {
@@ -41,10 +42,11 @@ pub unsafe extern "C" fn fstat(descriptor: c_int, status: *mut stat) -> c_int {
     sys::to_int(libc::to_c(result).cast_unsigned())
 }
 
-/// If the worker answers on this descriptor, puts the host's device number in `status` and installs the hooks.
+/// If the worker, the host process that serves our nodes, answers on this descriptor, puts the host's device number in
+/// `status` and installs the hooks.
 #[cold]
 fn set_up_node(descriptor: c_int, status: &mut stat) {
-    // gVisor fails every ioctl on a node with ENOTTY.
+    // gVisor fails every ioctl on a node with ENOTTY. The tunnel then carries the message, by `write` and `read`.
     let host_device = match (!tunnel::is_in_use()).then(|| message::identify(descriptor)) {
         None | Some(Err(ENOTTY)) => tunnel::identify(descriptor),
         Some(answer) => answer,

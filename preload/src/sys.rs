@@ -127,7 +127,7 @@ pub fn is_close_on_exec(descriptor: c_int) -> SysResult<bool> {
         .map(|flags| flags & FD_CLOEXEC as usize != 0)
 }
 
-/// Returns the process's id from the kernel, so that it is right after a bare `clone` too.
+/// Returns the process's id from the kernel, so that it is right after a raw `clone` too, which libc does not see.
 pub fn getpid() -> usize {
     // SAFETY: the call takes no argument.
     unsafe { syscall!(__NR_getpid) }.unwrap_or(0)
@@ -143,17 +143,17 @@ pub fn sleep_ns(nanoseconds: i64) {
     let _ = unsafe { syscall!(__NR_nanosleep, &raw const time) };
 }
 
-/// Sleeps for a millisecond, the interval at which the preload polls.
-pub fn pause() {
+/// Sleeps for a millisecond, the interval at which this library polls.
+pub fn sleep_1ms() {
     sleep_ns(1_000_000);
 }
 
-/// Repeats `attempt` every millisecond while the worker answers `need::LATER`, and fails with `EAGAIN` after about
-/// 20 s. It counts attempts, so that time in which the process is frozen does not count.
+/// Repeats `attempt` every millisecond while the host process that serves the node answers `need::LATER`, and fails
+/// with `EAGAIN` after about 20 s. It counts attempts, so that time in which the process is frozen does not count.
 pub fn retry_while_busy<T>(mut attempt: impl FnMut() -> SysResult<T>) -> SysResult<T> {
     for _ in 0..20_000 {
         match attempt() {
-            Err(abi::need::LATER) => pause(),
+            Err(abi::need::LATER) => sleep_1ms(),
             result => return result,
         }
     }

@@ -1,5 +1,5 @@
-//! The choice of what carries out the calls on a granted device: the host's kernel, or in tests a model of a
-//! driver.
+//! The choice of what carries out the calls on a device that a sandbox was granted: the host's kernel, or in tests a
+//! model of a driver.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use passthrough::{HostDevice, Processes};
 use proxycore::UverbsHost;
 use sysfsfs::{Device, Uverbs};
 
-/// What carries out the calls on one granted device, once the worker has validated them.
+/// What carries out the calls on one granted device, once the worker (this process) has validated them.
 pub struct Backing {
-    /// The device's `enum rdma_driver_id`, which selects the schema that calls are validated against.
+    /// The device's `enum rdma_driver_id`, which selects the schema, the allow-list that calls are validated against.
     pub driver_id: u32,
     /// Opens the device, once for each open of the worker's node.
     pub host: Box<dyn UverbsHost>,

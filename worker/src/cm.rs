@@ -1,4 +1,4 @@
-//! Builds the worker's `rdma_cm` node, through which librdmacm resolves addresses and sets up connections.
+//! Builds the sandbox's `rdma_cm` node, through which librdmacm resolves addresses and sets up connections.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::addresses::Addresses;
 use crate::components::Components;
 use crate::node::PendingNode;
 
-/// Keeps rdma_cm to the granted devices. The host has one rdma_cm node for all of its devices.
+/// Keeps rdma_cm to the devices that the sandbox was granted. The host has one rdma_cm node for all of its devices.
 struct GrantScope {
     devices: Vec<Device>,
     addresses: Arc<Addresses>,
@@ -35,8 +35,8 @@ impl DeviceScope for GrantScope {
     }
 }
 
-/// Creates the node. Returns `None` if the policy turns rdma_cm off or the sysfs is a capture, and also, with a
-/// warning, if the host's node cannot be used: verbs work without it.
+/// Creates the node. Returns `None` if the policy turns rdma_cm off or the sysfs is a saved copy, whose devices the
+/// host's rdma_cm does not know, and also, with a warning, if the host's node cannot be used: verbs work without it.
 pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
     if !components.grant.features.has(Feature::RdmaCm) || components.spec.sysfs_root.is_some() {
         return Ok(None);

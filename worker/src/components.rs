@@ -1,4 +1,5 @@
-//! The long-lived parts of a worker, which its device nodes and its status server share.
+//! The long-lived parts of a worker, the host process that serves one sandbox. Its device nodes and its status server
+//! share them.
 
 use std::sync::Arc;
 
@@ -57,7 +58,8 @@ impl Components {
         })
     }
 
-    /// Prepares to serve `handler` on the CUSE device `channel`, behind the tunnel if the sandbox is gVisor's.
+    /// Prepares to serve `handler` on the CUSE device `channel`, behind the tunnel if the sandbox is gVisor's: calls
+    /// then arrive by `write`, since gVisor forwards no ioctl.
     pub fn node(
         &self,
         name: &str,

@@ -1,4 +1,5 @@
-//! Checks that this host and this process can run a worker, and that the worker could isolate its sandbox.
+//! Checks that this host and this process can run a worker, the process that serves a sandbox's RDMA calls, and that
+//! the worker could isolate its sandbox.
 //!
 //! Most conditions come from delegates: tasks in a program's address space, which the worker traces and uses to
 //! make system calls there. Each error names the unmet condition and its fix.
@@ -22,8 +23,8 @@ pub(crate) const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
     (CapabilitySet::DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"),
 ];
 
-/// Fails unless this process could start a worker that serves device nodes. That takes root, the worker's
-/// capabilities, `CAP_MKNOD`, no seccomp filter, and a Yama setting that allows tracing.
+/// Fails unless this process could start a worker that serves device nodes. That takes root, the worker's capabilities,
+/// `CAP_MKNOD`, no seccomp filter, and a setting of the Yama security module that allows tracing.
 pub fn require_privileges() -> anyhow::Result<()> {
     let held = capabilities(None)?.effective;
     let needed = WORKER_CAPABILITIES

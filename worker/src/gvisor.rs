@@ -1,8 +1,8 @@
-//! What a worker does differently for a gVisor sandbox.
+//! What a worker, the host process that serves a sandbox's RDMA calls, does differently for a gVisor sandbox.
 //!
-//! gVisor's kernel, the sentry, passes no ioctl on to a host device. So the sandbox's calls arrive through the
-//! tunnel: as messages that the preload library writes to a node. On the systrap platform each program runs in a
-//! host process, its stub, whose mappings the sentry controls.
+//! gVisor's kernel, the sentry, passes no ioctl on to a host device. So the sandbox's calls arrive through the tunnel:
+//! as messages that our library in the sandbox writes to a node. On the systrap platform each program runs in a host
+//! process, its stub, whose mappings the sentry controls.
 
 use std::fs::File;
 use std::path::Path;
@@ -23,7 +23,8 @@ pub fn effective_policy(spec: &Spec) -> Policy {
         // With on-demand paging the device would follow the stub's mappings, which the sentry drops and reuses
         // at any time.
         Some(GvisorSupport::Systrap { .. }) => &[Feature::OnDemandPaging],
-        // Here the worker itself creates the context, and a DEVX context would keep the worker's rights.
+        // Here the worker itself creates the context, and one with DEVX (mlx5's direct firmware commands) would keep
+        // the worker's rights.
         Some(GvisorSupport::Queries { .. }) => &[Feature::OnDemandPaging, Feature::Devx],
     };
     let mut policy = spec.policy.clone();
@@ -63,8 +64,8 @@ pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<G
     }))
 }
 
-/// Fails if the sandbox runs on systrap and the driver's schema does not say which memory a queue pins. The worker
-/// must watch all pinned memory, since the sentry could otherwise reuse it.
+/// Fails if the sandbox runs on systrap and the driver's schema, its allow-list of calls, does not say which memory a
+/// queue pins. The worker must watch all pinned memory, since the sentry could otherwise reuse it.
 pub fn check_driver(spec: &Spec, driver: &Driver) -> anyhow::Result<()> {
     ensure!(
         !matches!(spec.gvisor, Some(GvisorSupport::Systrap { .. })) || driver.sizes_its_buffers(),

@@ -22,7 +22,8 @@ const RECHECK_DELAYS: [Duration; 4] = [
 pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> {
     /// The multicast group of the uevents that the kernel sends, as opposed to those of udev.
     const KERNEL_GROUP: u32 = 1;
-    // This descriptor is for the thread to keep, since the worker closes those of its mounts.
+    // This descriptor is for the thread to keep, since this process closes those of its mounts once it has handed them
+    // over.
     let directory = openat(nodes, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let events = socket_with(
         AddressFamily::NETLINK,

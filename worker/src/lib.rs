@@ -1,9 +1,10 @@
 //! The worker: the process that serves one grant, which is some of the host's RDMA devices and a policy.
 //!
-//! A supervisor forks the worker and calls [`run`] with a [`Spec`]. The worker makes the grant's device nodes and
-//! its view (a filtered sysfs), and answers on the socket that is its standard input with a [`Manifest`] and three
-//! [`Mounts`] that are attached nowhere yet. It ends when the last mount of its view is gone, so it lives as long
-//! as the sandboxes that use it, whatever becomes of the process that started it.
+//! A supervisor, the process that later cleans up after it, forks the worker and calls [`run`] with a [`Spec`]. The
+//! worker makes the grant's device nodes and its view (a filtered sysfs), and answers on the socket that is its
+//! standard input with a [`Manifest`] and three [`Mounts`] that are attached nowhere yet. It ends when the last mount
+//! of its view is gone, so it lives as long as the sandboxes that use it, whatever becomes of the process that started
+//! it.
 //!
 //! Start reading at `serve.rs`.
 

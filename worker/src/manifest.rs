@@ -1,4 +1,4 @@
-//! The manifest: a worker's description of what it serves.
+//! The manifest: a description of what a worker, the host process behind a sandbox's RDMA devices, serves.
 //!
 //! The worker sends it to the process that started it, and stores it in its `library` mount for later commands.
 //! Those may be of another release, so the field names are a stored format.

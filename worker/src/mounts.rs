@@ -1,4 +1,4 @@
-//! The three file systems that a worker gives its sandbox.
+//! The three file systems that a worker, the host process that serves a sandbox, gives it.
 //!
 //! They are made with `fsmount`, as mounts that are attached nowhere. So a crash before the worker's starter
 //! attaches them leaves nothing in any mount table.
@@ -21,7 +21,8 @@ pub struct Mounts {
     /// The view: a read-only FUSE file system that is sysfs with only the granted devices.
     pub view: OwnedFd,
     /// A tmpfs with the worker's device nodes, which becomes the sandbox's `/dev/infiniband`. The files that the
-    /// preload reads are here too, since this mount has the same path in every sandbox, which `library` has not.
+    /// preload (our library in the sandbox) reads are here too, since this mount has the same path in every sandbox,
+    /// which `library` has not.
     pub nodes: OwnedFd,
     /// A tmpfs with the preload library and the manifest.
     pub library: OwnedFd,
@@ -37,6 +38,7 @@ impl Mounts {
         let fuse_options = [
             ("subtype", "rdmaproxy"),
             ("fd", &number),
+            // `S_IFDIR` in octal: the root is a directory.
             ("rootmode", "40000"),
             ("user_id", "0"),
             ("group_id", "0"),

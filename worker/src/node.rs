@@ -1,7 +1,7 @@
 //! A CUSE device node that exists but is not served yet.
 //!
-//! Creating a node takes rights that the worker gives up, and a thread that serves the sandbox must start after
-//! that, to inherit the worker's seccomp filter. So creating and serving are separate steps.
+//! Creating a node takes rights that the worker (this process) gives up, and a thread that serves the sandbox must
+//! start after that, to inherit the worker's seccomp filter. So creating and serving are separate steps.
 
 use std::io;
 use std::sync::Arc;

@@ -1,5 +1,6 @@
-//! A worker's main function: it sets everything up, confines itself, answers its starter, and then serves the view
-//! (the grant's filtered sysfs) on the main thread. Each device node is served by threads of its own.
+//! The main function of a worker, the host process that serves one grant (some RDMA devices and a policy). It sets
+//! everything up, confines itself, answers its starter, and then serves the view (the grant's filtered sysfs) on the
+//! main thread. Each device node is served by threads of its own.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -104,6 +105,7 @@ fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyho
 
 /// Fails unless this host can serve `spec`. Returns the conditions that best-effort isolation leaves unmet.
 fn check_conditions(spec: &Spec) -> anyhow::Result<Vec<String>> {
+    // With no device nodes, there are no calls to isolate.
     if spec.sysfs_only {
         return Ok(Vec::new());
     }
@@ -123,8 +125,8 @@ fn create_nodes(components: &mut Components, mounts: &Mounts) -> anyhow::Result<
         let channel = cusedev::CuseChannel::create()?;
         nodes.push(PendingNode::new(abi::tunnel::EVENTS_NODE, channel, events));
     } else if components.spec.sysfs_root.is_none() {
-        // The preload answers RDMA netlink queries from this file. It is optional: without it libibverbs finds its
-        // devices in the view, and knows less about them.
+        // The preload, our library in the sandbox, answers RDMA netlink queries from this file. It is optional: without
+        // it libibverbs finds its devices in the view, and knows less about them.
         match components.addresses.netlink_answers() {
             Ok(answers) => drop(create_file(&mounts.nodes, abi::netlink::FILE, &answers)?),
             Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
@@ -138,7 +140,7 @@ fn create_nodes(components: &mut Components, mounts: &Mounts) -> anyhow::Result<
 
 /// Builds the view of `sysfs` that shows only the granted devices, and to each reader only its own GIDs.
 fn create_view(components: &Components, sysfs: Sysfs) -> anyhow::Result<View> {
-    // The netdevs of a captured sysfs are in no namespace of this host, so its GIDs are not filtered.
+    // The netdevs of a captured sysfs, a saved copy, are in no namespace of this host, so its GIDs are not filtered.
     let is_live = components.spec.sysfs_root.is_none();
     let options = ViewOptions {
         hide_counters: !components.grant.features.has(Feature::Counters),

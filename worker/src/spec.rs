@@ -1,5 +1,5 @@
-//! What a worker is asked to serve: a grant (some of the host's RDMA devices and a policy), and the kind of
-//! sandbox that will use it.
+//! What a worker, the host process behind a sandbox's devices, is asked to serve: a grant (some of the host's RDMA
+//! devices and a policy), and the kind of sandbox that will use it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
@@ -27,7 +27,7 @@ pub struct Spec {
     pub writes_filter: bool,
     /// Whether to log every call, as `--trace` asks.
     pub trace: bool,
-    /// The root of a captured sysfs tree to serve in place of the host's `/sys`.
+    /// The root of a saved copy of a sysfs tree, to serve in place of the host's `/sys`.
     pub sysfs_root: Option<PathBuf>,
     /// Whether to serve only the filtered sysfs, and no device nodes.
     pub sysfs_only: bool,
@@ -85,7 +85,8 @@ pub enum GvisorSupport {
 /// Who makes sure that the sandbox's seccomp filter denies `pidfd_getfd`. With that call a program could take the
 /// host's device file from its delegate, the task in its address space that makes calls for the worker.
 ///
-/// A standing grant's record stores this value, so the variants' names are a stored format.
+/// The record of a standing grant, a named one that outlasts its containers, stores this value, so the variants' names
+/// are a stored format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SeccompSource {

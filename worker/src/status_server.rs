@@ -1,5 +1,7 @@
 //! The worker's side of `rdmaproxy status`: a thread that writes one [`GrantStatus`], as JSON, to each client that
 //! connects to the worker's Unix socket. It reads nothing from the client.
+//!
+//! The worker is the host process that serves one grant: the devices and the policy that a sandbox was given.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixListener;

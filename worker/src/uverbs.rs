@@ -1,4 +1,5 @@
-//! Builds the worker's `uverbsN` nodes, one for each granted device, through which libibverbs makes its calls.
+//! Builds a sandbox's `uverbsN` nodes, one for each device that it was granted, through which libibverbs makes its
+//! calls.
 
 use std::sync::Arc;
 
@@ -53,7 +54,7 @@ fn node(components: &Components, device: &Device) -> anyhow::Result<PendingNode>
     let backing = (spec.backend)(device, uverbs, &components.processes)?;
     let mut host = admission::check_at_open(backing.host, spec);
     let mut filters: Vec<Box<dyn CallFilter>> = Vec::new();
-    // The netdevs of a captured sysfs are in no namespace of this host, so its GIDs have no owner.
+    // The netdevs of a captured sysfs, a saved copy, are in no namespace of this host, so its GIDs have no owner.
     if spec.sysfs_root.is_none() {
         host = addresses::track_openers(host, addresses, device);
         filters.push(Box::new(GidFilter::new(addresses, device)));

@@ -26,7 +26,7 @@ use pending::{CmRequest, PendingRequests};
 /// Tells whether a caller's descriptor is an open of this node. It fails with `ENOENT` if the descriptor is closed.
 pub type IsOurs = Box<dyn Fn(Caller, i32) -> Result<bool, Errno> + Send + Sync>;
 
-/// The rdma_cm node of one grant.
+/// The rdma_cm node of one grant, the set of devices that a sandbox was given.
 pub struct CmNode(Arc<CmState>);
 
 /// The state of a [`CmNode`], which its open files and their event callbacks share.
@@ -36,7 +36,7 @@ struct CmState {
     /// The host node's `st_rdev`.
     host_device: u64,
     is_ours: IsOurs,
-    /// The open files, by key, for finding the one that an id migrates from.
+    /// The open files, by key, for finding the one that an id (rdma_cm's counterpart of a socket) migrates from.
     files: Mutex<HashMap<u64, Arc<OpenChannel>>>,
     next_key: AtomicU64,
     pending: PendingRequests,
@@ -195,7 +195,8 @@ impl CmState {
         self.deliver_events(open);
     }
 
-    /// Decodes a command, if the caller's program is attached to the file.
+    /// Decodes a command, if the caller's program is attached to the file: it has shown by an ioctl that it means to
+    /// use the node.
     fn decode(&self, open: &OpenChannel, write: &Write<'_>) -> Result<CmCommand, Rejected> {
         let unread = |failure| Rejected {
             operation: "write",
@@ -206,6 +207,7 @@ impl CmState {
         open.attachments
             .require(&*self.sandbox, write.caller)
             .map_err(unread)?;
+        // `of_write` would only repeat that check.
         let access = DirectAccess::of_ioctl(&*self.sandbox, write.caller);
         cm::decode(&access, write.bytes)
     }

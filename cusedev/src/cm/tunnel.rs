@@ -1,4 +1,5 @@
-//! The node `/dev/infiniband/rdma_cm` under gVisor, where commands arrive as frames of the tunnel (`abi::tunnel`).
+//! The node `/dev/infiniband/rdma_cm` under gVisor, where commands arrive as frames of the tunnel (`abi::tunnel`):
+//! messages that the preload, our library in the sandbox, writes to the node.
 //!
 //! No write waits for an event here, because gVisor's kernel holds up the program's page faults for as long as a
 //! write lasts. `GET_EVENT` fails with `need::EVENT` instead, and the preload then waits in a `read`.
@@ -48,6 +49,7 @@ impl TunnelEndpoint for CmNode {
                 node.report(caller, operation, &failure, started);
                 failure
             })?;
+        // The frame's secret token identifies its program, and sending a frame shows that it means to use the node.
         let program = Image(access.token().as_bytes().to_vec());
         open.attachments.add(program.clone());
         let result = node.perform(open, access, &mut command, |_| Ok(program));

@@ -1,4 +1,5 @@
-//! Gives a session access to a caller under gVisor, through one frame of the tunnel (`abi::tunnel`) and its answer.
+//! Gives `proxycore` access to a caller under gVisor. There each call comes as a frame of the tunnel (`abi::tunnel`): a
+//! message that the preload, our library in the sandbox, writes to the node with copies of the call's memory.
 //!
 //! No address is ever followed on the host. A read is served from the copies in the frame, or else asks the preload
 //! to send that memory. A write is added to the answer, for the preload to store.
@@ -27,7 +28,8 @@ const ERRNOS_HIDDEN_FROM_SENTRY: [i32; 4] = [libc::EAGAIN, libc::EINTR, libc::EF
 pub struct TunnelAccess<'a> {
     request: ParsedFrame<'a>,
     caller: Caller,
-    /// The program that the frame's token names, or `None` if it has not attached yet.
+    /// The program that the frame's token names, or `None` if it has not attached yet, which is how its host process is
+    /// found.
     program: Option<Box<dyn Program>>,
     /// Whether programs of this sandbox can attach at all.
     can_attach: bool,

@@ -1,4 +1,5 @@
-//! The answers of the tunnel (`abi::tunnel`) that wait for a `read` on one open file.
+//! The answers that wait for a `read` on one open file. Under gVisor the preload, our library in the sandbox, writes
+//! each call to a node as a frame and then reads its answer (`abi::tunnel`).
 //!
 //! Each has a ticket, a small number that the frame's `write` returns. The preload adds it to the size of its `read`,
 //! which tells that thread's answer from those of others.
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
 
-/// The most bytes that a file's tickets may reserve together, which bounds the worker's memory.
+/// The most bytes that a file's tickets may reserve together, which bounds this process's memory.
 const MAX_ROOM: usize = 256 << 10;
 /// How long an answer is kept once a new call needs its place. By then its thread is taken to have been killed.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,8 +1,8 @@
 //! The events node of a gVisor sandbox. Each open of it stands in for one event file of the host, such as a
 //! completion channel, since gVisor cannot wait on those.
 //!
-//! The preload opens the node, names the new descriptor in a `NAME` frame, and then makes the call that creates the
-//! host's file, which is bound to that open.
+//! The preload, our library in the sandbox, opens the node, names the new descriptor in a `NAME` frame, and then makes
+//! the call that creates the host's file, which is bound to that open.
 //!
 //! The host's file is read only when the program reads. A relay that read ahead would leave `ibv_destroy_cq` waiting
 //! for acknowledgements of events that the program never got.
@@ -22,13 +22,13 @@ use super::frame::parse;
 use crate::reply::errno_of;
 use crate::{CuseNode, Reply, Waker, Write};
 
-/// How many event files a grant may have for each of its `open_files`.
+/// How many event files a sandbox may have for each file that its limit `open_files` allows.
 const PER_OPEN_FILE: u64 = 4;
 
-/// A program's token, and that program's descriptor for an event file.
+/// The secret token that identifies a program, and that program's descriptor for an event file.
 type DescriptorId = (Token, i32);
 
-/// The events node of a grant. Its clones are the same node.
+/// The events node of a grant, the set of devices that a sandbox was given. Its clones are the same node.
 #[derive(Clone)]
 pub struct EventsNode(Arc<EventRegistry>);
 

@@ -1,8 +1,8 @@
-//! The nodes of a gVisor sandbox: the worker's end of the tunnel ([`abi::tunnel`]).
+//! The nodes of a gVisor sandbox: the host's end of the tunnel ([`abi::tunnel`]).
 //!
-//! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So the preload writes each call
-//! as a frame, with copies of the memory that the call points to, and reads the answer. [`TunnelNode`] handles the
-//! frames and answers, and a [`TunnelEndpoint`] serves the calls in them.
+//! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So the preload, our library in the
+//! sandbox, writes each call as a frame, with copies of the memory that the call points to, and reads the answer.
+//! [`TunnelNode`] handles the frames and answers, and a [`TunnelEndpoint`] serves the calls in them.
 
 mod access;
 mod answers;
@@ -81,8 +81,8 @@ pub struct TunnelFile<F> {
 }
 
 impl<E: TunnelEndpoint> TunnelNode<E> {
-    /// Serves a written frame, and returns the result of the `write`: the frame's length, or the ticket of an answer
-    /// that the preload must read.
+    /// Serves a written frame, and returns the result of the `write`: the frame's length, or a ticket, the small number
+    /// of an answer that the preload must read.
     pub fn take_frame(
         &self,
         file: &TunnelFile<E::File>,

@@ -1,4 +1,5 @@
-//! The node `/dev/infiniband/uverbsN` under gVisor, where calls arrive as frames of the tunnel (`abi::tunnel`).
+//! The node `/dev/infiniband/uverbsN` under gVisor, where calls arrive as frames of the tunnel (`abi::tunnel`):
+//! messages that our library in the sandbox writes to the node, since gVisor forwards no ioctl.
 
 use abi::verbs::RDMA_VERBS_IOCTL;
 use abi::{EmptyGids, Map, Message};

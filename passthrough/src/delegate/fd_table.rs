@@ -1,9 +1,10 @@
 //! Gives descriptors to a delegate, and tracks their numbers there.
 //!
-//! A delegate is a task in the application's address space that makes system calls for the worker. The
-//! descriptor numbers that the kernel reports to it pass through the tenant's memory, so they are never read.
-//! They are predicted instead: the delegate's table is private and starts empty, the kernel gives out the lowest
-//! free number, and `kcmp` confirms each descriptor that the worker sends.
+//! A delegate is a task in the application's address space that makes system calls for the worker, the host process
+//! that serves the sandbox. The descriptor numbers that the kernel reports to it pass through memory that the untrusted
+//! application can write, so they are never read. They are predicted instead: the delegate's table is private and
+//! starts empty, the kernel gives out the lowest free number, and `kcmp` confirms each descriptor that the worker
+//! sends.
 
 use std::io;
 use std::mem::{MaybeUninit, offset_of};
@@ -22,7 +23,7 @@ use crate::remote_memory;
 use crate::sys::calls::holds_file;
 use crate::sys::word;
 
-/// A delegate's `RLIMIT_NOFILE`. It is above the most files that a grant can have open.
+/// A delegate's `RLIMIT_NOFILE`. It is above the most files that a sandbox can have open.
 pub const NOFILE_LIMIT: u64 = 1 << 17;
 
 /// The size of a control message for 16 descriptors, which is more than any verbs method takes.
@@ -40,7 +41,7 @@ enum FdSlot {
     Socket,
     /// A descriptor that is needed for one call only.
     Lent,
-    /// A host file that the delegate keeps until the application closes it.
+    /// An open file of the host's device, which the delegate keeps until the application closes it.
     Kept {
         claim: FileClaim,
         /// Whether this delegate has registered an on-demand-paging region in the file. Such a region's page
@@ -84,7 +85,8 @@ impl FdTable {
             socket: copy_from(task, WORKER_END)?,
             scratch,
         };
-        // A ringer can close nothing later, and a stale descriptor would be taken for its file having closed.
+        // This cannot be left for later. A delegate that becomes a ringer can close nothing, and the pool ends a ringer
+        // that has a stale descriptor, taking it for a sign that the application has closed the device.
         table.close_stale(task)?;
         Ok(table)
     }

@@ -1,4 +1,7 @@
-//! A host file on which delegates make calls, and what the worker tracks about their use of it.
+//! An open file of the host's device on which delegates make calls, and what is tracked about their use of it.
+//!
+//! A delegate is a task in an application's address space that makes system calls for the worker, which is this
+//! process.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};

@@ -1,7 +1,7 @@
 //! Has a thread of the sandbox make one system call, past its seccomp filters, and then go on as before.
 //!
-//! The thread is traced only for that call. This is how a gVisor stub is made to clone a delegate, and how a
-//! parent is made to reap one.
+//! The thread is traced only for that call. This is how a stub (the host process of a gVisor program) is made to clone
+//! a delegate (a task that makes calls for us in its address space), and how a parent is made to reap a dead one.
 
 use std::io;
 
@@ -18,8 +18,9 @@ const MAX_STOPS: usize = 256;
 /// Has `thread` make a system call. Returns the result or negated errno, and any task that the call cloned,
 /// which stays traced by this thread.
 ///
-/// `instruction` is given the thread's program counter, and returns the address of a system call instruction.
-/// Call this on a tracer thread, which has no seccomp filter.
+/// `instruction` is given the thread's program counter, and returns the address of a system call instruction. Call this
+/// on a thread from `TracerSpawner`, which has no seccomp filter. The waits have no timeout, so they last as long as
+/// the thread is frozen.
 pub fn inject(
     thread: &Thread,
     instruction: impl FnOnce(u64) -> io::Result<u64>,

@@ -1,12 +1,12 @@
-//! A delegate: a task that shares an application's address space, and makes only the system calls that the
-//! worker dictates.
+//! A delegate: a task that shares an application's address space, and makes only the system calls that the worker, the
+//! host process that serves the sandbox, dictates.
 //!
-//! The kernel pins the memory of the task that makes a verbs call, and charges that task's cgroup. The sandbox
-//! must never hold the host's file, so a delegate makes such calls for it. A [`Delegate`] has three parts:
+//! The kernel pins the memory of the task that makes a verbs call, and charges that task's cgroup. The sandbox must
+//! never hold the real device's open file, so a delegate makes such calls for it. A [`Delegate`] has three parts:
 //!
 //! - a [`Tracer`], which replaces each system call that the task enters, by ptrace;
 //! - an [`FdTable`], which tracks the task's private descriptors;
-//! - a [`Window`], the memory from which the kernel reads each request, and which the tenant cannot write.
+//! - a [`Window`], the memory from which the kernel reads each request, and which the sandbox cannot write.
 
 mod fd_table;
 mod file;
@@ -60,8 +60,8 @@ pub struct Delegate {
     tracer: Tracer,
     table: FdTable,
     window: Window,
-    /// The user and group of the caller that it was made for, and its own credentials at that time. A delegate
-    /// in a gVisor stub has none, since a stub's never change.
+    /// The user and group of the caller that it was made for, and its own credentials at that time. A delegate in a
+    /// stub, the host process of a gVisor program, has none, since a stub's never change.
     credentials: Option<((u32, u32), TaskCredentials)>,
     /// The task's `RLIMIT_MEMLOCK`, once it has been set.
     memlock: Option<u64>,
@@ -107,10 +107,11 @@ impl Delegate {
         let own = own.map_err(cannot("find a delegate in /proc"))?;
         // The application's limit may be low, and the delegate's descriptors are not the application's.
         set_limit(task, Resource::Nofile, fd_table::NOFILE_LIMIT)?;
+        // The first descriptor, the last, and no flags.
         let all = [0, u32::MAX.into(), 0];
         task.require(libc::SYS_close_range, &all, "close its descriptors")?;
-        // A process group of its own hides it from job control. A session of its own would also be scheduled
-        // apart from the application.
+        // A process group of its own hides it from job control. `setsid` would too, but the kernel's autogroups would
+        // then schedule it apart from the application.
         task.require(libc::SYS_setpgid, &[], "leave the process group")?;
         let spare = (options.spare_window)
             .filter(|window| window.is_in_place(task, &own, options.use_mseal));

@@ -1,8 +1,10 @@
-//! Turns a delegate into a ringer: a task that the application itself wakes to ring a soft device's doorbell.
+//! Turns a delegate, a traced task in an application's address space, into a ringer: a task that the application itself
+//! wakes to ring a doorbell of Soft-RoCE, where telling the device of new work takes a system call.
 //!
-//! Unlike a delegate, a ringer is not stopped at its system calls, and runs whatever code the tenant likes. A
-//! seccomp filter confines it instead. The filter lets it sleep, exit, and send one of the requests that the
-//! worker has written to the sealed half of its window, which the tenant cannot change.
+//! Unlike a delegate, a ringer is not stopped at its system calls, and runs whatever code the tenant (whoever controls
+//! the sandbox) likes. A seccomp filter confines it instead. The filter lets it sleep, exit, and send one of the
+//! requests that the worker (this process) has written to the sealed half of its window, memory that the tenant cannot
+//! change.
 
 use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;

@@ -1,8 +1,8 @@
-//! Starts the tracer threads: the threads of the worker that use ptrace.
+//! Starts the tracer threads: the threads that use ptrace in the worker, the host process that serves a sandbox.
 //!
-//! The kernel lets no thread that has a seccomp filter suspend another task's filter. So tracer threads descend
-//! from one thread that is made before the worker installs its own. To make up for having no filter, they keep
-//! only three capabilities and never parse the tenant's requests.
+//! The kernel lets no thread that has a seccomp filter suspend another task's filter. So tracer threads descend from
+//! one thread that is made before the worker installs its own. To make up for having no filter, they keep only three
+//! capabilities and never parse the sandbox's requests.
 
 use std::io;
 use std::sync::Arc;

@@ -1,9 +1,9 @@
 //! A stub: the host process in which gVisor's systrap platform runs one application's address space.
 //!
-//! The application cannot clone a task on the host, so the worker has one of the stub's threads clone the
-//! delegate, the task that makes its verbs calls. The delegate's window, the memory that those calls pass
-//! through, goes where the application cannot map. gVisor promises none of the layout that this relies on, so
-//! each assumption is checked.
+//! The application cannot clone a task on the host, so the worker (this process) has one of the stub's threads clone
+//! the delegate, the task that makes its verbs calls. The delegate's window, the memory that those calls pass through,
+//! goes where the application cannot map. gVisor promises none of the layout that this relies on, so each assumption is
+//! checked.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -108,6 +108,7 @@ fn reserved_range(vmas: &[Vma]) -> Result<Range<u64>, Failure> {
         .checked_next_power_of_two()
         .unwrap_or(0)
         .saturating_sub(PAGE);
+    // `top >> 7` is that 1/128, rounded down here to whole pages.
     let start = top - (top >> 7) / PAGE * PAGE;
     // A program's stack lies just under its highest address, so a new limit would show here.
     if below

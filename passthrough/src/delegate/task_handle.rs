@@ -1,4 +1,4 @@
-//! The state of a traced task that all of the worker's threads share.
+//! The state of a traced task that all threads of the worker, the host process that serves a sandbox, share.
 //!
 //! Only a task's tracer thread can use ptrace on it. Through a [`TaskHandle`] any other thread can kill the
 //! task, see how far a command has got, and use its pid without the risk that the pid has been reused.

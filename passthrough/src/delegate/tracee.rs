@@ -1,10 +1,12 @@
-//! Drives a delegate's task from one system call to the next. All of this runs on the task's tracer thread.
+//! Drives a delegate, a traced task in an application's address space, from one system call to the next. All of this
+//! runs on the task's tracer thread.
 //!
-//! Between two system calls the task runs code that the tenant can rewrite. That gains the tenant nothing: the
-//! task stops whenever it enters a system call, and the call is replaced with the worker's.
+//! Between two system calls the task runs code that the tenant, who controls the sandbox, can rewrite. That gains the
+//! tenant nothing: the task stops whenever it enters a system call, and the call is replaced with the one that the
+//! worker (this process) wants.
 //!
-//! A delegate is cloned from a *seed*, a child that the preload library offers, or under gVisor from a thread of
-//! the *stub*, the host process that runs the application.
+//! A delegate is cloned from a *seed*, a child that our library in the sandbox (the preload) offers, or under gVisor
+//! from a thread of the *stub*, the host process that runs the application.
 
 use std::sync::Arc;
 
@@ -29,8 +31,8 @@ pub enum NoResult {
     Lost,
 }
 
-/// A task that this thread traces. Dropping it kills and reaps the task: an unreaped one would keep its
-/// container from exiting.
+/// A task that this thread traces. Dropping it kills and reaps the task: an unreaped one would keep its container from
+/// exiting. That wait has no timeout.
 pub struct Tracee {
     /// The state that other threads share.
     pub handle: Arc<TaskHandle>,
@@ -147,7 +149,8 @@ impl Tracee {
         }
     }
 
-    /// Lets the task run the tenant's code from now on, under its seccomp filters.
+    /// Makes the task a ringer, which rings doorbells unsupervised: it runs the tenant's code from now on, under its
+    /// seccomp filters.
     pub fn release(&mut self, start: RingerStart) -> Result<(), NoResult> {
         self.reach_entry(&mut 0)?;
         self.is_running = true;

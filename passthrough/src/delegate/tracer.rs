@@ -1,8 +1,9 @@
-//! Clones a delegate's task, and has it make system calls for any thread of the worker.
+//! Clones a delegate, a traced task in an application's address space, and has it make system calls for any thread of
+//! the worker, the host process that serves the sandbox.
 //!
-//! The kernel takes ptrace requests only from the thread that attached, so each delegate has a tracer thread of
-//! its own. This file is the side of the other threads: they send it a command, and wait for the result. The
-//! tenant can freeze the task or keep it from its next system call, so each wait is supervised.
+//! The kernel takes ptrace requests only from the thread that attached, so each delegate has a tracer thread of its
+//! own. This file is the side of the other threads: they send it a command, and wait for the result. The tenant, who
+//! controls the sandbox, can freeze the task or keep it from its next system call, so each wait is supervised.
 
 use std::cell::Cell;
 use std::io;
@@ -40,7 +41,7 @@ const YIELDS_BEFORE_SLEEP: usize = 128;
 
 /// The task from which a delegate is cloned.
 pub enum Origin {
-    /// A seed, by the worker's pid for it: a child that the preload library has cloned and offered.
+    /// A seed, by the worker's pid for it: a child that our library in the sandbox has cloned and offered.
     Seed(u32),
     /// The thread of a stub, the host process in which gVisor runs the application.
     Stub(Arc<Stub>),
@@ -65,8 +66,8 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// Starts a tracer thread, which clones a task from `origin` in the address space of `caller`. The thread
-    /// holds `charge` until that task has gone, and then runs `on_end`.
+    /// Starts a tracer thread, which clones a task from `origin` in the address space of `caller`. The thread holds
+    /// `charge`, the task's share of the limit on delegates, until that task has gone, and then runs `on_end`.
     pub fn start(
         spawner: &TracerSpawner,
         caller: &Thread,
@@ -100,6 +101,7 @@ impl Tracer {
 
         let (seed, reaper) = (Arc::clone(&source), Arc::clone(&spawner.reaper));
         spawner.spawn(move || {
+            // `is_awaited` is true for a seed, which the application is about to reap itself.
             let leave_zombie = |handle, is_awaited| {
                 reaper.add(Zombie {
                     handle,

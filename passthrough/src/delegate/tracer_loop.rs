@@ -1,5 +1,5 @@
-//! The loop that a tracer thread runs: it takes commands from the worker's other threads, and has its one task
-//! carry them out.
+//! The loop that a tracer thread runs: it takes commands from this process's other threads, and has its one task carry
+//! them out.
 //!
 //! The task is a delegate, which shares an application's address space. The loop ends when the task dies, or
 //! when the application's process exits or executes another program.
@@ -25,7 +25,7 @@ const EXEC_CHECK_INTERVAL: Timespec = Timespec {
 pub enum TracerCommand {
     /// Make the system call with this number and these arguments.
     Syscall(i64, [u64; 6]),
-    /// Run the tenant's code from now on, as a ringer.
+    /// Run the sandbox's own code from now on, as a ringer: a task whose seccomp filter lets it only ring doorbells.
     Release(RingerStart),
 }
 
@@ -40,7 +40,8 @@ pub struct TracerLoop {
     pub wakeup: Arc<OwnedFd>,
     /// The commands, one at a time.
     pub commands: Receiver<TracerCommand>,
-    /// The delegate's charge. It is held here, so that a task that will not die still counts against the limit.
+    /// The delegate's share of the sandbox's limit on delegates. It is held here, so that a task that will not die
+    /// still counts against the limit.
     pub _charge: Charge,
     /// Takes the result or negated errno of each command that was not withdrawn.
     pub results: Sender<i64>,
@@ -78,6 +79,7 @@ impl TracerLoop {
             };
             let thread = common::threads::small_thread("tracer", 128);
             if thread.spawn_scoped(threads, kill_when_abandoned).is_ok() {
+                // This is the result of the `Release` command: success.
                 let _ = self.results.send(0);
                 task.keep_running();
                 task.handle.kill();

@@ -1,16 +1,17 @@
 //! A window: the memory in the application's address space through which a delegate's calls pass.
 //!
-//! A delegate shares the tenant's memory, yet the kernel must read exactly the request that the worker checked.
-//! So a window is two memfds side by side, which the worker maps too:
+//! A delegate is a task that makes system calls for the worker (this process). It shares the memory of the tenant, who
+//! controls the sandbox, yet the kernel must read exactly the request that the worker checked. So a window is two
+//! memfds side by side, which the worker maps too:
 //!
 //! ```text
 //! address            boundary
 //! │ sealed half      │ output half      │
 //! ```
 //!
-//! The sealed half holds the inputs, and only the worker's own mapping can write it. The output half takes the
-//! kernel's outputs. The tenant can write it too, so nothing in it is trusted. `mseal` keeps both mappings in
-//! place. In a gVisor stub they lie where the application cannot map, and need no `mseal`.
+//! The sealed half holds the inputs, and only the worker's own mapping can write it. The output half takes the kernel's
+//! outputs. The tenant can write it too, so nothing in it is trusted. `mseal` keeps both mappings in place. In a stub,
+//! the host process of a gVisor program, they lie where the application cannot map, and need no `mseal`.
 
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
@@ -47,7 +48,8 @@ struct WindowHalf {
 }
 
 impl WindowHalf {
-    /// Creates and maps a memfd of fixed size, and only then adds `seals`. Also returns its descriptor.
+    /// Creates and maps a memfd of fixed size, and only then adds `seals`, so that a seal against writing spares this
+    /// mapping. Also returns its descriptor.
     fn new(name: &str, seals: SealFlags) -> io::Result<(WindowHalf, OwnedFd)> {
         let memfd = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&memfd, HALF)?;
@@ -69,6 +71,7 @@ impl Window {
             [address, WINDOW_SIZE, protection, flags, word(-1), 0]
         };
         let Some(stub) = stub else {
+            // With no address and no placement flag, the kernel chooses.
             return task.require(libc::SYS_mmap, &arguments(0, 0), "make room for its window");
         };
         // Several addresses are tried, since a failed attempt to attach the program may have left windows behind.

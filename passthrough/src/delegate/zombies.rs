@@ -1,4 +1,5 @@
-//! Makes sure that a dead delegate, a task that the worker had cloned in the sandbox, does not stay a zombie.
+//! Makes sure that a dead delegate, a task that the worker (this process) had cloned in the sandbox, does not stay a
+//! zombie.
 //!
 //! The tracer's own wait only passes the zombie on to its real parent, which may know nothing of it: that can be
 //! a program that was executed since, or the sandbox's first process, which is often `sleep`. So if the zombie
@@ -34,7 +35,7 @@ pub struct Zombie {
     pub handle: Arc<TaskHandle>,
     /// The application's process that the task worked for.
     pub process: u32,
-    /// Whether that process is about to reap it, as the preload library does for the child that it offers.
+    /// Whether that process is about to reap it, as our library in the sandbox does for the child that it offers.
     pub is_awaited: bool,
 }
 
@@ -93,6 +94,7 @@ impl Zombie {
         let instruction =
             |counter: u64| find_instruction(&thread, counter.wrapping_sub(len as u64), 2 * len);
         match inject(&thread, instruction, libc::SYS_wait4, arguments)? {
+            // `wait4` found nothing to reap yet.
             (0, _) => Err(try_again()),
             _ => Ok(()),
         }

@@ -1,4 +1,4 @@
-//! The worker's access to a gVisor sandbox: it finds the host process in which a program runs.
+//! Finds the host process in which a gVisor program runs, for the worker, the process that serves the sandbox's calls.
 //!
 //! gVisor's kernel, the *sentry*, runs each program's address space in a host process called a *stub*. Every
 //! request reaches the worker from the sentry, so a program must prove which stub is its own. It chooses a
@@ -31,7 +31,7 @@ use crate::thread::Thread;
 use crate::watcher::EventWatcher;
 use program::AttachedProgram;
 
-/// How many buffers a grant's programs may have pinned at once. It bounds the worker's memory.
+/// How many buffers a sandbox's programs may have pinned at once. It bounds the worker's memory.
 pub const MAX_WATCHES: u64 = 1 << 20;
 
 /// What the worker must know about a gVisor sandbox.
@@ -88,8 +88,8 @@ pub(crate) struct GvisorSandbox {
 /// What the worker keeps about one stub from one program to the next. It is locked during an attachment.
 #[derive(Default)]
 struct StubState {
-    /// The id of the stub's thread, and its descriptor for the userfaultfd. The descriptor lies in the sentry's
-    /// table, so an unmapping still blocks the sentry if the worker dies.
+    /// The id of the stub's thread, and its descriptor for the userfaultfd. The descriptor lies in the sentry's table,
+    /// so the file outlives the worker: an unmapping then still blocks the sentry, which cannot reuse a pinned page.
     userfault: Option<(u32, i32)>,
     /// The program that was attached last.
     program: std::sync::Weak<AttachedProgram>,
@@ -145,6 +145,7 @@ impl GvisorSandbox {
 
         let state = {
             let mut states = self.stubs.lock();
+            // Forget the stubs that have died, once they make up most of the table.
             if states.len() > 2 * stubs.len() {
                 states.retain(|pid, _| stubs.contains(pid));
             }

@@ -16,9 +16,10 @@ pub(super) struct Pins {
     /// Each pinned range with the callback that unpins it, by a key that is never reused.
     pinned: HashMap<u64, (Range<u64>, OnLoss)>,
     next_key: u64,
-    /// The mappings that are registered with the userfaultfd, by their start. Each change is reported.
+    /// The mappings that are registered with the userfaultfd, by their start. The kernel reports when any of them is
+    /// unmapped.
     watched: BTreeMap<u64, Vma>,
-    /// The ranges that are no longer pinned, until the preload library has been told of them.
+    /// The ranges that are no longer pinned, until our library in the sandbox has been told of them.
     pub unpinned: VecDeque<Range<u64>>,
 }
 

@@ -1,4 +1,5 @@
-//! One attached gVisor program, and the thread that keeps its pinned pages from reaching another program.
+//! One gVisor program whose host process is known (it is *attached*), and the thread that keeps its pinned pages from
+//! reaching another program.
 //!
 //! The sentry, gVisor's kernel, does not know that a device has pinned a page. It may free the page, or move
 //! the program to a copy. But it always first unmaps the page from the stub, the host process that runs the
@@ -26,7 +27,7 @@ use crate::shared_file::Mapper;
 use crate::sys::userfault::Userfault;
 use crate::thread::Thread;
 
-/// A program whose stub the worker has found. It lasts until the program exits or executes another.
+/// A program whose stub the worker (this process) has found. It lasts until the program exits or executes another.
 pub(crate) struct AttachedProgram {
     id: u64,
     /// The host process that runs the program.
@@ -34,8 +35,8 @@ pub(crate) struct AttachedProgram {
     sandbox: Arc<GvisorSandbox>,
     sentry: Thread,
     userfault: Userfault,
-    /// Pages of the first delegate's window. The sentry unmaps them when the program ends and at no other
-    /// time, so a report for them announces the end.
+    /// Pages that we mapped in the stub for the first delegate, the task that makes the program's verbs calls. The
+    /// sentry unmaps them when the program ends and at no other time, so a report for them announces the end.
     sentinel: Range<u64>,
     /// Locked for reading during each of the program's requests, and for writing while a report is handled.
     /// So no report is handled between the start of a watch and the recording of what was pinned.
@@ -88,8 +89,9 @@ impl AttachedProgram {
         *self.has_ended.read()
     }
 
-    /// Lets requests name the program by `token`, in place of any earlier token. `is_proven` must confirm that
-    /// the stub still has the token's marker. It runs while the program cannot end.
+    /// Lets requests name the program by `token`, in place of any earlier token. `is_proven` must confirm that the stub
+    /// still has the mapping of the marker file that proves the token to be its own. It runs while the program cannot
+    /// end.
     pub fn set_token(
         self: &Arc<Self>,
         token: Token,
@@ -234,7 +236,7 @@ impl AttachedProgram {
         (self.sandbox.delegates.pool).remove_process(self.stub.thread.process);
     }
 
-    /// Unmaps pages from the stub. If the sandbox is frozen, this waits for it to thaw.
+    /// Unmaps pages from the stub. If the sandbox is frozen, this waits for it to thaw, with no timeout.
     fn unmap(&self, pages: &Range<u64>) -> Result<(), Failure> {
         loop {
             let delegate = self.sandbox.delegates.lease_in_stub(&self.stub);

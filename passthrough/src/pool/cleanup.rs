@@ -1,5 +1,8 @@
 //! Retires the delegates that are of no more use, and has the others close the files that the application
 //! has closed.
+//!
+//! A delegate is a task that makes system calls for us in an application's address space. Its window is the memory
+//! through which those calls pass, and a ringer is a delegate that only rings doorbells.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +17,8 @@ use super::{GROWTH_PAUSE, Pool, PoolMember, Reservation};
 const MIN_SPARE_WINDOWS: usize = 64;
 
 impl<D: PoolMember> Pool<D> {
-    /// Retires all delegates of a process, waiting for the busy ones, and forgets the process's windows.
+    /// Retires all delegates of a process, waiting with no timeout for the busy ones, and forgets the process's
+    /// windows.
     pub fn remove_process(&self, process: u32) {
         let mut state = self.state.lock();
         loop {
@@ -28,7 +32,7 @@ impl<D: PoolMember> Pool<D> {
         }
     }
 
-    /// Waits while `condition` holds. It is tested whenever a delegate is given back, and every 10 ms.
+    /// Waits while `condition` holds, with no timeout. It is tested whenever a delegate is given back, and every 10 ms.
     pub fn wait_while(&self, condition: impl Fn() -> bool) {
         let mut state = self.state.lock();
         while condition() {
@@ -94,7 +98,8 @@ impl<D: PoolMember> Pool<D> {
             // The only descriptor of a ringer that can become stale is the one for its file.
             let is_file_open = !ringer.delegate.has_stale_descriptors();
             self.retire(ringer.process, ringer.delegate);
-            // A post may have left a doorbell to the ringer. A doorbell too many does no harm.
+            // The ringer may have died with a doorbell still to ring. Which one is unknown, so all are rung: an extra
+            // one does no harm.
             if is_file_open {
                 (ringer.ring_all)();
             }

@@ -1,4 +1,7 @@
 //! When a process gets another delegate or a ringer, and which delegate is evicted to make room.
+//!
+//! A delegate is a task that makes system calls for us in an application's address space, and a ringer is one that only
+//! rings doorbells. Both count against the sandbox's limit `delegates`.
 
 use std::time::Instant;
 
@@ -27,7 +30,7 @@ impl<D: PoolMember> Pool<D> {
                 && !is_paused())
     }
 
-    /// The grant's limit on delegates, which includes ringers.
+    /// The sandbox's limit on delegates, which includes ringers.
     pub(super) fn limit(&self) -> u64 {
         let limit = self.budget.limits().in_force(Resource::Delegates);
         limit.unwrap_or(u64::MAX)
@@ -46,8 +49,9 @@ impl<D: PoolMember> Pool<D> {
 
     /// Adds a delegate for a process and leases it, or returns `None` if the process is to use those it has.
     ///
-    /// `create` makes the delegate from its charge, and from a spare window of the process if there is one.
-    /// It refuses with `EAGAIN` if the kernel would clone no task.
+    /// `create` makes the delegate from its charge against that limit, and from a spare window (the memory through
+    /// which its calls pass) of the process if there is one. It refuses with `EAGAIN` if the kernel would clone no
+    /// task.
     pub fn grow(
         &self,
         process: u32,
@@ -111,8 +115,8 @@ impl<D: PoolMember> Pool<D> {
         true
     }
 
-    /// Whether less than half of the grant's limit is in use. The other half is kept for delegates, since a
-    /// program works without a ringer but not without a delegate.
+    /// Whether less than half of the limit is in use. The other half is kept for delegates, since a program works
+    /// without a ringer but not without a delegate.
     pub fn has_room_for_ringer(&self) -> bool {
         self.budget.used(Resource::Delegates) < self.limit() / 2
     }

@@ -1,8 +1,8 @@
-//! The pool of a grant's delegates: which delegate serves a call, when one is added, and when one is ended.
+//! The pool of a sandbox's delegates: which delegate serves a call, when one is added, and when one is ended.
 //!
-//! A delegate is a task that shares an application's address space and makes system calls for the worker, one
-//! at a time, so the pool keeps delegates by process. Each has a *window*, the memory through which its calls
-//! pass. A sealed window can never be unmapped, so the pool hands it on to the process's next delegate.
+//! A delegate is a task that shares an application's address space and makes system calls for the worker (this
+//! process), one at a time, so the pool keeps delegates by process. Each has a *window*, the memory through which its
+//! calls pass. A sealed window can never be unmapped, so the pool hands it on to the process's next delegate.
 //!
 //! The pool is only policy. It reaches a delegate through [`PoolMember`], which the tests fake.
 
@@ -59,13 +59,13 @@ pub trait PoolMember: Send + 'static {
     fn into_window(self) -> Self::Window;
 }
 
-/// The delegates and ringers of one grant.
+/// The delegates and ringers of one sandbox.
 pub struct Pool<D: PoolMember> {
     this: Weak<Pool<D>>,
     budget: Arc<Budget>,
     /// How many of a process's delegates are never evicted to make room for another.
     min_per_process: usize,
-    /// Called at the end of each sweep.
+    /// Called at the end of each [`Pool::sweep`], the pass that cleans up after delegates.
     on_sweep: Box<dyn Fn() + Send + Sync>,
     state: Mutex<PoolState<D>>,
     /// Notified whenever a [`Reservation`] ends.
@@ -202,7 +202,7 @@ impl<D: PoolMember> Drop for Lease<'_, D> {
 }
 
 impl<D: PoolMember> Pool<D> {
-    /// Makes an empty pool whose delegates are charged to `budget`.
+    /// Makes an empty pool whose delegates count against the limit in `budget`.
     pub fn new(
         budget: &Arc<Budget>,
         min_per_process: usize,
@@ -228,9 +228,9 @@ impl<D: PoolMember> Pool<D> {
 
     /// Leases the most recently used idle delegate of `process` that matches the caller.
     ///
-    /// If none matches, the idle ones are out of date and are retired, except for those that paging regions
-    /// need. This then fails with [`Need::Delegate`] if the process may have another delegate, and otherwise
-    /// waits for a busy one.
+    /// If none matches, the idle ones are out of date and are retired, except for those that paging regions need. This
+    /// then fails with [`Need::Delegate`] if the process may have another delegate, and otherwise waits for a busy one,
+    /// with no timeout.
     pub fn lease(&self, process: u32, caller: &D::Caller) -> Result<Lease<'_, D>, Failure> {
         let matches = |IdleDelegate { delegate, .. }: &IdleDelegate<D>| {
             delegate.has_credentials_of(caller) && delegate.shares_memory_with(caller)

@@ -29,7 +29,7 @@ pub fn share_memory(first: u32, second: u32) -> bool {
     is_same(KCMP_VM, [first, second], [0, 0])
 }
 
-/// Whether a task's descriptor `number` refers to the same open file as the worker's descriptor `ours`.
+/// Whether a task's descriptor `number` refers to the same open file as this process's descriptor `ours`.
 pub fn holds_file(task: u32, number: i32, ours: BorrowedFd<'_>) -> bool {
     let tasks = [task, std::process::id()];
     is_same(KCMP_FILE, tasks, [number, ours.as_raw_fd()])
@@ -124,6 +124,7 @@ pub fn install_filter(filter: &[Instruction]) -> io::Result<()> {
         filter: filter.as_ptr().cast_mut().cast(),
     };
     let mode = libc::SECCOMP_SET_MODE_FILTER;
+    // Without this flag the kernel may turn on a speculation mitigation that slows the program.
     let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: the kernel only reads `program`, and the instructions that it describes.
     check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) }).map(drop)

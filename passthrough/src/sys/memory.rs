@@ -1,4 +1,4 @@
-//! Mapped memory that the kernel or a tenant may change at any time.
+//! Mapped memory that the kernel or a sandboxed program may change at any time.
 //!
 //! No Rust reference to such memory is ever made: it is only copied from and to.
 
@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
-/// A mapping in the worker, which is unmapped when this is dropped.
+/// A mapping in this process, which is unmapped when this is dropped.
 #[derive(Debug)]
 pub struct MappedMemory {
     start: NonNull<u8>,

@@ -1,4 +1,4 @@
-//! The ptrace requests with which the worker dictates another task's system calls.
+//! The ptrace requests with which this process dictates another task's system calls.
 //!
 //! The kernel takes requests for a task only from the thread that seized it. Registers, signal masks and waits
 //! bypass nix, which has no portable register set and whose `Signal` cannot be a real-time signal.
@@ -68,8 +68,9 @@ impl SavedState {
         self.registers[PROGRAM_COUNTER]
     }
 
-    /// Has the kernel restart a system call that failed with `EINTR` only because the tracer stopped the task,
-    /// as `epoll_wait` does. `close` is exempt, since it has already freed its descriptor.
+    /// Has the kernel restart a system call that failed with `EINTR` only because the tracer stopped the task, as
+    /// `epoll_wait` does. `close` is exempt, since it has already freed its descriptor. A negative number means that
+    /// the task was in no call. This does nothing on aarch64, where the number is not among the saved registers.
     pub fn restart_interrupted_call(&mut self) {
         if let Number::Word(index) = NUMBER
             && !matches!(self.registers[index].cast_signed(), ..0 | libc::SYS_close)
@@ -149,6 +150,7 @@ impl Ptrace {
         let mut registers = self.registers()?;
         registers[PROGRAM_COUNTER] = address;
         if let Number::Word(index) = NUMBER {
+            // The number -1 means that the task is in no system call.
             registers[index] = u64::MAX;
         }
         self.set_registers(registers)

@@ -1,4 +1,4 @@
-//! The RDMA system calls that the worker makes itself.
+//! The RDMA system calls that the worker, the host process that serves a sandbox, makes itself.
 //!
 //! Their requests hold addresses that the kernel follows. Each safe function here builds the request itself,
 //! from memory that it owns or has borrowed.
@@ -40,8 +40,8 @@ pub fn ring_all(file: BorrowedFd<'_>, driver: &Driver) {
     let address = requests.as_ptr() as u64;
     requests.copy_from_slice(&doorbells::requests(driver, address));
     for request in requests.chunks(to_usize(doorbells::STRIDE)) {
-        // SAFETY: each request's input lies in `requests`, and its output outside user space. For that reason
-        // the ioctl fails even when it has rung.
+        // SAFETY: each request's input lies in `requests`, and its output outside user space. The kernel rings, and
+        // then fails to write that output, so the result says nothing.
         let _ = unsafe { verbs_ioctl(file, request.as_ptr() as u64) };
     }
 }
@@ -56,8 +56,8 @@ pub fn verbs_call(
     let mut frame = IoctlFrame::new(call, staging.address() + IoctlFrame::HALF as u64, &numbers);
     staging.write(IoctlFrame::HALF - frame.sealed.len(), &frame.sealed);
     staging.write(IoctlFrame::HALF, &frame.open);
-    // SAFETY: the frame and every address that it sets lie in `staging`, which is borrowed mutably. The schema
-    // routes any call that names other memory to a delegate.
+    // SAFETY: the frame and every address that it sets lie in `staging`, which is borrowed mutably. A call that names
+    // other memory never comes here: a task in the caller's address space makes it.
     let result = unsafe { verbs_ioctl(file, frame.address) };
     staging.read(IoctlFrame::HALF, &mut frame.open);
     frame.unpack(call);

@@ -1,4 +1,7 @@
 //! One round trip of the tunnel (`abi::tunnel`): writes a frame to a node, reads the worker's answer, and applies it.
+//!
+//! The tunnel carries calls under gVisor, which forwards no ioctl. A frame is one call with copies of the memory that
+//! it points to, and the worker is the host process that serves the node.
 
 use core::ffi::c_int;
 use core::mem::MaybeUninit;
@@ -40,18 +43,21 @@ impl OutgoingFrame {
         call
     }
 
-    /// Writes the frame, applies the answer if there is one, and returns the call's result or the worker's need.
+    /// Writes the frame, applies the answer if there is one, and returns the call's result or an error of `abi::need`
+    /// that says what the worker lacks.
     ///
     /// # Safety
     /// The frame must be a request whose outputs the caller has lent to the kernel.
     pub unsafe fn exchange(&mut self, node: c_int) -> SysResult<()> {
         let (length, written) = match self.write(node) {
+            // In the child of a raw `clone` the key's page is missing, so a new key is made.
             Err(EFAULT | need::FRAME) if key::renew_after_fork() => self.write(node),
             written => written,
         }?;
         if written == length {
             return Ok(());
         }
+        // A short count is a ticket, and the size of the read tells the worker which answer is wanted.
         let size = answer_room(length) + written % TICKETS;
         let mut small = MaybeUninit::<[u8; MAX_STACK_ANSWER]>::uninit();
         let is_small = size <= MAX_STACK_ANSWER;
@@ -76,7 +82,8 @@ impl OutgoingFrame {
         result
     }
 
-    /// Writes the key, the frame and the memory of its regions. Returns their length, and the count that was written.
+    /// Writes the key (the secret that identifies this program), the frame and the memory of its regions. Returns their
+    /// length, and the count that was written.
     ///
     /// gVisor's kernel does the copying, so a bad pointer gives an error and not a crash. `pwritev` is used because
     /// it takes no lock on the file, which `write` would hold against other threads.

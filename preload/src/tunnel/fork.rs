@@ -1,8 +1,12 @@
 //! Under gVisor, gives the child of a `fork` its own copy of the pinned pages, as Linux does.
 //!
-//! Pinned pages are marked `MADV_DONTFORK`, so the child has holes in their place. They are copied just before the
-//! fork, and the child moves the copies into the holes. libc may touch a hole before it runs the child's fork
-//! handler, so a `SIGSEGV` handler is installed for the duration of the fork and fills the holes too.
+//! Pinned pages are those that an RDMA device can reach. They are marked `MADV_DONTFORK`, so the child has holes in
+//! their place. They are copied just before the fork, and the child moves the copies into the holes. libc may touch a
+//! hole before it runs the child's fork handler, so a `SIGSEGV` handler is installed for the duration of the fork and
+//! fills the holes too.
+//!
+//! Copying can fail without a report. Pages that are unreadable, or for whose copy there is no memory, stay holes, and
+//! the child gets `SIGSEGV` if it touches them.
 
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
@@ -24,12 +28,15 @@ use crate::sys::{self, syscall};
 /// How many milliseconds a fork and a call wait for each other. The wait is bounded because one of them may be in a
 /// signal handler that interrupted the other.
 const TIMEOUT_MS: usize = 10_000;
-/// How many bytes above our stack frame the frames of libc's `fork` may reach.
+/// How many bytes above our stack frame the frames of libc's `fork` may reach. This is an estimate.
 const FORK_FRAMES: usize = 512;
+
+/// The index at which [`PageVec::insert`] appends.
+const AT_END: usize = usize::MAX;
 
 /// The [`libc::thread_id`] of the thread that is forking, or 0.
 static FORKER: AtomicUsize = AtomicUsize::new(0);
-/// How many calls to the worker are under way.
+/// How many calls to the worker, the host process that serves this sandbox, are under way.
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// A copy of a range of pinned pages, for the child.
@@ -55,7 +62,8 @@ struct PreparedFork {
 
 struct PreparedCell(UnsafeCell<PreparedFork>);
 
-// SAFETY: only the thread in `FORKER` writes the cell.
+// SAFETY: only the thread in `FORKER` uses the cell, except that `on_fault` reads `parent` on any thread. That field is
+// written only before the handler is installed.
 unsafe impl Sync for PreparedCell {}
 
 const NO_ACTION: SignalAction = SignalAction {
@@ -75,7 +83,7 @@ static PREPARED: PreparedCell = PreparedCell(UnsafeCell::new(PreparedFork {
 /// its answer has been read.
 pub struct ForkGuard;
 
-/// Waits until no other thread is forking, and then makes forks wait until the guard is dropped.
+/// Waits up to [`TIMEOUT_MS`] until no other thread is forking, and then makes forks wait until the guard is dropped.
 pub fn block_forks() -> ForkGuard {
     for _ in 0..TIMEOUT_MS {
         CALLS.fetch_add(1, SeqCst);
@@ -83,7 +91,7 @@ pub fn block_forks() -> ForkGuard {
             return ForkGuard;
         }
         CALLS.fetch_sub(1, SeqCst);
-        sys::pause();
+        sys::sleep_1ms();
     }
     CALLS.fetch_add(1, SeqCst);
     ForkGuard
@@ -95,20 +103,22 @@ impl Drop for ForkGuard {
     }
 }
 
-/// The handler that runs before a fork. It waits for other forks and calls, and copies the pinned pages.
+/// The handler that runs before a fork. It waits for other forks and calls, and copies the pinned pages. It does
+/// nothing unless calls go through the tunnel (`is_in_use`), as they do only under gVisor.
 pub fn prepare() {
     if !is_in_use() {
         return;
     }
+    // This wait has no timeout: there is only one `PREPARED`, so two forks must never go ahead together.
     while FORKER
         .compare_exchange(0, libc::thread_id(), SeqCst, SeqCst)
         .is_err()
     {
-        sys::pause();
+        sys::sleep_1ms();
     }
     (0..TIMEOUT_MS)
         .take_while(|_| CALLS.load(SeqCst) > 0)
-        .for_each(|_| sys::pause());
+        .for_each(|_| sys::sleep_1ms());
     // SAFETY: this thread is the one in `FORKER`.
     let prepared = unsafe { &mut *PREPARED.0.get() };
     pinned::with(|pinned| copy_pages(pinned.items(), &mut prepared.copies));
@@ -124,14 +134,15 @@ pub fn prepare() {
     }
 }
 
-/// Copies the private pages among the sorted ranges `pinned`. A fork does not move shared pages, so the child is
-/// allowed to inherit those.
+/// Copies the private pages among the sorted ranges `pinned`. Shared pages are never copied on write, so a fork cannot
+/// separate the parent from the device there. The child is allowed to inherit those.
 fn copy_pages(mut pinned: &[(usize, usize)], copies: &mut PageVec<PageCopy>) {
     if pinned.is_empty() {
         return;
     }
-    // Pages that hold the stack frames of `fork` itself are not copied: with a stale copy of those the child would
-    // return twice. It crashes instead.
+    // Pages that hold the stack frames of `fork` itself are not copied. The copy would show the stack as it is now, so
+    // the child would return from this handler once more, and not from `fork`. It crashes on the hole instead. The
+    // address of the argument `pinned` stands for the stack pointer.
     let frames = &raw const pinned as usize..&raw const pinned as usize + FORK_FRAMES;
     let mut done = 0;
     let _ = maps::for_each(|mapping| {
@@ -163,19 +174,21 @@ fn copy_pages(mut pinned: &[(usize, usize)], copies: &mut PageVec<PageCopy>) {
                     len: pages.len(),
                     protection: mapping.protection,
                 };
-                let _ = copies.insert(usize::MAX, copied);
+                let _ = copies.insert(AT_END, copied);
             }
         }
     });
 }
 
-/// The handler that runs in the parent after a fork. It frees the copies.
+/// The handler that runs in the parent after a fork. It frees the copies. libc calls this one directly, and the other
+/// two through `load`.
 pub extern "C" fn in_parent() {
     // SAFETY: the copies are ours, and the child has its own.
     finish(|pages| unsafe { sys::unmap(pages.copy, pages.len) });
 }
 
-/// The handler that runs in the child. It moves the copies into place, and forgets the parent's key and pins.
+/// The handler that runs in the child. It moves the copies into place, and forgets the parent's pinned ranges and its
+/// key, the secret by which the worker knows a program.
 pub fn in_child() {
     if !is_in_use() {
         return;
@@ -222,6 +235,6 @@ extern "C" fn on_fault(_: c_int) {
     } else if FORKER.load(SeqCst) == libc::thread_id() {
         in_parent();
     } else {
-        sys::pause();
+        sys::sleep_1ms();
     }
 }

@@ -1,4 +1,5 @@
-//! The key that starts each frame of the tunnel: a random secret that identifies this address space to the worker.
+//! The key that starts each frame of the tunnel (each call that is written to a node under gVisor): a random secret
+//! that identifies this address space to the worker, the host process that serves the node.
 //!
 //! Whoever has the key can register this program's memory, so it lies in a page that no fork inherits.
 
@@ -43,7 +44,8 @@ pub fn forget() {
     PAGE.store(0, Release);
 }
 
-/// Forgets the key if another process made it, as after a bare `clone`. Returns whether it did.
+/// Forgets the key if another process made it, as after a raw `clone`, which runs no fork handler. Returns whether it
+/// did.
 pub fn renew_after_fork() -> bool {
     let is_stale = OWNER.load(Relaxed) != sys::getpid();
     if is_stale {

@@ -60,8 +60,8 @@ pub fn for_each(mut visit: impl FnMut(&MapsLine)) -> SysResult<()> {
 }
 
 /// Touches each page, so that gVisor's kernel allocates it, ends its sharing with any fork, and maps it into the
-/// program's process on the host, where it can be pinned. A page that allows no access is skipped, and the worker
-/// then fails the call.
+/// program's process on the host, where it can be pinned. A page that allows no access is skipped, and the call that
+/// wanted it pinned then fails.
 pub fn touch(pages: &Range<usize>) -> SysResult<()> {
     for_each(|mapping| {
         for page in mapping.within(pages).step_by(sys::SMALLEST_PAGE) {

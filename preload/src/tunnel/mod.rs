@@ -1,4 +1,5 @@
-//! The application's end of the tunnel (`abi::tunnel`), through which calls reach the worker under gVisor.
+//! The application's end of the tunnel (`abi::tunnel`), through which calls under gVisor reach the worker, the host
+//! process that serves the sandbox.
 //!
 //! gVisor's kernel (the sentry) forwards only `read`, `write` and `poll` to a node. So each call is written as a
 //! frame, with copies of the memory that it points to, and is repeated with whatever else the worker asks for.
@@ -33,8 +34,8 @@ const MAX_ROUNDS: usize = 16;
 /// The most bytes of the stack around a request that are sent with it unasked, to save rounds.
 const MAX_STACK_COPY: usize = 1536;
 
-/// The file offset at which a node is mapped to reserve a range of addresses. It is far from 0 because the sentry
-/// drops the mappings of any offset that is written to.
+/// The file offset at which a node is mapped to reserve a range of addresses. It is far from 0 because frames are
+/// written at offset 0, and the sentry drops the mappings of any offset that is written to.
 pub const PLACEHOLDER_OFFSET: i64 = 1 << 40;
 
 /// Returns the number of the host's device for which a node stands, and records that the tunnel is in use. Fails with
@@ -48,7 +49,7 @@ pub fn identify(node: c_int) -> SysResult<u64> {
     Ok(answer.host_device)
 }
 
-/// Sends one of the preload's messages, and returns the worker's answer.
+/// Sends one of this library's own messages, and returns the worker's answer.
 pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
     let address = &raw mut message as usize;
     // SAFETY: the worker's answer overwrites the message, and nothing else.
@@ -170,7 +171,8 @@ unsafe fn call(node: c_int, frame: FrameHeader, known: Range<usize>) -> SysResul
 /// secret token selects.
 ///
 /// # Safety
-/// The worker must just have answered a frame of this process, which shows that the key is mapped.
+/// The worker must just have answered a frame of this process, which shows that the page which holds the token is
+/// mapped.
 unsafe fn attach(node: c_int) -> SysResult<()> {
     // SAFETY: the caller's promise.
     let offset = marker_offset(unsafe { key::token() }?);
@@ -178,6 +180,7 @@ unsafe fn attach(node: c_int) -> SysResult<()> {
     let flags = MAP_SHARED | MAP_POPULATE;
     // SAFETY: the mapping is new and replaces nothing. The frame has no outputs.
     unsafe {
+        // The length 1 is rounded up to one page.
         let mapped = syscall!(__NR_mmap, 0, 1, PROT_READ, flags, marker, offset);
         sys::close(marker);
         let address = mapped?;

@@ -17,8 +17,8 @@ pub fn with<T>(work: impl FnOnce(&mut PageVec<(usize, usize)>) -> T) -> T {
     PINNED.hold(work)
 }
 
-/// Records a pinned range and marks it `MADV_DONTFORK`. A failure is safe to ignore: a fork then makes the worker
-/// revoke the range.
+/// Records a pinned range and marks it `MADV_DONTFORK`. A failure is safe to ignore: a fork then makes the worker, the
+/// host process that serves the sandbox, take the range away from the device.
 pub fn add(pages: Range<usize>) {
     with(|pinned| {
         let range = (pages.start, pages.end);

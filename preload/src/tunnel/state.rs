@@ -1,4 +1,5 @@
-//! Remembers whether this program's calls go through the tunnel, as they do under gVisor, and on which descriptors.
+//! Remembers whether this program's calls go through the tunnel (by `write` and `read`, as they must under gVisor), and
+//! on which descriptors.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::Relaxed;
@@ -7,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicI32};
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// The descriptors that were last seen to be our nodes, each at its number modulo the length; or -1.
-static NODES: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; 64];
+static NODE_DESCRIPTORS: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; 64];
 
 /// Whether one of our nodes has answered through the tunnel. If one does, all of the sandbox's nodes do.
 pub fn is_in_use() -> bool {
@@ -27,5 +28,5 @@ pub fn add_node(node: c_int) {
 }
 
 fn slot(descriptor: c_int) -> &'static AtomicI32 {
-    &NODES[descriptor.cast_unsigned() as usize % NODES.len()]
+    &NODE_DESCRIPTORS[descriptor.cast_unsigned() as usize % NODE_DESCRIPTORS.len()]
 }

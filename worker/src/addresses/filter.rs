@@ -2,6 +2,8 @@
 //!
 //! A RoCE device has one GID table for all namespaces. To a GID query, another namespace's slot looks empty. A call
 //! that would use such a slot as its source address, for an address handle or a QP, is refused.
+//!
+//! A `Field::new` here takes a name, an offset and a size, both in bytes.
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;

@@ -12,7 +12,7 @@ pub struct GidSlot {
     pub index: u32,
     /// The address.
     pub gid: Ipv6Addr,
-    /// The name of the netdev that has the address, which a tenant may have chosen. `None` on InfiniBand.
+    /// The name of the netdev that has the address, which a sandbox may have chosen. `None` on InfiniBand.
     pub netdev: Option<String>,
 }
 

@@ -1,5 +1,5 @@
-//! Answers which of the granted devices' GIDs (addresses) a thread of the sandbox may use: those whose netdev is in
-//! the thread's network namespace, and those that have no netdev.
+//! Answers which GIDs (addresses) of a sandbox's devices one of its threads may use: those whose netdev is in the
+//! thread's network namespace, and those that have no netdev.
 //!
 //! This file finds the thread's namespace and the GIDs. [`super::ownership`] decides where a GID's netdev is.
 
@@ -18,14 +18,14 @@ use super::gid_table::GidSlot;
 use super::netlink::{DevicePort, Netdev};
 use super::ownership::{NetNamespace, NetdevGid, Ownership};
 
-/// How long the finding that a namespace has no GID is reused. It takes a read of every slot, and decides only the
-/// words of a message.
+/// How long the finding that a namespace has no GID is reused. Finding that out means reading every slot, and a stale
+/// finding affects only the wording of a message.
 const NO_ADDRESS_CACHE_TIME: Duration = Duration::from_secs(5);
 
-/// Tells which GIDs of a grant's devices belong to which caller.
+/// Tells which GIDs of the devices that the sandbox was granted belong to which caller.
 pub struct Addresses {
     ownership: Ownership,
-    /// The network namespace that the worker's spec names, or else the worker's own.
+    /// The network namespace that the spec of the worker (this process) names, or else the worker's own.
     default: Arc<NetNamespace>,
     /// Whether `default` counts as every caller's namespace. It does if the spec names one: under runsc, a
     /// caller's namespace on the host says nothing about the sandbox.
@@ -56,7 +56,7 @@ impl Addresses {
         let default =
             NetNamespace::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let ownership = Ownership::new(processes);
-        // A host that serves a captured sysfs may have no RDMA netlink.
+        // A host that serves a saved copy of another machine's sysfs may have no RDMA netlink.
         let netlink = ownership.netlink_in(&default.file).ok();
         let granted = |device: &Device| GrantedDevice {
             device: device.clone(),

@@ -1,5 +1,5 @@
-//! The netlink queries that the worker makes of one network namespace: rtnetlink about its links (netdevs) and
-//! their addresses, and RDMA netlink about devices and ports.
+//! The netlink queries that the worker, the host process that serves a sandbox, makes of one network namespace:
+//! rtnetlink about its links (netdevs) and their addresses, and RDMA netlink about devices and ports.
 
 use std::fs::File;
 use std::io;
@@ -183,7 +183,8 @@ impl NetlinkClient {
     }
 
     /// Makes the queries that libibverbs and librdmacm make, about the devices with these indexes alone. Returns each
-    /// query and its answer in the format of [`abi::netlink`], from which the preload library answers in the sandbox.
+    /// query and its answer in the format of [`abi::netlink`], from which our library in the sandbox answers those
+    /// queries.
     pub(super) fn record_answers(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
         let mut records = Vec::new();
         let mut ask = |kind, attributes: &[(u16, &[u8])]| {

@@ -1,7 +1,7 @@
 //! Tracks which network namespaces have a device open, by wrapping the host's device and its open files.
 //!
-//! `rdmaproxy status` lists the GIDs (addresses) of those namespaces, and the worker keeps its cache of a
-//! namespace's GIDs for as long as that has a file open.
+//! `rdmaproxy status` lists the GIDs (addresses) of those namespaces, and the worker (this process) keeps its cache of
+//! a namespace's GIDs for as long as that has a file open.
 
 use std::sync::Arc;
 

@@ -1,8 +1,9 @@
 //! Decides whether the netdev of a GID (an address of an RDMA port) is in a given network namespace.
 //!
-//! The kernel gives that netdev's index and name, but not its namespace. So the worker looks in the namespace for a
-//! link with that index or name and that address. A tenant can make a link with any of those, so the link must also
-//! be the port's own netdev or be stacked on it, which only the host can arrange.
+//! The kernel gives that netdev's index and name, but not its namespace. So the worker (this process) looks in the
+//! namespace for a link with that index or name and that address. A tenant, whoever controls a sandbox, can make a link
+//! with any of those, so the link must also be the port's own netdev or be stacked on it, which only the host can
+//! arrange.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -203,6 +204,7 @@ fn is_derived_from_mac(gid: Ipv6Addr, mac: [u8; 6]) -> bool {
         // RoCE: the link-local address in modified EUI-64 form. A netdev with a `dev_id` has that in place of
         // ff:fe, and no bit of its first byte flipped.
         [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a, b, c, x, y, d, e, f] => {
+            // EUI-64 flips the universal/local bit, whose value is 2.
             let flipped = if [x, y] == [0xff, 0xfe] { 2 } else { 0 };
             [a ^ flipped, b, c, d, e, f] == mac
         }

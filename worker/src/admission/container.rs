@@ -25,8 +25,8 @@ pub struct RunningContainer {
 }
 
 impl RunningContainer {
-    /// Finds the container of the thread `tid`. The thread must be waiting for the worker's answer, so that its id
-    /// cannot have been reused.
+    /// Finds the container of the thread `tid`. The thread must be waiting for an answer from the worker (this
+    /// process), so that its id cannot have been reused.
     pub fn of(tid: u32) -> Option<RunningContainer> {
         RunningContainer::find(Path::new("/proc"), tid)
     }

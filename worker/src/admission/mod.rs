@@ -1,7 +1,7 @@
 //! Checks that a container can be isolated, by reading its OCI spec when it first opens a device.
 //!
-//! The CDI hook makes the same check before a container starts. The Kubernetes device plugin's grants need this one,
-//! since a runtime without CDI runs no hook.
+//! The hook that we add by CDI, the Container Device Interface, makes the same check before a container starts. Devices
+//! that the Kubernetes device plugin gives out need this one, since a runtime without CDI runs no hook.
 
 mod container;
 
@@ -30,7 +30,8 @@ struct CheckedHost {
     admitted: Mutex<BTreeSet<Option<String>>>,
 }
 
-/// Puts the check in front of `host` if `spec` leaves it to the worker, and otherwise returns `host` as it is.
+/// Puts the check in front of `host` if `spec` leaves it to the worker (this process), and otherwise returns `host` as
+/// it is.
 pub fn check_at_open(host: Box<dyn UverbsHost>, spec: &Spec) -> Box<dyn UverbsHost> {
     match spec.seccomp_source {
         SeccompSource::CheckedAtOpen => Box::new(CheckedHost {

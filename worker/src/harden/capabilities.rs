@@ -1,4 +1,5 @@
-//! Drops the worker's capabilities, in two steps: most at its start, and `CAP_MKNOD` once its nodes exist.
+//! Drops the capabilities of the worker, the host process that serves a sandbox, in two steps: most at its start, and
+//! `CAP_MKNOD` once its nodes exist.
 
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,

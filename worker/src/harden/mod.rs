@@ -1,5 +1,6 @@
-//! Limits what the worker itself can do: its capabilities, its system calls, its memory and its descriptors.
-//! It parses an untrusted sandbox's requests as root, so it keeps no more than it needs.
+//! Limits what the worker, the host process that serves a sandbox, can itself do: its capabilities, its system calls,
+//! its memory and its descriptors. It parses an untrusted sandbox's requests as root, so it keeps no more than it
+//! needs.
 
 mod capabilities;
 mod rlimits;

@@ -1,7 +1,10 @@
-//! Bounds the worker's own memory and descriptors, by what the policy's limits let its sandbox ask of it.
+//! Bounds the memory and descriptors of the worker, the host process that serves a sandbox, by what the policy's limits
+//! let its sandbox ask of it.
 //!
 //! These bounds are a backstop: the policy's limits refuse a call first. A delegate, which several of the sums
 //! count, is a task in a program's address space through which the worker makes system calls.
+//!
+//! Each sum is a fixed base, plus an allowance for each node and for each object that a limit permits.
 
 use anyhow::Context;
 use passthrough::gvisor::MAX_WATCHES;
@@ -32,6 +35,7 @@ pub fn memory_bound(limits: &Limits, devices: usize, is_gvisor: bool) -> u64 {
     // Under gVisor each program has a thread that watches its pinned buffers, and each buffer has a record.
     let gvisor_watches =
         u64::from(is_gvisor) * (limit(Resource::Delegates) * 512 * KIB + MAX_WATCHES * 512);
+    // DEVX objects, which mlx5's direct firmware commands make, get the same allowance as memory regions.
     let regions = limit(Resource::Mrs) + limit(Resource::DevxObjects);
     // A node has up to 64 calls under way, with their threads and buffers.
     128 * MIB

@@ -1,7 +1,9 @@
-//! The worker's own seccomp filter: an allow-list of the system calls that it may make while it serves.
+//! The seccomp filter of the worker, the host process that serves a sandbox: an allow-list of the system calls that it
+//! may make while it serves.
 //!
 //! Code that runs after [`restrict`] must keep to this list. The list has no `execve`, `fork`, `ptrace` or `mknod`.
-//! Only the threads that trace delegates are outside this filter: they descend from a thread that starts earlier.
+//! Only the threads that trace delegates (the worker's tasks inside applications) are outside this filter: they descend
+//! from a thread that starts earlier.
 
 use std::collections::BTreeMap;
 
@@ -79,6 +81,7 @@ fn rules() -> anyhow::Result<BTreeMap<i64, Vec<SeccompRule>>> {
         | libc::CLONE_NEWIPC
         | libc::CLONE_NEWCGROUP) as u64;
 
+    // `index` counts a call's arguments from 0: the protection of `mmap` is 2, and the request of `ioctl` is 1.
     let argument = |index, comparison, value| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)
     };

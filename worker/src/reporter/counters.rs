@@ -1,4 +1,5 @@
-//! Counts the calls that a worker refuses, and decides which of them are logged.
+//! Counts the calls that a worker, the host process that serves a sandbox, refuses, and decides which of them are
+//! logged.
 //!
 //! The sandbox can cause refusals at will, so both the memory for the counts and the rate of log lines are bounded.
 //! Refusals are of one kind if they have the same device, method and errno.
@@ -14,8 +15,8 @@ use crate::status::{RefusalKind, Refusals};
 /// How many kinds have a counter of their own. Refusals of further kinds show only in the total.
 const MAX_KINDS: usize = 256;
 
-/// A thread's refusal is not logged again within this time. Libraries try a refused call in several forms: libmlx5
-/// asks for DEVX three times at every open.
+/// A thread's refusal is not logged again within this time. Libraries try a refused call in several forms: libmlx5 asks
+/// for DEVX, its direct firmware access, three times at every open.
 const REPEAT_WITHIN: Duration = Duration::from_secs(1);
 
 /// The rate of log lines for each kind, so that a flood of one kind does not hide the first of another.
@@ -34,7 +35,7 @@ const GRANT_RATE: Rate = Rate {
 pub struct RefusalKey {
     /// The name of the device on which the call was made.
     pub device: String,
-    /// The short name of the method or command, from the schema.
+    /// The short name of the method or command, such as `REG_MR`.
     pub method: &'static str,
     /// The error that the caller got.
     pub errno: i32,

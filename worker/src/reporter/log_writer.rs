@@ -1,4 +1,5 @@
-//! Writes the worker's log from a thread of its own, so that a blocked log cannot block the sandbox's calls.
+//! Writes the log of the worker, the host process that serves a sandbox, from a thread of its own, so that a blocked
+//! log cannot block the sandbox's calls.
 //!
 //! The log's reader may stall, and under `rdmaproxy exec` the sandbox shares the worker's standard error and can
 //! fill it. Lines then wait in a bounded queue, and further ones are dropped and counted.

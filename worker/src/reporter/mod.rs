@@ -1,7 +1,7 @@
 //! Reports what happens to the sandbox's calls.
 //!
-//! A refused call is counted for `rdmaproxy status`, logged at a limited rate, and posted as a notice: a line in a
-//! file of the sandbox, which the preload library prints for the program's user. Under `--trace` every call is
+//! A refused call is counted for `rdmaproxy status`, logged at a limited rate, and posted as a notice: a line in a file
+//! of the sandbox, which our library there (the preload) prints for the program's user. Under `--trace` every call is
 //! logged.
 
 mod counters;
@@ -26,14 +26,16 @@ use rate_limit::RateLimiter;
 /// The length at which the reason for a refusal is cut off.
 const MAX_REASON_CHARS: usize = 512;
 
-/// The [`Reporter`] of a worker, to which the validator sends its refusals and traces.
+/// The [`Reporter`] of a worker, the host process that serves one sandbox. `proxycore` sends it its refusals and
+/// traces.
 pub struct WorkerReporter {
     /// The grant's name, with which each warning starts.
     grant: String,
     /// Whether every call is logged.
     traces: bool,
     counters: Mutex<RefusalCounters>,
-    /// Limits the log lines about revoked regions and contexts.
+    /// Limits the log lines about regions and contexts that were revoked, because a gVisor program unmapped their
+    /// memory.
     revocations: Mutex<RateLimiter>,
     log: LogWriter,
     notices: NoticeWriter,

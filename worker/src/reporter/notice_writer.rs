@@ -1,7 +1,8 @@
-//! Writes notices: lines that say why the worker refused a call.
+//! Writes notices: lines that say why the worker, the host process that serves a sandbox, refused a call.
 //!
 //! The latest few are kept in a ring in a read-only file of the sandbox's `/dev/infiniband`, whose layout is in
-//! [`abi::notices`]. The preload library reads it after a call has failed, and prints the line for the user.
+//! [`abi::notices`]. The preload, our library in the sandbox, reads it after a call has failed, and prints the line for
+//! the user.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -63,7 +64,8 @@ impl NoticeWriter {
 }
 
 /// Hashes the words of `text` that have no digit, so that notices which differ only in their numbers get the same
-/// value, and a program prints one of them. The result is never 0.
+/// value, and a program prints one of them. The top bit is set, so the result is never 0, nor one of the preload's own
+/// kinds.
 fn kind_of(text: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
     let words = text

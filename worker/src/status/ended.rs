@@ -1,4 +1,5 @@
-//! Records of workers that ended with a failure or after refusing calls, which `rdmaproxy status` still shows.
+//! Records of workers (the processes that serve sandboxes) that ended with a failure or after refusing calls, which
+//! `rdmaproxy status` still shows.
 //!
 //! A worker saves its counts of refusals to its standard output, which is a memfd that its supervisor (its parent)
 //! made. When the worker has ended, however that happened, the supervisor writes the record from that file.
@@ -31,8 +32,8 @@ pub fn refusals_file() -> io::Result<File> {
     Ok(memfd_create("rdmaproxy-refusals", MemfdFlags::CLOEXEC)?.into())
 }
 
-/// In a worker, overwrites the counts in its [`refusals_file`]. `refusals` is called under a lock, so that older
-/// counts never replace newer ones.
+/// In a worker, overwrites the counts in its [`refusals_file`]. `refusals` is called under a lock, so that older counts
+/// never replace newer ones. A failure to write is ignored.
 pub(crate) fn save_refusals(refusals: impl FnOnce() -> Refusals) {
     static WRITING: Mutex<()> = Mutex::new(());
     let _writing = WRITING.lock();

@@ -1,5 +1,5 @@
-//! What workers share with their supervisors and with `rdmaproxy status`: the format of the report, the
-//! [`sockets`] on which running workers answer, and the records of workers that have [`ended`].
+//! What workers, the processes that serve sandboxes, share with their parents and with `rdmaproxy status`: the format
+//! of the report, the [`sockets`] on which running workers answer, and the records of workers that have [`ended`].
 
 pub mod ended;
 mod report;

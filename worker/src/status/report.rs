@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use proxycore::policy::Isolation;
 use serde::{Deserialize, Serialize};
 
-/// The state of every worker on the host. A worker is the process that serves one grant.
+/// The state of every worker on the host. A worker is the process that serves one grant: the devices and the policy
+/// that a sandbox was given.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StatusReport {
     /// The version of the format: [`StatusReport::VERSION`].

@@ -1,4 +1,4 @@
-//! The Unix sockets on which running workers answer `rdmaproxy status`.
+//! The Unix sockets on which running workers, the processes that serve sandboxes, answer `rdmaproxy status`.
 //!
 //! Each is named `INSTANCE.PID.sock`, after its worker's unique id and process id, in a directory that only root may
 //! enter. A worker does not remove its socket when it ends; [`clear_stale`] does.
