@@ -55,7 +55,7 @@ impl<T> Lock<T> {
     }
 
     fn run_and_release<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: both callers have taken the lock.
+        // SAFETY: both callers have taken the lock, or `hold` has waited so long that its holder is taken to be gone.
         let result = work(unsafe { &mut *self.value.get() });
         self.taken_in.store(0, Ordering::Release);
         result

@@ -207,6 +207,15 @@ fn irdma_takes_no_read_only_memory_for_a_queue() {
 }
 
 #[test]
+fn irdma_alone_refuses_to_reregister() {
+    let errno = |driver| RequestBuilder::named(driver, "REREG_MR").errno(&only(&[]));
+    assert_eq!(
+        [errno("irdma"), errno("mlx5")],
+        [Some(Errno::EOPNOTSUPP), None]
+    );
+}
+
+#[test]
 fn only_an_rss_qp_of_mlx5_may_have_the_long_request() {
     let all = only(Feature::ALL);
     let long = |request: RequestBuilder| request.with("UHW_IN", vec![0xff; 152]);

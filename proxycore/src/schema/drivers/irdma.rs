@@ -8,10 +8,10 @@
 //! `at_least` names fewer, and `up_to` takes any shorter length too. A field is its C name, offset
 //! and size in bytes. An `address` field has 8 bytes, and points into the caller's memory.
 
-use crate::Failure;
 use crate::policy::Features;
 use crate::schema::rules::ACCESS_WRITABLE;
 use crate::schema::{CallArgs, Driver, DriverData, Field, Payload, Role, Rule, UHW_IN, Verb};
+use crate::{Errno, Failure};
 
 // The values of `enum irdma_memreg_type`.
 const MEMREG_TYPE_MEM: u64 = 0;
@@ -39,9 +39,8 @@ const DATA: &[DriverData] = &[
     DriverData::response_only(Verb::AllocPd, Payload::up_to("irdma_alloc_pd_resp", 8)),
     DriverData::response_only(Verb::CreateAh, Payload::up_to("irdma_create_ah_resp", 8)),
     DriverData::request_only(Verb::RegMr, REGION).checked(queues_are_writable),
-    // The request may be absent. `queues_are_writable` is not applied: this relies on the kernel's
-    // refusal to re-register a queue's memory, which older kernels lack.
-    DriverData::request_only(Verb::ReregMr, REGION.at_least(0)),
+    // The request may be absent.
+    DriverData::request_only(Verb::ReregMr, REGION.at_least(0)).checked(refuse_reregistration),
     DriverData::new(
         Verb::CreateCq,
         Payload::up_to("irdma_create_cq_req", 16).with(&[
@@ -92,4 +91,13 @@ fn queues_are_writable(args: CallArgs<'_>, _: &Features) -> Result<(), Failure> 
         ));
     }
     Ok(())
+}
+
+/// Refuses every re-registration. Some kernels let it replace the memory of a queue, which would
+/// bypass [`queues_are_writable`], and a request does not say whether its region is a queue's.
+fn refuse_reregistration(_: CallArgs<'_>, _: &Features) -> Result<(), Failure> {
+    Err(Failure::refused(
+        Errno::EOPNOTSUPP,
+        "a region of irdma cannot be re-registered; deregister it, and register the memory again",
+    ))
 }
