@@ -1,5 +1,6 @@
-//! Publishes a standing grant as a Container Device Interface (CDI) spec: a JSON file that tells container runtimes
-//! which mounts, device nodes and hooks to add to a container that asks for the device by name.
+//! Publishes a standing grant (a named set of RDMA devices that any number of containers may use) as a Container Device
+//! Interface (CDI) spec: a JSON file that tells container runtimes which mounts, device nodes and hooks to add to a
+//! container that asks for the device by name.
 
 use std::path::{Path, PathBuf};
 
@@ -105,11 +106,13 @@ struct CdiHook<'a> {
 }
 
 impl ContainerEdits<'_> {
-    /// Converts a grant's edits, and adds the hook that checks each container before it starts.
+    /// Converts the mounts, nodes and variables that a grant needs, and adds the hook that checks each container before
+    /// it starts.
     fn of(grant: &Grant) -> ContainerEdits<'_> {
         let edits = grant.edits();
-        // The nodes are listed for their cgroup rules. In a user namespace a runtime binds the host's file of the
-        // same path, so each has the path that the kernel gave the CUSE device, not one under /dev/infiniband.
+        // Programs get the nodes through a mount. They are listed here only so that the runtime allows them in the
+        // device cgroup. In a user namespace a runtime cannot create a node, and binds the host's file of the same path
+        // instead. So each has the path that the kernel gave it on the host, not one under /dev/infiniband.
         let nodes = edits.devices.into_iter().map(|node| CdiNode {
             path: format!("/dev/rdmaproxy-{}", node.minor),
             host_path: node.host_path,

@@ -1,5 +1,5 @@
-//! Starts a container's grant, which exists for as long as one of its [`holders`] (the runtime, and then the
-//! container) runs.
+//! Starts a container's grant: the RDMA devices that it may use, and the worker process that serves them. The grant
+//! exists for as long as one of its [`holders`] (the runtime, and then the container) runs.
 
 use worker::Spec;
 
@@ -10,8 +10,8 @@ use crate::process::Process;
 use crate::start::start;
 use crate::{directory, holders};
 
-/// Starts a container's grant, with this process as its first holder. The wrapper then executes the runtime in the
-/// same process, so the runtime holds the grant.
+/// Starts a container's grant, with this process as its first holder. The caller, `rdmaproxy runtime`, then executes
+/// the runtime in the same process, so the runtime holds the grant.
 ///
 /// With `is_shared`, as for the containers of a pod, this joins a live grant of the same name if there is one.
 /// Otherwise any grant of that name is replaced.

@@ -1,4 +1,5 @@
-//! Creates and removes a grant's directory, `/run/rdmaproxy/grants/NAME`. The caller must hold the grant's lock.
+//! Creates and removes a grant's directory, `/run/rdmaproxy/grants/NAME`. It holds the record and the mounts through
+//! which containers get the grant's RDMA devices. The caller must hold the grant's lock.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -22,7 +23,8 @@ pub fn create(name: &str) -> anyhow::Result<()> {
         .with_context(|| format!("cannot create {}", directory.display()))
 }
 
-/// Removes a grant's CDI spec, its mounts and its directory, if it has one. Its log stays.
+/// Removes a grant's Container Device Interface (CDI) spec, its mounts and its directory, if it has one. Its log stays,
+/// and so does the spec if the record that names it cannot be read.
 pub fn remove(name: &str) -> anyhow::Result<()> {
     let served = served(name);
     if !served.directory.exists() {

@@ -1,5 +1,6 @@
-//! The changes that give a container a grant: bind mounts, device rules and environment variables. They are in a
-//! neutral form, from which OCI specs, CDI specs and answers to the kubelet are made.
+//! The changes that give a container a grant (a set of RDMA devices that a worker process serves): bind mounts, device
+//! rules and environment variables. They are in a neutral form, from which OCI specs, Container Device Interface (CDI)
+//! specs and answers to the kubelet are made.
 
 use std::fs::File;
 use std::io::Write;
@@ -57,7 +58,8 @@ pub struct Bind {
 
 impl Edits {
     /// Returns the edits for the worker that is mounted in `served`. `covers` names the directories of its filtered
-    /// sysfs to bind over `/sys`: the manifest's list for Linux, or the one for runsc.
+    /// sysfs to bind over `/sys`: `manifest.covers` for a container on the host's kernel, or `manifest.runsc_covers`
+    /// under gVisor.
     pub fn new(served: &Served, manifest: &Manifest, covers: &[PathBuf]) -> Edits {
         let devices = manifest.nodes.iter().map(|node| DeviceNode {
             container_path: Path::new(NODES).join(&node.name),
@@ -91,8 +93,8 @@ impl Bind {
         }
     }
 
-    /// Returns the mount options, for an OCI or CDI spec. They repeat the restrictions of the source, as a bind
-    /// that is made read-only in a user namespace must.
+    /// Returns the mount options, for an OCI or CDI spec. They repeat the restrictions of the source, because in a user
+    /// namespace the kernel refuses a read-only remount that would drop one.
     pub fn options(&self) -> Vec<&'static str> {
         let is_at = |path| self.container_path.starts_with(path);
         let mut options = vec!["bind", "private", "nosuid"];

@@ -1,9 +1,9 @@
-//! Runs a closure in a forked copy of this process, which is much quicker than executing the program again.
-//! Supervisors, workers and helpers all start this way.
+//! Runs a closure in a forked copy of this process, which is much quicker than executing the program again. Workers
+//! (which serve a sandbox's RDMA calls), their supervisors, and the hooks' helpers all start this way.
 //!
-//! The copy inherits all memory, but only three descriptors. So it must not use a descriptor that the parent
-//! opened, whether the closure captured it or a static holds it. For example, tokio keeps its signal pipe in a
-//! static: a process that has built a tokio runtime cannot fork a copy that builds another.
+//! The copy inherits all memory, but only its three standard streams. So it must not use a descriptor that the parent
+//! opened, whether the closure captured it or a static holds it. For example, tokio keeps its signal pipe in a static:
+//! a process that has built a tokio runtime cannot fork a copy that builds another.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -37,7 +37,7 @@ pub struct Fork<'a> {
 fn require_one_thread() -> io::Result<()> {
     // A thread that has been joined stays listed for a moment.
     for _ in 0..10_000 {
-        // The directory has a link for each thread, besides the usual two.
+        // The directory's link count is two plus the number of threads.
         if std::fs::metadata("/proc/self/task")?.nlink() == 3 {
             return Ok(());
         }
@@ -146,6 +146,7 @@ fn set_process_title(role: &str) -> anyhow::Result<()> {
         brk: unsafe { libc::sbrk(0) }.addr() as u64,
         auxv: std::ptr::null_mut(),
         auxv_size: 0,
+        // -1 leaves `/proc/self/exe` as it is.
         exe_fd: -1,
     };
     // SAFETY: the line is never freed. The break is still current, since this is the only thread and it has

@@ -1,4 +1,7 @@
-//! [`Grant`], the description of an existing grant that is built from its stored record.
+//! [`Grant`], the description of an existing grant, built from its stored record.
+//!
+//! A grant is a set of RDMA devices and a policy, served by one worker process. A standing grant is a named one that
+//! lasts until it is removed; any other belongs to one container or pod.
 
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -68,7 +71,8 @@ impl Grant {
         format!("{CDI_KIND}={}", self.name)
     }
 
-    /// Returns the mounts, device rules and environment that give the grant to a container on a Linux sysfs.
+    /// Returns the mounts, device rules and environment that give the grant to a container that runs on the host's
+    /// kernel, and not under gVisor.
     pub fn edits(&self) -> Edits {
         Edits::new(&self.served, &self.manifest, &self.manifest.covers)
     }

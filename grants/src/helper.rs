@@ -13,8 +13,9 @@ use crate::fork::Fork;
 /// Runs `work` in a detached fork of this process, and returns what `work` passes to [`handshake::answer`], or the
 /// error with which it fails before that. `ps` shows the helper as `rdmaproxy ROLE`.
 ///
-/// This process must have a single thread, and must not have built a tokio runtime if `work` builds one. `work`
-/// runs in `/` with its output discarded, and cannot use any descriptor of this process.
+/// This process must have a single thread, and must not have built a tokio runtime if `work` builds one. `work` runs in
+/// `/` with its output discarded, and cannot use any descriptor of this process. The wait for its answer has no time
+/// limit, but fails if the helper dies.
 pub fn start<T: DeserializeOwned>(
     role: &'static str,
     work: impl FnOnce() -> anyhow::Result<()>,

@@ -1,11 +1,12 @@
-//! Tracks the holders of a container's grant: the processes that keep the grant in existence.
+//! Tracks the holders of a container's grant: the processes that keep the grant in existence. A grant is the
+//! container's RDMA devices, as one worker process serves them.
 //!
 //! The runtime is a holder while it creates a container. The container's first process is one too, since another
 //! container of its pod may still join the grant. Each holder is an empty file, `holders/PID-STARTED`, in the grant's
-//! directory. The worker's supervisor removes the grant when the last holder has ended, so nothing depends on the
-//! runtime running its clean-up hooks.
+//! directory. The worker's parent, the supervisor, removes the grant when the last holder has ended, so nothing depends
+//! on the runtime running its clean-up hooks.
 //!
-//! A grant's name can be reused while its previous worker still runs. So a supervisor passes its worker's unique
+//! A grant's name can be reused while its previous worker still runs. So a supervisor passes its worker's unique id,
 //! `instance`, and leaves the grant alone if the record names another.
 
 use std::fs;
@@ -29,7 +30,7 @@ pub fn add(name: &str, holder: Process) -> anyhow::Result<()> {
     register(name, holder)
 }
 
-/// Creates a holder's file. The caller holds the grant's lock.
+/// Creates a holder's file. The caller must have taken the grant's lock.
 pub(crate) fn register(name: &str, holder: Process) -> anyhow::Result<()> {
     make_directories(&holders_directory(name))?;
     let path = holders_directory(name).join(holder.to_string());

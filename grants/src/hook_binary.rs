@@ -1,4 +1,5 @@
-//! Installs the copy of this program that the hook in a grant's CDI (Container Device Interface) spec runs.
+//! Installs the copy of this program that the hook in a grant's CDI (Container Device Interface) spec runs. That hook
+//! checks each container that asks for the grant, a named set of RDMA devices.
 //!
 //! The hook cannot run the original, which may be inside a pod's image, or be replaced by an upgrade.
 //! `/run/rdmaproxy/hooks` has one copy for each build, and for each grant a hard link to a copy. A copy is removed
@@ -18,7 +19,7 @@ use rustix::mount::{MountFlags, mount};
 
 const THIS_PROGRAM: &str = "/proc/self/exe";
 const HOST_ROOT: &str = "/proc/1/root";
-/// The start of a copy's file name, which tells it from the links: no standing grant's name has an `@`.
+/// The start of a copy's file name, which tells it from the links: no grant with a CDI spec has an `@` in its name.
 const COPY_PREFIX: &str = "@";
 
 /// Returns the path of a grant's link, which its hook runs.

@@ -1,4 +1,5 @@
-//! Launches a worker, the process that serves a grant, under a supervisor that cleans up after it.
+//! Launches a worker, the process that serves a sandbox's RDMA devices (its grant), under a supervisor that cleans up
+//! after it.
 //!
 //! The supervisor is a detached fork of the calling process (the launcher), so both can outlive the launcher.
 
@@ -31,15 +32,16 @@ pub struct Launched {
 pub struct Lifeline(pub UnixStream);
 
 impl Lifeline {
-    /// Ends a worker that was launched with [`Lifetime::WhileLifelineOpen`], and waits for the supervisor's clean-up.
+    /// Ends a worker that was launched with [`Lifetime::WhileLifelineOpen`], and waits, with no time limit, for the
+    /// supervisor's clean-up.
     pub fn release(mut self) {
         let _ = self.0.shutdown(Shutdown::Write);
         let _ = self.0.read_to_end(&mut Vec::new());
     }
 }
 
-/// Forks a supervisor, which forks a worker for `spec`, and returns once the worker serves. This process must have
-/// a single thread.
+/// Forks a supervisor, which forks a worker for `spec`, and returns once the worker serves. The wait has no time limit,
+/// but fails if the worker dies. This process must have a single thread.
 pub fn launch(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result<Launched> {
     let (ours, theirs) = handshake::pair()?;
     let (lifeline, their_lifeline) = UnixStream::pair()?;

@@ -1,4 +1,4 @@
-//! Maps a grant's name to its directory and its lock.
+//! Maps the name of a grant (a set of RDMA devices that one worker process serves) to its directory and its lock.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,8 @@ pub fn served(name: &str) -> Served {
     Served::at(all_grants().join(name))
 }
 
-/// Takes the lock that serialises creating the grant `name`, adding holders to it and removing it.
+/// Takes the lock that serialises creating the grant `name`, adding to the processes that keep it alive, and removing
+/// it. Waits for as long as another process has the lock.
 pub fn lock(name: &str) -> anyhow::Result<Lock> {
     Lock::take(&format!("grant-{name}"))
 }

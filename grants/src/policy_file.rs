@@ -1,4 +1,5 @@
-//! Loads a grant's policy from its TOML file.
+//! Loads a policy from its TOML file: the limits, features and isolation level under which a sandbox uses its RDMA
+//! devices.
 
 use std::path::Path;
 

@@ -49,7 +49,8 @@ impl Process {
         self.ends_within(None);
     }
 
-    /// Waits for the process to end, and returns false if `timeout` passes first. `None` waits without limit.
+    /// Waits for the process to end, and returns false if `timeout` passes first. `None` waits without limit. A process
+    /// for which no pidfd can be opened, for whatever reason, counts as ended.
     pub fn ends_within(&self, timeout: Option<Duration>) -> bool {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         self.pidfd().is_none_or(|pidfd| {
@@ -58,7 +59,7 @@ impl Process {
         })
     }
 
-    /// Sends a signal to the process, if it still exists.
+    /// Sends a signal to the process, if it still exists. A failure is ignored.
     pub fn signal(&self, signal: Signal) {
         if let Some(pidfd) = self.pidfd() {
             let _ = pidfd_send_signal(pidfd, signal);
@@ -80,14 +81,15 @@ impl fmt::Display for Process {
     }
 }
 
-/// Returns whether a process's first argument is `name`. `procfs` would fail on any argument that is not UTF-8.
+/// Returns whether a process's first argument is `name`. This reads the file itself, since the `procfs` crate fails on
+/// any argument that is not UTF-8.
 pub fn has_argv0(pid: u32, name: &str) -> bool {
     std::fs::read(format!("/proc/{pid}/cmdline"))
         .is_ok_and(|words| words.starts_with(format!("{name}\0").as_bytes()))
 }
 
 /// Returns whether a process has the name that runsc gives a sentry, the process that runs gVisor's kernel. Once a
-/// container's program has started, it can give itself that name too.
+/// container's program has started, it can give itself that name too, so the name alone proves nothing.
 pub fn is_sentry(pid: u32) -> bool {
     has_argv0(pid, "runsc-sandbox")
 }

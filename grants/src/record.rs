@@ -1,5 +1,5 @@
-//! A grant's stored record: `grant.json` in its directory. A grant can outlive an upgrade, so later versions of
-//! rdmaproxy read the record, and its field names must not change.
+//! The stored record of a grant (a set of RDMA devices that one worker process serves): `grant.json` in its directory.
+//! A grant can outlive an upgrade, so later versions of rdmaproxy read the record, and its field names must not change.
 
 use std::path::PathBuf;
 
@@ -16,11 +16,12 @@ use crate::process::Process;
 pub struct GrantRecord {
     /// The [`GrantRecord::VERSION`] of the program that wrote the record.
     pub version: u32,
-    /// Free text by which the program that created a standing grant recognises it.
+    /// Free text by which the program that created the grant recognises it. Only a standing grant, one that is created
+    /// and removed by name, can have one.
     pub owner: Option<String>,
     /// The isolation level that the grant's policy asks for.
     pub isolation: Isolation,
-    /// The path of the grant's CDI spec, if it is published. The spec is removed with the grant.
+    /// The path of the grant's Container Device Interface spec, if it is published. The spec is removed with the grant.
     pub cdi_spec: Option<PathBuf>,
     /// The process that serves the grant.
     pub worker: Process,

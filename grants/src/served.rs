@@ -1,7 +1,8 @@
-//! Attaches a worker's three mounts in a directory, and detaches them again.
+//! Attaches the three mounts of a worker, the process that serves a sandbox's RDMA devices, in a directory, and
+//! detaches them again.
 //!
 //! The mounts are `sys` (the view, a filtered sysfs), `dev/infiniband` (the proxy's device nodes) and `lib` (the
-//! library that is preloaded into the sandbox, and the worker's manifest).
+//! library that is preloaded into the sandbox, and the manifest, which lists what the worker serves).
 
 use std::ffi::OsString;
 use std::fs;
@@ -87,8 +88,8 @@ impl Served {
         Ok(())
     }
 
-    /// Detaches the mounts, ignoring errors. Sandboxes that have bound them keep their copies, and with those the
-    /// worker.
+    /// Detaches the mounts, ignoring errors. Sandboxes that have bound them keep their copies, which keep the worker
+    /// running.
     pub(crate) fn unmount(&self) {
         self.mount_points().into_iter().for_each(detach);
     }
@@ -142,10 +143,11 @@ fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {
     mount_bind(source, target).with_context(|| format!("cannot mount on {}", target.display()))
 }
 
-/// Detaches every mount of the worker `instance` from this mount namespace. They are found by their source and not
-/// by path, since a newer worker may have taken the path.
+/// Detaches every mount of the worker `instance` from this mount namespace. They are found by their source, which is
+/// that unique id, and not by path, since a newer worker may have taken the path.
 pub(crate) fn unmount_all(instance: &str) -> anyhow::Result<()> {
-    // `procfs` fails on a table in which any path is not UTF-8, and does not unescape spaces.
+    // The table is parsed here, since the `procfs` crate fails on one in which any path is not UTF-8, and does not
+    // unescape spaces.
     let table = fs::read("/proc/self/mounts")?;
     for line in table.split(|byte| *byte == b'\n').rev() {
         let mut fields = line.split(|byte| *byte == b' ');

@@ -1,5 +1,6 @@
 //! Creates, lists and removes standing grants: named grants that last until they are removed, whether or not a
-//! container uses them.
+//! container uses them. A grant is a set of RDMA devices and a policy, served by one worker process. It is dead once
+//! that worker has ended or lost its mounts.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use crate::paths::{all_grants, lock, served};
 use crate::start::start;
 use crate::{cdi, directory};
 
+/// The most bytes in a standing grant's name.
 const MAX_NAME_LEN: usize = 128;
 
 /// The settings of a standing grant that is to be created.
@@ -125,8 +127,8 @@ fn no_such_grant(name: &str) -> String {
     format!("there is no grant named {name}; `rdmaproxy grant list` shows what there is")
 }
 
-/// Checks a name against CDI's rule for device names. The name of a container's grant has an `@`, so it never
-/// passes for a standing grant's.
+/// Checks a name against CDI's rule for device names. A grant that the runtime wrapper makes for a container has an `@`
+/// in its name, so it never passes for a standing grant's.
 fn check_name(name: &str) -> anyhow::Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric();
     ensure!(

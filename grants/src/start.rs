@@ -1,4 +1,5 @@
-//! The steps that standing grants and containers' grants share: launch a worker, record it, and attach its mounts.
+//! The steps that start any grant (a set of RDMA devices, with a policy), whether a user named it or it is made for one
+//! container: launch the worker process that serves it, record that, and attach its mounts.
 
 use std::path::PathBuf;
 

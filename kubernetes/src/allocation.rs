@@ -5,7 +5,8 @@ use std::fmt;
 
 use itertools::Itertools;
 
-/// The units of one resource that the kubelet gave to one container.
+/// The units of one resource that the kubelet gave to one container. A unit is one countable share of a resource, which
+/// the kubelet's API calls a device.
 ///
 /// This is all that the kubelet's calls tell a plugin: they name neither the pod nor the container.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +26,8 @@ impl Allocation {
         }
     }
 
-    /// Returns `units-HASH`, which names the allocation's symbolic link and its CDI device.
+    /// Returns `units-HASH`, which names the symbolic link to the allocation's mounts, and its device in the Container
+    /// Device Interface.
     ///
     /// The kubelet stores `Allocate` responses that contain this name, so it must be the same in every release.
     pub fn name(&self) -> String {

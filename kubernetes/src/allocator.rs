@@ -1,8 +1,9 @@
 //! The state that the kubelet's calls and the plugin's loops share, and the operations on it.
 //!
-//! The allocator turns an allocation (the units of one resource that one container has) into a grant (a worker that
-//! serves the units' RDMA devices to that container). Its methods read sysfs, start workers, or wait for a lock that
-//! is held meanwhile, so async code calls them through [`Allocator::blocking`].
+//! The allocator turns an allocation (the units of one resource that one container has) into a grant (the units' RDMA
+//! devices, served to that container by a worker process). Units are what the kubelet counts and hands out. Its methods
+//! read sysfs, start workers, or wait for a lock that is held meanwhile, so async code calls them through
+//! [`Allocator::blocking`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use crate::allocation::Allocation;
-use crate::links::AllocationLinks;
+use crate::allocation_links::AllocationLinks;
 use crate::node::NodeResources;
 use crate::pods::ListedContainer;
 use crate::{api, preference};
@@ -88,7 +89,8 @@ impl Allocator {
         });
         let mut node = self.node.lock();
         others.retain(|other| other != allocation && node.has_resource(&other.resource));
-        // Without a container, as at `Allocate`, the units' current grant may be an earlier pod's, and does not count.
+        // The devices that the container has already stay selected, even if their netdevs have moved into its pod. With
+        // no container, as at `Allocate`, the units' current grant may be an earlier pod's, so none counts.
         let allocated = match name {
             Some(_) => (self.links.lock()).devices_of(others.iter().chain([allocation])),
             None => BTreeSet::new(),
@@ -117,7 +119,8 @@ impl Allocator {
         self.links.lock().release_unlisted(&listed, requested_at);
     }
 
-    /// Keeps every allocation for another grace period, unless the kubelet lists it and then stops listing it.
+    /// Gives every allocation a new grace period, in which it is kept although the kubelet has not listed it. The
+    /// period ends early once the kubelet lists the allocation.
     pub fn restart_grace_periods(&self) {
         self.links.lock().restart_grace_periods();
     }

@@ -6,7 +6,7 @@ tonic::include_proto!("v1");
 
 /// The version of the device plugin API, for [`RegisterRequest::version`].
 pub(crate) const VERSION: &str = "v1beta1";
-/// The [`Device::health`] of a unit that the kubelet may give to a new pod.
+/// The [`Device::health`] of a unit (one countable share of a resource) that the kubelet may give to a new pod.
 pub(crate) const HEALTHY: &str = "Healthy";
 /// The [`Device::health`] of a unit that counts towards the node's capacity, but is given to no new pod.
 pub(crate) const UNHEALTHY: &str = "Unhealthy";

@@ -1,7 +1,8 @@
 //! The interface through which the plugin starts and ends grants.
 //!
-//! A grant is a set of RDMA devices and a policy, served by one worker process. `standing.rs` has the real
-//! implementation. The tests have a fake, so that they need neither root nor CUSE.
+//! A grant is a set of RDMA devices and a policy, served by one worker process. `standing_backend.rs` has the real
+//! implementation. The tests have a fake, so that they need neither root nor the kernel's support for user-space
+//! devices (CUSE).
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use proxycore::policy::Policy;
 use crate::allocation::ContainerName;
 use crate::api::ContainerAllocateResponse;
 
-/// What a container's grant is to contain.
+/// The devices and the policy that a container is entitled to, from which its grant is started.
 pub struct Entitlement {
     /// The names of the RDMA devices, such as `mlx5_0`.
     pub devices: BTreeSet<String>,
@@ -48,7 +49,8 @@ pub trait GrantBackend: Send {
     /// Ends a grant. Containers that already use it keep its worker until they exit.
     fn end(&mut self, name: &str) -> anyhow::Result<()>;
 
-    /// Makes `grant` available under the name `allocation`, and returns what a runtime must add to the container.
+    /// Makes `grant` available under `allocation`, the name of what the kubelet handed to one container, and returns
+    /// what a runtime must add to the container.
     ///
     /// The result does not name the grant, so it stays valid when the allocation gets another. Its paths lead through
     /// `link`, a symbolic link to the grant's directory.

@@ -9,9 +9,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::backend::GrantBackend;
 use crate::node::NodeResources;
 use crate::plugin::{Plugin, PluginSettings};
-use crate::standing::StandingGrants;
+use crate::standing_backend::StandingGrants;
 
-/// Runs the plugin on this machine until SIGTERM or SIGINT. The grants of running pods stay when it returns.
+/// Runs the plugin on this machine until SIGTERM or SIGINT. Running pods keep their RDMA devices when it returns, since
+/// other processes serve those.
 ///
 /// `kubelet_directory` is the kubelet's `--root-dir`. With `cdi`, the responses to the kubelet also name a device of
 /// the Container Device Interface.
@@ -44,7 +45,8 @@ pub fn serve(config_path: &Path, kubelet_directory: &Path, cdi: bool) -> anyhow:
 
 /// What `--check` prints.
 pub struct CheckOutput {
-    /// The text for standard output: one line for each resource, with its units and devices.
+    /// The text for standard output: one line for each resource, with its devices and how many of its units (the shares
+    /// that pods ask for) are healthy.
     pub summary: String,
     /// The problems of the configuration and the devices that would not stop the plugin.
     pub warnings: Vec<String>,
@@ -52,12 +54,12 @@ pub struct CheckOutput {
 
 /// Describes what the plugin would offer, and fails if the configuration is invalid. It changes nothing.
 ///
-/// `sysfs_root` is a capture of a machine's sysfs, to be read instead of this machine's.
+/// `sysfs_root` is a saved copy of a machine's sysfs, to be read instead of this machine's.
 pub fn check(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<CheckOutput> {
     let node = NodeResources::read(config_path, sysfs_root)?;
     let listings = node.listings(|policy| match sysfs_root {
         None => StandingGrants { cdi: false }.check_node(policy),
-        // A capture does not show whether its machine's kernel can serve the policy.
+        // A copy does not show whether its machine's kernel can serve the policy.
         Some(_) => Ok(()),
     });
     let lines = (listings.iter()).map(|listing| format!("{}\n", listing.summary.escape_debug()));

@@ -14,7 +14,8 @@ use crate::selectors::Selectors;
 
 /// The part of a resource's name before the slash, if `resourcePrefix` is missing or empty.
 const DEFAULT_PREFIX: &str = "rdma";
-/// The largest `rdmaHcaMax`. The list of a resource's units must fit in the 4 MiB that the kubelet takes in a message.
+/// The largest `rdmaHcaMax`, the number of units (shares that pods can ask for) of a resource. Their list must fit in
+/// the 4 MiB that the kubelet takes in a message.
 const MAX_SHARED_UNITS: u32 = 65_536;
 /// The largest `rdmaHcaMax` with `perDevice`, where it is multiplied by the number of devices.
 const MAX_UNITS_PER_DEVICE: u32 = 1_000;
@@ -57,7 +58,7 @@ pub struct ResourceConfig {
     pub numa_hints: bool,
     /// Which of the node's devices belong to the resource.
     pub selectors: Selectors,
-    /// The resource's own policy, which replaces the node's policy file.
+    /// The resource's own policy of limits and features, which replaces the node's policy file.
     policy: Option<Policy>,
 }
 
@@ -120,6 +121,7 @@ impl ResourceConfig {
         let name = format!("{}/{}", prefix(&entry)?, short_name(&entry)?);
         let boolean = |key| entry.get(key).map_or(Ok(false), |field| field.boolean());
         let per_device = boolean("perDevice")?;
+        // By default a `perDevice` resource has one unit of each device, and a shared one has none.
         let units = match entry.get("rdmaHcaMax") {
             Some(units) if per_device => units.count(MAX_UNITS_PER_DEVICE)?,
             Some(units) => units.count(MAX_SHARED_UNITS)?,
@@ -184,7 +186,8 @@ fn prefix<'a>(entry: &JsonObject<'a>) -> anyhow::Result<&'a str> {
     };
     let prefix = field.string()?;
     let is_label = |label| is_name(label, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-");
-    // Resource quotas put `requests.` before the prefix, and the result must still be a DNS name.
+    // Resource quotas put `requests.` before the prefix, and the result must still be a DNS name, of at most 253
+    // characters.
     let is_reserved = prefix.ends_with("kubernetes.io") || prefix.starts_with("requests.");
     if prefix.len() > 253 - "requests.".len() || is_reserved || !prefix.split('.').all(is_label) {
         return Err(field

@@ -53,6 +53,7 @@ impl ResourceEndpoint {
             log.update(
                 error.map(|error| format!("{}: waiting for the kubelet: {error:#}", self.resource)),
             );
+            // Wait for a change or for the next poll. `Ok(Err(_))` means that the sender has been dropped.
             if let Ok(Err(_)) = tokio::time::timeout(self.poll_interval, units.changed()).await {
                 return;
             }
@@ -81,6 +82,7 @@ impl ResourceEndpoint {
         });
 
         let is_overdue = |time: Instant| time.elapsed() > REGISTRATION_TIMEOUT;
+        // A receiver is an open `ListAndWatch` stream, which shows that the kubelet knows of this plugin.
         if server.units.receiver_count() > 0 {
             server.registered_at = None;
         } else if server.registered_at.is_none_or(is_overdue) {

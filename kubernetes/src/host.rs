@@ -1,7 +1,8 @@
 //! `--install-on-host`: moves the plugin out of its container, into the node's namespaces.
 //!
-//! The workers that serve pods, their mounts and the CDI hook must outlive that container. Sharing mounts from inside
-//! it would take `privileged: true`, and would keep its image in use for as long as any pod runs.
+//! The worker processes that serve pods' RDMA calls, their mounts, and the hook that the container runtime runs must
+//! all outlive that container. Sharing mounts from inside it would take `privileged: true`, and would keep its image in
+//! use for as long as any pod runs.
 
 use std::ffi::OsString;
 use std::fs::{self, File};

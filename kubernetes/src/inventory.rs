@@ -1,6 +1,7 @@
 //! Reads the node's RDMA devices from sysfs, and judges whether a new pod could use each.
 //!
-//! A device that has left the host stays in the inventory, so that its units turn unhealthy and the log can say why.
+//! A device that has left the host stays in the inventory, so that the kubelet is told that it is unhealthy and the log
+//! can say why.
 
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,8 @@ use sysfsfs::{Device, PortState, Sysfs};
 
 use crate::schemas;
 
-/// The GID slots that one IP address can take: one for RoCE v1, and one for v2.
+/// The slots of a port's GID table, its list of RDMA addresses, that one IP address can take: one for RoCE v1, and one
+/// for v2.
 pub const GID_SLOTS_PER_ADDRESS: u32 = 2;
 
 /// What the plugin knows about one RDMA device.
@@ -20,13 +22,14 @@ pub struct Nic {
     pub name: String,
     /// Whether the device is a PCI function, a subfunction or software.
     pub kind: NicKind,
-    /// The device's netdevs on the node. The list is empty while its netdev is in a pod's network namespace.
+    /// The device's network interfaces (netdevs) on the node. The list is empty while its netdev is in a pod's network
+    /// namespace.
     pub netdevs: Vec<String>,
     /// Each port's link layer as sysfs spells it: `InfiniBand` or `Ethernet`.
     pub link_layers: Vec<String>,
     /// The length of the shortest GID table among the device's RoCE ports, if it has any.
     pub gid_slots: Option<u32>,
-    /// The device's PCI function and its place in the PCI tree. A soft device has that of its netdev, if any.
+    /// The device's PCI function and its place in the PCI tree. A software device has that of its netdev, if any.
     pub placement: Option<Placement>,
     /// The NUMA node of that PCI function, if the kernel knows one.
     pub numa_node: Option<u32>,
@@ -39,9 +42,9 @@ pub struct Nic {
 pub enum NicKind {
     /// A PCI function, physical or virtual.
     Function,
-    /// A part of a function, which an operator has made for a tenant.
+    /// A part of a PCI function, which an operator has split off for one user.
     Subfunction,
-    /// A netdev, under rxe or siw.
+    /// A netdev, on which a software driver (rxe or siw) provides RDMA.
     Soft,
 }
 
@@ -56,14 +59,15 @@ pub enum NicState {
     GidTableFull,
     /// The device has no uverbs node, through which programs would reach it.
     NoUverbs,
-    /// A worker would refuse the device, since its driver has no schema. The text says so.
+    /// The proxy would refuse the device, since it has no schema (an allow-list of calls) for its driver. The text is
+    /// the reason, for the log.
     Refused(String),
     /// The device was seen earlier, and has left the host.
     Lost,
 }
 
 impl NicState {
-    /// Returns whether a worker can serve the device. That includes one that is unhealthy for now, and may recover.
+    /// Returns whether the proxy can serve the device. That includes one that is unhealthy for now, and may recover.
     pub fn can_be_granted(&self) -> bool {
         matches!(
             self,
@@ -91,14 +95,14 @@ impl NicState {
 
 /// Every RDMA device that the node has had since the plugin started.
 pub struct Inventory {
-    /// A capture of sysfs that is read instead of this machine's.
+    /// A saved copy of sysfs that is read instead of this machine's.
     sysfs_root: Option<PathBuf>,
     /// Each device's handle in sysfs, which identifies it across a rename, and what was last read from it.
     known: Vec<(Device, Nic)>,
 }
 
 impl Inventory {
-    /// Makes an empty inventory of this machine, or of the capture at `sysfs_root`.
+    /// Makes an empty inventory of this machine, or of the saved copy at `sysfs_root`.
     pub fn new(sysfs_root: Option<PathBuf>) -> Inventory {
         Inventory {
             sysfs_root,
@@ -123,7 +127,8 @@ impl Inventory {
                     nic.state = NicState::Lost;
                     known.push((old, nic));
                 }
-                // The device may be leaving: its node goes first, and then its attributes. Keep the old attributes.
+                // The device may be leaving: its uverbs node goes first, and then its attributes. Keep the old
+                // attributes.
                 Some((_, new)) if new.state == NicState::NoUverbs && new.name == nic.name => {
                     nic.state = NicState::NoUverbs;
                     *new = nic;
@@ -186,7 +191,8 @@ impl Nic {
             (false, true) => NicKind::Subfunction,
             (false, false) => NicKind::Function,
         };
-        // A port goes on naming a netdev that has moved into a pod, by whatever name it has there.
+        // A port goes on naming a netdev that has moved into a pod, by whatever name it has there. So the names are
+        // used only if the device still has a netdev here.
         let has_netdevs = kind == NicKind::Soft || !device.own_netdevs().is_empty();
         let carrier = device.underlying_pci();
         let gid_slots = |port: &u32| roce_gid_slots(device, *port);

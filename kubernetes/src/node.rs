@@ -28,7 +28,7 @@ pub struct NodeResources {
 pub struct ResourceListing {
     /// The resource's full name, such as `rdma/hca`.
     pub resource: String,
-    /// The units for the kubelet to count and hand out.
+    /// The units: the shares of the resource that the kubelet counts and hands out.
     pub units: Vec<api::Device>,
     /// One line for the operator.
     pub summary: String,
@@ -39,8 +39,8 @@ fn load_config(path: &Path) -> anyhow::Result<PluginConfig> {
 }
 
 impl NodeResources {
-    /// Reads the configuration and the devices, which come from the capture at `sysfs_root` if one is given. Fails if
-    /// the configuration is invalid, or the node's policy file where a resource uses that.
+    /// Reads the configuration and the devices, which come from the saved copy of sysfs at `sysfs_root` if one is
+    /// given. Fails if the configuration is invalid, or if a resource uses the node's policy file and that is invalid.
     pub fn read(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<NodeResources> {
         let config = load_config(config_path)?;
         for resource in &config.resources {
@@ -83,8 +83,8 @@ impl NodeResources {
         resources.map(|resource| Offer::new(resource, &self.inventory, &BTreeSet::new()))
     }
 
-    /// Returns what `resource` offers to a container that already has the `allocated` devices. Those stay selected
-    /// even if their netdevs have moved into its pod.
+    /// Returns what `resource` offers to a container that already has the `allocated` devices. Those stay selected even
+    /// if their network interfaces have moved into its pod.
     pub(crate) fn offer(
         &self,
         resource: &str,
@@ -141,10 +141,12 @@ impl NodeResources {
         warnings
     }
 
-    /// Returns the devices and the policy for a container that has the allocation `first`, and perhaps `others`.
+    /// Returns the devices and the policy for a container that has the allocation `first` (its units of one resource),
+    /// and perhaps `others`.
     ///
-    /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant, and their policies
-    /// must be equal. `allocated` has the devices of the grants that these allocations have had so far.
+    /// A container has one `/sys` and one `/dev/infiniband`, so all its allocations make one grant (one set of devices,
+    /// served by one process), and their policies must be equal. `allocated` has the devices of the grants that these
+    /// allocations have had so far.
     pub(crate) fn entitlement(
         &self,
         first: &Allocation,

@@ -27,7 +27,7 @@ pub struct Offer<'a> {
 
 impl<'a> Offer<'a> {
     /// Applies the resource's selectors to the inventory. `allocated` has the devices that a starting container already
-    /// has, which stay selected even if their netdevs have moved into its pod.
+    /// has, which stay selected even if their network interfaces (netdevs) have moved into its pod.
     pub fn new(
         resource: &'a ResourceConfig,
         inventory: &'a Inventory,
@@ -40,8 +40,8 @@ impl<'a> Offer<'a> {
         }
     }
 
-    /// Returns the devices that the units stand for. A shared unit leaves out those that cannot be granted, unless that
-    /// is all of them.
+    /// Returns the devices that the units stand for. A shared unit leaves out those that the proxy cannot serve, unless
+    /// that is all of them.
     fn members(&self) -> Vec<&'a Nic> {
         let mut nics = self.nics.clone();
         if !self.resource.per_device && nics.iter().any(|nic| nic.state.can_be_granted()) {
@@ -137,7 +137,8 @@ impl<'a> Offer<'a> {
         Some(format!("{}: {} {problem}", self.resource.name, nic.name))
     }
 
-    /// Returns a warning for each RoCE device whose GID table could fill up before the units are all taken.
+    /// Returns a warning for each RoCE device whose GID table, its list of addresses, could fill up before the units
+    /// are all taken.
     pub fn gid_table_warnings(&self) -> impl Iterator<Item = String> {
         self.nics.iter().filter_map(|nic| {
             // A pod's netdev has two addresses: its own, and a link-local one.

@@ -1,5 +1,5 @@
 //! The running plugin: one loop keeps the kubelet's view of the resources up to date, and another ends the grants of
-//! containers that have gone.
+//! containers that have gone. A grant is a container's RDMA devices, served by a process of their own.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use crate::allocation_links::AllocationLinks;
 use crate::allocator::Allocator;
 use crate::backend::GrantBackend;
 use crate::dedup_log::DedupLog;
 use crate::endpoint::ResourceEndpoint;
-use crate::links::AllocationLinks;
 use crate::node::NodeResources;
 use crate::pods;
 
@@ -20,7 +20,8 @@ use crate::pods;
 pub struct PluginSettings {
     /// The kubelet's `--root-dir`, which holds `device-plugins/` and `pod-resources/`.
     pub kubelet_directory: PathBuf,
-    /// Where the plugin keeps a symbolic link from each allocation to its grant.
+    /// Where the plugin keeps a symbolic link from each allocation (what the kubelet gave one container of one
+    /// resource) to its grant.
     pub state_directory: PathBuf,
     /// How often the configuration, the devices and the list of pods are read.
     pub poll_interval: Duration,

@@ -1,4 +1,5 @@
-//! Asks the kubelet's pod-resources API which container has which units.
+//! Asks the kubelet's pod-resources API which container has which units: the countable shares of a resource, which that
+//! API calls devices.
 //!
 //! The device plugin API never names a container and never reports that one has ended, so the plugin learns both here.
 

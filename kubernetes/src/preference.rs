@@ -1,5 +1,5 @@
-//! Answers `GetPreferredAllocation`: chooses the units that keep a container's devices under one PCIe switch, or else
-//! on one NUMA node.
+//! Answers `GetPreferredAllocation`: chooses the units (the items that the kubelet hands out) that keep a container's
+//! devices under one PCIe switch, or else on one NUMA node.
 //!
 //! Only a `perDevice` resource has a choice to make. Each of its units stands for one device, and several units may
 //! share a device.
@@ -73,6 +73,7 @@ pub fn choose(offer: &Offer<'_>, request: &ContainerPreferredAllocationRequest) 
 fn nearest_units(centre: &Nic, candidates: &[Candidate<'_>], wanted: usize) -> Vec<usize> {
     let mut units = Vec::new();
     for (index, candidate) in candidates.iter().enumerate() {
+        // Prefer the nearest device, then the one with most free units, then the centre itself.
         let rank = (
             distance(centre, candidate.nic),
             Reverse(candidate.free.len()),
@@ -118,6 +119,7 @@ fn cost(candidates: &[Candidate<'_>], taken: &[usize]) -> impl Ord + use<> {
 /// Returns the PCI distance between two devices. A device that has no PCI function is as far as can be from all others.
 fn distance(one: &Nic, other: &Nic) -> Distance {
     match (&one.placement, &other.placement) {
+        // The names are those of `nvidia-smi topo`: `Pix` is the nearest, and `Sys` the farthest.
         _ if one.name == other.name => Distance::Pix,
         (Some(one), Some(other)) => one.distance_to(other),
         _ => Distance::Sys,

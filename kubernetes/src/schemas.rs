@@ -1,6 +1,6 @@
 //! Finds out whether a device's driver has a schema: the list of the driver's calls that the proxy allows.
 //!
-//! A worker refuses a device whose driver has none, so the plugin must not offer that device as healthy.
+//! The proxy refuses a device whose driver has none, so the plugin must not offer that device as healthy.
 
 use proxycore::schema::drivers;
 use sysfsfs::Device;
@@ -27,8 +27,9 @@ pub fn check(device: &Device) -> Result<(), String> {
     }
 }
 
-/// Does what [`check`] does, but infers the RDMA driver from the name of the bus driver, which is all that a capture
-/// of sysfs has. Soft devices and devices without a bus driver pass.
+/// Does what [`check`] does, but infers the RDMA driver from the name of the bus driver, which is all that a saved copy
+/// of sysfs has. Software devices (rxe, siw) and devices without a bus driver pass, since there is no name to judge
+/// them by.
 pub fn check_by_name(device: &Device) -> Result<(), String> {
     let Some(bus_driver) = device.driver().filter(|_| !device.is_soft()) else {
         return Ok(());

@@ -1,7 +1,8 @@
 //! A resource's `selectors`, which say which of the node's RDMA devices belong to it.
 //!
 //! They select what they would under k8s-rdma-shared-dev-plugin, "the shared plugin" below, so that its configuration
-//! keeps its meaning. That plugin knows only PCI functions, and so subfunctions and soft devices have rules of ours.
+//! keeps its meaning. That plugin knows only PCI functions, so the rules for subfunctions (parts of a function) and
+//! soft devices (RDMA in software: rxe and siw) are our own.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,7 @@ enum SelectorKey {
     DeviceIds,
     /// The PCI function's driver, such as `mlx5_core`.
     Drivers,
-    /// The name of a netdev.
+    /// The name of a network interface (netdev).
     IfNames,
     /// A port's link layer: `ether` or `infiniband`.
     LinkTypes,
@@ -98,7 +99,7 @@ impl Selectors {
     ///
     /// The primary matches are the devices that the shared plugin would select, and those that are asked for by name.
     /// If there is none, the result is the matching devices that the shared plugin cannot see: soft devices, and
-    /// InfiniBand ports without IPoIB.
+    /// InfiniBand ports that have no netdev, for lack of IP over InfiniBand.
     ///
     /// `allocated` has the devices that a starting container was allocated. A network plugin may since have moved
     /// their netdevs into its pod, and they are then judged by their other properties.
@@ -121,7 +122,7 @@ impl Selectors {
                 self.has(SelectorKey::IfNames) && !shares_netdev_with_hardware(nic, all)
             }
         };
-        // A RoCE port with no netdev on the node has been given to a pod.
+        // An Ethernet function is no fallback: if it has no netdev on the node, that has been given to a pod.
         let is_fallback = |nic: &&Nic| match nic.kind {
             NicKind::Function => !nic.link_layers.iter().any(|layer| layer == "Ethernet"),
             NicKind::Subfunction => false,

@@ -1,4 +1,7 @@
 //! The `DevicePlugin` gRPC service: answers the kubelet's calls about one resource.
+//!
+//! The kubelet hands out a resource in countable units. Those of one container are an allocation, for which the plugin
+//! starts a grant: the RDMA devices that they stand for, served by a process of their own.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
@@ -15,7 +18,7 @@ use crate::allocator::Allocator;
 use crate::api::device_plugin_server::DevicePlugin;
 use crate::{api, pods};
 
-/// The plugin wants both of the optional calls.
+/// The options that ask the kubelet for both optional calls, `PreStartContainer` and `GetPreferredAllocation`.
 pub const OPTIONS: api::DevicePluginOptions = api::DevicePluginOptions {
     pre_start_required: true,
     get_preferred_allocation_available: true,
@@ -82,8 +85,8 @@ impl DevicePlugin for ResourceService {
     }
 
     /// Starts the grant that the container will use. The kubelet calls this before every start of a container, also
-    /// after a reboot, when it does not call `Allocate`. Only by now does it list the container's name and its
-    /// other resources.
+    /// after a reboot, when it does not call `Allocate`. Only at this point does its list of pods show the container's
+    /// name and its other resources.
     async fn pre_start_container(
         &self,
         request: Request<api::PreStartContainerRequest>,

@@ -1,5 +1,5 @@
-//! The annotations in a spec that the wrapper reads: its own, with which a tenant asks for devices and netdevs, and
-//! those with which an engine describes a pod.
+//! The annotations in a spec that the runtime wrapper reads: its own, with which a container asks for RDMA devices and
+//! network interfaces (netdevs), and those with which a container engine describes a pod.
 
 use anyhow::bail;
 use itertools::Itertools;
@@ -7,7 +7,8 @@ use ocispec::config::Config;
 
 use crate::settings::Patterns;
 
-/// The annotation that names the RDMA devices of a pod which uses runsc's own proxy.
+/// The annotation that names the RDMA devices of a pod which uses the RDMA proxy built into gVisor's runsc, instead of
+/// ours.
 pub const DEVICES_ANNOTATION: &str = "rdmaproxy.io/devices";
 /// The annotation that names the netdevs to move into the container.
 pub const NETDEVS_ANNOTATION: &str = "rdmaproxy.io/netdevs";

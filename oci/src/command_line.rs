@@ -1,7 +1,7 @@
 //! Parses and edits a command line of runc, crun or runsc: `[GLOBAL FLAGS] COMMAND [OPTIONS] ID ...`.
 //!
-//! Only as much is understood as it takes to find the bundle and the container. Every word that the wrapper does
-//! not change is passed on as it came.
+//! Only as much is understood as it takes to find the bundle and the container. Every word that the wrapper, which
+//! stands in front of the runtime, does not change is passed on as it came.
 
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
@@ -90,7 +90,8 @@ impl CommandLine {
         Some(self.options(names).last()?.value?.into())
     }
 
-    /// Replaces an option of the command, or adds it, under its first name.
+    /// Replaces an option of the command, or adds it. Every use under any of its `names` is removed, and the new one
+    /// has the first of them.
     pub fn set_option(&mut self, names: &[&str], value: impl Into<OsString>) {
         let old: Vec<_> = self.options(names).map(|argument| argument.span).collect();
         for span in old.into_iter().rev() {
@@ -182,7 +183,7 @@ fn parse<'a>(
     })
 }
 
-/// Whether `word` is in a `list` that is separated by spaces.
+/// Whether `word` is one of the space-separated words of `list`.
 fn has(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|known| known == word)
 }

@@ -1,7 +1,9 @@
 //! The OCI hooks that the runtime runs as `rdmaproxy oci admit`, `created` and `stopped`.
 //!
-//! [`admit`] is for a container that gets a standing grant (one made beforehand by `rdmaproxy grant create`)
-//! through CDI. The other two are for a container that the wrapper created.
+//! [`admit`] is for a container that gets a standing grant (a named set of RDMA devices, made beforehand by
+//! `rdmaproxy grant create`) through the Container Device Interface. The other two are for a container that the
+//! wrapper, `rdmaproxy runtime`, created. They find their work in the record in its shadow bundle, the wrapper's
+//! rewritten copy of the bundle.
 
 use std::io::Read;
 use std::os::unix::process::parent_id;
@@ -25,7 +27,8 @@ use crate::{limits, preload};
 /// The most bytes that are read from standard input. The state repeats the spec's annotations, and Go's JSON may
 /// write one character as six.
 const MAX_STATE_LEN: u64 = 6 * config::MAX_LEN;
-/// How long `poststop` waits for the container's netdevs to be moved back to the host.
+/// How long `poststop` waits for the container's network interfaces (netdevs) to be moved back to the host, by the
+/// helper process called the lender. After that it cleans up anyway.
 const LENDER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The fields that we use of the state, which the runtime gives a hook on standard input.
@@ -87,8 +90,8 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
     Ok(warnings)
 }
 
-/// Runs the wrapper's `createRuntime` hook, for the container whose shadow bundle is `name`. As far as its record
-/// asks for each, this makes the container a holder that keeps its grant alive, applies its rdma cgroup limits,
+/// Runs the wrapper's `createRuntime` hook, for the container whose shadow bundle is `name`. As far as its record asks
+/// for each, this registers the container as a process that keeps its grant alive, applies its rdma cgroup limits,
 /// moves its netdevs in, and prepares to restore the addresses that runsc will take.
 pub fn created(name: &str) -> anyhow::Result<()> {
     let (shadow, state) = (Shadow::named(name)?, ContainerState::read()?);
@@ -119,9 +122,9 @@ pub fn created(name: &str) -> anyhow::Result<()> {
     set_up().inspect_err(|error| logs::note(name, &format!("{error:#}")))
 }
 
-/// Runs the wrapper's `poststop` hook, for the container whose shadow bundle is `name`: removes its tc filters,
-/// waits for its netdevs to return to the host, and removes the bundle. The worker ends and the netdevs return even
-/// if this hook never runs.
+/// Runs the wrapper's `poststop` hook, for the container whose shadow bundle is `name`: removes its tc filters, waits
+/// for its netdevs to return to the host, and removes the bundle. The worker, which serves the container's RDMA calls,
+/// ends and the netdevs return even if this hook never runs.
 pub fn stopped(name: &str) -> anyhow::Result<()> {
     let shadow = Shadow::named(name)?;
     if let Some(record) = shadow.record()? {

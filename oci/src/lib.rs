@@ -1,8 +1,9 @@
 //! Gives RDMA devices to OCI containers, by wrapping the runtime and through its hooks.
 //!
-//! An engine runs the [`wrapper`] in place of the real [`Runtime`]. For a new container, the wrapper makes a plan
-//! from the spec (`plan`), starts a worker, writes a changed spec (`rewrite`) into a [`shadow`] bundle, and executes
-//! the runtime on that bundle. The runtime then calls the [`hooks`]. [`runsc`] has what only gVisor needs.
+//! A container engine runs the [`wrapper`] in place of the real [`Runtime`]. For a new container, the wrapper makes a
+//! plan from the spec (`plan`), starts a worker (the host process that checks and serves the container's RDMA calls),
+//! writes a changed spec (`rewrite`) into a bundle of its own (the [`shadow`] bundle), and executes the runtime on that
+//! bundle. The runtime then calls the [`hooks`]. [`runsc`] has what only gVisor needs.
 
 mod annotations;
 pub mod command_line;

@@ -23,7 +23,7 @@ pub fn of(config: &Config) -> anyhow::Result<RdmaLimits> {
 }
 
 /// Writes the limits to the cgroup of `pid`, the container's first process. Fails if that is also this process's
-/// cgroup.
+/// cgroup, since the limits would then bind more than the container.
 pub fn apply(limits: &RdmaLimits, pid: u32) -> anyhow::Result<()> {
     if limits.is_empty() {
         return Ok(());
@@ -62,6 +62,7 @@ fn cgroup_of(process: &str) -> anyhow::Result<PathBuf> {
         let path = cgroup.pathname.strip_prefix('/')?;
         Some(Path::new(CGROUP_ROOT).join(controller).join(path))
     };
+    // In `/proc/PID/cgroup`, the unified hierarchy is the line that names no controller.
     under("rdma")
         .or_else(|| under(""))
         .context("linux.resources.rdma needs the rdma cgroup controller; mount it")

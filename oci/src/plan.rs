@@ -1,5 +1,8 @@
-//! Decides, from a container's spec and from the host, which devices and netdevs the container gets, and through
-//! which proxy. Planning starts no worker and changes no bundle, so a preview can use it too.
+//! Decides, from a container's spec and from the host, which RDMA devices and network interfaces (netdevs) the
+//! container gets, and through which proxy: ours, or the one built into gVisor's runsc.
+//!
+//! Planning starts no worker (the host process that serves a container's RDMA calls) and changes no bundle, so the
+//! preview that `rdmaproxy oci rewrite` prints can use it too.
 
 use std::path::PathBuf;
 
@@ -19,7 +22,7 @@ use crate::runtime::{Runtime, RuntimeKind};
 use crate::settings::{Privileged, WrapperSettings};
 use crate::shadow::Shadow;
 
-/// What the wrapper is to do for one container.
+/// What the runtime wrapper is to do for one container.
 pub struct Plan {
     /// How the container gets its devices.
     pub mode: Mode,
@@ -46,7 +49,8 @@ impl Plan {
     /// Plans a container, and returns the plan with the settings that it used. Returns `None` if the spec is to
     /// pass through untouched.
     ///
-    /// `settings` is called only if the spec concerns us, so a mistake in `runtime.toml` does not fail other plans.
+    /// `settings` is called only if the spec concerns us, so a mistake in `runtime.toml` does not fail a container that
+    /// has nothing to do with RDMA.
     pub fn new(
         config: &Config,
         host: &HostRoot,
@@ -63,6 +67,8 @@ impl Plan {
             // The netdevs were moved when the pod's root container was created.
             netdevs.clear();
         }
+        // The root of a runsc pod is planned even with no device, since it fixes the sandbox for members that may ask
+        // for one.
         let is_runsc_pod = role == PodRole::Root && kind == RuntimeKind::Runsc;
         if requested.is_empty() && netdevs.is_empty() && !is_runsc_pod {
             return Ok(None);

@@ -1,8 +1,8 @@
-//! Makes a container's programs load the preload, our library inside the sandbox, through `/etc/ld.so.preload` and
-//! `LD_PRELOAD`.
+//! Makes a container's programs load the preload, our library without which libibverbs cannot use the proxy's device
+//! nodes, through `/etc/ld.so.preload` and `LD_PRELOAD`.
 //!
-//! Whatever the image or the process already preloads is kept. Our library comes last, because it calls the
-//! kernel's `fstat` and not the next library's.
+//! Whatever the image or the process already preloads is kept. Our library comes last, because its `fstat` goes
+//! straight to the kernel, and so would bypass the `fstat` of any library after it.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -58,7 +58,7 @@ pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<
             .ok()?;
         let source = bundle.join(config::bind_source(mount)?);
         let is_read_only = mount.options().iter().flatten().any(|word| word == "ro");
-        // A mount from our run directory is a grant's list, which the merged one replaces.
+        // A mount from our run directory is a list that rdmaproxy made and not the container's own, so it is skipped.
         (!source.starts_with(RUN_DIRECTORY)).then_some((source, path, is_read_only))
     });
     let (root, path, is_read_only) = match from_mount {
@@ -80,9 +80,9 @@ pub fn merged_list(config: &Config, bundle: &Path) -> anyhow::Result<Option<Vec<
     Ok(Some(list))
 }
 
-/// Mounts the merged list over `/etc/ld.so.preload` in the mount namespace of `pid`, if the image has entries of
-/// its own. The `createRuntime` hook of a standing grant calls this, since that grant's list, which all of its
-/// containers share, names only our library.
+/// Mounts the merged list over `/etc/ld.so.preload` in the mount namespace of `pid`, if the image has entries of its
+/// own. The `createRuntime` hook of a standing grant (a named set of devices that any number of containers may use)
+/// calls this, since those containers share one list, which names only our library.
 pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::Result<()> {
     let is_more_than_ours = |list: &Vec<u8>| list.trim_ascii() != PRELOAD.as_bytes();
     let Some(list) = merged_list(config, bundle)?.filter(is_more_than_ours) else {
@@ -99,6 +99,7 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
         mount_bind(file.path(), proc_path(&target()?))?;
         let flags =
             MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        // The target is opened again, so that the descriptor is in the new mount and not under it.
         mount_remount(proc_path(&target()?), MountFlags::BIND | flags, "")?;
         Ok(())
     };

@@ -1,4 +1,4 @@
-//! What the wrapper stores about a container when it is created, for the hooks and for later commands on it.
+//! What the runtime wrapper stores about a container when it is created, for the hooks and for later commands on it.
 //!
 //! The record is JSON, in the container's shadow bundle (the wrapper's own copy of the bundle). A later version of
 //! rdmaproxy may read it, so the names of fields and variants must not change.
@@ -21,11 +21,12 @@ pub struct ContainerRecord {
     pub mode: Mode,
     /// The names of the container's RDMA devices.
     pub devices: Vec<String>,
-    /// The grant that the container must keep alive, if the grant is needed after the runtime's `create` has exited.
+    /// The name of the grant (the container's devices, as one worker process serves them) that the container must keep
+    /// alive. It is set only if the grant is needed after the runtime's `create` has exited.
     pub holds: Option<String>,
     /// The rdma cgroup limits that our hook applies, because the runtime will not.
     pub limits: RdmaLimits,
-    /// The names of the netdevs to move into the container.
+    /// The names of the network interfaces (netdevs) to move into the container.
     pub netdevs: Vec<String>,
     /// The helper process that has moved those netdevs, and will move them back to the host.
     pub lender: Option<Process>,
@@ -47,11 +48,12 @@ impl ContainerRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
-    /// The container runs on the host's kernel, with our device nodes, our view of sysfs and our preload library.
+    /// The container runs on the host's kernel, with our device nodes, our filtered sysfs and our preloaded library.
     Proxy,
-    /// The container has the same under runsc, where the preload carries each call over `write` and `read`.
+    /// The container has the same under runsc, which passes no ioctl to a host device. So the library sends each call
+    /// with `write`, and gets its answer with `read`.
     Tunnel,
-    /// The container uses runsc's own proxy, and has no worker of ours.
+    /// The container uses the RDMA proxy built into runsc, and has no worker of ours.
     Native,
     /// The container gets no device, only netdevs.
     Netdevs,
@@ -91,9 +93,10 @@ pub enum AddressRestore {
     AfterHooks,
     /// When the wrapper sees `start` or `restore`, because the command was `create`.
     AtStart {
-        /// runsc's file server, which the helper stops meanwhile. The `createRuntime` hook fills this in.
+        /// runsc's file server, which the helper pauses until the addresses are back. The `createRuntime` hook fills
+        /// this in.
         gofer: Option<Process>,
     },
-    /// Never again: the wrapper has started the helper, so the links may have our tc filter.
+    /// The wrapper has already started the helper. The links may have its packet filter, which `poststop` must remove.
     Started,
 }

@@ -1,4 +1,7 @@
-//! Finds the host's RDMA devices that a spec asks for, by listing their nodes or by mounting them.
+//! Finds the host's RDMA devices that a container's OCI spec asks for.
+//!
+//! A spec asks for a device by naming its uverbs node, the character device through which programs use it. It either
+//! lists the node in `linux.devices`, or bind-mounts the node or its whole directory, `/dev/infiniband` ([`NODES`]).
 
 use std::path::Path;
 
@@ -6,24 +9,26 @@ use anyhow::{Context, bail};
 use common::NODES;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 use ocispec::config::{self, Config};
-use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR, KERNEL_MINORS};
+use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR, KERNEL_MINOR_LIMIT};
 use ocispec::{admission, device_rules};
 use sysfsfs::Device;
 
 use crate::runtime::RuntimeKind;
 
-/// Whether an entry of `linux.devices` is one of the host's RDMA `nodes`, or claims to be one by its path or its
-/// major. The nodes of a grant, whose minors lie above the kernel's, are not.
+/// Whether an entry of `linux.devices` is one of the host's RDMA `nodes`, or claims to be one by its path or its major.
+/// A node that the proxy serves is not: it has the same major, but a minor above the kernel's.
 pub fn is_host_node(device: &LinuxDevice, nodes: &[HostNode]) -> bool {
     let number = (device.major(), device.minor());
     let is_character = matches!(device.typ(), LinuxDeviceType::C | LinuxDeviceType::U);
-    let is_ours = number.0 == INFINIBAND_MAJOR && number.1 >= KERNEL_MINORS;
+    let is_proxy_node = number.0 == INFINIBAND_MAJOR && number.1 >= KERNEL_MINOR_LIMIT;
     let is_known = number.0 == INFINIBAND_MAJOR || nodes.iter().any(|node| node.number == number);
-    !is_ours && (device.path().starts_with(NODES) || (is_character && is_known))
+    !is_proxy_node && (device.path().starts_with(NODES) || (is_character && is_known))
 }
 
-/// Returns the uverbs nodes, among the host's `nodes`, that the spec asks for. Fails if the spec lists a uverbs
-/// node that the host lacks, or is unprivileged and lists only other RDMA nodes, such as `rdma_cm`.
+/// Returns the uverbs nodes, among the host's `nodes`, that the spec asks for. Fails if the spec lists a uverbs node
+/// that the host lacks, or if it lists another RDMA node, such as `rdma_cm`, but neither lists nor mounts a uverbs
+/// node. A privileged spec is spared the second error: engines list every node of the host in it, whether it wants RDMA
+/// or not.
 pub fn uverbs_nodes(
     config: &Config,
     nodes: &[HostNode],
@@ -54,8 +59,9 @@ pub fn uverbs_nodes(
             );
         }
     }
-    // A bind mount asks for a node only if the device rules allow that node, or the runtime is runsc. A mount of
-    // the whole directory counts only if `linux.devices` lists no uverbs node.
+    // A bind mount asks for a node only if the container could then open it: if the device rules allow that node, or
+    // under gVisor's runsc, which applies no device rules. A mount of the whole directory counts only if
+    // `linux.devices` lists no uverbs node, since such a list says more exactly what is wanted.
     let rules = config.device_rules()?;
     let is_bound = |node: &HostNode| {
         let holds_it = |source: &&Path| {
@@ -78,8 +84,9 @@ pub fn uverbs_nodes(
     Ok(requested)
 }
 
-/// Finds the devices behind `nodes`: in the host's network namespace, or else in the container's, at `network`. The
-/// flag is true in the second case, which arises in the kernel's exclusive RDMA namespace mode.
+/// Finds the devices behind `nodes`: in the host's network namespace, or else in the container's, at `network`. Returns
+/// them, and whether they are in the container's namespace. That happens in the kernel's exclusive RDMA namespace mode,
+/// where a device shows in only one namespace.
 pub fn devices_of(
     nodes: &[HostNode],
     host: &HostRoot,
@@ -88,6 +95,7 @@ pub fn devices_of(
     if nodes.is_empty() {
         return Ok((Vec::new(), false));
     }
+    // This finds nothing unless all of the devices show in the host's namespace.
     if let Some(devices) = host.devices_of(nodes, None)? {
         return Ok((devices, false));
     }

@@ -1,7 +1,8 @@
 //! Rewrites a container's spec, so that it gets its RDMA devices through a proxy instead of the host's own nodes.
 //!
-//! With our proxy, the spec gains the mounts of a grant: the device nodes and the view of sysfs that a worker
-//! serves, and the preload library.
+//! With our proxy, a host process called the worker serves the container's grant: the devices that it may use, under a
+//! policy. The spec gains that worker's mounts: its device nodes ("our nodes"), its filtered sysfs ("the view"), and
+//! the library that the container's programs must preload.
 
 use std::path::{Path, PathBuf};
 
@@ -75,6 +76,8 @@ impl<'a> Rewrite<'a> {
         if preloads {
             this.preload_list = preload::merged_list(&this.config, bundle)?;
         }
+        // A breach is a setting that would let the container past the proxy. Under runsc, programs do not call the
+        // host's kernel themselves, so the device rules and the seccomp profile need no change.
         let breaches = if plan.mode == Mode::Proxy {
             let namespace = this.config.namespace("mount")?;
             ensure!(
@@ -127,7 +130,8 @@ impl<'a> Rewrite<'a> {
         }
 
         if self.plan.mode == Mode::Tunnel {
-            // runsc opens nothing for writing in a read-only mount, not even a device.
+            // runsc opens nothing for writing in a read-only mount, not even a device. So each node also gets a
+            // writable mount of its own.
             rest.extend(devices.iter().map(|node| Bind {
                 read_only: false,
                 ..Bind::new(node.host_path.clone(), &node.container_path)
@@ -149,6 +153,7 @@ impl<'a> Rewrite<'a> {
             last.map_or(existing.len(), |index| index + 1)
         };
         let all = self.config.list_mut(MOUNTS)?;
+        // Insert from the back, so that the positions that remain stay valid.
         for bind in view.iter().sorted_by_key(|bind| position(bind)).rev() {
             all.insert(position(bind), mount_entry(bind));
         }
@@ -178,8 +183,8 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Adds the hook that keeps a runsc sandbox from opening host devices other than our `nodes`, if this runsc
-    /// needs it.
+    /// Adds the hook that keeps a runsc sandbox from opening host devices other than our `nodes`, by making its other
+    /// mounts `nodev`. Does nothing unless the runtime is a runsc that needs it.
     pub fn add_nodev_hook(&mut self, nodes: &[NodeNumber]) -> anyhow::Result<()> {
         let Some(others) = (self.plan.runsc.as_ref()).and_then(|setup| setup.nodev.as_ref()) else {
             return Ok(());
@@ -232,9 +237,9 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Removes the mounts that would hide our nodes or our view, or show the host's nodes. `/dev/infiniband` must
-    /// hold only our nodes: libfabric drops every device if it finds a node that it may not open. Fails if the spec
-    /// also mounts a standing grant.
+    /// Removes the mounts that would hide our nodes or our view, or show the host's nodes. `/dev/infiniband` must hold
+    /// only our nodes: libfabric drops every device if it finds a node that it may not open. Fails if the spec also
+    /// mounts a standing grant, one made beforehand by `rdmaproxy grant create`.
     fn remove_hiding_mounts(&mut self) -> anyhow::Result<()> {
         let grants = Path::new(RUN_DIRECTORY).join("grants");
         let uses_a_grant = |mount: &Mount| {
@@ -268,9 +273,9 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    /// Starts the device rules with one that denies everything, unless a rule covers all devices already. runc
-    /// needs none, since it denies what no rule names. crun does not, when there is no rule at all or on cgroup v1.
-    /// A spec with no rules also gets one for each device that it lists.
+    /// Starts the device rules with one that denies everything, unless a rule covers all devices already. runc needs
+    /// none, since it denies what no rule names. crun allows such a device if there is no rule at all, or on cgroup v1.
+    /// A spec with no rules also gets one that allows each device that it lists, so that those stay usable.
     fn deny_by_default(&mut self) -> anyhow::Result<()> {
         let rules = self.config.device_rules()?;
         if self.plan.kind == RuntimeKind::Runc || rules.iter().any(device_rules::is_for_all) {
@@ -278,6 +283,7 @@ impl<'a> Rewrite<'a> {
         }
         let mut first = vec![json!({"allow": false, "access": "rwm"})];
         if rules.is_empty() {
+            // Type `p` is a FIFO, which has no device number.
             let has_number = |device: &&LinuxDevice| device.typ() != LinuxDeviceType::P;
             for device in self.config.devices()?.iter().filter(has_number) {
                 first.push(serde_json::to_value(LinuxDeviceCgroup::from(device))?);

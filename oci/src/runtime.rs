@@ -1,4 +1,4 @@
-//! Finds and queries the real OCI runtime, which the wrapper executes: runc, crun or runsc.
+//! Finds and queries the real OCI runtime, which the wrapper, `rdmaproxy runtime`, executes: runc, crun or runsc.
 
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
@@ -64,13 +64,15 @@ impl Runtime {
             .unwrap_or(RuntimeKind::Other)
     }
 
-    /// Returns the first line of the runtime's `--version`, which starts with its name.
+    /// Returns the first line of the runtime's `--version`, which starts with its name. It is empty if the runtime
+    /// cannot be run.
     pub fn version(&self) -> String {
         let text = self.cached_output("--version");
         text.lines().next().unwrap_or_default().to_owned()
     }
 
-    /// Whether the runtime, given the global flags `globals`, has a container called `id`. This runs its `state`.
+    /// Whether the runtime, given the global flags `globals`, has a container called `id`. This runs its `state`
+    /// command, and takes any failure for "no".
     pub(crate) fn has_container(&self, globals: &[OsString], id: &std::ffi::OsStr) -> bool {
         let mut state = Command::new(&self.path);
         state.args(globals).arg("state").arg(id);

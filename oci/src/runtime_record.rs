@@ -1,8 +1,8 @@
 //! Records which runtime created each container, with or without RDMA devices, in `/run/rdmaproxy/creators`.
 //!
-//! When the wrapper's command line names no runtime, `runtime.toml` does. That file may name another runtime later,
-//! or have a mistake in it. Neither must keep an engine from stopping a running container, so later commands go to
-//! the recorded runtime.
+//! When the command line of the wrapper, `rdmaproxy runtime`, names no real runtime, `runtime.toml` does. That file may
+//! name another runtime later, or have a mistake in it. Neither must keep an engine from stopping a running container,
+//! so later commands go to the recorded runtime.
 
 use std::path::{Path, PathBuf};
 
@@ -19,7 +19,8 @@ use crate::shadow::Shadow;
 /// The version of the stored format.
 const VERSION: u32 = 1;
 
-/// The stored record of one container. Its file has the same name as the container's shadow bundle would.
+/// The stored record of one container. Its file is named by [`Shadow::of`], from the container's id and the runtime's
+/// `--root`.
 #[derive(Serialize, Deserialize)]
 struct RuntimeRecord {
     version: u32,
@@ -65,7 +66,8 @@ pub fn look_up(line: &CommandLine) -> Option<PathBuf> {
 }
 
 /// Updates the container's record before this process executes `runtime` to create or delete it. Fails if another
-/// runtime has a container with the same id. A record that cannot be locked or written is no error.
+/// runtime has a container with the same id. A record that cannot be locked or written is no error, since users other
+/// than root may run the wrapper too.
 pub fn update(line: &CommandLine, runtime: &Runtime) -> anyhow::Result<()> {
     let creates = line.creates_a_container();
     let Some(name) = name_of(line).filter(|_| creates || line.command() == Some("delete")) else {
@@ -109,6 +111,7 @@ fn sweep() {
     };
     for name in files::names_in(&directory()).unwrap_or_default() {
         let read = || RuntimeRecord::read(&name).filter(may_be_gone);
+        // Read the record again under the lock, since a new container may have taken the name meanwhile.
         if read().is_some()
             && let Ok(_lock) = lock(&name)
             && let Some(mut record) = read()

@@ -1,5 +1,5 @@
-//! The runtime wrapper's settings file, `runtime.toml`. It exists because most engines cannot pass the wrapper
-//! options of its own.
+//! The runtime wrapper's settings file, `runtime.toml`. It exists because most container engines cannot pass the
+//! wrapper options of its own.
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,7 @@ pub struct WrapperSettings {
     version: Option<u32>,
     /// The real runtime, by name or path, unless `--runtime` gives one.
     pub runtime: Option<PathBuf>,
-    /// The policy file, unless `--policy` gives one.
+    /// The file with the policy (the limits and features that containers get), unless `--policy` gives one.
     pub policy: Option<PathBuf>,
     /// What to do with a privileged container.
     pub(crate) privileged: Privileged,
@@ -32,7 +32,8 @@ pub struct WrapperSettings {
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
 pub enum RunscProxy {
-    /// Our proxy, unless runsc has its own and the sandbox has NVIDIA GPUs or is not on the systrap platform.
+    /// Our proxy, unless runsc has its own and the sandbox has NVIDIA GPUs or is not on gVisor's systrap platform. Ours
+    /// cannot register GPU memory there, and moves data only on systrap.
     #[default]
     Auto,
     /// Always our proxy.
@@ -52,14 +53,14 @@ pub(crate) enum Privileged {
     PassThrough,
 }
 
-/// The `[allow]` table: what a spec's annotations may ask for. Tenants write annotations, so the default is
-/// nothing.
+/// The `[allow]` table: what a spec's annotations may ask for. Whoever submits a container writes its annotations and
+/// is not trusted, so the default is nothing.
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AllowLists {
     /// The RDMA devices that a pod may get through its root container, with runsc's own proxy.
     pub devices: Patterns,
-    /// The netdevs that may be moved into a container.
+    /// The network interfaces that may be moved into a container.
     pub netdevs: Patterns,
 }
 

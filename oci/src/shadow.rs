@@ -27,8 +27,8 @@ const INPUT_PREFIX: &str = "input-";
 
 /// The name and place of one container's shadow bundle, which need not exist.
 pub struct Shadow {
-    /// The bundle's name. It also names the container's log and its grant, unless the container shares its pod's
-    /// grant.
+    /// The bundle's name. It also names the container's log and its grant (its devices, as one worker process serves
+    /// them), unless the container shares its pod's grant.
     pub name: String,
     /// The bundle's directory.
     pub(crate) directory: PathBuf,
@@ -147,7 +147,7 @@ pub(crate) fn sweep() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Whether this process may make shadow bundles, as that of a rootless engine may not.
+/// Whether this process may make shadow bundles. Under a rootless container engine it may not.
 pub(crate) fn can_be_made() -> bool {
     let directory = bundles_directory();
     make_directories(&directory).is_ok() && access(&directory, Access::WRITE_OK).is_ok()

@@ -40,6 +40,8 @@ pub fn breaches(
             ));
         }
     }
+    // Only a new pid namespace passes. In a shared one, processes that are not under this container's seccomp profile
+    // could take its device file.
     match config.namespace("pid")? {
         Some(namespace) if namespace.path.is_none() => {}
         _ => found.push(
@@ -68,8 +70,9 @@ pub fn breaches(
 
 /// Returns a breach for each mount that hides a part of the view (the filtered sysfs) behind the host's own sysfs.
 ///
-/// This concerns a standing grant, which is made before the container: the engine has then put the view's mounts
-/// among the spec's own, and they are known by their source in rdmaproxy's run directory.
+/// This concerns a standing grant, a named set of devices that is served before any container asks for it: the engine
+/// has then put the view's mounts among the spec's own, and they are known by their source in rdmaproxy's run
+/// directory.
 fn mounts_over_the_view(mounts: &[Mount], host: &HostRoot) -> Vec<String> {
     let (mut view_dirs, mut found) = (Vec::new(), Vec::new());
     for mount in mounts {
@@ -108,8 +111,8 @@ pub fn is_privileged(config: &Config) -> anyhow::Result<bool> {
     Ok(device_rules::allow_all(&config.device_rules()?) && has_on_host(config, "CAP_SYS_ADMIN")?)
 }
 
-/// Applies the policy's isolation level to a container's breaches. Strict isolation fails if there is any. Best
-/// effort returns a warning for each.
+/// Applies the isolation level of the operator's policy to a container's breaches. Strict isolation fails if there is
+/// any. Best effort returns a warning for each.
 pub fn enforce(breaches: Vec<String>, isolation: Isolation) -> anyhow::Result<Vec<String>> {
     if isolation == Isolation::Strict && !breaches.is_empty() {
         bail!(

@@ -99,7 +99,7 @@ impl Config {
         Ok(Some(part))
     }
 
-    /// Parses the part at `pointer`, or returns the default if it is absent.
+    /// Parses the part at `pointer`, or returns `T`'s default if it is absent.
     pub fn get<T: DeserializeOwned + Default>(&self, pointer: &str) -> anyhow::Result<T> {
         let parsed = self.part(pointer)?.map(T::deserialize).transpose();
         Ok(parsed
@@ -112,7 +112,7 @@ impl Config {
         let entries = self.get::<Vec<Map<String, Value>>>(pointer)?;
         let parse = |(index, mut entry): (usize, Map<String, Value>)| {
             let place = || format!("{}[{index}]", malformed(pointer));
-            // A runtime written in Go would act on such a key, and the parser here would ignore it.
+            // A runtime written in Go would act on a capitalised key, and the parser here would ignore it.
             if let Some(key) = entry.keys().find(|key| key.starts_with(char::is_uppercase)) {
                 bail!("{}: write the key {key:?} in lower case", place());
             }
@@ -143,6 +143,7 @@ impl Config {
     /// Returns the part at `pointer` for editing. If it is absent, it is created as `null`, with the objects above
     /// it.
     pub fn part_mut(&mut self, pointer: &str) -> anyhow::Result<&mut Value> {
+        // This fails for a miscased key, and for a parent that is no object, on which the indexing below would panic.
         self.part(pointer)?;
         let keys = pointer.split('/').skip(1);
         Ok(keys.fold(&mut self.0, |part, key| &mut part[key]))

@@ -1,15 +1,16 @@
 //! Evaluates and writes a spec's device cgroup rules, `linux.resources.devices`.
 //!
-//! These rules are what keeps a container from the host's own RDMA nodes, wherever it finds them or makes them with
-//! `mknod`.
+//! These rules are what keeps a container from the host's own RDMA device nodes, wherever it finds them or makes them
+//! with `mknod`.
 
 use oci_spec::runtime::{LinuxDeviceCgroup as Rule, LinuxDeviceType};
 use serde_json::{Value, json};
 
-use crate::host::{DeviceNumber, HostNode, INFINIBAND_MAJOR, KERNEL_MINORS};
+use crate::host::{DeviceNumber, HostNode, INFINIBAND_MAJOR, KERNEL_MINOR_LIMIT};
 
-/// Whether `rules` let a character device be opened, to read or to write. The last rule that matches decides, and if
-/// none does, the device is denied.
+/// Whether `rules` let a character device be opened, to read or to write. Reading and writing are judged separately:
+/// for each, the last rule that matches the device and covers that access decides. If there is no such rule, that
+/// access is denied.
 pub fn allow(rules: &[Rule], number: DeviceNumber) -> bool {
     ['r', 'w'].into_iter().any(|access| {
         let applies = |rule: &&Rule| {
@@ -20,9 +21,10 @@ pub fn allow(rules: &[Rule], number: DeviceNumber) -> bool {
     })
 }
 
-/// Whether `rules` let one of the host's RDMA nodes be opened: one of `nodes`, or one that is hot-plugged later.
+/// Whether `rules` let one of the host's RDMA nodes be opened: one of `nodes`, or one that is hot-plugged later, which
+/// may get any of the kernel's InfiniBand minors.
 pub(crate) fn allow_host_nodes(rules: &[Rule], nodes: &[HostNode]) -> bool {
-    let future = (0..KERNEL_MINORS).map(|minor| (INFINIBAND_MAJOR, minor));
+    let future = (0..KERNEL_MINOR_LIMIT).map(|minor| (INFINIBAND_MAJOR, minor));
     let mut numbers = nodes.iter().map(|node| node.number).chain(future);
     numbers.any(|number| allow(rules, number))
 }
@@ -39,7 +41,7 @@ pub fn is_for_rdma(rule: &Rule, nodes: &[HostNode]) -> bool {
         && (rule.major() == Some(INFINIBAND_MAJOR) || nodes.iter().any(is_for))
 }
 
-/// Whether a rule is of type `a`, which matches every device. A rule with no type is.
+/// Whether a rule is of type `a`, which matches every device. A rule that gives no type counts as type `a`.
 pub fn is_for_all(rule: &Rule) -> bool {
     rule.typ().unwrap_or_default() == LinuxDeviceType::A
 }
@@ -56,7 +58,8 @@ pub fn rule(allow: bool, (major, minor): DeviceNumber) -> Value {
     json!({"allow": allow, "type": "c", "major": major, "minor": minor, "access": access})
 }
 
-/// Whether a rule matches a character device. An absent or negative major or minor is a wildcard.
+/// Whether a rule matches a character device. A rule of type `a` does, whatever numbers it gives. In a rule of type
+/// `c`, an absent or negative major or minor is a wildcard.
 fn matches(rule: &Rule, (major, minor): DeviceNumber) -> bool {
     let fits =
         |wanted: Option<i64>, actual| wanted.is_none_or(|wanted| wanted < 0 || wanted == actual);
@@ -74,6 +77,8 @@ mod tests {
         let allow_all = json!({"allow": true, "access": "rwm"});
         let any_character =
             |access| json!({"allow": true, "type": "c", "major": -1, "access": access});
+        // 231 is InfiniBand's major. The minor 70,000 is one of the proxy's; 192 and 200 are the host's `uverbs0` and
+        // `uverbs8`.
         for (rules, is_reached) in [
             (json!([]), false),
             (json!([allow_all, deny_all]), false),

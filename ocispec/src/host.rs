@@ -9,10 +9,12 @@ use anyhow::Context;
 use common::{NODES, files};
 use sysfsfs::{Device, Sysfs};
 
-/// The major number of the kernel's uverbs, umad and issm nodes, and of a worker's nodes.
+/// The major number of the kernel's nodes for verbs (uverbs) and for fabric management (umad, issm). The nodes that the
+/// proxy serves in their place have it too.
 pub const INFINIBAND_MAJOR: i64 = 231;
-/// The kernel's own nodes with [`INFINIBAND_MAJOR`] have minor numbers below this. A worker's start at 65536.
-pub const KERNEL_MINORS: i64 = 256;
+/// The kernel's own nodes with [`INFINIBAND_MAJOR`] have minor numbers below this. The proxy's nodes have minors from
+/// 65536 up, so the minor tells the two apart.
+pub const KERNEL_MINOR_LIMIT: i64 = 256;
 
 /// A character device's major and minor number, in the type that an OCI spec uses.
 pub type DeviceNumber = (i64, i64);
@@ -73,7 +75,8 @@ impl HostRoot {
         Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())
     }
 
-    /// Lists every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is.
+    /// Lists every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is. One whose number
+    /// cannot be read from sysfs is left out.
     pub fn nodes(&self) -> Vec<HostNode> {
         let members_of = |class: &'static str| {
             let names = files::names_in(&self.path(class)).unwrap_or_default();
@@ -109,8 +112,8 @@ impl HostRoot {
         })
     }
 
-    /// The devices behind the uverbs nodes `nodes`, as [`Self::sysfs`] shows them for `network`. `None` unless all
-    /// are there.
+    /// The devices behind the uverbs nodes `nodes`, as [`Self::sysfs`] shows them for `network`. Returns `None` if the
+    /// device of any node does not show there.
     pub fn devices_of(
         &self,
         nodes: &[HostNode],

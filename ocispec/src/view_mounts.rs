@@ -1,5 +1,5 @@
-//! Finds the mounts of an OCI spec that interfere with the view: the filtered sysfs that shows a container only
-//! its granted devices.
+//! Finds the mounts of an OCI spec that interfere with the view: the filtered sysfs that shows a container only the
+//! RDMA devices that it was given.
 //!
 //! Directories of the view (`view_dirs` here) are bind-mounted over those of the container's `/sys`. A later mount
 //! of the host's sysfs on, in or above one of them would show the host's other devices again.
@@ -66,7 +66,8 @@ impl SpecMount {
     }
 }
 
-/// Whether a bind mount of the host's path `source` could show RDMA devices.
+/// Whether a bind mount of the host's path `source` could show RDMA devices. A single file is taken not to, since it
+/// lists nothing.
 fn may_hold_devices(source: &Path, host: &HostRoot) -> bool {
     // The directory of a class that is not RDMA's holds only symbolic links, which lead into the view.
     let is_other_class = source.parent() == Some(Path::new("/sys/class"))

@@ -53,8 +53,9 @@ pub fn findings() -> Vec<Finding> {
     findings
 }
 
-/// Checks that a device has a uverbs node, and that the proxy has a schema (an allow-list of calls) for its
-/// driver. A problem is only a warning, since other devices may be usable.
+/// Checks that a device has a uverbs node (the character device through which programs use it), and that the proxy
+/// has a schema (an allow-list of calls) for its driver. A problem is only a warning, since other devices may be
+/// usable.
 fn check_device(device: &Device) -> Finding {
     let name = device.name();
     let Some(uverbs) = device.uverbs() else {
@@ -90,6 +91,7 @@ fn check_port(device: &Device, number: u32) -> Finding {
     let state = device
         .attribute(format!("ports/{number}/state"))
         .unwrap_or_default();
+    // The file reads like `4: ACTIVE`.
     let state = state.rsplit(' ').next().unwrap_or_default();
     let found = format!("{}/{number} is {state}", device.name());
     if state == "ACTIVE" {

@@ -65,6 +65,7 @@ fn module(name: &'static str, sysfs_path: &str) -> Finding {
     let modprobe = format!("modprobe {name}");
     match (exists(sysfs_path), exists(&format!("/dev/{name}"))) {
         (true, true) => Finding::ok(name, format!("/dev/{name} is there")),
+        // systemd creates the node in advance, and opening it loads the module.
         (false, true) => Finding::warning(
             name,
             "the module is not loaded; its first use will try to",
@@ -79,7 +80,8 @@ fn module(name: &'static str, sysfs_path: &str) -> Finding {
     }
 }
 
-/// Checks for `mseal`, which strict isolation needs to protect a checked call's memory from the sandbox.
+/// Checks for `mseal`, which keeps a sandbox from remapping the memory that holds a call after the proxy has
+/// checked it. Strict isolation needs that.
 fn mseal(works: bool, isolation: Isolation) -> Finding {
     let found = "missing, so a hostile thread could change a call after it was checked";
     match (works, isolation) {
@@ -164,7 +166,8 @@ fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
     }
 }
 
-/// Checks that GPU memory can be registered by dma-buf, which is the only way behind the proxy.
+/// Checks that GPU memory can be registered by dma-buf, which is the only way behind the proxy. nvidia-peermem
+/// looks memory up by process id, and a delegate's id is not the program's.
 fn dma_buf() -> Finding {
     let peermem = exists("/sys/module/nvidia_peermem");
     let nvidia = read_setting("/proc/driver/nvidia/version");

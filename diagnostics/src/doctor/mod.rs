@@ -11,8 +11,8 @@ use proxycore::policy::Policy;
 use report::Finding;
 pub use report::{DoctorReport, Level};
 
-/// Runs every check. `policy` is the policy that sandboxes would get, or the error from loading it, which is
-/// then reported while the other checks use the default policy.
+/// Runs every check. `policy` is the limits, features and isolation level that sandboxes would get, or the error
+/// from loading it, which is then reported while the other checks use the default policy.
 pub fn examine(policy: anyhow::Result<Policy>) -> DoctorReport {
     let mut findings = Vec::new();
     let policy = policy.unwrap_or_else(|error| {

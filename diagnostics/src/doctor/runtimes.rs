@@ -56,8 +56,8 @@ pub fn findings() -> Vec<Finding> {
     findings
 }
 
-/// Reports whether a sandbox of this runsc, with its default flags, would use rdmaproxy or runsc's own RDMA
-/// proxy. rdmaproxy carries traffic only on gVisor's systrap platform.
+/// Reports whether a sandbox of this runsc, with its default flags, would use rdmaproxy or runsc's own RDMA proxy.
+/// rdmaproxy carries traffic only on systrap, one of gVisor's ways ("platforms") to intercept system calls.
 fn check_runsc(name: &str, flags: &KnownFlags, proxy: RunscProxy) -> Finding {
     let has_proxy = flags.has(RDMAPROXY);
     let is_systrap = flags.default(PLATFORM) == Some(SYSTRAP);

@@ -98,7 +98,8 @@ impl TestBundle {
         command.arg(&self.id);
     }
 
-    /// Returns the log of the worker that served the container, or "" if there is none.
+    /// Returns the log of the worker, the host process that served the container's RDMA calls, or "" if there is
+    /// none.
     pub fn log(&self) -> String {
         let shadow = Shadow::of(self.id.as_ref(), Some(self.state().as_ref()));
         fs::read_to_string(logs::path(&shadow.name)).unwrap_or_default()
@@ -115,7 +116,7 @@ fn bind(source: &Path, destination: &Path) -> Value {
     json!({"destination": destination, "type": "bind", "source": source, "options": ["rbind", "ro"]})
 }
 
-/// Returns the entry of `linux.devices` for a device's uverbs node.
+/// Returns the entry of `linux.devices` for a device's uverbs node, by which a spec asks for the device.
 fn node_of(device: &str) -> anyhow::Result<Value> {
     let devices = Sysfs::host()?.select(&[device.to_owned()])?;
     let uverbs = devices.iter().find_map(|device| device.uverbs());

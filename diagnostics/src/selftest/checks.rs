@@ -1,5 +1,6 @@
-//! The self-test's list of checks, which runs once on the bare device and once behind the proxy. Under runsc,
-//! the proxied run has two more, which test what the proxy assumes of gVisor's memory.
+//! The self-test's list of checks, which runs once on the bare device (without the proxy) and once behind the
+//! proxy. Under gVisor's runsc, the proxied run has two more, which test what the proxy assumes of gVisor's
+//! memory.
 
 use std::path::Path;
 
@@ -13,8 +14,9 @@ use super::route::find_route;
 use super::verbs::ffi::{self, ACCESS_READ_WRITE};
 use super::verbs::{Cq, DeviceContext, Library, Pd};
 
-/// Runs the checks on one device, and returns their outcomes in order. A check is left out if one that it
-/// depends on failed. `is_for_gvisor` is set for both runs if the proxied one is under runsc.
+/// Runs the checks on one device, and returns their outcomes in order. A check is left out if one that it depends
+/// on failed. `is_for_gvisor` is set for both runs if the proxied one is under runsc. `port` and `gid_index`
+/// override the choice of the port and of its source address.
 pub fn run(
     library: &Library,
     device: &str,
@@ -46,8 +48,8 @@ pub fn run(
                     route,
                 };
                 check_traffic(&mut recorder, &loopback);
-                // The preload library is at this path only in a container behind rdmaproxy, and not in the
-                // bare run or behind runsc's own proxy.
+                // These two checks apply only behind rdmaproxy, and not in the bare run or behind runsc's own
+                // proxy. Only there is the library that rdmaproxy preloads at this path.
                 if is_for_gvisor && Path::new(PRELOAD).exists() {
                     recorder.check_traffic("RC write after a fork", || loopback.write_after_fork());
                     recorder.check("no write to an unmapped region", || {
@@ -100,7 +102,8 @@ fn check_odp_and_dma_buf(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
     });
 }
 
-/// Checks each kind of transfer from the port to itself.
+/// Checks each kind of transfer from the port to itself, on a reliable connection (RC) and as an unreliable
+/// datagram (UD).
 fn check_traffic(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
     for (check, opcode, with_event) in [
         ("RC send", ffi::WR_SEND, false),

@@ -14,9 +14,10 @@ use super::verbs::{Cq, DeviceContext, MemoryRegion, Pd, Qp, Target};
 
 /// How long to wait for a completion or its event.
 const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
-/// The Q_Key of the UD queue pair. Its value is arbitrary.
+/// The Q_Key, which a datagram must carry to be accepted by the unreliable datagram (UD) queue pair. Its value is
+/// arbitrary.
 const QKEY: u32 = 0x1111;
-/// The size in bytes of a message on a reliable connection.
+/// The size in bytes of a message on a reliable connection (RC).
 const RC_LENGTH: usize = 64 << 10;
 
 /// What the traffic checks share.
@@ -52,13 +53,14 @@ impl Loopback<'_> {
             ensure!(ready == 1, "no event came");
             cq.take_event().context("read the event")?;
         }
+        // A send completes at both ends, and an RDMA read or write only at the initiator.
         expect_completions(&cq, if opcode == ffi::WR_SEND { 2 } else { 1 })?;
         expect_pattern(sink.memory)
     }
 
-    /// Checks that the device reads what a parent wrote to registered memory after a fork. gVisor moves the
-    /// parent to copies of those pages, which the device would not see, unless rdmaproxy's preload library
-    /// prevents it.
+    /// Checks that the device reads what a parent wrote to registered memory after a fork. Under gVisor,
+    /// copy-on-write would give the parent new pages while the device kept the old ones. The library that
+    /// rdmaproxy preloads must prevent that.
     pub fn write_after_fork(&self) -> Result<()> {
         let (source, sink) = (filled(RC_LENGTH, |_| 0), filled(RC_LENGTH, |_| 0));
         let (source, sink) = (self.register(&source)?, self.register(&sink)?);
@@ -69,7 +71,7 @@ impl Loopback<'_> {
     }
 
     /// Checks that a write to a region fails once its memory is unmapped. gVisor reuses unmapped pages even if
-    /// they are pinned, so the proxy must have revoked the region's key.
+    /// they are pinned, so the proxy must have revoked the device's access to the region.
     pub fn write_after_unmap(&self) -> Result<()> {
         let (source, pages) = (filled(RC_LENGTH, pattern), Pages::new(RC_LENGTH)?);
         let (source, sink) = (self.register(&source)?, self.register(pages.bytes())?);
@@ -93,7 +95,7 @@ impl Loopback<'_> {
             .context("register")
     }
 
-    /// Does one RDMA write on a new connection, and returns its completion status.
+    /// Does one RDMA write on a new connection, and returns its completion status, which is 0 for success.
     fn write(&self, source: &MemoryRegion<'_>, sink: &MemoryRegion<'_>) -> Result<u32> {
         let cq = Cq::new(self.context, false).context("create a CQ")?;
         let (initiator, _responder) = self.connection(&cq)?;
@@ -132,6 +134,7 @@ impl Loopback<'_> {
         let cq = Cq::new(self.context, false).context("create a CQ")?;
         let qp = Qp::new(self.pd, ffi::QPT_UD, &cq).context("create a QP")?;
         let init = qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::QKEY;
+        // A UD queue pair has no peer, and needs no attribute to become ready to receive.
         self.move_to_rts(&qp, 0, [init, 0, qp_mask::SQ_PSN])?;
         qp.receive(&sink).context("post")?;
         let target = Target::Datagram {
@@ -153,7 +156,8 @@ impl Loopback<'_> {
         self.move_to_rts(qp, peer, [init, rtr, rts])
     }
 
-    /// Moves a new queue pair through INIT and RTR to RTS. `masks` select the attributes of each transition.
+    /// Moves a new queue pair through the states INIT and RTR (ready to receive) to RTS (ready to send). `masks`
+    /// select the attributes of those three transitions, in order.
     fn move_to_rts(&self, qp: &Qp<'_>, peer: u32, masks: [i32; 3]) -> Result<()> {
         let mut attr = ffi::QpAttr {
             path_mtu: self.route.mtu,
@@ -163,6 +167,7 @@ impl Loopback<'_> {
             ah_attr: self.route.address,
             max_rd_atomic: 1,
             max_dest_rd_atomic: 1,
+            // The times are encoded: 12 is 0.64 ms, and the timeout of 20 is 4.3 s. 7 retries are the most.
             min_rnr_timer: 12,
             port_num: self.route.address.port_num,
             timeout: 20,

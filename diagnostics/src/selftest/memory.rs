@@ -34,6 +34,7 @@ pub fn write_on_both_sides_of_a_fork(memory: &[AtomicU8], byte: fn(usize) -> u8)
     match unsafe { fork() }? {
         ForkResult::Child => {
             drop(writer);
+            // This returns when the parent has written the memory and closed its end of the pipe.
             let _ = reader.read(&mut [0]);
             fill(|_| 0);
             // SAFETY: `_exit` has no preconditions. It skips the destructors of the parent's verbs objects.

@@ -1,5 +1,5 @@
-//! `rdmaproxy selftest`: runs the same verbs checks on the bare device and behind the proxy, and compares
-//! them.
+//! `rdmaproxy selftest`: runs the same verbs checks on the bare device (without the proxy) and behind the proxy,
+//! and compares them.
 //!
 //! Each of the two runs is a child process, called a probe: this program again, as `selftest --probe=DEVICE`.
 //! It prints its outcomes as JSON for the parent to read.
@@ -40,7 +40,7 @@ pub struct Options {
     pub runtime: Option<PathBuf>,
     /// The port to use, if not the first that is active.
     pub port: Option<u8>,
-    /// The GID to use, if not the first with an IPv4 address.
+    /// The index of the port's address (GID) to use, if not the first with an IPv4 address.
     pub gid_index: Option<u8>,
     /// Whether the report is JSON.
     pub json: bool,
@@ -159,7 +159,8 @@ fn printable_lines(log: &str) -> Vec<String> {
     log.lines().map(printable).collect()
 }
 
-/// Runs a probe's command, and collects its outcomes and standard error. A probe that fails has no outcomes.
+/// Runs a probe's command, and collects its outcomes and standard error. A probe that fails, or whose output does
+/// not parse, has no outcomes. The wait has no time limit.
 fn run_probe(command: &mut Command) -> anyhow::Result<Run> {
     let output = command
         .stdin(Stdio::null())

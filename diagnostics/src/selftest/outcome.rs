@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// How one check ended. The process that ran it sends this to its parent as JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CheckOutcome {
-    /// The check's name, by which the bare and the proxied run are matched.
+    /// The check's name, by which its outcomes with and without the proxy are matched.
     pub check: String,
     /// Whether the check moves data. A device passes only if such a check worked.
     pub is_traffic: bool,

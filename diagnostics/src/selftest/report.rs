@@ -1,4 +1,5 @@
-//! The self-test's report, which compares the run on the bare device with the run behind the proxy.
+//! The self-test's report, which compares the run on the bare device (without the proxy) with the run behind the
+//! proxy.
 
 use std::fmt;
 use std::time::Duration;
@@ -39,7 +40,7 @@ pub struct Run {
 pub enum Verdict {
     /// The runs agree, errors included, and they moved data.
     Passed,
-    /// The runs differ, or a check that only the proxied run has failed.
+    /// The runs differ, or the proxied run failed a check that the bare run does not have.
     Failed,
     /// The runs agree, but moved no data.
     Inconclusive,

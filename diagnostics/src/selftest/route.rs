@@ -1,4 +1,4 @@
-//! Chooses the port and the GID on which the self-test sends traffic to itself.
+//! Chooses the port and the GID (one of the port's addresses) on which the self-test sends traffic to itself.
 
 use std::net::Ipv6Addr;
 
@@ -14,8 +14,9 @@ pub struct Route {
     pub mtu: u32,
 }
 
-/// Returns the route, and a description for the report. `ports` is the device's number of ports. By default
-/// the port is the first active one, and the GID is that of [`default_roce_gid`] on Ethernet and 0 elsewhere.
+/// Returns the route, and a description for the report. `ports` is the device's number of ports. By default the
+/// port is the first active one, and the GID is that of [`default_roce_gid`] on Ethernet and the one at index 0
+/// elsewhere.
 pub fn find_route(
     context: &DeviceContext<'_>,
     ports: u8,
@@ -68,7 +69,7 @@ fn default_roce_gid(table_len: u32, gid: impl Fn(u8) -> Option<Ipv6Addr>) -> u8 
         .take(table_len as usize)
         .find(is_ipv4)
         .unwrap_or(0);
-    // An address that is listed twice is RoCE v1 and then v2.
+    // If the next slot has the same address, this slot is its RoCE v1 form and the next is v2.
     let next = index.saturating_add(1);
     if gid(next) == gid(index) { next } else { index }
 }

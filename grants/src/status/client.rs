@@ -1,5 +1,5 @@
-//! Collects the status of every worker on the host. Each worker listens on a Unix socket, and sends one JSON
-//! document to whoever connects.
+//! Collects the status of every worker on the host. A worker is the process that serves one grant, a sandbox's set of
+//! RDMA devices. Each listens on a Unix socket, and sends one JSON document to whoever connects.
 
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
@@ -33,6 +33,7 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
         for (socket, connection) in batch.iter().zip(connections) {
             match connection.and_then(|connection| read_answer(connection, deadline)) {
                 Ok(grant) => grants.push(grant),
+                // The socket was left by a worker that has ended.
                 Err(_) if socket.is_stale() => {}
                 Err(error) => unresponsive.push(UnresponsiveWorker {
                     instance: socket.instance.clone(),
@@ -57,7 +58,8 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
 
 /// Reads and parses one worker's answer.
 fn read_answer(connection: UnixStream, deadline: Instant) -> io::Result<GrantStatus> {
-    // Past the deadline, an answer that has arrived is still taken.
+    // Past the deadline, an answer that has arrived is still taken. The timeout is at least 1 ms, since zero is
+    // refused.
     let left = deadline.saturating_duration_since(Instant::now());
     connection.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
     let mut text = Vec::new();

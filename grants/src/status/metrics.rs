@@ -1,4 +1,5 @@
-//! Formats a status report as metrics, in Prometheus's text format.
+//! Formats a status report as metrics, in Prometheus's text format. Most are per grant: a set of RDMA devices that one
+//! worker process serves to a sandbox.
 //!
 //! The samples go straight to the `prometheus` crate's encoder. Its registry is of no use here, since each report
 //! is a fresh snapshot, and it would reorder the labels.
@@ -80,6 +81,8 @@ const GRANT_FAMILIES: [GrantFamily; 9] = [
     },
 ];
 
+/// Returns a sample for each GID (a port's address) that the sandbox can send from. As in any `_info` metric, the
+/// labels carry the facts and the value is 1.
 fn usable_gids(grant: &GrantStatus) -> Vec<Sample> {
     let mut samples = Vec::new();
     for device in &grant.devices {
@@ -97,6 +100,7 @@ fn usable_gids(grant: &GrantStatus) -> Vec<Sample> {
     samples
 }
 
+/// Returns the count of refused calls for each device, method and error.
 fn refusals(grant: &GrantStatus) -> Vec<Sample> {
     let samples = grant.refusals.kinds.iter().map(|kind| {
         let labels = vec![
@@ -183,7 +187,8 @@ fn metric((labels, value): Sample) -> Metric {
         label.set_value(value);
         label
     };
-    // Prometheus's values are doubles, so one above 2^53 is rounded.
+    // Prometheus's values are doubles, so one above 2^53 is rounded. The value is converted in 32-bit halves, to avoid
+    // a lossy cast; the factor is 2^32.
     let value = f64::from(low_u32(value >> 32)) * 4_294_967_296.0 + f64::from(low_u32(value));
     let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
     counter.set_value(value);

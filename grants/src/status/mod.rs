@@ -1,5 +1,5 @@
-//! The parts of `rdmaproxy status`: [`collect`] asks every worker for its status, [`text`] and [`metrics`] format the
-//! resulting report, and [`server`] serves the metrics over HTTP.
+//! The parts of `rdmaproxy status`: [`collect`] asks every worker (the process that serves a sandbox's RDMA calls) for
+//! its status, [`text`] and [`metrics`] format the resulting report, and [`server`] serves the metrics over HTTP.
 
 mod client;
 pub mod metrics;

@@ -56,7 +56,7 @@ pub fn serve(
         let mut connections = VecDeque::<JoinHandle<()>>::new();
         loop {
             let Ok((stream, _)) = listener.accept().await else {
-                // With no descriptor to spare, `accept` would fail again at once.
+                // Pause before the next try: if descriptors have run out, `accept` would fail again at once.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };

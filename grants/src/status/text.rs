@@ -1,4 +1,5 @@
-//! Formats a status report as the text that `rdmaproxy status` prints: a block of labelled rows for each grant.
+//! Formats a status report as the text that `rdmaproxy status` prints: a block of labelled rows for each grant (a set
+//! of RDMA devices that one worker process serves to a sandbox).
 
 use std::fmt::{self, Display, Formatter};
 
@@ -94,7 +95,7 @@ impl Display for Text<'_, GrantStatus> {
     }
 }
 
-/// Returns a device's name, with the usable GID indexes of each port.
+/// Returns a device's name, with the indexes of the GIDs (addresses) that the sandbox can use on each port.
 fn describe_device(device: &DeviceStatus) -> String {
     if !device.present {
         return format!("{}, removed from the host", device.name);

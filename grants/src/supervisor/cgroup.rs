@@ -1,9 +1,9 @@
-//! Moves workers and supervisors out of the cgroup of the process that launched them, and limits the workers' CPU
-//! and memory. systemd or a kubelet kills everything in the launcher's cgroup when the launcher stops, and a grant
-//! must survive that.
+//! Moves workers (the processes that serve sandboxes' RDMA calls) and their parents, the supervisors, out of the cgroup
+//! of the process that launched them, and limits the workers' CPU and memory. systemd or a kubelet kills everything in
+//! the launcher's cgroup when the launcher stops, and running sandboxes must not lose their devices then.
 //!
-//! In the unified hierarchy each worker has the cgroup `rdmaproxy/INSTANCE`. Supervisors and helpers share
-//! `rdmaproxy/supervisors`.
+//! In the unified hierarchy each worker has the cgroup `rdmaproxy/INSTANCE`, named after its unique id. Supervisors and
+//! helpers share `rdmaproxy/supervisors`.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -72,7 +72,7 @@ impl Cgroups {
                 return Ok(());
             };
             let attempt = || fs::create_dir_all(&cgroup).and_then(|()| join(&cgroup));
-            // Another supervisor's sweep may take the directory while it is still empty.
+            // Another supervisor's `sweep` may remove the directory while it is still empty, so try again then.
             let was_swept = |error: &io::Error| {
                 error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV)
             };
@@ -129,6 +129,7 @@ impl Cgroups {
         let entries = self.parent.iter().flat_map(fs::read_dir).flatten();
         for entry in entries.flatten() {
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                // The kernel refuses to remove a cgroup that still has a process.
                 let _ = fs::remove_dir(entry.path());
             }
         }

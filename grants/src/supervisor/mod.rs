@@ -1,4 +1,4 @@
-//! The supervisor: the parent process of a worker, which serves one grant.
+//! The supervisor: the parent process of a worker, which serves one grant (a sandbox's set of RDMA devices).
 //!
 //! The supervisor moves the worker into a cgroup of its own, copies its messages to the grant's log, and continues
 //! it if it stays stopped. However the worker ends, the supervisor then records any failure and removes the
@@ -29,8 +29,8 @@ use crate::fork::Fork;
 use crate::{holders, served};
 use cgroup::Cgroups;
 
-/// How long a worker may stay stopped before it is sent `SIGCONT`. A process that closes one of its nodes waits for
-/// the worker, and cannot be killed meanwhile.
+/// How long a worker may stay stopped before it is sent `SIGCONT`. A process that closes one of the worker's device
+/// nodes waits for the worker, and cannot be killed meanwhile.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What ends a worker. Every worker ends when the last mount of its view (its filtered sysfs) is gone.
@@ -40,8 +40,8 @@ pub enum Lifetime {
     WhileMounted,
     /// The worker is also killed when the launcher closes its [`Lifeline`](crate::launch::Lifeline), or dies.
     WhileLifelineOpen,
-    /// The supervisor also removes the grant's directory, and the mounts in it, once all of the grant's [`holders`]
-    /// have ended.
+    /// The supervisor also removes the grant's directory, and the mounts in it, once the processes that keep the grant
+    /// alive, its [`holders`], have all ended.
     WithHolders,
 }
 
@@ -60,6 +60,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     let (grant, instance) = (&spec.grant, &spec.instance);
     let has_holders = lifetime == Lifetime::WithHolders;
     let has_log = log == LogTarget::GrantLog;
+    // A worker that serves only sysfs stays in its launcher's cgroup.
     let cgroups = (!spec.sysfs_only).then(Cgroups::of_host);
     // Changing cgroups is slow: it waits for an RCU grace period. Under a container runtime it is put off, to overlap
     // with the container's start. Any other launcher may exit, and have its cgroup killed, as soon as the worker
@@ -70,6 +71,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     let log = has_log.then(|| redirect_stderr(grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
+    // The worker keeps its counts of refused calls in this file, so that they can be recorded after it has ended.
     let refusals = ended::refusals_file()?;
     let fork = Fork {
         role: "worker",
@@ -118,7 +120,8 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     if let Some(failure) = &failure {
         tracing::error!("{grant}: {failure}");
     }
-    // Refusals alone are not recorded for a worker without a log file: its launcher has shown them already.
+    // A worker without a log file is recorded only if it failed: the calls that it refused have already shown on its
+    // launcher's standard error.
     if failure.is_some() || has_log {
         warn_on_error(ended::record(
             grant, instance, worker_pid, failure, &refusals,
@@ -199,8 +202,8 @@ struct WorkerHandle {
     was_killed_by_us: AtomicBool,
 }
 
-/// Starts a thread that calls `wait` and then kills the worker, whatever `wait` returns. `SIGKILL` is safe because
-/// a worker has nothing to save: the kernel removes its nodes, kills its delegates and fails its calls.
+/// Starts a thread that calls `wait` and then kills the worker, whatever `wait` returns. `SIGKILL` is safe because a
+/// worker has nothing to save: the kernel removes its nodes, kills its helper tasks in the sandbox and fails its calls.
 fn kill_after(
     worker: &Arc<WorkerHandle>,
     wait: impl FnOnce() -> bool + Send + 'static,

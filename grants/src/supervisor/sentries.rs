@@ -1,9 +1,11 @@
-//! Kills a gVisor sandbox whose worker has died. The sentry is gVisor's kernel process, and is one of the holders
-//! that keep the sandbox's grant alive.
+//! Kills a gVisor sandbox whose worker, the host process that serves its RDMA calls, has died. What is killed is the
+//! sentry, gVisor's kernel process. It is found among the holders, the processes that are on record as keeping the
+//! sandbox's grant of devices alive.
 //!
-//! Only the worker can unpin a page that a device can reach before the sentry gives that page to another process.
-//! The worker makes the sentry wait for this with userfaultfds, which are in the sentry's own descriptor table and
-//! so survive the worker. With the worker gone, the sentry would wait for ever at the next such page.
+//! Before the sentry gives a page to another process, a device's access to that page must be revoked, and only the
+//! worker can do that. The worker makes the sentry wait for this with userfaultfds, which are in the sentry's own
+//! descriptor table and so survive the worker. With the worker gone, the sentry would wait for ever at the next such
+//! page.
 
 use procfs::process::{FDTarget, Process};
 

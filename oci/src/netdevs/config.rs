@@ -1,7 +1,7 @@
-//! A saved copy of a netdev's configuration.
+//! A saved copy of the configuration of a network interface (netdev).
 //!
-//! The kernel takes a netdev down, and drops its addresses and routes, when it moves to another network
-//! namespace. runsc removes the addresses too. The copy is what they are restored from.
+//! The kernel takes a netdev down, and drops its addresses and routes, when it moves to another network namespace.
+//! gVisor's runsc also removes the addresses, when it starts a sandbox. The copy is what they are restored from.
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
@@ -109,7 +109,8 @@ impl NetdevConfig {
         Ok(())
     }
 
-    /// The netdev's IP addresses in the form of RoCE GIDs, in which an IPv4 address is mapped into IPv6.
+    /// The netdev's IP addresses in the form of GIDs, the addresses that RoCE uses, in which an IPv4 address is mapped
+    /// into IPv6.
     pub fn gids(&self) -> impl Iterator<Item = Ipv6Addr> {
         let attributes = self.addresses.iter().flat_map(|each| &each.attributes);
         attributes.filter_map(|attribute| match attribute {

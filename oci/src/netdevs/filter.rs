@@ -1,9 +1,10 @@
-//! A tc ingress filter that drops a netdev's IP packets before the host's network stack sees them, except those
-//! that RoCE needs: neighbour discovery, and RoCE v2 itself. Frames that are not IP, such as ARP, pass.
+//! A traffic control (tc) ingress filter that drops a network interface's IP packets before the host's network stack
+//! sees them, except those that RoCE needs: neighbour discovery, and RoCE v2 itself. Frames that are not IP, such as
+//! ARP, pass.
 //!
-//! A gVisor sandbox reads its netdev through a packet socket, which gets each packet before the filter does. For
-//! RoCE, the host's stack is given the same addresses as the sandbox. If it also saw the sandbox's TCP, it would
-//! reset every connection.
+//! A gVisor sandbox reads its interface (netdev) through a packet socket, which gets each packet before the filter
+//! does. For RoCE, the host's stack is given the same addresses as the sandbox. If it also saw the sandbox's TCP, it
+//! would reset every connection.
 
 use std::io;
 
@@ -36,6 +37,7 @@ const TC_ACT_SHOT: u32 = 2;
 pub fn add(namespace: &NetNamespace, index: u32, handle: u32) -> anyhow::Result<()> {
     let mut qdisc = TcMessage::with_index(index.cast_signed());
     qdisc.header.parent = TcHandle::INGRESS;
+    // `ffff:0` is the fixed handle of an ingress qdisc.
     qdisc.header.handle = TcHandle::from(0xffff_0000);
     qdisc.attributes.push(TcAttribute::Kind("ingress".into()));
     namespace.add_if_absent(libc::RTM_NEWQDISC, &qdisc)?;
@@ -75,10 +77,11 @@ fn filter_message(index: u32, handle: u32) -> TcMessage {
 
 /// Assembles the filter in classic BPF, over an Ethernet frame. Each element is one `struct sock_filter`.
 fn program() -> Vec<[u8; 8]> {
-    // The offsets in a frame of the IP header, and of an IPv6 packet's payload.
+    // Offsets from the start of the frame: of the IP header, and of an IPv6 packet's payload.
     const IP: u32 = 14;
     const IPV6_PAYLOAD: u32 = IP + 40;
-    // The indexes of the instructions that jumps lead to.
+    // The indexes of the instructions that jumps lead to. `if_equal` takes a value, and the indexes to go to if it is
+    // equal and if not. A bare number there is the index of the next instruction.
     const IPV6: u8 = 7;
     const ICMPV6: u8 = 12;
     const PASS: u8 = 16;
@@ -93,7 +96,8 @@ fn program() -> Vec<[u8; 8]> {
         libc::IPPROTO_ICMPV6.cast_unsigned(),
     );
     let instructions = [
-        // Load the EtherType. An IPv4 packet passes if it is UDP to RoCE's port.
+        // Load the EtherType. An IPv4 packet passes if it is UDP to RoCE's port. Its protocol is at byte 9. `BPF_MSH`
+        // loads its header's length, and the destination port is 2 bytes past that header.
         half(12),
         if_equal(libc::ETH_P_IP.cast_unsigned(), 2, IPV6),
         byte(IP + 9),
@@ -101,7 +105,8 @@ fn program() -> Vec<[u8; 8]> {
         plain(BPF_LDX | BPF_B | BPF_MSH, IP),
         plain(BPF_LD | BPF_H | BPF_IND, IP + 2),
         if_equal(ROCE_V2_PORT, PASS, DROP),
-        // IPV6: what is not IPv6 either passes, as ARP and RoCE v1 must. So does UDP to RoCE's port.
+        // IPV6: a frame that is neither IPv4 nor IPv6 passes, as ARP and RoCE v1 must. So does UDP to RoCE's port. The
+        // protocol ("next header") is at byte 6.
         if_equal(libc::ETH_P_IPV6.cast_unsigned(), 8, PASS),
         byte(IP + 6),
         if_equal(udp, 10, ICMPV6),

@@ -1,4 +1,5 @@
-//! Moves netdevs from the host into a container, with their addresses and routes, and back when it ends.
+//! Moves network interfaces (netdevs) from the host into a container, with their addresses and routes, and back when it
+//! ends.
 //!
 //! A helper process, the lender, does both. It holds the container's network namespace open, and waits for the
 //! container's first process to exit. A `poststop` hook could not do the job: a runtime that fails or is killed runs
@@ -31,7 +32,8 @@ pub fn start(
     netdevs: &[String],
 ) -> anyhow::Result<Option<Process>> {
     helper::start("lender", || {
-        // Leave the runtime's cgroup, which systemd or a kubelet may empty while the container still runs.
+        // Leave the runtime's cgroup, which systemd or a kubelet may kill while the container still runs. A failure to
+        // leave is ignored.
         let _ = Cgroups::of_host().move_this_process();
         let mut lender = Lender::new(network)?;
         let moved = netdevs.iter().try_for_each(|name| {

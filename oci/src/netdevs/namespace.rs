@@ -28,12 +28,14 @@ impl NetNamespace {
         })?;
         Ok(NetNamespace {
             file: File::open(path)?,
-            // Dumps are made only of the host's namespace and of a gVisor sandbox's, which its tenant cannot change.
+            // The limit on a dump's size guards against a container that fills its namespace. It is not needed here:
+            // dumps are made only of the host's namespace and of a gVisor sandbox's, which the programs in the sandbox
+            // cannot change.
             netlink: netlink.without_dump_limit(),
         })
     }
 
-    /// Returns the kernel's description of the netdev called `name`, if the namespace has one.
+    /// Returns the kernel's description of the network interface (netdev) called `name`, if the namespace has one.
     pub fn find_link(&self, name: &str) -> anyhow::Result<Option<LinkMessage>> {
         let mut request = LinkMessage::default();
         request.attributes.push(LinkAttribute::IfName(name.into()));

@@ -1,10 +1,11 @@
 //! Restores, in the host's kernel, the IP addresses that runsc takes from a sandbox's RoCE links.
 //!
-//! With `--network=sandbox`, runsc moves every link's addresses into its own network stack as it starts the
-//! sandbox. The kernel then drops the link's GIDs, and the routes that rdma_cm needs. So a short-lived helper
-//! process saves the addresses and stops the gofer (runsc's file server, without which no program can be loaded).
-//! It waits for runsc to take the addresses, adds them again, and continues the gofer once the GIDs are back. A tc
-//! filter on each link keeps the host's stack from answering the sandbox's packets.
+//! With `--network=sandbox`, runsc moves every link's addresses into its own network stack as it starts the sandbox.
+//! The kernel then drops the link's GIDs (the RDMA addresses that it derives from the IP ones), and the routes that the
+//! RDMA connection manager needs. So a short-lived helper process saves the addresses and stops the gofer (runsc's file
+//! server, without which no program can be loaded). It waits for runsc to take the addresses, adds them again, and
+//! continues the gofer once the GIDs are back. A packet (tc) filter on each link keeps the host's stack from answering
+//! the sandbox's packets.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -51,7 +52,8 @@ pub fn start_helper(shadow: &Shadow, runsc: u32, gofer: Option<Process>) -> anyh
         .context("cannot keep the addresses of the RoCE links")
 }
 
-/// The main function of the helper process. `name` is that of the container's shadow bundle.
+/// The main function of the helper process. `name` is that of the container's shadow bundle, the wrapper's copy of its
+/// bundle. The helper answers its starter before it restores anything, so a later failure only goes to the log.
 fn run_helper(name: &str, runsc: Process, gofer: Option<Process>) -> anyhow::Result<()> {
     let Some(links) = RoceLinks::prepare(name)? else {
         return handshake::answer(Ok(()), &[]);
@@ -112,8 +114,8 @@ impl RoceLinks {
         }
         let mut gids: Vec<_> = devices.iter().flat_map(GidEntry::all).collect();
         gids.retain(|gid| links.iter().any(|link| gid.comes_from(link)));
-        // A netdev that has just been moved into the container may not have its GIDs yet, so it counts without
-        // them.
+        // A netdev that has just been moved into the container may not have its GIDs yet, so it is taken for a RoCE
+        // link even if it has none.
         links.retain(|link| {
             record.netdevs.contains(&link.name) || gids.iter().any(|gid| gid.comes_from(link))
         });
@@ -149,7 +151,8 @@ impl RoceLinks {
         };
         let is_in_time = wait_for(RUNSC_TIMEOUT, || is_done() || !runsc.is_running());
         // Wait for the kernel to delete the GIDs of the removed addresses, or a stale entry would be mistaken for a
-        // restored one. A link-local GID is never deleted, since the kernel also derives it from the MAC address.
+        // restored one. A link-local GID is never deleted, since the kernel also derives it from the MAC address. If
+        // this wait times out, the addresses are added all the same.
         let stripped = NetdevConfig::read_all(&self.namespace)?;
         let is_stale = |gid: &GidEntry| {
             !gid.address.is_unicast_link_local()

@@ -1,4 +1,5 @@
-//! runsc's global flags: which ones the installed runsc has, and the value that each takes for one container.
+//! The global flags of runsc, gVisor's runtime: which ones the installed runsc has, and the value that each takes for
+//! one container.
 
 use ocispec::config::Config;
 
@@ -13,8 +14,8 @@ pub(crate) const HUGE_PAGES: &str = "app-huge-pages";
 pub(crate) const DEVICE_POLICY: &str = "character-device-policy";
 /// The flag that selects how gVisor intercepts system calls.
 pub const PLATFORM: &str = "platform";
-/// The only platform on which our proxy can move data. It runs each program in a host process, whose memory a
-/// delegate (the worker's helper for calls that pin memory) can share.
+/// The only platform on which our proxy can move data. It runs each program in a host process, whose memory the proxy's
+/// helper task can share in order to register it with a device.
 pub const SYSTRAP: &str = "systrap";
 
 /// An annotation with which any spec may select systrap.
@@ -29,7 +30,7 @@ impl KnownFlags {
         KnownFlags(runtime.cached_output("flags"))
     }
 
-    /// Whether runsc has the flag.
+    /// Whether runsc has the flag. A runsc that could not be run has none.
     pub fn has(&self, name: &str) -> bool {
         self.description(name).is_some()
     }

@@ -1,5 +1,5 @@
-//! Reads the GID tables of RoCE ports from sysfs. The kernel fills them from the IP addresses of each port's
-//! netdevs.
+//! Reads the GID tables of RoCE ports from sysfs. A GID is an address of an RDMA port. The kernel derives them from the
+//! IP addresses of the port's network interfaces (netdevs).
 
 use std::net::Ipv6Addr;
 

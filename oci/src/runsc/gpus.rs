@@ -1,5 +1,5 @@
-//! Predicts whether runsc will give a container NVIDIA GPUs, by the same tests that runsc makes. Only runsc's own
-//! RDMA proxy can register GPU memory, so the answer affects the choice of proxy.
+//! Predicts whether runsc, gVisor's runtime, will give a container NVIDIA GPUs, by the same tests that runsc makes.
+//! Only runsc's own RDMA proxy can register GPU memory, so the answer affects the choice between that proxy and ours.
 
 use std::path::{Path, PathBuf};
 
@@ -35,7 +35,8 @@ pub fn are_requested(flags: &ContainerFlags<'_>) -> anyhow::Result<bool> {
             || flags.switch("nvproxy-docker") == Some(true)))
 }
 
-/// Whether the members of a pod with this root container may have GPUs. The root itself lists none.
+/// Whether the members of a pod with this root container may have GPUs. The root (the pod's pause container) lists none
+/// itself, so this goes by whether runsc's GPU proxy, nvproxy, is on.
 pub fn are_enabled(flags: &ContainerFlags<'_>) -> bool {
     flags.switch("nvproxy") == Some(true)
         || flags.config.annotation("dev.gvisor.internal.nvproxy") == Some("true")

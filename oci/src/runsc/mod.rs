@@ -1,5 +1,5 @@
-//! Support for gVisor's runtime, runsc: the choice of proxy for a sandbox, the flags and hooks that runsc needs for
-//! it, and the sandbox's RoCE addresses.
+//! Support for gVisor's runtime, runsc: the choice between our proxy and runsc's own for a sandbox, the flags and hooks
+//! that runsc needs for it, and the sandbox's RoCE addresses.
 
 pub(crate) mod addresses;
 pub mod flags;

@@ -1,7 +1,8 @@
 //! Prepares a container for runsc's own RDMA proxy, `--rdmaproxy`, which this crate calls the native one.
 //!
-//! That proxy forwards verbs and builds the sandbox's `/sys` itself, so no worker is started. The wrapper only
-//! writes a spec that runsc accepts, and explains beforehand why runsc would refuse a host or a device.
+//! That proxy forwards verbs and builds the sandbox's `/sys` itself, so none of our worker processes is started. The
+//! runtime wrapper only writes a spec that runsc accepts, and explains beforehand why runsc would refuse a host or a
+//! device.
 
 use std::path::Path;
 
@@ -27,10 +28,11 @@ const VERBS_ABI: &str = "6";
 /// The PCI drivers whose devices runsc's proxy accepts.
 const DRIVERS: [&str; 6] = ["mlx5_core", "efa", "ice", "i40e", "idpf", "irdma"];
 
-/// Adds a pod's devices to those of its root container: the ones that the pod's annotation names, and the allowed
-/// ones whose netdevs CNI has put in the pod's network namespace.
+/// Adds a pod's devices to those of its root container: the ones that the pod's annotation names, and the allowed ones
+/// whose network interfaces (netdevs) a CNI plugin has put in the pod's network namespace.
 ///
-/// runsc sets up only the devices of the root container, and no engine gives that container any.
+/// runsc sets up only the devices of the root container (the pod's pause container), and no engine gives that container
+/// any.
 pub fn add_pod_devices(
     devices: &mut Vec<Device>,
     config: &Config,
@@ -98,9 +100,10 @@ pub fn list_devices(
     Ok(())
 }
 
-/// Checks a policy against runsc's proxy, which ignores it. `because` is the reason why that proxy was chosen, if
-/// the user did not ask for it, and in that case a policy with limits is an error. Otherwise returns a warning for
-/// any policy but the default one.
+/// Checks the operator's policy of limits and features against runsc's proxy, which ignores it.
+///
+/// `because` is the reason why that proxy was chosen, if the user did not ask for it. A policy with limits is then an
+/// error, since the user has not agreed to lose them. Otherwise, any policy but the default one gets a warning.
 pub fn check_policy(policy: &Policy, because: Option<&str>) -> anyhow::Result<Option<String>> {
     // The limit on delegates is about helper processes of our own proxy, so losing it does not matter.
     let limits = (policy.limits.0.iter())
@@ -126,6 +129,7 @@ fn check_host(host: &HostRoot) -> anyhow::Result<()> {
         abi == VERBS_ABI,
         "runsc {FLAG} needs verbs ABI {VERBS_ABI}, and this host has {abi:?}; use Linux 5.12 or later"
     );
+    // `N` is exclusive mode, in which a device shows in only one network namespace.
     let mode = host.text("/sys/module/ib_core/parameters/netns_mode");
     ensure!(
         mode.as_deref() != Some("N"),

@@ -1,8 +1,8 @@
-//! Keeps a gVisor sandbox from opening host devices other than our nodes.
+//! Keeps a gVisor sandbox from opening host devices other than our nodes, the character devices that the proxy serves.
 //!
-//! A runsc that has `--character-device-policy` opens our nodes only if that flag lets it open every node in an
-//! image or a volume. So a `createContainer` hook makes all of the container's other mounts `nodev`. The hook runs
-//! in the mount namespace of the gofer, the process that opens files for the sandbox.
+//! A runsc that has `--character-device-policy` opens our nodes only with a value of that flag that also lets it open
+//! every other node in an image or a volume. So a `createContainer` hook makes all of the container's other mounts
+//! `nodev`. The hook runs in the mount namespace of the gofer, the process that opens files for the sandbox.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -69,7 +69,8 @@ pub(crate) fn root_breach(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<S
 }
 
 /// Runs the hook: makes `root` and every mount below it `nodev`, except the device nodes that are mounted at
-/// `exceptions` and are usable now. Those paths are resolved within `root`.
+/// `exceptions` and are usable now, so that the hook never opens up a node that was closed. Those paths are resolved
+/// within `root`.
 pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
     let is_usable_node = |file: &OwnedFd| {
         let kind = fstat(file).map(|stat| FileType::from_raw_mode(stat.st_mode));

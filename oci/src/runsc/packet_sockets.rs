@@ -1,5 +1,5 @@
-//! Lists the packet (`AF_PACKET`) sockets of a network namespace. runsc opens one on each link that it has taken
-//! over, so a new one shows how far runsc has come.
+//! Lists the packet (`AF_PACKET`) sockets of a network namespace. gVisor's runsc opens one on each link after it has
+//! removed that link's addresses, so a new socket shows that they can be restored.
 
 use std::path::Path;
 
@@ -21,6 +21,8 @@ impl PacketSocket {
         let table = namespace::enter(network, NamespaceType::Network, || {
             Ok(std::fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default())
         })?;
+        // The columns are `sk RefCnt Type Proto Iface R Rmem User Inode`. That heading does not parse, and so is
+        // skipped.
         let parse = |line: &str| {
             let columns: Vec<_> = line.split_whitespace().collect();
             Some(PacketSocket {

@@ -5,8 +5,8 @@ use std::os::unix::process::parent_id;
 use grants::holders::{Process, has_argv0};
 use rustix::process::Signal;
 
-/// Finds the gofer among the children of this process's parent. Call this from a hook, whose parent is runsc.
-/// A container with no files to serve has no gofer.
+/// Finds the gofer among the children of this process's parent. Call this from a hook, whose parent is runsc. A
+/// container with no files to serve has no gofer. The result is also `None` if `/proc` cannot be read.
 pub fn find_gofer() -> Option<Process> {
     let runsc = procfs::process::Process::new(parent_id().cast_signed()).ok()?;
     let threads = runsc.tasks().ok()?.flatten();

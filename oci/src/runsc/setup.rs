@@ -1,7 +1,8 @@
 //! Chooses the proxy of a gVisor sandbox, and the flags that runsc needs for it.
 //!
-//! A sandbox uses either our proxy or runsc's own, the [`native`] one. The choice is made when its root container
-//! is created, and is stored in that container's record, where the other containers of a pod find it.
+//! A sandbox uses either our proxy or runsc's own, the [`native`] one. The choice is made when its root container (a
+//! pod's first, or the only one) is created, and is stored in that container's record, where the other containers of a
+//! pod find it.
 
 use anyhow::{Context, bail, ensure};
 use ocispec::config::Config;
@@ -24,7 +25,8 @@ pub struct RunscSetup {
     pub sandbox: SandboxRecord,
     /// Global flags to add to every command on the container.
     pub flags: Vec<String>,
-    /// What the worker can do in this sandbox, or `None` if the container needs no worker.
+    /// What the worker, the host process that serves the container's RDMA calls, can do in this sandbox, or `None` if
+    /// the container needs no worker.
     pub gvisor: Option<GvisorSupport>,
     /// Why runsc's own proxy was chosen, if the user did not ask for it.
     pub native_because: Option<String>,
@@ -48,7 +50,8 @@ pub struct RunscPlanner<'a> {
     pub settings: &'a WrapperSettings,
     /// The container's place in its pod.
     pub role: PodRole,
-    /// The shadow bundle of the sandbox's root container, which may be this container.
+    /// The shadow bundle (the wrapper's copy of the bundle) of the sandbox's root container, which may be this
+    /// container.
     pub root: Shadow,
 }
 
@@ -84,6 +87,7 @@ impl RunscPlanner<'_> {
     /// Describes the sandbox that runsc would make if we added no flag.
     fn sandbox_as_given(&self) -> anyhow::Result<SandboxRecord> {
         let flags = &self.flags;
+        // A spec with no network namespace stays in this process's.
         let network = match flags.config.namespace("network")? {
             Some(namespace) => namespace.path,
             None => Some("/proc/self/ns/net".into()),
@@ -131,8 +135,9 @@ impl RunscPlanner<'_> {
         Some((is_native, flag))
     }
 
-    /// Chooses the proxy of a new sandbox, for its root container. Unless the user has chosen, runsc's own is used
-    /// only where ours falls short: on a platform other than systrap, or with NVIDIA GPUs.
+    /// Chooses the proxy of a new sandbox, for its root container. Unless the user has chosen, runsc's own is used only
+    /// where ours falls short: on a platform other than systrap, where ours can move no data, or with NVIDIA GPUs,
+    /// whose memory ours cannot register.
     fn choose_proxy(
         &self,
         setup: &mut RunscSetup,

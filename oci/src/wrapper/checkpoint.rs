@@ -7,8 +7,8 @@ use crate::command_line::CommandLine;
 use crate::record::{ContainerRecord, Mode};
 use crate::shadow::{self, Shadow};
 
-/// Fails if any container of a sandbox uses our proxy, since runsc saves the whole sandbox. `root` is the name of
-/// the shadow bundle of the sandbox's root container.
+/// Fails if any container of a sandbox uses our proxy, since runsc saves the whole sandbox. `root` names the sandbox's
+/// first container, by its shadow bundle (the wrapper's copy of its bundle).
 pub fn check_checkpoint(root: &str) -> anyhow::Result<()> {
     let is_in_it = |shadow: &Shadow, record: &ContainerRecord| {
         shadow.name == root || (record.sandbox.as_ref()).is_some_and(|sandbox| sandbox.root == root)
@@ -22,7 +22,7 @@ pub fn check_checkpoint(root: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Fails if the command is `restore`, and the container's `mode` is our proxy under runsc.
+/// Fails if the command is `restore`, and the container's `mode` is [`Mode::Tunnel`]: our proxy under runsc.
 pub fn check_restore(line: &CommandLine, mode: Mode) -> anyhow::Result<()> {
     ensure!(
         line.command() != Some("restore") || mode != Mode::Tunnel,

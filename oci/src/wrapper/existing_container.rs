@@ -1,5 +1,5 @@
-//! Handles the runtime's commands on a container that the wrapper created earlier, such as `start`, `exec` and
-//! `update`.
+//! Handles the runtime's commands on a container that the wrapper, `rdmaproxy runtime`, created earlier, such as
+//! `start`, `exec` and `update`.
 
 use std::path::Path;
 
@@ -17,8 +17,9 @@ const PROCESS: &[&str] = &["process", "p"];
 /// The names of the option of `update` that gives the resources, as a JSON file or `-` for standard input.
 const RESOURCES: &[&str] = &["resources", "r"];
 
-/// Edits `line` for the container that `record` describes, and does what must precede the command. Every command
-/// gets the global flags with which the container was created.
+/// Edits `line` for the container that `record` describes, and does what must precede the command. Edited input files
+/// go in `shadow`, the wrapper's own bundle for the container. Every command gets the global flags with which the
+/// container was created.
 pub fn prepare_command(
     line: &mut CommandLine,
     shadow: &Shadow,
@@ -55,8 +56,8 @@ pub fn prepare_command(
     Ok(())
 }
 
-/// Gives an `update` a copy of its resources without the device rules. An engine builds those from its own copy of
-/// the spec, so they allow the host's nodes and not ours. crun would apply them; runc ignores them.
+/// Gives an `update` a copy of its resources without the device rules. An engine builds those from its own copy of the
+/// spec, so they allow the host's device nodes and not the proxy's. crun would apply them; runc ignores them.
 fn drop_device_rules(line: &mut CommandLine, shadow: &Shadow) -> anyhow::Result<()> {
     let Some(path) = line.option(RESOURCES) else {
         return Ok(());

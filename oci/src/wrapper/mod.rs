@@ -1,8 +1,8 @@
 //! The runtime wrapper, `rdmaproxy runtime`, which a container engine runs in place of runc, crun or runsc.
 //!
-//! For a new container that asks for RDMA devices, the wrapper starts a worker and writes a shadow bundle: its own
-//! directory with a rewritten spec. It then edits the command line to match, and executes the real runtime.
-//! Commands on other containers pass through unchanged.
+//! For a new container that asks for RDMA devices, the wrapper starts a worker (the host process that checks and serves
+//! its RDMA calls) and writes a shadow bundle: its own directory with a rewritten spec. It then edits the command line
+//! to match, and executes the real runtime. Commands on other containers pass through unchanged.
 
 mod checkpoint;
 mod existing_container;
@@ -36,7 +36,7 @@ pub struct WrapperOptions {
     pub settings: Option<PathBuf>,
     /// The policy file.
     pub policy: Option<PathBuf>,
-    /// Whether every call is written to the grant's log.
+    /// Whether the worker writes every RDMA call to its log.
     pub trace: bool,
 }
 
@@ -72,10 +72,12 @@ impl Wrapper {
     /// Does what the command needs from us, and executes the runtime. Returns only on failure. No process stays in
     /// between, so the engine's signals, descriptors and terminal reach the runtime directly.
     pub fn run(mut self) -> anyhow::Result<()> {
+        // A runtime that `--runtime` names is given again with every command, so it needs no record.
         if self.options.runtime.is_none() {
             runtime_record::update(&self.line, &self.runtime)?;
         }
         if let Some(shadow) = self.shadow() {
+            // An unreadable record counts as none, so that the container can still be stopped and deleted.
             match shadow.record().unwrap_or_default() {
                 Some(record) if !self.reuses_id(&record) => {
                     existing_container::prepare_command(&mut self.line, &shadow, record)?
@@ -121,8 +123,8 @@ impl Wrapper {
         Some(Shadow::of(self.line.id()?, self.line.global("root")))
     }
 
-    /// Whether the command creates a new container with the id of the one in `record`. A `restore` need not: runsc
-    /// can also restore into a container that exists.
+    /// Whether the command creates a new container with the id of the one in `record`. A `restore` does not always
+    /// create one: runsc can also restore into a container that exists.
     fn reuses_id(&self, record: &ContainerRecord) -> bool {
         let restores_into_it = || {
             let id = self.line.id().unwrap_or_default();

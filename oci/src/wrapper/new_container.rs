@@ -1,5 +1,6 @@
-//! Carries out the plan for a container that is being created: starts its grant (the worker process that serves its
-//! devices), and writes its shadow bundle (the directory that the runtime gets in place of the user's bundle).
+//! Carries out the plan for a container that is being created: starts the worker process that serves its grant (its
+//! devices, under a policy), and writes its shadow bundle (the directory that the runtime gets in place of the user's
+//! bundle).
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -92,8 +93,8 @@ impl NewContainer {
     }
 
     /// Builds the rewritten spec and the container's record, and stores neither. If the container needs a grant,
-    /// `serve` is called with the grant's name once the spec has passed its checks, and returns the worker's
-    /// manifest.
+    /// `serve` is called with the grant's name once the spec has passed its checks, and returns the worker's manifest,
+    /// which lists what it serves.
     pub fn rewrite<'a>(
         &'a self,
         host: &'a HostRoot,
@@ -119,6 +120,7 @@ impl NewContainer {
             mode: plan.mode,
             devices: plan.device_names(),
             holds: grant.clone().filter(|_| must_hold),
+            // runc applies the limits itself, and under runsc they are not applied at all.
             limits: match plan.kind {
                 RuntimeKind::Other => limits::of(&self.config)?,
                 RuntimeKind::Runc | RuntimeKind::Runsc => Default::default(),
@@ -170,6 +172,8 @@ impl NewContainer {
     /// Builds, for a preview, the manifest that a worker would return for the grant `name`. The minors of the nodes
     /// are placeholders, since a worker picks them at random.
     pub fn predicted_manifest(&self, host: &HostRoot, name: &str) -> anyhow::Result<Manifest> {
+        /// The lowest minor that a worker gives a node.
+        const FIRST_MINOR: u32 = 1 << 16;
         let sysfs = host.sysfs(self.plan.network.as_deref())?;
         let devices = sysfs.select(&self.plan.device_names())?;
         let uverbs = devices.iter().filter_map(Device::uverbs);
@@ -179,7 +183,7 @@ impl NewContainer {
         {
             names.push("rdma_cm".to_owned());
         }
-        let nodes = names.into_iter().zip(1 << 16..);
+        let nodes = names.into_iter().zip(FIRST_MINOR..);
         let major = u32::try_from(INFINIBAND_MAJOR)?;
         let nodes = nodes.map(|(name, minor)| NodeNumber { name, major, minor });
         let nodes = nodes.collect();

@@ -2,9 +2,9 @@
 //!
 //! | Call | What it would let a container do |
 //! |---|---|
-//! | `pidfd_getfd` | Take the host's device file from a delegate, the worker's task inside the container |
+//! | `pidfd_getfd` | Take the real device's descriptor from a delegate, the proxy's helper task inside the container |
 //! | `remap_file_pages` | Map any offset of that file, unchecked |
-//! | `socket` for RDMA netlink | List every device of the host, and other tenants' objects |
+//! | `socket` for RDMA netlink | List every device of the host, and other containers' RDMA objects |
 //!
 //! A profile is an OCI spec's `linux.seccomp`, or a container engine's profile file. Both have the same shape in
 //! what matters here.
@@ -58,7 +58,8 @@ pub fn confine(profile: &mut Value, hides_netlink: bool) -> anyhow::Result<()> {
         .chain(hides_netlink.then_some("io_uring_setup"));
     for call in denied {
         take_rules(rules, call);
-        // libseccomp refuses a rule that repeats the default.
+        // If the default denies, removing the call's rules is enough, and libseccomp would refuse a rule that repeats
+        // the default.
         if !denies_by_default {
             rules.push(denial(call, libc::EPERM));
         }

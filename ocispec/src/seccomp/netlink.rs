@@ -67,7 +67,8 @@ fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
 }
 
 /// Returns copies of `rule` that together match what `conditions` match, except for RDMA netlink: some for the other
-/// families, and some for netlink's other protocols.
+/// families, and some for netlink's other protocols. Values from [`FAMILIES`] or [`PROTOCOLS`] up, which the kernel
+/// refuses anyway, are left out too.
 fn narrow(rule: &Value, conditions: &[Value]) -> Vec<Value> {
     let on = |index: u64| conditions.iter().filter(move |each| each["index"] == index);
     let allows = |index, value| on(index).all(|condition| holds(condition, value));
@@ -106,10 +107,12 @@ fn blocks(index: u64, first: u64, count: u64, is_kept: &dyn Fn(u64) -> bool) -> 
 /// The condition that the argument `index` is in the block of `count` values from `first`. It ignores the upper 32
 /// bits, as the kernel does for these arguments.
 fn block(index: u64, first: u64, count: u64) -> Value {
+    // For this operator, `value` is the mask, and `valueTwo` is what the masked argument must equal.
     json!({"index": index, "value": u64::from(u32::MAX) - (count - 1), "valueTwo": first, "op": "SCMP_CMP_MASKED_EQ"})
 }
 
-/// Whether a rule's condition is true for this value of its argument.
+/// Whether a rule's condition is true for this value of its argument. An unknown operator counts as false, so it allows
+/// nothing.
 fn holds(condition: &Value, argument: u64) -> bool {
     let [value, second] = ["value", "valueTwo"].map(|key| condition[key].as_u64().unwrap_or(0));
     match condition["op"].as_str().unwrap_or_default() {

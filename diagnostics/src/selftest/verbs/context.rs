@@ -49,7 +49,7 @@ impl<'a> DeviceContext<'a> {
         Ok(attr)
     }
 
-    /// Reads a slot of a port's GID table.
+    /// Reads a slot of a port's GID table, which lists the port's addresses.
     pub fn gid(&self, port: u8, index: u8) -> io::Result<Ipv6Addr> {
         let mut halves = [0; 2];
         // SAFETY: the context is open, and `halves` has the size and alignment of an `ibv_gid`.

@@ -19,8 +19,11 @@ pub struct Cq<'a> {
 }
 
 impl<'a> Cq<'a> {
-    /// Creates a queue of 16 entries.
+    /// Creates a small queue. `with_channel` gives it a channel, so that it can signal events.
     pub fn new(context: &'a DeviceContext<'a>, with_channel: bool) -> io::Result<Self> {
+        const ENTRIES: c_int = 16;
+        /// The completion vector (interrupt) that signals the queue's events.
+        const VECTOR: c_int = 0;
         let (library, device) = (context.library, context.object.pointer);
         // SAFETY: the context is open, and the result borrows it.
         let channel = with_channel.then(|| unsafe {
@@ -31,7 +34,7 @@ impl<'a> Cq<'a> {
         let events = channel.as_ref().map_or(null_mut(), |owned| owned.pointer);
         // SAFETY: the result borrows the context, and drops the channel after the queue.
         let object = unsafe {
-            let cq = (library.ibv_create_cq)(device, 16, null_mut(), events, 0);
+            let cq = (library.ibv_create_cq)(device, ENTRIES, null_mut(), events, VECTOR);
             OwnedObject::new(cq, library.ibv_destroy_cq)
         }?;
         Ok(Self {
@@ -60,15 +63,17 @@ impl<'a> Cq<'a> {
     /// Requests an event for the next completion, and returns the channel's descriptor, which will then become
     /// readable. Fails if the queue has no channel.
     pub fn arm(&self) -> io::Result<BorrowedFd<'_>> {
+        /// The value of `solicited_only` with which every completion raises the event.
+        const ANY_COMPLETION: c_int = 0;
         let channel = self.channel.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is live.
-        status(unsafe { (self.context.ops().req_notify_cq)(self.object.pointer, 0) })?;
+        status(unsafe { (self.context.ops().req_notify_cq)(self.object.pointer, ANY_COMPLETION) })?;
         let channel = channel.pointer.cast::<ffi::CompChannelPrefix>();
         // SAFETY: an `ibv_comp_channel` starts with these fields, and keeps its descriptor open.
         Ok(unsafe { BorrowedFd::borrow_raw((*channel).fd) })
     }
 
-    /// Waits for an event on the channel, and acknowledges it.
+    /// Waits, with no time limit, for an event on the channel, and acknowledges it.
     pub fn take_event(&self) -> io::Result<()> {
         let channel = self.channel.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let library = self.context.library;

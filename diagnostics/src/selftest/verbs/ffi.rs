@@ -31,7 +31,7 @@ pub const WR_SEND: u32 = 2;
 /// `IBV_WR_RDMA_READ`: the opcode that reads the peer's memory.
 pub const WR_RDMA_READ: u32 = 4;
 
-/// `IBV_WC_REM_ACCESS_ERR`: the completion status when the peer refuses a key.
+/// `IBV_WC_REM_ACCESS_ERR`: the completion status when the peer refuses access to its memory.
 pub const WC_REMOTE_ACCESS_ERROR: u32 = 10;
 
 /// `IBV_PORT_ACTIVE`: the state of a port that carries data.
@@ -191,7 +191,8 @@ pub struct QpInitAttr {
     pub recv_cq: Pointer,
     /// The shared receive queue, or 0.
     pub srq: usize,
-    /// `ibv_qp_cap`: the most send requests, receive requests, send SGEs, receive SGEs and inline bytes.
+    /// `ibv_qp_cap`: the most send requests, receive requests, buffers ([`Sge`]) per send, buffers per receive,
+    /// and inline bytes.
     pub cap: [u32; 5],
     /// The transport, such as [`QPT_RC`].
     pub qp_type: u32,
@@ -203,7 +204,7 @@ pub struct QpInitAttr {
 #[derive(Default)]
 #[repr(C)]
 pub struct QpAttr {
-    /// The new state: 1 is INIT, 2 is RTR and 3 is RTS.
+    /// The new state: 1 is INIT, 2 is RTR (ready to receive) and 3 is RTS (ready to send).
     pub qp_state: u32,
     /// The state that the queue pair is assumed to be in.
     pub cur_qp_state: u32,

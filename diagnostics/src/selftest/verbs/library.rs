@@ -80,7 +80,8 @@ pub(super) fn status(code: c_int) -> io::Result<()> {
 }
 
 impl Library {
-    /// Lists the name and the `ibv_device` of each device. The list is never freed, so the pointers stay valid.
+    /// Lists the name and the `ibv_device` of each device. The list is never freed, so the pointers stay valid. It
+    /// is empty if libibverbs fails.
     pub(super) fn devices(&self) -> impl Iterator<Item = (String, Pointer)> {
         let mut count = 0;
         // SAFETY: the function stores the list's length in `count`, or fails and leaves the zero.

@@ -46,6 +46,7 @@ impl<'a> Pd<'a> {
         let (library, pd) = (self.context.library, self.object.pointer);
         // SAFETY: the domain is live, and the result borrows it.
         unsafe {
+            // The arguments after the domain are the offset, length, device address, descriptor and access flags.
             let mr = (library.ibv_reg_dmabuf_mr)(pd, 0, 0, 0, -1, 0);
             OwnedObject::new(mr, library.ibv_dereg_mr)
         }

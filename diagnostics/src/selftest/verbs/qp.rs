@@ -17,13 +17,13 @@ pub enum Target<'a> {
     Peer,
     /// The start of one of the connected peer's regions, for an RDMA write or read.
     Memory(&'a MemoryRegion<'a>),
-    /// A UD queue pair, for a send.
+    /// An unreliable datagram (UD) queue pair, for a send.
     Datagram {
         /// The way to the receiver's port.
         address: &'a AddressHandle<'a>,
         /// The receiver's QP number.
         qp: u32,
-        /// The receiver's Q_Key.
+        /// The receiver's Q_Key, which a datagram must carry to be accepted.
         qkey: u32,
     },
 }
@@ -43,6 +43,7 @@ impl<'a> Qp<'a> {
             send_cq: cq.object.pointer,
             recv_cq: cq.object.pointer,
             srq: 0,
+            // Four sends and four receives, of one buffer each, and no inline data.
             cap: [4, 4, 1, 1, 0],
             qp_type,
             sq_sig_all: 1,

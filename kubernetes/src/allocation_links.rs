@@ -1,10 +1,10 @@
 //! Keeps track of which grant serves which allocation, and ends the grants that serve none.
 //!
-//! An allocation is the units of one resource that one container has; a grant is the worker and mounts that give the
-//! container its devices. The kubelet stores the response to `Allocate`, and gives it to the runtime at every start of
-//! the container, even after a reboot. So the response names no grant. Its paths lead through a symbolic link that is
-//! named after the allocation, and before each start the link is pointed at a new grant. A restarted plugin needs
-//! only these links and the list of grants to carry on.
+//! An allocation is the units (countable shares) of one resource that one container has; a grant is the worker process
+//! and the mounts that give the container its devices. The kubelet stores the response to `Allocate`, and gives it to
+//! the runtime at every start of the container, even after a reboot. So the response names no grant. Its paths lead
+//! through a symbolic link that is named after the allocation, and before each start the link is pointed at a new
+//! grant. A restarted plugin needs only these links and the list of grants to carry on.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -201,7 +201,8 @@ impl AllocationLinks {
     }
 }
 
-/// Removes a link, or the directories in its place: a runtime that finds no link creates empty ones to mount from.
+/// Removes a link, or the directories in its place: a runtime that finds no link creates empty ones to mount from. A
+/// failure is ignored.
 fn remove_link(path: &Path) {
     let _ = fs::remove_dir_all(path);
 }

@@ -1,7 +1,7 @@
 //! The real [`GrantBackend`], which makes each container's grant a standing grant.
 //!
-//! A standing grant lasts until it is removed, so it survives a restart of the plugin. The plugin recognizes its own
-//! by their owner field.
+//! A grant is a set of RDMA devices and a policy, served by one worker process. A standing grant lasts until it is
+//! removed, so it survives a restart of the plugin. The plugin recognizes its own by their owner field.
 
 use std::path::{Path, PathBuf};
 
@@ -17,9 +17,10 @@ use crate::backend::{Entitlement, GrantBackend, GrantInfo};
 
 /// The first word of the owner field of the plugin's grants. The container's name follows, if it is known.
 const OWNER: &str = "kubelet";
-/// The vendor and class of the allocations' devices in the Container Device Interface (CDI).
+/// The vendor and class in the Container Device Interface (CDI) of the device that stands for an allocation: what the
+/// kubelet gave one container of one resource.
 const CDI_KIND: &str = "rdmaproxy.io/allocation";
-/// Where the runtime creates copies of the grant's nodes in a container.
+/// Where the runtime creates copies of the grant's device nodes in a container.
 ///
 /// Programs use the mount at `/dev/infiniband` instead. The copies are asked for only because the runtime then allows
 /// their numbers in the device cgroup. The host must have no such path: a runtime that cannot create a node binds the
@@ -35,7 +36,7 @@ pub struct StandingGrants {
 impl GrantBackend for StandingGrants {
     fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
         for module in ["fuse", "cuse"] {
-            // The node is enough: systemd creates it in advance, and opening it loads the module.
+            // The device file is enough: systemd creates it in advance, and opening it loads the module.
             ensure!(
                 Path::new("/dev").join(module).exists(),
                 "/dev/{module} is missing; run `modprobe {module}`"
@@ -62,7 +63,8 @@ impl GrantBackend for StandingGrants {
         let request = GrantRequest {
             devices: entitlement.devices.into_iter().collect(),
             policy: entitlement.policy,
-            // A runtime without CDI runs no admission hook, so the worker checks the container at its first open.
+            // A runtime without CDI does not run the hook that checks a container's spec, so the worker checks the
+            // container when it first opens a device.
             filter: SeccompSource::CheckedAtOpen,
             owner: Some(
                 container.map_or(OWNER.to_owned(), |container| format!("{OWNER} {container}")),
