@@ -27,6 +27,13 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// Returns the file to read: `given`, or else `default` unless that is absent. A dangling link, or a file in a directory
+/// that we may not enter, is not absent. Reading it fails, which is better than silently using the defaults.
+pub fn given_or_default<'a>(given: Option<&'a Path>, default: &'a Path) -> Option<&'a Path> {
+    let is_absent = |error: std::io::Error| error.kind() == std::io::ErrorKind::NotFound;
+    given.or_else(|| Some(default).filter(|path| !path.symlink_metadata().is_err_and(is_absent)))
+}
+
 /// Decodes text in the encoding that its byte order mark names, or as UTF-8 if it has none. The mark is removed.
 /// Fails if the text is not valid in that encoding, or contains NUL.
 pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
@@ -107,5 +114,14 @@ mod tests {
                 .unwrap_err()
                 .contains("larger than 1 MiB")
         );
+    }
+
+    #[test]
+    fn a_dangling_link_is_not_an_absent_default() {
+        let directory = tempfile::tempdir().unwrap();
+        let default = directory.path().join("default.toml");
+        assert_eq!(given_or_default(None, &default), None);
+        std::os::unix::fs::symlink("nowhere", &default).unwrap();
+        assert_eq!(given_or_default(None, &default), Some(&*default));
     }
 }

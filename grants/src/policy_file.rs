@@ -11,13 +11,9 @@ const DEFAULT_PATH: &str = "/etc/rdmaproxy/policy.toml";
 /// Loads the policy in `path`. Without a path it loads `/etc/rdmaproxy/policy.toml`, or returns the default policy
 /// if that file does not exist.
 pub fn load(path: Option<&Path>) -> anyhow::Result<Policy> {
-    let default = Path::new(DEFAULT_PATH);
-    // A dangling link, or a directory that we may not enter, must not pass for "no policy".
-    let absent = |error: std::io::Error| error.kind() == std::io::ErrorKind::NotFound;
-    if path.is_none() && default.symlink_metadata().is_err_and(absent) {
+    let Some(path) = common::text::given_or_default(path, DEFAULT_PATH.as_ref()) else {
         return Ok(Policy::default());
-    }
-    let path = path.unwrap_or(default);
+    };
     from_text(&common::text::read(path)?, &path.display().to_string())
 }
 

@@ -8,6 +8,7 @@ use anyhow::Context;
 use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
@@ -50,28 +51,44 @@ impl Process {
     }
 
     /// Waits for the process to end, and returns false if `timeout` passes first. `None` waits without limit. A process
-    /// for which no pidfd can be opened, for whatever reason, counts as ended.
+    /// that cannot be watched, for instance for lack of descriptors, does not count as ended.
     pub fn ends_within(&self, timeout: Option<Duration>) -> bool {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        self.pidfd().is_none_or(|pidfd| {
-            let mut polled = [PollFd::new(&pidfd, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())) != Ok(0)
-        })
+        let limit = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        loop {
+            let ready = self.pidfd().and_then(|pidfd| {
+                let mut polled = [PollFd::new(&pidfd, PollFlags::IN)];
+                rustix::io::retry_on_intr(|| poll(&mut polled, limit.as_ref()))
+            });
+            match ready {
+                Ok(count) => return count > 0,
+                Err(Errno::SRCH) => return true,
+                Err(_) if timeout.is_some() => return false,
+                Err(_) => std::thread::sleep(Duration::from_secs(1)),
+            }
+        }
     }
 
     /// Sends a signal to the process, if it still exists. A failure is ignored.
     pub fn signal(&self, signal: Signal) {
-        if let Some(pidfd) = self.pidfd() {
-            let _ = pidfd_send_signal(pidfd, signal);
-        }
+        let _ = self.pidfd().map(|pidfd| pidfd_send_signal(pidfd, signal));
     }
 
-    /// Opens a pidfd, or returns `None` if the process is gone. The start time is compared after the open, which
-    /// proves that the pidfd refers to this process.
-    fn pidfd(&self) -> Option<OwnedFd> {
-        let pid = Pid::from_raw(self.pid.try_into().ok()?)?;
-        let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        (Process::of(self.pid).ok()? == *self).then_some(pidfd)
+    /// Opens a pidfd. Fails with ESRCH if the process is gone. The start time is compared after the open, which proves
+    /// that the pidfd refers to this process.
+    fn pidfd(&self) -> rustix::io::Result<OwnedFd> {
+        let pid = i32::try_from(self.pid).ok().and_then(Pid::from_raw);
+        let opened = pidfd_open(pid.ok_or(Errno::SRCH)?, PidfdFlags::empty()).and_then(|pidfd| {
+            let stat = std::fs::read(format!("/proc/{}/stat", self.pid));
+            let stat = stat.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+            let is_same =
+                Stat::from_read(&stat[..]).is_ok_and(|stat| stat.starttime == self.started);
+            is_same.then_some(pidfd).ok_or(Errno::SRCH)
+        });
+        // The kernel also says these of a pid that has just been freed, or has been given to a thread.
+        opened.map_err(|errno| match errno {
+            Errno::NOENT | Errno::INVAL => Errno::SRCH,
+            other => other,
+        })
     }
 }
 

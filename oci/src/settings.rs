@@ -82,8 +82,7 @@ impl Patterns {
 impl WrapperSettings {
     /// Reads the settings from `path`, or else from the default file. With neither, returns the defaults.
     pub fn load(path: Option<&Path>) -> anyhow::Result<WrapperSettings> {
-        let default = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
-        let Some(path) = path.or(default) else {
+        let Some(path) = common::text::given_or_default(path, DEFAULT_PATH.as_ref()) else {
             return Ok(WrapperSettings::default());
         };
         let mut settings = common::text::read(path)

@@ -58,13 +58,14 @@ pub fn rule(allow: bool, (major, minor): DeviceNumber) -> Value {
     json!({"allow": allow, "type": "c", "major": major, "minor": minor, "access": access})
 }
 
-/// Whether a rule matches a character device. A rule of type `a` does, whatever numbers it gives. In a rule of type
-/// `c`, an absent or negative major or minor is a wildcard.
+/// Whether a rule matches a character device. An absent or negative major or minor is a wildcard. Runtimes may differ on
+/// whether the numbers in a rule of type `a` count, so this assumes the reading that lets more devices through.
 fn matches(rule: &Rule, (major, minor): DeviceNumber) -> bool {
     let fits =
         |wanted: Option<i64>, actual| wanted.is_none_or(|wanted| wanted < 0 || wanted == actual);
-    let is_character = rule.typ() == Some(LinuxDeviceType::C);
-    is_for_all(rule) || (is_character && fits(rule.major(), major) && fits(rule.minor(), minor))
+    let has_type = is_for_all(rule) || rule.typ() == Some(LinuxDeviceType::C);
+    let has_numbers = fits(rule.major(), major) && fits(rule.minor(), minor);
+    has_type && (has_numbers || (is_for_all(rule) && rule.allow()))
 }
 
 #[cfg(test)]
@@ -89,6 +90,14 @@ mod tests {
             ),
             (json!([deny_all, rule(true, (231, 70_000))]), false),
             (json!([deny_all, allow_all]), true),
+            (
+                json!([allow_all, {"allow": false, "type": "a", "major": 1}]),
+                true,
+            ),
+            (
+                json!([deny_all, {"allow": true, "type": "a", "major": 1}]),
+                true,
+            ),
             (json!([deny_all, any_character("w")]), true),
             (json!([deny_all, rule(true, (231, 200))]), true),
             (json!([allow_all, rule(false, (231, 192))]), true),

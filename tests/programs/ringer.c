@@ -59,6 +59,8 @@ static void second_ringer(void)
     CHECK(ibv_close_device(link.context) == 0);
     link = busy_link();
     CHECK(ibv_close_device(open_device()) == 0);
+    // The first doorbell after another call goes through the worker.
+    send_some(link, 1);
     send_200_when_told(link);
 }
 
