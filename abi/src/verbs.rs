@@ -46,7 +46,8 @@ plain! {
 }
 
 impl IoctlHeader {
-    /// Returns the header of a request with `num_attrs` attributes, which should be at most [`MAX_ATTRS`].
+    /// Returns the header of a request with `num_attrs` attributes, which must be at most [`MAX_ATTRS`] for the kernel
+    /// to accept it.
     pub fn new(driver_id: u32, object_id: u16, method_id: u16, num_attrs: usize) -> IoctlHeader {
         let length = size_of::<IoctlHeader>() + num_attrs * size_of::<IoctlAttr>();
         IoctlHeader {

@@ -14,7 +14,8 @@ pub fn is_at_least(release: &str, major: u32, minor: u32) -> bool {
     (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
 }
 
-/// Reads a small file of `/proc` or `/sys`, without its final newline. Returns `None` if that fails.
+/// Reads a small file of `/proc` or `/sys`, without the newlines or NULs that end it. SELinux ends
+/// a task's label with a NUL. Returns `None` if that fails.
 pub fn read_setting(path: &str) -> Option<String> {
     std::fs::read_to_string(path)
         .ok()

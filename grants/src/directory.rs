@@ -1,5 +1,6 @@
-//! Creates and removes a grant's directory, `/run/rdmaproxy/grants/NAME`. It holds the record and the mounts through
-//! which containers get the grant's RDMA devices. The caller must hold the grant's lock.
+//! Creates and removes a grant's directory, `/run/rdmaproxy/grants/NAME`. A grant is a set of RDMA devices that one
+//! worker process serves. Its directory holds a JSON record that describes it, and the mounts through which containers
+//! get those devices. The caller must hold the grant's lock.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -23,8 +24,9 @@ pub fn create(name: &str) -> anyhow::Result<()> {
         .with_context(|| format!("cannot create {}", directory.display()))
 }
 
-/// Removes a grant's Container Device Interface (CDI) spec, its mounts and its directory, if it has one. Its log stays,
-/// and so does the spec if the record that names it cannot be read.
+/// Removes a grant's Container Device Interface (CDI) spec, its mounts and its directory. Does nothing if there is no
+/// such directory. The grant's log, in `/run/rdmaproxy/logs`, stays, and so does the spec if the record that names it
+/// cannot be read.
 pub fn remove(name: &str) -> anyhow::Result<()> {
     let served = served(name);
     if !served.directory.exists() {
@@ -35,7 +37,8 @@ pub fn remove(name: &str) -> anyhow::Result<()> {
     {
         cdi::withdraw(&spec, name)?;
     }
-    // Removing a mount point also detaches the copies that other mount namespaces hold.
+    // Both steps skip a mount that is already gone. The second also detaches the copies that other mount namespaces
+    // hold.
     served.unmount();
     served.remove_mount_points();
     std::fs::remove_dir_all(&served.directory)

@@ -1,13 +1,15 @@
 //! Decides which of Soft-RoCE's doorbells go to a ringer, and when to start one.
 //!
 //! A doorbell tells a device that a queue pair (QP) has new work. Soft-RoCE (rxe) has no page to write for that: its
-//! doorbell is a `write` of `POST_SEND` with no work request. A ringer is a task in this address space that may send
-//! the kernel nothing but doorbells, which is much faster than a call to the worker, the host process that serves this
-//! sandbox.
+//! doorbell is a `write` of `POST_SEND` with no work request. A ringer is a child process that shares this address
+//! space and holds the host's device file. A seccomp filter lets it send the kernel nothing but doorbells. That is much
+//! faster than a call to the worker, the host process that serves this sandbox. The hooks of `write` and `ioctl` call
+//! this module.
 //!
 //! Nobody waits for a ringer's result. So it gets only a QP whose doorbell the worker has rung with success, and only
 //! until the next call of any other kind, which might change or destroy that QP. If a ringer is killed, the worker
-//! rings what it left undone, and so does this module before the next call.
+//! rings what it left undone, and so does this module before the next call, to keep their order. Ringing twice is
+//! harmless.
 
 use core::ffi::c_int;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -23,27 +25,30 @@ use crate::sys::{self, SysResult, syscall};
 
 /// The `struct ib_uverbs_cmd_hdr` of a doorbell: `IB_USER_VERBS_CMD_POST_SEND`, with 8 words in and 1 out.
 const HEADER: [u32; 2] = [28, 8 | 1 << 16];
-/// The values of `wqe_size` that a doorbell may have. The least is the size of `struct ib_uverbs_send_wr`.
+/// The values of `wqe_size` that a doorbell may have. The least is the size of `struct ib_uverbs_send_wr`. A larger one
+/// than a page is left for the worker to judge.
 const SEND_WR_SIZES: core::ops::RangeInclusive<u32> = 56..=4096;
 
-/// A process's ringers. Each serves one open device.
+/// A process's ringers. Each serves one open device; any further device rings through the worker.
 type Ringers = [Ringer; 4];
 
 /// The address of the [`Ringers`], or 0 until the first is needed.
 static RINGERS: AtomicUsize = AtomicUsize::new(0);
 
-/// The current epoch, which rises after each call that is not a doorbell. It starts at 1 and rises by 2, and so never
-/// equals the 0 in a new ringer's table.
+/// The current epoch, which [`other_call`] raises. A ringer records for each QP the epoch in which it may ring it. The
+/// epoch starts at 1 and rises by 2, and so never equals the 0 that a new ringer has for every QP. That is also why a
+/// `write` need not raise it while its descriptor has no ringer.
 static EPOCH: AtomicU32 = AtomicU32::new(1);
 
-/// Counts the doorbells since the last other call. A program that rings only now and then between other calls would
+/// Counts the doorbells since the last [`other_call`]. A program that rings only now and then between other calls would
 /// gain nothing from a ringer.
 static STREAK: AtomicU32 = AtomicU32::new(0);
 /// The streak at which a ringer is started. Starting one takes about as long as 64 doorbells do through the worker.
 /// The number is multiplied by four each time that a start fails.
 static STREAK_NEEDED: AtomicU32 = AtomicU32::new(64);
 
-/// Makes a `write` by `plain`, unless it is a doorbell that a ringer can take.
+/// Gives a `write` to a ringer, if it is a doorbell that the ringer can take. Otherwise calls `plain`, which makes the
+/// ordinary `write`.
 ///
 /// # Safety
 /// If the descriptor has a ringer, `buffer` must be readable for `count` bytes.

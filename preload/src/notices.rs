@@ -18,7 +18,8 @@ use crate::sys::{self, SysResult, syscall};
 
 const STDERR: c_int = 2;
 
-/// The kind of the notice that the worker has died. The worker's own kinds have their top bit set.
+/// The kind of the notice that the worker has died. A kind identifies a cause, so that each is printed once. The
+/// worker's own kinds have their top bit set.
 const WORKER_GONE: u64 = 1;
 /// The kind of the notice that the container's device rules deny a node.
 const NODE_DENIED: u64 = 2;
@@ -48,13 +49,15 @@ pub fn map_file() {
     }
 }
 
-/// Makes a call, and if it fails prints the notice that the worker wrote meanwhile.
+/// Makes a call, and if it fails prints a notice with the same errno that the worker wrote meanwhile. If another thread
+/// failed alike in that moment, its notice may be the one that is printed.
 pub fn explained(call: impl FnOnce() -> SysResult) -> SysResult {
     let before = count();
     call().inspect_err(|errno| _ = explain(*errno, before))
 }
 
-/// Opens a node as [`explained`] makes a call. It also explains an `EPERM` that did not come from the worker.
+/// Opens a device file as [`explained`] makes a call. It also explains an `EPERM` that did not come from the worker, if
+/// the file of notices shows that this sandbox is behind the proxy.
 pub fn explained_open(open: impl FnOnce() -> SysResult) -> SysResult {
     let before = count();
     open().inspect_err(|errno| {
@@ -66,7 +69,8 @@ pub fn explained_open(open: impl FnOnce() -> SysResult) -> SysResult {
     })
 }
 
-/// Prints the latest notice with this error, ignoring the first `since` notices. Returns whether there was one.
+/// Prints the latest notice with this error, ignoring the first `since` notices. Returns whether there was one. For the
+/// errors that CUSE gives once its server is gone, it first checks whether the worker has died.
 pub fn explain(errno: i32, since: u64) -> bool {
     if [ENOTCONN, ECONNABORTED, ENXIO, ENODEV].contains(&errno) {
         check_worker();

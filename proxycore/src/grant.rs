@@ -15,8 +15,8 @@ pub trait Reporter: Send + Sync {
     /// never text from the sandbox.
     fn refused(&self, caller: Caller, device: &str, operation: &'static str, refusal: &Refusal);
 
-    /// Reports that a running program has lost a region or a context, because the memory behind it
-    /// was taken away.
+    /// Reports that a running program has lost a region or a context, because gVisor is about to
+    /// reuse the memory behind it. The second argument says which, for the log.
     fn revoked(&self, _device: &str, _what: &str) {}
 
     /// Whether tracing is on. If not, [`Reporter::trace`] is not called.
@@ -50,7 +50,8 @@ impl GrantState {
         })
     }
 
-    /// Reports a failure, if the proxy knows its cause. A bare error from the kernel is not
+    /// Reports a failure, if the proxy knows its cause: it refused the call, can explain the
+    /// kernel's error, or lost the task that made the call. A bare error from the kernel is not
     /// reported.
     pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
         if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
@@ -65,7 +66,7 @@ impl GrantState {
         self.reporter.traces().then(Instant::now)
     }
 
-    /// Reports how a request ended, and traces it if it has a start time.
+    /// Ends a request: reports its failure, if any, and traces it if it has a start time.
     pub(crate) fn finish(
         &self,
         caller: Caller,
@@ -75,8 +76,8 @@ impl GrantState {
         started: Option<Instant>,
     ) {
         match failure {
-            // Our library in the sandbox will repeat the request, and that attempt is reported
-            // instead.
+            // Our library in the sandbox must first supply something, such as a task. It will
+            // repeat the request, and that attempt is reported instead.
             Some(Failure::Needs(_)) => return,
             Some(failure) => self.report(caller, device, subject.name(), failure),
             None => {}

@@ -1,9 +1,11 @@
 //! The ABI of the connection manager, `rdma_cm`, and the confinement of its ids to the devices that
 //! a sandbox was granted.
 //!
-//! An id is rdma_cm's counterpart of a socket. One node serves all of a host's devices, and the
-//! kernel picks an id's device by its address. So a [`CmSession`] asks the kernel which device each
-//! id ended up on, and lets the sandbox neither use nor see an id on any other device.
+//! An id is rdma_cm's counterpart of a socket. One device file serves all of a host's RDMA devices,
+//! and the kernel picks an id's device by the address that the id is bound or resolved to. So a
+//! [`CmSession`], which is one open of that file, asks the kernel which device each id ended up on,
+//! and lets the sandbox neither use nor see an id on any other device. A sandbox's sessions share a
+//! [`ConnectionManager`], which reaches the kernel through a [`CmHost`].
 
 mod address;
 mod channel;

@@ -1,7 +1,8 @@
 //! Describes an allowed operation, which is an ioctl [`Method`] or a legacy [`WriteCommand`].
 //!
-//! Both have a [`Routing`], which says how the proxy handles the operation: which task must make
-//! it, which feature of the policy it needs, and what it counts against the sandbox's limits.
+//! Both have a [`Routing`], which says how the proxy handles the operation: whether a task of the
+//! calling program must make it or the proxy can, which feature of the policy it needs, and what it
+//! counts against the sandbox's limits.
 
 use super::{Attr, CallArgs, CallerNeeds, Payload, UHW_IN};
 use crate::policy::{Feature, Features, Resource};
@@ -49,8 +50,9 @@ pub enum Effect {
     Resizes(ObjectType),
 }
 
-/// One name for the method and the commands that do the same thing. A driver lists its own requests
-/// and responses by verb, and a [`CallFilter`](crate::CallFilter) picks its calls by it.
+/// What an operation does, such as creating a QP. An ioctl method and the legacy commands that do
+/// the same have one verb. So a driver's schema, and a check of the host's state
+/// ([`CallFilter`](crate::CallFilter)), can name all of them at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     /// `ibv_open_device`, which makes the context.
@@ -95,7 +97,7 @@ pub enum Verb {
     Other,
 }
 
-/// A check that lengths and rules cannot express.
+/// A check of a request that the tables' lengths and field values cannot express.
 pub type Check = fn(CallArgs<'_>, &Features) -> Result<(), Failure>;
 
 /// What an operation needs, and how it is checked and accounted for.
@@ -243,14 +245,16 @@ impl Method {
         (self.object.id, self.id) == (other.object.id, other.id)
     }
 
-    /// Whether the method has `UHW_IN` and `UHW_OUT`, the driver's own request and response. In
-    /// other methods, their ids belong to ordinary attributes of the driver.
+    /// Whether the method has `UHW_IN` and `UHW_OUT`, the driver's own request and response. They
+    /// always come as a pair. This goes by name, since other methods reuse the ids for attributes
+    /// of their own.
     pub fn takes_driver_data(&self) -> bool {
         self.attrs.iter().any(|attr| attr.name == UHW_IN.name)
     }
 }
 
-/// An allowed legacy command, which arrives by `write` or inside `INVOKE_WRITE`.
+/// An allowed legacy command, which arrives by `write` or inside `INVOKE_WRITE`, the ioctl method
+/// that wraps one.
 #[derive(Clone, Copy, Debug)]
 pub struct WriteCommand {
     /// The kernel's name for it.
@@ -260,9 +264,9 @@ pub struct WriteCommand {
     pub number: u32,
     /// What it needs, and how it is accounted for.
     pub routing: Routing,
-    /// The layout of the core's request.
+    /// The layout of the request that the kernel's RDMA core reads, whatever the driver.
     pub request: Payload,
-    /// The layout of the core's response.
+    /// The layout of the response that the kernel's RDMA core writes.
     pub response: Payload,
     /// Whether, in a plain `write`, the bytes past the request and past the response are the
     /// driver's.

@@ -14,7 +14,8 @@ use crate::Error;
 use crate::tree::{DiskTree, Tree};
 use marker::{MARKER, check_marker};
 
-/// Opens the directory or archive at `root`, and adds the links that other tools' captures lack.
+/// Opens the directory or archive at `root`, and adds in memory the links under `class/` that a plain copy of some
+/// directories lacks. If `root` holds a real sysfs, as `/` does, nothing is added.
 pub(crate) fn load(root: &Path) -> Result<Tree, Error> {
     let metadata = root.metadata().map_err(|cause| Error::read(root, cause))?;
     let mut tree = if metadata.is_dir() {
@@ -28,7 +29,7 @@ pub(crate) fn load(root: &Path) -> Result<Tree, Error> {
     Ok(tree)
 }
 
-/// Opens `root/sys`, after checking the marker file if there is one.
+/// Opens `root/sys`, after checking the format version in the marker file, which only our own snapshots have.
 fn open_directory(root: &Path) -> Result<Tree, Error> {
     let marker = root.join(MARKER);
     if marker.is_file() {
