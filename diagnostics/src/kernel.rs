@@ -14,8 +14,8 @@ pub fn is_at_least(release: &str, major: u32, minor: u32) -> bool {
     (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
 }
 
-/// Reads a small file of `/proc` or `/sys`, without the newlines or NULs that end it. SELinux ends
-/// a task's label with a NUL. Returns `None` if that fails.
+/// Reads a small file of `/proc` or `/sys`, without the newlines or NULs that end it. A task's
+/// security label can end in a NUL. Returns `None` if the file cannot be read.
 pub fn read_setting(path: &str) -> Option<String> {
     std::fs::read_to_string(path)
         .ok()
