@@ -1,5 +1,5 @@
 #!/bin/bash
-# PID 1 of the guest: makes a Soft-RoCE device, runs the job that scripts/guest wrote, and powers off.
+# PID 1 of the guest: makes its RDMA devices, runs the job that scripts/guest wrote, and powers off.
 set -eu
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 control=/run/control
@@ -54,10 +54,19 @@ END
 # So one is made, and kept, while the kernel still runs on the one CPU that it boots on: see scripts/guest.
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/first-memory-cgroup
-echo 1 >/sys/devices/system/cpu/cpu1/online
-rdma link add rxe0 type rxe netdev $netdev
-port=/sys/class/infiniband/rxe0/ports/1
-until [[ $(<$port/state) == *ACTIVE && $(<$port/gids/1) == *:c000:0201 ]]; do sleep 0.1; done
+if [[ $machine == connectx ]]; then
+    # The default profile would have each card make thousands of memory keys in advance.
+    modprobe mlx5_core prof_sel=0
+    modprobe mlx5_ib
+    for device in mlx5_0 mlx5_1; do
+        grep -q ACTIVE /sys/class/infiniband/$device/ports/1/state
+    done
+else
+    echo 1 >/sys/devices/system/cpu/cpu1/online
+    rdma link add rxe0 type rxe netdev $netdev
+    port=/sys/class/infiniband/rxe0/ports/1
+    until [[ $(<$port/state) == *ACTIVE && $(<$port/gids/1) == *:c000:0201 ]]; do sleep 0.1; done
+fi
 # The modes that udev gives them.
 chmod 666 /dev/infiniband/* /dev/fuse
 ulimit -l unlimited
