@@ -33,17 +33,21 @@ pub fn run(cards: &mut [Card], own: usize, bus: Bus, qpn: u64) {
 
 /// Fails if the ring or its doorbell record is unusable.
 fn run_requests(cards: &mut [Card], own: usize, bus: Bus, qpn: u64) -> Result<(), Fault> {
-    let mut posted = cards[own]
-        .qps
-        .get(qpn)
-        .map_or(Ok(0), |qp| qp.posted_blocks(bus.memory))?;
+    let qp = cards[own].qps.get(qpn).ok();
+    // After a reset the doorbell record is stale until the guest clears it, so it is not read before the QP sends.
+    let sending = qp.filter(|qp| {
+        matches!(
+            qp.state,
+            State::ReadyToSend | State::SendError | State::Error
+        )
+    });
+    let mut posted = sending.map_or(Ok(0), |qp| qp.posted_blocks(bus.memory))?;
     while posted > 0 {
         let qp = cards[own].qps.get(qpn).map_err(|_| Fault)?;
         let request = qp.next_request(bus.memory, posted)?;
         let outcome = match qp.state {
             State::ReadyToSend => execute(cards, own, bus, qpn, &request.wqe),
-            State::SendError | State::Error => Err(Syndrome::Flushed),
-            State::Reset | State::Init | State::ReadyToReceive => break,
+            _ => Err(Syndrome::Flushed),
         };
         let result = match outcome {
             Ok(Progress::Stalled) => {

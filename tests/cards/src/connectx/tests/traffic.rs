@@ -152,6 +152,19 @@ fn a_receive_that_is_posted_after_an_error_is_flushed() {
 }
 
 #[test]
+fn a_qp_that_is_reset_while_it_waits_ignores_its_old_doorbell_record() {
+    let mut guest = Guest::new(&[]);
+    for _ in 0..2 * SLOTS {
+        guest.post(NOP, &[(control::SIGNALED, 0)], &[]);
+    }
+    for step in [opcode::TO_ERR_QP, opcode::TO_RST_QP, opcode::RST2INIT_QP] {
+        guest.run(0, &command_on(step, guest.sides[0].qp)).unwrap();
+        guest.wait(Duration::ZERO);
+    }
+    assert_eq!(guest.events(0), NOTHING);
+}
+
+#[test]
 fn a_send_waits_for_a_receive_as_long_as_its_qp_says() {
     let mut guest = Guest::new(&[(qpc::RNR_RETRY, 7)]);
     send(&mut guest, &[]);
