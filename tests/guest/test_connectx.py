@@ -1,0 +1,277 @@
+"""The kernel's own mlx5 driver and the real libmlx5, on the emulated cards of `tests/cards`."""
+
+import contextlib
+import fcntl
+import json
+import re
+import struct
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from harness import bare, containers, cuse_nodes, pair, process, proxied, run, start, wait_until, workers
+from harness.inspection import (
+    answers,
+    grant_of,
+    in_use,
+    requests_served,
+    scaled,
+    task_status,
+    threads_of,
+    write_policy,
+)
+
+pytestmark = [pytest.mark.machine("connectx"), pytest.mark.usefixtures("leaves_nothing")]
+
+CARDS = ("mlx5_0", "mlx5_1")
+DEVICES = Path("/sys/class/infiniband")
+DRIVER = Path("/sys/bus/pci/drivers/mlx5_core")
+PAGE = 4096
+
+# What libibverbs calls each status, and the cases of `connectx errors` that end with it.
+ERRORS = {
+    "remote access error": [
+        "remote key byte",
+        "remote key of another PD",
+        "past the remote end",
+        "before the remote start",
+        "write without the right",
+        "read without the right",
+        "atomic without the right",
+        "deregistered remote key",
+    ],
+    "remote invalid request error": [
+        "misaligned atomic",
+        "write that the QP forbids",
+        "send to a short receive",
+    ],
+    "remote operation error": ["send to a read-only receive"],
+    "local protection error": [
+        "local key byte",
+        "local key of another PD",
+        "past the local end",
+        "read into a read-only region",
+        "read-only receive",
+    ],
+    "local length error": ["short receive"],
+    "Work Request Flushed Error": ["after an error", "receive after an error"],
+    "RNR retry counter exceeded": ["no receive"],
+    "transport retry counter exceeded": ["no peer"],
+}
+
+
+def held_by_programs():
+    """The contexts that are open on the cards. Every other object of a program's ends with its context."""
+    return sum(map(int, re.findall(r"\bctx (\d+)", run("rdma", "resource", "show").stdout)))
+
+
+@pytest.fixture
+def leaves_nothing():
+    """Replaces the usual fixture, which looks at rxe0."""
+    started_before = process.started_count()
+    yield
+    process.end_since(started_before)
+    wait_until(lambda: not workers(), "the workers to end")
+    wait_until(lambda: not cuse_nodes(), "the CUSE nodes to go")
+    wait_until(lambda: not held_by_programs(), "the kernel's objects to be freed")
+
+
+@pytest.fixture
+def in_runc(leaves_nothing):
+    """A launch in a container of its own, which is given `devices`."""
+    with containers.bundles() as bundle:
+
+        def launch(*command, devices=CARDS):
+            nodes = [
+                node.name for card in devices for node in (DEVICES / card).glob("device/infiniband_verbs/*")
+            ]
+            return bundle("runc", *command, nodes=nodes).command()
+
+        yield launch
+
+
+def packets(card, direction):
+    return int((DEVICES / card / f"ports/1/counters/port_{direction}_packets").read_text())
+
+
+def between(launch, cards, *command, at_least):
+    """Runs a server and its client, each on one card, and if proxied with a grant of only that card."""
+    server, client = cards
+    commands = [
+        (launch if launch is bare else partial(launch, devices=[card]))(*command, "-d", card, *address)
+        for card, address in [(server, []), (client, ["127.0.0.1"])]
+    ]
+    sent, received = packets(client, "xmit"), packets(server, "rcv")
+    results = pair(*commands)
+    assert packets(client, "xmit") - sent >= at_least and packets(server, "rcv") - received >= at_least
+    return results
+
+
+def pingpong(launch, kind, *options, cards=CARDS):
+    rounds = 30
+    command = [f"ibv_{kind}_pingpong", "-n", rounds, "-c", *options]
+    for result in between(launch, cards, *command, at_least=rounds):
+        assert f"{rounds} iters in" in result.stdout and "invalid data" not in result.stdout, result
+
+
+def test_the_driver_binds_without_complaint():
+    assert {device.name for device in DEVICES.iterdir()} == set(CARDS)
+    complaints = run("dmesg", "--level=emerg,alert,crit,err,warn").stdout.splitlines()
+    # The cards lack the PCI capability through which the driver would read a crash dump.
+    assert [line for line in complaints if "mlx5" in line and "mlx5_pci_vsc_init" not in line] == []
+
+
+def test_the_kernel_answers_a_management_datagram_from_the_other_card():
+    """Nothing serves the class, so the answer is the kernel's refusal. The layouts are in ib_user_mad.h."""
+    register, unserved_class, get, get_response = 0xC01C1B01, 0x22, 0x01, 0x81
+    lid = int((DEVICES / "mlx5_1/ports/1/lid").read_text(), 16)
+    run("modprobe", "ib_umad")
+    try:
+        with open("/dev/infiniband/umad0", "r+b", buffering=0) as port:
+            client = fcntl.ioctl(port, register, struct.pack("20xBBB5x", 1, unserved_class, 1))[:4]
+            header = client + struct.pack("4xI8x", 60_000) + struct.pack(">IIH26x", 1, 0x80010000, lid)
+            port.write(header + struct.pack("BBBB252x", 1, unserved_class, 1, get))
+            assert port.read(len(header) + 256)[len(header) + 3] == get_response
+    finally:
+        run("rmmod", "ib_umad")
+
+
+def test_a_grant_shows_its_card_as_the_host_does():
+    granted = run(*proxied("ibv_devinfo", "-v", devices=["mlx5_1"])).stdout
+    assert "PORT_ACTIVE" in granted and "InfiniBand" in granted
+    assert granted == run("ibv_devinfo", "-v", "-d", "mlx5_1").stdout
+
+
+@pytest.mark.parametrize("waiting", [[], ["-e"]], ids=["polled", "events"])
+@pytest.mark.parametrize("kind", ["rc", "ud", "srq"])
+def test_pingpong_between_the_cards(launch, kind, waiting):
+    pingpong(launch, kind, *waiting, *(["-q", 4] if kind == "srq" else []))
+
+
+def test_pingpong_between_two_grants_of_one_card():
+    pingpong(proxied, "uc", "-e", cards=["mlx5_1", "mlx5_1"])
+
+
+def test_pingpong_between_two_containers(in_runc):
+    pingpong(in_runc, "rc", "-e")
+
+
+@pytest.mark.parametrize("program", ["ib_send_bw", "ib_write_bw", "ib_read_bw", "ib_atomic_bw"])
+def test_perftest(launch, program):
+    _, client = between(launch, CARDS, program, "-F", "-n", 200, at_least=200)
+    assert re.search(r"^ \d+ +200 ", client.stdout, re.M), client
+
+
+@pytest.mark.parametrize(
+    "where", [["--device", "mlx5_0"], ["--device", "mlx5_1", "--runtime", "runc"]], ids=["exec", "runc"]
+)
+def test_selftest_passes(where):
+    (device,) = json.loads(run("rdmaproxy", "selftest", "--json", *where).stdout)["devices"]
+    worked = {outcome["check"] for outcome in device["proxied"]["outcomes"] if outcome["worked"]}
+    assert device["verdict"] == "passed"
+    assert {"RC send", "RC write", "RC read", "RC send with an event", "UD send"} <= worked
+
+
+@pytest.mark.parametrize("scenario", ["operations", "events", "dma-buf"])
+def test_checked_verbs(launch, scenario):
+    run(*launch("connectx", scenario))
+
+
+def test_checked_verbs_in_a_container(in_runc):
+    run(*in_runc("connectx", "operations"))
+
+
+def test_wrong_keys_and_rights_give_error_completions(launch):
+    # libmlx5 prints each failed completion too.
+    output = re.sub(r"^mlx5: .*", "", run(*launch("connectx", "errors")).stdout, flags=re.M)
+    assert answers(output) == {case: status for status, cases in ERRORS.items() for case in cases}
+
+
+@pytest.mark.timeout(scaled(240, 1200))
+def test_steady_posts_and_polls_send_the_worker_no_request():
+    messages = scaled(5000, 1_000_000)
+    program = start(*proxied("connectx", "steady"), env={"MESSAGES": messages})
+    program.wait_for_output("waiting")
+    (worker,) = workers()
+    # A thread that has just answered goes on reading for a moment.
+    wait_until(
+        lambda: all(task["State"].startswith("S") for task in threads_of(worker)), "the worker to sleep"
+    )
+    served, sent = requests_served(worker), packets("mlx5_0", "xmit")
+    program.write("\n")
+    program.wait_for_output("posted", timeout=scaled(120, 1100))
+    assert (requests_served(worker), packets("mlx5_0", "xmit")) == (served, sent + messages)
+    program.write("\n")
+    program.wait_for_output("destroyed")
+    assert requests_served(worker) > served, "requests are not being counted"
+    program.wait()
+
+
+def test_queue_buffers_count_as_the_kernel_pins_them():
+    program = start(*proxied("connectx", "queues"))
+    pinned = []
+    for step in ["CQ", "QP", "SRQ", "resize", "destroy"]:
+        program.wait_for_output(f"\n{step}: ok" if pinned else f"{step}: ok")
+        counted = in_use(grant_of(program)).get("pinned_bytes", 0)
+        pinned.append(pinned_by("connectx"))
+        # The three doorbell records share a page, and each is counted as a whole one.
+        assert pinned[-1] <= counted <= pinned[-1] + 2 * PAGE, step
+        program.write("\n")
+    assert 0 < pinned[0] < pinned[1] < pinned[2] < pinned[3] and counted == 0
+    program.wait()
+
+
+def pinned_by(name):
+    """The bytes that the kernel has pinned for a program. Its delegates have its name and share its count."""
+    for task in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (status := task_status(task))["Name"] == name and "VmPin" in status:
+                return int(status["VmPin"].split()[0]) * 1024
+    raise AssertionError(f"{name} does not run")
+
+
+def test_queue_buffers_are_refused_past_the_limit(tmp_path):
+    policy = write_policy(tmp_path, '[limits]\npinned_bytes = "1100KiB"\n')
+    steps = answers(run(*proxied("connectx", "queues", policy=policy)).stdout)
+    assert steps == {"CQ": "ok", "QP": "ENOMEM", "SRQ": "ENOMEM", "resize": "ENOMEM", "destroy": "ok"}
+
+
+def test_devx_objects_move_data_only_if_the_policy_allows(tmp_path):
+    expected = run("connectx_devx").stdout
+    assert answers(expected) == {
+        "UMEM": "ok",
+        "CQ in no UMEM": "EREMOTEIO",
+        "status": "5",
+        "freeing a UMEM in use": "EINVAL",
+        "freeing it afterwards": "ok",
+    }
+    policy = write_policy(tmp_path, "[features]\ndevx = true\n")
+    assert run(*proxied("connectx_devx", policy=policy)).stdout == expected
+    assert run(*proxied("connectx_devx")).stdout == "UMEM: EOPNOTSUPP\n"
+
+
+@pytest.fixture
+def unbind():
+    """Gives a function that takes mlx5_0 from the driver. The card is bound again after the test."""
+    address = (DEVICES / "mlx5_0/device").resolve().name
+    yield lambda: run("sh", "-c", f"echo {address} >{DRIVER}/unbind")
+    if not (DRIVER / address).exists():
+        (DRIVER / "bind").write_text(address)
+    for node in Path("/dev/infiniband").iterdir():
+        node.chmod(0o666)
+    run("connectx", "dma-buf")
+
+
+def test_unbinding_in_mid_traffic_leaves_nothing(launch, unbind):
+    program = start(*launch("connectx", "until-unbound"))
+    program.wait_for_output("streaming")
+    sent = packets("mlx5_0", "xmit")
+    program.wait_for(lambda: packets("mlx5_0", "xmit") > sent, "traffic")
+    pinned = pinned_by("connectx")
+    unbind()
+    program.wait_for_output("fatal event")
+    # The program still runs, and has only what it had on the other card.
+    assert {device.name for device in DEVICES.iterdir()} == {"mlx5_1"}
+    assert pinned_by("connectx") == pinned // 2
+    assert answers(program.wait().stdout) == {"fatal event": "ok", "first device": "EIO", "last device": "ok"}
