@@ -116,10 +116,17 @@ impl Guest {
                 registers::QUEUE_LOW,
                 &COMMAND_QUEUE.to_be_bytes()[4..],
             );
-            guest.populate(card, settings);
+            guest.populate(card);
+            guest.replace_qp(card, settings);
         }
+        guest.connect(settings);
+        guest
+    }
+
+    /// Connects the two QPs. `settings` override fields of their contexts.
+    pub fn connect(&mut self, settings: Values) {
         for card in 0..2 {
-            let (peer, lid) = (guest.sides[1 - card].qp, 2 - card as u64);
+            let (peer, lid) = (self.sides[1 - card].qp, 2 - card as u64);
             let usual = [
                 (qpc::REMOTE_QPN, peer),
                 (path(ads::RLID), lid),
@@ -128,19 +135,17 @@ impl Guest {
                 (qpc::RAE, 1),
             ];
             let (qp, context) = (
-                [(any_in::QPN, guest.sides[card].qp)],
+                [(any_in::QPN, self.sides[card].qp)],
                 [&usual, settings].concat(),
             );
             for step in [opcode::RST2INIT_QP, opcode::INIT2RTR_QP, opcode::RTR2RTS_QP] {
-                guest
-                    .run(card, &command(step, &qp, create_qp_in::QPC, &context))
+                self.run(card, &command(step, &qp, create_qp_in::QPC, &context))
                     .unwrap();
             }
         }
-        guest
     }
 
-    fn populate(&mut self, card: usize, settings: Values) {
+    fn populate(&mut self, card: usize) {
         let [events, completions, rings, records, second, first] =
             [(); 6].map(|()| self.new_page());
         let pd = self.run(card, &command_on(opcode::ALLOC_PD, 0)).unwrap();
@@ -177,25 +182,6 @@ impl Guest {
                 ),
             )
             .unwrap();
-        let usual = [
-            (qpc::PD, pd),
-            (qpc::UAR_PAGE, uar),
-            (qpc::CQN_SND, cq),
-            (qpc::CQN_RCV, cq),
-            (qpc::LOG_RQ_SIZE, LOG_SLOTS),
-            (qpc::LOG_SQ_SIZE, LOG_SLOTS),
-            (qpc::DBR_ADDR, records),
-        ];
-        let (values, context) = (
-            [(page_of(create_qp_in::PAS, 0), rings)],
-            [&usual, settings].concat(),
-        );
-        let qp = self
-            .run(
-                card,
-                &command(opcode::CREATE_QP, &values, create_qp_in::QPC, &context),
-            )
-            .unwrap();
         let [eq, cq] = [(eq, events), (cq, completions)].map(|(number, address)| {
             self.memory.write(address, &[0xf1; 4096]).unwrap();
             Ring {
@@ -209,13 +195,43 @@ impl Guest {
             uar,
             eq,
             cq,
-            qp,
             rings,
             records,
             pages: [first, second],
             ..Side::default()
         };
         self.sides[card].key = self.register(card, &[]);
+    }
+
+    /// Gives a side a new QP, before any traffic. `settings` override fields of its context.
+    pub fn replace_qp(&mut self, card: usize, settings: Values) {
+        let Side {
+            pd,
+            uar,
+            rings,
+            records,
+            ..
+        } = self.sides[card];
+        let cq = self.sides[card].cq.number;
+        let usual = [
+            (qpc::PD, pd),
+            (qpc::UAR_PAGE, uar),
+            (qpc::CQN_SND, cq),
+            (qpc::CQN_RCV, cq),
+            (qpc::LOG_RQ_SIZE, LOG_SLOTS),
+            (qpc::LOG_SQ_SIZE, LOG_SLOTS),
+            (qpc::DBR_ADDR, records),
+        ];
+        let (values, context) = (
+            [(page_of(create_qp_in::PAS, 0), rings)],
+            [&usual, settings].concat(),
+        );
+        self.sides[card].qp = self
+            .run(
+                card,
+                &command(opcode::CREATE_QP, &values, create_qp_in::QPC, &context),
+            )
+            .unwrap();
     }
 
     /// The address of an unused page.

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use super::driver::{
-    Guest, PAGE, SLOTS, Values, command_on, data_segment, remote_segment, segment,
+    Guest, PAGE, SLOTS, Values, command, command_on, data_segment, page_of, remote_segment, segment,
 };
 use crate::bus::Cards;
 use crate::connectx::errors::Syndrome;
 use crate::connectx::field::fill;
 use crate::connectx::formats::operation::{FETCH_ADD, NOP, READ, SEND, UMR, WRITE};
-use crate::connectx::formats::{Event, arm, atomic, control, umr};
-use crate::connectx::ifc::{ads, mkc, opcode, qpc};
+use crate::connectx::formats::{Event, arm, atomic, control, srq_link, umr};
+use crate::connectx::ifc::{
+    ads, any_in, create_qp_in, create_rmp_in, create_umem_in, mkc, opcode, qpc, rmpc, umem, wq,
+};
 use crate::connectx::key::Keyed;
 use crate::connectx::qp::path;
 use crate::connectx::registers;
@@ -162,6 +164,86 @@ fn a_qp_that_is_reset_while_it_waits_ignores_its_old_doorbell_record() {
         guest.wait(Duration::ZERO);
     }
     assert_eq!(guest.events(0), NOTHING);
+}
+
+#[test]
+fn the_first_message_to_a_qp_that_cannot_send_yet_is_announced() {
+    let mut guest = Guest::new(&[]);
+    let qp = [(any_in::QPN, guest.sides[1].qp)];
+    let context = [
+        (qpc::REMOTE_QPN, guest.sides[0].qp),
+        (path(ads::RLID), 1),
+        (qpc::RWE, 1),
+    ];
+    for step in [opcode::TO_RST_QP, opcode::RST2INIT_QP, opcode::INIT2RTR_QP] {
+        guest
+            .run(1, &command(step, &qp, create_qp_in::QPC, &context))
+            .unwrap();
+    }
+    let target = guest.part(1, 0, 8);
+    assert_eq!(
+        [(); 2].map(|()| access(&mut guest, WRITE, target)),
+        [[0], [0]]
+    );
+    assert_eq!(guest.events(1), [Event::Established as u64]);
+}
+
+#[test]
+fn an_srq_in_a_umem_gives_its_wqes_in_the_order_of_their_links() {
+    let mut guest = Guest::new(&[]);
+    let (page, owner) = (
+        guest.new_page(),
+        guest.run(1, &command_on(opcode::CREATE_UCTX, 0)).unwrap(),
+    );
+    let (uid, pages) = ([(any_in::UID, owner)], [(page_of(umem::MTT, 0), page | 3)]);
+    let umem = guest
+        .run(
+            1,
+            &command(opcode::CREATE_UMEM, &uid, create_umem_in::UMEM, &pages),
+        )
+        .unwrap();
+    let queue = [
+        (wq::PD, guest.sides[1].pd),
+        (wq::LOG_WQ_SZ, 2),
+        (wq::LOG_WQ_STRIDE, 5),
+        (wq::LWM, 1),
+        (wq::WQ_UMEM_VALID, 1),
+        (wq::WQ_UMEM_ID, umem),
+        (wq::WQ_UMEM_OFFSET, 64),
+        (wq::DBR_UMEM_VALID, 1),
+        (wq::DBR_UMEM_ID, umem),
+    ];
+    let create = command(
+        opcode::CREATE_RMP,
+        &uid,
+        rmpc::WQ.within(create_rmp_in::CTX),
+        &queue,
+    );
+    let srq = guest.run(1, &create).unwrap();
+    guest.replace_qp(1, &[(qpc::RQ_TYPE, 1), (qpc::SRQN_RMPN_XRQN, srq)]);
+    guest.replace_qp(0, &[]);
+    guest.connect(&[]);
+
+    for index in [0, 3] {
+        let wqe = [
+            segment(&[(srq_link::NEXT, 3)]),
+            data_segment(guest.part(1, index, 1)),
+        ];
+        guest
+            .memory
+            .write(page + 64 + 32 * index, wqe.as_flattened())
+            .unwrap();
+    }
+    guest.memory.write(page, &2_u32.to_be_bytes()).unwrap();
+    guest.memory.write(guest.sides[0].pages[0], b"ab").unwrap();
+    for (offset, events) in [(0, &[][..]), (1, &[Event::SrqLimit as u64])] {
+        guest.post(SEND, &[], &[data_segment(guest.part(0, offset, 1))]);
+        assert_eq!(guest.events(1), events);
+    }
+    assert_eq!(
+        guest.memory.read(guest.sides[1].pages[0], 4).unwrap(),
+        b"a\0\0b"
+    );
 }
 
 #[test]
