@@ -85,6 +85,7 @@ fn operate(card: &mut Card, bus: Bus, command: &[u8], reply: &mut [u8]) -> Resul
         | opcode::ENABLE_HCA
         | opcode::SET_ISSI
         | opcode::QUERY_PAGES
+        | opcode::MANAGE_PAGES
         | opcode::SET_HCA_CAP
         | opcode::INIT_HCA
         | opcode::TEARDOWN_HCA

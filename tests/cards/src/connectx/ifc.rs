@@ -358,6 +358,7 @@ pub mod opcode {
         ENABLE_HCA = 0x104;
         DISABLE_HCA = 0x105;
         QUERY_PAGES = 0x107;
+        MANAGE_PAGES = 0x108;
         SET_HCA_CAP = 0x109;
         QUERY_ISSI = 0x10a;
         SET_ISSI = 0x10b;
