@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Launch, Rxe, bare, cuse_nodes, process, proxied, resources, wait_until, workers
+from harness import Launch, Rxe, bare, cards, cuse_nodes, process, proxied, resources, wait_until, workers
 
 STARTED_BEFORE = pytest.StashKey[int]()
 
@@ -17,6 +17,15 @@ def launch(request: pytest.FixtureRequest) -> Launch:
     """Runs the test twice: `run(*launch("ibv_devices"))` is bare, then behind `rdmaproxy exec`."""
     chosen: Launch = request.param
     return chosen
+
+
+@pytest.fixture(
+    scope="module", params=["bare", "exec", "runc", pytest.param("runsc", marks=pytest.mark.needs("runsc"))]
+)
+def grant(request: pytest.FixtureRequest) -> Iterator[cards.Grants]:
+    """Runs the test four times: `run(*grant("mlx5_0")("ibv_devices"))` is bare, then under each runtime."""
+    with cards.grants(request.param) as made:
+        yield made
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import fcntl
 import json
 import re
 import struct
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from harness import bare, containers, cuse_nodes, pair, process, proxied, run, start, wait_until, workers
+from harness import proxied, run, start, wait_until, workers
+from harness.cards import CONNECTX, packets
 from harness.inspection import (
     answers,
     grant_of,
@@ -24,7 +24,6 @@ from harness.inspection import (
 
 pytestmark = [pytest.mark.machine("connectx"), pytest.mark.usefixtures("leaves_nothing")]
 
-CARDS = ("mlx5_0", "mlx5_1")
 DEVICES = Path("/sys/class/infiniband")
 DRIVER = Path("/sys/bus/pci/drivers/mlx5_core")
 PAGE = 4096
@@ -61,62 +60,8 @@ ERRORS = {
 }
 
 
-def held_by_programs():
-    """The contexts that are open on the cards. Every other object of a program's ends with its context."""
-    return sum(map(int, re.findall(r"\bctx (\d+)", run("rdma", "resource", "show").stdout)))
-
-
-@pytest.fixture
-def leaves_nothing():
-    """Replaces the usual fixture, which looks at rxe0."""
-    started_before = process.started_count()
-    yield
-    process.end_since(started_before)
-    wait_until(lambda: not workers(), "the workers to end")
-    wait_until(lambda: not cuse_nodes(), "the CUSE nodes to go")
-    wait_until(lambda: not held_by_programs(), "the kernel's objects to be freed")
-
-
-@pytest.fixture
-def in_runc(leaves_nothing):
-    """A launch in a container of its own, which is given `devices`."""
-    with containers.bundles() as bundle:
-
-        def launch(*command, devices=CARDS):
-            nodes = [
-                node.name for card in devices for node in (DEVICES / card).glob("device/infiniband_verbs/*")
-            ]
-            return bundle("runc", *command, nodes=nodes).command()
-
-        yield launch
-
-
-def packets(card, direction):
-    return int((DEVICES / card / f"ports/1/counters/port_{direction}_packets").read_text())
-
-
-def between(launch, cards, *command, at_least):
-    """Runs a server and its client, each on one card, and if proxied with a grant of only that card."""
-    server, client = cards
-    commands = [
-        (launch if launch is bare else partial(launch, devices=[card]))(*command, "-d", card, *address)
-        for card, address in [(server, []), (client, ["127.0.0.1"])]
-    ]
-    sent, received = packets(client, "xmit"), packets(server, "rcv")
-    results = pair(*commands)
-    assert packets(client, "xmit") - sent >= at_least and packets(server, "rcv") - received >= at_least
-    return results
-
-
-def pingpong(launch, kind, *options, cards=CARDS):
-    rounds = 30
-    command = [f"ibv_{kind}_pingpong", "-n", rounds, "-c", *options]
-    for result in between(launch, cards, *command, at_least=rounds):
-        assert f"{rounds} iters in" in result.stdout and "invalid data" not in result.stdout, result
-
-
 def test_the_driver_binds_without_complaint():
-    assert {device.name for device in DEVICES.iterdir()} == set(CARDS)
+    assert {device.name for device in DEVICES.iterdir()} == set(CONNECTX)
     complaints = run("dmesg", "--level=emerg,alert,crit,err,warn").stdout.splitlines()
     # The cards lack the PCI capability through which the driver would read a crash dump.
     assert [line for line in complaints if "mlx5" in line and "mlx5_pci_vsc_init" not in line] == []
@@ -143,26 +88,6 @@ def test_a_grant_shows_its_card_as_the_host_does():
     assert granted == run("ibv_devinfo", "-v", "-d", "mlx5_1").stdout
 
 
-@pytest.mark.parametrize("waiting", [[], ["-e"]], ids=["polled", "events"])
-@pytest.mark.parametrize("kind", ["rc", "ud", "srq"])
-def test_pingpong_between_the_cards(launch, kind, waiting):
-    pingpong(launch, kind, *waiting, *(["-q", 4] if kind == "srq" else []))
-
-
-def test_pingpong_between_two_grants_of_one_card():
-    pingpong(proxied, "uc", "-e", cards=["mlx5_1", "mlx5_1"])
-
-
-def test_pingpong_between_two_containers(in_runc):
-    pingpong(in_runc, "rc", "-e")
-
-
-@pytest.mark.parametrize("program", ["ib_send_bw", "ib_write_bw", "ib_read_bw", "ib_atomic_bw"])
-def test_perftest(launch, program):
-    _, client = between(launch, CARDS, program, "-F", "-n", 200, at_least=200)
-    assert re.search(r"^ \d+ +200 ", client.stdout, re.M), client
-
-
 @pytest.mark.parametrize(
     "where", [["--device", "mlx5_0"], ["--device", "mlx5_1", "--runtime", "runc"]], ids=["exec", "runc"]
 )
@@ -173,13 +98,8 @@ def test_selftest_passes(where):
     assert {"RC send", "RC write", "RC read", "RC send with an event", "UD send"} <= worked
 
 
-@pytest.mark.parametrize("scenario", ["operations", "events", "dma-buf"])
-def test_checked_verbs(launch, scenario):
-    run(*launch("connectx", scenario))
-
-
-def test_checked_verbs_in_a_container(in_runc):
-    run(*in_runc("connectx", "operations"))
+def test_a_dma_buf_is_written_and_read(launch):
+    run(*launch("connectx", "dma-buf"))
 
 
 def test_wrong_keys_and_rights_give_error_completions(launch):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import bare, prepared, proxied, run
-from harness.runsc import sandboxes
+from harness.sandbox import sandboxes
 
 pytestmark = [pytest.mark.needs("rdma-core-suite"), pytest.mark.timeout(900)]
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness import containers, listening, pingpong, resources, run, sent_packets, start, wait_until
 from harness.inspection import answers, descriptors_of, in_use, scaled, task_status
-from harness.runsc import Sandbox
+from harness.sandbox import Sandbox
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
 

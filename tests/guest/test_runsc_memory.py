@@ -7,7 +7,7 @@ import pytest
 
 from harness import resources, run, start, wait_until
 from harness.inspection import answers, in_use
-from harness.runsc import sandboxes
+from harness.sandbox import sandboxes
 
 pytestmark = pytest.mark.needs("runsc")
 

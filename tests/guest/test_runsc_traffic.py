@@ -16,7 +16,7 @@ from harness import (
     start,
     traffic,
 )
-from harness.runsc import sandboxes
+from harness.sandbox import sandboxes
 
 pytestmark = pytest.mark.needs("runsc")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -69,7 +70,13 @@ def traffic(at_least: int = 1, device: str = "rxe0") -> Iterator[None]:
 
 
 def resources() -> Counter[str]:
-    """How many objects of each kind (ctx, pd, cq, qp, mr, ...) the kernel holds on rxe0."""
+    """How many objects of each kind (ctx, pd, cq, qp, mr, ...) the kernel holds on rxe0.
+
+    On a machine with cards it counts only their contexts, since their drivers keep objects of their own.
+    Every object of a program's ends with its context.
+    """
+    if not (DEVICES / "rxe0").exists():
+        return Counter(ctx=sum(map(int, re.findall(r"\bctx (\d+)", run("rdma", "resource", "show").stdout))))
     fields = run("rdma", "resource", "show", "rxe0").stdout.split()[2:]
     return Counter(dict(zip(fields[::2], map(int, fields[1::2]), strict=True)))
 

@@ -1,9 +1,9 @@
-"""A gVisor sandbox that outlives the commands run in it, and its processes on the host."""
+"""A container or gVisor sandbox that outlives the commands run in it, and its processes on the host."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,30 @@ from .process import Word, end_since, run, start, started_count
 
 
 class Sandbox:
-    """runsc on the host's network, for uid 1000, with rxe0 and rdma_cm. Mark the test `needs("runsc")`.
+    """A container on the host's network, for uid 1000. By default it is runsc's, with rxe0 and rdma_cm: mark
+    the test `needs("runsc")`.
 
     Calling it gives the command line that runs a command inside, so it serves as a `Launch`.
     """
 
-    __name__ = "runsc"
-
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
+        self.__name__ = bundle.runtime
         self.sentry = bundle.pid()
 
     @classmethod
-    def start(cls, make: Bundles, policy: str = "", *flags: str, memlock: int | None = None) -> "Sandbox":
-        bundle = make("runsc", "sleep", "infinity", nodes=["uverbs0", "rdma_cm"])
-        bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
+    def start(
+        cls,
+        make: Bundles,
+        policy: str = "",
+        *flags: str,
+        memlock: int | None = None,
+        runtime: str = "runsc",
+        nodes: Iterable[str] = ("uverbs0", "rdma_cm"),
+    ) -> "Sandbox":
+        bundle = make(runtime, "sleep", "infinity", nodes=nodes)
+        if runtime == "runsc":
+            bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
         bundle.options = ["--policy", write_policy(bundle.directory, policy)]
         if memlock:
             bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "soft": memlock, "hard": memlock}]
