@@ -19,6 +19,30 @@ pub struct Span {
     pub length: u64,
 }
 
+/// The physical memory behind `length` bytes at `offset` in a list of pages. `page` gives the address of each page
+/// that may be used.
+pub fn paged_spans(
+    log_page: u64,
+    mut offset: u64,
+    length: u64,
+    page: impl Fn(usize) -> Option<u64>,
+) -> Result<Vec<Span>, Fault> {
+    let (page_size, end) = (1 << log_page, offset.checked_add(length).ok_or(Fault)?);
+    let mut spans = Vec::new();
+    while offset < end {
+        let index = usize::try_from(offset >> log_page).map_err(|_| Fault)?;
+        let within = offset % page_size;
+        let address = page(index).and_then(|page| page.checked_add(within));
+        let (address, length) = (
+            address.ok_or(Fault)?,
+            (page_size - within).min(end - offset),
+        );
+        spans.push(Span { address, length });
+        offset += length;
+    }
+    Ok(spans)
+}
+
 /// A range of RAM, and the file that holds it.
 pub struct Region {
     /// Where the guest has it.
