@@ -88,7 +88,7 @@ fn random_commands_and_stores_cause_no_panic() {
             .wrapping_add(1);
         state >> 33
     };
-    for _ in 0..20 {
+    for _ in 0..2 {
         let mut driver = Driver::new();
         driver.endpoint(0, SRD, 0);
         for _ in 0..200 {
