@@ -8,8 +8,9 @@ from functools import partial
 import pytest
 
 from harness import conda_env, listening, pair, prepared, proxied, run, start, wait_until, workers
+from harness.cards import grants
 from harness.dma_bufs import lend_descriptors
-from harness.inspection import answers, requests_served, status, threads_of, write_policy
+from harness.inspection import answers, requests_served, threads_of
 from harness.newer_calls import passed_on
 from harness.rdma import DEVICES
 
@@ -58,18 +59,11 @@ def counting(card, name, at_least):
     assert counter(card, name) - before >= at_least, f"{name} of {card}"
 
 
-def refusals():
-    """Those of each grant that has any. `status` keeps them when the grant ends."""
-    report = status()
-    grants = report["grants"] + report["ended"]
-    return {grant["instance"]: grant["refusals"] for grant in grants if grant["refusals"]["total"]}
-
-
-@pytest.fixture
-def refuses_nothing():
-    before = refusals()
-    yield
-    assert {instance: found for instance, found in refusals().items() if found != before.get(instance)} == {}
+def refusals(grant, *results):
+    """The count in the status of its containers, or in the log that `exec` writes to standard error."""
+    if grant.way == "exec":
+        return sum(result.stderr.count(" refused ") for result in results)
+    return sum(sandbox.grant()["refusals"]["total"] for sandbox in grant.sandboxes.values())
 
 
 def with_conda_libraries():
@@ -77,9 +71,11 @@ def with_conda_libraries():
 
 
 def scenario(grant, rdma_core, name):
-    """Runs one of `efa`, with both cards, and gives its answers."""
+    """Runs one of `efa`, with both cards, and gives its answers. It must cause no refusal."""
     prefix = with_conda_libraries() if rdma_core == 65 else []
-    found = answers(run(*grant(*CARDS)(*prefix, "efa", name)).stdout)
+    result = run(*grant(*CARDS)(*prefix, "efa", name))
+    assert refusals(grant, result) == 0
+    found = answers(result.stdout)
     assert ("conda" in found.pop("library"), found.pop("writes") == "yes") == (rdma_core == 65,) * 2
     return found
 
@@ -96,7 +92,6 @@ def test_a_grant_shows_its_card_as_the_host_does():
     assert "PORT_ACTIVE" in granted and granted == run("ibv_devinfo", "-v", "-d", "efa_1").stdout
 
 
-@pytest.mark.usefixtures("refuses_nothing")
 @pytest.mark.parametrize(
     ("options", "domain", "size"),
     [(["-e", "rdm", "-m", "tagged"], "rdm", 1 << 20), (["-e", "dgram"], "dgrm", 1024)],
@@ -118,11 +113,12 @@ def test_fi_pingpong_between_two_grants(grant, options, domain, size):
         for card in CARDS:
             counters.enter_context(counting(card, "rx_bytes", rounds * size))
             counters.enter_context(counting(card, "rdma_read_bytes", reads * size))
-        for result in pair(server, client, ready=partial(listening, FI_PINGPONG_PORT)):
-            assert re.search(rf"^\w+ +{rounds} +={rounds} ", result.stdout, re.M), result
+        results = pair(server, client, ready=partial(listening, FI_PINGPONG_PORT))
+    for result in results:
+        assert re.search(rf"^\w+ +{rounds} +={rounds} ", result.stdout, re.M), result
+    assert refusals(grant, *results) == 0
 
 
-@pytest.mark.usefixtures("refuses_nothing")
 @both_libraries
 def test_sends_reads_writes_and_events(grant, rdma_core):
     with counting("efa_1", "rdma_read_resp_bytes", 1 << 20):
@@ -184,12 +180,12 @@ def test_descriptors_are_only_lent_for_a_registration():
     }
 
 
-def test_the_policy_can_turn_dma_bufs_off(tmp_path):
-    before = refusals()
-    policy = write_policy(tmp_path, "[features]\ndma_buf = false\n")
-    output = run(*proxied("dma_buf_descriptors", policy=policy)).stdout
-    assert set(answers(output).values()) == {"EOPNOTSUPP"}
-    wait_until(lambda: refusals().keys() - before.keys(), "status to show the refusals", timeout=20)
+@pytest.mark.parametrize("way", ["exec", "runc"])
+def test_the_policy_can_turn_dma_bufs_off(way):
+    with grants(way) as grant:
+        result = run(*grant(*CARDS, policy="[features]\ndma_buf = false\n")("dma_buf_descriptors"))
+        assert set(answers(result.stdout).values()) == {"EOPNOTSUPP"}
+        wait_until(lambda: refusals(grant, result), "the refusals to show", timeout=20)
 
 
 @pytest.mark.needs("newer-calls")
