@@ -5,7 +5,7 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 control=/run/control
 trap 'echo o >/proc/sysrq-trigger; sleep 60' EXIT
 
-declare ROOT TARGET CACHE kernel_dir machine merge_output
+declare ROOT TARGET CACHE kernel_dir efa_module machine merge_output
 declare -a command environment
 # shellcheck source=/dev/null
 . $control/job
@@ -59,6 +59,11 @@ if [[ $machine == connectx ]]; then
     modprobe mlx5_core prof_sel=0
     modprobe mlx5_ib
     for device in mlx5_0 mlx5_1; do
+        grep -q ACTIVE /sys/class/infiniband/$device/ports/1/state
+    done
+elif [[ $machine == efa ]]; then
+    insmod "$efa_module"
+    for device in efa_0 efa_1; do
         grep -q ACTIVE /sys/class/infiniband/$device/ports/1/state
     done
 else

@@ -13,7 +13,7 @@ HEADERS = """ib_user_verbs.h ib_user_ioctl_cmds.h ib_user_ioctl_verbs.h rdma_use
     siw-abi.h rdma_user_cm.h""".split()
 EXTENDED = 1 << 31
 
-# No package has headers with these yet. The tests against the model send them from the real library.
+# No package has headers with these yet. The tests on the emulated EFA send them from the real library.
 UNPACKAGED = re.compile("COMP_CNTR|MLX5_OBJ_TYPE_RESERVED_QPN")
 
 ACCESS = "((IB_UVERBS_ACCESS_FLUSH_PERSISTENT << 1) - 1 | IB_UVERBS_ACCESS_OPTIONAL_RANGE)"

@@ -2,6 +2,7 @@
 # What the schemas are held against: the newest packaged uapi headers, which come with the Zig toolchain,
 # and the source of the guest's kernel, for the declarations of the methods and the firmware interface.
 . "$ROOT/scripts/lib/needs.sh"
+. "$ROOT/scripts/lib/modules.sh"
 
 zig=0.17.1
 
@@ -21,18 +22,10 @@ END
     rm "$1"/*.whl
 }
 
-fetch_source() {
-    apt_unpack linux-source-6.12 "$1"
-    xz -dcT0 "$1"/usr/src/linux-source-6.12.tar.xz | tar -x -C "$1" --strip-components=1 --wildcards \
-        '*/drivers/infiniband' '*/include/uapi/rdma' '*/include/linux/mlx5'
-    rm -rf "${1:?}/usr"
-}
-
 cached "$CACHE/uapi-of-zig-$zig" fetch_newest
 ln -sfn "$CACHE/uapi-of-zig-$zig" "$OUT/newest"
 
-locked apt apt_update
-if [[ -e $CACHE/linux-source-6.12/.complete ]] || apt-cache show linux-source-6.12 >/dev/null 2>&1; then
-    cached "$CACHE/linux-source-6.12" fetch_source
-    ln -sfn "$CACHE/linux-source-6.12" "$OUT/source"
+if has_kernel_source; then
+    need_kernel_source
+    ln -sfn "$KERNEL_SOURCE" "$OUT/source"
 fi

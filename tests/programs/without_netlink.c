@@ -1,4 +1,4 @@
-// Runs a command that cannot open a netlink socket, so that libibverbs finds its devices under SYSFS_PATH.
+// Runs a command that cannot open a netlink socket, so that libibverbs finds its devices in sysfs.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>

@@ -51,10 +51,7 @@ pub fn run(
                 // These two checks apply only behind rdmaproxy, and not in the bare run or behind runsc's own
                 // proxy. Only there is the library that rdmaproxy preloads at this path.
                 if is_for_gvisor && Path::new(PRELOAD).exists() {
-                    recorder.check_traffic("RC write after a fork", || loopback.write_after_fork());
-                    recorder.check("no write to an unmapped region", || {
-                        loopback.write_after_unmap()
-                    });
+                    check_gvisor_memory(&mut recorder, &loopback);
                 }
             }
         }
@@ -113,5 +110,21 @@ fn check_traffic(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
     ] {
         recorder.check_traffic(check, || loopback.rc_transfer(opcode, with_event));
     }
-    recorder.check_traffic("UD send", || loopback.ud_send());
+    recorder.check_traffic("UD send", || loopback.ud_send(false));
+}
+
+/// Checks what the proxy assumes of gVisor's memory. These checks have no bare run to agree with and must work, so a
+/// device without RC gets them by datagrams.
+fn check_gvisor_memory(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
+    if loopback.has_rc() {
+        recorder.check_traffic("RC write after a fork", || loopback.write_after_fork());
+        recorder.check("no write to an unmapped region", || {
+            loopback.write_after_unmap()
+        });
+    } else {
+        recorder.check_traffic("UD send after a fork", || loopback.ud_send(true));
+        recorder.check("no receive in an unmapped region", || {
+            loopback.receive_after_unmap()
+        });
+    }
 }

@@ -19,6 +19,10 @@ const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
 const QKEY: u32 = 0x1111;
 /// The size in bytes of a message on a reliable connection (RC).
 const RC_LENGTH: usize = 64 << 10;
+/// The size in bytes of a datagram.
+const UD_LENGTH: usize = 256;
+/// The room for the global routing header, which precedes each received datagram.
+const ROUTING_HEADER: usize = 40;
 
 /// What the traffic checks share.
 pub struct Loopback<'a> {
@@ -114,19 +118,62 @@ impl Loopback<'_> {
         Ok((initiator, responder))
     }
 
-    /// Checks one datagram from a UD queue pair to itself.
-    pub fn ud_send(&self) -> Result<()> {
-        const UD_LENGTH: usize = 256;
-        /// The room for the global routing header, which precedes each received datagram.
-        const ROUTING_HEADER: usize = 40;
-        let source = filled(UD_LENGTH, pattern);
+    /// Whether the device has RC queue pairs. An EFA has none.
+    pub fn has_rc(&self) -> bool {
+        let made = Cq::new(self.context, false)
+            .and_then(|cq| Qp::new(self.pd, ffi::QPT_RC, &cq).map(drop));
+        !made.is_err_and(|error| error.raw_os_error() == Some(libc::EOPNOTSUPP))
+    }
+
+    /// Checks one datagram from a UD queue pair to itself. With `after_fork`, its bytes are written as in
+    /// [`Self::write_after_fork`].
+    pub fn ud_send(&self, after_fork: bool) -> Result<()> {
+        let source = filled(UD_LENGTH, if after_fork { |_| 0 } else { pattern });
         let sink = filled(ROUTING_HEADER + UD_LENGTH, |_| 0);
-        let register = |memory| {
-            self.pd
-                .register(memory, ffi::ACCESS_LOCAL_WRITE)
-                .context("register")
-        };
-        let (source, sink) = (register(&source)?, register(&sink)?);
+        let (source, sink) = (
+            self.register_locally(&source)?,
+            self.register_locally(&sink)?,
+        );
+        if after_fork {
+            write_on_both_sides_of_a_fork(source.memory, pattern)?;
+        }
+        let status = self.datagram(&source, &sink)?;
+        ensure!(status == 0, "a work request ended with status {status}");
+        expect_pattern(&sink.memory[ROUTING_HEADER..])
+    }
+
+    /// Checks the same as [`Self::write_after_unmap`], with a datagram.
+    pub fn receive_after_unmap(&self) -> Result<()> {
+        let (source, pages) = (
+            filled(UD_LENGTH, pattern),
+            Pages::new(ROUTING_HEADER + UD_LENGTH)?,
+        );
+        let (source, sink) = (
+            self.register_locally(&source)?,
+            self.register_locally(pages.bytes())?,
+        );
+        ensure!(
+            self.datagram(&source, &sink)? == 0,
+            "the region took no datagram while it was mapped"
+        );
+        pages.replace();
+        ensure!(
+            self.datagram(&source, &sink)? != 0,
+            "the datagram arrived, so the device still reaches the pages"
+        );
+        Ok(())
+    }
+
+    /// Registers `memory` for sends and receives alone.
+    fn register_locally<'b>(&'b self, memory: &'b [AtomicU8]) -> Result<MemoryRegion<'b>> {
+        self.pd
+            .register(memory, ffi::ACCESS_LOCAL_WRITE)
+            .context("register")
+    }
+
+    /// Sends one datagram from a new UD queue pair to itself. Returns the status of the first completion that
+    /// failed, or 0.
+    fn datagram(&self, source: &MemoryRegion<'_>, sink: &MemoryRegion<'_>) -> Result<u32> {
         let address = &self
             .pd
             .address(self.route.address)
@@ -136,15 +183,17 @@ impl Loopback<'_> {
         let init = qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::QKEY;
         // A UD queue pair has no peer, and needs no attribute to become ready to receive.
         self.move_to_rts(&qp, 0, [init, 0, qp_mask::SQ_PSN])?;
-        qp.receive(&sink).context("post")?;
+        qp.receive(sink).context("post")?;
         let target = Target::Datagram {
             address,
             qp: qp.number(),
             qkey: QKEY,
         };
-        qp.send(ffi::WR_SEND, &source, target).context("post")?;
-        expect_completions(&cq, 2)?;
-        expect_pattern(&sink.memory[ROUTING_HEADER..])
+        qp.send(ffi::WR_SEND, source, target).context("post")?;
+        match next_status(&cq)? {
+            0 => next_status(&cq),
+            status => Ok(status),
+        }
     }
 
     /// Connects an RC queue pair to the one numbered `peer`.

@@ -5,16 +5,15 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use abi::verbs::{IoctlAttr, IoctlHeader};
 use proxycore::policy::{Policy, Resource};
-use proxycore::schema::{Attr, Role, drivers, methods, objects};
+use proxycore::schema::{drivers, objects};
 use proxycore::{
     Caller, CallerAccess, Failure, GrantState, OnLoss, ProxiedDevice, Refusal, Reporter, TraceLine,
     UverbsSession, Watch,
 };
-use zerocopy::IntoBytes;
 
 use crate::kernel::{FakeKernel, PAGE};
+use crate::request::{FlatMemory, RequestBuilder};
 use crate::sentry::FakeSentry;
 
 // Values of `enum rdma_driver_id`.
@@ -146,22 +145,15 @@ impl TestFile {
         self.handle_from(11, &request, 8).map(drop)
     }
 
-    pub fn register_dma_buf(&self, length: u64) -> Result<(), Failure> {
-        let (driver, method) = (drivers::by_id(RXE).unwrap(), &methods::REG_DMABUF_MR);
-        let slot = |attr: &Attr| IoctlAttr {
-            attr_id: attr.id,
-            len: attr.payload.min.try_into().unwrap(),
-            data: if attr.role == Role::RegionLength {
-                length
-            } else {
-                0
-            },
-            ..IoctlAttr::default()
-        };
-        let slots: Vec<_> = method.attrs.iter().map(slot).collect();
-        let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
-        let access = FakeCaller(slots.as_bytes().to_vec().into(), None);
+    /// Sends an ioctl.
+    pub fn method(&self, request: &RequestBuilder) -> Result<(), Failure> {
+        let (header, memory) = request.lay_out();
+        let access = FakeCaller(memory.into(), None);
         self.session.ioctl(&access, 0, &header).map(drop)
+    }
+
+    pub fn register_dma_buf(&self, length: u64) -> Result<(), Failure> {
+        self.method(&RequestBuilder::named("rxe", "REG_DMABUF_MR").number("LENGTH", length))
     }
 
     /// Makes a CQ with mlx5's request, and entries of 64 bytes. bnxt_re reads its buffer's address
@@ -185,7 +177,7 @@ impl TestFile {
     }
 }
 
-/// A caller whose memory is one buffer: first the slots of an ioctl, if any, and then the last
+/// A caller whose memory is one buffer: first the request of an ioctl, if any, and then the last
 /// thing written to it.
 struct FakeCaller(RefCell<Vec<u8>>, Option<FakeSentry>);
 
@@ -202,11 +194,11 @@ impl CallerAccess for FakeCaller {
     }
 
     fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
-        let slots = self.0.borrow();
-        if parts[0].1.len() == slots.len() {
-            parts[0].1.copy_from_slice(&slots);
+        let memory = self.0.borrow();
+        if memory.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        FlatMemory(memory.clone()).read(parts)
     }
 
     fn write(&self, parts: &[(u64, &[u8])]) -> Result<(), Failure> {

@@ -3,7 +3,11 @@
 
 mod file;
 mod kernel;
+mod newer_calls;
 mod queues;
+#[expect(dead_code, reason = "the tests of the schemas use the rest")]
+#[path = "../schema/request.rs"]
+mod request;
 mod revocation;
 mod sentry;
 

@@ -114,7 +114,8 @@ impl RequestBuilder {
         self.with(ending, value.to_le_bytes().to_vec())
     }
 
-    pub fn decode(&self, features: &Features) -> Result<Call, Rejected> {
+    /// The header, and the memory from address 0, which starts with it.
+    pub fn lay_out(&self) -> (IoctlHeader, Vec<u8>) {
         let count = self.attrs.len();
         let header = IoctlHeader::new(self.driver.id, self.method.object.id, self.method.id, count);
         let mut table = header.as_bytes().to_vec();
@@ -141,13 +142,12 @@ impl RequestBuilder {
             }
             table.extend(slot.as_bytes());
         }
-        decode::ioctl(
-            self.driver,
-            features,
-            &FlatMemory([table, buffers].concat()),
-            0,
-            &header,
-        )
+        (header, [table, buffers].concat())
+    }
+
+    pub fn decode(&self, features: &Features) -> Result<Call, Rejected> {
+        let (header, memory) = self.lay_out();
+        decode::ioctl(self.driver, features, &FlatMemory(memory), 0, &header)
     }
 
     /// The error and the reason with which the request is refused, or `None` if it passes.

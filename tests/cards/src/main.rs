@@ -5,16 +5,20 @@
 
 mod bus;
 mod connectx;
+mod efa;
+mod errors;
+mod field;
 mod memory;
 mod pci;
 mod qemu;
+mod table;
 
 use std::env;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, bail};
 
-const USAGE: &str = "Usage: rdmaproxy-cards connectx QEMU [ARG]...
+const USAGE: &str = "Usage: rdmaproxy-cards connectx|efa QEMU [ARG]...
 
 QEMU's arguments must give the guest one CPU, shared memory (memory-backend-memfd), and
 the empty PCI buses card0 and card1. `scripts/guest --machine connectx` does that.";
@@ -31,6 +35,7 @@ fn main() -> Result<ExitCode> {
     command.args(words);
     let status = match kind.to_str() {
         Some("connectx") => qemu::run(command, connectx::Fabric::new(CARDS))?,
+        Some("efa") => qemu::run(command, efa::Network::new(CARDS))?,
         _ => bail!("there is no card named {}\n{USAGE}", kind.display()),
     };
     if !status.success() {

@@ -7,7 +7,7 @@ use super::field::Field;
 use super::formats::Entry;
 use super::ifc::{any_in, umem};
 use super::table::Table;
-use crate::memory::{Fault, GuestMemory, Span};
+use crate::memory::{Fault, GuestMemory, Span, paged_spans};
 
 /// The logarithm of the card's own page size, from which most page sizes are counted.
 pub const LOG_PAGE: u64 = 12;
@@ -27,25 +27,14 @@ pub fn page_entries(list: &[u8]) -> impl Iterator<Item = u64> {
 pub fn translate(
     pages: &[u64],
     log_page: u64,
-    mut offset: u64,
+    offset: u64,
     length: u64,
     right: u64,
 ) -> Result<Vec<Span>, Fault> {
-    let (page_size, end) = (1 << log_page, offset.checked_add(length).ok_or(Fault)?);
-    let mut spans = Vec::new();
-    while offset < end {
-        let index = usize::try_from(offset >> log_page).map_err(|_| Fault)?;
-        let entry = pages
-            .get(index)
-            .filter(|&entry| entry & right != 0)
-            .ok_or(Fault)?;
-        let within = offset % page_size;
-        let address = (entry & !FLAGS).checked_add(within).ok_or(Fault)?;
-        let length = (page_size - within).min(end - offset);
-        spans.push(Span { address, length });
-        offset += length;
-    }
-    Ok(spans)
+    paged_spans(log_page, offset, length, |index| {
+        let entry = pages.get(index).filter(|&entry| entry & right != 0)?;
+        Some(entry & !FLAGS)
+    })
 }
 
 /// The memory of a queue, a doorbell record or a UMEM.

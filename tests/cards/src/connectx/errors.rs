@@ -1,5 +1,6 @@
 //! How commands and WQEs fail.
 
+pub use crate::errors::require;
 use crate::memory::Fault;
 
 /// Why a command failed: `MLX5_CMD_STAT_*`.
@@ -56,9 +57,4 @@ impl From<Fault> for Syndrome {
     fn from(_: Fault) -> Self {
         Self::LocalProtection
     }
-}
-
-/// Fails with `error` unless `condition` holds.
-pub fn require<E>(condition: bool, error: E) -> Result<(), E> {
-    if condition { Ok(()) } else { Err(error) }
 }

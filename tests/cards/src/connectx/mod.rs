@@ -13,7 +13,6 @@ mod command_queue;
 mod cq;
 mod eq;
 mod errors;
-mod field;
 mod firmware;
 mod formats;
 mod ifc;
@@ -34,6 +33,7 @@ mod wqe;
 use std::mem;
 
 use crate::bus::{Bus, Cards};
+use crate::field;
 use crate::pci::{Identity, Register};
 use card::Card;
 use registers::Registers;
