@@ -5,7 +5,7 @@
 
 use abi::cast::to_usize;
 
-use crate::schema::{Driver, MAX_LEN, Method, ObjectType, Role, methods};
+use crate::schema::{Driver, MAX_LEN, Method, ObjectType, Role, methods, probes};
 use crate::{Arg, Call, Caller, Errno, Failure, HostFile};
 
 /// The real device's open file, together with what a call on it takes.
@@ -48,6 +48,21 @@ impl KernelFile<'_> {
         let (handles, _) = call.bytes(list).as_chunks();
         let handles = handles.iter().take(total).copied().map(u32::from_le_bytes);
         (total < CAPACITY).then(|| handles.collect())
+    }
+
+    /// Whether the kernel confirms that the handle names an object of this type. Unlike a listing, this
+    /// takes the same time however many there are. It is false for a type that has no [probe](probes).
+    pub fn confirms(&self, object: ObjectType, handle: u32) -> bool {
+        let Some(probe) = probes::of(object) else {
+            return false;
+        };
+        let fails_with = |handle: u32, errno| {
+            let with_handle = |attr| Arg::with_value(attr, handle.into());
+            let args = probe.attrs.iter().map(with_handle).collect();
+            self.query(probe, args).err() == Some(Failure::Kernel(errno))
+        };
+        // A kernel that lacks the method gives the first error too, but then does so for any handle.
+        fails_with(handle, Errno::EPROTONOSUPPORT) && fails_with(u32::MAX, Errno::ENOENT)
     }
 
     /// Deregisters a memory region.

@@ -16,6 +16,7 @@ mod needs;
 pub mod objects;
 mod operation;
 mod payload;
+pub mod probes;
 pub mod rules;
 
 pub use args::{Arg, CallArgs};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use abi::cast::{low_u16, low_u32};
 use parking_lot::Mutex;
-use proxycore::schema::{Effect, Role, methods};
+use proxycore::schema::{Effect, Role, methods, probes};
 use proxycore::{Call, Caller, Errno, Failure, HostFile, MmapArgs, Refusal, UverbsHost};
 
 pub const PAGE: u64 = 4096;
@@ -44,6 +44,7 @@ struct KernelObject {
 struct KernelState {
     objects: BTreeMap<u32, KernelObject>,
     injections: VecDeque<Injection>,
+    listings: usize,
 }
 
 /// The kernel's side of one file. Clones share its state.
@@ -69,6 +70,11 @@ impl FakeKernel {
         of_kind.map(|(handle, _)| *handle).collect()
     }
 
+    /// How often the handles of a type have been listed.
+    pub fn listings(&self) -> usize {
+        self.state.lock().listings
+    }
+
     pub fn pinned(&self) -> u64 {
         self.state.lock().objects.values().map(|it| it.pinned).sum()
     }
@@ -76,6 +82,7 @@ impl FakeKernel {
     fn run(&self, call: &mut Call) -> Result<(), Failure> {
         let subject = low_u32(call.value(Role::Subject).unwrap_or(0));
         if call.method.is(&methods::INFO_HANDLES) {
+            self.state.lock().listings += 1;
             let handles = self.handles(low_u16(call.args[0].value()));
             let listed = call.args[2].bytes.chunks_exact_mut(4).zip(handles);
             let count = listed
@@ -85,6 +92,13 @@ impl FakeKernel {
             return Ok(());
         }
         let mut state = self.state.lock();
+        if call.name() == probes::NAME {
+            let object = state.objects.get(&subject).ok_or(Errno::ENOENT)?;
+            return Err(match object.kind == call.method.object.id {
+                true => Errno::EPROTONOSUPPORT.into(),
+                false => Errno::EINVAL.into(),
+            });
+        }
         if call.method.is(&methods::QUERY_MR) {
             let region = state.objects.get(&low_u32(call.args[0].value()));
             let region = region
@@ -96,7 +110,13 @@ impl FakeKernel {
         }
         match call.routing().effect {
             Effect::Creates(object) => {
-                let lowest_free = (0..).find(|it| !state.objects.contains_key(it)).unwrap();
+                // If the handles have no gap, the search can start after them.
+                let count = u32::try_from(state.objects.len()).unwrap();
+                let has_gap = state.objects.range(count..).next().is_some();
+                let mut candidates = if has_gap { 0.. } else { count.. };
+                let lowest_free = candidates
+                    .find(|it| !state.objects.contains_key(it))
+                    .unwrap();
                 state.commit(call, lowest_free, object_of(call, object.id))
             }
             Effect::Reregisters => {

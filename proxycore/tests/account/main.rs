@@ -6,6 +6,7 @@ mod kernel;
 mod queues;
 mod revocation;
 mod sentry;
+mod umems;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

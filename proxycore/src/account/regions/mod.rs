@@ -8,7 +8,7 @@
 //!
 //! Two creations that this could not tell apart run one after the other. For a dma-buf or device
 //! memory, drivers report any length and address they like, and a queue has neither. So such a
-//! creation runs alone among those of its type.
+//! creation runs alone among those of its type, and the kernel need only confirm the handle's type.
 
 mod queues;
 mod reregistration;
@@ -169,9 +169,7 @@ impl Regions {
         self.begin_creation(identity);
         let result = kernel.call(call);
         if may_have_taken_effect(&result) {
-            let hint = call
-                .value(Role::NewHandle)
-                .filter(|_| result.is_ok() && object == objects::MR);
+            let hint = call.value(Role::NewHandle).filter(|_| result.is_ok());
             self.table.lock().pinned.merge(charge);
             let mut watches = Some(watches);
             let may_exist = self.record(kernel, object, extent, hint, region, |table, handle| {
@@ -227,11 +225,15 @@ impl Regions {
         mut on_record: impl FnMut(&mut RegionTable, u32),
     ) -> bool {
         // Returns whether the object with this handle fits the new one, and if so records it.
-        let mut claim = |handle: u32| {
+        // `is_listed` says that the kernel has already shown it to be of the right type.
+        let mut claim = |handle: u32, is_listed: bool| {
             self.with_handle_locked((object.id, handle), |record| {
                 let shows = |shown| extent.is_none_or(|extent| extent == shown);
                 let fits = record.is_none()
-                    && (object != objects::MR || kernel.extent(handle).is_some_and(shows));
+                    && match object == objects::MR {
+                        true => kernel.extent(handle).is_some_and(shows),
+                        false => is_listed || kernel.confirms(object, handle),
+                    };
                 let mut table = self.table.lock();
                 let recorded = fits && !table.has_unrecorded;
                 if recorded {
@@ -240,7 +242,7 @@ impl Regions {
                 (if recorded { Some(region) } else { record }, fits)
             })
         };
-        if hint.is_some_and(|handle| claim(low_u32(handle))) {
+        if hint.is_some_and(|handle| claim(low_u32(handle), false)) {
             return true;
         }
         let Some(mut handles) = kernel.handles(object) else {
@@ -255,7 +257,7 @@ impl Regions {
             table.locked.contains(&key) || !table.records.contains_key(&key)
         });
         drop(table);
-        handles.into_iter().any(claim)
+        handles.into_iter().any(|handle| claim(handle, true))
     }
 
     /// Makes a call that destroys an object. If it succeeds, the object's bytes are returned and

@@ -36,9 +36,9 @@ impl Regions {
             ..Pinning::default()
         };
         let reservation = self.reserve(env, queue.pinned, &pages)?;
-        // Verifying the handle means listing all of its type, which is slow. The sandbox can forge
-        // the handle, but gains nothing by that unless pinned bytes are limited, or gVisor's pages
-        // are watched for being unmapped.
+        // Verifying the handle means making the queues of a type one at a time. The sandbox can
+        // forge the handle, but gains nothing by that unless pinned bytes are limited, or gVisor's
+        // pages are watched for being unmapped.
         let must_verify =
             env.kernel.caller.program.is_some() || limits.explicit(Resource::PinnedBytes).is_some();
         if is_recorded && must_verify {

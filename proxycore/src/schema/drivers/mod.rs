@@ -8,6 +8,8 @@ mod mlx5;
 mod rxe;
 mod siw;
 
+pub(super) use mlx5::UMEM as DEVX_UMEM;
+
 use itertools::Itertools;
 
 use super::Driver;

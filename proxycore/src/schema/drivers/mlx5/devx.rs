@@ -14,7 +14,8 @@ use crate::schema::{Attr, Method, ObjectType, Payload, Role, Routing, Rule, When
 
 const DEVX: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX", 0x1000);
 const OBJ: ObjectType = counted("MLX5_IB_OBJECT_DEVX_OBJ", 0x1001);
-const UMEM: ObjectType = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
+/// A UMEM: memory that is pinned for firmware objects to use.
+pub const UMEM: ObjectType = counted("MLX5_IB_OBJECT_DEVX_UMEM", 0x1002);
 const CMD_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_CMD_FD", 0x1004);
 const EVENT_FD: ObjectType = ObjectType::new("MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD", 0x1005);
 const VAR: ObjectType = counted("MLX5_IB_OBJECT_VAR", 0x1006);

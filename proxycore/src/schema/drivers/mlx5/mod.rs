@@ -16,6 +16,8 @@ use crate::policy::{Feature, Features};
 use crate::schema::{Driver, methods};
 use crate::{Errno, Failure, MmapArgs};
 
+pub use devx::UMEM;
+
 /// `RDMA_DRIVER_MLX5` in the kernel's `enum rdma_driver_id`.
 const DRIVER_ID: u32 = 1;
 
