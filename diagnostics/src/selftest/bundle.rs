@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,6 +14,8 @@ use oci::{Runtime, RuntimeKind};
 use serde_json::{Value, json};
 use sysfsfs::Sysfs;
 use tempfile::TempDir;
+
+use super::dma_buf::UDMABUF;
 
 /// The path of this program inside the container.
 const PROGRAM: &str = "/rdmaproxy";
@@ -38,8 +40,12 @@ pub struct TestBundle {
 }
 
 impl TestBundle {
-    /// Writes a bundle whose container is given `device`, and runs this program with `arguments`.
-    pub fn new(device: &str, arguments: &[String]) -> anyhow::Result<TestBundle> {
+    /// Writes a bundle whose container is given `device`, and in which `runtime` runs this program with `arguments`.
+    pub fn new(
+        device: &str,
+        runtime: &Runtime,
+        arguments: &[String],
+    ) -> anyhow::Result<TestBundle> {
         let directory = tempfile::tempdir().context("cannot make a directory for a bundle")?;
         let root = directory.path().join("rootfs");
         fs::create_dir_all(root.join("etc"))?;
@@ -63,6 +69,18 @@ impl TestBundle {
                 _ => {}
             }
         }
+        let mut devices = vec![node_of(device)?];
+        let mut rules = vec![json!({"allow": false, "access": "rwm"})];
+        // The checks make a dma-buf with this node, if the host has it. Under runsc they make none.
+        if runtime.kind() != RuntimeKind::Runsc
+            && let Ok(node) = fs::metadata(UDMABUF)
+        {
+            let (major, minor) = (libc::major(node.rdev()), libc::minor(node.rdev()));
+            devices.push(json!({"path": UDMABUF, "type": "c", "major": major, "minor": minor}));
+            rules.push(
+                json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "rw"}),
+            );
+        }
         let spec = json!({
             "ociVersion": "1.0.2",
             "root": {"path": "rootfs", "readonly": true},
@@ -78,7 +96,8 @@ impl TestBundle {
             "mounts": mounts,
             "linux": {
                 "namespaces": [{"type": "pid"}, {"type": "mount"}],
-                "devices": [node_of(device)?],
+                "devices": devices,
+                "resources": {"devices": rules},
             },
         });
         fs::write(directory.path().join("config.json"), spec.to_string())?;

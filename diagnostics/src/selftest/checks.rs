@@ -34,10 +34,6 @@ pub fn run(
         });
         if let Some(pd) = recorder.check("protection domain", || Pd::new(&context)) {
             check_objects(&mut recorder, &pd);
-            // Under runsc the proxy offers neither on-demand paging nor dma-buf.
-            if !is_for_gvisor {
-                check_odp_and_dma_buf(&mut recorder, &pd);
-            }
             recorder.check("create and resize a CQ", || {
                 Cq::new(&context, false)?.resize(1024)
             });
@@ -48,6 +44,10 @@ pub fn run(
                     route,
                 };
                 check_traffic(&mut recorder, &loopback);
+                // Under runsc the proxy offers neither on-demand paging nor dma-buf.
+                if !is_for_gvisor {
+                    check_odp_and_dma_buf(&mut recorder, &loopback);
+                }
                 // These two checks apply only behind rdmaproxy, and not in the bare run or behind runsc's own
                 // proxy. Only there is the library that rdmaproxy preloads at this path.
                 if is_for_gvisor && Path::new(PRELOAD).exists() {
@@ -87,16 +87,15 @@ fn check_objects(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
     recorder.check("shared receive queue", || pd.srq());
 }
 
-/// Checks registration with on-demand paging, and whether the driver supports dma-bufs.
-fn check_odp_and_dma_buf(recorder: &mut CheckRecorder, pd: &Pd<'_>) {
-    let memory = filled(4 << 20, |_| 0);
-    recorder.check("register on demand", || {
-        pd.register(&memory, ACCESS_READ_WRITE | ffi::ACCESS_ON_DEMAND)
+/// Checks on-demand paging and dma-bufs by moving data. A driver can accept a region that its device cannot page, and
+/// pass the probe by which NCCL and UCX choose dma-bufs although it takes none.
+fn check_odp_and_dma_buf(recorder: &mut CheckRecorder, loopback: &Loopback<'_>) {
+    recorder.check_traffic("RC write with on-demand paging", || {
+        loopback.write_on_demand()
     });
-    recorder.check_with_detail("dma-buf probe", || match pd.probe_dma_buf() {
-        Err(error) if error.raw_os_error() == Some(libc::EBADF) => {
-            Ok(((), "the driver takes dma-bufs".to_owned()))
-        }
+    recorder.check_traffic("RC write to a dma-buf", || loopback.write_to_dma_buf());
+    recorder.check("dma-buf probe", || match loopback.pd.probe_dma_buf() {
+        Err(error) if error.raw_os_error() == Some(libc::EBADF) => Ok(()),
         Err(error) => Err(error.into()),
         Ok(_) => bail!("descriptor -1 was accepted"),
     });

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::dma_buf::DmaBuf;
 use super::memory::{Pages, filled, write_on_both_sides_of_a_fork};
 use super::route::Route;
 use super::verbs::ffi::{self, ACCESS_READ_WRITE, qp_mask};
@@ -65,7 +66,27 @@ impl Loopback<'_> {
         let (source, sink) = (filled(RC_LENGTH, |_| 0), filled(RC_LENGTH, |_| 0));
         let (source, sink) = (self.register(&source)?, self.register(&sink)?);
         write_on_both_sides_of_a_fork(source.memory, pattern)?;
-        let status = self.write(&source, &sink)?;
+        self.expect_write(&source, &sink)
+    }
+
+    /// Checks a write to a region with on-demand paging. Its pages are untouched, so the device must fault them in.
+    pub fn write_on_demand(&self) -> Result<()> {
+        let (source, pages) = (filled(RC_LENGTH, pattern), Pages::new(RC_LENGTH)?);
+        let access = ACCESS_READ_WRITE | ffi::ACCESS_ON_DEMAND;
+        let sink = self.pd.register(pages.bytes(), access);
+        self.expect_write(&self.register(&source)?, &sink.context("register")?)
+    }
+
+    /// Checks a write to a real dma-buf, which is how a GPU's memory is registered.
+    pub fn write_to_dma_buf(&self) -> Result<()> {
+        let (source, buffer) = (filled(RC_LENGTH, pattern), DmaBuf::new(RC_LENGTH)?);
+        let sink = self.pd.register_dma_buf(&buffer, ACCESS_READ_WRITE);
+        self.expect_write(&self.register(&source)?, &sink.context("register")?)
+    }
+
+    /// Fails unless an RDMA write from `source`, which holds the test pattern, succeeds and puts that in `sink`.
+    fn expect_write(&self, source: &MemoryRegion<'_>, sink: &MemoryRegion<'_>) -> Result<()> {
+        let status = self.write(source, sink)?;
         ensure!(status == 0, "a work request ended with status {status}");
         expect_pattern(sink.memory)
     }

@@ -4,13 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Result, ensure};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -53,7 +54,7 @@ pub fn write_on_both_sides_of_a_fork(memory: &[AtomicU8], byte: fn(usize) -> u8)
     }
 }
 
-/// An anonymous mapping, which stays until the process ends.
+/// A mapping, which stays until the process ends.
 pub struct Pages(&'static [AtomicU8]);
 
 impl Pages {
@@ -62,6 +63,16 @@ impl Pages {
         // SAFETY: the kernel chooses a free place.
         let start = unsafe { mmap_anonymous(null_mut(), length, PROTECTION, MapFlags::PRIVATE) }?;
         // SAFETY: the bytes are mapped and initialised, and `replace` leaves them so.
+        Ok(Pages(unsafe {
+            std::slice::from_raw_parts(start.cast(), length)
+        }))
+    }
+
+    /// Maps the first `length` bytes of a file, which must never be shorter than that.
+    pub fn of_file(file: impl AsFd, length: usize) -> Result<Pages> {
+        // SAFETY: the kernel chooses a free place.
+        let start = unsafe { mmap(null_mut(), length, PROTECTION, MapFlags::SHARED, file, 0) }?;
+        // SAFETY: the bytes stay mapped, and are atomic, so others may write them.
         Ok(Pages(unsafe {
             std::slice::from_raw_parts(start.cast(), length)
         }))

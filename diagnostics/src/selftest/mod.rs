@@ -6,6 +6,7 @@
 
 mod bundle;
 mod checks;
+mod dma_buf;
 mod loopback;
 mod memory;
 mod outcome;
@@ -15,7 +16,7 @@ mod verbs;
 
 use std::env;
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -58,7 +59,9 @@ pub fn run(options: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> 
     if let Some(device) = &options.probe {
         let (port, gid_index) = (options.port, options.gid_index);
         let outcomes = checks::run(&library, device, port, gid_index, options.gvisor);
-        return Ok(serde_json::to_writer(io::stdout(), &outcomes)?);
+        // The outcomes get a line of their own, since libmlx5 prints each failed completion there too.
+        let line = serde_json::to_string(&outcomes)?;
+        return Ok(writeln!(io::stdout(), "\n{line}")?);
     }
     let find = |name| Runtime::find(Some(name));
     let runtime = options.runtime.as_deref().map(find).transpose()?;
@@ -145,7 +148,7 @@ fn compare(
         let proxied = run_probe(command.arg(&program).args(&probe))?;
         return Ok(Comparison::new(device, bare, proxied));
     };
-    let bundle = TestBundle::new(&device, &probe)?;
+    let bundle = TestBundle::new(&device, runtime, &probe)?;
     command.arg("--runtime").arg(&runtime.path);
     bundle.add_arguments(&mut command, runtime, &options.flags);
     let mut proxied = run_probe(&mut command)?;
@@ -169,7 +172,9 @@ fn run_probe(command: &mut Command) -> anyhow::Result<Run> {
     let mut log = printable_lines(&String::from_utf8_lossy(&output.stderr));
     let mut outcomes = Vec::new();
     if output.status.success() {
-        outcomes = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        let mut lines = output.stdout.split(|byte| *byte == b'\n');
+        let parsed = lines.find_map(|line| serde_json::from_slice(line).ok());
+        outcomes = parsed.unwrap_or_default();
     } else {
         log.push(format!("it ended with {}", output.status));
     }

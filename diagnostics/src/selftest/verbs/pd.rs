@@ -1,11 +1,13 @@
 //! A protection domain (`ibv_pd`), and the memory regions, address handles and shared receive queues in it.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU8;
 
 use super::context::DeviceContext;
 use super::ffi;
 use super::owned::OwnedObject;
+use crate::selftest::dma_buf::DmaBuf;
 
 /// A protection domain.
 pub struct Pd<'a> {
@@ -40,8 +42,25 @@ impl<'a> Pd<'a> {
         Ok(MemoryRegion { object, memory })
     }
 
+    /// Registers the whole of a dma-buf at the address of its mapping, with the `ACCESS_*` flags in `access`.
+    pub fn register_dma_buf<'b>(
+        &'b self,
+        buffer: &'b DmaBuf,
+        access: u32,
+    ) -> io::Result<MemoryRegion<'b>> {
+        let (library, pd) = (self.context.library, self.object.pointer);
+        let (memory, fd) = (buffer.pages.bytes(), buffer.descriptor.as_raw_fd());
+        let (address, access) = (memory.as_ptr() as u64, access.cast_signed());
+        // SAFETY: the result borrows both the domain and the buffer.
+        let object = unsafe {
+            let mr = (library.ibv_reg_dmabuf_mr)(pd, 0, memory.len(), address, fd, access);
+            OwnedObject::new(mr, library.ibv_dereg_mr)
+        }?;
+        Ok(MemoryRegion { object, memory })
+    }
+
     /// Tries to register the dma-buf with descriptor -1, as NCCL and UCX do to detect support. A driver that
-    /// supports dma-bufs fails with EBADF.
+    /// knows the call fails with EBADF.
     pub fn probe_dma_buf(&self) -> io::Result<OwnedObject<'_>> {
         let (library, pd) = (self.context.library, self.object.pointer);
         // SAFETY: the domain is live, and the result borrows it.
