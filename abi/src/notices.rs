@@ -22,6 +22,19 @@ pub fn is_on(value: &[u8]) -> bool {
         .any(is_off)
 }
 
+/// The bits of [`NoticeRing::lacks`]: what the bare device has and this sandbox has not, although no call need fail.
+pub mod lacks {
+    /// A device has DEVX, mlx5's direct firmware commands, and the policy has that off.
+    pub const DEVX: u64 = 1;
+    /// The host's GPUs export no dma-buf, so their memory cannot be registered.
+    pub const GPU_DMA_BUF: u64 = 2;
+}
+
+/// The cause and the fix of [`lacks::GPU_DMA_BUF`], for both the worker's log and a program's standard error.
+pub const NO_GPU_DMA_BUF: &str = "NVIDIA's proprietary module exports no dma-buf, and nvidia-peermem cannot work \
+    behind the proxy, so NCCL and UCX copy GPU data through host memory, which is slower; install NVIDIA's open kernel \
+    module on the host, such as the package nvidia-open";
+
 /// How many notices are kept.
 pub const KEPT: usize = 16;
 
@@ -33,6 +46,8 @@ crate::plain! {
         /// The device and inode of the worker's log. A program whose standard error is that file prints no notice,
         /// since the worker has logged the same line there.
         pub log: [u64; 2],
+        /// The [`lacks`] bits of this sandbox, which the worker sets before any program runs.
+        pub lacks: u64,
         /// The latest notices. Notice number `n`, counted from 0, is at index `n % KEPT`.
         pub notices: [Notice; KEPT],
     }

@@ -4,7 +4,8 @@
 //! When the worker has found one slot empty, the preload (this library) asks it which other slots are empty on the
 //! host. Every change to the table queues an event on the context's asynchronous event file. So the cache is used only
 //! while no event is pending there and none has been read since it was filled. The answer for a filled slot depends on
-//! the policy and on the caller's network namespace, so it comes from the worker, and only the last one is cached.
+//! the policy and on the caller's network namespace, so it comes from the worker, and only the last one is cached. That
+//! suits NCCL, which asks for its best slot so far before each other one, even if its namespace has no GID at all.
 
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -52,8 +53,8 @@ struct GidCache {
     /// When the cache expires, by [`now`]. It also tells one filling of the cache from the next.
     expires: i64,
     empty: EmptyGids,
-    /// The worker's last answer for a filled slot.
-    last_filled: Option<(EntryKey, GidEntry)>,
+    /// The worker's last answer for a filled slot: its entry, or `None` if it is another namespace's and reads as empty.
+    last_filled: Option<(EntryKey, Option<GidEntry>)>,
 }
 
 impl GidCache {
@@ -118,17 +119,23 @@ pub unsafe fn call(node: c_int, request: usize, ask: impl FnOnce() -> SysResult)
         // The tuple is the cache's expiry, whether the slot is empty, and the last filled slot.
         Some((_, true, _)) => Err(ENODATA),
         Some((expires, _, last)) => match (query.key(), last) {
-            (Some(key), Some((last, entry)))
+            (Some(key), Some((last, None))) if key == last => Err(ENODATA),
+            (Some(key), Some((last, Some(entry))))
                 if key == last && stack::is_near(query.entry as usize) =>
             {
                 // SAFETY: the request and its entry are both near, so the contract covers them.
                 unsafe { query.answer(entry) };
                 Ok(0)
             }
-            (Some(key), _) => ask().inspect(|_| {
-                // SAFETY: the query has succeeded, and so has just filled its entry.
-                remember(key, unsafe { query.entry.read_unaligned() }, expires);
-            }),
+            (Some(key), _) => {
+                let result = ask();
+                if matches!(result, Ok(_) | Err(ENODATA)) {
+                    // SAFETY: a query that has succeeded has just filled its entry.
+                    let entry = result.map(|_| unsafe { query.entry.read_unaligned() });
+                    remember(key, entry.ok(), expires);
+                }
+                result
+            }
             (None, _) => ask(),
         },
         None => ask().inspect_err(|errno| {
@@ -185,7 +192,6 @@ pub fn is_attribute_of_empty_slot(path: &[u8]) -> bool {
 fn fill_cache(node: c_int, port: u64) {
     CACHE.try_hold(|cache| {
         let events_read = EVENTS_READ.load(Ordering::SeqCst);
-        let expires = now() + CACHE_LIFETIME_NS;
         let asked = EmptyGids {
             port,
             ..EmptyGids::default()
@@ -197,7 +203,8 @@ fn fill_cache(node: c_int, port: u64) {
             *cache = Some(GidCache {
                 node,
                 events_read,
-                expires,
+                // The time counts from the answer. Otherwise a slow worker's answers would expire before their use.
+                expires: now() + CACHE_LIFETIME_NS,
                 empty,
                 last_filled: None,
             });
@@ -207,12 +214,10 @@ fn fill_cache(node: c_int, port: u64) {
 
 /// Caches the answer for a filled slot. `expires` is that of the cache that was current before the query was sent: if
 /// the cache has been refilled since, the answer may be stale.
-fn remember(key: EntryKey, entry: GidEntry, expires: i64) {
+fn remember(key: EntryKey, entry: Option<GidEntry>, expires: i64) {
     CACHE.try_hold(|cache| {
-        // A worker that traces calls reports no slot as empty, and must see every query.
         if let Some(cache) = cache
             && cache.expires == expires
-            && cache.empty.slots != [0; 16]
         {
             cache.last_filled = Some((key, entry));
         }

@@ -22,6 +22,8 @@ pub enum Importer {
     Ucs,
     /// libnl or libmnl.
     Netlink,
+    /// libnccl, unless it links libibverbs, or an object that may have NCCL built in.
+    Nccl,
 }
 
 /// Returns the address of the hook for a symbol that an object imports, or `None` to leave the import alone. A hook
@@ -38,6 +40,30 @@ pub fn patch(replacement: Replacement) {
 pub fn patch_new(replacement: Replacement) -> bool {
     static SEEN: LoadCounts = [const { AtomicUsize::new(0) }; 3];
     patch_new_among(elf::for_each_loaded, &SEEN, replacement)
+}
+
+/// Patches each object that may have NCCL built in, as an [`Importer::Nccl`]. NCCL finds libibverbs' functions by
+/// `dlvsym`, which little else imports.
+pub fn patch_built_in_nccl(replacement: Replacement) {
+    elf::for_each_loaded(&mut |object| {
+        if let Some(symbols) = object.symbols()
+            && symbols.imports().any(|(name, _)| name == b"dlvsym")
+        {
+            redirect_imports(object, &symbols, Importer::Nccl, replacement);
+        }
+        true
+    });
+}
+
+/// Whether a library is loaded whose name starts with one of `prefixes`.
+pub fn is_loaded(prefixes: &[&[u8]]) -> bool {
+    let is_named = |name: &[u8]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    let mut found = false;
+    elf::for_each_loaded(&mut |object| {
+        found = object.symbols().is_some_and(|it| is_named(it.soname()));
+        !found
+    });
+    found
 }
 
 /// The state of the loader's list of objects when [`patch_new`] last walked it: the counts of loads and of
@@ -94,6 +120,17 @@ fn patch_object(
 ) -> Option<Importer> {
     let symbols = object.symbols()?;
     let importer = classify(&symbols, may_be_built_in)?;
+    redirect_imports(object, &symbols, importer, replacement);
+    Some(importer)
+}
+
+/// Redirects the object's imports that have a replacement, if the loader has relocated it.
+fn redirect_imports(
+    object: &LoadedObject,
+    symbols: &Symbols<'_>,
+    importer: Importer,
+    replacement: Replacement,
+) {
     if object.is_relocated() {
         for (name, slot) in symbols.imports() {
             if let Some(hook) = replacement(importer, name) {
@@ -101,7 +138,6 @@ fn patch_object(
             }
         }
     }
-    Some(importer)
 }
 
 /// Returns the kind of an object. With `may_be_built_in`, one that imports both `ioctl` and `fstat` is taken to have
@@ -121,6 +157,7 @@ fn classify(symbols: &Symbols<'_>, may_be_built_in: bool) -> Option<Importer> {
             || (may_be_built_in
                 && imports_any(&[b"ioctl"])
                 && imports_any(&[b"fstat", b"fstat64", b"__fxstat", b"__fxstat64"]));
-        uses_verbs.then_some(Importer::Verbs)
+        let nccl = is(b"libnccl.so").then_some(Importer::Nccl);
+        uses_verbs.then_some(Importer::Verbs).or(nccl)
     }
 }

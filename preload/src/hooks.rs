@@ -16,7 +16,9 @@ use crate::errno::{EACCES, EAGAIN, ENODEV};
 use crate::got::Importer;
 use crate::libc::{self, from_c};
 use crate::sys::{self, SysResult, syscall};
-use crate::{delegate, doorbell, events, fd_socket, gids, message, node, notices, packed, tunnel};
+use crate::{
+    delegate, doorbell, events, fd_socket, frameworks, gids, message, node, notices, packed, tunnel,
+};
 
 /// How often a call is repeated for the worker before it fails with `EAGAIN`. Other threads may take the delegate (the
 /// worker's task in this address space) that this one spawned, but the worker's pool of delegates is soon full, and
@@ -27,7 +29,7 @@ const MAX_ATTEMPTS: usize = 64;
 pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     let hook = match (importer, symbol) {
         (Importer::Ucs, b"open" | b"open64") => open_in_ucx as *const (),
-        (Importer::Ucs | Importer::Netlink, _) => return None,
+        (Importer::Ucs | Importer::Netlink | Importer::Nccl, _) => return None,
         (_, b"ioctl") => ioctl as *const (),
         (_, b"read") => read as *const (),
         (_, b"write") => write as *const (),
@@ -63,7 +65,11 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
     let result = if low_u32(request) == RDMA_VERBS_IOCTL {
         let uncached = || notices::explained(|| doorbell::other_call(descriptor, ask));
         // SAFETY: the caller's promise.
-        unsafe { gids::call(descriptor, argument, uncached) }
+        unsafe {
+            let result = gids::call(descriptor, argument, uncached);
+            frameworks::note_result(descriptor, argument, result);
+            result
+        }
     } else {
         send(request, argument)
     };

@@ -26,6 +26,7 @@ mod elf;
 mod errno;
 mod events;
 mod fd_socket;
+mod frameworks;
 mod gids;
 #[deny(unsafe_code)]
 mod got;

@@ -4,7 +4,7 @@
 //! They are declared here because the `libc` crate would tie the library to the libc that it was built with, and it
 //! must load under both glibc and musl. The two agree on all of these declarations.
 
-use core::ffi::{c_char, c_int, c_ulong};
+use core::ffi::{c_int, c_ulong};
 
 use linux_raw_sys::general::timespec;
 
@@ -27,7 +27,6 @@ unsafe extern "C" {
     pub safe fn abort() -> !;
     pub safe fn clock_gettime(clock: u32, time: &mut timespec) -> c_int;
     pub safe fn getauxval(kind: c_ulong) -> c_ulong;
-    pub fn getenv(name: *const c_char) -> *const c_char;
     pub fn pthread_setcanceltype(new: c_int, old: *mut c_int) -> c_int;
     pub fn sigaction(signal: u32, new: *const SignalAction, old: *mut SignalAction) -> c_int;
 
@@ -37,6 +36,8 @@ unsafe extern "C" {
     // whose slot we have patched, so a hook would call itself.
     pub fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
     pub fn open(path: usize, flags: c_int, ...) -> c_int;
+    pub fn close(descriptor: c_int) -> c_int;
+    pub fn getenv(name: usize) -> usize;
     pub fn munmap(at: usize, length: usize) -> c_int;
     pub fn read(descriptor: c_int, buffer: usize, count: usize) -> isize;
     pub fn write(descriptor: c_int, buffer: usize, count: usize) -> isize;

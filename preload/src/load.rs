@@ -5,7 +5,7 @@ use core::ffi::{c_char, c_int};
 
 use crate::got::{self, Importer};
 use crate::tunnel::fork;
-use crate::{gids, hooks, lock, netlink, notices, stat};
+use crate::{frameworks, gids, hooks, lock, netlink, notices, stat};
 
 type Handler = extern "C" fn();
 /// glibc's `__register_atfork`, or musl's `pthread_atfork`, which ignores the fourth argument.
@@ -52,7 +52,8 @@ extern "C" fn in_child() {
     fork::in_child();
 }
 
-/// Patches newly loaded objects: `open` and `fstat` in libibverbs and librdmacm, and sockets in libnl and libmnl.
+/// Patches newly loaded objects: `open`, `fstat` and `close` in libibverbs and librdmacm, sockets in libnl and libmnl,
+/// and `getenv` in NCCL.
 ///
 /// glibc's start-up code calls this profiling hook in each object that is loaded, if anything defines it. That is how
 /// the preload learns of a libibverbs that was loaded with `RTLD_DEEPBIND`, and so does not see the exported `fstat`.
@@ -62,9 +63,11 @@ pub extern "C" fn __gmon_start__() {
         (Importer::RdmaCore, b"open" | b"open64" | b"__open_2" | b"__open64_2") => {
             Some(hooks::open_node as *const () as usize)
         }
-        (Importer::RdmaCore, _) => stat::replacement(symbol),
+        (Importer::RdmaCore, _) => {
+            stat::replacement(symbol).or_else(|| frameworks::replacement(importer, symbol))
+        }
         (Importer::Netlink, _) => netlink::replacement(symbol),
-        _ => None,
+        _ => frameworks::replacement(importer, symbol),
     };
     if got::patch_new(replacement) {
         notices::start();

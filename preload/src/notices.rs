@@ -1,16 +1,16 @@
 //! Prints notices on the program's standard error: lines that say why a call failed, once for each cause.
 //!
 //! The worker, the host process that serves this sandbox, writes most of them to a file (`abi::notices`), which is
-//! mapped here. This library has two of its own, for failures that never reach the worker.
+//! mapped here. This library has a few of its own, for what the worker cannot see.
 
-use core::ffi::{CStr, c_int};
+use core::ffi::{CStr, c_char, c_int};
 use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
 use abi::cast::to_usize;
-use abi::notices::{KEPT, NoticeRing, PATH, QUIET, is_on};
-use linux_raw_sys::general::{__NR_statfs, __NR_write, O_RDONLY, statfs};
+use abi::notices::{KEPT, NO_GPU_DMA_BUF, NoticeRing, PATH, QUIET, is_on};
+use linux_raw_sys::general::{__NR_statfs, __NR_writev, O_RDONLY, statfs};
 
 use crate::errno::{ECONNABORTED, ENODEV, ENOTCONN, ENXIO, EPERM};
 use crate::libc;
@@ -18,11 +18,53 @@ use crate::sys::{self, SysResult, syscall};
 
 const STDERR: c_int = 2;
 
-/// The kind of the notice that the worker has died. A kind identifies a cause, so that each is printed once. The
-/// worker's own kinds have their top bit set.
-const WORKER_GONE: u64 = 1;
-/// The kind of the notice that the container's device rules deny a node.
-const NODE_DENIED: u64 = 2;
+/// A notice of this library's own. Its number is its kind, which identifies a cause, so that each is printed once. The
+/// worker's kinds have their top bit set.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OwnNotice {
+    /// The worker has died.
+    WorkerGone = 1,
+    /// The container's device rules deny a node.
+    NodeDenied,
+    /// The program asked for DEVX, mlx5's direct firmware commands, and the policy has that off.
+    NoDevx,
+    /// The same, for UCX, which goes on without.
+    UcxWithoutDevx,
+    /// The program uses a GPU, and the host's module exports no dma-buf.
+    NoDmaBufFromNvidia,
+    /// The program uses a GPU, and gVisor can pass the host no dma-buf.
+    NoDmaBufUnderGvisor,
+}
+
+impl OwnNotice {
+    /// The cause and the fix.
+    fn text(self) -> &'static str {
+        match self {
+            OwnNotice::WorkerGone => {
+                "the worker that serves this sandbox's RDMA devices has died; start the container again \
+                (`rdmaproxy status` on the host says how it died)"
+            }
+            OwnNotice::NodeDenied => {
+                "the container's device rules deny the proxy's node; start the container through \
+                `rdmaproxy runtime`, or give it the grant by CDI or the device plugin"
+            }
+            OwnNotice::NoDevx => {
+                "the program asked for a device with DEVX, and devx is off; set `devx = true` under [features] in \
+                the policy"
+            }
+            OwnNotice::UcxWithoutDevx => {
+                "UCX goes on without DEVX, and can be slower: it loses PCIe relaxed ordering, adaptive routing and \
+                some zero-copy transfers; set `devx = true` under [features] in the policy, or accept that with \
+                UCX_IB_MLX5_DEVX=n"
+            }
+            OwnNotice::NoDmaBufFromNvidia => NO_GPU_DMA_BUF,
+            OwnNotice::NoDmaBufUnderGvisor => {
+                "gVisor can pass the host no dma-buf, so NCCL and UCX copy GPU data through host memory, which is \
+                slower; use runc or crun, or a runsc that has --rdmaproxy"
+            }
+        }
+    }
+}
 
 /// The mapping of the worker's file, or null. It is never unmapped.
 static MAPPED: AtomicPtr<NoticeRing> = AtomicPtr::new(core::ptr::null_mut());
@@ -62,9 +104,7 @@ pub fn explained_open(open: impl FnOnce() -> SysResult) -> SysResult {
     let before = count();
     open().inspect_err(|errno| {
         if !explain(*errno, before) && *errno == EPERM && mapped().is_some() {
-            let line = b"rdmaproxy: the container's device rules deny the proxy's node; start the container through \
-                `rdmaproxy runtime`, or give it the grant by CDI or the device plugin\n";
-            print(NODE_DENIED, line);
+            tell(OwnNotice::NodeDenied);
         }
     })
 }
@@ -81,26 +121,43 @@ pub fn explain(errno: i32, since: u64) -> bool {
     for number in (since..count).rev().take(KEPT) {
         // SAFETY: the mapping is permanent, and any bytes are a valid notice. One that the worker is overwriting is
         // garbled at worst.
-        let (notice, log) = unsafe {
-            (
-                (&raw const (*file).notices[to_usize(number) % KEPT]).read_volatile(),
-                (*file).log,
-            )
-        };
+        let notice =
+            unsafe { (&raw const (*file).notices[to_usize(number) % KEPT]).read_volatile() };
         if notice.errno == errno {
-            // If standard error is the worker's log, the worker has already written this line there.
-            let is_in_log =
-                sys::fstat(STDERR).is_ok_and(|status| [status.st_dev, status.st_ino] == log);
             let text = notice
                 .text
                 .as_flattened()
                 .get(..notice.len as usize)
-                .filter(|_| !is_in_log);
-            text.inspect(|text| print(notice.kind, text));
+                .filter(|_| !is_stderr_the_log());
+            text.inspect(|text| print(notice.kind, [*text]));
             return true;
         }
     }
     false
+}
+
+/// Prints one of this library's own notices, unless it has been printed already.
+pub fn tell(notice: OwnNotice) {
+    // The worker logs this one when it starts.
+    if notice != OwnNotice::NoDmaBufFromNvidia || !is_stderr_the_log() {
+        print(
+            notice as u64,
+            [b"rdmaproxy: ", notice.text().as_bytes(), b"\n"],
+        );
+    }
+}
+
+/// Whether the worker has set this bit of `abi::notices::lacks`. It is false until the file is mapped.
+pub fn sandbox_lacks(bit: u64) -> bool {
+    // SAFETY: the mapping is permanent, and the worker no longer writes this field.
+    mapped().is_some_and(|file| unsafe { (*file).lacks } & bit != 0)
+}
+
+/// Whether standard error is the worker's log, which has the worker's lines already.
+fn is_stderr_the_log() -> bool {
+    // SAFETY: the mapping is permanent, and the worker no longer writes this field.
+    let log = mapped().map(|file| unsafe { (*file).log });
+    sys::fstat(STDERR).is_ok_and(|status| Some([status.st_dev, status.st_ino]) == log)
 }
 
 fn mapped() -> Option<*mut NoticeRing> {
@@ -129,17 +186,15 @@ fn check_worker() {
         )
     };
     if matches!(result, Err(ENOTCONN | ECONNABORTED)) {
-        let line = b"rdmaproxy: the worker that serves this sandbox's RDMA devices has died; start the container \
-            again (`rdmaproxy status` on the host says how it died)\n";
-        print(WORKER_GONE, line);
+        tell(OwnNotice::WorkerGone);
     }
 }
 
-/// Prints a line, unless one of its kind has been printed or the user has asked for quiet.
-fn print(kind: u64, line: &[u8]) {
+/// Prints the parts of a line in one call, unless one of its kind has been printed or the user has asked for quiet.
+fn print<const N: usize>(kind: u64, parts: [&[u8]; N]) {
     // SAFETY: libc returns null or a C string.
     let value = unsafe {
-        libc::getenv(QUIET.as_ptr())
+        (libc::getenv(QUIET.as_ptr() as usize) as *const c_char)
             .as_ref()
             .map(|at| CStr::from_ptr(at))
     };
@@ -150,7 +205,9 @@ fn print(kind: u64, line: &[u8]) {
         Err(other) => (other == kind).then_some(false),
     };
     if !is_quiet && PRINTED.iter().find_map(claim) == Some(true) {
-        // SAFETY: the call only reads the line.
-        let _ = unsafe { syscall!(__NR_write, STDERR, line.as_ptr(), line.len()) };
+        // Each pair is a `struct iovec`.
+        let vectors = parts.map(|part| [part.as_ptr() as usize, part.len()]);
+        // SAFETY: the call only reads the vectors and their parts.
+        let _ = unsafe { syscall!(__NR_writev, STDERR, vectors.as_ptr(), N) };
     }
 }

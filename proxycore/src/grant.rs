@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::policy::{Features, Policy};
-use crate::{Budget, Caller, Failure, Refusal, TraceLine, TraceSubject};
+use crate::policy::{Feature, Features, Policy};
+use crate::{Budget, Caller, Errno, Failure, Refusal, TraceLine, TraceSubject, short_name};
 
 /// The destination of a grant's refusals and traces.
 pub trait Reporter: Send + Sync {
@@ -52,13 +52,22 @@ impl GrantState {
 
     /// Reports a failure, if the proxy knows its cause: it refused the call, can explain the
     /// kernel's error, or lost the task that made the call. A bare error from the kernel is not
-    /// reported.
+    /// reported, and nor is the request for DEVX that healthy programs make.
     pub fn report(&self, caller: Caller, device: &str, operation: &'static str, failure: &Failure) {
         if let Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) =
             failure
+            && !self.is_request_for_devx(operation, failure)
         {
             self.reporter.refused(caller, device, operation, refusal);
         }
+    }
+
+    /// Whether the failure is that of a request for a context with DEVX, mlx5's firmware commands,
+    /// while the policy has that off. libmlx5 makes one at every open, and then does without. Our
+    /// library in the sandbox tells a program that cannot.
+    fn is_request_for_devx(&self, operation: &'static str, failure: &Failure) -> bool {
+        let refusal = || self.features.require(Feature::Devx, Errno::EOPNOTSUPP);
+        short_name(operation) == "GET_CONTEXT" && refusal().as_ref() == Err(failure)
     }
 
     /// Returns the start time of a request, if tracing is on.

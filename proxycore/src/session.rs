@@ -15,7 +15,7 @@ use crate::decode::{self, Rejected};
 use crate::doorbells::{self, RingerStart, RunningRinger};
 use crate::gids;
 use crate::policy::{Features, Resource};
-use crate::schema::{Driver, Role};
+use crate::schema::{Driver, Role, methods};
 use crate::trace::TraceSubject;
 use crate::{Call, Caller, CallerAccess, Charge, Errno, Failure, MmapArgs, Need, ProxiedDevice};
 use abi::verbs::IoctlHeader;
@@ -114,12 +114,13 @@ impl UverbsSession {
         port: u64,
         bits: &mut [u64],
     ) -> Result<(), Failure> {
-        // A trace must show every query, so no slot is reported as empty.
-        if self.device.grant.reporter.traces() {
-            bits.fill(0);
-            return Ok(());
-        }
-        gids::mark_empty(self.context.lock()?.kernel(caller), port, bits)
+        let started = self.device.grant.start_trace();
+        let marked = gids::mark_empty(self.context.lock()?.kernel(caller), port, bits);
+        // A trace has this one line in place of the queries that the library will not send.
+        let count: u32 = bits.iter().map(|word| word.count_ones()).sum();
+        let arguments = format_args!("port={port} empty={count}");
+        let subject = TraceSubject::Other("EMPTY_GID_SLOTS", &arguments);
+        self.device.finish(caller, subject, started, marked)
     }
 
     /// Starts a task that rings this file's [`doorbells`] without the proxy. Fails with EOPNOTSUPP
@@ -171,6 +172,11 @@ impl UverbsSession {
         if call.makes_descriptor() && !access.has_fd_socket() {
             return Err(Failure::Needs(Need::FdSocket));
         }
+        // gVisor can pass the host no dma-buf. NCCL and UCX try descriptor -1 first, and would take
+        // the kernel's EBADF to mean that a real one will work. This makes them use host memory.
+        if caller.program.is_some() && call.method.is(&methods::REG_DMABUF_MR) {
+            return Err(Errno::EOPNOTSUPP.into());
+        }
         let open = self.context.lock()?;
         for filter in &self.device.filters {
             filter.before(caller, call, &*open.file)?;
@@ -219,7 +225,9 @@ fn explain_fault(call: &Call, failure: Failure) -> Failure {
     };
     let reason = format!(
         "the memory at {start:#x} cannot be pinned: it is unmapped, lacks the rights asked for, or is a GPU's; \
-         nvidia-peermem does not work behind the proxy, so register GPU memory by dma-buf"
+         nvidia-peermem does not work behind the proxy, so register GPU memory by dma-buf, which takes \
+         NVIDIA's open kernel module and at least NCCL 2.13, UCX 1.14 or libfabric 2.0, and on EFA \
+         aws-ofi-nccl 1.20 or libfabric 2.5; give perftest --use_cuda_dmabuf"
     );
     Failure::explained(Errno::EFAULT, reason)
 }

@@ -15,8 +15,7 @@ use crate::status::{RefusalKind, Refusals};
 /// How many kinds have a counter of their own. Refusals of further kinds show only in the total.
 const MAX_KINDS: usize = 256;
 
-/// A thread's refusal is not logged again within this time. Libraries try a refused call in several forms: libmlx5 asks
-/// for DEVX, its direct firmware access, three times at every open.
+/// A thread's refusal is not logged again within this time. Libraries try a refused call in several forms.
 const REPEAT_WITHIN: Duration = Duration::from_secs(1);
 
 /// The rate of log lines for each kind, so that a flood of one kind does not hide the first of another.

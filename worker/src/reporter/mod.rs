@@ -11,8 +11,11 @@ mod rate_limit;
 
 use std::time::Instant;
 
+use abi::notices::{NO_GPU_DMA_BUF, lacks};
 use common::proc_status::ProcStatus;
 use parking_lot::Mutex;
+use proxycore::policy::{Feature, Features};
+use proxycore::schema::Driver;
 use proxycore::{Caller, Errno, Refusal, Reporter, TraceLine, short_name};
 
 use crate::mounts::Mounts;
@@ -54,6 +57,21 @@ impl WorkerReporter {
         })
     }
 
+    /// Tells the preload if `driver`, that of a granted device, has DEVX (mlx5's direct firmware commands) and
+    /// `features` has that off.
+    pub fn note_driver(&self, driver: &Driver, features: &Features) -> std::io::Result<()> {
+        if !driver.firmware.is_empty() && !features.has(Feature::Devx) {
+            self.notices.add_lack(lacks::DEVX)?;
+        }
+        Ok(())
+    }
+
+    /// Warns the operator that the host's GPUs export no dma-buf, and has the preload tell each program that uses one.
+    pub fn warn_of_gpu_module(&self) -> std::io::Result<()> {
+        tracing::warn!("{}: {NO_GPU_DMA_BUF}", self.grant);
+        self.notices.add_lack(lacks::GPU_DMA_BUF)
+    }
+
     /// The counts of the calls that have been refused so far.
     pub fn refusals(&self) -> Refusals {
         self.counters.lock().snapshot()
@@ -70,9 +88,7 @@ impl Reporter for WorkerReporter {
         let (grant, method, errno) = (&self.grant, short_name(operation), refusal.errno);
         let reason: String = refusal.reason.chars().take(MAX_REASON_CHARS).collect();
         // Libraries probe for features with such calls and then do without, so the user gets no notice of them.
-        let is_probe = errno == Errno::EPROTONOSUPPORT
-            || (method, errno) == ("GET_CONTEXT", Errno::EOPNOTSUPP);
-        if !is_probe {
+        if errno != Errno::EPROTONOSUPPORT {
             let text = format!("{method} on {device} failed with {errno}: {reason}");
             self.notices.post(errno, &text);
         }

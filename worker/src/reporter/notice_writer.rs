@@ -22,6 +22,8 @@ pub struct NoticeWriter {
     file: File,
     /// How many notices have been written. Its lock also serializes the writes.
     count: Mutex<u64>,
+    /// The file's [`NoticeRing::lacks`].
+    lacks: Mutex<u64>,
 }
 
 impl NoticeWriter {
@@ -36,7 +38,16 @@ impl NoticeWriter {
         Ok(NoticeWriter {
             file: create_file(&mounts.nodes, notices::FILE, empty.as_bytes())?,
             count: Mutex::new(0),
+            lacks: Mutex::new(0),
         })
+    }
+
+    /// Sets one of the [`notices::lacks`] bits in the file.
+    pub fn add_lack(&self, bit: u64) -> std::io::Result<()> {
+        let mut lacks = self.lacks.lock();
+        *lacks |= bit;
+        let offset = offset_of!(NoticeRing, lacks) as u64;
+        self.file.write_all_at(lacks.as_bytes(), offset)
     }
 
     /// Adds a notice about a call that failed with `errno`, in place of the oldest. Long text is cut off.
