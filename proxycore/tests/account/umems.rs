@@ -22,15 +22,15 @@ fn more_umems_than_the_kernel_can_list_are_tracked_without_a_listing() {
 
 #[test]
 fn a_forged_handle_does_not_move_a_umems_charge() {
-    // The handles of a smaller UMEM, of a PD, and of nothing yet.
+    // The handles of a smaller UMEM, of a CQ, and of nothing yet.
     for forged in [0, 1, 3] {
         let file = open();
         file.register_umem(PAGE).unwrap();
-        file.alloc_pd().unwrap();
+        file.create_cq(1, 0, 0).unwrap();
         file.kernel.inject(Injection::ReportsHandle(forged));
         file.register_umem(100 * PAGE).unwrap();
         file.register_umem(PAGE).unwrap();
-        file.dealloc_pd(1).unwrap();
+        file.destroy_cq(1).unwrap();
         for handle in [0, 3, 2] {
             file.deregister_umem(handle).unwrap();
             file.assert_exact();
