@@ -1,11 +1,12 @@
 """The preload answers a walk of the GID table itself, and never after the table has changed."""
 
+import functools
 import re
 from pathlib import Path
 
 import pytest
 
-from harness import proxied, run, start, wait_until
+from harness import bare, nccl, proxied, run, start, traffic, wait_until
 
 
 def test_a_walk_finds_what_it_finds_on_the_bare_device():
@@ -14,9 +15,34 @@ def test_a_walk_finds_what_it_finds_on_the_bare_device():
     assert run(*proxied("gid_table", "walk")) == on_bare
 
 
-def test_a_walk_seldom_reaches_the_worker_unless_it_is_traced():
+def test_a_walk_seldom_reaches_the_worker():
     assert int(run(*proxied("gid_table", "sleeps")).stdout.split()[0]) < 256
-    assert run(*proxied("gid_table", "sleeps", trace=True)).stderr.count("QUERY_GID_ENTRY") == 2048
+
+
+def test_a_trace_has_one_line_for_the_queries_that_it_lacks():
+    trace = run(*proxied("gid_table", "sleeps", trace=True)).stderr
+    assert "EMPTY_GID_SLOTS(port=1 empty=1022) = ok" in trace and 0 < trace.count("QUERY_GID_ENTRY") < 256
+
+
+def test_a_walk_seldom_reaches_the_worker_from_a_namespace_with_no_gid():
+    trace = run(*proxied("unshare", "--net", "gid_table", "none-of-its-own", trace=True)).stderr
+    assert 0 < trace.count("QUERY_GID_ENTRY") < 256
+
+
+@pytest.mark.needs("nccl")
+def test_nccl_connects_over_roce_under_a_trace():
+    traced = functools.partial(proxied, trace=True)
+    commands = (nccl.command(traced, "nccl_transport", role, "host") for role in ("receive", "send"))
+    with traffic(at_least=1024):
+        ends = nccl.transfer(*commands)
+    nccl.finish(ends)
+    for end in ends:
+        assert "host: 1157025 bytes" in end.stdout and 0 < end.stderr.count("QUERY_GID_ENTRY") < 256
+
+
+@pytest.mark.needs("nccl")
+def test_nccls_gin_type_is_left_alone_on_a_device_without_devx():
+    assert run(*nccl.command(proxied, "nccl_transport", "gin-type")).stdout == "-1\n"
 
 
 @pytest.mark.parametrize("scenario", ["event-pending", "event-read"])
@@ -50,11 +76,11 @@ def test_a_filled_slot_does_not_outlive_its_address():
 
 
 def test_ucx_reads_only_the_filled_slots_types_from_the_view():
-    def opened(trace):
+    def opened(launch):
         command = ["strace", "-f", "-e", "trace=openat", "--seccomp-bpf", "ucx_info", "-d"]
-        result = run(*proxied(*command, trace=trace), env={"UCX_TLS": "rc_verbs"})
+        result = run(*launch(*command), env={"UCX_TLS": "rc_verbs"})
         assert "Transport: rc_verbs" in result.stdout
         return set(map(int, re.findall(r"gid_attrs/types/(\d+)", result.stderr)))
 
-    assert len(opened(trace=True)) == 1024
-    assert {0, 1} <= (few := opened(trace=False)) and len(few) < 256
+    assert len(opened(bare)) == 1024
+    assert {0, 1} <= (few := opened(proxied)) and len(few) < 256

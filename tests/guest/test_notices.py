@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import containers, proxied, run, start, wait_until
-from harness.inspection import status, write_policy
+from harness.inspection import notices, status, write_policy
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 both = pytest.mark.parametrize("runtime", ["runc", pytest.param("runsc", marks=pytest.mark.needs("runsc"))])
@@ -16,10 +16,6 @@ both = pytest.mark.parametrize("runtime", ["runc", pytest.param("runsc", marks=p
 def make(leaves_nothing):
     with containers.bundles() as made:
         yield made
-
-
-def notices(process):
-    return [line for line in process.stderr.splitlines() if line.startswith("rdmaproxy: ")]
 
 
 def expect(container, *words):
@@ -38,7 +34,9 @@ def test_the_memlock_limit_is_named_once(make, runtime):
 
 @both
 def test_an_address_that_needs_peermem_points_to_dma_buf(make, runtime):
-    expect(make(runtime, "survival", "gpu-address"), "nvidia-peermem", "dma-buf")
+    expect(
+        make(runtime, "survival", "gpu-address"), "nvidia-peermem", "dma-buf", "UCX 1.14", "aws-ofi-nccl 1.20"
+    )
 
 
 @both

@@ -75,3 +75,34 @@ def test_it_says_what_to_install_without_libibverbs():
     hide = f"mount --bind /dev/null {library} && exec rdmaproxy selftest"
     result = run("unshare", "--mount", "sh", "-c", hide, check=False)
     assert result.status == 1 and "install libibverbs1" in result.stderr
+
+
+def results_on_a_card(*command):
+    """Whether each check worked behind the proxy, and its detail. It must pass."""
+    (device,) = json.loads(run(*command, "--json", "--device", "mlx5_0").stdout)["devices"]
+    return {each["check"]: (each["worked"], each["detail"]) for each in device["proxied"]["outcomes"]}
+
+
+@pytest.mark.machine("connectx")
+@pytest.mark.parametrize("where", [[], ["--runtime", "runc"]], ids=["exec", "runc"])
+def test_it_moves_data_into_a_dma_buf_and_finds_that_the_card_cannot_page(where):
+    results = results_on_a_card("rdmaproxy", "selftest", *where)
+    assert results["RC write to a dma-buf"] == (True, "")
+    # The driver accepts the region, and the card then fails the write.
+    worked, detail = results["RC write with on-demand paging"]
+    assert not worked and "ended with status" in detail
+
+
+@pytest.mark.machine("connectx")
+def test_it_claims_no_dma_buf_that_it_could_not_make():
+    hide = 'mount --bind /dev/null /dev/udmabuf && exec "$@"'
+    results = results_on_a_card("unshare", "--mount", "sh", "-c", hide, "sh", "rdmaproxy", "selftest")
+    worked, detail = results["RC write to a dma-buf"]
+    assert not worked and "cannot make a dma-buf" in detail and results["dma-buf probe"] == (True, "")
+
+
+@pytest.mark.machine("connectx")
+@pytest.mark.needs("runsc")
+def test_under_runsc_a_failed_completion_that_libmlx5_prints_does_not_spoil_the_report():
+    results = results_on_a_card("rdmaproxy", "selftest", "--runtime", prepared("runsc") / "runsc")
+    assert results["no write to an unmapped region"] == (True, "")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .process import Process, run
+from .process import Process, Result, run
 
 TRACING = Path("/sys/kernel/tracing")
 
@@ -38,6 +38,16 @@ def grant_of(process: Process) -> Any:
     """The status of the grant of an `rdmaproxy exec`."""
     (grant,) = (grant for grant in status()["grants"] if grant["name"] == f"exec-{process.pid}")
     return grant
+
+
+def refusals() -> list[Any]:
+    """For each grant, the kinds of refusal that it has counted."""
+    return [grant["refusals"]["kinds"] for grant in status()["grants"]]
+
+
+def notices(process: Process | Result) -> list[str]:
+    """The proxy's lines on a program's standard error."""
+    return [line for line in process.stderr.splitlines() if line.startswith("rdmaproxy: ")]
 
 
 def in_use(grant: Any) -> dict[str, int]:
@@ -75,11 +85,33 @@ def _append(path: Path, command: str) -> None:
         os.close(fd)
 
 
+def _mount_tracefs() -> None:
+    if not os.path.ismount(TRACING):
+        run("mount", "-t", "tracefs", "tracefs", TRACING)
+
+
+@contextlib.contextmanager
+def calls_in_the_kernel(*functions: str) -> Iterator[dict[str, int]]:
+    """After the block, the dictionary holds how often each of the kernel's functions was called."""
+    _mount_tracefs()
+    calls: dict[str, int] = {}
+    for index, function in enumerate(functions):
+        _append(TRACING / "kprobe_events", f"p:calls/function{index} {function}")
+    _append(TRACING / "events/calls/enable", "1")
+    try:
+        yield calls
+        rows = re.findall(r"function(\d+) +(\d+)", (TRACING / "kprobe_profile").read_text())
+        calls.update({functions[int(index)]: int(count) for index, count in rows})
+    finally:
+        _append(TRACING / "events/calls/enable", "0")
+        for index in range(len(functions)):
+            _append(TRACING / "kprobe_events", f"-:calls/function{index}")
+
+
 @contextlib.contextmanager
 def qp_types_at_the_driver() -> Iterator[Counter[int]]:
     """After the block, the counter holds how often rxe was asked for each type of queue pair."""
-    if not os.path.ismount(TRACING):
-        run("mount", "-t", "tracefs", "tracefs", TRACING)
+    _mount_tracefs()
     event, histogram = TRACING / "events/rdmaproxy/qp", "hist:keys=type"
     seen: Counter[int] = Counter()
     # 76 is the offset of qp_type in struct ib_qp_init_attr.

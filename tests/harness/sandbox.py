@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .containers import Bundle, Bundles, bind, bundles
+from .containers import Bundle, Bundles, bind, bundles, list_device
 from .inspection import task_status, write_policy
 from .needs import ROOT, TARGET
 from .process import Word, end_since, run, start, started_count
@@ -38,6 +38,11 @@ class Sandbox:
         bundle = make(runtime, "sleep", "infinity", nodes=nodes)
         if runtime == "runsc":
             bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
+        else:
+            # Programs make dma-bufs with it.
+            number = os.stat("/dev/udmabuf").st_rdev
+            list_device(bundle.spec, "/dev/udmabuf", os.major(number), os.minor(number))
+            bundle.spec["linux"]["devices"][-1]["fileMode"] = 0o666
         bundle.options = ["--policy", write_policy(bundle.directory, policy)]
         if memlock:
             bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "soft": memlock, "hard": memlock}]

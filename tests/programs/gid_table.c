@@ -44,6 +44,14 @@ static void sleeps(void)
     printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
 }
 
+// Walks as NCCL does when it finds no GID: it compares each slot with the first, which is another namespace's.
+static void none_of_its_own(void)
+{
+    struct ibv_context *context = open_device();
+    for (int index = 1; index < 1024; index++)
+        CHECK(!is_filled(context, 0) && !is_filled(context, index));
+}
+
 // Keeps asking for the first empty slot. As soon as an event says that it has been filled, it must be.
 static void follow(int reads_the_event)
 {
@@ -106,6 +114,7 @@ int main(int argc, char **argv)
     static const struct scenario scenarios[] = {
         {"walk", walk},
         {"sleeps", sleeps},
+        {"none-of-its-own", none_of_its_own},
         {"event-pending", event_pending},
         {"event-read", event_read},
         {"emptied", emptied},

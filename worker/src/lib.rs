@@ -14,6 +14,7 @@ mod backing;
 mod cm;
 mod components;
 pub mod conditions;
+pub mod gpus;
 mod gvisor;
 mod harden;
 mod hotplug;

@@ -17,7 +17,7 @@ use crate::node::PendingNode;
 use crate::spec::Spec;
 use crate::status::ended;
 use crate::status_server::StatusServer;
-use crate::{cm, conditions, harden, hotplug, uverbs};
+use crate::{cm, conditions, gpus, harden, hotplug, uverbs};
 
 /// Makes this process the worker for `spec`, and returns when the last mount of its view is gone.
 ///
@@ -64,6 +64,9 @@ fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyho
     let (mounts, fuse) = Mounts::new(&spec.instance)?;
     let mut components = Components::new(spec, &sysfs, &mounts)?;
     let has_nodes = !components.spec.sysfs_only;
+    if has_nodes && gpus::has_proprietary_nvidia_module() {
+        components.reporter.warn_of_gpu_module()?;
+    }
     let nodes = match has_nodes {
         true => create_nodes(&mut components, &mounts)?,
         false => Vec::new(),

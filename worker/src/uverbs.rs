@@ -61,6 +61,7 @@ fn node(components: &Components, device: &Device) -> anyhow::Result<PendingNode>
     }
     let driver = drivers::by_id(backing.driver_id)?;
     gvisor::check_driver(spec, driver)?;
+    (components.reporter).note_driver(driver, &components.grant.features)?;
     let handler = UverbsNode {
         device: Arc::new(proxycore::ProxiedDevice {
             name: device.name().to_owned(),

@@ -170,8 +170,7 @@ fn memlock(limit: Option<u64>, policy: &Policy) -> Finding {
 /// looks memory up by process id, and a delegate's id is not the program's.
 fn dma_buf() -> Finding {
     let peermem = exists("/sys/module/nvidia_peermem");
-    let nvidia = read_setting("/proc/driver/nvidia/version");
-    if nvidia.is_some_and(|version| !version.contains("Open Kernel Module")) {
+    if worker::gpus::has_proprietary_nvidia_module() {
         let found = "NVIDIA's proprietary module exports no dma-buf, and nvidia-peermem cannot work behind the proxy";
         return Finding::warning(
             "dma-buf",
