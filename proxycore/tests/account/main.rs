@@ -10,6 +10,7 @@ mod queues;
 mod request;
 mod revocation;
 mod sentry;
+mod umems;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
