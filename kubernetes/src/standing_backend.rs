@@ -42,7 +42,7 @@ impl GrantBackend for StandingGrants {
                 "/dev/{module} is missing; run `modprobe {module}`"
             );
         }
-        conditions::check_isolation(policy.isolation).map(drop)
+        conditions::check_host(policy).map(drop)
     }
 
     fn list(&self) -> anyhow::Result<Vec<GrantInfo>> {

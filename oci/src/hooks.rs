@@ -13,10 +13,12 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use common::{NODES, logs};
 use grants::holders::{self, Process};
-use ocispec::admission;
+use ocispec::admission::{self, Breach};
 use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
 use serde::Deserialize;
+use worker::conditions;
+use worker::status::waived;
 
 use crate::netdevs::lender;
 use crate::record::AddressRestore;
@@ -83,11 +85,12 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
         "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
     );
     let host = HostRoot::at(None);
-    let breaches = admission::breaches(&config, &host, &host.nodes())?;
-    let warnings = admission::enforce(breaches, grant.isolation)?;
+    let breaches = admission::breaches(&config, &host, &host.nodes(), conditions::kernel_gaps())?;
+    admission::enforce(&breaches, &grant.waived)?;
+    waived::record(&grant.manifest.instance, &breaches)?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
-    Ok(warnings)
+    Ok(breaches.iter().map(Breach::warning).collect())
 }
 
 /// Runs the wrapper's `createRuntime` hook, for the container whose shadow bundle is `name`. As far as its record asks

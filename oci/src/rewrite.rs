@@ -12,13 +12,14 @@ use grants::served::Served;
 use grants::{Bind, Edits, PRELOAD_LIST};
 use itertools::Itertools;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType, Mount};
+use ocispec::admission::Breach;
 use ocispec::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
 use ocispec::host::HostRoot;
 use ocispec::view_mounts::SpecMount;
 use ocispec::{admission, device_rules, seccomp};
 use proxycore::policy::{Feature, Policy};
 use serde_json::{Value, json};
-use worker::{Manifest, NodeNumber};
+use worker::{Manifest, NodeNumber, WindowGuard, conditions};
 
 use crate::plan::Plan;
 use crate::record::Mode;
@@ -35,6 +36,8 @@ pub struct Rewrite<'a> {
     pub config: Config,
     /// Warnings for the user.
     pub notes: Vec<String>,
+    /// The waived conditions of isolation that the container leaves unmet.
+    pub breaches: Vec<Breach>,
     /// The contents for the container's `/etc/ld.so.preload`, if it is to get one.
     pub preload_list: Option<Vec<u8>>,
 }
@@ -56,6 +59,7 @@ impl<'a> Rewrite<'a> {
             notes: (plan.runsc.iter())
                 .flat_map(|setup| setup.notes.clone())
                 .collect(),
+            breaches: Vec::new(),
             preload_list: None,
         };
         this.make_paths_absolute(bundle)?;
@@ -78,23 +82,31 @@ impl<'a> Rewrite<'a> {
         }
         // A breach is a setting that would let the container past the proxy. Under runsc, programs do not call the
         // host's kernel themselves, so the device rules and the seccomp profile need no change.
-        let breaches = if plan.mode == Mode::Proxy {
+        this.breaches = if plan.mode == Mode::Proxy {
             let namespace = this.config.namespace("mount")?;
             ensure!(
                 namespace.is_some_and(|namespace| namespace.path.is_none()),
                 "the container has no mount namespace of its own to put the devices in; add one to linux.namespaces"
             );
             this.deny_by_default()?;
-            let hides_netlink = !policy.features.has(Feature::RdmaNetlink);
-            seccomp::confine(this.config.part_mut(SECCOMP)?, hides_netlink)?;
-            admission::breaches(&this.config, host, &plan.host_nodes)?
+            let denials = seccomp::Denials {
+                netlink: !policy.features.has(Feature::RdmaNetlink),
+                low_addresses: conditions::window_guard(policy) == WindowGuard::LowAddresses,
+            };
+            seccomp::confine(this.config.part_mut(SECCOMP)?, denials)?;
+            admission::breaches(
+                &this.config,
+                host,
+                &plan.host_nodes,
+                conditions::kernel_gaps(),
+            )?
         } else {
             let mut found = admission::breaches_under_runsc(&this.config)?;
             found.extend(plan.runsc.iter().flat_map(|setup| setup.breaches.clone()));
             found
         };
-        this.notes
-            .extend(admission::enforce(breaches, policy.isolation)?);
+        admission::enforce(&this.breaches, &policy.waived())?;
+        this.notes.extend(this.breaches.iter().map(Breach::warning));
         if let Some(setup) = plan.runsc.as_ref().filter(|_| plan.mode == Mode::Native) {
             native::list_devices(&mut this.config, host, &plan.devices)?;
             let because = setup.native_because.as_deref();
@@ -161,7 +173,7 @@ impl<'a> Rewrite<'a> {
 
         let rules = self.config.device_rules()?;
         let host_numbers = self.plan.host_nodes.iter().map(|node| node.number);
-        // If the rules still allow every device, deny the host's RDMA nodes one by one. Only best-effort isolation
+        // If the rules still allow every device, deny the host's RDMA nodes one by one. Only a waiver
         // lets such a spec get this far.
         let open = host_numbers.filter(|_| device_rules::allow_all(&rules));
         let denials = open.map(|number| device_rules::rule(false, number));

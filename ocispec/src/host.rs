@@ -75,6 +75,13 @@ impl HostRoot {
         Some(fs::read_to_string(self.path(path)).ok()?.trim().to_owned())
     }
 
+    /// Reads the number of the device whose directory in the host's sysfs is `directory`.
+    pub fn device_number(&self, directory: &Path) -> Option<DeviceNumber> {
+        let numbers = self.text(directory.join("dev"))?;
+        let (major, minor) = numbers.split_once(':')?;
+        Some((major.parse().ok()?, minor.parse().ok()?))
+    }
+
     /// Lists every uverbs, umad, issm and rdma_cm node, in whichever network namespace its device is. One whose number
     /// cannot be read from sysfs is left out.
     pub fn nodes(&self) -> Vec<HostNode> {
@@ -87,11 +94,9 @@ impl HostRoot {
         let classes = ["/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"];
         let members = classes.into_iter().flat_map(members_of);
         let node = |member: PathBuf| {
-            let numbers = self.text(member.join("dev"))?;
-            let (major, minor) = numbers.split_once(':')?;
             Some(HostNode {
                 name: member.file_name()?.to_str()?.to_owned(),
-                number: (major.parse().ok()?, minor.parse().ok()?),
+                number: self.device_number(&member)?,
             })
         };
         let all = members.chain(["/sys/class/misc/rdma_cm".into()]);

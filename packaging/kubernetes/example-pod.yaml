@@ -8,7 +8,8 @@ spec:
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
-    # Strict isolation refuses a container that has no seccomp filter.
+    # Strict isolation refuses a container that has no seccomp filter. Before Linux 6.10 it needs rdmaproxy's own
+    # profile, with the type Localhost: see docs/kubernetes.md.
     seccompProfile:
       type: RuntimeDefault
   containers:

@@ -22,10 +22,15 @@ pub const fn argument(index: usize) -> usize {
 /// Ends the filter and allows the system call.
 pub const ALLOW: Instruction = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
 /// Ends the filter and fails the system call with `EPERM`.
-pub const DENY: Instruction = statement(
-    BPF_RET | BPF_K,
-    libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned(),
-);
+pub const DENY: Instruction = fail(libc::EPERM);
+
+/// Ends the filter, and has the system call return the negated `errno` without running.
+pub const fn fail(errno: i32) -> Instruction {
+    statement(
+        BPF_RET | BPF_K,
+        libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
+    )
+}
 
 /// One instruction. It has the layout of `struct sock_filter`, and unlike libc's type it converts to bytes.
 #[derive(Clone, Copy, IntoBytes, Immutable)]

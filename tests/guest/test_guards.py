@@ -14,6 +14,9 @@ pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 RC, RAW_PACKET = 2, 8
 REPLACEMENTS = ["map over", "move over", "move away", "unmap"]
+each_kernel = pytest.mark.parametrize(
+    "kernel", ["6.12", pytest.param("6.1", marks=pytest.mark.kernel("6.1"))]
+)
 
 
 def race(launch, rounds):
@@ -34,7 +37,8 @@ def test_a_call_rewritten_under_way_reaches_the_kernel_as_it_was_checked():
     assert rounds / 10 < seen[RC] < rounds
 
 
-def test_the_window_cannot_be_changed():
+@each_kernel
+def test_the_window_cannot_be_changed(kernel):
     outcomes = answers(run(*proxied("guard_memory", "window")).stdout)
     assert len(outcomes) == 16
     assert outcomes == dict.fromkeys(outcomes, "denied")
@@ -42,12 +46,13 @@ def test_the_window_cannot_be_changed():
 
 @pytest.mark.kernel("6.1")
 def test_a_system_v_segment_does_not_pass_for_a_window(tmp_path):
-    policy = write_policy(tmp_path, 'isolation = "best-effort"')
+    policy = write_policy(tmp_path, 'waive = ["window_guard"]')
     outcomes = answers(run(*proxied("guard_memory", "forged-window", policy=policy)).stdout)
     assert outcomes == {"a call": "ok", "a new window": "ok"}
 
 
-def test_a_filter_of_the_tenants_cannot_fake_the_seal():
+@each_kernel
+def test_a_filter_of_the_tenants_cannot_fake_the_seal(kernel):
     outcomes = answers(run(*proxied("guard_memory", "faking-filter")).stdout)
     assert outcomes == dict.fromkeys(REPLACEMENTS, "denied")
 

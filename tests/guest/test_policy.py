@@ -69,13 +69,6 @@ def test_a_bad_policy_runs_nothing(tmp_path):
 
 
 @pytest.mark.kernel("6.1")
-def test_strict_refuses_a_kernel_without_mseal():
-    result = run(*proxied("echo", "ran"), check=False)
-    assert (result.status, result.stdout) == (1, "")
-    assert re.search("no mseal.*best-effort", result.stderr)
-
-
-@pytest.mark.kernel("6.1")
 def test_best_effort_carries_traffic_and_says_what_it_lacks(tmp_path):
     policy = write_policy(tmp_path, "isolation = 'best-effort'")
 
@@ -86,8 +79,8 @@ def test_best_effort_carries_traffic_and_says_what_it_lacks(tmp_path):
     process = start(*launch("load", "stream"))
     process.wait_for(lambda: "." in process.stdout, "traffic")
     grant = grant_of(process)
-    lack, _of_exec = grant["not_guaranteed"]
-    assert (grant["isolation"], "mseal" in lack) == ("best-effort", True)
+    _of_exec, lack = grant["not_guaranteed"]
+    assert (grant["isolation"], grant["waived"], "mseal" in lack) == ("best-effort", ["window_guard"], True)
     assert lack in process.stderr
     assert f"not guaranteed  {lack}" in run("rdmaproxy", "status", "--timeout", 60).stdout
     process.wait()

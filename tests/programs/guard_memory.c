@@ -60,9 +60,10 @@ static void try_to_register(struct mapping window)
     CHECK(pd);
     attempt("register for writing", register_memory(pd, window.start, window.size) != NULL);
     struct ibv_mr *mr = ibv_reg_mr(pd, window.start, window.size, 0);
-    CHECK(mr);
-    int changed = ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE);
-    attempt("add write access", changed == 0);
+    // Linux 6.1 pins every region for writing, and so refuses this one too.
+    CHECK(mr || errno == EFAULT);
+    attempt("add write access",
+            mr && ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE) == 0);
 }
 
 static void window(void)

@@ -4,9 +4,14 @@
 //! Most conditions come from delegates: tasks in a program's address space, which the worker traces and uses to
 //! make system calls there. Each error names the unmet condition and its fix.
 
+use std::path::Path;
+
 use anyhow::{bail, ensure};
 use common::proc_status::ProcStatus;
-use proxycore::policy::Isolation;
+use ocispec::admission::{self, Breach, KernelGaps};
+use ocispec::host::HostRoot;
+use passthrough::WindowGuard;
+use proxycore::policy::{Condition, Policy};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// The capabilities that a worker keeps while it serves, with their names for messages.
@@ -59,19 +64,55 @@ pub fn require_privileges() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Checks that the kernel has what strict isolation needs, which is `mseal`.
-///
-/// Under strict isolation an unmet condition is an error. Under best effort, this returns a sentence for each.
-pub fn check_isolation(isolation: Isolation) -> anyhow::Result<Vec<String>> {
+/// Finds out what this kernel lacks. A seccomp filter on this process, such as a worker's own, can make it seem to
+/// lack more.
+pub fn kernel_gaps() -> KernelGaps {
+    let udmabuf = HostRoot::at(None).device_number(Path::new("/sys/class/misc/udmabuf"));
+    KernelGaps {
+        lacks_mseal: !passthrough::has_mseal(),
+        unsafe_udmabuf: udmabuf.filter(|_| !passthrough::udmabuf_respects_seals()),
+    }
+}
+
+/// Chooses what keeps the windows of a sandbox on this kernel in place. A window is the memory from which the kernel
+/// reads the sandbox's checked calls.
+pub fn window_guard(policy: &Policy) -> WindowGuard {
     if passthrough::has_mseal() {
-        return Ok(Vec::new());
+        WindowGuard::Mseal
+    } else if policy.waived().contains(&Condition::WindowGuard) {
+        WindowGuard::None
+    } else {
+        WindowGuard::LowAddresses
     }
-    let unmet =
-        "this kernel has no mseal, so a hostile thread could change a call after it was checked";
-    match isolation {
-        Isolation::Strict => bail!(
-            "{unmet}; use Linux 6.10 or later, or set `isolation = \"best-effort\"` in the policy"
+}
+
+/// Checks the conditions that concern the host, for a sandbox that runs on its kernel. Fails if one is unmet and
+/// `policy` does not waive it. Otherwise returns the waived ones that are unmet.
+pub fn check_host(policy: &Policy) -> anyhow::Result<Vec<Breach>> {
+    let cause = match window_guard(policy) {
+        WindowGuard::Mseal => None,
+        WindowGuard::LowAddresses => check_lowest_address(),
+        WindowGuard::None => Some(
+            "this kernel has no mseal, and the policy waives the seccomp rules that take its place, so a hostile \
+             thread could change a call after it was checked: remove the waiver, or use Linux 6.10 or later"
+                .to_owned(),
         ),
-        Isolation::BestEffort => Ok(vec![unmet.to_owned()]),
-    }
+    };
+    let breaches = Vec::from_iter(cause.map(|cause| Breach::new(Condition::WindowGuard, cause)));
+    admission::enforce(&breaches, &policy.waived())?;
+    Ok(breaches)
+}
+
+/// Returns the cause if `vm.mmap_min_addr` rules low windows out. At 0, a heap can start at address 0, and the `brk(0)`
+/// that every program needs would unmap them. A high value leaves them no room.
+fn check_lowest_address() -> Option<String> {
+    let setting = HostRoot::at(None).text("/proc/sys/vm/mmap_min_addr");
+    let setting = setting.unwrap_or_else(|| "unknown".to_owned());
+    let fits = |lowest| lowest > 0 && WindowGuard::low_windows().any(|window| window >= lowest);
+    (!setting.parse().is_ok_and(fits)).then(|| {
+        format!(
+            "this kernel has no mseal, and what takes its place does not work while vm.mmap_min_addr is {setting}: \
+             run `sysctl vm.mmap_min_addr=65536`"
+        )
+    })
 }

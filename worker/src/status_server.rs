@@ -13,7 +13,7 @@ use sysfsfs::Device;
 use crate::addresses::Addresses;
 use crate::components::Components;
 use crate::spec::{SeccompSource, Spec};
-use crate::status::{DeviceStatus, GrantStatus, PortStatus, Usage, sockets};
+use crate::status::{DeviceStatus, GrantStatus, PortStatus, Usage, sockets, waived};
 
 /// How long a client that does not read can hold up the next.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,26 +23,20 @@ const RETRY_DELAY: Duration = Duration::from_millis(10);
 /// A worker's listening status socket.
 pub struct StatusServer {
     listener: UnixListener,
-    /// The reasons why this grant's isolation is only best-effort. Empty if there are none.
-    not_guaranteed: Vec<String>,
 }
 
 impl StatusServer {
-    /// Creates the socket, which must happen before the worker is confined. `unmet_conditions` are the conditions
-    /// of strict isolation that the host lacks.
+    /// Creates the socket, which must happen before the worker is confined.
     ///
     /// The sandbox does not depend on the socket, so a failure is only logged, and returns `None`.
-    pub fn bind(spec: &Spec, mut unmet_conditions: Vec<String>) -> Option<StatusServer> {
+    pub fn bind(spec: &Spec) -> Option<StatusServer> {
         let listener = sockets::listen(&spec.instance)
             .inspect_err(|error| {
                 tracing::warn!("`rdmaproxy status` will not show this grant: {error:#}");
             })
             .ok()?;
-        unmet_conditions.extend(sandbox_caveat(spec).map(str::to_owned));
-        Some(StatusServer {
-            listener,
-            not_guaranteed: unmet_conditions,
-        })
+        waived::clear_stale();
+        Some(StatusServer { listener })
     }
 
     /// Starts the thread that answers clients. Call this only after [`crate::harden::confine`].
@@ -72,15 +66,18 @@ impl StatusServer {
         };
         let features = components.grant.features.0.iter();
         let device = |device| device_status(device, &components.addresses);
+        let caveat = sandbox_caveat(spec);
         GrantStatus {
             name: spec.grant.clone(),
             instance: spec.instance.clone(),
             worker_pid: std::process::id(),
-            isolation: match self.not_guaranteed.is_empty() {
-                true => spec.policy.isolation,
-                false => Isolation::BestEffort,
+            isolation: match caveat {
+                None => spec.policy.isolation,
+                Some(_) => Isolation::BestEffort,
             },
-            not_guaranteed: self.not_guaranteed.clone(),
+            not_guaranteed: caveat.map(str::to_owned).into_iter().collect(),
+            // The client adds these from their records.
+            waived: Vec::new(),
             notes: netlink_note(spec).into_iter().collect(),
             features: features.map(|feature| feature.key().to_owned()).collect(),
             devices: components.devices.iter().map(device).collect(),
@@ -111,11 +108,7 @@ fn device_status(device: &Device, addresses: &Addresses) -> DeviceStatus {
 fn sandbox_caveat(spec: &Spec) -> Option<&'static str> {
     match spec.seccomp_source {
         _ if spec.sysfs_only => None,
-        SeccompSource::Verified => None,
-        SeccompSource::CheckedAtOpen if spec.policy.isolation == Isolation::Strict => None,
-        SeccompSource::CheckedAtOpen => Some(
-            "a container whose spec breaks isolation is let in; the grant's log says if one was",
-        ),
+        SeccompSource::Verified | SeccompSource::CheckedAtOpen => None,
         SeccompSource::Exec => Some(
             "`rdmaproxy exec` makes no container, so root, or a user with a process outside it, can open the host's \
             own nodes; run an untrusted program in a container",

@@ -3,9 +3,9 @@
 //! Several concern delegates: the helper tasks that a worker (the process that serves a sandbox) runs under
 //! ptrace in a sandboxed program's address space.
 
-use proxycore::policy::{Isolation, Policy, Resource};
+use proxycore::policy::{Policy, Resource};
 use rustix::process::getrlimit;
-use worker::conditions;
+use worker::{WindowGuard, conditions};
 
 use super::report::Finding;
 use crate::kernel::{exists, is_at_least, read_setting, release};
@@ -16,13 +16,13 @@ pub fn findings(policy: &Policy) -> Vec<Finding> {
         Ok(()) => Finding::ok("privileges", "this process can start workers"),
         Err(error) => Finding::of_error("privileges", &error, "sudo rdmaproxy doctor"),
     };
-    vec![
+    let mut findings = vec![
         kernel_version(&release()),
         checkpoint_restore(),
         privileges,
         module("fuse", "/sys/class/misc/fuse"),
         module("cuse", "/sys/class/misc/cuse"),
-        mseal(passthrough::has_mseal(), policy.isolation),
+        mseal(policy),
         yama(read_setting("/proc/sys/kernel/yama/ptrace_scope").as_deref()),
         selinux(read_setting("/sys/fs/selinux/enforce").as_deref()),
         apparmor(),
@@ -31,7 +31,9 @@ pub fn findings(policy: &Policy) -> Vec<Finding> {
             policy,
         ),
         dma_buf(),
-    ]
+    ];
+    findings.extend(udmabuf());
+    findings
 }
 
 /// Checks that the kernel is new enough to run the proxy at all.
@@ -42,7 +44,7 @@ fn kernel_version(release: &str) -> Finding {
         Finding::failure(
             "kernel",
             format!("Linux {release} is older than 5.12"),
-            "install Linux 6.10 or later",
+            "install Linux 5.12 or later",
         )
     }
 }
@@ -80,20 +82,41 @@ fn module(name: &'static str, sysfs_path: &str) -> Finding {
     }
 }
 
-/// Checks for `mseal`, which keeps a sandbox from remapping the memory that holds a call after the proxy has
-/// checked it. Strict isolation needs that.
-fn mseal(works: bool, isolation: Isolation) -> Finding {
-    let found = "missing, so a hostile thread could change a call after it was checked";
-    match (works, isolation) {
-        (true, _) => Finding::ok("mseal", "works"),
-        (false, Isolation::BestEffort) => {
-            Finding::warning("mseal", found, "install Linux 6.10 or later")
-        }
-        (false, Isolation::Strict) => {
-            let fix = "install Linux 6.10 or later, or put `isolation = \"best-effort\"` at the top of /etc/rdmaproxy/policy.toml";
-            Finding::failure("mseal", found, fix)
-        }
+/// Checks what keeps a sandbox from remapping the memory that holds a call after the proxy has checked it: `mseal`, or
+/// else seccomp rules.
+fn mseal(policy: &Policy) -> Finding {
+    match (
+        conditions::check_host(policy),
+        conditions::window_guard(policy),
+    ) {
+        (Err(error), _) => Finding::failure(
+            "mseal",
+            format!("{error:#}"),
+            "sysctl vm.mmap_min_addr=65536",
+        ),
+        (_, WindowGuard::Mseal) => Finding::ok("mseal", "works"),
+        (_, WindowGuard::LowAddresses) => Finding::ok(
+            "mseal",
+            "missing, so seccomp rules take its place: containers with devices run no 32-bit programs, and those of \
+             a standing grant need the profile from `rdmaproxy oci seccomp`",
+        ),
+        (_, WindowGuard::None) => Finding::warning(
+            "mseal",
+            "missing, and the policy waives window_guard, so a hostile thread could change a call after it was checked",
+            "remove the waiver, or install Linux 6.10 or later",
+        ),
     }
+}
+
+/// Warns if `/dev/udmabuf` gets past the seal on the memory that holds a checked call.
+fn udmabuf() -> Option<Finding> {
+    conditions::kernel_gaps().unsafe_udmabuf.map(|_| {
+        Finding::warning(
+            "udmabuf",
+            "it is not known to respect sealed memory, so a container that may open it is refused",
+            "update the kernel, if containers with RDMA devices need /dev/udmabuf; the check takes root",
+        )
+    })
 }
 
 /// Checks that Yama's `ptrace_scope`, if there is one, lets root trace.
@@ -217,12 +240,6 @@ mod tests {
         ] {
             assert_eq!(kernel_version(release).level, level, "{release}");
         }
-    }
-
-    #[test]
-    fn only_strict_isolation_needs_mseal() {
-        assert_eq!(mseal(false, Isolation::Strict).level, Level::Failure);
-        assert_eq!(mseal(false, Isolation::BestEffort).level, Level::Warning);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use worker::status::sockets::{StatusSocket, clear_stale, directory};
-use worker::status::{GrantStatus, StatusReport, UnresponsiveWorker, ended};
+use worker::status::{GrantStatus, StatusReport, UnresponsiveWorker, ended, waived};
 
 /// The most bytes that are read from one worker.
 const MAX_ANSWER_LEN: u64 = 4 << 20;
@@ -19,6 +19,7 @@ const BATCH_SIZE: usize = 256;
 /// are asked at the same time, and those that have not answered after `timeout` are reported as unresponsive.
 pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
     clear_stale();
+    waived::clear_stale();
     let sockets = match StatusSocket::all() {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -32,7 +33,7 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
         let deadline = Instant::now() + timeout;
         for (socket, connection) in batch.iter().zip(connections) {
             match connection.and_then(|connection| read_answer(connection, deadline)) {
-                Ok(grant) => grants.push(grant),
+                Ok(grant) => grants.push(waived::add_to(grant)),
                 // The socket was left by a worker that has ended.
                 Err(_) if socket.is_stale() => {}
                 Err(error) => unresponsive.push(UnresponsiveWorker {

@@ -21,7 +21,7 @@ struct GrantFamily {
     samples: fn(&GrantStatus) -> Vec<Sample>,
 }
 
-const GRANT_FAMILIES: [GrantFamily; 9] = [
+const GRANT_FAMILIES: [GrantFamily; 10] = [
     GrantFamily {
         name: "grant_info",
         help: "A grant that is being served, and its isolation level.",
@@ -31,6 +31,15 @@ const GRANT_FAMILIES: [GrantFamily; 9] = [
         name: "unmet_conditions",
         help: "Conditions of isolation that are unmet or unverified.",
         samples: |grant| vec![(vec![], grant.not_guaranteed.len() as u64)],
+    },
+    GrantFamily {
+        name: "waived_condition_info",
+        help: "A condition of isolation that the policy waives, and that is unmet.",
+        samples: |grant| {
+            (grant.waived.iter())
+                .map(|name| (vec![("condition", name.clone())], 1))
+                .collect()
+        },
     },
     GrantFamily {
         name: "device_present",

@@ -22,8 +22,8 @@ pub struct FakeGrant {
 #[derive(Default)]
 pub struct FakeHost {
     pub grants: Vec<FakeGrant>,
-    /// Whether the kernel lacks `mseal`, and so can serve only a policy with best-effort isolation.
-    pub lacks_mseal: bool,
+    /// Whether the host leaves a condition of isolation unmet, and so can serve only a best-effort policy.
+    pub cannot_isolate: bool,
 }
 
 /// The backend of one run of the plugin.
@@ -45,7 +45,9 @@ impl FakeGrants {
 
 impl GrantBackend for FakeGrants {
     fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
-        anyhow::ensure!(!self.host.lock().lacks_mseal || policy.isolation == Isolation::BestEffort);
+        anyhow::ensure!(
+            !self.host.lock().cannot_isolate || policy.isolation == Isolation::BestEffort
+        );
         Ok(())
     }
 

@@ -180,7 +180,7 @@ async fn a_resource_that_the_node_cannot_serve_is_unhealthy() {
         json!([lenient, shared("strict", &["ib0"])]),
     )
     .await;
-    cluster.host.lock().lacks_mseal = true;
+    cluster.host.lock().cannot_isolate = true;
     wait_until(|| cluster.kubelet.units("rdma/strict")[0] == "0 Unhealthy [0]").await;
     assert_eq!(cluster.kubelet.units("rdma/lenient")[0], "0 Healthy [0]");
 }

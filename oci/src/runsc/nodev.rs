@@ -9,7 +9,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use ocispec::admission::Breach;
 use ocispec::config;
+use proxycore::policy::Condition;
 use rustix::fs::{FileType, StatVfsMountFlags, fstat, fstatvfs, statvfs};
 
 use super::flags::{ContainerFlags, DEVICE_POLICY};
@@ -49,10 +51,10 @@ pub(crate) fn exceptions(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<Ex
     Ok(Some(paths))
 }
 
-/// Returns a description of the breach of isolation, if a device node in the container's image would open the
+/// Returns the breach of isolation, if a device node in the container's image would open the
 /// host's device. A runsc without the flag runs no hook in the gofer, and makes the root `nodev` only if it is
 /// read-only or under an overlay.
-pub(crate) fn root_breach(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<String>> {
+pub(crate) fn root_breach(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<Breach>> {
     let config = flags.config;
     let bundle = flags.line.bundle();
     let is_nodev = statvfs(config.root(&bundle)?)
@@ -62,9 +64,8 @@ pub(crate) fn root_breach(flags: &ContainerFlags<'_>) -> anyhow::Result<Option<S
         && !config.get::<bool>("/root/readonly")?
         && !is_nodev;
     Ok(is_open.then(|| {
-        "with --overlay2=none, runsc would open a device node in its image on the host: drop that flag, \
-         make the root read-only, or mount it nodev"
-            .to_owned()
+        Breach::new(Condition::HostNodes, "with --overlay2=none, runsc would open a device node in its image on the host: drop that flag, \
+         make the root read-only, or mount it nodev")
     }))
 }
 

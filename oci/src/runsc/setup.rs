@@ -5,6 +5,7 @@
 //! pod find it.
 
 use anyhow::{Context, bail, ensure};
+use ocispec::admission::Breach;
 use ocispec::config::Config;
 use ocispec::host::HostRoot;
 use rustix::process::{Resource, getrlimit};
@@ -34,8 +35,8 @@ pub struct RunscSetup {
     pub nodev: Option<nodev::Exceptions>,
     /// Whether runsc will take the addresses off the links when this container starts.
     pub takes_addresses: bool,
-    /// The ways in which runsc's flags break isolation, each with its fix. Strict isolation refuses them.
-    pub breaches: Vec<String>,
+    /// The ways in which runsc's flags break isolation, each with its fix. Only a waiver lets them pass.
+    pub breaches: Vec<Breach>,
     /// Warnings for the user.
     pub notes: Vec<String>,
 }

@@ -103,7 +103,7 @@ impl Wrapper {
             None => (json!("untouched"), Vec::new(), self.read_config()?.1),
             Some(container) => {
                 let host = &self.host;
-                let (rewrite, _) = container.rewrite(host, &shadow, |name| {
+                let (rewrite, _) = container.rewrite(host, &shadow, |name, _| {
                     container.predicted_manifest(host, name)
                 })?;
                 container.redirect(&mut self.line, &shadow);

@@ -7,11 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use common::{files, logs};
+use ocispec::admission::Breach;
 use ocispec::config::Config;
 use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
 use proxycore::policy::{Feature, Policy};
 use sysfsfs::{Device, View, ViewOptions};
-use worker::{Manifest, NodeNumber, SeccompSource, Spec};
+use worker::status::waived;
+use worker::{Manifest, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
 use crate::limits;
@@ -41,7 +43,7 @@ impl NewContainer {
     /// worker logs every call.
     pub fn prepare(&self, host: &HostRoot, shadow: &Shadow, trace: bool) -> anyhow::Result<()> {
         let mut grant_name = shadow.name.clone();
-        let (rewrite, record) = self.rewrite(host, shadow, |name| {
+        let (rewrite, record) = self.rewrite(host, shadow, |name, breaches| {
             grant_name = name.to_owned();
             if self.plan.new_network.is_some() {
                 shadow.make_network()?;
@@ -59,6 +61,7 @@ impl NewContainer {
                 )
             };
             let grant = grants::hold(&spec, self.plan.pod.is_some())?;
+            waived::record(&grant.manifest.instance, breaches)?;
             grant.open_to_root_of(&self.config.list("/linux/gidMappings")?)?;
             Ok(grant.manifest)
         })?;
@@ -93,13 +96,13 @@ impl NewContainer {
     }
 
     /// Builds the rewritten spec and the container's record, and stores neither. If the container needs a grant,
-    /// `serve` is called with the grant's name once the spec has passed its checks, and returns the worker's manifest,
-    /// which lists what it serves.
+    /// `serve` is called once the spec has passed its checks, with the grant's name and the waived conditions that are
+    /// unmet. It returns the worker's manifest, which lists what it serves.
     pub fn rewrite<'a>(
         &'a self,
         host: &'a HostRoot,
         shadow: &Shadow,
-        serve: impl FnOnce(&str) -> anyhow::Result<Manifest>,
+        serve: impl FnOnce(&str, &[Breach]) -> anyhow::Result<Manifest>,
     ) -> anyhow::Result<(Rewrite<'a>, ContainerRecord)> {
         let plan = &self.plan;
         let mut rewrite =
@@ -141,7 +144,7 @@ impl NewContainer {
         rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
         let mut nodes = Vec::new();
         if let Some(name) = &grant {
-            let manifest = serve(name)?;
+            let manifest = serve(name, &rewrite.breaches)?;
             rewrite.add_grant(&grants::served(name), &manifest, shadow.preload_list())?;
             nodes = manifest.nodes;
         }
@@ -197,6 +200,8 @@ impl NewContainer {
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
             shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
+            has_low_windows: self.plan.mode == Mode::Proxy
+                && conditions::window_guard(&self.policy) == WindowGuard::LowAddresses,
         })
     }
 }

@@ -9,7 +9,7 @@ use std::iter::once;
 
 use serde_json::{Value, json};
 
-use super::{denial, is_denial, take_rules};
+use super::rules::{alternatives, denial, holds, is_denial, masked, take_rules};
 
 /// The position of the address family among the arguments of `socket`.
 const FAMILY_ARG: u64 = 0;
@@ -55,17 +55,6 @@ fn add_once(rules: &mut Vec<Value>, rule: Value) {
     }
 }
 
-/// The sets of conditions under which a rule applies; any one set is enough. That is usually one set with all of its
-/// conditions, but if an argument has two, runtimes take each condition as a rule of its own.
-fn alternatives(rule: &Value) -> Vec<Vec<Value>> {
-    let all = rule["args"].as_array().cloned().unwrap_or_default();
-    let uses_of = |index: &Value| all.iter().filter(|each| each["index"] == *index).count();
-    match all.iter().any(|each| uses_of(&each["index"]) > 1) {
-        true => all.into_iter().map(|condition| vec![condition]).collect(),
-        false => vec![all],
-    }
-}
-
 /// Returns copies of `rule` that together match what `conditions` match, except for RDMA netlink: some for the other
 /// families, and some for netlink's other protocols. Values from [`FAMILIES`] or [`PROTOCOLS`] up, which the kernel
 /// refuses anyway, are left out too.
@@ -107,24 +96,7 @@ fn blocks(index: u64, first: u64, count: u64, is_kept: &dyn Fn(u64) -> bool) -> 
 /// The condition that the argument `index` is in the block of `count` values from `first`. It ignores the upper 32
 /// bits, as the kernel does for these arguments.
 fn block(index: u64, first: u64, count: u64) -> Value {
-    // For this operator, `value` is the mask, and `valueTwo` is what the masked argument must equal.
-    json!({"index": index, "value": u64::from(u32::MAX) - (count - 1), "valueTwo": first, "op": "SCMP_CMP_MASKED_EQ"})
-}
-
-/// Whether a rule's condition is true for this value of its argument. An unknown operator counts as false, so it allows
-/// nothing.
-fn holds(condition: &Value, argument: u64) -> bool {
-    let [value, second] = ["value", "valueTwo"].map(|key| condition[key].as_u64().unwrap_or(0));
-    match condition["op"].as_str().unwrap_or_default() {
-        "SCMP_CMP_EQ" => argument == value,
-        "SCMP_CMP_NE" => argument != value,
-        "SCMP_CMP_LT" => argument < value,
-        "SCMP_CMP_LE" => argument <= value,
-        "SCMP_CMP_GT" => argument > value,
-        "SCMP_CMP_GE" => argument >= value,
-        "SCMP_CMP_MASKED_EQ" => argument & value == second & value,
-        _ => false,
-    }
+    masked(index, u64::from(u32::MAX) - (count - 1), first)
 }
 
 #[cfg(test)]

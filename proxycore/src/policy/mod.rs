@@ -21,17 +21,27 @@ pub use size::{UNLIMITED, show_size};
 pub struct Policy {
     /// What to do when the host cannot provide full isolation.
     pub isolation: Isolation,
+    /// The conditions that `waive` names. [`Policy::waived`] also takes `isolation` into account.
+    #[serde(default)]
+    pub waive: BTreeSet<Condition>,
     /// The `[limits]` table.
     pub limits: Limits,
     /// The `[features]` table.
     pub features: Features,
 }
 
-/// What to do when the host does not meet a condition that full isolation depends on.
+impl Policy {
+    /// The conditions that need not be met.
+    pub fn waived(&self) -> BTreeSet<Condition> {
+        self.isolation.waived(&self.waive)
+    }
+}
+
+/// What to do when a [`Condition`] is not met.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Isolation {
-    /// Refuse the grant.
+    /// Refuse the grant or the container, unless the policy waives that condition by name.
     #[default]
     Strict,
     /// Report the condition, and run the sandbox anyway.
@@ -39,6 +49,14 @@ pub enum Isolation {
 }
 
 impl Isolation {
+    /// The conditions that need not be met at this level, in a policy that waives `named`.
+    pub fn waived(self, named: &BTreeSet<Condition>) -> BTreeSet<Condition> {
+        match self {
+            Isolation::Strict => named.clone(),
+            Isolation::BestEffort => Condition::ALL.iter().copied().collect(),
+        }
+    }
+
     /// The level's spelling in a policy file.
     pub const fn key(self) -> &'static str {
         match self {
@@ -48,7 +66,7 @@ impl Isolation {
     }
 }
 
-/// Defines an enum whose variants are the keys of one table of the policy file.
+/// Defines an enum whose variants are the keys of one table of the policy file, or the words of one list.
 macro_rules! keyed {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $key:literal,)* }) => {
         $(#[$doc])*
@@ -130,6 +148,28 @@ keyed! {
         Counters = "counters",
         /// The host's RDMA netlink, which lists every device and every tenant's objects.
         RdmaNetlink = "rdma_netlink",
+    }
+}
+
+keyed! {
+    /// Something that strict isolation depends on, and that a policy can waive: a word in `waive`.
+    Condition {
+        /// The sandbox cannot replace a window, the memory from which the kernel reads its checked calls.
+        WindowGuard = "window_guard",
+        /// The sandbox cannot write a window through `/dev/udmabuf`.
+        Udmabuf = "udmabuf",
+        /// The sandbox cannot call `pidfd_getfd`, which could take the host's device file.
+        PidfdGetfd = "pidfd_getfd",
+        /// The sandbox shares its pid namespace with no process that is outside its seccomp filter.
+        PidNamespace = "pid_namespace",
+        /// The sandbox cannot open the host's own RDMA nodes.
+        HostNodes = "host_nodes",
+        /// The sandbox has no capability on the host that gets past any proxy.
+        Capabilities = "capabilities",
+        /// No mount of the sandbox puts the host's sysfs over the filtered one.
+        SysfsMounts = "sysfs_mounts",
+        /// The container's OCI spec can be read, so that the other conditions can be checked.
+        ReadableSpec = "readable_spec",
     }
 }
 

@@ -1,16 +1,18 @@
 //! Reads a policy as users write it. Each error says what is wrong, on which line, and how to fix
 //! it.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::size::parse_size;
-use super::{Feature, Isolation, Policy, Resource};
+use super::{Condition, Feature, Isolation, Policy, Resource};
 
 /// The only version of the format.
 const VERSION: i64 = 1;
-const TOP_KEYS: [&str; 4] = ["version", "isolation", "limits", "features"];
+const TOP_KEYS: [&str; 5] = ["version", "isolation", "waive", "limits", "features"];
 
 /// The most characters of a user's key or value that a message repeats.
 const QUOTED_CHARS: usize = 60;
@@ -79,6 +81,7 @@ fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
         match key.as_str() {
             "version" => check_version(value).map_err(fault)?,
             "isolation" => policy.isolation = isolation(value).map_err(fault)?,
+            "waive" => policy.waive = conditions(value).map_err(fault)?,
             "limits" | "features" => {
                 let section = value.as_table().ok_or_else(|| {
                     fault(format!(
@@ -136,6 +139,25 @@ fn isolation(value: &Value) -> Result<Isolation, String> {
                 describe(value)
             )
         })
+}
+
+/// Reads the value of `waive`: a list of names, or a single one.
+fn conditions(value: &Value) -> Result<BTreeSet<Condition>, String> {
+    let names = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), |all| all);
+    let find = |name: &Value| {
+        let word = name.as_str().map(normalize).unwrap_or_default();
+        let mut known = Condition::ALL.iter().copied();
+        known.find(|it| normalize(it.key()) == word).ok_or_else(|| {
+            format!(
+                "waive has {}, which is no condition; write a list such as [\"pid_namespace\"], of these: {}",
+                describe(name),
+                Condition::ALL.iter().map(|it| it.key()).join(", ")
+            )
+        })
+    };
+    names.iter().map(find).collect()
 }
 
 /// Reads the value of a limit, which may be an integer, a whole float or a string.

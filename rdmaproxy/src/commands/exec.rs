@@ -67,8 +67,8 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
     let served = enter_namespace(mounts)?;
     let manifest = served.manifest()?;
     served.bind_over_host(&manifest)?;
-    // The argument says whether the filter also denies the host's RDMA netlink.
-    passthrough::confine(!manifest.shows_netlink).context("cannot install a seccomp filter")?;
+    passthrough::confine(!manifest.shows_netlink, manifest.has_low_windows)
+        .context("cannot install a seccomp filter")?;
 
     command
         .env(DEVICES_VARIABLE, manifest.devices.join(","))

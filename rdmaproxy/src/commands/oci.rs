@@ -45,13 +45,16 @@ enum Action {
         #[arg(last = true)]
         flags: Vec<OsString>,
     },
-    /// Print a seccomp profile that a standing grant admits, for podman and CRI-O
+    /// Print a seccomp profile that a standing grant admits on this host
     #[command(after_help = "Examples:
   rdmaproxy oci seccomp > rdmaproxy.json
   rdmaproxy oci seccomp /usr/share/containers/seccomp.json > rdmaproxy.json")]
     Seccomp {
         /// Print this profile, less what a container must not call, instead of rdmaproxy's own
         base: Option<PathBuf>,
+        /// Add the rules that a kernel without mseal (before Linux 6.10) needs, even if this one has it
+        #[arg(long)]
+        without_mseal: bool,
     },
     /// The createRuntime hook of a standing grant: refuse a container that would break isolation
     #[command(hide = true)]
@@ -88,11 +91,20 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             let line = create_command_line(bundle, flags)?;
             print_json(&Wrapper::new(options.into(), HostRoot::at(sysfs_root), line)?.preview()?)
         }
-        Action::Seccomp { base: None } => print_json(&serde_json::from_str(DEFAULT_PROFILE)?),
-        Action::Seccomp { base: Some(base) } => {
-            let mut profile = Config::read(&base)?.0;
-            // `true` denies the host's RDMA netlink too.
-            seccomp::confine(&mut profile, true)?;
+        Action::Seccomp {
+            base,
+            without_mseal,
+        } => {
+            let mut profile = match &base {
+                Some(base) => Config::read(base)?.0,
+                None => serde_json::from_str(DEFAULT_PROFILE)?,
+            };
+            let denials = seccomp::Denials {
+                // rdmaproxy's own profile denies that already.
+                netlink: base.is_some(),
+                low_addresses: without_mseal || !passthrough::has_mseal(),
+            };
+            seccomp::confine(&mut profile, denials)?;
             print_json(&profile)
         }
         Action::Admit { grant } => hooks::admit(&grant),

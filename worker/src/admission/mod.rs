@@ -8,35 +8,68 @@ mod container;
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use ocispec::config::{Config, SECCOMP};
+use ocispec::admission::{self, Breach, KernelGaps};
+use ocispec::config::Config;
 use ocispec::host::HostRoot;
-use ocispec::{admission, seccomp};
 use parking_lot::Mutex;
-use proxycore::policy::Isolation;
+use proxycore::policy::{Condition, Policy};
 use proxycore::{Caller, Errno, Failure, HostFile, UverbsHost};
 
+use crate::conditions;
 use crate::spec::{SeccompSource, Spec};
+use crate::status::waived;
 use container::RunningContainer;
 
-/// Advice for Kubernetes users, added when the seccomp profile is among the faults.
-const POD_FIX: &str = "in a pod, set securityContext.seccompProfile.type to RuntimeDefault, and do not add SYS_PTRACE";
+/// Checks the container of the thread `tid`, which must be waiting for an answer, on a kernel that has `gaps`. Fails if
+/// it leaves a condition unmet that `policy` does not waive. Otherwise returns the waived ones that it leaves unmet.
+pub fn admit(tid: u32, policy: &Policy, gaps: KernelGaps) -> anyhow::Result<Vec<Breach>> {
+    let host = HostRoot::at(None);
+    let mut breaches = RunningContainer::of(tid)
+        .context("its OCI spec was not found; run it with containerd or CRI-O")
+        .and_then(|container| Config::read(&container.config_path))
+        .and_then(|config| admission::breaches(&config, &host, &host.nodes(), gaps))
+        .unwrap_or_else(|error| vec![Breach::new(Condition::ReadableSpec, format!("{error:#}"))]);
+    for breach in &mut breaches {
+        breach.cause.push_str(pod_fix(breach.condition, gaps));
+    }
+    admission::enforce(&breaches, &policy.waived())?;
+    Ok(breaches)
+}
+
+/// The advice for Kubernetes users that is added to a fault of the seccomp profile.
+fn pod_fix(condition: Condition, gaps: KernelGaps) -> &'static str {
+    match condition {
+        Condition::PidfdGetfd if !gaps.lacks_mseal => {
+            "; in a pod, set securityContext.seccompProfile.type to RuntimeDefault, and do not add SYS_PTRACE"
+        }
+        Condition::WindowGuard => {
+            "; in a pod, set securityContext.seccompProfile to that profile, with the type Localhost"
+        }
+        _ => "",
+    }
+}
 
 /// A device that a container can open only after its OCI spec has passed the check.
 struct CheckedHost {
     host: Box<dyn UverbsHost>,
-    isolation: Isolation,
+    /// The worker's unique id.
+    instance: String,
+    policy: Policy,
+    gaps: KernelGaps,
     /// The ids of the containers that have been admitted, which are not checked again. `None` stands for all callers
-    /// whose container was not found, whom only best-effort isolation admits.
+    /// whose container was not found, whom only a waiver admits.
     admitted: Mutex<BTreeSet<Option<String>>>,
 }
 
 /// Puts the check in front of `host` if `spec` leaves it to the worker (this process), and otherwise returns `host` as
-/// it is.
+/// it is. Call this before the worker is confined.
 pub fn check_at_open(host: Box<dyn UverbsHost>, spec: &Spec) -> Box<dyn UverbsHost> {
     match spec.seccomp_source {
         SeccompSource::CheckedAtOpen => Box::new(CheckedHost {
             host,
-            isolation: spec.policy.isolation,
+            instance: spec.instance.clone(),
+            policy: spec.policy.clone(),
+            gaps: conditions::kernel_gaps(),
             admitted: Mutex::default(),
         }),
         _ => host,
@@ -44,38 +77,24 @@ pub fn check_at_open(host: Box<dyn UverbsHost>, spec: &Spec) -> Box<dyn UverbsHo
 }
 
 impl CheckedHost {
-    /// Checks the calling thread's container. Under strict isolation a fault is an error; under best effort it is
-    /// logged. A spec that cannot be found or read is a fault too.
+    /// Checks the calling thread's container, unless it has passed before, and reports what is waived for it.
     fn admit(&self, caller: Caller) -> anyhow::Result<()> {
-        let container = RunningContainer::of(caller.tid);
-        let id = container.as_ref().map(|container| container.id.clone());
+        let id = RunningContainer::of(caller.tid).map(|container| container.id);
         if self.admitted.lock().contains(&id) {
             return Ok(());
         }
-        let breaches = container
-            .context("its OCI spec was not found; run it with containerd or CRI-O")
-            .and_then(|container| breaches(&Config::read(&container.config_path)?))
-            .unwrap_or_else(|error| vec![format!("{error:#}")]);
-        for warning in admission::enforce(breaches, self.isolation)? {
-            tracing::warn!("{warning}");
+        let breaches = admit(caller.tid, &self.policy, self.gaps)?;
+        waived::report(&self.instance, &breaches)?;
+        // The check may have found a container where the search above found none. That admits no unknown caller.
+        if id.is_some()
+            || breaches
+                .iter()
+                .any(|it| it.condition == Condition::ReadableSpec)
+        {
+            self.admitted.lock().insert(id);
         }
-        self.admitted.lock().insert(id);
         Ok(())
     }
-}
-
-/// Returns a sentence for each setting in a container's spec that would break isolation.
-fn breaches(config: &Config) -> anyhow::Result<Vec<String>> {
-    let host = HostRoot::at(None);
-    let mut found = admission::breaches(config, &host, &host.nodes())?;
-    if !found.is_empty()
-        && !config
-            .part(SECCOMP)?
-            .is_some_and(seccomp::denies_pidfd_getfd)
-    {
-        found.push(POD_FIX.to_owned());
-    }
-    Ok(found)
 }
 
 impl UverbsHost for CheckedHost {

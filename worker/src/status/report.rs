@@ -40,6 +40,8 @@ pub struct GrantStatus {
     pub isolation: Isolation,
     /// A sentence for each condition of strict isolation that is not met.
     pub not_guaranteed: Vec<String>,
+    /// The names of the conditions that the policy waives, and that the host or a container has left unmet.
+    pub waived: Vec<String>,
     /// A sentence for each way in which the sandbox may see other grants, though it can use nothing of theirs.
     pub notes: Vec<String>,
     /// The policy keys of the features that are on.
