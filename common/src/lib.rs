@@ -1,10 +1,11 @@
 //! Utilities that several crates of rdmaproxy share: logging, state files, text files, namespaces, netlink, threads,
-//! and the protocol between a process and its helpers.
+//! the protocol between a process and its helpers, and the addresses that a kernel without `mseal` needs guarded.
 
 pub mod files;
 pub mod handshake;
 pub mod log;
 pub mod logs;
+pub mod low_addresses;
 pub mod namespace;
 pub mod netlink;
 pub mod proc_status;

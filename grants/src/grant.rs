@@ -3,6 +3,7 @@
 //! A grant is a set of RDMA devices and a policy, served by one worker process. A standing grant is a named one that
 //! lasts until it is removed; any other belongs to one container or pod.
 
+use std::collections::BTreeSet;
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use common::logs;
 use oci_spec::runtime::LinuxIdMapping;
-use proxycore::policy::Isolation;
+use proxycore::policy::{Condition, Isolation};
 use worker::Manifest;
 
 use crate::edits::Edits;
@@ -34,6 +35,8 @@ pub struct Grant {
     pub manifest: Manifest,
     /// The isolation level that the grant's policy asks for.
     pub isolation: Isolation,
+    /// The conditions of isolation that its containers need not meet.
+    pub waived: BTreeSet<Condition>,
     /// The path of its CDI spec, if it is published.
     pub cdi_spec: Option<PathBuf>,
     /// The path of the worker's log.
@@ -54,6 +57,7 @@ impl Grant {
             served: served(name),
             manifest: record.manifest,
             isolation: record.isolation,
+            waived: record.isolation.waived(&record.waive),
             cdi_spec: record.cdi_spec,
             log: logs::path(name),
             worker: record.worker,

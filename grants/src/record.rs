@@ -1,10 +1,11 @@
 //! The stored record of a grant (a set of RDMA devices that one worker process serves): `grant.json` in its directory.
 //! A grant can outlive an upgrade, so later versions of rdmaproxy read the record, and its field names must not change.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use common::files;
-use proxycore::policy::Isolation;
+use proxycore::policy::{Condition, Isolation};
 use serde::{Deserialize, Serialize};
 use worker::Manifest;
 
@@ -21,6 +22,9 @@ pub struct GrantRecord {
     pub owner: Option<String>,
     /// The isolation level that the grant's policy asks for.
     pub isolation: Isolation,
+    /// The conditions that the grant's policy waives by name.
+    #[serde(default)]
+    pub waive: BTreeSet<Condition>,
     /// The path of the grant's Container Device Interface spec, if it is published. The spec is removed with the grant.
     pub cdi_spec: Option<PathBuf>,
     /// The process that serves the grant.

@@ -27,6 +27,7 @@ pub fn start(
         version: GrantRecord::VERSION,
         owner,
         isolation: spec.policy.isolation,
+        waive: spec.policy.waive.clone(),
         cdi_spec,
         worker: Process::of(launched.manifest.worker_pid)?,
         manifest: launched.manifest,

@@ -19,7 +19,7 @@ use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
 
 use crate::delegate::{
     CallerIdentity, Delegate, DelegateOptions, DelegatedFile, Origin, Stub, Tracer, TracerSpawner,
-    Window, clone_failed, not_a_seed,
+    Window, WindowGuard, clone_failed, not_a_seed,
 };
 use crate::error::cannot;
 use crate::pool::{Lease, Pool};
@@ -34,9 +34,8 @@ pub struct Delegates {
     pub pool: Arc<Pool<Delegate>>,
     /// Starts the thread that traces each delegate.
     pub spawner: TracerSpawner,
-    /// Whether windows, the memory through which delegates' calls pass, are sealed with `mseal`. In a stub they need
-    /// not be.
-    use_mseal: bool,
+    /// What keeps the windows, the memory through which delegates' calls pass, in place.
+    guard: WindowGuard,
     /// The policy's limit on pinned memory, if it sets one.
     pinned_bytes: Option<u64>,
     is_gvisor: bool,
@@ -47,7 +46,7 @@ impl Delegates {
     /// descriptors for callers that have gone.
     pub fn new(
         budget: &Arc<Budget>,
-        use_mseal: bool,
+        guard: WindowGuard,
         is_gvisor: bool,
         threads: &Arc<ThreadCache>,
     ) -> io::Result<Arc<Delegates>> {
@@ -57,7 +56,7 @@ impl Delegates {
         Ok(Arc::new(Delegates {
             spawner: TracerSpawner::new()?,
             pool: Pool::new(budget, min_per_process, move || threads.clear()),
-            use_mseal: use_mseal && !is_gvisor,
+            guard,
             pinned_bytes: budget.limits().explicit(Resource::PinnedBytes),
             is_gvisor,
         }))
@@ -85,7 +84,7 @@ impl Delegates {
                 leased => return leased,
             }
             let origin = Origin::Stub(Arc::clone(stub));
-            let create = |charge, spare| self.create(caller, thread, origin, charge, spare);
+            let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
             if let Some(delegate) = self.pool.grow(thread.process, create)? {
                 return Ok(delegate);
             }
@@ -101,7 +100,7 @@ impl Delegates {
             return self.pool.pause_growth(thread.process, failure).map(|()| 0);
         }
         let origin = Origin::Seed(find_seed(thread, seed)?);
-        let create = |charge, spare| self.create(caller, thread, origin, charge, spare);
+        let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
         let delegate = self.pool.grow(thread.process, create)?;
         Ok(delegate.map_or(0, |delegate| delegate.sandbox_pid()))
     }
@@ -120,8 +119,11 @@ impl Delegates {
             return Err(Errno::EAGAIN.into());
         }
         let origin = Origin::Seed(find_seed(thread, start.seed)?);
-        let create = |charge, spare| self.create(caller, thread, origin, charge, spare);
-        let mut delegate = self.pool.create_ringer(thread.process, create)?;
+        let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
+        let has_few_windows = self.guard == WindowGuard::LowAddresses;
+        let mut delegate = self
+            .pool
+            .create_ringer(thread.process, has_few_windows, create)?;
         let ringer = delegate.become_ringer(thread, file, driver, start)?;
         let file = file.downgrade();
         self.pool.add_ringer(thread.process, delegate, move || {
@@ -147,11 +149,10 @@ impl Delegates {
         thread: &Thread,
         origin: Origin,
         charge: Charge,
-        spare_window: Option<Window>,
+        spare: &mut Option<Window>,
     ) -> Result<Delegate, Failure> {
         let options = DelegateOptions {
-            spare_window,
-            use_mseal: self.use_mseal,
+            guard: self.guard,
             pinned_bytes: self.pinned_bytes,
             stub: match &origin {
                 Origin::Stub(stub) => Some(Arc::clone(stub)),
@@ -161,7 +162,7 @@ impl Delegates {
         let pool = Arc::downgrade(&self.pool);
         let on_end = move || _ = pool.upgrade().map(|pool| pool.sweep());
         let tracer = Tracer::start(&self.spawner, thread, origin, charge, on_end)?;
-        Delegate::new(caller, thread, tracer, options)
+        Delegate::new(caller, thread, tracer, options, spare)
     }
 }
 

@@ -33,8 +33,10 @@ mod thread_cache;
 mod watcher;
 
 pub use confine::confine;
+pub use delegate::WindowGuard;
 pub use device::{HostDevice, driver_id};
 pub use processes::Processes;
 pub use shared_file::SharedFile;
 pub use sys::calls::has_mseal;
+pub use sys::udmabuf::udmabuf_respects_seals;
 pub use watcher::EventWatcher;

@@ -18,7 +18,7 @@ use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
-use crate::delegate::send_descriptors;
+use crate::delegate::{WindowGuard, send_descriptors};
 use crate::delegates::Delegates;
 use crate::error::{cannot, errno_of};
 use crate::gvisor::{GvisorConfig, GvisorPrograms, GvisorSandbox, Platform};
@@ -47,15 +47,15 @@ impl Processes {
     /// Sets up access to a sandbox whose delegates count against the limit in `budget`.
     ///
     /// Call this before the worker installs its seccomp filter: it starts the thread from which the tracer threads
-    /// descend, and those must have none. With `use_mseal`, the memory from which the kernel reads a delegate's calls
-    /// is sealed in place. Without it, a racing thread of the sandbox can replace that memory.
+    /// descend, and those must have none. `guard` keeps the memory from which the kernel reads a delegate's calls
+    /// in place.
     pub fn new(
         budget: &Arc<Budget>,
-        use_mseal: bool,
+        guard: WindowGuard,
         gvisor: Option<GvisorConfig>,
     ) -> io::Result<Arc<Processes>> {
         let threads = Arc::<ThreadCache>::default();
-        let delegates = Delegates::new(budget, use_mseal, gvisor.is_some(), &threads)?;
+        let delegates = Delegates::new(budget, guard, gvisor.is_some(), &threads)?;
         let watcher = EventWatcher::new()?;
         let lingering = Arc::<LingeringFiles>::default();
         let files = Arc::downgrade(&lingering);

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use proxycore::policy::{Feature, Isolation, Policy, Resource, UNLIMITED, show_size};
+use proxycore::policy::{Condition, Feature, Isolation, Policy, Resource, UNLIMITED, show_size};
 
 /// The limit that `pinned_bytes = value` sets, or `None` if the value is refused.
 fn pinned(value: &str) -> Option<u64> {
@@ -26,6 +26,21 @@ fn every_key_is_read() {
             assert_eq!(policy.features, expected);
         }
     }
+}
+
+#[test]
+fn conditions_are_waived_by_name_in_any_letter_case() {
+    let waived = |text: &str| Vec::from_iter(Policy::from_toml(text).unwrap().waived());
+    assert_eq!(waived("waive = []"), []);
+    assert_eq!(waived("isolation = 'best-effort'"), Condition::ALL);
+    for condition in Condition::ALL {
+        let name = condition.key().to_uppercase();
+        assert_eq!(waived(&format!("waive = '{name}'")), [*condition]);
+    }
+    assert_eq!(
+        waived("waive = ['Pid-Namespace', 'udmabuf', 'pid_namespace']"),
+        [Condition::Udmabuf, Condition::PidNamespace]
+    );
 }
 
 #[test]
@@ -92,6 +107,10 @@ fn a_mistake_gets_its_line_and_a_fix() {
         ),
         ("[features]\nzzz = true", 2, "the keys are devx, raw_packet"),
         ("isolation = 'loose'", 1, "\"strict\" or \"best-effort\""),
+        ("\nwaive = ['mseal']", 2, "of these: window_guard, udmabuf"),
+        ("waive = true", 1, "write a list"),
+        ("waive = 'udmabuf, host_nodes'", 1, "write a list"),
+        ("[limits]\nwaive = []", 2, "waive, above the first [table]"),
         ("isolation = strict", 1, "go in quotes"),
         ("isolation = “strict”", 1, "straight quotes"),
         ("isolation: strict", 1, "key = value"),
@@ -123,7 +142,7 @@ proptest! {
 
     #[test]
     fn any_mistake_gives_one_short_line(
-        start in "(|limits\\.|features\\.|limits\\.pinned_bytes = |isolation = )",
+        start in "(|limits\\.|features\\.|limits\\.pinned_bytes = |isolation = |waive = )",
         rest in "(?s)\"?.{0,300}\"?( = 1)?",
     ) {
         if let Err(error) = Policy::from_toml(&format!("{start}{rest}")) {

@@ -40,13 +40,6 @@ def test_doctor_fails_a_user():
     assert "sudo" in problems(report)["privileges"]["fix"]
 
 
-@pytest.mark.kernel("6.1")
-def test_doctor_names_mseal():
-    status, report = doctor()
-    assert status == 1
-    assert "best-effort" in problems(report)["mseal"]["fix"]
-
-
 @pytest.mark.needs("packages")
 def test_the_deb_runs_a_container(tmp_path):
     (deb,) = prepared("packages").glob("*.deb")

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from harness import containers, run, start, traffic, wait_until
-from harness.inspection import write_policy
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
 
@@ -78,9 +77,6 @@ def bundle(device, leaves_nothing):
 
 def on_network(container, kind, path=NAMESPACE):
     container.flags = [f"--network={kind}", "--ignore-cgroups"]
-    if kind == "sandbox":
-        # Linux 6.1 has no mseal.
-        container.options += ["--policy", write_policy(container.directory, 'isolation = "best-effort"')]
     container.join_network(path)
     return container
 

@@ -119,6 +119,22 @@ class Bundle:
         (self.directory / "config.json").write_text(json.dumps(self.spec))
         return self.wrapper(action, *options, "--bundle", self.directory, self.id)
 
+    def with_grant(self, name: str, checked: bool = True) -> list[Word]:
+        """Adds a standing grant as an engine with CDI does, and gives the command line that runs it with no
+        wrapper. Unless `checked`, the grant's hook is left out."""
+        (published,) = Path("/var/run/cdi").glob(f"rdmaproxy*{name}.json")
+        edits = json.loads(published.read_text())["devices"][0]["containerEdits"]
+        self.spec["process"]["env"] += edits["env"]
+        for mount in edits["mounts"]:
+            self.spec["mounts"].append(bind(mount["hostPath"], mount["containerPath"]))
+        for node in edits["deviceNodes"]:
+            number = {"type": "c", "major": node["major"], "minor": node["minor"]}
+            self.spec["linux"]["resources"]["devices"].append({"allow": True, **number, "access": "rw"})
+        if checked:
+            self.spec["hooks"] = {hook.pop("hookName"): [hook] for hook in edits["hooks"]}
+        self.command()
+        return [self.program, "run", "--bundle", self.directory, self.id]
+
     def join_network(self, path: Word | None = None) -> None:
         """Gives it the network namespace at `path`, or else a new one."""
         self.spec["linux"]["namespaces"].append({"type": "network"} | ({"path": str(path)} if path else {}))

@@ -47,4 +47,5 @@ def test_the_tarball_has_all_that_an_operator_needs():
             "usr/share/man/man1/rdmaproxy-exec.1.gz",
             "usr/share/rdmaproxy/policy.toml",
             "usr/share/rdmaproxy/seccomp.json",
+            "usr/share/rdmaproxy/seccomp-without-mseal.json",
         }

@@ -1,5 +1,6 @@
 """What the runtime wrapper makes of a spec for runc and crun, judged against a made-up host."""
 
+import ctypes
 import json
 import shutil
 
@@ -55,26 +56,39 @@ def add_sys_admin(spec):
 
 
 @pytest.mark.parametrize(
-    ("change", "fix"),
+    ("change", "fix", "condition"),
     [
-        (allow_all, "drop --privileged"),
+        (allow_all, "drop --privileged", "host_nodes"),
         (
             lambda spec: spec["linux"]["resources"]["devices"].append(
                 {"allow": True, "type": "c", "major": 10}
             ),
             "wildcard",
+            "host_nodes",
         ),
-        (add_sys_admin, "use a user namespace"),
-        (lambda spec: spec["linux"]["namespaces"].pop(0), "give it its own"),
-        (lambda spec: spec["linux"]["namespaces"][0].update(path="/proc/1/ns/pid"), "give it its own"),
-        (lambda spec: spec.update(annotations={"run.oci.seccomp_bpf_data": ""}), "remove the annotation"),
+        (add_sys_admin, "use a user namespace", "capabilities"),
+        (lambda spec: spec["linux"]["namespaces"].pop(0), "give it its own", "pid_namespace"),
+        (
+            lambda spec: spec["linux"]["namespaces"][0].update(path="/proc/1/ns/pid"),
+            "give it its own",
+            "pid_namespace",
+        ),
+        (
+            lambda spec: spec.update(annotations={"run.oci.seccomp_bpf_data": ""}),
+            "remove the annotation",
+            "pidfd_getfd",
+        ),
     ],
 )
-def test_a_breach_is_refused_with_its_fix_unless_best_effort(case, change, fix):
+def test_a_breach_is_refused_with_its_fix_unless_it_is_waived(case, change, fix, condition):
     change(case.spec)
+    said = case.refusal()
+    assert fix in said and f"{condition}: " in said
+    line = said.split("`")[-2]
+    case.policy = 'waive = ["sysfs_mounts"]'
     assert fix in case.refusal()
-    case.policy = 'isolation = "best-effort"'
-    assert fix in case.rewritten()["notes"][0]
+    for case.policy in (line, 'isolation = "best-effort"'):
+        assert fix in case.rewritten()["notes"][0]
 
 
 def test_a_privileged_container_passes_through_on_request(case):
@@ -152,9 +166,16 @@ def test_other_commands_reach_the_runtime_as_they_came(case):
 
 
 def test_a_profile_loses_only_what_a_container_must_not_call(tmp_path):
-    profile = json.loads(run("rdmaproxy", "oci", "seccomp").stdout)
-    assert profile == json.loads(PROFILE.read_text()) and "pidfd_getfd" not in PROFILE.read_text()
+    def printed(*words):
+        profile = json.loads(run("rdmaproxy", "oci", "seccomp", *words).stdout)
+        return profile | {"syscalls": sorted(profile["syscalls"], key=json.dumps)}
+
+    profile = json.loads(PROFILE.read_text())
+    assert "pidfd_getfd" not in PROFILE.read_text()
+    is_shipped = all(rule in printed()["syscalls"] for rule in profile["syscalls"])
+    # Only a kernel without mseal gets the rules that take its place unasked.
+    has_mseal = ctypes.CDLL(None).syscall(462, *[ctypes.c_long(0)] * 3) == 0
+    assert is_shipped == has_mseal == (printed() != printed("--without-mseal"))
     profile["syscalls"][0]["names"] += ["pidfd_getfd", "remap_file_pages", "io_uring_setup"]
     (tmp_path / "base.json").write_text(json.dumps(profile))
-    derived = run("rdmaproxy", "oci", "seccomp", tmp_path / "base.json").stdout
-    assert json.loads(derived) == json.loads(PROFILE.read_text())
+    assert printed(tmp_path / "base.json") == printed()

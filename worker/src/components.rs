@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cusedev::tunnel::{EventsNode, TunnelEndpoint, TunnelNode};
 use cusedev::{CuseChannel, CuseNode};
-use passthrough::Processes;
+use passthrough::{Processes, WindowGuard};
 use proxycore::GrantState;
 use sysfsfs::{Device, Sysfs};
 
@@ -37,7 +37,12 @@ pub struct Components {
 
 impl Components {
     /// Finds the spec's devices in `sysfs` and builds the parts. Some of them add a file to `mounts`.
-    pub fn new(spec: Spec, sysfs: &Sysfs, mounts: &Mounts) -> anyhow::Result<Components> {
+    pub fn new(
+        spec: Spec,
+        guard: WindowGuard,
+        sysfs: &Sysfs,
+        mounts: &Mounts,
+    ) -> anyhow::Result<Components> {
         let reporter = Arc::new(WorkerReporter::new(&spec, mounts)?);
         let grant = GrantState::new(
             &gvisor::effective_policy(&spec),
@@ -45,7 +50,7 @@ impl Components {
             rustix::param::page_size() as u64,
         );
         let sandbox = gvisor::describe_sandbox(&spec, mounts)?;
-        let processes = Processes::new(&grant.budget, passthrough::has_mseal(), sandbox)?;
+        let processes = Processes::new(&grant.budget, guard, sandbox)?;
         let devices = sysfs.select(&spec.devices)?;
         Ok(Components {
             addresses: Addresses::new(&devices, spec.network.as_deref(), &processes)?,

@@ -32,5 +32,6 @@ pub use backing::{Backend, Backing, host_backing};
 pub use harden::memory_bound;
 pub use manifest::{MANIFEST_FILE, Manifest, NodeNumber, PRELOAD_FILE};
 pub use mounts::Mounts;
+pub use passthrough::WindowGuard;
 pub use serve::run;
 pub use spec::{GvisorSupport, SeccompSource, Spec};

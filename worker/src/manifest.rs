@@ -33,6 +33,9 @@ pub struct Manifest {
     /// Whether the policy lets the sandbox open RDMA netlink sockets.
     #[serde(default)]
     pub shows_netlink: bool,
+    /// Whether the sandbox's seccomp filter must guard the low addresses, because the worker keeps checked calls there.
+    #[serde(default)]
+    pub has_low_windows: bool,
 }
 
 impl Manifest {

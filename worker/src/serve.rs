@@ -6,7 +6,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use common::handshake;
+use ocispec::admission::Breach;
 use ocispec::host::HostRoot;
+use passthrough::WindowGuard;
 use proxycore::policy::Feature;
 use sysfsfs::{ReaderNetwork, Sysfs, View, ViewOptions};
 
@@ -14,8 +16,8 @@ use crate::components::Components;
 use crate::manifest::{MANIFEST_FILE, Manifest, PRELOAD_FILE};
 use crate::mounts::{Mounts, create_file};
 use crate::node::PendingNode;
-use crate::spec::Spec;
-use crate::status::ended;
+use crate::spec::{SeccompSource, Spec};
+use crate::status::{ended, waived};
 use crate::status_server::StatusServer;
 use crate::{cm, conditions, harden, hotplug, uverbs};
 
@@ -51,10 +53,7 @@ pub fn run(spec: Spec) -> anyhow::Result<()> {
 ///
 /// The function that it returns serves the view until its last mount is gone, and then saves the counts of refusals.
 fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyhow::Result<()>)> {
-    let unmet_conditions = check_conditions(&spec)?;
-    for condition in &unmet_conditions {
-        tracing::warn!("isolation is best-effort: {condition}");
-    }
+    let (guard, breaches) = check_conditions(&spec)?;
     harden::drop_capabilities()?;
 
     let sysfs = match spec.network.as_deref() {
@@ -62,15 +61,16 @@ fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyho
         None => Sysfs::at_or_host(spec.sysfs_root.as_deref())?,
     };
     let (mounts, fuse) = Mounts::new(&spec.instance)?;
-    let mut components = Components::new(spec, &sysfs, &mounts)?;
+    let mut components = Components::new(spec, guard, &sysfs, &mounts)?;
     let has_nodes = !components.spec.sysfs_only;
     let nodes = match has_nodes {
         true => create_nodes(&mut components, &mounts)?,
         false => Vec::new(),
     };
-    let status_server = StatusServer::bind(&components.spec, unmet_conditions);
+    let status_server = StatusServer::bind(&components.spec);
+    waived::report(&components.spec.instance, &breaches)?;
     let view = create_view(&components, sysfs)?;
-    let manifest = describe(&components, &nodes, &view);
+    let manifest = describe(&components, guard, &nodes, &view);
     create_file(&mounts.library, PRELOAD_FILE, cusedev::PRELOAD)?;
     let json = serde_json::to_vec(&manifest)?;
     create_file(&mounts.library, MANIFEST_FILE, &json)?;
@@ -103,18 +103,30 @@ fn start(spec: Spec) -> anyhow::Result<(Manifest, Mounts, impl FnOnce() -> anyho
     Ok((manifest, mounts, serve_view))
 }
 
-/// Fails unless this host can serve `spec`. Returns the conditions that best-effort isolation leaves unmet.
-fn check_conditions(spec: &Spec) -> anyhow::Result<Vec<String>> {
-    // With no device nodes, there are no calls to isolate.
-    if spec.sysfs_only {
-        return Ok(Vec::new());
+/// Fails unless this host can serve `spec`. Returns what is to keep the sandbox's windows in place, and the waived
+/// conditions that the host leaves unmet.
+fn check_conditions(spec: &Spec) -> anyhow::Result<(WindowGuard, Vec<Breach>)> {
+    if !spec.sysfs_only {
+        conditions::require_privileges()?;
     }
-    conditions::require_privileges()?;
-    match spec.gvisor {
-        // A gVisor program cannot change its host process's mappings itself, so those need no `mseal`.
-        Some(_) => Ok(Vec::new()),
-        None => conditions::check_isolation(spec.policy.isolation),
+    // With no device nodes there are no windows, and a gVisor program cannot change its host process's mappings itself.
+    if spec.sysfs_only || spec.gvisor.is_some() {
+        return Ok((WindowGuard::None, Vec::new()));
     }
+    let guard = conditions::window_guard(&spec.policy);
+    let breaches = conditions::check_host(&spec.policy)?;
+    // The kernel ends such a program with no word of why, so the log has the cause.
+    let has_containers = matches!(
+        spec.seccomp_source,
+        SeccompSource::Verified | SeccompSource::CheckedAtOpen
+    );
+    if guard == WindowGuard::LowAddresses && has_containers {
+        tracing::warn!(
+            "this kernel has no mseal, so a 32-bit program in a container ends with SIGSYS; to run one, use Linux \
+             6.10 or later, or put `waive = [\"window_guard\"]` in the policy"
+        );
+    }
+    Ok((guard, breaches))
 }
 
 /// Creates the grant's device nodes, and fills the mount that becomes the sandbox's `/dev/infiniband`.
@@ -150,7 +162,12 @@ fn create_view(components: &Components, sysfs: Sysfs) -> anyhow::Result<View> {
 }
 
 /// The manifest of this worker.
-fn describe(components: &Components, nodes: &[PendingNode], view: &View) -> Manifest {
+fn describe(
+    components: &Components,
+    guard: WindowGuard,
+    nodes: &[PendingNode],
+    view: &View,
+) -> Manifest {
     let devices = components.devices.iter();
     Manifest {
         version: Manifest::VERSION,
@@ -161,5 +178,6 @@ fn describe(components: &Components, nodes: &[PendingNode], view: &View) -> Mani
         covers: view.covers(),
         runsc_covers: view.covers_for_runsc(),
         shows_netlink: components.grant.features.has(Feature::RdmaNetlink),
+        has_low_windows: guard == WindowGuard::LowAddresses,
     }
 }

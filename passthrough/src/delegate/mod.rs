@@ -10,6 +10,7 @@
 
 mod fd_table;
 mod file;
+mod guard;
 mod inject;
 mod ringer;
 mod spawner;
@@ -39,6 +40,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use fd_table::FdTable;
 pub use fd_table::send_descriptors;
 pub use file::DelegatedFile;
+pub use guard::WindowGuard;
 pub use spawner::TracerSpawner;
 pub use stub::{Stub, unknown_layout};
 pub use tracee::{clone_failed, not_a_seed};
@@ -60,6 +62,7 @@ pub struct Delegate {
     tracer: Tracer,
     table: FdTable,
     window: Window,
+    guard: WindowGuard,
     /// The user and group of the caller that it was made for, and its own credentials at that time. A delegate in a
     /// stub, the host process of a gVisor program, has none, since a stub's never change.
     credentials: Option<((u32, u32), TaskCredentials)>,
@@ -73,11 +76,8 @@ pub struct Delegate {
 
 /// How a new delegate is set up.
 pub struct DelegateOptions {
-    /// The window of a dead delegate of the same process. It is reused if it is still in place, since a sealed
-    /// window can never be unmapped.
-    pub spare_window: Option<Window>,
-    /// Whether the window is sealed with `mseal`.
-    pub use_mseal: bool,
+    /// What keeps the window in place.
+    pub guard: WindowGuard,
     /// The policy's limit on pinned memory, which replaces the caller's `RLIMIT_MEMLOCK`.
     pub pinned_bytes: Option<u64>,
     /// Under gVisor, the host process that runs the application.
@@ -96,11 +96,15 @@ pub struct CallerIdentity {
 
 impl Delegate {
     /// Sets up a newly cloned task as a delegate for the process of `thread`, which made the request `caller`.
+    ///
+    /// `spare` is the window of a dead delegate of that process, if it has one. It is reused if it is still in place,
+    /// since a guarded window can never be unmapped. After a failure, `spare` has the window that is left over.
     pub fn new(
         caller: Caller,
         thread: &Thread,
         tracer: Tracer,
         options: DelegateOptions,
+        spare: &mut Option<Window>,
     ) -> Result<Delegate, Failure> {
         let task = tracer.remote(Some(thread));
         let own = task.with_pid(Thread::open);
@@ -113,17 +117,22 @@ impl Delegate {
         // A process group of its own hides it from job control. `setsid` would too, but the kernel's autogroups would
         // then schedule it apart from the application.
         task.require(libc::SYS_setpgid, &[], "leave the process group")?;
-        let spare = (options.spare_window)
-            .filter(|window| window.is_in_place(task, &own, options.use_mseal));
+        spare.take_if(|window| !window.is_in_place(task, &own, options.guard));
         let address = match &spare {
             Some(window) => window.address(),
-            None => Window::reserve(task, options.stub.as_deref())?,
+            None => Window::reserve(task, options.stub.as_deref(), options.guard)?,
         };
         let mut table = FdTable::new(task, Window::boundary_of(address))?;
-        let window = match spare {
+        let mut window = match spare.take() {
             Some(window) => window,
-            None => Window::new(task, &own, &mut table, address, options.use_mseal)?,
+            None => Window::new(task, &own, &mut table, address, options.guard)?,
         };
+        // An idle delegate must not keep the application's working directory from being unmounted.
+        let root = window.write_sealed_end(b"/\0");
+        if let Err(failure) = task.syscall(libc::SYS_chdir, &[root]) {
+            *spare = Some(window);
+            return Err(failure);
+        }
         let credentials = options.stub.is_none().then(|| own.credentials());
         let credentials = credentials
             .transpose()
@@ -133,15 +142,12 @@ impl Delegate {
             tracer,
             table,
             window,
+            guard: options.guard,
             credentials: credentials.map(|own| ((caller.uid, caller.gid), own)),
             memlock: None,
             cpus: None,
             memlock_override: options.pinned_bytes.or(stub_memlock),
         };
-        // An idle delegate must not keep the application's working directory from being unmounted.
-        let root = delegate.window.write_sealed_end(b"/\0");
-        let task = delegate.tracer.remote(Some(thread));
-        let _ = task.syscall(libc::SYS_chdir, &[root])?;
         if options.stub.is_some() {
             delegate.drop_capabilities(thread)?;
         }
@@ -247,6 +253,7 @@ impl Delegate {
         file: &DelegatedFile,
         mapping: MmapArgs,
     ) -> Result<u64, Failure> {
+        self.guard.check_mapping(&mapping)?;
         self.copy_memlock_and_affinity(caller)?;
         let task = self.tracer.remote(Some(caller));
         let number = self.table.keep(task, file)?;

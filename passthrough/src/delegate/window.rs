@@ -10,8 +10,8 @@
 //! ```
 //!
 //! The sealed half holds the inputs, and only the worker's own mapping can write it. The output half takes the kernel's
-//! outputs. The tenant can write it too, so nothing in it is trusted. `mseal` keeps both mappings in place. In a stub,
-//! the host process of a gVisor program, they lie where the application cannot map, and need no `mseal`.
+//! outputs. The tenant can write it too, so nothing in it is trusted. A [`WindowGuard`] keeps both mappings in place.
+//! In a stub, the host process of a gVisor program, they lie where the application cannot map, and need none.
 
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,6 +22,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create
 
 use super::WINDOW_SIZE;
 use super::fd_table::FdTable;
+use super::guard::WindowGuard;
 use super::stub::{Stub, unknown_layout};
 use super::tracer::RemoteTask;
 use crate::error::cannot;
@@ -64,24 +65,39 @@ impl WindowHalf {
 impl Window {
     /// Has the task map anonymous memory where a window can go, and returns the address. The memory serves as
     /// scratch space until [`Window::new`] replaces it.
-    pub(super) fn reserve(task: RemoteTask<'_>, stub: Option<&Stub>) -> Result<u64, Failure> {
+    pub(super) fn reserve(
+        task: RemoteTask<'_>,
+        stub: Option<&Stub>,
+        guard: WindowGuard,
+    ) -> Result<u64, Failure> {
         let arguments = |address, placement: i32| {
             let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement);
             let protection = word(PROT_READ | PROT_WRITE);
             [address, WINDOW_SIZE, protection, flags, word(-1), 0]
         };
-        let Some(stub) = stub else {
-            // With no address and no placement flag, the kernel chooses.
-            return task.require(libc::SYS_mmap, &arguments(0, 0), "make room for its window");
-        };
-        // Several addresses are tried, since a failed attempt to attach the program may have left windows behind.
-        for address in std::iter::from_fn(|| stub.next_window()).take(64) {
-            let arguments = arguments(address, libc::MAP_FIXED_NOREPLACE);
-            if task.syscall(libc::SYS_mmap, &arguments)?.is_ok() {
-                return Ok(address);
+        // Only free addresses are taken. The kernel remembers some mappings, such as the ring of `io_setup`, and would
+        // later unmap whatever had replaced them.
+        let first_free = |addresses: &mut dyn Iterator<Item = u64>, no_room| {
+            for address in addresses {
+                let arguments = arguments(address, libc::MAP_FIXED_NOREPLACE);
+                if task.syscall(libc::SYS_mmap, &arguments)?.is_ok() {
+                    return Ok(address);
+                }
             }
+            Err(no_room)
+        };
+        match (stub, guard) {
+            // Several addresses are tried, since a failed attempt to attach the program may have left windows behind.
+            (Some(stub), _) => first_free(
+                &mut std::iter::from_fn(|| stub.next_window()).take(64),
+                unknown_layout("there is no room for another window"),
+            ),
+            (None, WindowGuard::LowAddresses) => {
+                first_free(&mut WindowGuard::low_windows(), WindowGuard::no_room())
+            }
+            // With no address and no placement flag, the kernel chooses.
+            (None, _) => task.require(libc::SYS_mmap, &arguments(0, 0), "make room for its window"),
         }
-        Err(unknown_layout("there is no room for another window"))
     }
 
     /// Creates a window, has the task map it at a reserved `address`, and verifies the result. `own` is the
@@ -91,7 +107,7 @@ impl Window {
         own: &Thread,
         table: &mut FdTable,
         address: u64,
-        use_mseal: bool,
+        guard: WindowGuard,
     ) -> Result<Window, Failure> {
         let failed = cannot("create a window");
         let (sealed, sealed_fd) =
@@ -111,7 +127,7 @@ impl Window {
         table.close_stale(task)?;
         let arguments = [address, WINDOW_SIZE, word(libc::MADV_DONTFORK)];
         task.require(libc::SYS_madvise, &arguments, "keep its window from forks")?;
-        if use_mseal {
+        if guard == WindowGuard::Mseal {
             task.require(SYS_MSEAL, &[address, WINDOW_SIZE], "seal its window")?;
         }
         let window = Window {
@@ -126,11 +142,17 @@ impl Window {
         }
     }
 
-    /// Whether the window of an earlier delegate is mapped in this task too, and sealed if `use_mseal` is set.
+    /// Whether the window of an earlier delegate is mapped in this task too, and sealed if `guard` asks for that.
     /// The process may have executed another program since.
-    pub(super) fn is_in_place(&self, task: RemoteTask<'_>, own: &Thread, use_mseal: bool) -> bool {
+    pub(super) fn is_in_place(
+        &self,
+        task: RemoteTask<'_>,
+        own: &Thread,
+        guard: WindowGuard,
+    ) -> bool {
         let seal = || task.syscall(SYS_MSEAL, &[self.address, WINDOW_SIZE]);
-        self.is_mapped(own) && (!use_mseal || (matches!(seal(), Ok(Ok(_))) && self.is_mapped(own)))
+        self.is_mapped(own)
+            && (guard != WindowGuard::Mseal || (matches!(seal(), Ok(Ok(_))) && self.is_mapped(own)))
     }
 
     /// Whether the task's `maps` shows the window. `smaps` would show the seal too, but `mseal`'s result has

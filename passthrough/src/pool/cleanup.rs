@@ -49,7 +49,11 @@ impl<D: PoolMember> Pool<D> {
             self.state.lock().dying.push((process, delegate));
             return self.schedule_sweep();
         }
-        let window = delegate.into_window();
+        self.keep_window(process, delegate.into_window());
+    }
+
+    /// Keeps a window that no task uses, for the next delegate of its process.
+    pub(super) fn keep_window(&self, process: u32, window: D::Window) {
         let capacity = MIN_SPARE_WINDOWS.max(to_usize(self.limit()));
         let spare = &mut self.state.lock().spare_windows;
         spare.truncate(capacity - 1);

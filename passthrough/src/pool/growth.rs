@@ -36,7 +36,7 @@ impl<D: PoolMember> Pool<D> {
         limit.unwrap_or(u64::MAX)
     }
 
-    /// Has a process that can clone no task wait for its own delegates, for the next [`GROWTH_PAUSE`].
+    /// Has a process that can get no more delegates wait for its own delegates, for the next [`GROWTH_PAUSE`].
     /// Returns `failure` if it has none.
     pub fn pause_growth(&self, process: u32, failure: Failure) -> Result<(), Failure> {
         let mut state = self.state.lock();
@@ -50,12 +50,12 @@ impl<D: PoolMember> Pool<D> {
     /// Adds a delegate for a process and leases it, or returns `None` if the process is to use those it has.
     ///
     /// `create` makes the delegate from its charge against that limit, and from a spare window (the memory through
-    /// which its calls pass) of the process if there is one. It refuses with `EAGAIN` if the kernel would clone no
-    /// task.
+    /// which its calls pass) of the process if there is one. The pool keeps a window that it leaves. It refuses with
+    /// `EAGAIN` if the kernel would clone no task, and with `ENOMEM` if the process has no room for a window.
     pub fn grow(
         &self,
         process: u32,
-        create: impl FnOnce(Charge, Option<D::Window>) -> Result<D, Failure>,
+        create: impl FnOnce(Charge, &mut Option<D::Window>) -> Result<D, Failure>,
     ) -> Result<Option<Lease<'_, D>>, Failure> {
         let mut state = self.state.lock();
         let charge = loop {
@@ -74,11 +74,14 @@ impl<D: PoolMember> Pool<D> {
             }
         };
         let reservation = Reservation::new(self, &mut state, process);
+        let spare = take_spare_window(&mut state, process);
         drop(state);
 
-        match create(charge, self.take_spare_window(process)) {
+        match self.create_with(process, spare, |spare| create(charge, spare)) {
             Ok(delegate) => Ok(Some(Lease(Some((reservation, delegate))))),
-            Err(Failure::Refused(refusal)) if refusal.errno == Errno::EAGAIN => {
+            Err(Failure::Refused(refusal))
+                if matches!(refusal.errno, Errno::EAGAIN | Errno::ENOMEM) =>
+            {
                 drop(reservation);
                 self.pause_growth(process, Failure::Refused(refusal))?;
                 Ok(None)
@@ -122,14 +125,22 @@ impl<D: PoolMember> Pool<D> {
     }
 
     /// Makes the delegate that is to become a ringer, with a `create` like that of [`Pool::grow`]. No delegate
-    /// is evicted for it.
+    /// is evicted for it. With `has_few_windows`, a process gets none unless it has an idle delegate, whose window then
+    /// stays with its delegates: the ringer could otherwise take the last one.
     pub fn create_ringer(
         &self,
         process: u32,
-        create: impl FnOnce(Charge, Option<D::Window>) -> Result<D, Failure>,
+        has_few_windows: bool,
+        create: impl FnOnce(Charge, &mut Option<D::Window>) -> Result<D, Failure>,
     ) -> Result<D, Failure> {
         let charge = self.budget.charge(Resource::Delegates, 1)?;
-        create(charge, self.take_spare_window(process))
+        let mut state = self.state.lock();
+        if has_few_windows && state.idle(process).is_empty() {
+            return Err(Errno::EAGAIN.into());
+        }
+        let spare = take_spare_window(&mut state, process);
+        drop(state);
+        self.create_with(process, spare, |spare| create(charge, spare))
     }
 
     /// Keeps a running ringer until it ends or its file is closed. If it ends while the file is open, a sweep
@@ -142,9 +153,23 @@ impl<D: PoolMember> Pool<D> {
         });
     }
 
-    fn take_spare_window(&self, process: u32) -> Option<D::Window> {
-        let spare = &mut self.state.lock().spare_windows;
-        let index = spare.iter().position(|(owner, _)| *owner == process)?;
-        spare.remove(index).map(|(_, window)| window)
+    /// Runs `create` on a spare window of `process`, and keeps the window that it leaves.
+    fn create_with(
+        &self,
+        process: u32,
+        mut spare: Option<D::Window>,
+        create: impl FnOnce(&mut Option<D::Window>) -> Result<D, Failure>,
+    ) -> Result<D, Failure> {
+        let created = create(&mut spare);
+        if let Some(window) = spare {
+            self.keep_window(process, window);
+        }
+        created
     }
+}
+
+fn take_spare_window<D: PoolMember>(state: &mut PoolState<D>, process: u32) -> Option<D::Window> {
+    let spare = &mut state.spare_windows;
+    let index = spare.iter().position(|(owner, _)| *owner == process)?;
+    spare.remove(index).map(|(_, window)| window)
 }

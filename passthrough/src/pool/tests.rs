@@ -106,13 +106,13 @@ fn new_pool(limit: u64) -> Arc<FakePool> {
 }
 
 /// Returns the function that makes a fake delegate for `user`.
-fn create(user: u32) -> impl FnOnce(Charge, Option<u32>) -> Result<FakeDelegate, Failure> {
+fn create(user: u32) -> impl FnOnce(Charge, &mut Option<u32>) -> Result<FakeDelegate, Failure> {
     static WINDOWS: AtomicU32 = AtomicU32::new(0);
     move |charge, spare| {
         Ok(FakeDelegate {
             task: Arc::default(),
             user,
-            window: spare.unwrap_or_else(|| WINDOWS.fetch_add(1, SeqCst)),
+            window: spare.take().unwrap_or_else(|| WINDOWS.fetch_add(1, SeqCst)),
             _charge: charge,
         })
     }
@@ -341,7 +341,7 @@ fn the_doorbells_of_an_ended_ringer_are_rung_unless_its_file_was_closed() {
     let pool = new_pool(6);
     let [running, killed, closed] = [(); 3].map(|()| {
         assert!(pool.has_room_for_ringer());
-        let ringer = pool.create_ringer(1, create(USER)).unwrap();
+        let ringer = pool.create_ringer(1, false, create(USER)).unwrap();
         let (task, rung) = (Arc::clone(&ringer.task), Arc::<Flag>::default());
         let flag = Arc::clone(&rung);
         pool.add_ringer(1, ringer, move || flag.set(true));
@@ -353,4 +353,27 @@ fn the_doorbells_of_an_ended_ringer_are_rung_unless_its_file_was_closed() {
     pool.sweep();
     let outcomes = [running, killed, closed].map(|(task, rung)| (task.killed.get(), rung.get()));
     assert_eq!(outcomes, [(false, false), (true, true), (true, false)]);
+}
+
+#[test]
+fn a_process_with_few_windows_keeps_one_for_its_delegates() {
+    let pool = new_pool(100);
+    let process = std::process::id();
+    let busy = add_busy(&pool, process);
+    let no_room = || Failure::refused(Errno::ENOMEM, "no room");
+    assert!(pool.grow(process, |_, _| Err(no_room())).unwrap().is_none());
+    drop(busy);
+    assert!(pool.create_ringer(process, true, create(USER)).is_ok());
+
+    // Neither a ringer nor a failure takes the window of its last delegate.
+    let busy = pool.lease(process, &USER).unwrap();
+    let window = busy.window;
+    busy.kill();
+    drop(busy);
+    assert!(pool.create_ringer(process, true, create(USER)).is_err());
+    assert_eq!(
+        pool.grow(process, |_, _| Err(no_room())).err(),
+        Some(no_room())
+    );
+    assert_eq!(add_busy(&pool, process).window, window);
 }

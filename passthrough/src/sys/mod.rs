@@ -9,6 +9,7 @@ pub mod ptrace;
 pub mod rdma;
 #[cfg(test)]
 pub mod test_process;
+pub mod udmabuf;
 pub mod userfault;
 
 use std::io;

@@ -14,7 +14,7 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::fd_table::FdTable;
 use super::tracer::RemoteTask;
-use super::{Origin, Tracer, TracerSpawner, Window};
+use super::{Origin, Tracer, TracerSpawner, Window, WindowGuard};
 use crate::sys::calls::share_memory;
 use crate::sys::ptrace::Ptrace;
 use crate::sys::test_process::TestProcess;
@@ -93,7 +93,7 @@ fn start_delegate() -> Option<(Application, Tracer)> {
 
 /// Reserves room for a window and makes the task's descriptor table. Also returns the room's address.
 fn new_table(task: RemoteTask<'_>) -> (FdTable, u64) {
-    let address = Window::reserve(task, None).unwrap();
+    let address = Window::reserve(task, None, WindowGuard::None).unwrap();
     (
         FdTable::new(task, Window::boundary_of(address)).unwrap(),
         address,

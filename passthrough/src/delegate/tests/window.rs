@@ -7,7 +7,7 @@ use proxycore::Errno;
 
 use super::{new_table, start_delegate};
 use crate::delegate::tracer::RemoteTask;
-use crate::delegate::{WINDOW_SIZE, Window};
+use crate::delegate::{WINDOW_SIZE, Window, WindowGuard};
 use crate::remote_memory;
 use crate::sys::calls::has_mseal;
 use crate::sys::word;
@@ -17,10 +17,10 @@ use crate::thread::Thread;
 const READ_WRITE: u64 = (libc::PROT_READ | libc::PROT_WRITE) as u64;
 
 /// Maps a window in the task. Also returns the task's `/proc` directory.
-fn new_window(task: RemoteTask<'_>, use_mseal: bool) -> (Window, Thread) {
+fn new_window(task: RemoteTask<'_>, guard: WindowGuard) -> (Window, Thread) {
     let own = task.with_pid(Thread::open).unwrap();
     let (mut table, address) = new_table(task);
-    let window = Window::new(task, &own, &mut table, address, use_mseal);
+    let window = Window::new(task, &own, &mut table, address, guard);
     (window.unwrap(), own)
 }
 
@@ -37,7 +37,7 @@ fn the_application_can_read_the_inputs_but_not_write_them() {
         return;
     };
     let (task, pid) = (tracer.remote(None), application.process.pid);
-    let (mut window, _) = new_window(task, false);
+    let (mut window, _) = new_window(task, WindowGuard::None);
     let input = window.write_sealed_end(b"checked");
 
     let by_the_kernel = task.syscall(libc::SYS_getrandom, &[input, 7]);
@@ -62,7 +62,7 @@ fn outputs_come_back_and_their_unwritten_tail_is_intact() {
         return;
     };
     let task = tracer.remote(None);
-    let (mut window, _) = new_window(task, false);
+    let (mut window, _) = new_window(task, WindowGuard::None);
     let root = window.write_sealed_end(b"/\0");
     window.write_outputs(b"before");
     assert_eq!(task.syscall(libc::SYS_chdir, &[root]), Ok(Ok(0)));
@@ -80,10 +80,10 @@ fn a_replaced_page_in_either_half_is_noticed() {
             return;
         };
         let task = tracer.remote(None);
-        let (window, own) = new_window(task, false);
-        assert!(window.is_in_place(task, &own, false));
+        let (window, own) = new_window(task, WindowGuard::None);
+        assert!(window.is_in_place(task, &own, WindowGuard::None));
         replace_page(task, half(&window)).unwrap();
-        assert!(!window.is_in_place(task, &own, false));
+        assert!(!window.is_in_place(task, &own, WindowGuard::None));
     }
 }
 
@@ -96,9 +96,9 @@ fn mseal_keeps_both_halves_from_being_replaced() {
         return;
     };
     let task = tracer.remote(None);
-    let (window, own) = new_window(task, true);
+    let (window, own) = new_window(task, WindowGuard::Mseal);
     for address in [window.address(), window.boundary()] {
         assert_eq!(replace_page(task, address), Err(Errno::EPERM));
     }
-    assert!(window.is_in_place(task, &own, true));
+    assert!(window.is_in_place(task, &own, WindowGuard::Mseal));
 }
