@@ -5,20 +5,21 @@ use std::collections::BTreeSet;
 use super::buffer::{LOG_PAGE, Umem};
 use super::caps::{LOG_CONTEXTS, LOG_OBJECTS};
 use super::cq::Cq;
+use super::device_memory::{self, DeviceMemory};
 use super::eq::Events;
 use super::errors::Syndrome;
 use super::field::{Field, fill};
 use super::formats::{Completed, Event, cqe, eqe};
 use super::ifc::qpc;
 use super::key::Key;
-use super::port::Port;
+use super::port::{Link, Port};
 use super::qp::{Qp, State};
 use super::srq::Srq;
 use super::table::Table;
 use crate::bus::Bus;
 
 /// The size of the card's only BAR.
-pub const BAR_SIZE: u32 = 1 << 24;
+pub const BAR_SIZE: u32 = device_memory::START + device_memory::SIZE;
 /// The first page of the BAR that is a UAR: a page of doorbells.
 pub const FIRST_UAR: u64 = 8;
 
@@ -38,12 +39,14 @@ pub struct Card {
     pub events: Events,
     /// Its CQs.
     pub cqs: Table<Cq>,
-    /// Its QPs.
+    /// Its QPs, DC targets and Ethernet queues.
     pub qps: Table<Qp>,
     /// Its SRQs.
     pub srqs: Table<Srq>,
     /// Its memory keys.
     pub keys: Table<Key>,
+    /// Its device memory.
+    pub memory: DeviceMemory,
     /// Its UMEMs.
     pub umems: Table<Umem>,
     /// Its protection domains.
@@ -54,6 +57,10 @@ pub struct Card {
     pub contexts: Table<()>,
     /// Objects that the driver makes and the card has no use for: counter sets, XRC domains and XRC SRQs.
     pub placeholders: Table<()>,
+    /// The objects that would steer frames, which the card ignores: flow tables, TIRs and so on.
+    pub steering: Table<()>,
+    /// The QP numbers that are set aside, for connections that rdma_cm makes without a QP.
+    pub reserved_qpns: Table<()>,
     /// The QPs that may have work to do now.
     pub due: BTreeSet<u64>,
     /// The QPs that may have work to do later, without a doorbell.
@@ -63,26 +70,37 @@ pub struct Card {
 impl Card {
     /// A card without objects. Its numbers differ from those of other cards and of other kinds of object, so that a
     /// number that is used in the wrong place names nothing.
-    pub fn new(lid: u64) -> Self {
+    pub fn new(link: Link, lid: u64) -> Self {
         fn table<T>(lid: u64, kind: u64) -> Table<T> {
             Table::new((8 * lid + kind) << LOG_OBJECTS, 1 << LOG_OBJECTS)
         }
         Self {
-            port: Port::new(lid),
+            port: Port::new(link, lid),
             events: Events::new(),
             cqs: table(lid, 0),
             qps: table(lid, 1),
             srqs: table(lid, 2),
             keys: table(lid, 3),
+            memory: DeviceMemory::new(),
             umems: table(lid, 4),
             pds: table(lid, 5),
-            uars: Table::new(FIRST_UAR, (u64::from(BAR_SIZE) >> LOG_PAGE) - FIRST_UAR),
+            uars: Table::new(
+                FIRST_UAR,
+                (u64::from(device_memory::START) >> LOG_PAGE) - FIRST_UAR,
+            ),
             contexts: Table::new(1, 1 << LOG_CONTEXTS),
             // A counter set's number has 8 bits.
             placeholders: Table::new(1, 0xff),
+            steering: table(lid, 6),
+            reserved_qpns: table(lid, 7),
             due: BTreeSet::new(),
             waiting: BTreeSet::new(),
         }
+    }
+
+    /// Returns the card to its state at power-on.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.port.link, self.port.lid);
     }
 
     /// Raises an asynchronous event about a QP or an SRQ.

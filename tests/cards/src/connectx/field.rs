@@ -76,6 +76,16 @@ impl Field {
         }
     }
 
+    /// A blank structure of the size of this field.
+    pub fn zeros(self) -> Vec<u8> {
+        vec![0; self.range().len()]
+    }
+
+    /// A structure that is blank up to this array, which holds `bytes`.
+    pub fn ending_in(self, bytes: &[u8]) -> Vec<u8> {
+        [&vec![0; self.range().start], bytes].concat()
+    }
+
     /// Copies the field between two structures of the same kind.
     pub fn copy(self, from: &[u8], to: &mut [u8]) {
         if self.width > 64 {

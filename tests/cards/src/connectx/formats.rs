@@ -30,9 +30,11 @@ layouts! {
     }
     /// `struct mlx5_cqe64`: a completion. `struct mlx5_err_cqe` has a syndrome in the place of its timestamp.
     cqe {
+        CHECKSUM = 20 * 8, 16;
         SLID = 22 * 8, 16;
         HAS_GRH = 24 * 8 + 2, 2;
         SL = 24 * 8 + 4, 4;
+        ROCE_HEADER = 24 * 8 + 6, 2;
         SOURCE_QP = 25 * 8, 24;
         USER_INDEX = 33 * 8, 24;
         IMMEDIATE = 36 * 8, 32;
@@ -62,17 +64,21 @@ layouts! {
         IMMEDIATE = 12 * 8, 32;
         REST = 16 * 8, 0;
     }
-    /// `struct mlx5_av`: a datagram's destination. Only an extended one has the fields after its LID.
+    /// `struct mlx5_av`: the destination of a datagram or a DC request. Only an extended one has the fields after its LID.
     av {
+        SHORT = 0, 128;
         Q_KEY = 0, 32;
+        DC_KEY = 0, 64;
         EXTENDED = 8 * 8, 1;
         QP = 9 * 8, 24;
         SL = 12 * 8 + 4, 4;
         LID = 14 * 8, 16;
         REST_IF_SHORT = 16 * 8, 0;
+        MAC = 20 * 8, 48;
         TRAFFIC_CLASS = 26 * 8, 8;
         HOP_LIMIT = 27 * 8, 8;
         HAS_GRH = 28 * 8 + 1, 1;
+        GID_INDEX = 28 * 8 + 4, 8;
         FLOW_LABEL = 28 * 8 + 12, 20;
         GID = 32 * 8, 128;
         REST = 48 * 8, 0;
@@ -86,6 +92,23 @@ layouts! {
         HOP_LIMIT = 7 * 8, 8;
         SOURCE = 8 * 8, 128;
         DESTINATION = 24 * 8, 128;
+    }
+    /// `struct iphdr`, in `include/uapi/linux/ip.h`: an IPv4 header.
+    ipv4 {
+        VERSION = 0, 4;
+        HEADER_WORDS = 4, 4;
+        TRAFFIC_CLASS = 8, 8;
+        TIME_TO_LIVE = 8 * 8, 8;
+        PROTOCOL = 9 * 8, 8;
+        CHECKSUM = 10 * 8, 16;
+        SOURCE = 12 * 8, 32;
+        DESTINATION = 16 * 8, 32;
+    }
+    /// `struct mlx5_wqe_eth_seg`: what to do with a frame, and its first bytes.
+    ethernet {
+        WANTS_CHECKSUM = 4 * 8, 1;
+        INLINE_LENGTH = 12 * 8 + 6, 10;
+        INLINE = 14 * 8, 0;
     }
     /// `struct mlx5_wqe_raddr_seg`: the peer's memory.
     remote {
@@ -135,6 +158,9 @@ pub const SEGMENT: usize = 16;
 
 /// The size of a GRH. Every received datagram starts with room for one.
 pub const GRH_SIZE: usize = 40;
+
+/// The size of an Ethernet header without a VLAN tag.
+pub const ETHERNET_HEADER: usize = 14;
 
 /// The operations of a send WQE that the card knows: `MLX5_OPCODE_*`.
 pub mod operation {
@@ -198,4 +224,6 @@ pub enum Event {
     LastWqe = 0x13,
     /// An SRQ has fewer WQEs than its limit.
     SrqLimit = 0x14,
+    /// A DC target has no connection left, and may be destroyed.
+    TargetDrained = 0x1c,
 }

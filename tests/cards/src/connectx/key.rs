@@ -1,6 +1,7 @@
 //! Memory keys: what each allows, and the memory behind it.
 
 use super::buffer::{Buffer, LOG_PAGE, READABLE, Umems, WRITABLE, page_entries, translate};
+use super::device_memory::BAR_ADDRESS;
 use super::errors::{Status, Syndrome, require};
 use super::field::Field;
 use super::formats::umr;
@@ -14,9 +15,10 @@ const MAX_PAGES: u64 = 1 << 22;
 // The ways in which a key translates: `MLX5_MKC_ACCESS_MODE_*`.
 const PHYSICAL: u64 = 0;
 const PAGES: u64 = 1;
+const DEVICE_MEMORY: u64 = 5;
 
 /// The field that each bit of a UMR's mask changes: `MLX5_MKEY_MASK_*`.
-const UMR_FIELDS: [(u64, Field); 12] = [
+const UMR_FIELDS: [(u64, Field); 13] = [
     (0, mkc::LEN),
     (0, mkc::LENGTH64),
     (1, mkc::LOG_PAGE_SIZE),
@@ -28,6 +30,7 @@ const UMR_FIELDS: [(u64, Field); 12] = [
     (19, mkc::RR),
     (20, mkc::RW),
     (21, mkc::A),
+    (25, mkc::RELAXED_ORDERING_WRITE),
     (29, mkc::FREE),
 ];
 
@@ -59,6 +62,8 @@ pub struct Keyed {
 
 enum Backing {
     Physical,
+    /// Device memory, from this offset in the BAR. The key's addresses count from 0.
+    Device(u64),
     Pages(Vec<u64>),
     Umem(Buffer),
 }
@@ -76,6 +81,7 @@ impl Key {
         let mode = mkc::ACCESS_MODE_4_2.get(context) << 2 | mkc::ACCESS_MODE_1_0.get(context);
         let backing = match (mode, create_mkey_in::MKEY_UMEM_VALID.is_set(command)) {
             (PHYSICAL, false) => Backing::Physical,
+            (DEVICE_MEMORY, false) => Backing::Device(mkc::START_ADDR.get(context)),
             (PAGES, false) => {
                 Backing::Pages(page_entries(create_mkey_in::KLM_PAS_MTT.bytes(command)).collect())
             }
@@ -168,7 +174,10 @@ pub fn resolve(
         mkc::PD.get(context) == pd && permission.is_set(context),
         Fault,
     )?;
-    let start = mkc::START_ADDR.get(context);
+    let start = match backing {
+        Backing::Device(_) => 0,
+        _ => mkc::START_ADDR.get(context),
+    };
     let offset = address.checked_sub(start).ok_or(Fault)?;
     let end = offset.checked_add(length).ok_or(Fault)?;
     require(
@@ -177,6 +186,10 @@ pub fn resolve(
     )?;
     match backing {
         Backing::Physical => Ok(vec![Span { address, length }]),
+        Backing::Device(first) => {
+            let address = BAR_ADDRESS.saturating_add(*first).saturating_add(offset);
+            Ok(vec![Span { address, length }])
+        }
         Backing::Umem(buffer) => buffer.spans(offset, length, right),
         Backing::Pages(pages) => {
             let log_page = mkc::LOG_PAGE_SIZE.get(context);

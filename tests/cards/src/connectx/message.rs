@@ -6,15 +6,25 @@ use super::errors::Syndrome;
 use super::formats::GRH_SIZE;
 use super::key::Keyed;
 use super::qp::Service;
+use super::roce::RoceAddress;
 
 /// The number by which peers know the GSI QP.
 pub const GSI_QP: u64 = 1;
+
+/// A port on the fabric.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PortAddress {
+    /// An InfiniBand port's only address.
+    Lid(u64),
+    /// One of an Ethernet port's addresses.
+    Roce(RoceAddress),
+}
 
 /// A QP on the fabric.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Address {
     /// Its port.
-    pub lid: u64,
+    pub port: PortAddress,
     /// Its number.
     pub qpn: u64,
 }
@@ -36,23 +46,23 @@ pub enum Operation {
 
 /// The headers that a message gets from its QP's path or its address vector.
 pub struct Route {
+    /// The sender.
+    pub from: Address,
     /// The receiver.
     pub to: Address,
     /// The service level.
     pub level: u64,
-    /// A datagram's Q_Key.
-    pub q_key: u64,
-    /// A datagram's GRH.
+    /// A datagram's Q_Key, or a DC request's access key.
+    pub key: u64,
+    /// A datagram's GRH, or the IP header in its place.
     pub grh: Option<[u8; GRH_SIZE]>,
 }
 
 /// A request on the fabric.
 pub struct Message {
-    /// The sender.
-    pub from: Address,
     /// The sender's transport service.
     pub service: Service,
-    /// Where it goes.
+    /// Where it comes from and goes to.
     pub route: Route,
     /// What it asks for.
     pub operation: Operation,

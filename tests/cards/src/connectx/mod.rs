@@ -1,18 +1,23 @@
-//! ConnectX cards with one InfiniBand port each, on one fabric.
+//! ConnectX cards with one port each, on one InfiniBand or Ethernet fabric.
 //!
 //! A store to a card's BAR ([`registers`]) starts a command ([`firmware`]) or a QP's WQEs ([`requester`]). A WQE
 //! becomes a [`message`], which the peer's [`responder`] carries out. All memory that a WQE or a message names is
-//! checked in [`key::resolve`].
+//! checked in [`key::resolve`]. On Ethernet, messages go by the addresses in [`roce`], and [`ethernet`] carries the
+//! netdevs' own frames.
 //!
 //! The card follows the kernel's driver and the InfiniBand specification. It has not been compared with hardware.
 
 mod buffer;
 mod caps;
 mod card;
+mod checksum;
 mod command_queue;
 mod cq;
+mod dct;
+mod device_memory;
 mod eq;
 mod errors;
+mod ethernet;
 mod field;
 mod firmware;
 mod formats;
@@ -24,6 +29,8 @@ mod qp;
 mod registers;
 mod requester;
 mod responder;
+mod roce;
+mod route;
 mod segments;
 mod srq;
 mod table;
@@ -36,19 +43,33 @@ use std::mem;
 use crate::bus::{Bus, Cards};
 use crate::pci::{Identity, Register};
 use card::Card;
+use port::Link;
 use registers::Registers;
 
-/// The cards. Their LIDs count from 1.
-pub struct Fabric {
+/// The cards. On InfiniBand, their LIDs count from 1.
+pub struct Fabric<const IS_ETHERNET: bool = false> {
     cards: Vec<Card>,
     registers: Vec<Registers>,
 }
 
 impl Fabric {
-    /// A fabric of `count` cards.
+    /// An InfiniBand fabric of `count` cards.
     pub fn new(count: u16) -> Self {
+        Self::with_link(Link::InfiniBand, count)
+    }
+}
+
+impl Fabric<true> {
+    /// An Ethernet fabric of `count` cards.
+    pub fn roce(count: u16) -> Self {
+        Self::with_link(Link::Ethernet, count)
+    }
+}
+
+impl<const IS_ETHERNET: bool> Fabric<IS_ETHERNET> {
+    fn with_link(link: Link, count: u16) -> Self {
         Self {
-            cards: (1..=count).map(|lid| Card::new(lid.into())).collect(),
+            cards: (1..=count).map(|lid| Card::new(link, lid.into())).collect(),
             registers: (1..=count).map(|_| Registers::default()).collect(),
         }
     }
@@ -63,12 +84,12 @@ impl Fabric {
     }
 }
 
-impl Cards for Fabric {
-    /// A ConnectX-7, as an InfiniBand controller.
+impl<const IS_ETHERNET: bool> Cards for Fabric<IS_ETHERNET> {
+    /// A ConnectX-7, as an Ethernet or an InfiniBand controller.
     const IDENTITY: Identity = Identity {
         vendor: 0x15b3,
         device: 0x1021,
-        class: 0x02_07_00,
+        class: if IS_ETHERNET { 0x02_00_00 } else { 0x02_07_00 },
         bars: [card::BAR_SIZE, 0, 0, 0, 0, 0],
         msix_table: registers::MSIX_TABLE,
     };
@@ -78,12 +99,12 @@ impl Cards for Fabric {
     }
 
     fn reset(&mut self, card: usize) {
-        self.cards[card] = Card::new(self.cards[card].port.lid);
+        self.cards[card].reset();
         self.registers[card] = Registers::default();
     }
 
     fn read(&mut self, bus: Bus, card: usize, register: Register, data: &mut [u8]) {
-        self.registers[card].read(bus, register.offset, data);
+        self.registers[card].read(&mut self.cards[card], bus, register.offset, data);
     }
 
     fn write(&mut self, bus: Bus, card: usize, register: Register, data: &[u8]) {

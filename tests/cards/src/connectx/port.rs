@@ -1,19 +1,26 @@
-//! A card's InfiniBand port. It is always active, with a LID that no subnet manager had to assign.
+//! A card's port. Its link is always up. On InfiniBand it has a LID that no subnet manager had to assign.
+
+use std::net::Ipv6Addr;
 
 use super::errors::Status;
 use super::field::Field;
 use super::ifc::{
-    access_register_in, access_register_out, hca_vport_context as context,
-    modify_hca_vport_context_in, pmtu_reg, ptys_reg, pvlc_reg, query_hca_vport_context_out,
-    query_hca_vport_gid_in, query_hca_vport_gid_out, query_hca_vport_pkey_in,
-    query_hca_vport_pkey_out, query_vport_counter_out, traffic_counter,
+    access_register_in, access_register_out, any_in, hca_vport_context as context,
+    modify_hca_vport_context_in, nic_vport_context, pmtu_reg, ptys_reg, pvlc_reg,
+    query_hca_vport_context_out, query_hca_vport_gid_in, query_hca_vport_gid_out,
+    query_hca_vport_pkey_in, query_hca_vport_pkey_out, query_nic_vport_context_out,
+    query_vport_counter_out, traffic_counter,
 };
+use super::message::PortAddress;
+use super::roce::GidTable;
 
-/// The link's MTU, in bytes.
+/// The most payload in an RDMA packet, in bytes.
 pub const MTU: u64 = 4096;
 /// The port's only P_Key.
 pub const DEFAULT_P_KEY: u16 = 0xffff;
 
+/// The size of the longest Ethernet frame.
+const MAX_FRAME: u64 = 10_000;
 /// The subnet manager's LID. No port has it, so queries for paths go unanswered.
 const MANAGER_LID: u64 = 0x100;
 const LINK_LOCAL_PREFIX: u128 = 0xfe80 << 112;
@@ -21,10 +28,24 @@ const LINK_LOCAL_PREFIX: u128 = 0xfe80 << 112;
 // The firmware's registers: `MLX5_REG_*`.
 const PMTU: u64 = 0x5003;
 const PTYS: u64 = 0x5004;
+const PAOS: u64 = 0x5006;
+const PFCC: u64 = 0x5007;
 const PPCNT: u64 = 0x5008;
 const PVLC: u64 = 0x500f;
 const NODE_DESC: u64 = 0x6001;
 const HOST_ENDIANNESS: u64 = 0x7004;
+
+/// The modifier of an `ACCESS_REG` that writes.
+const WRITE: u64 = 0;
+
+/// A port's link layer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Link {
+    /// InfiniBand.
+    InfiniBand,
+    /// Ethernet, with RoCE.
+    Ethernet,
+}
 
 /// The traffic in one direction.
 #[derive(Default)]
@@ -41,10 +62,16 @@ impl Traffic {
     }
 }
 
-/// A port's address and counters.
+/// A port's addresses and counters.
 pub struct Port {
-    /// Its address on the fabric.
+    /// Its link layer.
+    pub link: Link,
+    /// Its address on InfiniBand, from which its GUID and its MAC address are made.
     pub lid: u64,
+    /// Its addresses on Ethernet.
+    pub gids: GidTable,
+    /// The MTU that the driver has set.
+    mtu: u64,
     /// The services that the kernel has announced on it, such as its connection manager: `IB_PORT_*_SUP`.
     services: u64,
     /// What it has sent.
@@ -55,9 +82,12 @@ pub struct Port {
 
 impl Port {
     /// A port that has had no traffic.
-    pub fn new(lid: u64) -> Self {
+    pub fn new(link: Link, lid: u64) -> Self {
         Self {
+            link,
             lid,
+            gids: GidTable::default(),
+            mtu: MTU,
             services: 0,
             sent: Traffic::default(),
             received: Traffic::default(),
@@ -68,9 +98,42 @@ impl Port {
         0x0002_c903_00e0_0000 + self.lid
     }
 
-    /// The port's only GID.
-    pub fn gid(&self) -> [u8; 16] {
-        (LINK_LOCAL_PREFIX | u128::from(self.guid())).to_be_bytes()
+    /// An InfiniBand port's only GID.
+    pub fn gid(&self) -> Ipv6Addr {
+        (LINK_LOCAL_PREFIX | u128::from(self.guid())).into()
+    }
+
+    /// The source of a message whose sender names this index of the GID table.
+    pub fn address(&self, gid_index: u64) -> Option<PortAddress> {
+        match self.link {
+            Link::InfiniBand => Some(PortAddress::Lid(self.lid)),
+            Link::Ethernet => self.gids.get(gid_index).map(PortAddress::Roce),
+        }
+    }
+
+    /// Whether messages to the address come here.
+    pub fn has(&self, address: PortAddress) -> bool {
+        match address {
+            PortAddress::Lid(lid) => lid == self.lid,
+            PortAddress::Roce(address) => self.gids.contains(address),
+        }
+    }
+
+    /// Answers `QUERY_NIC_VPORT_CONTEXT`.
+    pub fn query_ethernet(&self, reply: &mut [u8]) {
+        for (field, value) in [
+            (nic_vport_context::SYSTEM_IMAGE_GUID, self.guid()),
+            (nic_vport_context::PORT_GUID, self.guid()),
+            (nic_vport_context::NODE_GUID, self.guid()),
+            (
+                nic_vport_context::PERMANENT_ADDRESS,
+                0x0002_c9e0_0000 + self.lid,
+            ),
+        ] {
+            field
+                .within(query_nic_vport_context_out::NIC_VPORT_CONTEXT)
+                .set(reply, value);
+        }
     }
 
     /// Answers `QUERY_HCA_VPORT_CONTEXT`.
@@ -104,7 +167,7 @@ impl Port {
     /// Answers `QUERY_HCA_VPORT_GID`. An empty slot has the prefix alone.
     pub fn query_gid(&self, command: &[u8], reply: &mut [u8]) {
         let gid = match query_hca_vport_gid_in::GID_INDEX.get(command) {
-            0 => self.gid(),
+            0 => self.gid().octets(),
             _ => LINK_LOCAL_PREFIX.to_be_bytes(),
         };
         query_hca_vport_gid_out::GIDS_NUM.set(reply, 1);
@@ -134,10 +197,25 @@ pub fn query_p_key(command: &[u8], reply: &mut [u8]) {
     }
 }
 
-/// Answers `ACCESS_REG`. Writes change nothing.
-pub fn access_register(command: &[u8], reply: &mut [u8]) -> Result<(), Status> {
+/// Answers `ACCESS_REG`. Only a write to the MTU changes anything.
+pub fn access_register(port: &mut Port, command: &[u8], reply: &mut [u8]) -> Result<(), Status> {
     let data = access_register_out::REGISTER_DATA;
     let values: &[(Field, u64)] = match access_register_in::REGISTER_ID.get(command) {
+        // 100GBASE-CR4.
+        PTYS if port.link == Link::Ethernet => &[
+            (ptys_reg::ETH_PROTO_CAPABILITY, 1 << 20),
+            (ptys_reg::ETH_PROTO_OPER, 1 << 20),
+        ],
+        PMTU if port.link == Link::Ethernet => {
+            if any_in::OP_MOD.get(command) == WRITE {
+                port.mtu =
+                    pmtu_reg::ADMIN_MTU.get(access_register_in::REGISTER_DATA.bytes(command));
+            }
+            &[
+                (pmtu_reg::MAX_MTU, MAX_FRAME),
+                (pmtu_reg::OPER_MTU, port.mtu),
+            ]
+        }
         // Four lanes of NDR.
         PTYS => &[
             (ptys_reg::IB_LINK_WIDTH_OPER, 1 << 2),
@@ -150,7 +228,7 @@ pub fn access_register(command: &[u8], reply: &mut [u8]) -> Result<(), Status> {
             data.put(reply, b"Emulated ConnectX");
             &[]
         }
-        PPCNT | HOST_ENDIANNESS => &[],
+        PAOS | PFCC | PPCNT | HOST_ENDIANNESS => &[],
         _ => return Err(Status::BadParameter),
     };
     for &(field, value) in values {

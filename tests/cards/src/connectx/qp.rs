@@ -1,5 +1,6 @@
 //! Queue pairs: their states, and the rings from which their WQEs are taken.
 
+use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use super::buffer::{Buffer, Umems};
@@ -8,6 +9,7 @@ use super::errors::{Status, Syndrome, require};
 use super::field::Field;
 use super::formats::{SEGMENT, control};
 use super::ifc::{ads, any_in, create_qp_in, opcode, qpc, query_qp_out, rst2init_qp_in};
+use super::roce;
 use crate::memory::{Fault, GuestMemory};
 
 /// The size of a slot of the send ring. A WQE takes one or more.
@@ -17,9 +19,16 @@ const BLOCK: u64 = 64;
 const RECEIVE_COUNTER: u64 = 0;
 const SEND_COUNTER: u64 = 4;
 
-// Where a QP's receive WQEs are: `MLX5_NON_ZERO_RQ` and `MLX5_SRQ_RQ`.
+/// The QP's receive WQEs are in its own ring: `MLX5_NON_ZERO_RQ`.
 const OWN_RING: u64 = 0;
-const SHARED: u64 = 1;
+/// The QP's receive WQEs are in an SRQ: `MLX5_SRQ_RQ`.
+pub const SHARED: u64 = 1;
+/// The QP has no receive WQEs: `MLX5_ZERO_LEN_RQ`.
+pub const NO_RING: u64 = 3;
+
+/// The options for enhanced connection establishment (ECE) that the card offers: a version in the top bits, and two
+/// options that change nothing.
+const ECE_OPTIONS: u64 = 0x1000_0003;
 
 /// A field of the QP's path to its peer.
 pub const fn path(field: Field) -> Field {
@@ -49,6 +58,7 @@ const RTR_FIELDS: &[Field] = &[
     path(ads::STAT_RATE),
     path(ads::GRH),
     path(ads::RGID_RIP),
+    roce::mac(path(ads::RMAC_47_32)),
     path(ads::SRC_ADDR_INDEX),
     path(ads::HOP_LIMIT),
     path(ads::TCLASS),
@@ -81,8 +91,19 @@ pub enum Service {
     Unreliable,
     /// UD, and the GSI QP.
     Datagram,
+    /// DC: an initiator, or a target.
+    Dynamic,
+    /// An Ethernet send or receive queue.
+    Frames,
     /// A QP of the kernel's that has no peer: the one for UMRs, and QP 0, since there is no subnet manager.
     Local,
+}
+
+impl Service {
+    /// Whether the peer acknowledges each message.
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Reliable | Self::Dynamic)
+    }
 }
 
 /// A QP's state: `MLX5_QP_STATE_*`.
@@ -140,6 +161,8 @@ pub struct Qp {
     pub service: Service,
     /// Whether it is the GSI QP, which peers know as number 1.
     pub is_gsi: bool,
+    /// The ECE options that both it and its peer have.
+    pub ece: u64,
     /// Its state.
     pub state: State,
     /// Whether a message has arrived since it was reset.
@@ -151,15 +174,24 @@ pub struct Qp {
 impl Qp {
     /// The QP that a `CREATE_QP` describes.
     pub fn new(command: &[u8], umems: Umems) -> Result<Self, Status> {
-        let context = create_qp_in::QPC.bytes(command);
-        let (service, is_gsi) = match qpc::ST.get(context) {
+        let (service, is_gsi) = match qpc::ST.within(create_qp_in::QPC).get(command) {
             0x0 => (Service::Reliable, false),
             0x1 => (Service::Unreliable, false),
             0x2 => (Service::Datagram, false),
+            0x5 => (Service::Dynamic, false),
             0x8 => (Service::Datagram, true),
             0x7 | 0xc => (Service::Local, false),
             _ => return Err(Status::BadParameter),
         };
+        Ok(Self {
+            is_gsi,
+            ..Self::of_service(service, command, umems)?
+        })
+    }
+
+    /// The same, with a service that the command does not name.
+    pub fn of_service(service: Service, command: &[u8], umems: Umems) -> Result<Self, Status> {
+        let context = create_qp_in::QPC.bytes(command);
         let buffer = if create_qp_in::WQ_UMEM_VALID.is_set(command) {
             umems.buffer(
                 create_qp_in::WQ_UMEM_ID.get(command),
@@ -183,7 +215,8 @@ impl Qp {
             sent: 0,
             received: 0,
             service,
-            is_gsi,
+            is_gsi: false,
+            ece: ECE_OPTIONS,
             state: State::Reset,
             has_received: false,
             stalled: None,
@@ -202,6 +235,11 @@ impl Qp {
     /// A field of its context.
     pub fn get(&self, field: Field) -> u64 {
         field.get(&self.context)
+    }
+
+    /// The GID in its path.
+    pub fn peer_gid(&self) -> Ipv6Addr {
+        roce::gid(path(ads::RGID_RIP), &self.context)
     }
 
     /// The number of its SRQ.
@@ -270,6 +308,9 @@ impl Qp {
             if self.service == Service::Local {
                 qpc::PD.copy(given, &mut self.context);
             }
+        }
+        if rst2init_qp_in::ECE.is_set(command) {
+            self.ece &= rst2init_qp_in::ECE.get(command);
         }
         self.state = state;
         Ok(())

@@ -1,4 +1,4 @@
-//! A card's BAR: `struct mlx5_init_seg` at its start, and then pages of doorbells.
+//! A card's BAR: `struct mlx5_init_seg` at its start, and then pages of doorbells, and device memory at its end.
 
 use super::buffer::LOG_PAGE;
 use super::card::{Card, FIRST_UAR, clock};
@@ -42,7 +42,10 @@ pub struct Registers {
 
 impl Registers {
     /// Fills `data` for a load. Any other register reads as zero, which means ready and healthy.
-    pub fn read(&mut self, bus: Bus, offset: u64, data: &mut [u8]) {
+    pub fn read(&mut self, card: &mut Card, bus: Bus, offset: u64, data: &mut [u8]) {
+        if let Some(bytes) = card.memory.at(offset, data.len()) {
+            return data.copy_from_slice(bytes);
+        }
         let value = match offset {
             // The firmware's version is 28.0.0, with the major number of a ConnectX-7.
             FIRMWARE_VERSION => 28,
@@ -62,6 +65,9 @@ impl Registers {
 
     /// Takes a store.
     pub fn write(&mut self, card: &mut Card, bus: Bus, offset: u64, data: &[u8]) {
+        if let Some(bytes) = card.memory.at(offset, data.len()) {
+            return bytes.copy_from_slice(data);
+        }
         let (page, within) = (offset >> LOG_PAGE, offset % (1 << LOG_PAGE));
         match offset {
             QUEUE_HIGH => self.queue_high = WORD.get(data),

@@ -8,7 +8,7 @@ use super::formats::{Completed, Event, SEGMENT, control, cqe, operation, umr};
 use super::ifc::{ads, qpc};
 use super::message::{Message, Refusal};
 use super::qp::{Qp, Request, Service, State, path};
-use super::{responder, segments, wqe};
+use super::{ethernet, responder, segments, wqe};
 use crate::bus::Bus;
 use crate::memory::Fault;
 
@@ -78,18 +78,21 @@ fn execute(
         }
         _ => {}
     }
+    let qp = cards[own].qps.get(qpn).ok();
+    if let Some(queue) = qp.filter(|qp| qp.service == Service::Frames) {
+        let pd = queue.get(qpc::PD);
+        return ethernet::transmit(cards, own, bus, pd, wqe).map(Progress::Done);
+    }
     let (message, targets) = wqe::decode(&cards[own], bus.memory, qpn, wqe)?;
     let answer = transmit(cards, own, bus, &message);
-    let qp = cards[own]
-        .qps
-        .get_mut(qpn)
-        .map_err(|_| Syndrome::LocalOperation)?;
+    let Card { qps, memory, .. } = &mut cards[own];
+    let qp = qps.get_mut(qpn).map_err(|_| Syndrome::LocalOperation)?;
     match answer {
         Ok(data) => {
-            bus.memory.scatter(&targets, &data)?;
+            memory.scatter(bus.memory, &targets, &data)?;
             Ok(Progress::Done(message.payload.len() + data.len()))
         }
-        Err(_) if qp.service != Service::Reliable => Ok(Progress::Done(message.payload.len())),
+        Err(_) if !qp.service.is_reliable() => Ok(Progress::Done(message.payload.len())),
         Err(Refusal::Rejected(syndrome)) => Err(syndrome),
         Err(Refusal::NotReady(delay)) => {
             let retries = Some(qp.get(qpc::RNR_RETRY)).filter(|&retries| retries != FOR_EVER);
@@ -110,7 +113,7 @@ fn execute(
     }
 }
 
-/// Carries a message to the port with its LID, and the answer back.
+/// Carries a message to the port that has its destination, and the answer back.
 fn transmit(
     cards: &mut [Card],
     own: usize,
@@ -120,7 +123,7 @@ fn transmit(
     cards[own].port.sent.count(message.payload.len());
     let peer = cards
         .iter_mut()
-        .find(|card| card.port.lid == message.route.to.lid)
+        .find(|card| card.port.has(message.route.to.port))
         .ok_or(Refusal::Silence)?;
     let data = responder::respond(peer, bus, message)?;
     if !data.is_empty() {
@@ -161,12 +164,7 @@ fn modify_key(card: &mut Card, bus: Bus, qpn: u64, wqe: &[u8]) -> Result<(), Syn
     let list = if umr::IS_INLINE.is_set(request) {
         umr::REST.bytes(request).to_vec()
     } else {
-        segments::gather(
-            bus.memory,
-            &card.keys,
-            qp.get(qpc::PD),
-            umr::REST.bytes(request),
-        )?
+        segments::gather(card, bus.memory, qp.get(qpc::PD), umr::REST.bytes(request))?
     };
     let octowords = usize::try_from(umr::OCTOWORDS.get(request)).map_err(|_| Syndrome::Bind)?;
     let key = card

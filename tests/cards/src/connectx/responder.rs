@@ -8,10 +8,10 @@ use super::field::Field;
 use super::formats::{Completed, Event, GRH_SIZE, cqe, grh};
 use super::ifc::{ads, qpc};
 use super::key::{Access, Keyed, resolve};
-use super::message::{Address, GSI_QP, Message, Operation, Refusal};
-use super::port::DEFAULT_P_KEY;
+use super::message::{GSI_QP, Message, Operation, PortAddress, Refusal, Route};
+use super::port::{DEFAULT_P_KEY, Link, Port};
 use super::qp::{Qp, Receive, Service, State, path};
-use super::segments;
+use super::{roce, route, segments};
 use crate::bus::Bus;
 use crate::memory::{Fault, Span};
 
@@ -22,14 +22,15 @@ pub fn respond(card: &mut Card, bus: Bus, message: &Message) -> Result<Vec<u8>, 
         GSI_QP => card.qps.find(|qp| qp.is_gsi).ok_or(Refusal::Silence)?,
         qpn => qpn,
     };
-    let qp = card
-        .qps
+    let Card { qps, port, .. } = card;
+    let qp = qps
         .get_mut(qpn)
         .ok()
-        .filter(|qp| accepts(qp, message))
+        .filter(|qp| accepts(port, qpn, qp, message))
         .ok_or(Refusal::Silence)?;
     let is_first = !std::mem::replace(&mut qp.has_received, true);
-    if is_first && qp.state == State::ReadyToReceive && qp.service != Service::Datagram {
+    let is_connected = matches!(qp.service, Service::Reliable | Service::Unreliable);
+    if is_first && qp.state == State::ReadyToReceive && is_connected {
         card.raise(bus, Event::Established, qpn);
     }
     Responder {
@@ -41,16 +42,15 @@ pub fn respond(card: &mut Card, bus: Bus, message: &Message) -> Result<Vec<u8>, 
     .run()
 }
 
-fn accepts(qp: &Qp, message: &Message) -> bool {
+fn accepts(port: &Port, qpn: u64, qp: &Qp, message: &Message) -> bool {
+    let Route { from, to, key, .. } = message.route;
     let is_from_peer = match qp.service {
-        Service::Datagram => message.route.q_key == qp.get(qpc::Q_KEY),
-        _ => {
-            message.from
-                == Address {
-                    lid: qp.get(path(ads::RLID)),
-                    qpn: qp.get(qpc::REMOTE_QPN),
-                }
+        Service::Datagram => key == qp.get(qpc::Q_KEY),
+        Service::Dynamic => {
+            let own = port.address(qp.get(path(ads::SRC_ADDR_INDEX)));
+            key == qp.get(qpc::DC_ACCESS_KEY) && own == Some(to.port)
         }
+        _ => route::connected(port, qpn, qp).is_some_and(|back| (back.from, back.to) == (to, from)),
     };
     let receives = matches!(
         qp.state,
@@ -84,7 +84,7 @@ impl Responder<'_> {
             Operation::Write(target) => {
                 let spans = self.open(target, qpc::RWE, Access::RemoteWrite)?;
                 let receive = message.immediate.map(|_| self.take_receive()).transpose()?;
-                if let Err(fault) = memory.scatter(&spans, &message.payload) {
+                if let Err(fault) = self.card.memory.scatter(memory, &spans, &message.payload) {
                     if let Some(receive) = receive {
                         self.card
                             .fail_receive(self.bus, self.qpn, receive.index, fault.into());
@@ -97,7 +97,8 @@ impl Responder<'_> {
             }
             Operation::Read(source) => {
                 let spans = self.open(source, qpc::RRE, Access::RemoteRead)?;
-                return memory.gather(&spans).map_err(|fault| self.deny(fault));
+                let data = self.card.memory.gather(memory, &spans);
+                return data.map_err(|fault| self.deny(fault));
             }
             Operation::CompareSwap(target, expected, new) => {
                 return self.update(target, |old| if old == expected { new } else { old });
@@ -113,7 +114,7 @@ impl Responder<'_> {
         self.card.qps.get(self.qpn).map_or(0, |qp| qp.get(field))
     }
 
-    /// Rejects a request that has no receive WQE to report on. That ends an RC connection; UC only drops it.
+    /// Rejects a request that has no receive WQE to report on. That ends an RC connection; UC and DC go on.
     fn reject(&mut self, event: Event, syndrome: Syndrome) -> Refusal {
         if self.message.service == Service::Reliable {
             self.card.fail(self.bus, self.qpn, Some(event));
@@ -140,9 +141,10 @@ impl Responder<'_> {
             self.bus.memory,
             self.open(target, qpc::RAE, Access::Atomic)?,
         );
-        let updated = memory.gather(&spans).and_then(|old| {
+        let own = &mut self.card.memory;
+        let updated = own.gather(memory, &spans).and_then(|old| {
             let value = u64::from_le_bytes(*old.first_chunk().ok_or(Fault)?);
-            memory.scatter(&spans, &change(value).to_le_bytes())?;
+            own.scatter(memory, &spans, &change(value).to_le_bytes())?;
             Ok(old)
         });
         updated.map_err(|fault| self.deny(fault))
@@ -184,9 +186,11 @@ impl Responder<'_> {
             self.message,
             self.message.route.grh.unwrap_or([0; GRH_SIZE]),
         );
-        let destination = grh::DESTINATION.bytes(&room);
+        // On Ethernet, the GID has already chosen the port.
+        let port = &self.card.port;
+        let has_gid = message.route.grh.is_some() && port.link == Link::InfiniBand;
         require(
-            message.route.grh.is_none() || destination == self.card.port.gid(),
+            !has_gid || roce::gid(grh::DESTINATION, &room) == port.gid(),
             Refusal::Silence,
         )?;
         let receive = self.take_receive()?;
@@ -196,17 +200,12 @@ impl Responder<'_> {
             &[]
         };
         let data = [header, &message.payload].concat();
-        let stored = segments::targets(
-            &self.card.keys,
-            receive.pd,
-            &receive.segments,
-            data.len() as u64,
-        )
-        .and_then(|spans| Ok(self.bus.memory.scatter(&spans, &data)?));
-        if let Err(syndrome) = stored {
+        if let Err(syndrome) = segments::scatter(self.card, self.bus.memory, &receive, &data) {
             self.card
                 .fail_receive(self.bus, self.qpn, receive.index, syndrome);
-            self.card.fail(self.bus, self.qpn, None);
+            if message.service != Service::Dynamic {
+                self.card.fail(self.bus, self.qpn, None);
+            }
             return Err(Refusal::Rejected(match syndrome {
                 Syndrome::LocalLength => Syndrome::RemoteInvalidRequest,
                 _ => Syndrome::RemoteOperation,
@@ -221,19 +220,22 @@ impl Responder<'_> {
 
     fn complete(&mut self, receive: &Receive, kind: Completed, length: u64) {
         let Message {
-            from,
             route,
             immediate,
             solicited,
             ..
         } = self.message;
+        let (lid, level) = match route.from.port {
+            PortAddress::Lid(lid) => (lid, (cqe::SL, route.level)),
+            PortAddress::Roce(source) => (0, (cqe::ROCE_HEADER, source.header_kind())),
+        };
         let values = [
             (cqe::BYTE_COUNT, length),
             // Without immediate data, this field holds the P_Key.
             (cqe::IMMEDIATE, immediate.unwrap_or(DEFAULT_P_KEY.into())),
-            (cqe::SLID, from.lid),
-            (cqe::SOURCE_QP, from.qpn),
-            (cqe::SL, route.level),
+            (cqe::SLID, lid),
+            (cqe::SOURCE_QP, route.from.qpn),
+            level,
             (cqe::HAS_GRH, route.grh.is_some().into()),
             (cqe::SOLICITED, (*solicited).into()),
         ];

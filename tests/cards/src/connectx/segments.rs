@@ -1,9 +1,11 @@
 //! The data segments of a WQE, which name its local memory.
 
 use super::caps::LOG_MAX_MESSAGE;
+use super::card::Card;
 use super::errors::{Syndrome, require};
 use super::formats::{SEGMENT, data};
 use super::key::{Access, Key, Keyed, resolve};
+use super::qp::Receive;
 use super::table::Table;
 use crate::memory::{GuestMemory, Span};
 
@@ -27,8 +29,8 @@ fn scatter_list(segments: &[u8]) -> impl Iterator<Item = Keyed> {
 
 /// The bytes that the segments hold or name.
 pub fn gather(
+    card: &Card,
     memory: &GuestMemory,
-    keys: &Table<Key>,
     pd: u64,
     mut segments: &[u8],
 ) -> Result<Vec<u8>, Syndrome> {
@@ -49,12 +51,24 @@ pub fn gather(
             );
             (4 + length).next_multiple_of(SEGMENT)
         } else {
-            payload.extend(memory.gather(&resolve(keys, pd, next, Access::LocalRead)?)?);
+            let spans = resolve(&card.keys, pd, next, Access::LocalRead)?;
+            payload.extend(card.memory.gather(memory, &spans)?);
             SEGMENT
         };
         segments = segments.get(size..).unwrap_or_default();
     }
     Ok(payload)
+}
+
+/// Puts `data` into the memory of a receive WQE.
+pub fn scatter(
+    card: &mut Card,
+    memory: &GuestMemory,
+    receive: &Receive,
+    data: &[u8],
+) -> Result<(), Syndrome> {
+    let spans = targets(&card.keys, receive.pd, &receive.segments, data.len() as u64)?;
+    Ok(card.memory.scatter(memory, &spans, data)?)
 }
 
 /// The number of bytes that the segments can take.
