@@ -3,7 +3,7 @@
 use super::buffer::Umems;
 use super::errors::Status;
 use super::field::{Field, fill};
-use super::ifc::{ads, create_dct_in, create_qp_in, dctc, qpc};
+use super::ifc::{ads, create_dct_in, create_qp_in, dctc, qpc, query_dct_out};
 use super::qp::{Qp, SHARED, Service, State, path};
 
 /// Where a QP's context has the fields of a target's.
@@ -33,4 +33,13 @@ pub fn new(command: &[u8], umems: Umems) -> Result<Qp, Status> {
     let mut target = Qp::of_service(Service::Dynamic, &rewritten, umems)?;
     target.state = State::ReadyToReceive;
     Ok(target)
+}
+
+/// Answers `QUERY_DCT`, with the fields that the card keeps.
+pub fn query(target: &Qp, reply: &mut [u8]) {
+    for (field, kept) in SHARED_FIELDS {
+        field
+            .within(query_dct_out::DCT_CONTEXT_ENTRY)
+            .set(reply, target.get(kept));
+    }
 }

@@ -148,6 +148,7 @@ fn operate(card: &mut Card, bus: Bus, command: &[u8], reply: &mut [u8]) -> Resul
         opcode::QUERY_MKEY => card.keys.get(number)?.query(reply),
         opcode::QUERY_CQ => card.cqs.get(number)?.query(reply),
         opcode::QUERY_RMP => card.srqs.get(number)?.query(reply),
+        opcode::QUERY_DCT => dct::query(card.qps.get(number)?, reply),
         opcode::QUERY_QP => card.qps.get(number)?.query(reply),
 
         opcode::MODIFY_CQ if modifier == MODERATE => card.cqs.get(number).map(drop)?,

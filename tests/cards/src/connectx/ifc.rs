@@ -441,6 +441,10 @@ layouts! {
     create_dct_in {
         DCT_CONTEXT_ENTRY = 0x80, 512;
     }
+    /// The reply that describes a DC target.
+    query_dct_out {
+        DCT_CONTEXT_ENTRY = 0x80, 512;
+    }
     /// A DC target's context.
     dctc {
         USER_INDEX = 0x28, 24;
@@ -534,6 +538,7 @@ pub mod opcode {
         CREATE_DCT = 0x710;
         DESTROY_DCT = 0x711;
         DRAIN_DCT = 0x712;
+        QUERY_DCT = 0x713;
         QUERY_VPORT_STATE = 0x750;
         QUERY_NIC_VPORT_CONTEXT = 0x754;
         MODIFY_NIC_VPORT_CONTEXT = 0x755;
