@@ -1,7 +1,8 @@
 //! Hides the GIDs (addresses) of other network namespaces from verbs calls.
 //!
 //! A RoCE device has one GID table for all namespaces. To a GID query, another namespace's slot looks empty. A call
-//! that would use such a slot as its source address, for an address handle or a QP, is refused.
+//! that would use such a slot as its source address, for an address handle or a QP, is refused. The one exception is a
+//! DC QP that leaves its source at index 0, which gets one of the caller's own slots instead.
 //!
 //! A `Field::new` here takes a name, an offset and a size, both in bytes.
 
@@ -68,6 +69,11 @@ const QP_ATTR_MASK: Field = Field::new("attr_mask", 68, 4);
 /// `IB_QP_ALT_PATH`. The kernel looks each source address up on the vector's own port.
 const QP_VECTORS: [(u64, VectorOffsets); 2] = [(1 << 7, qp_vector(0)), (1 << 14, qp_vector(32))];
 
+/// The bit of the mask that every RC, UC and XRC QP has along with its path, and no DC QP: `IB_QP_DEST_QPN`.
+const QP_PEER_NUMBER: u64 = 1 << 20;
+/// The size of the destination GID, with which `struct ib_uverbs_modify_qp` starts.
+const GID_SIZE: usize = 16;
+
 /// The offsets in a `struct ib_uverbs_qp_dest` that lies at `start`.
 const fn qp_vector(start: usize) -> VectorOffsets {
     VectorOffsets {
@@ -75,6 +81,11 @@ const fn qp_vector(start: usize) -> VectorOffsets {
         is_global: start + 30,
         port: start + 31,
     }
+}
+
+/// A one-byte field.
+const fn byte_at(offset: usize) -> Field {
+    Field::new("", offset, 1)
 }
 
 /// The filter on one device's calls that keeps each caller to the GIDs of its own network namespace.
@@ -108,6 +119,40 @@ impl GidFilter {
             })
     }
 
+    /// Gives a QP's path one of the caller's own slots as its source, if the path has no peer and leaves its source
+    /// at index 0. Returns whether it did.
+    ///
+    /// That is how UCX readies a DC initiator, whose WQEs name their own source, and the DC target with which it
+    /// probes the device. Slot 0 is the host's, and if that were refused, UCX in a pod would go without DC and not
+    /// say so.
+    fn replace_unset_source(&self, caller: Caller, call: &mut Call) -> bool {
+        let (request, [(has_path, vector), _]) = (call.bytes(&CORE_IN), &QP_VECTORS);
+        let source = byte_at(vector.sgid_index);
+        let is_unset = QP_ATTR_MASK.read(request) & (has_path | QP_PEER_NUMBER) == *has_path
+            && request.iter().take(GID_SIZE).all(|&byte| byte == 0)
+            && byte_at(vector.is_global).read(request) != 0
+            && source.read(request) == 0;
+        if !is_unset {
+            return false;
+        }
+        let port = low_u32(byte_at(vector.port).read(request));
+        let mut own = self.addresses.own_indexes(caller.tid, &self.device, port);
+        let index = own.next().and_then(|index| u8::try_from(index).ok());
+        index
+            .zip(call.arg_mut(&CORE_IN))
+            .map(|(index, request)| source.write(&mut request.bytes, index.into()))
+            .is_some()
+    }
+
+    /// Refuses a `MODIFY_QP` if a path that it sets has another namespace's GID as its source.
+    fn check_paths(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure> {
+        let mask = QP_ATTR_MASK.read(call.bytes(&CORE_IN));
+        QP_VECTORS
+            .iter()
+            .filter(|(bit, _)| mask & bit != 0)
+            .try_for_each(|(_, vector)| self.check_source(caller, call, vector, file))
+    }
+
     /// Refuses `call` if the address vector at `vector` has another namespace's GID as its source. It asks the kernel
     /// for that GID through `file`.
     fn check_source(
@@ -117,7 +162,7 @@ impl GidFilter {
         vector: &VectorOffsets,
         file: &dyn HostFile,
     ) -> Result<(), Failure> {
-        let byte = |offset| Field::new("", offset, 1).read(call.bytes(&CORE_IN));
+        let byte = |offset| byte_at(offset).read(call.bytes(&CORE_IN));
         let (port, index) = (low_u32(byte(vector.port)), byte(vector.sgid_index));
         if byte(vector.is_global) == 0 {
             // A vector that is not global has no source GID, and RoCE refuses it. Programs make one when their GID
@@ -194,16 +239,16 @@ impl GidFilter {
 }
 
 impl CallFilter for GidFilter {
-    fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure> {
+    fn before(&self, caller: Caller, call: &mut Call, file: &dyn HostFile) -> Result<(), Failure> {
         match call.routing().verb {
             Verb::CreateAh => self.check_source(caller, call, &CREATE_AH_VECTOR, file),
-            Verb::ModifyQp => {
-                let mask = QP_ATTR_MASK.read(call.bytes(&CORE_IN));
-                QP_VECTORS
-                    .iter()
-                    .filter(|(bit, _)| mask & bit != 0)
-                    .try_for_each(|(_, vector)| self.check_source(caller, call, vector, file))
-            }
+            Verb::ModifyQp => match self.check_paths(caller, call, file) {
+                // The new source is checked like any other, since the table may have changed.
+                Err(_) if self.replace_unset_source(caller, call) => {
+                    self.check_paths(caller, call, file)
+                }
+                checked => checked,
+            },
             Verb::QueryGidTable
                 if call.arg(TABLE_ENTRY_SIZE).map_or(0, Arg::value)
                     < size_of::<GidEntry>() as u64 =>
