@@ -1,6 +1,6 @@
 """Runs rdma-core's own tests, and prints each one's outcome by name, as JSON on the last line.
 
-Usage: python3 rdma_core_suite.py SUITE_DIR
+Usage: python3 rdma_core_suite.py SUITE_DIR DEVICE GID_INDEX [TEST]...
 """
 
 import json
@@ -9,9 +9,10 @@ import sys
 import unittest
 from pathlib import Path
 
-suite_dir = Path(sys.argv[1])
+directory, device, gid_index, *names = sys.argv[1:]
+suite_dir = Path(directory)
 sys.path[:0] = [str(suite_dir.parent), str(suite_dir)]
-sys.argv[1:] = ["--dev", "rxe0", "--gid", "1"]
+sys.argv[1:] = ["--dev", device, "--gid", gid_index]
 __import__("args_parser").parser.parse_args()
 
 
@@ -30,7 +31,8 @@ class Outcomes(unittest.TestResult):
 
 
 result = Outcomes()
-unittest.defaultTestLoader.loadTestsFromModule(__import__("tests")).run(result)
+loader = unittest.defaultTestLoader
+(loader.loadTestsFromNames(names) if names else loader.loadTestsFromModule(__import__("tests"))).run(result)
 outcomes = {test.id(): "passed" for test in result.passed}
 outcomes |= {test.id(): f"skipped: {reason}" for test, reason in result.skipped}
 outcomes |= {test.id(): f"failed: {trace}" for test, trace in result.failures + result.errors}

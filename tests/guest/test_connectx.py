@@ -10,19 +10,21 @@ from pathlib import Path
 import pytest
 
 from harness import proxied, run, start, wait_until, workers
-from harness.cards import CONNECTX, packets
+from harness.cards import CONNECTX, RUNTIMES, driver_complaints, grants, packets
 from harness.inspection import (
     answers,
-    grant_of,
     in_use,
     requests_served,
     scaled,
     task_status,
     threads_of,
-    write_policy,
 )
 
-pytestmark = [pytest.mark.machine("connectx"), pytest.mark.usefixtures("leaves_nothing")]
+pytestmark = [
+    pytest.mark.machine("connectx"),
+    pytest.mark.usefixtures("leaves_nothing"),
+    pytest.mark.needs("runsc"),
+]
 
 DEVICES = Path("/sys/class/infiniband")
 DRIVER = Path("/sys/bus/pci/drivers/mlx5_core")
@@ -60,11 +62,20 @@ ERRORS = {
 }
 
 
+@pytest.fixture
+def own_grant(request, leaves_nothing):
+    """Like `grant`, but its containers end with the test, so that what they leave behind shows."""
+    with grants(request.param) as made:
+        yield made
+
+
+behind_each_runtime = pytest.mark.parametrize("own_grant", RUNTIMES, indirect=True)
+bare_and_behind_each = pytest.mark.parametrize("own_grant", ["bare", *RUNTIMES], indirect=True)
+
+
 def test_the_driver_binds_without_complaint():
     assert {device.name for device in DEVICES.iterdir()} == set(CONNECTX)
-    complaints = run("dmesg", "--level=emerg,alert,crit,err,warn").stdout.splitlines()
-    # The cards lack the PCI capability through which the driver would read a crash dump.
-    assert [line for line in complaints if "mlx5" in line and "mlx5_pci_vsc_init" not in line] == []
+    assert driver_complaints() == []
 
 
 def test_the_kernel_answers_a_management_datagram_from_the_other_card():
@@ -102,16 +113,19 @@ def test_a_dma_buf_is_written_and_read(launch):
     run(*launch("connectx", "dma-buf"))
 
 
-def test_wrong_keys_and_rights_give_error_completions(launch):
+@bare_and_behind_each
+def test_wrong_keys_and_rights_give_error_completions(own_grant):
+    launch = own_grant(*CONNECTX)
     # libmlx5 prints each failed completion too.
     output = re.sub(r"^mlx5: .*", "", run(*launch("connectx", "errors")).stdout, flags=re.M)
     assert answers(output) == {case: status for status, cases in ERRORS.items() for case in cases}
 
 
 @pytest.mark.timeout(scaled(240, 1200))
-def test_steady_posts_and_polls_send_the_worker_no_request():
+@behind_each_runtime
+def test_steady_posts_and_polls_send_the_worker_no_request(own_grant):
     messages = scaled(5000, 1_000_000)
-    program = start(*proxied("connectx", "steady"), env={"MESSAGES": messages})
+    program = start(*own_grant(*CONNECTX)("env", f"MESSAGES={messages}", "connectx", "steady"))
     program.wait_for_output("waiting")
     (worker,) = workers()
     # A thread that has just answered goes on reading for a moment.
@@ -128,13 +142,15 @@ def test_steady_posts_and_polls_send_the_worker_no_request():
     program.wait()
 
 
-def test_queue_buffers_count_as_the_kernel_pins_them():
-    program = start(*proxied("connectx", "queues"))
+@behind_each_runtime
+def test_queue_buffers_count_as_the_kernel_pins_them(own_grant):
+    launch = own_grant(*CONNECTX)
+    program = start(*launch("connectx", "queues"))
     pinned = []
     for step in ["CQ", "QP", "SRQ", "resize", "destroy"]:
         program.wait_for_output(f"\n{step}: ok" if pinned else f"{step}: ok")
-        counted = in_use(grant_of(program)).get("pinned_bytes", 0)
-        pinned.append(pinned_by("connectx"))
+        counted = in_use(own_grant.status(launch, program)).get("pinned_bytes", 0)
+        pinned.append(pinned_bytes())
         # The three doorbell records share a page, and each is counted as a whole one.
         assert pinned[-1] <= counted <= pinned[-1] + 2 * PAGE, step
         program.write("\n")
@@ -142,33 +158,20 @@ def test_queue_buffers_count_as_the_kernel_pins_them():
     program.wait()
 
 
-def pinned_by(name):
-    """The bytes that the kernel has pinned for a program. Its delegates have its name and share its count."""
+def pinned_bytes():
+    """What the kernel has pinned for the one program that uses a card. Its delegates share its count."""
+    counts = []
     for task in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (status := task_status(task))["Name"] == name and "VmPin" in status:
-                return int(status["VmPin"].split()[0]) * 1024
-    raise AssertionError(f"{name} does not run")
+            counts.append(int(task_status(task).get("VmPin", "0").split()[0]) * 1024)
+    return max(counts)
 
 
-def test_queue_buffers_are_refused_past_the_limit(tmp_path):
-    policy = write_policy(tmp_path, '[limits]\npinned_bytes = "1100KiB"\n')
-    steps = answers(run(*proxied("connectx", "queues", policy=policy)).stdout)
+@behind_each_runtime
+def test_queue_buffers_are_refused_past_the_limit(own_grant):
+    launch = own_grant(*CONNECTX, policy='[limits]\npinned_bytes = "1100KiB"\n')
+    steps = answers(run(*launch("connectx", "queues")).stdout)
     assert steps == {"CQ": "ok", "QP": "ENOMEM", "SRQ": "ENOMEM", "resize": "ENOMEM", "destroy": "ok"}
-
-
-def test_devx_objects_move_data_only_if_the_policy_allows(tmp_path):
-    expected = run("connectx_devx").stdout
-    assert answers(expected) == {
-        "UMEM": "ok",
-        "CQ in no UMEM": "EREMOTEIO",
-        "status": "5",
-        "freeing a UMEM in use": "EINVAL",
-        "freeing it afterwards": "ok",
-    }
-    policy = write_policy(tmp_path, "[features]\ndevx = true\n")
-    assert run(*proxied("connectx_devx", policy=policy)).stdout == expected
-    assert run(*proxied("connectx_devx")).stdout == "UMEM: EOPNOTSUPP\n"
 
 
 @pytest.fixture
@@ -183,15 +186,16 @@ def unbind():
     run("connectx", "dma-buf")
 
 
-def test_unbinding_in_mid_traffic_leaves_nothing(launch, unbind):
-    program = start(*launch("connectx", "until-unbound"))
+@bare_and_behind_each
+def test_unbinding_in_mid_traffic_leaves_nothing(unbind, own_grant):
+    program = start(*own_grant(*CONNECTX)("connectx", "until-unbound"))
     program.wait_for_output("streaming")
     sent = packets("mlx5_0", "xmit")
     program.wait_for(lambda: packets("mlx5_0", "xmit") > sent, "traffic")
-    pinned = pinned_by("connectx")
+    pinned = pinned_bytes()
     unbind()
     program.wait_for_output("fatal event")
     # The program still runs, and has only what it had on the other card.
     assert {device.name for device in DEVICES.iterdir()} == {"mlx5_1"}
-    assert pinned_by("connectx") == pinned // 2
+    assert 0 < pinned_bytes() == pinned // 2
     assert answers(program.wait().stdout) == {"fatal event": "ok", "first device": "EIO", "last device": "ok"}

@@ -1,9 +1,5 @@
 // Verbs on the emulated ConnectX cards.
 // flags: -libverbs
-#include <fcntl.h>
-#include <linux/udmabuf.h>
-#include <sys/ioctl.h>
-
 #include "connectx.h"
 
 #define IMMEDIATE 0x12345678
@@ -287,11 +283,8 @@ static void dma_buf(void)
 {
     const size_t offset = 4 * KIB + 64, length = 256 * KIB;
     const uint64_t address = 0x7000000 + 64;
-    int file = memfd_create("dma-buf", MFD_ALLOW_SEALING), device = open("/dev/udmabuf", O_RDWR);
-    CHECK(file >= 0 && device >= 0 && ftruncate(file, MIB) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
-    int buffer = ioctl(device, UDMABUF_CREATE, &(struct udmabuf_create){.memfd = file, .size = MIB});
-    unsigned char *memory = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    CHECK(buffer >= 0 && memory != MAP_FAILED);
+    unsigned char *memory;
+    int buffer = new_dma_buf(MIB, &memory);
 
     open_and_connect();
     struct ibv_mr *mr = ibv_reg_dmabuf_mr(receiver.pd, offset, length, address, buffer, ALL_ACCESS);
@@ -332,9 +325,7 @@ static void step(const char *what, int succeeded)
 // Makes queues of a megabyte or two each, and no region.
 static void queues(void)
 {
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    CHECK(devices && devices[0]);
-    struct ibv_context *context = ibv_open_device(devices[0]);
+    struct ibv_context *context = ibv_open_device(first_device());
     struct ibv_pd *pd = context ? ibv_alloc_pd(context) : NULL;
     CHECK(pd);
     struct ibv_cq *cq = ibv_create_cq(context, 16383, NULL, NULL, 0);

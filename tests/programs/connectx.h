@@ -1,7 +1,10 @@
 // An RC connection over InfiniBand from the first device to the last: between two cards, or from one to itself.
 #pragma once
 
+#include <fcntl.h>
+#include <linux/udmabuf.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 
 #include "verbs.h"
 
@@ -28,6 +31,26 @@ static inline void fill_randomly(unsigned char *memory, size_t size)
         state = state * 6364136223846793005 + 1442695040888963407;
         memory[i] = state >> 56;
     }
+}
+
+// A real dma-buf, as a GPU's driver would export. Unless `memory` is NULL, it gets a mapping of the same pages.
+static inline int new_dma_buf(size_t size, unsigned char **memory)
+{
+    int file = memfd_create("dma-buf", MFD_ALLOW_SEALING), device = open("/dev/udmabuf", O_RDWR);
+    CHECK(file >= 0 && device >= 0 && ftruncate(file, size) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+    int buffer = ioctl(device, UDMABUF_CREATE, &(struct udmabuf_create){.memfd = file, .size = size});
+    CHECK(buffer >= 0);
+    CHECK(!memory || (*memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) != MAP_FAILED);
+    close(file);
+    close(device);
+    return buffer;
+}
+
+static inline struct ibv_device *first_device(void)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    CHECK(devices && devices[0]);
+    return devices[0];
 }
 
 // Has everything but a QP.
