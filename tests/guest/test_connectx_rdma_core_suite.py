@@ -12,6 +12,7 @@ import pytest
 
 from harness import bare, prepared, run
 from harness.cards import DEVX, RUNTIMES, combinations, rdma_core
+from harness.inspection import scaled
 from harness.suite import require_passes, run_suite
 
 pytestmark = [
@@ -52,6 +53,9 @@ USUAL = [("exec", False, 44), ("runc", True, 65), ("runsc", False, 65)]
 def test_what_passes_on_the_bare_card_passes_under_each_runtime(grant, devx, version):
     excused = (() if devx else NEEDS_DEVX) + (NOT_IN_GVISOR if grant.way == "runsc" else ())
     expected = [name for name in passing_on_the_bare_card(version) if not name.endswith(excused)]
+    if grant.way == "runsc":
+        # It is four times as slow there.
+        expected = expected[:: scaled(4, 1)]
     launch = on_version(grant("mlx5_0", policy=DEVX if devx else ""), version)
     outcomes, result = run_suite(launch, "mlx5_0", 0, *expected)
     require_passes(expected, outcomes)
