@@ -14,7 +14,8 @@ use linux_raw_sys::elf::{
     Elf_Dyn, Elf_Phdr, Elf_Rela, Elf_Sym, PF_W, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD, SHN_UNDEF,
 };
 use linux_raw_sys::elf_uapi::{
-    DT_JMPREL, DT_NEEDED, DT_NULL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_SONAME, DT_STRTAB, DT_SYMTAB,
+    DT_GNU_HASH, DT_JMPREL, DT_NEEDED, DT_NULL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_SONAME,
+    DT_STRTAB, DT_SYMTAB, DT_VERSYM,
 };
 use linux_raw_sys::general::{__NR_mprotect, PROT_READ, PROT_WRITE};
 
@@ -219,6 +220,35 @@ impl Symbols<'_> {
         })
     }
 
+    /// Returns the address of the default version of a function that the object defines, from its GNU hash table.
+    pub fn definition(&self, name: &[u8]) -> Option<usize> {
+        /// The bit of a symbol's version that marks it as an old one.
+        const HIDDEN: u16 = 1 << 15;
+        let table = self.object.address(DT_GNU_HASH)? as *const u32;
+        let versions = self.object.address(DT_VERSYM)? as *const u16;
+        let hash = name.iter().fold(5381u32, |hash, &byte| {
+            hash.wrapping_mul(33).wrapping_add(byte.into())
+        });
+        // SAFETY: each index comes from the object's own tables.
+        unsafe {
+            // After its header of four words, the table has a Bloom filter, the buckets, and the chains.
+            let word = |index: usize| *table.add(index) as usize;
+            let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
+            let mut index = word(buckets + (hash as usize).checked_rem(bucket_count)?);
+            loop {
+                let is_last =
+                    word(buckets + bucket_count + index.checked_sub(first_symbol)?) & 1 != 0;
+                let symbol = &*(self.table as *const Elf_Sym).add(index);
+                if self.string(symbol.st_name as usize) == name
+                    && *versions.add(index) & HIDDEN == 0
+                {
+                    return Some(self.object.base + symbol.st_value);
+                }
+                index = (!is_last).then_some(index + 1)?;
+            }
+        }
+    }
+
     fn string(&self, offset: usize) -> &[u8] {
         // SAFETY: each offset comes from the object's own tables.
         unsafe { CStr::from_ptr((self.strings + offset) as *const c_char) }.to_bytes()
@@ -247,6 +277,23 @@ mod tests {
             false
         });
         assert!(targets.contains(&(dl_iterate_phdr as *const () as usize)));
+    }
+
+    #[test]
+    fn a_definition_is_found_where_the_loader_found_it() {
+        let mut found = Vec::new();
+        for_each_loaded(&mut |object| {
+            if let Some(libc) = object
+                .symbols()
+                .filter(|it| it.soname().starts_with(b"libc."))
+            {
+                found.extend(
+                    [b"dl_iterate_phdr", b"no_such_symbol_"].map(|name| libc.definition(name)),
+                );
+            }
+            true
+        });
+        assert_eq!(found, [Some(dl_iterate_phdr as *const () as usize), None]);
     }
 
     #[test]

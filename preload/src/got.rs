@@ -18,6 +18,8 @@ pub enum Importer {
     RdmaCore,
     /// An object that links libibverbs, such as a provider or a program, or that has it built in.
     Verbs,
+    /// libuct_ib, UCX's transports over verbs.
+    Uct,
     /// libucs, UCX's library of services.
     Ucs,
     /// libnl or libmnl.
@@ -112,6 +114,8 @@ fn classify(symbols: &Symbols<'_>, may_be_built_in: bool) -> Option<Importer> {
     let imports_any = |names: &[&[u8]]| symbols.imports().any(|(name, _)| names.contains(&name));
     if is(b"libibverbs") || is(b"librdmacm") {
         Some(Importer::RdmaCore)
+    } else if is(b"libuct_ib.") {
+        Some(Importer::Uct)
     } else if is(b"libucs.") {
         Some(Importer::Ucs)
     } else if is(b"libnl-3") || is(b"libmnl") {

@@ -31,6 +31,7 @@ pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
         (_, b"ioctl") => ioctl as *const (),
         (_, b"read") => read as *const (),
         (_, b"write") => write as *const (),
+        (Importer::Uct, b"ibv_query_gid") => crate::ucx::query_gid as *const (),
         (_, b"mmap" | b"mmap64") => mmap as *const (),
         _ => return None,
     };

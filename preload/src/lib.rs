@@ -44,6 +44,7 @@ mod stack;
 mod stat;
 mod sys;
 mod tunnel;
+mod ucx;
 
 // The library's symbols. They have their C names only in the shared object (`cfg(shared_object)`, set by cusedev's
 // build script), so that a test binary keeps libc's.

@@ -59,6 +59,7 @@ extern "C" fn in_child() {
 #[cfg_attr(shared_object, unsafe(no_mangle))]
 pub extern "C" fn __gmon_start__() {
     let replacement = |importer, symbol: &[u8]| match (importer, symbol) {
+        (Importer::Ucs, b"socket" | b"sendmsg") => netlink::replacement(symbol),
         (Importer::RdmaCore, b"open" | b"open64" | b"__open_2" | b"__open64_2") => {
             Some(hooks::open_node as *const () as usize)
         }

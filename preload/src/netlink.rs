@@ -1,7 +1,7 @@
 //! Emulates RDMA netlink where the sandbox is denied it, from the answers that the worker, the host process that serves
 //! the sandbox, recorded in a file (`abi::netlink`).
 //!
-//! These hooks replace `socket`, `sendmsg` and `sendto` in libnl and libmnl. In place of the denied socket the library
+//! These hooks replace `socket`, `sendmsg` and `sendto` in libnl and libmnl, and the first two in UCX. In place of the denied socket the library
 //! gets a `NETLINK_USERSOCK` one. When it sends a request there, the hook sends the recorded answer to that same
 //! socket, from which the library reads it as usual.
 
@@ -48,16 +48,24 @@ extern "C" fn socket(family: u32, kind: u32, protocol: u32) -> c_int {
     unsafe { syscall!(__NR_socket, family, kind, NETLINK_USERSOCK) }.map_or(made, sys::to_int)
 }
 
-/// Answers a request that is in one buffer, and passes anything else to libc.
+/// Answers a request that is in one buffer, or has its header and its attributes in one each, and passes anything else to libc.
 ///
 /// # Safety
 /// The message and its buffers must be readable.
 unsafe extern "C" fn sendmsg(socket: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the caller's promise.
     unsafe {
-        let buffer = ((*message).msg_iovlen == 1).then(|| *(*message).msg_iov.cast::<iovec>());
-        let answered = buffer
-            .and_then(|buffer| answer(socket, buffer.iov_base as usize, to_usize(buffer.iov_len)));
+        let buffer = |index| {
+            let buffer = *(*message).msg_iov.cast::<iovec>().add(index);
+            (buffer.iov_base as usize, to_usize(buffer.iov_len))
+        };
+        let answered = match (*message).msg_iovlen {
+            1 => answer(socket, buffer(0).0, buffer(0).1),
+            2 if buffer(0).1 == size_of::<nlmsghdr>() && buffer(1).1 != 0 => {
+                answer_parts(socket, buffer(0).0, buffer(1))
+            }
+            _ => None,
+        };
         answered.map_or_else(
             || libc::sendmsg(socket, message as usize, flags),
             libc::to_c,
@@ -94,11 +102,20 @@ unsafe extern "C" fn sendto(
 unsafe fn answer(socket: c_int, bytes: usize, len: usize) -> Option<SysResult> {
     let attrs_len = len.checked_sub(size_of::<nlmsghdr>())?;
     // SAFETY: the caller's promise.
+    unsafe { answer_parts(socket, bytes, (bytes + size_of::<nlmsghdr>(), attrs_len)) }
+}
+
+/// Does what [`answer`] does, given the address of the header, and the address and length of the attributes.
+///
+/// # Safety
+/// Both must be readable.
+unsafe fn answer_parts(socket: c_int, header: usize, attrs: (usize, usize)) -> Option<SysResult> {
+    let len = size_of::<nlmsghdr>() + attrs.1;
+    // SAFETY: the caller's promise.
     let (request, attrs) = unsafe {
-        let header = bytes as *const nlmsghdr;
         (
-            header.read_unaligned(),
-            slice::from_raw_parts(header.add(1).cast::<u8>(), attrs_len),
+            (header as *const nlmsghdr).read_unaligned(),
+            slice::from_raw_parts(attrs.0 as *const u8, attrs.1),
         )
     };
     if request.nlmsg_type >> 10 != RDMA_NL_NLDEV || !is_emulated(socket) {

@@ -44,9 +44,9 @@ pub type Charges = Box<dyn Send>;
 /// A check that depends on the state of the host, which the schema, a fixed allow-list of calls,
 /// cannot know.
 pub trait CallFilter: Send + Sync {
-    /// Runs before a call that has passed the schema, and may refuse it. The filter can use `file`
-    /// for queries of its own.
-    fn before(&self, caller: Caller, call: &Call, file: &dyn HostFile) -> Result<(), Failure>;
+    /// Runs before a call that has passed the schema, and may refuse it or edit its inputs. The
+    /// filter can use `file` for queries of its own.
+    fn before(&self, caller: Caller, call: &mut Call, file: &dyn HostFile) -> Result<(), Failure>;
 
     /// Runs after a call that succeeded. It may edit the outputs, or fail the call, in which case
     /// no output is copied back to the caller.

@@ -61,6 +61,9 @@ if [[ $machine == connectx ]]; then
     for device in mlx5_0 mlx5_1; do
         grep -q ACTIVE /sys/class/infiniband/$device/ports/1/state
     done
+elif [[ $machine == roce ]]; then
+    # shellcheck source=scripts/lib/guest-roce.sh
+    . "$ROOT/scripts/lib/guest-roce.sh"
 else
     echo 1 >/sys/devices/system/cpu/cpu1/online
     rdma link add rxe0 type rxe netdev $netdev

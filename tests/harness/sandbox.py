@@ -34,11 +34,14 @@ class Sandbox:
         memlock: int | None = None,
         runtime: str = "runsc",
         nodes: Iterable[str] = ("uverbs0", "rdma_cm"),
+        network: Path | None = None,
     ) -> "Sandbox":
         bundle = make(runtime, "sleep", "infinity", nodes=nodes)
         if runtime == "runsc":
             bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
         bundle.options = ["--policy", write_policy(bundle.directory, policy)]
+        if network:
+            bundle.join_network(network)
         if memlock:
             bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "soft": memlock, "hard": memlock}]
         # Open MPI wants its settings, a name for the user, and somewhere to write.

@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, bail};
 
-const USAGE: &str = "Usage: rdmaproxy-cards connectx QEMU [ARG]...
+const USAGE: &str = "Usage: rdmaproxy-cards connectx|roce QEMU [ARG]...
 
 QEMU's arguments must give the guest one CPU, shared memory (memory-backend-memfd), and
 the empty PCI buses card0 and card1. `scripts/guest --machine connectx` does that.";
@@ -31,6 +31,7 @@ fn main() -> Result<ExitCode> {
     command.args(words);
     let status = match kind.to_str() {
         Some("connectx") => qemu::run(command, connectx::Fabric::new(CARDS))?,
+        Some("roce") => qemu::run(command, connectx::Fabric::roce(CARDS))?,
         _ => bail!("there is no card named {}\n{USAGE}", kind.display()),
     };
     if !status.success() {
