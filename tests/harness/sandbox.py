@@ -34,6 +34,7 @@ class Sandbox:
         memlock: int | None = None,
         runtime: str = "runsc",
         nodes: Iterable[str] = ("uverbs0", "rdma_cm"),
+        network: Path | None = None,
     ) -> "Sandbox":
         bundle = make(runtime, "sleep", "infinity", nodes=nodes)
         if runtime == "runsc":
@@ -44,6 +45,8 @@ class Sandbox:
             list_device(bundle.spec, "/dev/udmabuf", os.major(number), os.minor(number))
             bundle.spec["linux"]["devices"][-1]["fileMode"] = 0o666
         bundle.options = ["--policy", write_policy(bundle.directory, policy)]
+        if network:
+            bundle.join_network(network)
         if memlock:
             bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "soft": memlock, "hard": memlock}]
         # Open MPI wants its settings, a name for the user, and somewhere to write.
