@@ -52,6 +52,9 @@ pub enum Error {
     /// Joining a network namespace, or mounting its sysfs, failed.
     #[error("cannot mount the sysfs of a network namespace (this needs CAP_SYS_ADMIN): {0}")]
     Namespace(io::Error),
+    /// Making a detached, read-only mount of sysfs failed.
+    #[error("cannot make a read-only mount of /sys (this needs CAP_SYS_ADMIN and Linux 5.12): {0}")]
+    Detach(io::Error),
     /// Mounting the view, the filtered sysfs, failed.
     #[error(
         "cannot mount the view on {path:?} (this needs /dev/fuse, and root or fusermount3): {cause}"

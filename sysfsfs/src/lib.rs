@@ -3,7 +3,8 @@
 //!
 //! [`Sysfs`] is a tree: the host's `/sys`, or a capture (a copy of some machine's, as a directory or an
 //! archive). It lists [`Device`]s. A [`View`] is the filtered tree, and [`serve`] or [`mount`] makes a FUSE
-//! file system of it. [`topology`] reports where the NICs and GPUs are.
+//! file system of it. A [`Connection`] lets that outlive the process that serves it.
+//! [`topology`] reports where the NICs and GPUs are.
 
 mod capture;
 mod device;
@@ -20,8 +21,8 @@ mod view;
 
 pub use device::{Device, PortState, Uverbs};
 pub use error::Error;
-pub use fuse::{Mounted, mount, serve};
+pub use fuse::{Connection, Endpoint, Mounted, mount, serve};
 pub use pci::{PciAddress, PciFunction, PciLink};
 pub use sysfs::Sysfs;
-pub use tree::FileKind;
+pub use tree::{FileKind, mount_sysfs};
 pub use view::{FileStat, Reader, ReaderNetwork, View, ViewOptions};

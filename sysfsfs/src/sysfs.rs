@@ -9,7 +9,7 @@ use itertools::Itertools;
 use rustix::io::Errno;
 
 use crate::device::{Device, VerbsDirectory};
-use crate::tree::{DiskTree, Tree};
+use crate::tree::{DiskTree, Tree, mount_sysfs};
 use crate::{Error, PciFunction, capture};
 
 /// A sysfs tree: a kernel's, or a capture (a copy of one). It is opened once and read on demand.
@@ -42,8 +42,37 @@ impl Sysfs {
     /// Mounts and opens the sysfs of the network namespace that `namespace` refers to. In exclusive RDMA
     /// namespace mode, a device that was moved into a namespace shows only there.
     pub fn of_network(namespace: BorrowedFd<'_>) -> Result<Self, Error> {
-        let disk = DiskTree::of_network(namespace).map_err(Error::Namespace)?;
-        Ok(Self { tree: disk.into() })
+        let disk = mount_sysfs(namespace).and_then(DiskTree::of_mount);
+        Ok(Self {
+            tree: disk.map_err(Error::Namespace)?.into(),
+        })
+    }
+
+    /// Returns the same tree in a form that a process can read with no privilege and an empty root, and that leads
+    /// nowhere else. A kernel's sysfs becomes a detached, read-only mount, which needs `CAP_SYS_ADMIN`. A capture
+    /// is copied into memory, and so no longer follows its directory.
+    ///
+    /// Find the devices afterwards: a [`Device`] belongs to the tree in which it was found.
+    pub fn detached(self) -> Result<Self, Error> {
+        let tree = match &self.tree.disk {
+            Some(disk) if !disk.is_sysfs() => {
+                let disk = disk
+                    .without_mounts()
+                    .map_err(|cause| Error::read(Path::new("sys"), cause))?;
+                capture::into_memory(&Tree {
+                    disk: Some(disk.into()),
+                    ..self.tree
+                })?
+            }
+            Some(disk) if !disk.is_detached() => disk.detached().map_err(Error::Detach)?.into(),
+            _ => self.tree,
+        };
+        Ok(Self { tree })
+    }
+
+    /// The descriptors that this tree and its devices hold. A capture in memory has none.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.tree.disk.iter().map(|disk| disk.root()).collect()
     }
 
     /// Lists the devices that are present now, in natural order (`mlx5_2` before `mlx5_10`). There are none if

@@ -15,9 +15,12 @@ use crate::Error;
 use crate::tree::{ATTRIBUTE_SIZE, Content, MemoryTree, Tree};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const MAX_UNPACKED_BYTES: u64 = 1 << 30;
-const MAX_FILE_BYTES: u64 = 16 << 20;
-const MAX_FILES: usize = 1_000_000;
+/// The limit on the size of a capture in memory.
+pub(super) const MAX_UNPACKED_BYTES: u64 = 1 << 30;
+/// The limit on the size of each of its files.
+pub(super) const MAX_FILE_BYTES: u64 = 16 << 20;
+/// The limit on the number of its files.
+pub(super) const MAX_FILES: usize = 1_000_000;
 
 /// Loads the `.tar` or `.tar.gz` file at `path`.
 pub(super) fn load(path: &Path) -> Result<Tree, Error> {

@@ -2,6 +2,7 @@
 //! `rdmaproxy snapshot` writes one, and so do other tools.
 
 mod archive;
+mod copy;
 pub(crate) mod marker;
 mod repair;
 
@@ -12,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::Error;
 use crate::tree::{DiskTree, Tree};
+pub(crate) use copy::into_memory;
 use marker::{MARKER, check_marker};
 
 /// Opens the directory or archive at `root`, and adds in memory the links under `class/` that a plain copy of some

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use rustix::io::{Errno, Result};
 
 use super::inodes::Inodes;
+use super::state::State;
 use crate::lru::LruCache;
 use crate::names::parent;
 use crate::pci::is_pci_config;
@@ -51,13 +52,13 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    /// Makes the file system, with empty caches.
-    pub fn new(view: View) -> Self {
+    /// Makes the file system, with the inodes in `state` and empty caches. Handles count up from `first_handle`.
+    pub fn new(view: View, state: State, started: SystemTime, first_handle: u64) -> Self {
         Self {
             view,
-            started: SystemTime::now(),
-            inodes: Mutex::default(),
-            next_handle: AtomicU64::new(1),
+            started,
+            inodes: Mutex::new(Inodes::load(state)),
+            next_handle: AtomicU64::new(first_handle),
             values: Mutex::default(),
             listings: Mutex::default(),
         }
@@ -159,6 +160,7 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        self.inodes.get_mut().state().init_was_read.set(1);
         // A live sysfs never changes a link without giving it a new inode, so the kernel may cache link texts.
         // Old kernels lack that cache, which is harmless.
         if self.view.is_live() {
@@ -288,9 +290,9 @@ impl Filesystem for Adapter {
     }
 }
 
-/// Identifies the thread that made `request`. An unknown user gets the invalid uid, which owns no file.
+/// Identifies the thread that made `request`.
 fn reader(request: &Request) -> Reader {
-    Reader::new(request.pid(), request.uid().unwrap_or(u32::MAX))
+    Reader::new(request.pid())
 }
 
 /// Returns `stat` if it describes `inode`. Otherwise fails with ESTALE, which makes the kernel look the path

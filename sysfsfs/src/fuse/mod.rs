@@ -1,27 +1,49 @@
 //! Serves a [`View`], the filtered sysfs, as a read-only FUSE file system on one thread.
 
 mod adapter;
+mod connection;
 mod inodes;
+mod resume;
+mod state;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::SystemTime;
 
 use fuser::{BackgroundSession, Config, MountOption, Session, SessionACL};
 
 use crate::{Error, View};
 use adapter::Adapter;
+pub use connection::{Connection, Endpoint};
+use state::StateFile;
 
-/// Serves `view` until the file system is gone.
+/// Serves `view` until the file system is gone, on a new thread that it waits for. It takes over the inodes, open
+/// files and open directories of the connection's earlier servers, whose views must have been of the same tree.
 ///
-/// `fuse` is a `/dev/fuse` descriptor that the caller has mounted with `ro`, `allow_other` and
-/// `default_permissions`, from this process's pid namespace. The mount's root is `/sys` itself.
-pub fn serve(view: View, fuse: OwnedFd) -> Result<(), Error> {
-    let session = Session::from_fd(Adapter::new(view), fuse, SessionACL::All, Config::default());
-    match session.and_then(Session::run) {
+/// This needs no privilege, and opens nothing outside the view's tree.
+pub fn serve(view: View, endpoint: Endpoint) -> Result<(), Error> {
+    match start_session(view, endpoint).and_then(Session::run) {
         Err(error) if !is_disconnection(&error) => Err(Error::Serve(error)),
         _ => Ok(()),
     }
+}
+
+/// Answers the kernel's INIT request, unless an earlier server has read it. If that one died before it replied,
+/// the kernel fails every access with ECONNREFUSED, and nothing can change that.
+fn start_session(view: View, endpoint: Endpoint) -> io::Result<Session<Adapter>> {
+    let state = endpoint.state.map()?;
+    let adapter = Adapter::new(
+        view,
+        endpoint.state.map()?,
+        endpoint.mounted,
+        endpoint.first_handle,
+    );
+    if state.init_was_read.get() != 0 {
+        return endpoint.init.resume(adapter, endpoint.device);
+    }
+    // If the first request is not INIT, the state file was wrong. Correct it for the next server.
+    Session::from_fd(adapter, endpoint.device, SessionACL::All, Config::default())
+        .inspect_err(|_| state.init_was_read.set(1))
 }
 
 /// Whether `error` only means that the file system was unmounted before its first request, or that its
@@ -48,7 +70,10 @@ pub fn mount(view: View, directory: &Path) -> Result<Mounted, Error> {
     if rustix::process::geteuid().is_root() {
         config.acl = SessionACL::All;
     }
-    let session = Session::new(Adapter::new(view), directory, &config).and_then(Session::spawn);
+    let session = StateFile::new().and_then(|file| {
+        let adapter = Adapter::new(view, file.map()?, SystemTime::now(), 0);
+        Session::new(adapter, directory, &config)?.spawn()
+    });
     session.map_err(|cause| Error::Mount {
         path: directory.to_owned(),
         cause,

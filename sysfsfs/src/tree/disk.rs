@@ -9,11 +9,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use common::namespace::{NamespaceType, join, on_a_thread};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, OpenTreeFlags};
 
+use super::mounts::clone_read_only;
 use super::{DirEntry, FileIdentity, FileKind, Metadata};
 
 /// A directory, and the rules for resolving paths inside it.
@@ -22,7 +21,7 @@ pub(crate) struct DiskTree {
     /// The flags of every `openat2`. With `NO_XDEV`, mount points read as empty directories.
     resolve: ResolveFlags,
     is_sysfs: bool,
-    /// Whether `root` is a mount that is attached nowhere, so that nothing is or ever will be mounted in it.
+    /// Whether `root` is a read-only mount that is attached nowhere, so that nothing is ever mounted in it.
     is_detached: bool,
 }
 
@@ -52,32 +51,34 @@ impl DiskTree {
         Self::new(root, ResolveFlags::empty(), false)
     }
 
-    /// Mounts a new, detached sysfs of a network namespace. The mount does not keep the namespace alive.
-    pub fn of_network(namespace: BorrowedFd<'_>) -> io::Result<Self> {
-        // A thread of its own joins the namespace, so that no other code ever runs in a sandbox's namespace.
-        let root = on_a_thread(|| -> io::Result<OwnedFd> {
-            join(namespace, NamespaceType::Network)?;
-            let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-            mount::fsconfig_create(&context)?;
-            let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-            let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, read_only)?;
-            Ok(root)
-        })??;
-        Ok(Self::new(root, ResolveFlags::NO_XDEV, true)?)
+    /// Opens the tree of `mount`, which must be detached and read-only.
+    pub fn of_mount(mount: OwnedFd) -> io::Result<Self> {
+        Ok(Self::new(mount, ResolveFlags::NO_XDEV, true)?)
+    }
+
+    /// Returns the same tree as a detached, read-only mount. This needs `CAP_SYS_ADMIN`.
+    pub fn detached(&self) -> io::Result<Self> {
+        Self::of_mount(clone_read_only(self.root.as_fd())?)
+    }
+
+    /// Whether the tree is a detached, read-only mount.
+    pub fn is_detached(&self) -> bool {
+        self.is_detached
+    }
+
+    /// The descriptor of the tree's root, which is the only one that it holds.
+    pub fn root(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
     }
 
     /// Returns the same tree without what is mounted in it, now or later: cgroups, debugfs, and above all our
     /// own FUSE view of it, whose server would deadlock if it read from there.
     pub fn without_mounts(&self) -> Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE
-            | OpenTreeFlags::OPEN_TREE_CLOEXEC
-            | OpenTreeFlags::AT_EMPTY_PATH;
-        // Cloning the mount needs CAP_SYS_ADMIN. Without that, mount points read as empty directories.
-        if let Ok(clone) = mount::open_tree(&self.root, "", flags) {
-            return Self::new(clone, ResolveFlags::NO_XDEV, true);
-        }
-        let root = rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?;
-        Self::new(root, ResolveFlags::NO_XDEV, self.is_detached)
+        // Without the privilege to detach the tree, mount points read as empty directories.
+        self.detached().or_else(|_| {
+            let root = rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?;
+            Self::new(root, ResolveFlags::NO_XDEV, self.is_detached)
+        })
     }
 
     fn new(root: OwnedFd, resolve: ResolveFlags, is_detached: bool) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! A tree of files in memory: the contents of an archive of sysfs, or the files that complete a copy on disk.
+//! A tree of files in memory: a whole copy of sysfs, or the files that complete a copy on disk.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -42,12 +42,15 @@ impl Content {
 pub(crate) struct MemoryTree {
     /// Every file, with the root directory first.
     files: Vec<Content>,
+    /// The permissions and owner of the files that were copied from a disk, by inode number.
+    access: BTreeMap<u64, (u16, (u32, u32))>,
 }
 
 impl Default for MemoryTree {
     fn default() -> Self {
         Self {
             files: vec![Content::directory()],
+            access: BTreeMap::new(),
         }
     }
 }
@@ -76,6 +79,14 @@ impl MemoryTree {
         }
     }
 
+    /// Gives the file at `path` the permissions and the owner of `original`.
+    pub fn set_access(&mut self, path: &Path, original: &Metadata) -> Result<()> {
+        let (_, inode) = self.find(path)?;
+        self.access
+            .insert(inode, (original.permissions, original.owner));
+        Ok(())
+    }
+
     /// Returns the content and the inode number of the file at `path`.
     fn find(&self, path: &Path) -> Result<(&Content, u64)> {
         let mut position = 0;
@@ -88,10 +99,13 @@ impl MemoryTree {
         Ok((&self.files[position], FIRST_INODE + position as u64))
     }
 
-    /// Returns a file's metadata. Root owns every file, and everyone may read it.
+    /// Returns a file's metadata. Without [`Self::set_access`], root owns the file and everyone may read it.
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
         let (content, inode) = self.find(path)?;
         let mut metadata = Metadata::world_readable(content.kind(), inode);
+        if let Some(access) = self.access.get(&inode) {
+            (metadata.permissions, metadata.owner) = *access;
+        }
         match content {
             Content::File(value) => metadata.size = value.len() as u64,
             // A directory's link count must be right: hwloc sizes its table of huge pages by it.

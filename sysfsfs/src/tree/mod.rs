@@ -5,6 +5,7 @@
 
 mod disk;
 mod memory;
+mod mounts;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use rustix::io::{Errno, Result};
 
 pub(crate) use disk::{DiskTree, OpenFile};
 pub(crate) use memory::{Content, MemoryTree};
+pub use mounts::mount_sysfs;
 
 use crate::names::{file_name, link_target, natural_key};
 

@@ -75,8 +75,8 @@ impl View {
 
     /// Returns those of `covers` that exist in the view, in order.
     fn existing(&self, covers: BTreeSet<PathBuf>) -> Vec<PathBuf> {
-        // Thread 0 is an unknown reader, and a lookup does not depend on the user.
-        let anyone = Reader::new(0, 0);
+        // Thread 0 is an unknown reader.
+        let anyone = Reader::new(0);
         covers
             .into_iter()
             .filter(|path| self.lookup(&anyone, path).is_ok())

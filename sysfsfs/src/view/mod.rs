@@ -7,6 +7,7 @@
 mod covers;
 mod filter;
 mod netns;
+mod network;
 mod open_files;
 mod rules;
 
@@ -26,14 +27,12 @@ use crate::pci::{PUBLIC_CONFIG_BYTES, is_pci_config};
 use crate::tree::{ATTRIBUTE_SIZE, FileIdentity, FileKind, Tree, slice};
 use crate::{Device, Error, Sysfs};
 use netns::NetnsTrees;
+pub use network::ReaderNetwork;
 use open_files::OpenFiles;
 use rules::{GidSlot, member_rule, rules_on};
 
 /// What `gids/N` holds for an empty slot.
 const EMPTY_GID: &[u8] = b"0000:0000:0000:0000:0000:0000:0000:0000\n";
-/// The firmware's description of the machine (DMI). It is the only directory whose root-only files are served, and
-/// only to root. An ordinary container's root can read them too.
-const DMI: &str = "devices/virtual/dmi";
 /// The root directory's inode number, which FUSE fixes.
 const ROOT_INODE: u64 = 1;
 
@@ -42,31 +41,24 @@ const ROOT_INODE: u64 = 1;
 pub struct ViewOptions {
     /// Whether to hide the devices' counters, which on a shared port count other sandboxes' traffic too.
     pub hide_counters: bool,
-    /// The filter for GID tables. Without one, every reader sees every GID of a granted device.
+    /// What tells the readers' networks apart. Without one, every reader sees every GID of a granted device. It
+    /// sees the netdevs of granted functions only, unless it is in this process's network namespace and the tree
+    /// is not [detached](Sysfs::detached).
     pub reader: Option<Arc<dyn ReaderNetwork>>,
-}
-
-/// Decides which GIDs belong to the network of a thread that reads the view.
-pub trait ReaderNetwork: Send + Sync {
-    /// Whether the thread `pid` (0 if unknown) may see a filled GID slot. If not, the slot reads as empty in
-    /// `gids`, `gid_attrs/types` and `gid_attrs/ndevs`. It is not called for empty slots.
-    fn sees_gid(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool;
 }
 
 /// The thread that makes one request of the view.
 pub struct Reader {
     pid: u32,
-    uid: u32,
     /// The sysfs of the thread's network namespace. It is looked up only if the request involves a netdev.
     network: OnceCell<Option<Tree>>,
 }
 
 impl Reader {
-    /// Describes a reader by its thread id (0 if unknown) and its user id.
-    pub fn new(pid: u32, uid: u32) -> Self {
+    /// Describes a reader by its thread id (0 if unknown).
+    pub fn new(pid: u32) -> Self {
         Self {
             pid,
-            uid,
             network: OnceCell::new(),
         }
     }
@@ -109,23 +101,25 @@ pub struct View {
 }
 
 impl View {
-    /// Makes a view that shows the `granted` devices, which must come from `sysfs`. It opens here the
-    /// directories that it will need later.
+    /// Makes a view that shows the `granted` devices, which must come from `sysfs`. If that is
+    /// [detached](Sysfs::detached), this makes no system call, and the view needs no privilege.
     pub fn new(
         sysfs: Sysfs,
         granted: Vec<Device>,
         options: ViewOptions,
     ) -> std::result::Result<Self, Error> {
         let mut tree = sysfs.tree;
-        if let Some(disk) = &mut tree.disk {
+        let attached = tree.disk.as_mut().filter(|disk| !disk.is_detached());
+        let may_use_proc = attached.is_some();
+        if let Some(disk) = attached {
             let unreadable = |cause| Error::read(Path::new("/sys"), cause);
             *disk = Arc::new(disk.without_mounts().map_err(unreadable)?);
         }
-        let netns_trees = tree
-            .is_live()
-            .then(|| NetnsTrees::new(tree.clone()))
-            .transpose()
-            .map_err(|cause| Error::read(Path::new("/proc/thread-self/ns/net"), cause))?;
+        let netns_trees = match options.reader.clone() {
+            _ if !tree.is_live() => None,
+            Some(network) => Some(NetnsTrees::Mounted(network, Default::default())),
+            None => may_use_proc.then(|| NetnsTrees::Own(tree.clone())),
+        };
         let granted = granted
             .into_iter()
             .map(|device| (device.identity(), device))
@@ -213,14 +207,12 @@ impl View {
     }
 
     /// Looks up a file that is being opened for reading. In a live sysfs it fails with EACCES unless everyone may
-    /// read the file, or it is under `devices/virtual/dmi` and the reader owns it, so that a reader cannot use
-    /// this process's privileges. The caller still checks the file's mode against the reader.
+    /// read the file, so that a reader cannot use this process's privileges, if it has any. The caller still
+    /// checks the file's mode against the reader.
     pub fn open(&self, reader: &Reader, path: &Path) -> Result<FileStat> {
         let stat = self.lookup(reader, path)?;
         let is_public = stat.permissions & 0o004 != 0;
-        let is_own =
-            stat.permissions & 0o400 != 0 && reader.uid == stat.owner.0 && path.starts_with(DMI);
-        if self.is_live() && !is_public && !is_own {
+        if self.is_live() && !is_public {
             return Err(Errno::ACCESS);
         }
         Ok(stat)

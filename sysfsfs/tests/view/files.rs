@@ -170,7 +170,7 @@ fn a_directory_that_becomes_a_link_is_not_followed() {
 fn the_hosts_root_only_files_are_refused_even_to_root() {
     require!(host_sysfs());
     let view = view(Sysfs::host().unwrap(), &[], ViewOptions::default());
-    let (root, bus) = (Reader::new(0, 0), Path::new("bus/cpu"));
+    let (root, bus) = (Reader::new(0), Path::new("bus/cpu"));
     let files = view
         .list(&root, bus)
         .unwrap()
@@ -212,6 +212,14 @@ fn empty_and_foreign_gid_slots_open_and_then_fail_with_einval() {
                 "asked about the empty slot {index}"
             );
             index == 0
+        }
+
+        fn network_id(&self, _: u32) -> Option<u64> {
+            unreachable!("a capture has no network namespaces")
+        }
+
+        fn mount_sysfs(&self, _: u32) -> std::io::Result<std::os::fd::OwnedFd> {
+            unreachable!("a capture has no network namespaces")
         }
     }
     let machine = Machine::with_two_nics();

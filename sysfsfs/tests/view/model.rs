@@ -138,7 +138,7 @@ impl Scenario {
 
     /// Asserts that each of the host's paths is the same in `view` as in the model, or absent from both.
     fn assert_agrees(&self, view: &View) {
-        let reader = Reader::new(0, 0);
+        let reader = Reader::new(0);
         let expected = walk(&self.model.path(""));
         for path in walk(&self.host.path("")).into_keys() {
             let Some(kind) = expected.get(&path) else {
