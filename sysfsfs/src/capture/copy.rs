@@ -1,6 +1,7 @@
 //! Copies a capture (a copy of some machine's sysfs) from a directory into memory, where reading it takes no
 //! privilege, whatever its modes are.
 
+use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,12 +12,12 @@ use super::archive::{MAX_FILE_BYTES, MAX_FILES, MAX_UNPACKED_BYTES};
 use crate::Error;
 use crate::tree::{Content, FileKind, MemoryTree, Tree};
 
-/// Returns a tree in memory with the files, modes and owners of `tree`. The limits are those of an archive.
+/// Returns a tree in memory with the files, order, modes and owners of `tree`. The limits are those of an archive.
 pub(crate) fn into_memory(tree: &Tree) -> Result<Tree, Error> {
     let mut memory = MemoryTree::default();
     let mut room = MAX_UNPACKED_BYTES;
-    let mut pending = vec![PathBuf::new()];
-    while let Some(path) = pending.pop() {
+    let mut pending = VecDeque::from([PathBuf::new()]);
+    while let Some(path) = pending.pop_front() {
         let mut copy = || -> io::Result<()> {
             let metadata = tree.metadata(&path)?;
             let content = match metadata.kind {

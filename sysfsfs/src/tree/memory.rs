@@ -136,7 +136,7 @@ impl MemoryTree {
         Ok((super::slice(value, offset, size).to_vec(), inode))
     }
 
-    /// Lists a directory, sorted by name.
+    /// Lists a directory in the order in which its files were added. hwloc numbers devices in that order.
     pub fn list(&self, path: &Path) -> Result<Vec<DirEntry>> {
         let (Content::Directory(children), _) = self.find(path)? else {
             return Err(Errno::NOTDIR);
@@ -146,6 +146,8 @@ impl MemoryTree {
             kind: self.files[position].kind(),
             inode: FIRST_INODE + position as u64,
         };
-        Ok(children.iter().map(entry).collect())
+        let mut entries: Vec<_> = children.iter().map(entry).collect();
+        entries.sort_by_key(|entry| entry.inode);
+        Ok(entries)
     }
 }
