@@ -15,9 +15,7 @@ pub mod notices;
 pub mod tunnel;
 pub mod verbs;
 
-pub use messages::{
-    Adopt, AwaitEvent, EmptyGids, Identify, Map, Message, Packed, RESTART, Receive, Ring,
-};
+pub use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, RESTART, Receive, Ring};
 
 /// The major number of our nodes, which is InfiniBand's. Sharing it uses none of the few dynamic majors.
 pub const NODE_MAJOR: u32 = 231;

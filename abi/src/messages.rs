@@ -75,11 +75,18 @@ plain! {
 }
 
 plain! {
-    /// `RDMA_VERBS_IOCTL` with a copy of the memory around its argument, which saves the worker reading and writing
-    /// the caller's memory.
+    /// `RDMA_VERBS_IOCTL` or a `write`, with a copy of the memory around its argument. That saves the worker reading and
+    /// writing the caller's memory. After a signal whose handler has `SA_RESTART`, the kernel can also restart a CUSE
+    /// ioctl, and not a CUSE write.
     pub struct Packed {
-        /// The address of the verbs request in the caller.
+        /// The address in the caller of the verbs request, or of the bytes that are written.
         pub argument: u64,
+        /// The count of the `write`, or 0 for the ioctl.
+        pub count: u32,
+        /// For a `write`, 1 if the program opened the node itself. It then need not have attached.
+        pub is_own_node: u16,
+        /// For a `write`, 1 if it waits for an rdma_cm event.
+        pub may_wait: u16,
         /// The address in the caller from which `bytes` was copied.
         pub address: u64,
         /// How many of `bytes` are in use.
@@ -96,12 +103,12 @@ plain! {
 plain! {
     /// Wraps a call that creates a descriptor, since a CUSE reply cannot carry one.
     pub struct Receive {
-        /// The argument of the ioctl, or the buffer of the write. Answer: where the preload must store the new
-        /// descriptor's number.
-        pub address: u64,
-        /// The count of the write, or 0 for an ioctl. Answer: the width of that number in bytes, or 0 if no
-        /// descriptor was sent.
-        pub length: u64,
+        /// The call. Its `errno` is not used: the ioctl itself fails.
+        pub call: Packed,
+        /// Answer: where the preload must store the new descriptor's number.
+        pub place: u64,
+        /// Answer: the width of that number in bytes, or 0 if no descriptor was sent.
+        pub width: u64,
         /// One end of a socket pair, on which the worker sends the descriptor.
         pub fd_socket: i64,
     }
@@ -119,16 +126,7 @@ plain! {
     }
 }
 
-plain! {
-    /// rdma_cm's blocking `GET_EVENT`, sent as an ioctl. After a signal whose handler has `SA_RESTART`, the kernel
-    /// can restart a CUSE ioctl but not a CUSE write.
-    pub struct AwaitEvent {
-        /// The bytes that the program passed to `write`.
-        pub command: [u8; 16],
-    }
-}
-
-/// The kernel's internal `ERESTARTSYS`: the result of an [`AwaitEvent`] that a signal interrupted.
+/// The kernel's internal `ERESTARTSYS`: the result of a waiting [`Packed`] write that a signal interrupted.
 pub const RESTART: i32 = 512;
 
 impl EmptyGids {
@@ -157,5 +155,4 @@ numbers! {
     EmptyGids = 0xe4,
     Ring = 0xe5,
     Packed = 0xe6,
-    AwaitEvent = 0xe7,
 }

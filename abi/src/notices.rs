@@ -46,6 +46,8 @@ crate::plain! {
         /// The device and inode of the worker's log. A program whose standard error is that file prints no notice,
         /// since the worker has logged the same line there.
         pub log: [u64; 2],
+        /// Not 0 once the worker has replaced its parser, the process that serves the nodes, after a crash.
+        pub has_restarted: u64,
         /// The [`lacks`] bits of this sandbox, which the worker sets before any program runs.
         pub lacks: u64,
         /// The latest notices. Notice number `n`, counted from 0, is at index `n % KEPT`.

@@ -2,32 +2,17 @@
 //! sequenced-packet socket that is the helper's standard input. The helper answers once, with a value or an error.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, anyhow};
-use rustix::io::retry_on_intr;
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
-};
+use rustix::net::{RecvFlags, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::packet;
+
 /// The size of the longest message that can be received, in bytes.
 const MAX_LEN: usize = 128 << 10;
-/// The size of the ancillary data buffer, which has room for four descriptors.
-const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(4));
-
-/// Creates the socket pair, and returns the starter's end and the helper's.
-pub fn pair() -> std::io::Result<(OwnedFd, OwnedFd)> {
-    Ok(socketpair(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC,
-        None,
-    )?)
-}
 
 /// Sends a helper's one answer to its starter, on standard input. An error is sent as its text.
 pub fn answer<T: Serialize>(
@@ -55,45 +40,22 @@ pub fn send(
     message: &impl Serialize,
     descriptors: &[BorrowedFd<'_>],
 ) -> anyhow::Result<()> {
-    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    anyhow::ensure!(
-        control.push(SendAncillaryMessage::ScmRights(descriptors)),
-        "too many descriptors"
-    );
     let text = serde_json::to_vec(message)?;
-    retry_on_intr(|| {
-        sendmsg(
-            &socket,
-            &[IoSlice::new(&text)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )
-    })?;
-    Ok(())
+    let parts = [IoSlice::new(&text)];
+    Ok(packet::send(
+        socket,
+        &parts,
+        descriptors,
+        SendFlags::empty(),
+    )?)
 }
 
 /// Waits for one message, and returns it with its descriptors. Fails if the peer closes the socket first.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> anyhow::Result<(T, Vec<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut text = vec![0; MAX_LEN];
-    let received = retry_on_intr(|| {
-        recvmsg(
-            &socket,
-            &mut [IoSliceMut::new(&mut text)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    })?;
-    anyhow::ensure!(received.bytes > 0, "the other end has gone");
-    let rights = |message| match message {
-        RecvAncillaryMessage::ScmRights(descriptors) => descriptors.collect(),
-        _ => Vec::new(),
-    };
-    let descriptors = control.drain().flat_map(rights).collect();
-    Ok((
-        serde_json::from_slice(&text[..received.bytes]).context("a garbled message")?,
-        descriptors,
-    ))
+    let parts = &mut [IoSliceMut::new(&mut text)];
+    let (len, descriptors) = packet::receive(socket, parts, RecvFlags::empty())?;
+    anyhow::ensure!(len > 0, "the other end has gone");
+    let message = serde_json::from_slice(&text[..len]).context("a garbled message")?;
+    Ok((message, descriptors))
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::fstat;
 
 /// The type of a namespace. [`join`] checks it, so that a wrong path cannot leave a thread where it was.
 #[derive(Clone, Copy)]
@@ -30,6 +31,18 @@ pub fn join(namespace: impl AsFd, expected: NamespaceType) -> io::Result<()> {
         }
     };
     Ok(setns(namespace, flag)?)
+}
+
+/// Runs `work` on this thread, inside the network namespace `network`, and then returns to the thread's own.
+pub fn in_network<T>(network: impl AsFd, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let own = std::fs::File::open("/proc/thread-self/ns/net")?;
+    if fstat(&own)?.st_ino == fstat(&network)?.st_ino {
+        return work();
+    }
+    join(network, NamespaceType::Network)?;
+    let result = work();
+    join(own, NamespaceType::Network).expect("a thread can return to its network namespace");
+    result
 }
 
 /// Runs `work` on a new thread that has joined the namespace at `path`.

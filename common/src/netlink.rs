@@ -4,6 +4,7 @@
 //! cannot be made to fail by anything else that a tenant (whoever controls a sandbox) or a newer kernel puts on a link.
 
 use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
@@ -32,7 +33,15 @@ pub struct Query<'a>(pub u16, pub &'a [u8], pub &'a [(u16, &'a [u8])]);
 impl Netlink {
     /// Opens a socket of a netlink family, such as `NETLINK_ROUTE`, in this thread's network namespace.
     pub fn open(protocol: libc::c_int) -> io::Result<Netlink> {
-        let socket = Socket::new(protocol as isize)?;
+        Netlink::new(Socket::new(protocol as isize)?)
+    }
+
+    /// Takes over a new netlink socket that another process has opened.
+    pub fn over(socket: OwnedFd) -> io::Result<Netlink> {
+        Netlink::new(wrap(socket))
+    }
+
+    fn new(socket: Socket) -> io::Result<Netlink> {
         // Without strict checking, the kernel ignores the filters in a dump request.
         socket.set_netlink_get_strict_chk(true)?;
         Ok(Netlink {
@@ -103,10 +112,10 @@ impl Netlink {
 pub struct Changes(Socket);
 
 impl Changes {
-    /// Starts to watch this thread's network namespace. The watch keeps that namespace alive.
-    pub fn watch() -> io::Result<Changes> {
+    /// Starts to watch the network namespace of a new `NETLINK_ROUTE` socket. The watch keeps that namespace alive.
+    pub fn watch(socket: OwnedFd) -> io::Result<Changes> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        let mut socket = Socket::new(libc::NETLINK_ROUTE as isize)?;
+        let mut socket = wrap(socket);
         // One notification is enough, so the buffer is as small as it can be, and the kernel may drop the rest.
         socket.set_rx_buf_sz(0)?;
         socket.bind(&SocketAddr::new(0, groups.cast_unsigned()))?;
@@ -120,6 +129,12 @@ impl Changes {
             .recv(&mut &mut [0][..], libc::MSG_DONTWAIT | libc::MSG_PEEK);
         !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
+}
+
+#[allow(unsafe_code)]
+fn wrap(socket: OwnedFd) -> Socket {
+    // SAFETY: the descriptor is open, and the result is its only owner.
+    unsafe { Socket::from_raw_fd(socket.into_raw_fd()) }
 }
 
 impl Query<'_> {

@@ -4,7 +4,8 @@
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
 
-use proxycore::{Caller, CallerAccess, Failure, ProcessAccess};
+use abi::cast::to_usize;
+use proxycore::{Caller, CallerAccess, Errno, Failure, ProcessAccess};
 
 use crate::attachments::Attachments;
 
@@ -82,4 +83,19 @@ impl CallerAccess for DirectAccess<'_> {
     fn has_fd_socket(&self) -> bool {
         self.has_fd_socket
     }
+}
+
+/// Copies the `count` bytes of a `write` that the preload has wrapped in an ioctl.
+pub fn wrapped_write(
+    access: &dyn CallerAccess,
+    address: u64,
+    count: u64,
+) -> Result<Vec<u8>, Failure> {
+    /// The longest such write. No command that the preload wraps is longer.
+    const MAX_LEN: u64 = 4096;
+    if count > MAX_LEN {
+        return Err(Errno::EINVAL.into());
+    }
+    let mut bytes = vec![0; to_usize(count)];
+    access.read(&mut [(address, &mut bytes)]).map(|()| bytes)
 }

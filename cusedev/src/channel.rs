@@ -49,15 +49,20 @@ impl CuseChannel {
             // server's device.
             let minor = NODE_MINORS.start
                 + low_u32(RandomState::new().hash_one(0) % NODE_MINORS.len() as u64);
-            let channel = CuseChannel {
-                file: open()?,
-                minor,
-            };
-            if channel.register()? {
-                return Ok(Arc::new(channel));
+            if let Some(channel) = CuseChannel::create_as(minor)? {
+                return Ok(channel);
             }
         }
         Err(io::Error::other("the kernel refused every device number; see its log").into())
+    }
+
+    /// Creates a device with this minor number. Returns `None` if the number is taken.
+    pub fn create_as(minor: u32) -> Result<Option<Arc<CuseChannel>>, CreateError> {
+        let channel = CuseChannel {
+            file: open()?,
+            minor,
+        };
+        Ok(channel.register()?.then(|| Arc::new(channel)))
     }
 
     /// Returns a channel over any file that keeps message boundaries, so that a test can play the kernel.

@@ -24,7 +24,7 @@ pub use channel::{CreateError, CuseChannel};
 pub use node::{CuseNode, Ioctl, Write};
 pub use reply::{Reply, Waker};
 pub use server::serve;
-pub use uverbs::UverbsNode;
+pub use uverbs::{NO_PRELOAD, UverbsNode};
 
 /// The preload: the shared object that a sandbox's programs load in order to use these nodes.
 pub const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libpreload.so"));

@@ -1,4 +1,4 @@
-//! The host's end of [`Packed`]: a verbs ioctl that the preload, our library in the sandbox, sent with a copy of the
+//! The host's end of [`Packed`]: a verbs ioctl or a `write` that the preload, our library in the sandbox, sent with a copy of the
 //! memory around it.
 
 use std::cell::RefCell;
@@ -17,9 +17,8 @@ pub struct PackedAccess<'a> {
 }
 
 impl<'a> PackedAccess<'a> {
-    /// Wraps `outer`, and clears the list of changes that came from the caller.
+    /// Wraps `outer`. Each write within the copy takes the next empty place in the list of changes.
     pub fn new(outer: &'a dyn CallerAccess, packed: &'a mut Packed) -> PackedAccess<'a> {
-        packed.changed = Default::default();
         PackedAccess {
             outer,
             packed: RefCell::new(packed),

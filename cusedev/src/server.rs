@@ -78,9 +78,7 @@ impl<N: CuseNode> CuseServer<N> {
 
     fn spawn(self: &Arc<Self>) -> io::Result<()> {
         let server = Arc::clone(self);
-        std::thread::Builder::new()
-            .name("cuse".to_owned())
-            .stack_size(256 << 10)
+        common::threads::small_thread("cuse", 256)
             .spawn(move || server.work())
             .map(drop)
     }

@@ -7,28 +7,26 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use abi::cast::{low_u32, to_usize};
+use abi::cast::low_u32;
 use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
 use abi::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
 use proxycore::doorbells::{self, RingerStart};
 use proxycore::{
-    Caller, CallerAccess, Errno, Failure, MmapArgs, ProcessAccess, ProxiedDevice, UverbsSession,
+    Caller, CallerAccess, Errno, Failure, Handover, MmapArgs, ProcessAccess, ProxiedDevice,
+    UverbsSession,
 };
 use zerocopy::FromBytes;
 
-use crate::access::DirectAccess;
+use crate::access::{DirectAccess, wrapped_write};
 use crate::attachments::Attachments;
 use crate::packed::PackedAccess;
 use crate::reply::{errno_of, exchange};
 use crate::{CuseNode, Ioctl, Reply, Write};
 
 /// The explanation for a program that opens the node without the preload.
-const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, without which libibverbs cannot use the \
+pub const NO_PRELOAD: &str = "the program has not loaded rdmaproxy's preload, without which libibverbs cannot use the \
     device; keep LD_PRELOAD or /etc/ld.so.preload as the sandbox was given them, also in a nested root, and link \
     the program dynamically";
-
-/// The longest `write` that a [`Receive`] may wrap. No command that creates a descriptor is longer.
-const MAX_WRAPPED_WRITE: u64 = 4096;
 
 /// The node of one device that the sandbox was granted.
 pub struct UverbsNode {
@@ -88,11 +86,8 @@ impl CuseNode for UverbsNode {
                 reply.ioctl(result.map(|_| &[][..]));
             }
             Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
-                let address = packed.argument;
-                let access = PackedAccess::new(&access, &mut packed);
-                let result = (self.attach_first(file, caller))
-                    .and_then(|()| file.session.ioctl_at(&access, address));
-                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |_| 0);
+                let result = self.serve_packed(file, caller, &mut packed);
+                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |()| 0);
                 Ok(packed)
             }),
             Identify::REQUEST => {
@@ -146,7 +141,7 @@ impl UverbsNode {
     pub(crate) fn report_no_preload(&self, caller: Caller) {
         let failure = Failure::refused(Errno::ENOENT, NO_PRELOAD);
         self.report(caller, "open", &failure);
-        self.sandbox.tell(caller, NO_PRELOAD);
+        self.sandbox.tell_no_preload(caller);
     }
 
     /// Attaches the caller's program if none is attached yet, so that pointers in its writes are followed. A program
@@ -159,39 +154,48 @@ impl UverbsNode {
         attached.inspect_err(|failure| self.report(caller, "ioctl", failure))
     }
 
+    /// Makes the call that a [`Packed`] stands for.
+    fn serve_packed(
+        &self,
+        file: &UverbsFile,
+        caller: Caller,
+        packed: &mut Packed,
+    ) -> Result<(), Failure> {
+        // A refusal here leaves no output to copy back.
+        packed.changed = Default::default();
+        if packed.count != 0 && packed.is_own_node == 0 {
+            file.attachments.require(&*self.sandbox, caller)?;
+        }
+        self.attach_first(file, caller)?;
+        let outer = DirectAccess::of_ioctl(&*self.sandbox, caller);
+        call_packed(&file.session, &outer, packed).map(drop)
+    }
+
     /// Answers a [`Receive`]: makes the wrapped call, and sends the descriptor that it creates on the caller's
     /// socket.
     fn receive(
         &self,
         file: &UverbsFile,
         access: DirectAccess<'_>,
-        wrapped: Receive,
+        mut wrapped: Receive,
     ) -> Result<Receive, Failure> {
         let caller = access.caller();
         let number = low_u32(wrapped.fd_socket.cast_unsigned()).cast_signed();
         let fd_socket = self.sandbox.fd_socket(caller, number);
-        let fd_socket = fd_socket.inspect_err(|failure| self.report(caller, "mailbox", failure))?;
-        let handover = match wrapped.length {
-            // A length of 0 marks a wrapped ioctl, and any other a `write`.
-            0 => file.session.ioctl_at(&access, wrapped.address)?,
-            1..=MAX_WRAPPED_WRITE => {
-                let mut bytes = vec![0; to_usize(wrapped.length)];
-                access.read(&mut [(wrapped.address, &mut bytes)])?;
-                file.session.write(&access, &bytes)?
-            }
-            _ => return Err(Errno::EINVAL.into()),
-        };
-        let Some(handover) = handover else {
+        let fd_socket =
+            fd_socket.inspect_err(|failure| self.report(caller, "descriptor", failure))?;
+        wrapped.call.changed = Default::default();
+        let Some(handover) = call_packed(&file.session, &access, &mut wrapped.call)? else {
             return Ok(Receive {
-                length: 0,
+                width: 0,
                 ..wrapped
             });
         };
         self.sandbox
             .post(fd_socket.as_fd(), handover.descriptor.as_fd())?;
         Ok(Receive {
-            address: handover.address,
-            length: handover.width as u64,
+            place: handover.address,
+            width: handover.width as u64,
             ..wrapped
         })
     }
@@ -202,6 +206,20 @@ impl UverbsNode {
         device
             .grant
             .report(caller, &device.name, operation, failure);
+    }
+}
+
+/// Makes the verbs ioctl or the `write` in `packed`. Memory outside its copy is reached through `outer`.
+fn call_packed(
+    session: &UverbsSession,
+    outer: &dyn CallerAccess,
+    packed: &mut Packed,
+) -> Result<Option<Handover>, Failure> {
+    let (argument, count) = (packed.argument, packed.count);
+    let access = PackedAccess::new(outer, packed);
+    match count {
+        0 => session.ioctl_at(&access, argument),
+        _ => session.write(&access, &wrapped_write(&access, argument, count.into())?),
     }
 }
 

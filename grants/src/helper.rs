@@ -5,10 +5,9 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::Context;
+use common::fork::Fork;
 use common::handshake;
 use serde::de::DeserializeOwned;
-
-use crate::fork::Fork;
 
 /// Runs `work` in a detached fork of this process, and returns what `work` passes to [`handshake::answer`], or the
 /// error with which it fails before that. `ps` shows the helper as `rdmaproxy ROLE`.
@@ -20,13 +19,14 @@ pub fn start<T: DeserializeOwned>(
     role: &'static str,
     work: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<T> {
-    let (ours, theirs) = handshake::pair()?;
+    let (ours, theirs) = common::packet::pair()?;
     let null = File::options().write(true).open("/dev/null")?;
     let fork = Fork {
         role,
         stdin: theirs.as_fd(),
         stdout: null.as_fd(),
         stderr: null.as_fd(),
+        kept: Vec::new(),
     };
     let in_helper = || {
         // The helper must not keep its starter's working directory from being unmounted.

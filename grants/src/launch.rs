@@ -10,10 +10,10 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, anyhow};
+use common::fork::Fork;
 use common::handshake;
 use worker::{Manifest, Mounts, Spec};
 
-use crate::fork::Fork;
 use crate::supervisor;
 pub use crate::supervisor::{Lifetime, LogTarget};
 
@@ -43,7 +43,7 @@ impl Lifeline {
 /// Forks a supervisor, which forks a worker for `spec`, and returns once the worker serves. The wait has no time limit,
 /// but fails if the worker dies. This process must have a single thread.
 pub fn launch(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result<Launched> {
-    let (ours, theirs) = handshake::pair()?;
+    let (ours, theirs) = common::packet::pair()?;
     let (lifeline, their_lifeline) = UnixStream::pair()?;
     let stderr = match log {
         LogTarget::GrantLog => File::options().write(true).open("/dev/null")?.into(),
@@ -54,6 +54,7 @@ pub fn launch(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Result
         stdin: theirs.as_fd(),
         stdout: their_lifeline.as_fd(),
         stderr: stderr.as_fd(),
+        kept: Vec::new(),
     };
     fork.detached(|| supervisor::run(spec, lifetime, log))
         .context("cannot start a worker")?;

@@ -18,7 +18,6 @@ pub mod cdi;
 mod container;
 mod directory;
 mod edits;
-mod fork;
 mod grant;
 pub mod helper;
 pub mod holders;

@@ -76,7 +76,7 @@ pub fn create(request: GrantRequest) -> anyhow::Result<Grant> {
 /// Starts a standing grant for a process that has threads, and so cannot call [`create`]. A child does the work:
 /// `rdmaproxy grant create-requested`, run from `/proc/self/exe` so that it is this version even after an upgrade.
 pub fn create_in_child(request: &GrantRequest) -> anyhow::Result<Grant> {
-    let (ours, theirs) = handshake::pair()?;
+    let (ours, theirs) = common::packet::pair()?;
     handshake::send(&ours, request, &[])?;
     Command::new("/proc/self/exe")
         .arg0("rdmaproxy")

@@ -1,51 +1,36 @@
 //! The host's rdma_cm node, and the files that are opened on it for a sandbox.
 //!
-//! The kernel takes a write only from a thread that has the opener's own `struct cred`, not an equal one.
-//! So all threads that open or use these files must descend from one thread, with no change of
-//! capabilities in between. Entering a network namespace is no such change.
+//! The kernel takes a write only from a thread that has the opener's own `struct cred`, not an equal one. So the parser
+//! opens these files itself, and its threads all descend from one, with no change of credentials in between.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use proxycore::cm::{CmCommand, CmHost, CmHostFile, CmKind};
+use abi::cast::low_u32;
+use broker::Error;
+use broker::message::Request;
+use proxycore::cm::{CmCommand, CmHost, CmHostFile, CmKind, NODE};
 use proxycore::{Caller, Errno, Failure, OnReady, Watch};
-use rustix::fs::{AtFlags, CWD, FileType, OFlags, StatxFlags, fcntl_setfl, statx};
+use rustix::fs::{Mode, OFlags, open};
 
+use crate::channel::descriptor_of;
 use crate::error::{cannot, errno_of};
-use crate::node;
 use crate::processes::Processes;
 use crate::sys::rdma::cm_call;
 
-/// The host's `/dev/infiniband/rdma_cm`.
-pub struct HostCm {
-    path: PathBuf,
-    /// The node's `st_rdev`.
-    number: u64,
-    processes: Arc<Processes>,
-}
-
-impl HostCm {
-    /// Describes the node at `path`, whose device number is `number`. Fails if it cannot be opened.
-    pub fn new(path: PathBuf, number: u64, processes: &Arc<Processes>) -> io::Result<HostCm> {
-        node::open_privately(&path, number)?;
-        Ok(HostCm {
-            path,
-            number,
-            processes: Arc::clone(processes),
-        })
-    }
-}
+/// The host's rdma_cm device, for which the parser has a node in its root directory.
+pub struct HostCm(pub Arc<Processes>);
 
 impl CmHost for HostCm {
     fn open(&self) -> Result<Arc<dyn CmHostFile>, Failure> {
-        let file = node::open_privately(&self.path, self.number)
-            .map_err(cannot("open the host's rdma_cm"))?;
-        fcntl_setfl(&file, OFlags::NONBLOCK).map_err(cannot("make rdma_cm non-blocking"))?;
+        let file = open(
+            NODE,
+            OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
         Ok(Arc::new(OpenCm {
-            file,
-            processes: Arc::clone(&self.processes),
+            file: file.map_err(cannot("open the host's rdma_cm"))?,
+            processes: Arc::clone(&self.0),
             watch: OnceLock::new(),
         }))
     }
@@ -59,16 +44,46 @@ struct OpenCm {
     watch: OnceLock<Watch>,
 }
 
+impl OpenCm {
+    /// Whether the thread `task` is in this process's network namespace. That is never so for 0, which names none.
+    fn shares_network_with(&self, task: u32) -> bool {
+        self.processes
+            .network_id(task)
+            .is_ok_and(|id| id == self.processes.own_network)
+    }
+
+    /// Has the broker create an id in the network namespace of `task`, and moves the id to this file.
+    fn create_by_broker(&self, task: u32, command: &mut CmCommand) -> Result<(), Failure> {
+        let (uid, port_space, qp_type) = command.new_id();
+        let created = self.processes.broker.ask(Request::CreateCmId {
+            task,
+            uid,
+            port_space,
+            qp_type,
+        });
+        let created =
+            created.and_then(|reply| Ok((low_u32(reply.values[0]), descriptor_of(reply)?)));
+        let (id, from) = created.map_err(|error| match error {
+            Error::Kernel(errno) => Errno(errno).into(),
+            other => cannot("create an rdma_cm id")(other),
+        })?;
+        let mut migration = CmCommand::migration(id, from.as_raw_fd());
+        cm_call(self.file.as_fd(), &mut migration).map_err(cannot("migrate a new rdma_cm id"))?;
+        command.set_response_u32(id);
+        Ok(())
+    }
+}
+
 impl CmHostFile for OpenCm {
     fn call(&self, caller: Caller, command: &mut CmCommand) -> Result<(), Failure> {
-        let kind = command.kind();
-        let mut write = || cm_call(self.file.as_fd(), command);
-        let result = match kind {
-            // An id belongs for good to the network namespace of the thread that creates it.
-            CmKind::Create => self.processes.in_network_of(caller, write)?,
-            _ => write(),
-        };
-        result.map_err(|error| errno_of(error).into())
+        // An id belongs for good to the network namespace of the thread that creates it.
+        if command.kind() == CmKind::Create {
+            let task = self.processes.network_task(caller)?;
+            if !self.shares_network_with(task) {
+                return self.create_by_broker(task, command);
+            }
+        }
+        cm_call(self.file.as_fd(), command).map_err(|error| errno_of(error).into())
     }
 
     fn descriptor(&self) -> i32 {
@@ -80,17 +95,4 @@ impl CmHostFile for OpenCm {
         let _ = self.watch.set(watch);
         Ok(())
     }
-}
-
-/// Returns the major and minor number of the character device that a caller's descriptor has open, or `None`
-/// for another kind of file.
-///
-/// This takes no copy of the descriptor: it may be of a node that this process serves, and closing the last copy would
-/// then wait for this process's own answer.
-pub fn device_behind(caller: Caller, descriptor: i32) -> Result<Option<(u32, u32)>, Errno> {
-    let path = format!("/proc/{}/fd/{descriptor}", caller.tid);
-    // The file may be on a file system that the untrusted sandbox serves, so only cached attributes are read.
-    let status = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).map_err(errno_of)?;
-    let is_device = FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice;
-    Ok(is_device.then_some((status.stx_rdev_major, status.stx_rdev_minor)))
 }

@@ -1,108 +1,129 @@
 //! Finds or makes the delegate for a caller. This joins the [`Pool`], which holds the policy, to real tasks.
 //!
-//! A delegate is a traced task that shares an application's address space and makes system calls for the worker, the
-//! host process that serves the sandbox. The worker cannot create a task in another process, so a delegate is cloned
-//! from one of these:
+//! A delegate is a traced task that shares an application's address space and makes system calls for us. Nobody can
+//! create a task in another process, so the broker, our privileged process, has one of these clone it:
 //!
 //! - a *seed*: a child that the preload, our library in the sandbox, clones and offers when a call fails with
 //!   [`Need::Delegate`];
 //! - under gVisor, a thread of the *stub*, the host process in which the application runs.
 
-use std::io;
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use broker::message::Request;
+use common::task::Task;
 use proxycore::doorbells::{RingerStart, RunningRinger};
-use proxycore::policy::Resource;
 use proxycore::schema::Driver;
 use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
+use rustix::event::epoll::EventFlags;
 
+use crate::channel::{Broker, descriptor_of};
 use crate::delegate::{
-    CallerIdentity, Delegate, DelegateOptions, DelegatedFile, Origin, Stub, Tracer, TracerSpawner,
-    Window, WindowGuard, clone_failed, not_a_seed,
+    CallerIdentity, Delegate, DelegateOptions, DelegateTask, DelegatedFile, Stub, Window,
+    WindowGuard, lost,
 };
 use crate::error::cannot;
 use crate::pool::{Lease, Pool};
-use crate::sys::calls::share_memory;
 use crate::sys::rdma::ring_all;
-use crate::thread::Thread;
-use crate::thread_cache::ThreadCache;
+use crate::threads::Threads;
+use crate::watcher::EventWatcher;
+
+/// How many delegates one call tries. That is more than a process can have, so only a tenant that keeps killing them
+/// reaches it.
+const MAX_ATTEMPTS: usize = 64;
 
 /// The delegates of one sandbox, including those that have become ringers.
 pub struct Delegates {
     /// Holds the delegates between calls.
     pub pool: Arc<Pool<Delegate>>,
-    /// Starts the thread that traces each delegate.
-    pub spawner: TracerSpawner,
+    /// The process that traces them.
+    pub broker: Arc<Broker>,
+    /// Notices when one has died.
+    pub watcher: Arc<EventWatcher>,
     /// What keeps the windows, the memory through which delegates' calls pass, in place.
     guard: WindowGuard,
-    /// The policy's limit on pinned memory, if it sets one.
-    pinned_bytes: Option<u64>,
     is_gvisor: bool,
 }
 
+/// The task from which a delegate is cloned.
+#[derive(Clone, Copy)]
+enum Origin<'a> {
+    /// The seed with this pid in the sandbox.
+    Seed(u64),
+    Stub(&'a Stub),
+}
+
 impl Delegates {
-    /// Starts with no delegate. Each sweep of the pool empties `threads`, so that the worker keeps no
-    /// descriptors for callers that have gone.
+    /// Starts with no delegate.
     pub fn new(
         budget: &Arc<Budget>,
+        broker: &Arc<Broker>,
+        threads: &Arc<Threads>,
+        watcher: &Arc<EventWatcher>,
         guard: WindowGuard,
         is_gvisor: bool,
-        threads: &Arc<ThreadCache>,
-    ) -> io::Result<Arc<Delegates>> {
-        let threads = Arc::clone(threads);
+    ) -> Arc<Delegates> {
         // A gVisor program keeps one delegate, so the limit on delegates bounds the number of programs.
         let min_per_process = usize::from(is_gvisor);
-        Ok(Arc::new(Delegates {
-            spawner: TracerSpawner::new()?,
-            pool: Pool::new(budget, min_per_process, move || threads.clear()),
+        Arc::new(Delegates {
+            pool: Pool::new(budget, min_per_process, threads.clone()),
+            broker: Arc::clone(broker),
+            watcher: Arc::clone(watcher),
             guard,
-            pinned_bytes: budget.limits().explicit(Resource::PinnedBytes),
             is_gvisor,
-        }))
+        })
     }
 
-    /// Leases a delegate that has the caller's current credentials. Fails with [`Need::Delegate`] if the
+    /// Runs `work` with a delegate that has the caller's memory and credentials. Fails with [`Need::Delegate`] if the
     /// preload should offer a seed for a new one.
-    pub fn lease(&self, caller: Caller, thread: &Thread) -> Result<Lease<'_, Delegate>, Failure> {
-        let credentials = (!self.is_gvisor).then(|| thread.credentials()).transpose();
-        let credentials = credentials.map_err(cannot("read the caller's credentials"))?;
-        let identity = CallerIdentity {
-            tid: thread.tid,
-            ids: (caller.uid, caller.gid),
-            credentials,
-        };
-        self.pool.lease(thread.process, &identity)
+    pub fn for_caller<T>(
+        &self,
+        caller: Caller,
+        thread: &Task,
+        work: impl FnMut(&mut Delegate) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        with_fit_delegate(
+            caller,
+            |identity| self.pool.lease(thread.process, identity),
+            work,
+        )
     }
 
-    /// Leases a delegate in a stub, and makes one if none is free.
-    pub fn lease_in_stub(&self, stub: &Arc<Stub>) -> Result<Lease<'_, Delegate>, Failure> {
+    /// Runs `work` with a delegate in a stub, and makes one if none is free.
+    pub fn in_stub<T>(
+        &self,
+        stub: &Stub,
+        work: impl FnMut(&mut Delegate) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let (caller, thread) = (Caller::default(), &stub.thread);
-        loop {
-            match self.lease(caller, thread) {
+        let lease = |identity: &CallerIdentity| loop {
+            match self.pool.lease(thread.process, identity) {
                 Err(Failure::Needs(Need::Delegate)) => {}
                 leased => return leased,
             }
-            let origin = Origin::Stub(Arc::clone(stub));
-            let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
+            let create = |charge, spare: &mut _| {
+                self.create(caller, thread, Origin::Stub(stub), charge, spare)
+            };
             if let Some(delegate) = self.pool.grow(thread.process, create)? {
                 return Ok(delegate);
             }
-        }
+        };
+        with_fit_delegate(caller, lease, work)
     }
 
     /// Makes a delegate from the seed that the caller offers, and returns its pid, or 0 if the process is to
     /// use the delegates that it has. Both pids are the sandbox's. A `seed` of 0 says that the caller could
     /// clone no task.
-    pub fn adopt(&self, caller: Caller, thread: &Thread, seed: u64) -> Result<u64, Failure> {
+    pub fn adopt(&self, caller: Caller, thread: &Task, seed: u64) -> Result<u64, Failure> {
         if seed == 0 {
-            let failure = clone_failed(Errno::EAGAIN);
+            let failure = cannot("clone a delegate")(broker::Error::cannot_clone(libc::EAGAIN));
             return self.pool.pause_growth(thread.process, failure).map(|()| 0);
         }
-        let origin = Origin::Seed(find_seed(thread, seed)?);
-        let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
+        let create =
+            |charge, spare: &mut _| self.create(caller, thread, Origin::Seed(seed), charge, spare);
         let delegate = self.pool.grow(thread.process, create)?;
-        Ok(delegate.map_or(0, |delegate| delegate.sandbox_pid()))
+        Ok(delegate.map_or(0, |delegate| delegate.sandbox_pid))
     }
 
     /// Makes a ringer from the seed in `start`: a delegate that the application itself wakes to ring the
@@ -110,7 +131,7 @@ impl Delegates {
     pub fn start_ringer(
         &self,
         caller: Caller,
-        thread: &Thread,
+        thread: &Task,
         file: &DelegatedFile,
         driver: &'static Driver,
         start: RingerStart,
@@ -118,8 +139,9 @@ impl Delegates {
         if !self.pool.has_room_for_ringer() {
             return Err(Errno::EAGAIN.into());
         }
-        let origin = Origin::Seed(find_seed(thread, start.seed)?);
-        let create = |charge, spare: &mut _| self.create(caller, thread, origin, charge, spare);
+        let create = |charge, spare: &mut _| {
+            self.create(caller, thread, Origin::Seed(start.seed), charge, spare)
+        };
         let has_few_windows = self.guard == WindowGuard::LowAddresses;
         let mut delegate = self
             .pool
@@ -142,35 +164,80 @@ impl Delegates {
         (self.pool).wait_while(|| self.is_gvisor && file.is_held_by_a_delegate());
     }
 
-    /// Clones a task from `origin`, and sets it up as a delegate. The pool is swept when the task ends.
+    /// Has the broker clone a task from `origin`, and sets it up as a delegate. The pool is swept when the task dies.
     fn create(
         &self,
         caller: Caller,
-        thread: &Thread,
-        origin: Origin,
+        thread: &Task,
+        origin: Origin<'_>,
         charge: Charge,
         spare: &mut Option<Window>,
     ) -> Result<Delegate, Failure> {
-        let options = DelegateOptions {
-            guard: self.guard,
-            pinned_bytes: self.pinned_bytes,
-            stub: match &origin {
-                Origin::Stub(stub) => Some(Arc::clone(stub)),
-                Origin::Seed(_) => None,
-            },
+        let (request, stub) = match origin {
+            // No task has an id that is out of range, so the broker refuses the highest in its place.
+            Origin::Seed(seed) => (
+                Request::Start {
+                    task: thread.tid,
+                    seed: seed.try_into().unwrap_or(u32::MAX),
+                },
+                None,
+            ),
+            Origin::Stub(stub) => (Request::StartInStub { task: thread.tid }, Some(stub)),
         };
-        let pool = Arc::downgrade(&self.pool);
-        let on_end = move || _ = pool.upgrade().map(|pool| pool.sweep());
-        let tracer = Tracer::start(&self.spawner, thread, origin, charge, on_end)?;
-        Delegate::new(caller, thread, tracer, options, spare)
+        let task = DelegateTask::new(self.broker.connect().map_err(cannot("start a delegate"))?);
+        let set_up = || {
+            let started = task.remote(Some(thread)).ask(request, None)?;
+            let (pool, watched) = (Arc::downgrade(&self.pool), Arc::downgrade(&task));
+            let on_death = move || {
+                watched.upgrade().inspect(|task| task.end());
+                pool.upgrade().inspect(|pool| pool.schedule_sweep());
+            };
+            let options = DelegateOptions {
+                sandbox_pid: started.values[0],
+                maps: File::from(descriptor_of(started).map_err(cannot("start a delegate"))?),
+                ids: (caller.uid, caller.gid),
+                guard: self.guard,
+                stub,
+                held: Box::new((
+                    charge,
+                    self.watcher
+                        .watch_for(EventFlags::RDHUP, task.as_fd(), Arc::new(on_death))?,
+                )),
+            };
+            Delegate::new(&task, thread, options, spare)
+        };
+        set_up().map_err(|failure| {
+            // The task must have died before the preload offers another, or the two could exceed a limit on tasks.
+            task.kill();
+            if failure == Failure::Needs(Need::Delegate) {
+                lost()
+            } else {
+                failure
+            }
+        })
     }
 }
 
-/// Returns the worker's pid for the seed that `thread` offers, which must be its child and share its memory.
-fn find_seed(thread: &Thread, sandbox_pid: u64) -> Result<u32, Failure> {
-    let child = thread.find_child(sandbox_pid);
-    child
-        .map_err(cannot("list the caller's children"))?
-        .filter(|seed| share_memory(thread.tid, *seed))
-        .ok_or_else(not_a_seed)
+/// Runs `work` with one leased delegate after another, until the broker finds one fit to make the caller's call. Only
+/// the broker can compare their memory and credentials, and it does so just before the call.
+fn with_fit_delegate<'a, T>(
+    caller: Caller,
+    lease: impl Fn(&CallerIdentity) -> Result<Lease<'a, Delegate>, Failure>,
+    mut work: impl FnMut(&mut Delegate) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let mut identity = CallerIdentity {
+        ids: (caller.uid, caller.gid),
+        unfit: Vec::new(),
+    };
+    while identity.unfit.len() < MAX_ATTEMPTS {
+        let mut delegate = lease(&identity)?;
+        match work(&mut delegate) {
+            Err(Failure::Needs(Need::Delegate)) => identity.unfit.push(delegate.sandbox_pid),
+            result => return result,
+        }
+    }
+    Err(Failure::refused(
+        Errno::EIO,
+        "each delegate ended before it could make the call",
+    ))
 }

@@ -11,10 +11,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use common::retry::Retrier;
 use parking_lot::Mutex;
 use proxycore::Charges;
 
-use crate::retry::Retrier;
 use crate::sys::calls::{is_byte_locked, lock_byte};
 
 /// A pass stops once it has found this many files alive, since each test walks all the locks on the node.
@@ -23,8 +23,9 @@ const MAX_ALIVE_PER_PASS: usize = 64;
 /// The byte lock that shows whether one open file still exists.
 pub struct LivenessLock {
     /// Another open of the same node, through which the lock is tested.
-    probe: Arc<OwnedFd>,
-    byte: i64,
+    pub probe: Arc<OwnedFd>,
+    /// The offset of the byte.
+    pub byte: i64,
 }
 
 impl LivenessLock {

@@ -2,13 +2,12 @@
 //!
 //! The `procfs` crate is not used here: it rejects the whole file if a sandboxed program maps a path that is not UTF-8.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::fd::AsFd;
 
 use rustix::fs::{fstat, makedev};
-
-use crate::thread::Thread;
 
 /// A file's device and inode numbers.
 pub type FileId = (u64, u64);
@@ -40,9 +39,11 @@ pub struct Vma {
 }
 
 impl Vma {
-    /// Reads the mappings of a task, in the order of their addresses.
-    pub fn all_of(task: &Thread) -> io::Result<Vec<Vma>> {
-        let text = task.read("maps")?;
+    /// Reads the mappings in an open `maps` file, from its start, in the order of their addresses.
+    pub fn all_in(maps: &mut File) -> io::Result<Vec<Vma>> {
+        let mut text = Vec::with_capacity(4096);
+        maps.rewind()?;
+        maps.take(u64::MAX).read_to_end(&mut text)?;
         let lines = String::from_utf8_lossy(&text);
         let parsed: Option<_> = lines.lines().map(Vma::parse).collect();
         parsed.ok_or_else(|| io::ErrorKind::InvalidData.into())
@@ -75,11 +76,6 @@ impl Vma {
     pub fn agrees_with(&self, other: &Vma) -> bool {
         let origin = |vma: &Vma| (vma.file, vma.offset.wrapping_sub(vma.pages.start));
         origin(self) == origin(other)
-    }
-
-    /// The path, under `/proc/PID`, of the link to the file that is mapped at exactly `pages`.
-    pub fn link(pages: &Range<u64>) -> String {
-        format!("map_files/{:x}-{:x}", pages.start, pages.end)
     }
 }
 

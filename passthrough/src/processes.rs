@@ -1,5 +1,5 @@
-//! How the worker, the host process that serves a sandbox, reaches the sandbox's processes: their memory, descriptors,
-//! network namespaces and delegates.
+//! How the parser, the process that serves a sandbox's requests, reaches the sandbox's processes: their memory,
+//! descriptors and delegates. It has no privilege, so each of these goes through the broker.
 //!
 //! A *caller* is the thread that made a request. A *delegate* is a traced task that shares the caller's address
 //! space, and makes the system calls for which the kernel consults the calling task.
@@ -7,68 +7,93 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use common::namespace::{self, NamespaceType};
+use abi::cast::low_u16;
+use broker::Error;
+use broker::message::{MAX_PAYLOAD, Request};
+use common::packet;
+use common::task::Task;
+use parking_lot::Mutex;
 use proxycore::schema::{Role, Verb};
 use proxycore::{Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs};
-use rustix::net::AddressFamily;
 use rustix::net::sockopt::{socket_domain, socket_peercred};
-use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
+use rustix::net::{AddressFamily, SendFlags};
 
-use crate::delegate::{WindowGuard, send_descriptors};
+use crate::channel::{Broker, descriptor_of};
+use crate::delegate::WindowGuard;
 use crate::delegates::Delegates;
-use crate::error::{cannot, errno_of};
+use crate::direct;
+use crate::error::{cannot, errno_of, to_io};
 use crate::gvisor::{GvisorConfig, GvisorPrograms, GvisorSandbox, Platform};
+use crate::ledger::{Entry, Ledger};
 use crate::lingering::LingeringFiles;
 use crate::shared_file::SharedFile;
-use crate::thread_cache::ThreadCache;
+use crate::threads::{Threads, id_of};
 use crate::watcher::EventWatcher;
-use crate::{direct, remote_memory, stderr};
 
-/// The processes of one sandbox, as its worker reaches them. A worker has one of these.
+/// What [`Processes`] is made from.
+pub struct ProcessesConfig<'a> {
+    /// The socket whose other end the broker was started with.
+    pub broker: OwnedFd,
+    /// A procfs of the pid namespace in which callers are identified.
+    pub proc: OwnedFd,
+    /// The file of the ledger, which [`create_ledger`](crate::create_ledger) made.
+    pub ledger: &'a File,
+    /// What keeps the memory from which the kernel reads a delegate's calls in place.
+    pub guard: WindowGuard,
+    /// Present if the sandbox is gVisor's.
+    pub gvisor: Option<GvisorConfig>,
+}
+
+/// The processes of one sandbox, as its parser reaches them. A parser has one of these.
 pub struct Processes {
-    pub(crate) threads: Arc<ThreadCache>,
+    pub(crate) broker: Arc<Broker>,
+    pub(crate) threads: Arc<Threads>,
     pub(crate) delegates: Arc<Delegates>,
-    /// The worker's own network namespace.
-    own_network: File,
-    /// The watcher of the host's event files. The worker must call [`EventWatcher::start`] on it.
+    /// The [id](Processes::network_id) of this process's network namespace.
+    pub own_network: u64,
+    /// The watcher of the host's event files. The parser must call [`EventWatcher::start`] on it.
     pub watcher: Arc<EventWatcher>,
     /// Present if the sandbox is gVisor's.
     gvisor: Option<Arc<GvisorSandbox>>,
     pub(crate) lingering: Arc<LingeringFiles>,
-    /// The process to whose standard error the worker wrote last. It gets no second line in a row.
+    pub(crate) ledger: Arc<Ledger>,
+    /// The entries of the ledger that earlier parsers have left, until their devices take them.
+    pub(crate) left_entries: Mutex<Vec<Entry>>,
+    /// The thread that was last told that it has no preload. It gets no second line in a row.
     last_told: AtomicU32,
 }
 
 impl Processes {
     /// Sets up access to a sandbox whose delegates count against the limit in `budget`.
-    ///
-    /// Call this before the worker installs its seccomp filter: it starts the thread from which the tracer threads
-    /// descend, and those must have none. `guard` keeps the memory from which the kernel reads a delegate's calls
-    /// in place.
-    pub fn new(
-        budget: &Arc<Budget>,
-        guard: WindowGuard,
-        gvisor: Option<GvisorConfig>,
-    ) -> io::Result<Arc<Processes>> {
-        let threads = Arc::<ThreadCache>::default();
-        let delegates = Delegates::new(budget, guard, gvisor.is_some(), &threads)?;
-        let watcher = EventWatcher::new()?;
+    pub fn new(budget: &Arc<Budget>, config: ProcessesConfig<'_>) -> io::Result<Arc<Processes>> {
+        let (broker, threads) = (
+            Arc::new(Broker::new(config.broker)),
+            Threads::new(config.proc),
+        );
+        let (watcher, is_gvisor) = (EventWatcher::new()?, config.gvisor.is_some());
+        let delegates =
+            Delegates::new(budget, &broker, &threads, &watcher, config.guard, is_gvisor);
         let lingering = Arc::<LingeringFiles>::default();
         let files = Arc::downgrade(&lingering);
         budget.reclaim_with(move || _ = files.upgrade().map(|files| files.reclaim()));
-        Ok(Arc::new(Processes {
-            lingering,
-            last_told: AtomicU32::new(0),
-            gvisor: gvisor.map(|config| GvisorSandbox::new(config, &delegates, &watcher)),
+        let (ledger, left_entries) = Ledger::open(config.ledger)?;
+        let mut processes = Processes {
+            gvisor: (config.gvisor).map(|gvisor| GvisorSandbox::new(gvisor, &delegates, &threads)),
+            broker,
             threads,
             delegates,
-            own_network: File::open("/proc/thread-self/ns/net")?,
+            own_network: 0,
             watcher,
-        }))
+            lingering,
+            ledger,
+            left_entries: Mutex::new(left_entries),
+            last_told: AtomicU32::new(0),
+        };
+        processes.own_network = processes.network_id("self")?;
+        Ok(Arc::new(processes))
     }
 
     /// Access to the programs inside the sandbox, if the sandbox is gVisor's.
@@ -76,9 +101,46 @@ impl Processes {
         Some(Arc::new(GvisorPrograms(self.gvisor.clone()?)))
     }
 
-    /// Wraps an open file of the host's device so that delegates can be given it.
-    pub fn share(&self, file: OwnedFd) -> SharedFile {
-        SharedFile::new(file, &self.delegates)
+    /// Opens the directory in `/proc` of the thread `tid`.
+    pub fn thread(&self, tid: u32) -> io::Result<Task> {
+        self.threads.open(tid)
+    }
+
+    /// Returns what the broker's check says of the caller's container.
+    pub fn check_container(&self, caller: Caller) -> Result<Vec<u8>, Failure> {
+        let checked = self.broker.ask(Request::CheckContainer {
+            task: id_of(caller)?,
+        });
+        Ok(checked
+            .map_err(cannot("check the caller's container"))?
+            .bytes)
+    }
+
+    /// Removes the node of the broker's device `index` from the sandbox.
+    pub fn remove_node(&self, index: u16) -> io::Result<()> {
+        self.broker
+            .ask(Request::RemoveNode { device: index })
+            .map(drop)
+            .map_err(to_io)
+    }
+
+    /// Returns the number of the character device that a caller's descriptor has open, or 0 for another kind of file.
+    pub fn device_behind(&self, caller: Caller, descriptor: i32) -> Result<u64, Errno> {
+        let request = Request::DeviceOfDescriptor {
+            task: caller.tid,
+            number: descriptor.cast_unsigned(),
+        };
+        Ok(self.broker.ask(request).map_err(to_io)?.values[0])
+    }
+
+    /// The thread whose network namespace counts as the caller's, or 0 for the one that the broker was given. Under
+    /// gVisor, a caller's namespace on the host says nothing about the sandbox.
+    pub(crate) fn network_task(&self, caller: Caller) -> Result<u32, Failure> {
+        if self.gvisor.is_some() {
+            Ok(0)
+        } else {
+            id_of(caller)
+        }
     }
 
     /// Has one of the caller's delegates make a verbs call on `shared`.
@@ -95,60 +157,37 @@ impl Processes {
                 return direct::call(file.as_fd(), call);
             }
             let stub = &sandbox.program_of(caller)?.stub;
-            let mut delegate = self.delegates.lease_in_stub(stub)?;
-            return delegate.call(&stub.thread, file, call);
+            return self
+                .delegates
+                .in_stub(stub, |delegate| delegate.call(&stub.thread, file, call));
         }
-        let thread = self.threads.get(caller)?;
-        let mut delegate = self.delegates.lease(caller, &thread)?;
-        delegate.call(&thread, file, call)
+        let thread = self.threads.of(caller)?;
+        self.delegates.for_caller(caller, &thread, |delegate| {
+            delegate.call(&thread, file, call)
+        })
     }
 
     /// Has one of the caller's delegates map `shared` into the caller's address space. Returns the address.
-    pub fn map(
+    pub(crate) fn map(
         &self,
         caller: Caller,
         shared: &SharedFile,
         mapping: MmapArgs,
     ) -> Result<u64, Failure> {
+        let file = &shared.file;
         if let Some(sandbox) = &self.gvisor {
             let program = sandbox.program_of(caller)?;
-            let mapping = into_placeholder(mapping, program.stub.reserved.start)?;
+            let stub = &program.stub;
+            let mapping = into_placeholder(mapping, stub.reserved.start)?;
             shared.add_mapper(Arc::downgrade(&program) as _);
-            let mut delegate = self.delegates.lease_in_stub(&program.stub)?;
-            return delegate.map(&program.stub.thread, &shared.file, mapping);
-        }
-        let thread = self.threads.get(caller)?;
-        let mut delegate = self.delegates.lease(caller, &thread)?;
-        delegate.map(&thread, &shared.file, mapping)
-    }
-
-    /// Runs `work` on this thread, inside the caller's network namespace.
-    pub(crate) fn in_network_of<T>(
-        &self,
-        caller: Caller,
-        work: impl FnOnce() -> T,
-    ) -> Result<T, Failure> {
-        let failed = cannot("enter the caller's network namespace");
-        if let Some(sandbox) = &self.gvisor {
             return self
-                .in_network(&sandbox.config.network, work)
-                .map_err(failed);
+                .delegates
+                .in_stub(stub, |delegate| delegate.map(&stub.thread, file, mapping));
         }
-        let network = self.threads.get(caller)?.file("ns/net").map_err(&failed)?;
-        self.in_network(&network, work).map_err(failed)
-    }
-
-    /// Runs `work` on this thread, inside the network namespace `network`, and then returns to the worker's.
-    pub fn in_network<T>(&self, network: &File, work: impl FnOnce() -> T) -> io::Result<T> {
-        if network.metadata()?.ino() == self.own_network.metadata()?.ino() {
-            return Ok(work());
-        }
-        namespace::join(network, NamespaceType::Network)?;
-        let result = work();
-        // A thread that stayed would serve the next caller from this caller's namespace.
-        namespace::join(&self.own_network, NamespaceType::Network)
-            .expect("a thread can return to the worker's network namespace");
-        Ok(result)
+        let thread = self.threads.of(caller)?;
+        self.delegates.for_caller(caller, &thread, |delegate| {
+            delegate.map(&thread, file, mapping)
+        })
     }
 }
 
@@ -178,28 +217,45 @@ fn into_placeholder(mapping: MmapArgs, application_end: u64) -> Result<MmapArgs,
 
 impl ProcessAccess for Processes {
     fn read(&self, caller: Caller, parts: &mut [(u64, &mut [u8])]) -> Result<(), Failure> {
-        let wanted = parts.iter().map(|(_, bytes)| bytes.len()).sum();
-        check_copied(remote_memory::read(caller.tid, parts), wanted)
+        let task = id_of(caller)?;
+        for (start, buffer) in parts {
+            for (address, piece) in pieces_from(*start).zip(buffer.chunks_mut(MAX_PAYLOAD)) {
+                let len = low_u16(piece.len() as u64);
+                let read = self.broker.ask(Request::ReadMemory { task, address, len });
+                piece.copy_from_slice(&read.map_err(copy_failure)?.bytes);
+            }
+        }
+        Ok(())
     }
 
     fn write(&self, caller: Caller, parts: &[(u64, &[u8])]) -> Result<(), Failure> {
-        let wanted = parts.iter().map(|(_, bytes)| bytes.len()).sum();
-        check_copied(remote_memory::write(caller.tid, parts), wanted)
+        let task = id_of(caller)?;
+        for (start, bytes) in parts {
+            for (address, piece) in pieces_from(*start).zip(bytes.chunks(MAX_PAYLOAD)) {
+                let written =
+                    self.broker
+                        .ask_with(Request::WriteMemory { task, address }, piece, None);
+                written.map_err(copy_failure)?;
+            }
+        }
+        Ok(())
     }
 
     fn descriptor(&self, caller: Caller, number: i32) -> Result<Option<OwnedFd>, Failure> {
-        let pidfd = self.threads.get(caller)?.pidfd();
-        let pidfd = pidfd.map_err(cannot("open the caller's pidfd"))?;
-        match pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()) {
+        let request = Request::CopyDescriptor {
+            task: id_of(caller)?,
+            number: number.cast_unsigned(),
+        };
+        match self.broker.ask(request).and_then(descriptor_of) {
             Ok(descriptor) => Ok(Some(descriptor)),
-            Err(rustix::io::Errno::BADF) => Ok(None),
+            Err(Error::Kernel(libc::EBADF)) => Ok(None),
             Err(error) => Err(cannot("take the caller's descriptor")(error)),
         }
     }
 
     fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
-        let process = self.threads.get(caller)?.process.cast_signed();
-        // A message from the worker carries the worker's credentials, so it must reach nobody but the caller.
+        let process = self.threads.of(caller)?.process.cast_signed();
+        // A message from the parser carries its credentials, so it must reach nobody but the caller.
         let is_own_pair = |socket: &OwnedFd| {
             socket_domain(socket) == Ok(AddressFamily::UNIX)
                 && socket_peercred(socket).is_ok_and(|peer| peer.pid.as_raw_pid() == process)
@@ -212,40 +268,48 @@ impl ProcessAccess for Processes {
     }
 
     fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
-        send_descriptors(fd_socket, &[descriptor]).map_err(|error| errno_of(error).into())
+        packet::send(fd_socket, &[], &[descriptor], SendFlags::DONTWAIT)
+            .map_err(|error| errno_of(error).into())
     }
 
     /// Identifies the program by its auxiliary vector, which the kernel writes at `exec` and which holds
     /// randomised addresses.
     fn image(&self, caller: Caller) -> Result<Image, Failure> {
-        let vector = self.threads.get(caller)?.read("auxv");
-        vector
-            .map(Image)
-            .map_err(cannot("identify the caller's program"))
+        let vector = self.broker.ask(Request::ReadAuxv {
+            task: id_of(caller)?,
+        });
+        Ok(Image(
+            vector
+                .map_err(cannot("identify the caller's program"))?
+                .bytes,
+        ))
     }
 
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure> {
-        let thread = self.threads.get(caller)?;
-        self.delegates.adopt(caller, &thread, pid)
+        self.delegates
+            .adopt(caller, &*self.threads.of(caller)?, pid)
     }
 
-    fn tell(&self, caller: Caller, line: &str) {
-        if let Some(thread) = self.threads.cached(caller)
-            && self.last_told.swap(thread.process, Ordering::Relaxed) != thread.process
-        {
-            let _ = stderr::write(&thread, line);
+    fn tell_no_preload(&self, caller: Caller) {
+        if self.last_told.swap(caller.tid, Ordering::Relaxed) != caller.tid {
+            let _ = self.broker.ask(Request::TellNoPreload { task: caller.tid });
         }
     }
 }
 
-/// Turns a copy of fewer than `wanted` bytes into `EFAULT`.
-fn check_copied(result: nix::Result<usize>, wanted: usize) -> Result<(), Failure> {
-    match result {
-        Ok(count) if count == wanted => Ok(()),
-        Ok(_) | Err(nix::Error::EFAULT | nix::Error::EINVAL) => Err(Failure::refused(
-            Errno::EFAULT,
-            "a pointer in the request is not valid",
-        )),
-        Err(error) => Err(cannot("reach the caller's memory")(error)),
+/// The addresses of the pieces in which the broker copies a buffer that starts at `start`.
+fn pieces_from(start: u64) -> impl Iterator<Item = u64> {
+    (0..)
+        .step_by(MAX_PAYLOAD)
+        .map(move |offset| start.wrapping_add(offset))
+}
+
+/// Converts the failure of a copy from or to a caller's memory.
+fn copy_failure(error: Error) -> Failure {
+    match error {
+        Error::Kernel(libc::EFAULT | libc::EINVAL) => {
+            Failure::refused(Errno::EFAULT, "a pointer in the request is not valid")
+        }
+        other => cannot("reach the caller's memory")(other),
     }
 }

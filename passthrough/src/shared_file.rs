@@ -1,7 +1,7 @@
-//! An open file of the host's device that the worker (this process) shares with delegates, and the steps that close it
+//! An open file of the host's device that the parser (this process) shares with delegates, and the steps that close it
 //! everywhere.
 //!
-//! A delegate is a task in the application's address space that makes system calls for the worker. It keeps
+//! A delegate is a task in the application's address space that makes system calls for us. It keeps
 //! its descriptor for a file between calls, so the kernel frees the file only once each delegate has closed it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,7 +13,7 @@ use crate::delegate::DelegatedFile;
 use crate::delegates::Delegates;
 
 /// A host file on which delegates can make calls. Dropping it has them close their descriptors for it, and
-/// then closes the worker's.
+/// then closes the parser's.
 pub struct SharedFile {
     pub(crate) file: DelegatedFile,
     /// The gVisor programs into which the file has been mapped.
@@ -21,7 +21,7 @@ pub struct SharedFile {
     delegates: Arc<Delegates>,
 }
 
-/// An address space from which the worker must unmap a file when the file is closed, since a mapping would
+/// An address space from which the parser must unmap a file when the file is closed, since a mapping would
 /// keep the file alive.
 pub(crate) trait Mapper: Send + Sync {
     /// Removes every mapping of `file`.

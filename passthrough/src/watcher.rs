@@ -46,10 +46,20 @@ impl EventWatcher {
         file: BorrowedFd<'_>,
         on_ready: OnReady,
     ) -> Result<Watch, Failure> {
+        self.watch_for(EventFlags::IN, file, on_ready)
+    }
+
+    /// Has `on_ready` called when `file` gets one of `events`, until the result is dropped.
+    pub(crate) fn watch_for(
+        self: &Arc<Self>,
+        events: EventFlags,
+        file: BorrowedFd<'_>,
+        on_ready: OnReady,
+    ) -> Result<Watch, Failure> {
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
         self.callbacks.lock().insert(key, on_ready);
         let registration = Registration(Arc::clone(self), key);
-        let flags = EventFlags::IN | EventFlags::ET;
+        let flags = events | EventFlags::ET;
         epoll::add(&self.epoll, file, EventData::new_u64(key), flags)
             .map_err(cannot("watch an event file"))?;
         Ok(Box::new(registration))

@@ -6,49 +6,50 @@
 use core::ffi::c_int;
 
 use abi::tunnel::WAIT_LEN;
-use abi::{AwaitEvent, Message, RESTART};
+use abi::{Message, Packed, RESTART};
 
 use crate::sys::SysResult;
-use crate::{libc, node, notices};
+use crate::{libc, node, notices, packed};
+
+/// The bytes of a `GET_EVENT`: its header, and the address of its response.
+pub type GetEvent = [[u8; 8]; 2];
 
 /// Returns the command of a `write`, if it is `GET_EVENT` on one of our nodes.
 ///
 /// # Safety
 /// If the descriptor is one of our nodes, `buffer` must be null or readable for `count` bytes.
-pub unsafe fn parse_get_event(
-    descriptor: c_int,
-    buffer: usize,
-    count: usize,
-) -> Option<AwaitEvent> {
+pub unsafe fn parse_get_event(descriptor: c_int, buffer: usize, count: usize) -> Option<GetEvent> {
     /// The start of `struct rdma_ucm_cmd_hdr`: `RDMA_USER_CM_CMD_GET_EVENT`, with 8 bytes of input.
     const HEADER: [u8; 6] = [12, 0, 0, 0, 8, 0];
-    let is_on_node = count == size_of::<AwaitEvent>() && buffer != 0 && node::is_ours(descriptor);
+    let is_on_node = count == size_of::<GetEvent>() && buffer != 0 && node::is_ours(descriptor);
     // SAFETY: the caller's promise.
-    let request = is_on_node.then(|| unsafe { (buffer as *const AwaitEvent).read_unaligned() });
-    request.filter(|request| request.command.starts_with(&HEADER))
+    let command = is_on_node.then(|| unsafe { (buffer as *const GetEvent).read_unaligned() });
+    command.filter(|[header, _]| header.starts_with(&HEADER))
 }
 
 /// Waits for an event by ioctl, and takes it. Returns what the `write` would have.
-pub fn take(node: c_int, mut request: AwaitEvent) -> SysResult {
+///
+/// # Safety
+/// `command` must be the address of a `GET_EVENT` that keeps the contract of a command, which [`crate::stack`] states.
+pub unsafe fn take(node: c_int, command: usize) -> SysResult {
     const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
-    loop {
+    let wait = |message: usize| loop {
         let mut before = 0;
         // SAFETY: the request code carries the size of the message. Unlike `write`, `ioctl` is not a cancellation
         // point, so cancellation is asynchronous around it; nothing is held meanwhile.
         let result = unsafe {
             libc::pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &mut before);
-            let result =
-                libc::from_c(
-                    libc::ioctl(node, AwaitEvent::REQUEST.into(), &raw mut request) as isize,
-                );
+            let result = libc::from_c(libc::ioctl(node, Packed::REQUEST.into(), message) as isize);
             libc::pthread_setcanceltype(before, &mut before);
             result
         };
         // The kernel lets `RESTART` through if the signal is no longer pending for this thread.
         if result != Err(RESTART) {
-            return result.map(|_| size_of::<AwaitEvent>());
+            return result;
         }
-    }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { packed::write(node, command, size_of::<GetEvent>(), true, wait) }
 }
 
 /// Waits by `read` until the node has an event, and leaves it queued. gVisor forwards no ioctl to a node.
@@ -58,20 +59,17 @@ pub fn wait_in_gvisor(node: c_int) -> SysResult {
     libc::from_c(unsafe { libc::read(node, &raw mut ignored as usize, WAIT_LEN) })
 }
 
-/// Prints the explanation from the worker, the host process that serves the node, if the event that `request` took says
+/// Prints the explanation from the worker, the host process that serves the node, if the event that a command took says
 /// that an address could not be resolved.
 ///
 /// # Safety
 /// The command must have succeeded, so that its response is readable.
-pub unsafe fn explain(request: AwaitEvent) {
+pub unsafe fn explain([_header, response]: GetEvent) {
     const RDMA_CM_EVENT_ADDR_ERROR: i32 = 1;
-    let [_header, response] = request.command.as_chunks().0 else {
-        return;
-    };
     // SAFETY: the caller's promise. A `struct rdma_ucm_event_resp` starts with a 64-bit uid, an id, the event and its
     // status.
     let [_, _, _, event, status] =
-        unsafe { (usize::from_ne_bytes(*response) as *const [i32; 5]).read_unaligned() };
+        unsafe { (usize::from_ne_bytes(response) as *const [i32; 5]).read_unaligned() };
     if event == RDMA_CM_EVENT_ADDR_ERROR {
         // The notice may date from before this call, so the search starts at notice 0.
         notices::explain(status.wrapping_neg(), 0);

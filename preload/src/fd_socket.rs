@@ -5,6 +5,7 @@
 
 use core::ffi::c_int;
 use core::mem;
+use core::ops::Range;
 
 use abi::Receive;
 use linux_raw_sys::general::{__NR_recvmsg, __NR_socketpair, O_CLOEXEC};
@@ -14,30 +15,47 @@ use linux_raw_sys::net::{
 
 use crate::errno::EMFILE;
 use crate::sys::{self, SysResult, syscall};
-use crate::{descriptors, gids, message};
+use crate::{descriptors, gids, message, packed};
 
 /// Repeats an ioctl (`count` 0) or a write with a descriptor socket, and stores the new descriptor's number in the
 /// call's response. Returns `count`.
 ///
 /// # Safety
-/// `address` must be a request whose outputs the caller has lent to the kernel.
+/// `address` must be a request whose outputs the caller has lent to the kernel, and must keep the contract that
+/// [`crate::stack`] states.
 pub unsafe fn call(node: c_int, address: usize, count: usize) -> SysResult {
+    // SAFETY: the caller's promise.
+    unsafe { call_with(node, address, count, packed::range_of(address, count)) }
+}
+
+/// Does what [`call`] does, with a copy of `range`. It is never inlined, since its large frame would put the request out
+/// of [reach](crate::stack::is_near).
+///
+/// # Safety
+/// As for [`call`]. `range` must be the request's [`packed::range_of`].
+#[inline(never)]
+unsafe fn call_with(node: c_int, address: usize, count: usize, range: Range<usize>) -> SysResult {
     let [theirs, ours] = descriptors::with_one_to_spare(socket_pair)?;
-    let wrapped = Receive {
-        address: address as u64,
-        length: count as u64,
+    let mut wrapped = Receive {
         fd_socket: theirs.into(),
+        ..Receive::default()
     };
+    (wrapped.call.argument, wrapped.call.count) =
+        (address as u64, u32::try_from(count).unwrap_or(u32::MAX));
+    // SAFETY: the range is readable, and fits.
+    unsafe { packed::copy_in(&mut wrapped.call, &range) };
     let answer = message::send(node, wrapped);
     // Closing this end first frees the lowest number, which is the one that the call would have returned without the
     // proxy.
     sys::close(theirs);
-    let stored = answer.and_then(|place| {
-        if place.length != 0 {
+    let stored = answer.and_then(|answer| {
+        // SAFETY: the caller's promise.
+        unsafe { packed::copy_out(&answer.call, &range) };
+        if answer.width != 0 {
             let descriptor = receive(ours)?;
             // SAFETY: the worker has read the request, and names a place among its outputs.
             unsafe {
-                store(descriptor, place.address, place.length);
+                store(descriptor, answer.place, answer.width);
                 if count == 0 {
                     gids::note_descriptor(node, address, descriptor);
                 }

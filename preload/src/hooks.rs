@@ -9,7 +9,7 @@ use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
 use abi::cast::{low_u32, to_usize};
 use abi::verbs::RDMA_VERBS_IOCTL;
-use abi::{Map, need};
+use abi::{Map, Message, Packed, need};
 use linux_raw_sys::general::{__NR_epoll_create1, MAP_POPULATE, O_CLOEXEC};
 
 use crate::errno::{EACCES, EAGAIN, ENODEV};
@@ -130,7 +130,7 @@ unsafe extern "C" fn read(descriptor: c_int, buffer: usize, count: usize) -> isi
 /// Makes a `write`, which on a node is a legacy verbs command, a soft device's doorbell or an rdma_cm command.
 ///
 /// # Safety
-/// The contract of libc's `write` applies. On one of our nodes, `buffer` must be readable for `count` bytes.
+/// The contract of libc's `write` applies. On one of our nodes, so does the one that [`crate::stack`] states.
 unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> isize {
     // SAFETY: this is the caller's own call.
     let plain = || from_c(unsafe { libc::write(descriptor, buffer, count) });
@@ -139,9 +139,17 @@ unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> is
     // nodes.
     let result = unsafe {
         let get_event = events::parse_get_event(descriptor, buffer, count);
-        let attempt = || match get_event.filter(|_| !sys::is_nonblocking(descriptor)) {
-            Some(request) => events::take(descriptor, request),
-            None => plain(),
+        let send = |message: usize| {
+            from_c(libc::ioctl(descriptor, Packed::REQUEST.into(), message) as isize)
+        };
+        let attempt = || {
+            if get_event.is_some() && !sys::is_nonblocking(descriptor) {
+                events::take(descriptor, buffer)
+            } else if packed::is_command(descriptor, buffer, count) {
+                packed::write(descriptor, buffer, count, false, send)
+            } else {
+                plain()
+            }
         };
         let ask = || meet_needs(descriptor, attempt(), attempt, Some((buffer, count)));
         let result = notices::explained(|| match tunnel::is_in_use() {

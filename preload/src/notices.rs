@@ -24,6 +24,8 @@ const STDERR: c_int = 2;
 pub enum OwnNotice {
     /// The worker has died.
     WorkerGone = 1,
+    /// The files that were open before a crash are dead.
+    Restarted,
     /// The container's device rules deny a node.
     NodeDenied,
     /// The program asked for DEVX, mlx5's direct firmware commands, and the policy has that off.
@@ -43,6 +45,10 @@ impl OwnNotice {
             OwnNotice::WorkerGone => {
                 "the worker that serves this sandbox's RDMA devices has died; start the container again \
                 (`rdmaproxy status` on the host says how it died)"
+            }
+            OwnNotice::Restarted => {
+                "the proxy crashed and has restarted, so devices that were open are dead; open them again, or start \
+                the program again (`rdmaproxy status` on the host says how it crashed)"
             }
             OwnNotice::NodeDenied => {
                 "the container's device rules deny the proxy's node; start the container through \
@@ -118,6 +124,11 @@ pub fn explain(errno: i32, since: u64) -> bool {
     let (Some(file), count) = (mapped(), count()) else {
         return false;
     };
+    // SAFETY: the mapping is permanent.
+    let has_restarted = unsafe { (&raw const (*file).has_restarted).read_volatile() } != 0;
+    if has_restarted && [ENOTCONN, ECONNABORTED].contains(&errno) {
+        tell(OwnNotice::Restarted);
+    }
     for number in (since..count).rev().take(KEPT) {
         // SAFETY: the mapping is permanent, and any bytes are a valid notice. One that the worker is overwriting is
         // garbled at worst.

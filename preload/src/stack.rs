@@ -11,12 +11,20 @@
 //!   header and for the length that the header states.
 //! - So is each buffer of more than `INLINE_LEN` bytes that such a request names and that starts there too.
 //!
+//! # The contract of a command
+//!
+//! Whoever writes to one of our nodes promises this, and libibverbs and librdmacm keep it:
+//!
+//! - The bytes that are written are readable.
+//! - If they and the response that they name both start less than a page above the hook's stack frame, the response is
+//!   readable and writable for the length that the header states.
+//!
 //! Nothing is promised of any other address. The preload leaves those to the worker, the host process that serves the
 //! node, which fails a bad one with `EFAULT`.
 
 use core::ops::Range;
 
-use abi::cast::to_usize;
+use abi::cast::{low_u16, low_u32, to_usize};
 use abi::verbs::{INLINE_LEN, IoctlAttr, IoctlHeader};
 
 use crate::sys::SMALLEST_PAGE;
@@ -50,6 +58,36 @@ pub unsafe fn range_around(request: usize, limit: usize) -> Option<Range<usize>>
     Some(near.fold(request..request + length, |range, attr| {
         widen(range, &attr, limit)
     }))
+}
+
+/// Returns a readable range of at most `limit` bytes that holds a command, and its response if that is near and fits.
+///
+/// # Safety
+/// The command must keep the contract of a command, which this module's header states. `count` is from 16 to `limit`.
+pub unsafe fn range_of_command(command: usize, count: usize, limit: usize) -> Range<usize> {
+    // A command starts with its number, and the sizes of its input and output. The address of its response comes next,
+    // except in rdma_cm's command 0, `CREATE_ID`.
+    // SAFETY: the caller's promise.
+    let word = |index: usize| unsafe { (command as *const u64).add(index).read_unaligned() };
+    let (header, range) = (word(0), command..command + count);
+    let data = word(1 + usize::from(low_u32(header) == 0 && count >= 24));
+    // rdma_cm counts bytes. Verbs count 4-byte words, but their only frequent command, the doorbell, has just one.
+    let len = match low_u16(header >> 48) {
+        0 => return range,
+        len => len.max(4),
+    };
+    match is_near(command) && is_near(to_usize(data)) {
+        true => widen(
+            range,
+            &IoctlAttr {
+                data,
+                len,
+                ..IoctlAttr::default()
+            },
+            limit,
+        ),
+        false => range,
+    }
 }
 
 /// Widens an accessible range to hold the buffer of an attribute whose `data` is near, if that is safe and fits.

@@ -101,7 +101,7 @@ pub trait ProcessAccess: Send + Sync {
     /// not make a child.
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure>;
 
-    /// Writes a line to the standard error of a recent caller, which has no preload to print it. By
-    /// default the line is dropped.
-    fn tell(&self, _caller: Caller, _line: &str) {}
+    /// Tells a recent caller on its standard error that it has no preload, and so nothing to print why its calls fail.
+    /// By default it is not told.
+    fn tell_no_preload(&self, _caller: Caller) {}
 }

@@ -52,9 +52,11 @@ impl UverbsContext {
         caller: Caller,
         open_file: &Arc<Charge>,
     ) -> Result<Arc<UverbsContext>, Failure> {
+        let (file, budget) = (device.host.open(caller)?, &device.grant.budget);
+        let tallied = file.tally().map(|tally| budget.tallied(tally));
         let open = OpenFile {
-            file: device.host.open(caller)?,
-            account: FileAccount::new(&device.grant.budget, device.grant.page_size),
+            file,
+            account: FileAccount::new(tallied.as_ref().unwrap_or(budget), device.grant.page_size),
             driver: device.driver,
             open_file: Arc::clone(open_file),
         };

@@ -1,8 +1,10 @@
 //! The traits through which checked calls reach the host's kernel.
 
+use std::sync::Arc;
+
 use crate::doorbells::{RingerStart, RunningRinger};
 use crate::schema::Driver;
-use crate::{Call, Caller, Errno, Failure, MmapArgs};
+use crate::{Call, Caller, Errno, Failure, MmapArgs, Tally};
 
 /// The host's uverbs node for one device that the sandbox was granted.
 pub trait UverbsHost: Send + Sync {
@@ -28,6 +30,11 @@ pub trait HostFile: Send + Sync {
         _: RingerStart,
     ) -> Result<RunningRinger, Failure> {
         Err(Errno::EOPNOTSUPP.into())
+    }
+
+    /// Where the file's charges are to be recorded, if anywhere.
+    fn tally(&self) -> Option<Arc<dyn Tally>> {
+        None
     }
 
     /// Closes the file, and drops `charges` once the kernel has freed the file's objects. That does

@@ -34,7 +34,7 @@ pub mod schema;
 mod session;
 mod trace;
 
-pub use account::{Budget, Charge};
+pub use account::{Budget, Charge, Tally};
 pub use call::Call;
 pub use caller::{Caller, CallerAccess, Image, Loss, OnLoss, ProcessAccess, Watch};
 pub use device::ProxiedDevice;

@@ -6,6 +6,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use zerocopy::IntoBytes;
 
@@ -15,7 +16,7 @@ use crate::decode::{self, Rejected};
 use crate::doorbells::{self, RingerStart, RunningRinger};
 use crate::gids;
 use crate::policy::{Features, Resource};
-use crate::schema::{Driver, Role, methods};
+use crate::schema::{Driver, Role, Verb, methods};
 use crate::trace::TraceSubject;
 use crate::{Call, Caller, CallerAccess, Charge, Errno, Failure, MmapArgs, Need, ProxiedDevice};
 use abi::verbs::IoctlHeader;
@@ -38,6 +39,8 @@ pub struct UverbsSession {
     /// The charge against `open_files`. The context shares it, so it lasts until both the tenant's
     /// file and the host's are closed.
     _open_file: Arc<Charge>,
+    /// How many files for asynchronous events the context has made.
+    event_files: AtomicU64,
 }
 
 impl Drop for UverbsSession {
@@ -56,6 +59,7 @@ impl UverbsSession {
                 device: Arc::clone(device),
                 context: UverbsContext::open(device, caller, &charge)?,
                 _open_file: charge,
+                event_files: AtomicU64::new(0),
             })
         });
         device.finish(caller, TraceSubject::Named("open"), started, opened)
@@ -70,7 +74,15 @@ impl UverbsSession {
         header: &IoctlHeader,
     ) -> Result<Option<Handover>, Failure> {
         self.serve(access, |driver, features| {
-            decode::ioctl(driver, features, access, address, header)
+            let has_one_event_file = self.event_files.load(SeqCst) == 1;
+            decode::ioctl(
+                driver,
+                features,
+                access,
+                address,
+                header,
+                has_one_event_file,
+            )
         })
     }
 
@@ -191,6 +203,9 @@ impl UverbsSession {
         drop(open);
         let result = result.map_err(|failure| explain_fault(call, failure));
         if result.is_ok() {
+            let makes_event_file = call.method.is(&methods::ASYNC_EVENT_ALLOC)
+                || (call.routing().verb == Verb::GetContext && call.makes_descriptor());
+            self.event_files.fetch_add(makes_event_file.into(), SeqCst);
             self.lower_maxima(call);
             for filter in &self.device.filters {
                 filter.after(caller, call)?;

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use common::log::OneLine;
 use itertools::Itertools;
 use rustix::io::Errno;
 
 use crate::device::{Device, VerbsDirectory};
-use crate::tree::{DiskTree, Tree};
+use crate::tree::{ATTRIBUTE_SIZE, DiskTree, Tree};
 use crate::{Error, PciFunction, capture};
 
 /// A sysfs tree: a kernel's, or a capture (a copy of one). It is opened once and read on demand.
@@ -17,6 +18,20 @@ use crate::{Error, PciFunction, capture};
 pub struct Sysfs {
     /// The tree's files.
     pub(crate) tree: Tree,
+    /// The values of the files in [`DMI`] that only root may read, once the tree is [detached](Sysfs::detached).
+    pub(crate) root_only: Arc<HashMap<PathBuf, Vec<u8>>>,
+}
+
+/// The firmware's description of the machine, which never changes. An ordinary container's root can read all of it.
+const DMI: &str = "devices/virtual/dmi/id";
+
+impl From<Tree> for Sysfs {
+    fn from(tree: Tree) -> Sysfs {
+        Sysfs {
+            tree,
+            root_only: Arc::default(),
+        }
+    }
 }
 
 impl Sysfs {
@@ -24,14 +39,12 @@ impl Sysfs {
     pub fn host() -> Result<Self, Error> {
         let path = Path::new("/sys");
         let disk = DiskTree::open(path).map_err(|cause| Error::read(path, cause))?;
-        Ok(Self { tree: disk.into() })
+        Ok(Tree::from(disk).into())
     }
 
     /// Opens the capture at `root`: a directory or a `.tar[.gz]` archive that holds `sys/`.
     pub fn at(root: &Path) -> Result<Self, Error> {
-        Ok(Self {
-            tree: capture::load(root)?,
-        })
+        Ok(capture::load(root)?.into())
     }
 
     /// Opens the capture at `root` if one is given, and else the host's tree, as `--sysfs-root` does.
@@ -42,8 +55,44 @@ impl Sysfs {
     /// Mounts and opens the sysfs of the network namespace that `namespace` refers to. In exclusive RDMA
     /// namespace mode, a device that was moved into a namespace shows only there.
     pub fn of_network(namespace: BorrowedFd<'_>) -> Result<Self, Error> {
-        let disk = DiskTree::of_network(namespace).map_err(Error::Namespace)?;
-        Ok(Self { tree: disk.into() })
+        let disk = common::mount::sysfs(namespace).and_then(DiskTree::of_mount);
+        Ok(Tree::from(disk.map_err(Error::Namespace)?).into())
+    }
+
+    /// Returns the same tree in a form that a process can read with no privilege and an empty root, and that leads
+    /// nowhere else. A kernel's sysfs becomes a detached, read-only mount, which needs `CAP_SYS_ADMIN`. A capture
+    /// is copied into memory, and so no longer follows its directory.
+    ///
+    /// Find the devices afterwards: a [`Device`] belongs to the tree in which it was found.
+    pub fn detached(self) -> Result<Self, Error> {
+        let tree = match &self.tree.disk {
+            Some(disk) if !disk.is_sysfs() => {
+                let disk = disk
+                    .without_mounts()
+                    .map_err(|cause| Error::read(Path::new("sys"), cause))?;
+                capture::into_memory(&Tree {
+                    disk: Some(disk.into()),
+                    ..self.tree
+                })?
+            }
+            Some(disk) if !disk.is_detached() => disk.detached().map_err(Error::Detach)?.into(),
+            _ => self.tree,
+        };
+        let value = |path: PathBuf| {
+            let is_root_only =
+                tree.is_live() && tree.metadata(&path).ok()?.permissions & 0o004 == 0;
+            let (value, _) = is_root_only
+                .then(|| tree.read(&path, 0, ATTRIBUTE_SIZE))?
+                .ok()?;
+            Some((path, value))
+        };
+        let root_only = Arc::new(tree.paths(DMI).filter_map(value).collect());
+        Ok(Self { tree, root_only })
+    }
+
+    /// The descriptors that this tree and its devices hold. A capture in memory has none.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.tree.disk.iter().map(|disk| disk.root()).collect()
     }
 
     /// Lists the devices that are present now, in natural order (`mlx5_2` before `mlx5_10`). There are none if

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness import ADDRESS, Word, pair, perftest_by_cm, run, start, wait_until, workers
 from harness.containers import Podman, bundles
+from harness.inspection import processes_of, threads_of
 
 Figures = dict[str, float]
 PERFTEST = ["-d", "rxe0", "-F"]
@@ -35,9 +36,9 @@ class Side:
 
 
 @contextmanager
-def mounted() -> Iterator[Path]:
+def mounted(program: Word = "rdmaproxy") -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as directory:
-        server = start("rdmaproxy", "mount", directory)
+        server = start(program, "mount", directory)
         server.wait_for_output("Serving")
         try:
             yield Path(directory)
@@ -149,27 +150,35 @@ def idle_worker() -> Figures:
         (worker,) = workers() - others
         wait_until(lambda: not delegates(worker), "the delegate to end")
 
+        processes = [Path(f"/proc/{pid}") for pid in processes_of(worker)]
+
         def ticks() -> int:
-            return sum(map(int, Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[11:13]))
+            fields = [(process / "stat").read_text().rpartition(")")[2].split() for process in processes]
+            return sum(int(field) for own in fields for field in own[11:13])
+
+        def mebibytes(*names: str) -> float:
+            rollups = "".join((process / "smaps_rollup").read_text() for process in processes)
+            sizes = re.findall(rf"^(?:{'|'.join(names)}):\s+(\d+) kB", rollups, re.MULTILINE)
+            return sum(map(int, sizes)) / 1024
 
         before = ticks()
         time.sleep(5)
-        rollup = Path(f"/proc/{worker}/smaps_rollup").read_text()
-        memory = dict(re.findall(r"^(\w+):\s+(\d+) kB", rollup, re.MULTILINE))
         return {
-            "resident_mib": int(memory["Rss"]) / 1024,
-            "proportional_mib": int(memory["Pss"]) / 1024,
-            "private_mib": int(memory["Anonymous"]) / 1024,
+            "proportional_mib": mebibytes("Pss"),
+            "private_mib": mebibytes("Pss_Anon", "Pss_Shmem"),
             "cpu_ms": (ticks() - before) * 1e3 / os.sysconf("SC_CLK_TCK"),
         }
 
 
 def delegates(worker: int) -> bool:
-    return any(name.read_text() == "tracer\n" for name in Path(f"/proc/{worker}/task").glob("*/comm"))
+    return any(thread["Name"] == "tracer" for thread in threads_of(worker))
 
+
+# The parts that start their own workers, and so cannot be run against a baseline.
+OWN_WORKERS = {"runc", "podman", "gvisor"}
 
 PARTS: dict[str, Callable[[Side], Figures]] = {
-    **{part: verbs(part) for part in ("calls", "large", "objects", "threads", "doorbell")},
+    **{part: verbs(part) for part in ("calls", "control", "large", "objects", "threads", "doorbell")},
     **{
         part.__name__: part
         for part in (bandwidth, latency, startup, allreduce, preload, runc, podman, gvisor)
@@ -179,6 +188,7 @@ PARTS: dict[str, Callable[[Side], Figures]] = {
 # How often the two sides take turns within a round, where that is not once. The machine's speed wanders.
 TURNS = {
     "calls": 2,
+    "control": 2,
     "large": 2,
     "bandwidth": 2,
     "latency": 3,

@@ -20,6 +20,7 @@ from harness import (
     wait_until,
     workers,
 )
+from harness.inspection import threads_of
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -100,7 +101,7 @@ def test_blocked_callers_hold_no_thread_and_can_be_killed():
     program.write("\n")
     program.wait_for_output("served")
     assert in_ioctl() == 200
-    assert len(list(Path(f"/proc/{worker}/task").iterdir())) < 100
+    assert len(threads_of(worker)) < 100
     program.signal(signal.SIGKILL)
     assert program.wait(check=False).status == -signal.SIGKILL
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import cuse_nodes, proxied, run, start, wait_until, workers
-from harness.inspection import task_status
+from harness.inspection import child_of, task_status
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -70,8 +70,10 @@ def test_the_worker_and_its_supervisor_keep_nothing_of_their_launchers(tmp_path)
     holding = ["sh", "-c", 'exec env --ignore-signal=CHLD --block-signal=USR1 "$@" 7>"$0"', tmp_path / "held"]
     process = start(*holding, *proxied("descriptors", "nothing-hidden"))
     process.wait_for_output("waiting")
-    (pid,) = workers() - before
-    for role in ("worker", "supervisor"):
+    (worker,) = workers() - before
+    roles = {role: child_of(worker, role) for role in ("parser", "broker")}
+    roles |= {"worker": worker, "supervisor": task_status(Path(f"/proc/{worker}"))["PPid"]}
+    for role, pid in roles.items():
         directory = Path(f"/proc/{pid}")
         status = task_status(directory)
         assert status["Name"] == f"rdma-{role}"
@@ -79,7 +81,6 @@ def test_the_worker_and_its_supervisor_keep_nothing_of_their_launchers(tmp_path)
         assert not int(status["SigIgn"], 16) & 1 << (signal.SIGCHLD - 1)
         assert not int(status["SigBlk"], 16) & 1 << (signal.SIGUSR1 - 1)
         assert tmp_path / "held" not in [link.resolve() for link in (directory / "fd").iterdir()]
-        pid = status["PPid"]
 
 
 def expect_error(command, cause, fix):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import children, proxied, start, wait_until
-from harness.inspection import descriptors_of, grant_of, in_use, status, threads_of
+from harness import children, proxied, run, start, wait_until
+from harness.inspection import descriptors_of, grant_of, in_use, processes_of, status, threads_of
 
 # Like a container's, its exit waits until every task in it has been reaped.
 CONTAINER = ["unshare", "--pid", "--fork"]
@@ -68,9 +68,8 @@ def test_killing_the_application_empties_a_grant_that_lives_on():
         lambda: "tracer" not in [thread["Name"] for thread in threads_of(worker)], "the tracers to end"
     )
     assert descriptors_of(worker) < busy
-    assert not [
-        link for link in Path(f"/proc/{worker}/fd").iterdir() if link.is_char_device() and is_verbs(link)
-    ]
+    links = [link for pid in processes_of(worker) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    assert not [link for link in links if link.is_char_device() and is_verbs(link)]
     process.wait()
 
 
@@ -105,14 +104,10 @@ def test_removing_the_device_fails_opens_and_waits_only_for_the_application(add_
     """rxe cannot take a context from its user, so with or without us a removal waits until that is closed."""
     device = add_rxe()
     process = streaming(*CONTAINER, device=device.name)
-    node = Path(f"/proc/{process.pid}/root/dev/infiniband/{device.uverbs}")
 
     def opens():
-        try:
-            os.close(os.open(node, os.O_RDWR))
-        except OSError:
-            return False
-        return True
+        in_sandbox = ["nsenter", "--mount", "--target", process.pid]
+        return not run(*in_sandbox, "sh", "-c", f": <>/dev/infiniband/{device.uverbs}", check=False).status
 
     assert opens()
     removal = start("rdma", "link", "delete", device.name)
@@ -121,16 +116,20 @@ def test_removing_the_device_fails_opens_and_waits_only_for_the_application(add_
     removal.wait()
 
 
-def test_a_stopped_worker_is_reported_and_then_continued(bystander):
+@pytest.mark.parametrize("role", ["parser", "broker"])
+def test_a_stopped_child_of_the_worker_is_continued(bystander, role):
     process = streaming(*CONTAINER)
-    worker = grant_of(process)["worker_pid"]
-    os.kill(worker, signal.SIGSTOP)
-    os.kill(worker, signal.SIGCONT)
+    grant = grant_of(process)
+    child = grant[f"{role}_pid"]
+    os.kill(child, signal.SIGSTOP)
+    os.kill(child, signal.SIGCONT)
     goes_on(process)
 
-    os.kill(worker, signal.SIGSTOP)
-    wait_until(lambda: all(thread["State"][0] == "T" for thread in threads_of(worker)), "the worker to stop")
-    assert worker in [silent["worker_pid"] for silent in status(timeout=1)["unresponsive"]]
+    os.kill(child, signal.SIGSTOP)
+    wait_until(lambda: all(thread["State"][0] == "T" for thread in threads_of(child)), f"the {role} to stop")
+    if role == "parser":
+        assert grant["worker_pid"] in [silent["worker_pid"] for silent in status(timeout=1)["unresponsive"]]
     goes_on(bystander)
+    process.wait_for_output("continuing it")
     goes_on(process)
-    assert "continuing it" in process.wait().stderr
+    process.wait()

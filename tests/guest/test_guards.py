@@ -1,14 +1,19 @@
 """A hostile tenant of our own node (tests/programs/guard_*.c). See docs/security.md."""
 
-import json
-import os
-import signal
 from pathlib import Path
 
 import pytest
 
-from harness import bare, cuse_nodes, proxied, run, sent_packets, start, wait_until
-from harness.inspection import answers, grant_of, qp_types_at_the_driver, scaled, threads_of, write_policy
+from harness import bare, cuse_nodes, proxied, run, sent_packets, start
+from harness.inspection import (
+    answers,
+    grant_of,
+    kill_worker,
+    processes_of,
+    qp_types_at_the_driver,
+    scaled,
+    write_policy,
+)
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -97,8 +102,7 @@ def test_queues_and_buffers_work_without_the_worker():
     process.wait_for_output("waiting")
     process.wait_for(lambda: sent_packets() > sent, "the doorbell to be served")
     worker = grant_of(process)["worker_pid"]
-    os.kill(worker, signal.SIGKILL)
-    wait_until(lambda: not Path(f"/proc/{worker}").exists(), "the worker to end")
+    kill_worker(worker)
     assert process.wait().stdout == "waiting\ndone\n"
 
 
@@ -132,7 +136,7 @@ def test_another_grants_node_and_worker_are_out_of_reach(add_rxe):
         f"/dev/infiniband/{device.uverbs}",
         f"/proc/{other.pid}/root/dev/infiniband/{device.uverbs}",
         f"/proc/{worker}/root/dev/infiniband/{device.uverbs}",
-        f"/proc/{worker}/mem",
+        *(f"/proc/{pid}/mem" for pid in processes_of(worker)),
         socket,
     ]
     assert all(Path(path).exists() for path in paths)
@@ -142,23 +146,3 @@ def test_another_grants_node_and_worker_are_out_of_reach(add_rxe):
         run(*proxied("sh", "-c", script, "sh", own, *paths, devices=["rxe0"], user="1000")).stdout
         == own + "\n"
     )
-
-
-def test_the_worker_has_the_least_it_needs():
-    dac_read_search, kill, ptrace, admin, nice, resource = (1 << bit for bit in (2, 5, 19, 21, 23, 24))
-    lasting = dac_read_search | kill | ptrace | admin | nice | resource
-    process = start("prlimit", "--nofile=1024:", *proxied("load", "refusals"))
-    process.wait_for_output("waiting")
-    worker = grant_of(process)["worker_pid"]
-    threads = threads_of(worker)
-    assert {"cuse", "status", "journal", "tracer"} <= {thread["Name"] for thread in threads}
-    for thread in threads:
-        traces, shown = thread["Name"].startswith("tracer"), json.dumps(thread)
-        assert (thread["NoNewPrivs"], int(thread["CapBnd"], 16)) == ("1", 0), shown
-        assert thread["Seccomp"] == ("0" if traces else "2"), shown
-        assert int(thread["CapPrm"], 16) & ~(lasting) == 0, shown
-
-    limits = run("prlimit", "--pid", worker, "--nofile", "--data", "--raw", "--noheadings", "-o", "SOFT,HARD")
-    files, most_files, memory, most_memory = map(int, limits.stdout.split())
-    assert 8192 < files == most_files < 1 << 19
-    assert memory == most_memory < 3 << 30

@@ -1,12 +1,11 @@
 """Many grants, many rounds and a flood (tests/programs/load.c). FULL_LOAD=1 gives the full sizes."""
 
 import time
-from pathlib import Path
 
 import pytest
 
 from harness import pingpong, proxied, start, wait_until
-from harness.inspection import descriptors_of, grant_of, in_use, scaled, status, task_status
+from harness.inspection import descriptors_of, grant_of, in_use, memory_of, scaled, status
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(scaled(400, 3600))]
 
@@ -31,8 +30,7 @@ def test_rounds_of_opening_and_closing_leave_the_worker_as_it_was():
         process.wait_for(lambda: process.stdout.count("waiting") == pause, "a pause", 120 + 3 * rounds)
         wait_until(lambda: set(in_use(grant_of(process))) <= {"delegates"}, "everything to come back")
         worker = grant_of(process)["worker_pid"]
-        memory = task_status(Path(f"/proc/{worker}"))
-        return sum(int(memory[part].split()[0]) for part in ("RssAnon", "RssShmem")), descriptors_of(worker)
+        return memory_of(worker), descriptors_of(worker)
 
     first_kib, first_descriptors = measure(1)
     process.write("\n")

@@ -2,13 +2,12 @@
 
 import os
 import re
-import signal
 from pathlib import Path
 
 import pytest
 
 from harness import children, proxied, run, start, traffic, wait_until
-from harness.inspection import answers, grant_of, in_use, requests_served, write_policy
+from harness.inspection import answers, grant_of, in_use, kill_worker, requests_served, write_policy
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -71,9 +70,7 @@ def test_doorbells_fail_once_the_worker_is_dead():
     process = start(*proxied("ringer", "after-the-worker"))
     process.wait_for_output("waiting")
     assert len(children(process.pid)) == 2
-    worker = grant_of(process)["worker_pid"]
-    os.kill(worker, signal.SIGKILL)
-    wait_until(lambda: not Path(f"/proc/{worker}").exists(), "the worker to end")
+    kill_worker(grant_of(process)["worker_pid"])
     wait_until(lambda: not children(process.pid), "the delegate and the ringer to die")
     assert answers(process.wait().stdout) == {"a post": "ENOTCONN"}
 

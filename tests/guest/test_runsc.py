@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import containers, listening, pingpong, resources, run, sent_packets, start, wait_until
-from harness.inspection import answers, descriptors_of, in_use, scaled, task_status
+from harness.inspection import answers, descriptors_of, in_use, memory_of, processes_of, scaled, task_status
 from harness.sandbox import Sandbox
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.needs("runsc")]
@@ -72,7 +72,7 @@ def test_only_delegates_hold_the_hosts_files_and_they_have_no_capability(make):
     holders = run("sh", "-c", "stat -Lc '%r %n' /proc/[0-9]*/fd/* 2>/dev/null; true").stdout.splitlines()
     holders = {int(line.split("/")[2]) for line in holders if int(line.split()[0]) in host_nodes}
     delegates, tasks = sandbox.delegates(), sandbox.tasks()
-    assert holders - {sandbox.grant()["worker_pid"]} <= set(delegates) and len(holders) >= 3
+    assert holders - {sandbox.grant()["parser_pid"]} <= set(delegates) and len(holders) >= 3
     assert int(tasks[sandbox.sentry]["CapEff"], 16)
     for pid in delegates:
         assert int(tasks[pid]["CapPrm"], 16) == 0
@@ -111,7 +111,7 @@ def test_a_killed_application_leaves_nothing(make):
     assert not sandbox.delegates()
 
 
-@pytest.mark.parametrize("victim", ["sentry", "worker", "stub"])
+@pytest.mark.parametrize("victim", ["sentry", "worker", "broker", "stub"])
 def test_a_kill_ends_the_sandbox_and_leaves_nothing(make, victim):
     sandbox, before = Sandbox.start(make), resources()
     holding(sandbox)
@@ -119,6 +119,7 @@ def test_a_kill_ends_the_sandbox_and_leaves_nothing(make, victim):
     pids = {
         "sentry": sandbox.sentry,
         "worker": sandbox.grant()["worker_pid"],
+        "broker": sandbox.grant()["broker_pid"],
         "stub": int(tasks[delegate]["PPid"]),
     }
     os.kill(pids[victim], signal.SIGKILL)
@@ -134,9 +135,10 @@ def test_without_worker_and_supervisor_the_sentry_frees_no_pinned_page(make):
     program, _ = holding(sandbox)
     worker = sandbox.grant()["worker_pid"]
     supervisor = int(task_status(Path(f"/proc/{worker}"))["PPid"])
+    processes = processes_of(worker)
     os.kill(supervisor, signal.SIGKILL)
     os.kill(worker, signal.SIGKILL)
-    wait_until(lambda: has_ended(worker), "the worker to end")
+    wait_until(lambda: all(map(has_ended, processes)), "the worker to end")
     program.write("u")
 
     def is_held():
@@ -177,8 +179,7 @@ def test_many_programs_in_turn_and_at_once_leave_memory_flat_and_no_zombie(make)
         output = run(*sandbox("bash", "-c", script), timeout=scaled(300, 1000)).stdout
         wait_until(lambda: not sandbox.delegates() and not sandbox.zombies(), "the delegates to be reaped")
         wait_until(lambda: not in_use(sandbox.grant()), "the books to be empty")
-        resident = int(task_status(Path(f"/proc/{worker}"))["RssAnon"].split()[0])
-        return output.count("done"), resident, descriptors_of(sandbox.sentry), descriptors_of(worker)
+        return output.count("done"), memory_of(worker), descriptors_of(sandbox.sentry), descriptors_of(worker)
 
     in_turn = "for _ in {1..%d}; do lifecycle exit-without-closing; done"
     first, more = scaled(5, 20), scaled(20, 180)

@@ -204,5 +204,6 @@ def test_a_workers_cpu_and_memory_are_bounded(make):
     wait_until(
         lambda: (cgroup.path / "cpu.max").exists() and "max" not in cgroup.read("cpu.max"), "its limits"
     )
-    assert cgroup.members() == [container.grant()["worker_pid"]]
+    pids = {container.grant()[f"{role}_pid"] for role in ("worker", "parser", "broker")}
+    wait_until(lambda: set(cgroup.members()) == pids, "the worker's processes to be in it")
     assert 1 << 30 < int(cgroup.read("memory.max")) < 8 << 30

@@ -112,16 +112,13 @@ class Grants:
         return launch.grant() if isinstance(launch, Sandbox) else grant_of(program)
 
     def new_refusals(self, *results: Result) -> set[str]:
-        """The calls that were refused since the last time. Under `exec`, those in the logs of `results`.
-
-        libmlx5's request for DEVX at each open is left out.
-        """
+        """The calls that were refused since the last time. Under `exec`, those in the logs of `results`."""
         before, self._refused = self._refused, Counter()
         for sandbox in self.sandboxes.values():
             for kind in sandbox.grant()["refusals"]["kinds"]:
                 self._refused[kind["method"]] += kind["count"]
         logged = re.findall(r": refused (\w+) on ", "".join(result.stderr for result in results))
-        return {*logged, *(self._refused - before)} - {"GET_CONTEXT"}
+        return {*logged, *(self._refused - before)}
 
 
 @contextlib.contextmanager

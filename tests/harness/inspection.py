@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import re
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .process import Process, Result, run
+from .process import Process, Result, children, run, wait_until
 
 TRACING = Path("/sys/kernel/tracing")
 
@@ -59,21 +60,52 @@ def task_status(task: Path) -> dict[str, str]:
     return {name: value.strip() for name, _, value in lines}
 
 
+def _command_line(pid: int) -> list[bytes]:
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:2]
+    except OSError:
+        return []
+
+
+def processes_of(pid: int) -> list[int]:
+    """A worker's main process, broker and parser, which are counted together, or any other process."""
+    return [pid, *(children(pid) if _command_line(pid) == [b"rdmaproxy", b"worker"] else [])]
+
+
+def child_of(worker: int, role: str) -> int | None:
+    """A worker's newest parser or broker."""
+    found = [pid for pid in processes_of(worker) if _command_line(pid) == [b"rdmaproxy", role.encode()]]
+    return found[-1] if found else None
+
+
+def kill_worker(worker: int) -> None:
+    """Kills a worker's main process, and waits until its children have died with it."""
+    processes = [Path(f"/proc/{pid}") for pid in processes_of(worker)]
+    os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: not any(process.exists() for process in processes), "the worker to end")
+
+
 def threads_of(pid: int) -> list[dict[str, str]]:
     found = []
-    for task in Path(f"/proc/{pid}/task").iterdir():
+    for task in (task for own in processes_of(pid) for task in Path(f"/proc/{own}/task").iterdir()):
         with contextlib.suppress(OSError):
             found.append(task_status(task))
     return found
 
 
 def descriptors_of(pid: int) -> int:
-    return len(os.listdir(f"/proc/{pid}/fd"))
+    return sum(len(os.listdir(f"/proc/{own}/fd")) for own in processes_of(pid))
+
+
+def memory_of(pid: int) -> int:
+    """KiB of anonymous and shared memory. A page that the processes share is counted for each."""
+    statuses = [task_status(Path(f"/proc/{own}")) for own in processes_of(pid)]
+    return sum(int(status[part].split()[0]) for status in statuses for part in ("RssAnon", "RssShmem"))
 
 
 def requests_served(worker: int) -> int:
-    """An upper bound, by the kernel's count: the worker takes each request with one `read`."""
-    return int(answers(Path(f"/proc/{worker}/io").read_text())["syscr"])
+    """An upper bound, by the kernel's count: the parser takes each request with one `read`."""
+    return int(answers(Path(f"/proc/{child_of(worker, 'parser')}/io").read_text())["syscr"])
 
 
 def _append(path: Path, command: str) -> None:

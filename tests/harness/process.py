@@ -31,7 +31,10 @@ def children(pid: int) -> list[int]:
     """The children of every thread of a process, zombies left out. Delegates are among them."""
     found = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in listing.read_text().split():
+        listed = []
+        with contextlib.suppress(OSError):
+            listed = listing.read_text().split()
+        for child in listed:
             with contextlib.suppress(OSError):
                 if "State:\tZ" not in Path(f"/proc/{child}/status").read_text():
                     found.append(int(child))

@@ -1,9 +1,13 @@
 // Times single verbs. Prints the median of each in microseconds, as `name value` lines.
 //
-// flags: -libverbs -pthread
+// flags: -libverbs -lrdmacm -pthread
 #include "verbs.h"
 
+#include <arpa/inet.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 
 #define MOST_SAMPLES 4096
@@ -161,6 +165,85 @@ static void doorbell(void)
     pthread_join(thread, NULL);
 }
 
+static void make_cq(void *unused)
+{
+    struct ibv_cq *cq = ibv_create_cq(context, 16, unused, NULL, 0);
+    CHECK(cq && ibv_destroy_cq(cq) == 0);
+}
+
+static void make_qp(void *cq)
+{
+    struct ibv_qp_init_attr attr = {
+        .send_cq = cq,
+        .recv_cq = cq,
+        .cap = {.max_send_wr = 16, .max_recv_wr = 16, .max_send_sge = 1, .max_recv_sge = 1},
+        .qp_type = IBV_QPT_RC,
+    };
+    struct ibv_qp *qp = ibv_create_qp(pd, &attr);
+    CHECK(qp && ibv_destroy_qp(qp) == 0);
+}
+
+static void make_address_handle(void *attr)
+{
+    struct ibv_ah *handle = ibv_create_ah(pd, attr);
+    CHECK(handle && ibv_destroy_ah(handle) == 0);
+}
+
+static void open_and_close(void *device)
+{
+    struct ibv_context *other = ibv_open_device(device);
+    CHECK(other && ibv_close_device(other) == 0);
+}
+
+// A call between two sends keeps their doorbells from a ringer.
+static void send_and_query(void *ends)
+{
+    send_nothing(ends);
+    query_port(NULL);
+}
+
+static void make_cm_id(void *channel)
+{
+    struct rdma_cm_id *id;
+    CHECK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) == 0 && rdma_destroy_id(id) == 0);
+}
+
+static void resolve_address(void *channel)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr("192.0.2.1")};
+    struct rdma_cm_id *id;
+    struct rdma_cm_event *event;
+    CHECK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) == 0);
+    CHECK(rdma_resolve_addr(id, NULL, (struct sockaddr *)&address, 1000) == 0);
+    CHECK(rdma_get_cm_event(channel, &event) == 0 && event->event == RDMA_CM_EVENT_ADDR_RESOLVED);
+    CHECK(rdma_ack_cm_event(event) == 0 && rdma_destroy_id(id) == 0);
+}
+
+static void read_attribute(void *path)
+{
+    char text[64];
+    int file = open(path, O_RDONLY);
+    CHECK(read(file, text, sizeof text) > 0 && close(file) == 0);
+}
+
+static void control(void)
+{
+    struct ibv_ah_attr address = {.is_global = 1, .port_num = PORT, .grh = {.sgid_index = GID_INDEX, .hop_limit = 1}};
+    struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    CHECK(channel && ibv_query_gid(context, PORT, GID_INDEX, &address.grh.dgid) == 0);
+    connect_endpoints(ends[0], ends[1]);
+    printf("cq %.1f\n", median(make_cq, NULL, 150));
+    printf("qp %.1f\n", median(make_qp, ends[0].cq, 100));
+    printf("address_handle %.1f\n", median(make_address_handle, &address, 200));
+    printf("open %.1f\n", median(open_and_close, context->device, 30));
+    printf("send_and_query %.1f\n", median(send_and_query, ends, 200));
+    printf("resolve %.1f\n", median(resolve_address, channel, 100));
+    printf("sysfs %.1f\n", median(read_attribute, "/sys/class/infiniband/rxe0/ports/1/state", 200));
+    CHECK(unshare(CLONE_NEWNET) == 0);
+    printf("cm_id %.1f\n", median(make_cm_id, channel, 200));
+}
+
 static void calls_and_posts(void)
 {
     struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
@@ -173,7 +256,7 @@ int main(int argc, char **argv)
 {
     static const struct scenario parts[] = {
         {"calls", calls}, {"large", large}, {"objects", objects}, {"threads", threads}, {"doorbell", doorbell},
-        {"calls-and-posts", calls_and_posts}, {0},
+        {"control", control}, {"calls-and-posts", calls_and_posts}, {0},
     };
     context = open_device();
     CHECK(pd = ibv_alloc_pd(context));

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
-#include <linux/udmabuf.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 
+#include "udmabuf.h"
 #include "verbs.h"
 
 #define REGION_SIZE (2 * MIB)
@@ -36,14 +36,10 @@ static inline void fill_randomly(unsigned char *memory, size_t size)
 // A real dma-buf, as a GPU's driver would export. Unless `memory` is NULL, it gets a mapping of the same pages.
 static inline int new_dma_buf(size_t size, unsigned char **memory)
 {
-    int file = memfd_create("dma-buf", MFD_ALLOW_SEALING), device = open("/dev/udmabuf", O_RDWR);
-    CHECK(file >= 0 && device >= 0 && ftruncate(file, size) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
-    int buffer = ioctl(device, UDMABUF_CREATE, &(struct udmabuf_create){.memfd = file, .size = size});
-    CHECK(buffer >= 0);
-    CHECK(!memory || (*memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) != MAP_FAILED);
-    close(file);
-    close(device);
-    return buffer;
+    struct exportable pages = map_exportable(size);
+    if (memory)
+        *memory = pages.start;
+    return export_dma_buf(&pages, 0, size);
 }
 
 static inline struct ibv_device *first_device(void)

@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
-use cusedev::CuseChannel;
+use broker::HostNode;
 use cusedev::cm::CmNode;
-use ocispec::host::HostRoot;
-use passthrough::cm::{HostCm, device_behind};
+use passthrough::cm::HostCm;
 use proxycore::Caller;
-use proxycore::cm::{ConnectionManager, DeviceScope, NODE};
-use proxycore::policy::Feature;
+use proxycore::cm::{ConnectionManager, DeviceScope};
 use sysfsfs::Device;
 
 use crate::addresses::Addresses;
 use crate::components::Components;
-use crate::node::PendingNode;
 
 /// Keeps rdma_cm to the devices that the sandbox was granted. The host has one rdma_cm node for all of its devices.
 struct GrantScope {
@@ -35,43 +31,25 @@ impl DeviceScope for GrantScope {
     }
 }
 
-/// Creates the node. Returns `None` if the policy turns rdma_cm off or the sysfs is a saved copy, whose devices the
-/// host's rdma_cm does not know, and also, with a warning, if the host's node cannot be used: verbs work without it.
-pub fn node(components: &Components) -> anyhow::Result<Option<PendingNode>> {
-    if !components.grant.features.has(Feature::RdmaCm) || components.spec.sysfs_root.is_some() {
-        return Ok(None);
-    }
-    let (host_device, host) = match open_host(components) {
-        Ok(opened) => opened,
-        Err(error) => {
-            tracing::warn!("programs that use librdmacm will not work: {error:#}");
-            return Ok(None);
-        }
-    };
+/// Builds the node that stands for the host's node `host`. `minor` is the number of its CUSE device.
+pub fn node(components: &Components, host: &HostNode, minor: u32) -> CmNode {
     let scope = GrantScope {
         devices: components.devices.clone(),
         addresses: Arc::clone(&components.addresses),
     };
-    let channel = CuseChannel::create()?;
-    let (major, minor) = (abi::NODE_MAJOR, channel.minor());
-    let handler = CmNode::new(
-        ConnectionManager::new(&components.grant, Box::new(host), Box::new(scope)),
-        components.processes.clone(),
-        host_device,
-        // Tells whether a descriptor that a caller names is an open of this same node.
-        Box::new(move |caller, number| Ok(device_behind(caller, number)? == Some((major, minor)))),
+    let (processes, own_number) = (
+        Arc::clone(&components.processes),
+        rustix::fs::makedev(abi::NODE_MAJOR, minor),
     );
-    Ok(Some(components.node(NODE, channel, handler)))
-}
-
-/// Prepares to use the host's own rdma_cm node. Also returns that node's device number.
-fn open_host(components: &Components) -> anyhow::Result<(u64, HostCm)> {
-    let mut nodes = HostRoot::at(None).nodes().into_iter();
-    let node = nodes.find(|node| node.name == NODE);
-    let node = node.context("the rdma_ucm module is not loaded; run `modprobe rdma_ucm`")?;
-    let (major, minor) = node.number;
-    let number = rustix::fs::makedev(major.try_into()?, minor.try_into()?);
-    let host = HostCm::new(node.path(), number, &components.processes)
-        .with_context(|| format!("cannot use {}", node.path().display()))?;
-    Ok((number, host))
+    CmNode::new(
+        ConnectionManager::new(
+            &components.grant,
+            Box::new(HostCm(processes.clone())),
+            Box::new(scope),
+        ),
+        processes.clone(),
+        host.number,
+        // Tells whether a descriptor that a caller names is an open of this same node.
+        Box::new(move |caller, number| Ok(processes.device_behind(caller, number)? == own_number)),
+    )
 }

@@ -1,22 +1,24 @@
-//! The long-lived parts of a worker, the host process that serves one sandbox. Its device nodes and its status server
-//! share them.
+//! The long-lived parts of a parser, the unprivileged process that serves one sandbox. Its device nodes and its status
+//! server share them.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use cusedev::tunnel::{EventsNode, TunnelEndpoint, TunnelNode};
 use cusedev::{CuseChannel, CuseNode};
-use passthrough::{Processes, WindowGuard};
+use passthrough::{Processes, ProcessesConfig};
 use proxycore::GrantState;
-use sysfsfs::{Device, Sysfs};
+use sysfsfs::Device;
 
 use crate::addresses::Addresses;
 use crate::gvisor;
-use crate::mounts::Mounts;
-use crate::node::PendingNode;
 use crate::reporter::WorkerReporter;
+use crate::setup::Setup;
 use crate::spec::Spec;
+use crate::status::Crashes;
 
-/// The state of one worker, built once at its start.
+/// The state of one parser, built once at its start.
 pub struct Components {
     /// What the worker was asked to serve.
     pub spec: Spec,
@@ -36,51 +38,67 @@ pub struct Components {
 }
 
 impl Components {
-    /// Finds the spec's devices in `sysfs` and builds the parts. Some of them add a file to `mounts`.
-    pub fn new(
-        spec: Spec,
-        guard: WindowGuard,
-        sysfs: &Sysfs,
-        mounts: &Mounts,
-    ) -> anyhow::Result<Components> {
-        let reporter = Arc::new(WorkerReporter::new(&spec, mounts)?);
+    /// Builds the parts. `broker` is the socket to the broker, and `crashes` are those of earlier parsers and brokers.
+    pub fn new(setup: &Setup, broker: OwnedFd, crashes: Crashes) -> anyhow::Result<Components> {
+        let spec = &setup.spec;
+        let reporter = Arc::new(WorkerReporter::new(
+            spec,
+            setup.notices.try_clone()?,
+            setup.proc.try_clone()?,
+            crashes,
+        )?);
         let grant = GrantState::new(
-            &gvisor::effective_policy(&spec),
+            &gvisor::effective_policy(spec),
             reporter.clone(),
             rustix::param::page_size() as u64,
         );
-        let sandbox = gvisor::describe_sandbox(&spec, mounts)?;
-        let processes = Processes::new(&grant.budget, guard, sandbox)?;
-        let devices = sysfs.select(&spec.devices)?;
+        let config = ProcessesConfig {
+            broker,
+            proc: setup.proc.try_clone()?,
+            ledger: &setup.ledger,
+            guard: setup.guard,
+            gvisor: gvisor::describe_sandbox(spec, setup.marker),
+        };
+        let processes = Processes::new(&grant.budget, config)?;
+        let host_networks = setup
+            .host_networks
+            .iter()
+            .map(std::fs::File::try_clone)
+            .collect::<io::Result<_>>()?;
+        let devices = setup
+            .devices
+            .iter()
+            .cloned()
+            .zip(setup.indexes.iter().copied());
+        let (network, is_fixed) = (setup.network.try_clone()?, spec.network.is_some());
         Ok(Components {
-            addresses: Addresses::new(&devices, spec.network.as_deref(), &processes)?,
+            addresses: Addresses::new(devices, network, is_fixed, host_networks, &processes),
             events: spec.gvisor.is_some().then(|| EventsNode::new(&grant)),
-            spec,
+            spec: spec.clone(),
             grant,
             reporter,
             processes,
-            devices,
+            devices: setup.devices.clone(),
         })
     }
 
-    /// Prepares to serve `handler` on the CUSE device `channel`, behind the tunnel if the sandbox is gVisor's: calls
+    /// Starts to serve `handler` on the CUSE device `channel`, behind the tunnel if the sandbox is gVisor's: calls
     /// then arrive by `write`, since gVisor forwards no ioctl.
-    pub fn node(
+    pub fn serve(
         &self,
-        name: &str,
         channel: Arc<CuseChannel>,
         handler: impl CuseNode + TunnelEndpoint,
-    ) -> PendingNode {
+    ) -> io::Result<()> {
         match self.processes.programs().zip(self.events.clone()) {
-            Some((programs, events)) => {
-                let tunnel = TunnelNode {
+            Some((programs, events)) => cusedev::serve(
+                channel,
+                TunnelNode {
                     endpoint: handler,
                     programs,
                     events,
-                };
-                PendingNode::new(name, channel, tunnel)
-            }
-            None => PendingNode::new(name, channel, handler),
+                },
+            ),
+            None => cusedev::serve(channel, handler),
         }
     }
 }

@@ -14,8 +14,8 @@ use passthrough::WindowGuard;
 use proxycore::policy::{Condition, Policy};
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// The capabilities that a worker keeps while it serves, with their names for messages.
-pub(crate) const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
+/// The capabilities that the broker, the privileged process of a worker, keeps while it serves, with their names for messages.
+pub(crate) const BROKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
     // To make mounts, enter network namespaces, and suspend a delegate's seccomp filters.
     (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN"),
     // To trace delegates, and to reach the memory and descriptors of the sandbox's processes.
@@ -28,13 +28,19 @@ pub(crate) const WORKER_CAPABILITIES: [(CapabilitySet, &str); 6] = [
     (CapabilitySet::DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH"),
 ];
 
-/// Fails unless this process could start a worker that serves device nodes. That takes root, the worker's capabilities,
-/// `CAP_MKNOD`, no seccomp filter, and a setting of the Yama security module that allows tracing.
+/// The further capabilities that it takes to make the nodes, and to take the parser's privileges away.
+const SETUP_CAPABILITIES: [(CapabilitySet, &str); 4] = [
+    (CapabilitySet::MKNOD, "CAP_MKNOD"),
+    (CapabilitySet::SYS_CHROOT, "CAP_SYS_CHROOT"),
+    (CapabilitySet::SETUID, "CAP_SETUID"),
+    (CapabilitySet::SETGID, "CAP_SETGID"),
+];
+
+/// Fails unless this process could start a worker that serves device nodes. That takes root, the capabilities above,
+/// no seccomp filter, and a setting of the Yama security module that allows tracing.
 pub fn require_privileges() -> anyhow::Result<()> {
     let held = capabilities(None)?.effective;
-    let needed = WORKER_CAPABILITIES
-        .into_iter()
-        .chain([(CapabilitySet::MKNOD, "CAP_MKNOD")]);
+    let needed = BROKER_CAPABILITIES.into_iter().chain(SETUP_CAPABILITIES);
     let missing: Vec<_> = needed
         .filter(|(bit, _)| !held.contains(*bit))
         .map(|(_, name)| name)
@@ -64,7 +70,7 @@ pub fn require_privileges() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Finds out what this kernel lacks. A seccomp filter on this process, such as a worker's own, can make it seem to
+/// Finds out what this kernel lacks. A seccomp filter on this process can make it seem to
 /// lack more.
 pub fn kernel_gaps() -> KernelGaps {
     let udmabuf = HostRoot::at(None).device_number(Path::new("/sys/class/misc/udmabuf"));

@@ -4,9 +4,6 @@
 //! as messages that our library in the sandbox writes to a node. On the systrap platform each program runs in a host
 //! process, its stub, whose mappings the sentry controls.
 
-use std::fs::File;
-use std::path::Path;
-
 use abi::tunnel::{MARKER_FILE, MARKER_LEN};
 use anyhow::{Context, ensure};
 use passthrough::gvisor::{self, GvisorConfig, Platform};
@@ -32,36 +29,31 @@ pub fn effective_policy(spec: &Spec) -> Policy {
     policy
 }
 
-/// Describes a gVisor sandbox to [`passthrough::Processes`], or returns `None` for any other.
-///
-/// For systrap this also adds the marker file to `mounts`. A program maps that file, and the worker finds the
-/// program's stub by that mapping.
-pub fn describe_sandbox(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<GvisorConfig>> {
-    let platform = match &spec.gvisor {
-        None => return Ok(None),
-        Some(GvisorSupport::Queries { reason }) => Platform::Other(reason.clone()),
-        Some(GvisorSupport::Systrap { memlock }) => {
-            gvisor::check_kernel()?;
-            let marker = create_file(&mounts.library, MARKER_FILE, &[])?;
-            marker
-                .set_len(MARKER_LEN)
-                .context("cannot size the marker file")?;
-            Platform::Systrap {
-                marker,
-                memlock: *memlock,
-            }
-        }
+/// If the sandbox runs on systrap, adds the marker file to `mounts`, and returns its device and inode number. A program
+/// maps that file, and the program's stub is found by that mapping.
+pub fn create_marker(spec: &Spec, mounts: &Mounts) -> anyhow::Result<Option<(u64, u64)>> {
+    if !matches!(spec.gvisor, Some(GvisorSupport::Systrap { .. })) {
+        return Ok(None);
+    }
+    gvisor::check_kernel()?;
+    let marker = create_file(&mounts.library, MARKER_FILE, &[])?;
+    marker
+        .set_len(MARKER_LEN)
+        .context("cannot size the marker file")?;
+    Ok(Some(passthrough::file_id(marker)?))
+}
+
+/// Describes a gVisor sandbox to [`passthrough::Processes`], or returns `None` for any other. `marker` is what
+/// [`create_marker`] returned.
+pub fn describe_sandbox(spec: &Spec, marker: Option<(u64, u64)>) -> Option<GvisorConfig> {
+    let platform = match spec.gvisor.as_ref()? {
+        GvisorSupport::Queries { reason } => Platform::Other(reason.clone()),
+        GvisorSupport::Systrap { .. } => Platform::Systrap { marker: marker? },
     };
-    let network = spec
-        .network
-        .as_deref()
-        .unwrap_or(Path::new("/proc/self/ns/net"));
-    Ok(Some(GvisorConfig {
-        network: File::open(network)
-            .with_context(|| format!("cannot open {}", network.display()))?,
+    Some(GvisorConfig {
         platform,
         warn: |message| tracing::error!("{message}"),
-    }))
+    })
 }
 
 /// Fails if the sandbox runs on systrap and the driver's schema, its allow-list of calls, does not say which memory a

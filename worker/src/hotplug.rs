@@ -1,9 +1,11 @@
 //! Follows the kernel's uevents, and takes the node of a removed device out of the sandbox's `/dev/infiniband`.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
+use passthrough::Processes;
 use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recv, socket_with};
@@ -18,13 +20,10 @@ const RECHECK_DELAYS: [Duration; 4] = [
     Duration::from_secs(2),
 ];
 
-/// Starts a thread that unlinks a device's uverbs node from the directory `nodes` when the host loses the device.
-pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> {
+/// Opens the socket on which the kernel sends its uevents.
+pub fn listen() -> io::Result<OwnedFd> {
     /// The multicast group of the uevents that the kernel sends, as opposed to those of udev.
     const KERNEL_GROUP: u32 = 1;
-    // This descriptor is for the thread to keep, since this process closes those of its mounts once it has handed them
-    // over.
-    let directory = openat(nodes, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let events = socket_with(
         AddressFamily::NETLINK,
         SocketType::DGRAM,
@@ -32,13 +31,37 @@ pub fn watch(devices: Vec<Device>, nodes: BorrowedFd<'_>) -> anyhow::Result<()> 
         Some(KOBJECT_UEVENT),
     )?;
     bind(&events, &SocketAddrNetlink::new(0, KERNEL_GROUP))?;
-    let thread = common::threads::small_thread("hotplug", 128);
-    thread.spawn(move || unlink_removed(devices, &events, &directory))?;
-    Ok(())
+    Ok(events)
 }
 
-/// Receives uevents and unlinks nodes, until no device is left or the socket fails.
-fn unlink_removed(mut devices: Vec<Device>, events: &OwnedFd, directory: &OwnedFd) {
+/// Starts a thread that has a device's node removed when the host loses the device. `devices` are in the broker's
+/// order, and `events` is from [`listen`].
+pub fn watch(devices: Vec<Device>, events: OwnedFd, processes: &Arc<Processes>) -> io::Result<()> {
+    let (devices, processes) = ((0..).zip(devices).collect(), Arc::clone(processes));
+    let thread = common::threads::small_thread("hotplug", 128);
+    thread
+        .spawn(move || follow(devices, &events, &processes))
+        .map(drop)
+}
+
+/// Removes the nodes of the devices that have gone, and those from `devices`. Returns whether there was one.
+fn remove_gone(devices: &mut Vec<(u16, Device)>, processes: &Processes) -> bool {
+    let gone: Vec<_> = devices
+        .extract_if(.., |(_, device)| !device.is_present())
+        .collect();
+    for (index, device) in &gone {
+        // This fails if an earlier parser has removed the node.
+        if processes.remove_node(*index).is_ok() {
+            tracing::warn!("{} has been removed from the host", device.name());
+        }
+    }
+    !gone.is_empty()
+}
+
+/// Receives uevents and removes nodes, until no device is left or the socket fails.
+fn follow(mut devices: Vec<(u16, Device)>, events: &OwnedFd, processes: &Processes) {
+    // An earlier parser may have died between a uevent and the removal.
+    remove_gone(&mut devices, processes);
     let mut event = [0; 1024];
     while !devices.is_empty() {
         match recv(events, &mut event, RecvFlags::empty()) {
@@ -50,16 +73,7 @@ fn unlink_removed(mut devices: Vec<Device>, events: &OwnedFd, directory: &OwnedF
         }
         for pause in RECHECK_DELAYS {
             std::thread::sleep(pause);
-            let removed: Vec<_> = devices
-                .extract_if(.., |device| !device.is_present())
-                .collect();
-            for device in &removed {
-                tracing::warn!("{} has been removed from the host", device.name());
-                let _ = device
-                    .uverbs()
-                    .map(|node| unlinkat(directory, node.name.as_str(), AtFlags::empty()));
-            }
-            if !removed.is_empty() {
+            if remove_gone(&mut devices, processes) {
                 break;
             }
         }

@@ -9,10 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::Context;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, makedev, mknodat, openat};
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
-    fsconfig_set_string, fsmount, fsopen,
-};
+use rustix::mount::MountAttrFlags;
 
 use crate::manifest::NodeNumber;
 
@@ -77,10 +74,10 @@ impl Mounts {
     }
 }
 
-/// Creates a file in one of the tmpfs mounts, with mode 0444 whatever the umask, and returns it open for writing.
+/// Creates a file in one of the tmpfs mounts, with mode 0444 whatever the umask, and returns it open.
 pub fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::Result<File> {
     let mode = Mode::from_raw_mode(0o444);
-    let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC;
     let mut file = File::from(openat(directory, name, flags, mode)?);
     rustix::fs::fchmod(&file, mode)?;
     file.write_all(contents)
@@ -88,30 +85,20 @@ pub fn create_file(directory: &OwnedFd, name: &str, contents: &[u8]) -> anyhow::
     Ok(file)
 }
 
-/// Makes a detached `nosuid` mount of a new file system. An option with an empty value is a flag.
+/// Makes a detached `nosuid` mount of a new file system.
 fn mount(
     fs_type: &str,
     source: &str,
     options: &[(&str, &str)],
     attributes: MountAttrFlags,
 ) -> anyhow::Result<OwnedFd> {
-    let create = || {
-        let context = fsopen(fs_type, FsOpenFlags::FSOPEN_CLOEXEC)?;
-        for (key, value) in [("source", source)].iter().chain(options) {
-            if value.is_empty() {
-                fsconfig_set_flag(&context, *key)
-            } else {
-                fsconfig_set_string(&context, *key, *value)
-            }?;
-        }
-        fsconfig_create(&context)?;
-        fsmount(
-            &context,
-            FsMountFlags::FSMOUNT_CLOEXEC,
-            attributes | MountAttrFlags::MOUNT_ATTR_NOSUID,
-        )
-    };
-    create().with_context(|| {
+    let options = [&[("source", source)], options].concat();
+    common::mount::create(
+        fs_type,
+        &options,
+        attributes | MountAttrFlags::MOUNT_ATTR_NOSUID,
+    )
+    .with_context(|| {
         format!("cannot mount a {fs_type} file system (it takes CAP_SYS_ADMIN; run it as root)")
     })
 }

@@ -4,10 +4,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
-use proxycore::policy::Policy;
+use proxycore::policy::{Policy, Resource};
 use serde::{Deserialize, Serialize};
-
-use crate::backing::{Backend, host_backing};
 
 /// The settings of one worker, which inherits them by `fork`.
 #[derive(Clone, Debug)]
@@ -36,8 +34,6 @@ pub struct Spec {
     pub network: Option<PathBuf>,
     /// What the worker supports in a gVisor sandbox. `None` for a sandbox that runs on the host's kernel.
     pub gvisor: Option<GvisorSupport>,
-    /// The function that gives access to each device: through the host's node, or in tests through a model.
-    pub backend: Backend,
 }
 
 impl Spec {
@@ -61,8 +57,22 @@ impl Spec {
             sysfs_only: false,
             network: None,
             gvisor: None,
-            backend: host_backing,
         }
+    }
+
+    /// The `RLIMIT_MEMLOCK` with which the sandbox's memory is pinned, or `None` for that of each program. A gVisor
+    /// program's own is known only to gVisor.
+    pub(crate) fn delegate_memlock(&self) -> Option<u64> {
+        let of_gvisor = match self.gvisor {
+            Some(GvisorSupport::Systrap { memlock }) => {
+                Some(memlock.unwrap_or(libc::RLIM_INFINITY))
+            }
+            _ => None,
+        };
+        self.policy
+            .limits
+            .explicit(Resource::PinnedBytes)
+            .or(of_gvisor)
     }
 }
 

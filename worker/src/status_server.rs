@@ -12,8 +12,9 @@ use sysfsfs::Device;
 
 use crate::addresses::Addresses;
 use crate::components::Components;
+use crate::setup::Setup;
 use crate::spec::{SeccompSource, Spec};
-use crate::status::{DeviceStatus, GrantStatus, PortStatus, Usage, sockets, waived};
+use crate::status::{DeviceStatus, GrantStatus, PortStatus, Usage};
 
 /// How long a client that does not read can hold up the next.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,26 +24,23 @@ const RETRY_DELAY: Duration = Duration::from_millis(10);
 /// A worker's listening status socket.
 pub struct StatusServer {
     listener: UnixListener,
+    worker_pid: u32,
+    broker_pid: u32,
 }
 
 impl StatusServer {
-    /// Creates the socket, which must happen before the worker is confined.
-    ///
-    /// The sandbox does not depend on the socket, so a failure is only logged, and returns `None`.
-    pub fn bind(spec: &Spec) -> Option<StatusServer> {
-        let listener = sockets::listen(&spec.instance)
-            .inspect_err(|error| {
-                tracing::warn!("`rdmaproxy status` will not show this grant: {error:#}");
-            })
-            .ok()?;
-        waived::clear_stale();
-        Some(StatusServer { listener })
-    }
-
-    /// Starts the thread that answers clients. Call this only after [`crate::harden::confine`].
-    pub fn start(self, components: Components) -> io::Result<()> {
+    /// Starts the thread that answers clients, if the worker has a status socket.
+    pub fn start(setup: &Setup, components: Components, broker_pid: u32) -> io::Result<()> {
+        let Some(listener) = &setup.status_socket else {
+            return Ok(());
+        };
+        let server = StatusServer {
+            listener: listener.try_clone()?,
+            worker_pid: setup.worker_pid,
+            broker_pid,
+        };
         let thread = common::threads::small_thread("status", 256);
-        thread.spawn(move || self.serve(&components)).map(drop)
+        thread.spawn(move || server.serve(&components)).map(drop)
     }
 
     fn serve(&self, components: &Components) {
@@ -70,7 +68,10 @@ impl StatusServer {
         GrantStatus {
             name: spec.grant.clone(),
             instance: spec.instance.clone(),
-            worker_pid: std::process::id(),
+            worker_pid: self.worker_pid,
+            parser_pid: std::process::id(),
+            broker_pid: self.broker_pid,
+            crashes: components.reporter.crashes.clone(),
             isolation: match caveat {
                 None => spec.policy.isolation,
                 Some(_) => Isolation::BestEffort,

@@ -11,17 +11,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use abi::{AwaitEvent, Identify, Message, RESTART};
+use abi::{Identify, Message, Packed, RESTART};
 use parking_lot::Mutex;
 use proxycore::cm::{self, CmCommand, CmKind, CmSession, ConnectionManager};
 use proxycore::decode::Rejected;
 use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, TraceSubject};
+use zerocopy::{FromBytes, IntoBytes};
 
-use crate::access::DirectAccess;
+use crate::access::{DirectAccess, wrapped_write};
 use crate::attachments::Attachments;
+use crate::packed::PackedAccess;
 use crate::reply::{errno_of, exchange};
 use crate::{CuseNode, Ioctl, Reply, Waker, Write};
-use pending::{CmRequest, PendingRequests};
+use pending::{CmRequest, Form, PendingRequests};
 
 /// Tells whether a caller's descriptor is an open of this node. It fails with `ENOENT` if the descriptor is closed.
 pub type IsOurs = Box<dyn Fn(Caller, i32) -> Result<bool, Errno> + Send + Sync>;
@@ -117,21 +119,32 @@ impl CuseNode for CmNode {
                 open.attachments
                     .identify(&*node.sandbox, caller, asked, node.host_device)
             }),
-            AwaitEvent::REQUEST => {
-                let write = Write {
-                    caller,
-                    is_nonblocking: false,
-                    bytes: ioctl.input,
-                };
-                node.serve(open, write, None, reply)
-            }
+            Packed::REQUEST => match Packed::read_from_bytes(ioctl.input) {
+                Ok(packed) if packed.count != 0 => {
+                    let write = Write {
+                        caller,
+                        is_nonblocking: packed.may_wait == 0,
+                        bytes: &[],
+                    };
+                    node.serve(
+                        open,
+                        write,
+                        Form::Packed(Box::new(Packed {
+                            changed: Default::default(),
+                            ..packed
+                        })),
+                        reply,
+                    )
+                }
+                _ => reply.ioctl(Err(Errno::ENOTTY)),
+            },
             _ => reply.ioctl(Err(Errno::ENOTTY)),
         }
     }
 
     fn write(&self, file: &CmFile, write: Write<'_>, reply: Reply) {
-        let count = Some(write.bytes.len());
-        self.0.serve(&file.open, write, count, reply);
+        let form = Form::Write(write.bytes.len());
+        self.0.serve(&file.open, write, form, reply);
     }
 
     fn poll(&self, file: &CmFile, waker: Option<Waker>) -> i16 {
@@ -171,10 +184,10 @@ impl CmState {
         })
     }
 
-    /// Decodes a command and runs it. `count` is the length of the write, or `None` if the command came as an ioctl.
-    fn serve(&self, open: &OpenChannel, write: Write<'_>, count: Option<usize>, reply: Reply) {
+    /// Decodes a command and runs it. The bytes of a packed one are in `form`, and not in `write`.
+    fn serve(&self, open: &OpenChannel, write: Write<'_>, mut form: Form, reply: Reply) {
         let started = Instant::now();
-        let command = match self.decode(open, &write) {
+        let command = match self.decode(open, &write, &mut form) {
             Ok(command) => command,
             Err(Rejected { operation, failure }) => {
                 self.report(write.caller, operation, &failure, started);
@@ -186,7 +199,7 @@ impl CmState {
             caller: write.caller,
             may_wait: command.kind() == CmKind::GetEvent && !write.is_nonblocking,
             command,
-            count,
+            form,
             started,
             reply,
         };
@@ -197,26 +210,52 @@ impl CmState {
 
     /// Decodes a command, if the caller's program is attached to the file: it has shown by an ioctl that it means to
     /// use the node.
-    fn decode(&self, open: &OpenChannel, write: &Write<'_>) -> Result<CmCommand, Rejected> {
+    fn decode(
+        &self,
+        open: &OpenChannel,
+        write: &Write<'_>,
+        form: &mut Form,
+    ) -> Result<CmCommand, Rejected> {
         let unread = |failure| Rejected {
             operation: "write",
             failure,
         };
         // A command with no pointer needs the attachment too: the kernel also refuses every command from a set-uid
         // program that inherited the file.
-        open.attachments
-            .require(&*self.sandbox, write.caller)
-            .map_err(unread)?;
+        let (sandbox, caller) = (&*self.sandbox, write.caller);
+        match form {
+            // Attaching the opener lets it migrate ids from the file.
+            Form::Packed(packed) if packed.is_own_node != 0 => match open.attachments.is_empty() {
+                true => open.attachments.attach(sandbox, caller),
+                false => Ok(()),
+            },
+            _ => open.attachments.require(sandbox, caller),
+        }
+        .map_err(unread)?;
         // `of_write` would only repeat that check.
-        let access = DirectAccess::of_ioctl(&*self.sandbox, write.caller);
-        cm::decode(&access, write.bytes)
+        let outer = DirectAccess::of_ioctl(sandbox, caller);
+        let Form::Packed(packed) = form else {
+            return cm::decode(&outer, write.bytes);
+        };
+        let Packed {
+            argument, count, ..
+        } = **packed;
+        let access = PackedAccess::new(&outer, packed);
+        cm::decode(
+            &access,
+            &wrapped_write(&access, argument, count.into()).map_err(unread)?,
+        )
     }
 
     /// Runs a request and answers it, or parks it until an event comes.
     fn attempt(&self, open: &OpenChannel, mut request: CmRequest) {
-        let access = DirectAccess::of_ioctl(&*self.sandbox, request.caller);
         let caller = request.caller;
-        let result = self.perform(open, &access, &mut request.command, |command| {
+        let outer = DirectAccess::of_ioctl(&*self.sandbox, caller);
+        let access: &dyn CallerAccess = match &mut request.form {
+            Form::Write(_) => &outer,
+            Form::Packed(packed) => &PackedAccess::new(&outer, packed),
+        };
+        let result = self.perform(open, access, &mut request.command, |command| {
             if !(self.is_ours)(caller, command.old_descriptor())? {
                 return Err(Errno::EINVAL.into());
             }
@@ -280,10 +319,14 @@ impl CmState {
         self.manager
             .finish(request.caller, subject, failure, request.started);
         self.pending.end(request.reply.unique());
-        match (result.map_err(|failure| errno_of(&failure)), request.count) {
-            (Ok(()), Some(count)) => request.reply.written(count),
-            (Ok(()), None) => request.reply.ioctl(Ok(&[])),
-            (Err(Errno::EINTR), None) => request.reply.ioctl(Err(Errno(RESTART))),
+        match (result.map_err(|failure| errno_of(&failure)), request.form) {
+            (Ok(()), Form::Write(count)) => request.reply.written(count),
+            (Ok(()), Form::Packed(packed)) => request.reply.ioctl(Ok(Packed {
+                errno: 0,
+                ..*packed
+            }
+            .as_bytes())),
+            (Err(Errno::EINTR), Form::Packed(_)) => request.reply.ioctl(Err(Errno(RESTART))),
             (Err(errno), _) => request.reply.error(errno),
         }
     }

@@ -3,11 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
+use abi::Packed;
 use parking_lot::Mutex;
 use proxycore::Caller;
 use proxycore::cm::CmCommand;
 
 use crate::Reply;
+
+/// The form in which a command came.
+pub enum Form {
+    /// A `write` of this length.
+    Write(usize),
+    /// An ioctl of the preload, our library in the sandbox, with a copy of the memory that takes the response.
+    Packed(Box<Packed>),
+}
 
 /// A decoded command, with what is needed to answer it later.
 pub struct CmRequest {
@@ -15,8 +24,8 @@ pub struct CmRequest {
     pub command: CmCommand,
     /// Whether it is a blocking `GET_EVENT`, which is parked if there is no event.
     pub may_wait: bool,
-    /// The length of the write, or `None` if the command came as an `AwaitEvent` ioctl.
-    pub count: Option<usize>,
+    /// How the command came, and so how it is answered.
+    pub form: Form,
     /// When the request arrived, for the statistics.
     pub started: Instant,
     pub reply: Reply,

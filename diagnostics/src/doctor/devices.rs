@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use common::shell::quoted;
-use passthrough::driver_id;
+use passthrough::{HostNode, driver_id};
 use proxycore::schema::drivers;
 use sysfsfs::{Device, Sysfs};
 
@@ -66,7 +66,11 @@ fn check_device(device: &Device) -> Finding {
         );
     };
     let path = Path::new(common::NODES).join(&uverbs.name);
-    match driver_id(&path, rustix::fs::makedev(uverbs.major, uverbs.minor)).map(drivers::by_id) {
+    let node = HostNode {
+        path: path.clone(),
+        number: rustix::fs::makedev(uverbs.major, uverbs.minor),
+    };
+    match driver_id(&node).map(drivers::by_id) {
         Ok(Ok(driver)) => Finding::ok(
             "device",
             format!("{name} is {}, with the {} schema", uverbs.name, driver.name),

@@ -148,6 +148,8 @@ fn any_request(
             *memory = requests::ioctl(choices, driver);
             let mut packed = Packed {
                 length: low_u32(choices.number()),
+                count: choices.among(&[0, 0, 0, 32, 960, u32::MAX]),
+                is_own_node: choices.among(&[0, 1]),
                 ..Packed::default()
             };
             let places = packed.bytes.as_flattened_mut().iter_mut();

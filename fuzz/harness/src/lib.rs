@@ -5,6 +5,7 @@
 //! tests. Each returns how many requests were accepted, by which the tests know that their inputs
 //! get past the first check.
 
+mod broker;
 mod choices;
 mod cm;
 mod cuse;
@@ -14,6 +15,7 @@ mod requests;
 mod tunnel;
 mod verbs;
 
+pub use broker::broker;
 pub use cm::rdma_cm;
 pub use cuse::cuse;
 pub use tunnel::tunnel;

@@ -52,3 +52,8 @@ fn cuse() {
 fn rdma_cm() {
     run_seeded(5000, fuzz_harness::rdma_cm);
 }
+
+#[test]
+fn broker() {
+    run_seeded(2000, fuzz_harness::broker);
+}

@@ -33,7 +33,12 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
         let deadline = Instant::now() + timeout;
         for (socket, connection) in batch.iter().zip(connections) {
             match connection.and_then(|connection| read_answer(connection, deadline)) {
-                Ok(grant) => grants.push(waived::add_to(grant)),
+                // The answer is from the unprivileged parser, which must not pass for another grant's.
+                Ok(grant) => grants.push(waived::add_to(GrantStatus {
+                    instance: socket.instance.clone(),
+                    worker_pid: socket.pid,
+                    ..grant
+                })),
                 // The socket was left by a worker that has ended.
                 Err(_) if socket.is_stale() => {}
                 Err(error) => unresponsive.push(UnresponsiveWorker {

@@ -21,7 +21,7 @@ struct GrantFamily {
     samples: fn(&GrantStatus) -> Vec<Sample>,
 }
 
-const GRANT_FAMILIES: [GrantFamily; 10] = [
+const GRANT_FAMILIES: [GrantFamily; 11] = [
     GrantFamily {
         name: "grant_info",
         help: "A grant that is being served, and its isolation level.",
@@ -84,6 +84,11 @@ const GRANT_FAMILIES: [GrantFamily; 10] = [
         samples: refusals,
     },
     GrantFamily {
+        name: "crashes_total",
+        help: "Crashes after which the worker replaced its parser and its broker.",
+        samples: |grant| vec![(vec![], grant.crashes.count)],
+    },
+    GrantFamily {
         name: "lost_log_lines_total",
         help: "Lines given up because the log was not being read.",
         samples: |grant| vec![(vec![], grant.lost_log_lines)],
@@ -141,18 +146,19 @@ pub fn to_metrics(report: &StatusReport) -> anyhow::Result<String> {
             failures,
         ),
     ];
-    // Workers that have ended still count in the metrics of refusals, and in no others.
+    // Workers that have ended still count in the metrics of refusals and crashes, and in no others.
     let ended = report.ended.iter().map(|ended| GrantStatus {
         name: ended.name.clone(),
         worker_pid: ended.worker_pid,
         refusals: ended.refusals.clone(),
+        crashes: ended.crashes.clone(),
         ..GrantStatus::default()
     });
     let ended: Vec<_> = ended.collect();
     for each in GRANT_FAMILIES {
         let ended = ended
             .iter()
-            .filter(|_| each.name.ends_with("refusals_total"));
+            .filter(|_| each.name.ends_with("refusals_total") || each.name == "crashes_total");
         let samples = report.grants.iter().chain(ended).flat_map(|grant| {
             let labelled = |sample| with_grant_labels(&grant.name, grant.worker_pid, sample);
             (each.samples)(grant).into_iter().map(labelled)

@@ -5,7 +5,9 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 use proxycore::policy::{Resource, show_size};
-use worker::status::{DeviceStatus, EndedWorker, GrantStatus, Refusals, StatusReport, Usage};
+use worker::status::{
+    Crashes, DeviceStatus, EndedWorker, GrantStatus, Refusals, StatusReport, Usage,
+};
 
 /// The resources that are shown even when they are unused and at their default limit.
 const ALWAYS_SHOWN: [Resource; 5] = [
@@ -41,7 +43,15 @@ impl Display for Text<'_, EndedWorker> {
         if let Some(failure) = &self.0.failure {
             row(f, "failure", failure)?;
         }
+        Text(&self.0.crashes).fmt(f)?;
         Text(&self.0.refusals).fmt(f)
+    }
+}
+
+impl Display for Text<'_, Crashes> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let describe = |cause| format!("{}; the last time, {cause}", self.0.count);
+        (self.0.last_cause.iter()).try_for_each(|cause| row(f, "crashes", &describe(cause)))
     }
 }
 
@@ -87,6 +97,7 @@ impl Display for Text<'_, GrantStatus> {
                 row(f, resource.key(), &describe_usage(*resource, usage))?;
             }
         }
+        Text(&self.0.crashes).fmt(f)?;
         Text(&self.0.refusals).fmt(f)?;
         if self.0.lost_log_lines > 0 {
             row(f, "lost log lines", &self.0.lost_log_lines.to_string())?;

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use common::namespace::NamespaceType;
+use common::task::Task;
 use itertools::Itertools;
 
 /// The host's cgroup mount, by a path that also works from a pod in the host's pid namespace. Mounting a cgroup2 of
@@ -61,9 +62,19 @@ impl Cgroups {
         self.move_process(std::process::id(), SUPERVISORS)
     }
 
+    /// Moves a worker into `rdmaproxy/NAME`, with the children that it has forked so far. Later ones start there.
+    pub(super) fn move_worker(&self, pid: u32, name: &str) -> anyhow::Result<()> {
+        self.move_process(pid, name)?;
+        let worker = File::open("/proc").and_then(|proc| Task::open(proc, pid));
+        let children = worker.map(|worker| worker.children()).unwrap_or_default();
+        children
+            .into_iter()
+            .try_for_each(|child| self.move_process(child, name))
+    }
+
     /// Moves a process into `rdmaproxy/NAME`, which is created if necessary, and to the root of each v1 hierarchy.
     /// A process that has ended is no error.
-    pub(super) fn move_process(&self, pid: u32, name: &str) -> anyhow::Result<()> {
+    fn move_process(&self, pid: u32, name: &str) -> anyhow::Result<()> {
         const ATTEMPTS: usize = 8;
         let join = |cgroup: &Path| fs::write(cgroup.join(PROCS_FILE), pid.to_string());
         let moved = || -> io::Result<()> {

@@ -14,24 +14,21 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
+use common::children::{describe_failure, next_exit};
+use common::fork::Fork;
 use common::{handshake, logs};
 use nix::sys::signal::Signal;
 use rustix::process::{
-    Pid, PidfdFlags, WaitOptions, WaitStatus, kill_process, pidfd_open, pidfd_send_signal, waitpid,
+    Pid, PidfdFlags, WaitStatus, getpid, kill_process, pidfd_open, pidfd_send_signal,
+    set_child_subreaper,
 };
 use worker::status::ended;
 use worker::{Spec, memory_bound};
 
-use crate::fork::Fork;
 use crate::{holders, served};
 use cgroup::Cgroups;
-
-/// How long a worker may stay stopped before it is sent `SIGCONT`. A process that closes one of the worker's device
-/// nodes waits for the worker, and cannot be killed meanwhile.
-const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What ends a worker. Every worker ends when the last mount of its view (its filtered sysfs) is gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,13 +68,16 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     let log = has_log.then(|| redirect_stderr(grant)).transpose()?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    // The worker keeps its counts of refused calls in this file, so that they can be recorded after it has ended.
-    let refusals = ended::refusals_file()?;
+    // The worker keeps its counts of refused calls and crashes in this file, to be recorded after it has ended.
+    let counts = ended::counts_file()?;
+    // The worker's children come to this process when it dies, and the clean-up must wait for them too.
+    set_child_subreaper(Some(getpid()))?;
     let fork = Fork {
         role: "worker",
         stdin: rustix::stdio::stdin(),
-        stdout: refusals.as_fd(),
+        stdout: counts.as_fd(),
         stderr: rustix::stdio::stderr(),
+        kept: Vec::new(),
     };
     // The worker inherits the working directory, to resolve the spec's paths. Neither process may keep that
     // directory busy afterwards.
@@ -102,7 +102,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
             kill_after(&handle, move || lifeline.read(&mut [0]).is_ok())?;
         }
         if let Some(cgroups) = &cgroups {
-            let moved = cgroups.move_process(worker_pid, instance);
+            let moved = cgroups.move_worker(worker_pid, instance);
             warn_on_error(moved.and_then(|()| cgroups.move_this_process()));
             warn_on_error(cgroups.set_limits(instance, memory_limit(spec)));
         }
@@ -113,8 +113,10 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
 
         // From here only the worker keeps the socket, so that the launcher notices if the worker dies before it answers.
         rustix::stdio::dup2_stdin(&null)?;
-        let status = wait_for_exit(worker, &handle.pidfd)?;
-        Ok(describe_failure(status).filter(|_| !handle.was_killed_by_us.load(Ordering::SeqCst)))
+        let failure = describe_failure(wait_for_exit(worker)?).map(|cause| {
+            format!("the worker {cause}; its containers have no RDMA until they are started again")
+        });
+        Ok(failure.filter(|_| !handle.was_killed_by_us.load(Ordering::SeqCst)))
     };
     let failure = supervise().unwrap_or_else(|error| Some(abandon(worker, &error, &null)));
     if let Some(failure) = &failure {
@@ -123,9 +125,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     // A worker without a log file is recorded only if it failed: the calls that it refused have already shown on its
     // launcher's standard error.
     if failure.is_some() || has_log {
-        warn_on_error(ended::record(
-            grant, instance, worker_pid, failure, &refusals,
-        ));
+        warn_on_error(ended::record(grant, instance, worker_pid, failure, &counts));
     }
     if has_holders {
         warn_on_error(sentries::kill_those_in_use(grant, instance));
@@ -150,7 +150,7 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
 fn abandon(worker: Pid, error: &anyhow::Error, null: &File) -> String {
     // The worker has not been reaped, so its pid cannot be another's.
     let _ = kill_process(worker, rustix::process::Signal::KILL);
-    let _ = rustix::io::retry_on_intr(|| waitpid(Some(worker), WaitOptions::empty()));
+    let _ = wait_for_exit(worker);
     let failure = format!(
         "the worker was ended, since its supervisor failed: {error:#}; check the limits on tasks, memory and open files"
     );
@@ -160,13 +160,13 @@ fn abandon(worker: Pid, error: &anyhow::Error, null: &File) -> String {
     failure
 }
 
-/// Returns the memory limit of the worker's cgroup, in bytes: twice what the worker may use itself, to allow for
-/// what the kernel allocates on its behalf.
+/// Returns the memory limit of the worker's cgroup, in bytes: what its parser and its broker may each use, and as much
+/// again for what the kernel allocates on their behalf.
 fn memory_limit(spec: &Spec) -> u64 {
     /// The number of devices assumed for a grant of all the host's devices, since only the worker lists them.
     const ASSUMED_DEVICES: usize = 64;
     let devices = Some(spec.devices.len()).filter(|count| *count > 0);
-    2 * memory_bound(
+    3 * memory_bound(
         &spec.policy.limits,
         devices.unwrap_or(ASSUMED_DEVICES),
         spec.gvisor.is_some(),
@@ -190,9 +190,7 @@ fn warn_on_error(result: anyhow::Result<()>) {
 
 /// Starts a thread with a small stack.
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    std::thread::Builder::new()
-        .stack_size(256 << 10)
-        .spawn(work)
+    common::threads::small_thread("rdma-supervisor", 256).spawn(work)
 }
 
 /// What the supervisor's threads need in order to kill the worker.
@@ -217,41 +215,12 @@ fn kill_after(
     Ok(())
 }
 
-/// Waits until the worker ends, and reaps it. A worker that stays stopped for [`STOP_TIMEOUT`] is continued.
-fn wait_for_exit(worker: Pid, pidfd: &OwnedFd) -> anyhow::Result<WaitStatus> {
-    let mut stopped_since = None;
-    loop {
-        let mut options = WaitOptions::UNTRACED | WaitOptions::CONTINUED;
-        options.set(WaitOptions::NOHANG, stopped_since.is_some());
-        match rustix::io::retry_on_intr(|| waitpid(Some(worker), options))? {
-            Some((_, status)) if status.stopped() => stopped_since = Some(Instant::now()),
-            Some((_, status)) if status.continued() => stopped_since = None,
-            Some((_, status)) => return Ok(status),
-            None if stopped_since.is_some_and(|since| since.elapsed() > STOP_TIMEOUT) => {
-                tracing::warn!(
-                    "the worker has been stopped for {STOP_TIMEOUT:?}; continuing it, since its sandbox waits"
-                );
-                let _ = pidfd_send_signal(pidfd, rustix::process::Signal::CONT);
-                stopped_since = None;
-            }
-            None => std::thread::sleep(Duration::from_millis(100)),
-        }
-    }
-}
-
-/// Returns a message with the cause and the fix, or `None` if the worker exited with status 0.
-fn describe_failure(status: WaitStatus) -> Option<String> {
-    let cause = match status.terminating_signal() {
-        Some(libc::SIGKILL) => {
-            "was killed by SIGKILL, which the kernel also sends when memory runs out".to_owned()
-        }
-        Some(signal) => format!("died of signal {signal}"),
-        None => format!(
-            "exited with status {}",
-            status.exit_status().filter(|status| *status != 0)?
-        ),
-    };
-    Some(format!(
-        "the worker {cause}; its containers have no RDMA until they are started again"
-    ))
+/// Waits until the worker's main process has ended, and then its children, which die with it. Returns how the main
+/// process ended.
+fn wait_for_exit(worker: Pid) -> anyhow::Result<WaitStatus> {
+    let ended: Vec<_> = std::iter::from_fn(|| next_exit().ok()).collect();
+    let status = ended
+        .into_iter()
+        .find_map(|(child, status)| (child == worker).then_some(status));
+    status.context("cannot wait for the worker")
 }

@@ -5,10 +5,11 @@
 //! `nodev`. The hook runs in the mount namespace of the gofer, the process that opens files for the sandbox.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use common::mount::set_nodev;
 use ocispec::admission::Breach;
 use ocispec::config;
 use proxycore::policy::Condition;
@@ -95,31 +96,4 @@ pub fn apply(root: &Path, exceptions: &[PathBuf]) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Sets or clears `nodev` on a mount and on those below it, with `mount_setattr`.
-#[allow(unsafe_code)]
-fn set_nodev(mount: &OwnedFd, is_on: bool) -> io::Result<()> {
-    let flag_if = |wanted| if wanted { libc::MOUNT_ATTR_NODEV } else { 0 };
-    let change = libc::mount_attr {
-        attr_set: flag_if(is_on),
-        attr_clr: flag_if(!is_on),
-        propagation: 0,
-        userns_fd: 0,
-    };
-    // SAFETY: the kernel only reads the path and the structure, and both outlive the call.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            mount.as_raw_fd(),
-            c"".as_ptr(),
-            libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
-            &raw const change,
-            size_of_val(&change),
-        )
-    };
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }

@@ -1,14 +1,13 @@
 //! An open file of the host's device on which delegates make calls, and what is tracked about their use of it.
 //!
-//! A delegate is a task in an application's address space that makes system calls for the worker, which is this
-//! process.
+//! A delegate is a task in an application's address space that makes system calls for us.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::task_handle::TaskHandle;
+use super::task::DelegateTask;
 
 /// The worker's descriptor for a file. Each delegate gets a copy at its first call on the file, and keeps that
 /// until the file is marked closed.
@@ -19,7 +18,7 @@ pub struct DelegatedFile {
     /// Each [`FileClaim`] has a strong reference to this, so its count shows whether any is left.
     claims: Arc<()>,
     /// The delegates that were killed during a call on the file. Each may yet finish that call.
-    lost: Mutex<Vec<Arc<TaskHandle>>>,
+    lost: Mutex<Vec<Arc<DelegateTask>>>,
 }
 
 /// Records that one delegate has a descriptor for a [`DelegatedFile`]. It is dropped when that is closed.
@@ -62,7 +61,7 @@ impl DelegatedFile {
     }
 
     /// Records that a delegate's call on the file never returned.
-    pub(super) fn note_lost_call(&self, delegate: &Arc<TaskHandle>) {
+    pub(super) fn note_lost_call(&self, delegate: &Arc<DelegateTask>) {
         self.lock_lost().push(Arc::clone(delegate));
     }
 
@@ -72,7 +71,7 @@ impl DelegatedFile {
     }
 
     /// Locks `lost`, after removing the delegates that have died.
-    fn lock_lost(&self) -> MutexGuard<'_, Vec<Arc<TaskHandle>>> {
+    fn lock_lost(&self) -> MutexGuard<'_, Vec<Arc<DelegateTask>>> {
         let mut lost = self.lost.lock();
         lost.retain(|delegate| !delegate.is_dead());
         lost

@@ -1,175 +1,133 @@
-//! A delegate: a task that shares an application's address space, and makes only the system calls that the worker, the
-//! host process that serves the sandbox, dictates.
+//! A delegate: a task that shares an application's address space, and makes only the system calls that we dictate.
 //!
 //! The kernel pins the memory of the task that makes a verbs call, and charges that task's cgroup. The sandbox must
 //! never hold the real device's open file, so a delegate makes such calls for it. A [`Delegate`] has three parts:
 //!
-//! - a [`Tracer`], which replaces each system call that the task enters, by ptrace;
+//! - a [`DelegateTask`], the channel to the broker, our privileged process, which traces the task;
 //! - an [`FdTable`], which tracks the task's private descriptors;
 //! - a [`Window`], the memory from which the kernel reads each request, and which the sandbox cannot write.
 
 mod fd_table;
 mod file;
 mod guard;
-mod inject;
 mod ringer;
-mod spawner;
 mod stub;
-mod task_handle;
+mod task;
 #[cfg(test)]
 mod tests;
-mod tracee;
-mod tracer;
-mod tracer_loop;
 mod window;
-mod zombies;
 
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use abi::verbs::RDMA_VERBS_IOCTL;
+use broker::message::Request;
+use common::task::Task;
 use linux_raw_sys::general::{
     __user_cap_data_struct, __user_cap_header_struct, _LINUX_CAPABILITY_VERSION_3,
 };
 use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
-use proxycore::{Call, Caller, Errno, Failure, IoctlFrame, MmapArgs};
-use rustix::process::{Resource, Rlimit, prlimit};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use proxycore::{Call, Errno, Failure, IoctlFrame, MmapArgs};
 
 use fd_table::FdTable;
-pub use fd_table::send_descriptors;
 pub use file::DelegatedFile;
 pub use guard::WindowGuard;
-pub use spawner::TracerSpawner;
 pub use stub::{Stub, unknown_layout};
-pub use tracee::{clone_failed, not_a_seed};
-use tracer::RemoteTask;
-pub use tracer::{Origin, Tracer, inject_in_stub};
+use task::split_result;
+pub use task::{DelegateTask, lost};
 pub use window::Window;
 
-use crate::error::cannot;
 use crate::pool::PoolMember;
-use crate::sys::calls::{memlock_limit, share_memory};
-use crate::sys::word;
-use crate::thread::{TaskCredentials, Thread, pid};
 
 /// The bytes of address space that a [`Window`] takes: one half for inputs, and one for outputs.
 const WINDOW_SIZE: u64 = 2 * IoctlFrame::HALF as u64;
 
 /// A delegate that is ready for calls. Dropping it kills the task.
 pub struct Delegate {
-    tracer: Tracer,
+    task: Arc<DelegateTask>,
+    /// The task's pid as the sandbox sees it.
+    pub sandbox_pid: u64,
     table: FdTable,
     window: Window,
     guard: WindowGuard,
-    /// The user and group of the caller that it was made for, and its own credentials at that time. A delegate in a
-    /// stub, the host process of a gVisor program, has none, since a stub's never change.
-    credentials: Option<((u32, u32), TaskCredentials)>,
-    /// The task's `RLIMIT_MEMLOCK`, once it has been set.
-    memlock: Option<u64>,
-    /// The task's CPU affinity, once it has been set.
-    cpus: Option<CpuSet>,
-    /// The `RLIMIT_MEMLOCK` to use in place of the caller's.
-    memlock_override: Option<u64>,
+    /// The file system user and group of the caller that it was made for.
+    ids: (u32, u32),
+    _held: Box<dyn Send>,
 }
 
-/// How a new delegate is set up.
-pub struct DelegateOptions {
+/// What a new delegate is set up from.
+pub struct DelegateOptions<'a> {
+    /// The task's pid as the sandbox sees it.
+    pub sandbox_pid: u64,
+    /// The task's open `maps` file.
+    pub maps: File,
+    /// The file system user and group of its caller.
+    pub ids: (u32, u32),
     /// What keeps the window in place.
     pub guard: WindowGuard,
-    /// The policy's limit on pinned memory, which replaces the caller's `RLIMIT_MEMLOCK`.
-    pub pinned_bytes: Option<u64>,
     /// Under gVisor, the host process that runs the application.
-    pub stub: Option<Arc<Stub>>,
+    pub stub: Option<&'a Stub>,
+    /// What is to be dropped with the delegate, such as its share of the limit on delegates.
+    pub held: Box<dyn Send>,
 }
 
-/// What a delegate must have in common with a calling thread to make calls for it.
+/// What the parser knows of which delegates can make a thread's call.
 pub struct CallerIdentity {
-    /// The thread, whose address space the delegate must share.
-    pub tid: u32,
     /// The thread's file system user and group.
     pub ids: (u32, u32),
-    /// The thread's other credentials. They are not read under gVisor.
-    pub credentials: Option<TaskCredentials>,
+    /// The pids of the delegates that the broker has found unfit for it.
+    pub unfit: Vec<u64>,
 }
 
 impl Delegate {
-    /// Sets up a newly cloned task as a delegate for the process of `thread`, which made the request `caller`.
+    /// Sets up a newly cloned task as a delegate for the process of `caller`.
     ///
     /// `spare` is the window of a dead delegate of that process, if it has one. It is reused if it is still in place,
     /// since a guarded window can never be unmapped. After a failure, `spare` has the window that is left over.
     pub fn new(
-        caller: Caller,
-        thread: &Thread,
-        tracer: Tracer,
-        options: DelegateOptions,
+        own: &Arc<DelegateTask>,
+        caller: &Task,
+        options: DelegateOptions<'_>,
         spare: &mut Option<Window>,
     ) -> Result<Delegate, Failure> {
-        let task = tracer.remote(Some(thread));
-        let own = task.with_pid(Thread::open);
-        let own = own.map_err(cannot("find a delegate in /proc"))?;
-        // The application's limit may be low, and the delegate's descriptors are not the application's.
-        set_limit(task, Resource::Nofile, fd_table::NOFILE_LIMIT)?;
-        // The first descriptor, the last, and no flags.
-        let all = [0, u32::MAX.into(), 0];
-        task.require(libc::SYS_close_range, &all, "close its descriptors")?;
-        // A process group of its own hides it from job control. `setsid` would too, but the kernel's autogroups would
-        // then schedule it apart from the application.
-        task.require(libc::SYS_setpgid, &[], "leave the process group")?;
-        spare.take_if(|window| !window.is_in_place(task, &own, options.guard));
+        let (task, mut maps, guard) = (own.remote(Some(caller)), options.maps, options.guard);
+        spare.take_if(|window| !window.is_in_place(task, &mut maps, guard));
         let address = match &spare {
             Some(window) => window.address(),
-            None => Window::reserve(task, options.stub.as_deref(), options.guard)?,
+            None => Window::reserve(task, options.stub, guard)?,
         };
         let mut table = FdTable::new(task, Window::boundary_of(address))?;
         let mut window = match spare.take() {
             Some(window) => window,
-            None => Window::new(task, &own, &mut table, address, options.guard)?,
+            None => Window::new(task, &mut maps, &mut table, address, guard)?,
         };
         // An idle delegate must not keep the application's working directory from being unmounted.
-        let root = window.write_sealed_end(b"/\0");
-        if let Err(failure) = task.syscall(libc::SYS_chdir, &[root]) {
+        let path = window.write_sealed_end(b"/\0");
+        if let Err(failure) = task.syscall(Request::ChangeDirectory { path }) {
             *spare = Some(window);
             return Err(failure);
         }
-        let credentials = options.stub.is_none().then(|| own.credentials());
-        let credentials = credentials
-            .transpose()
-            .map_err(cannot("read a delegate's credentials"))?;
-        let stub_memlock = options.stub.as_ref().map(|stub| stub.memlock);
-        let mut delegate = Delegate {
-            tracer,
+        if options.stub.is_some() {
+            // A stub has the capabilities of gVisor's kernel, which the application was not granted. The header starts
+            // with the version. Its pid of 0 means the task itself, and the sets after it are all empty.
+            let mut bytes = _LINUX_CAPABILITY_VERSION_3.to_ne_bytes().to_vec();
+            bytes.resize(
+                size_of::<__user_cap_header_struct>() + size_of::<[__user_cap_data_struct; 2]>(),
+                0,
+            );
+            let header = window.write_sealed_end(&bytes);
+            task.require(Request::SetCapabilities { header }, "drop its capabilities")?;
+        }
+        Ok(Delegate {
+            task: Arc::clone(own),
+            sandbox_pid: options.sandbox_pid,
             table,
             window,
-            guard: options.guard,
-            credentials: credentials.map(|own| ((caller.uid, caller.gid), own)),
-            memlock: None,
-            cpus: None,
-            memlock_override: options.pinned_bytes.or(stub_memlock),
-        };
-        if options.stub.is_some() {
-            delegate.drop_capabilities(thread)?;
-        }
-        Ok(delegate)
-    }
-
-    /// Drops every capability. A stub has those of gVisor's kernel, which the application was not granted.
-    fn drop_capabilities(&mut self, thread: &Thread) -> Result<(), Failure> {
-        const HEADER: usize = size_of::<__user_cap_header_struct>();
-        // The header starts with the version. Its pid of 0 means the task itself, and the sets are all empty.
-        let mut bytes = _LINUX_CAPABILITY_VERSION_3.to_ne_bytes().to_vec();
-        bytes.resize(HEADER + size_of::<[__user_cap_data_struct; 2]>(), 0);
-        let header = self.window.write_sealed_end(&bytes);
-        let arguments = [header, header + HEADER as u64];
-        let task = self.tracer.remote(Some(thread));
-        task.require(libc::SYS_capset, &arguments, "drop its capabilities")?;
-        Ok(())
-    }
-
-    /// The delegate's pid as the sandbox sees it.
-    pub fn sandbox_pid(&self) -> u64 {
-        self.tracer.sandbox_pid
+            guard,
+            ids: options.ids,
+            _held: options.held,
+        })
     }
 
     /// The addresses of the half of the window that the kernel writes to.
@@ -180,141 +138,118 @@ impl Delegate {
     /// Makes a verbs call on `file` for `caller`, and stores the outputs in `call` even if it fails.
     pub fn call(
         &mut self,
-        caller: &Thread,
+        caller: &Task,
         file: &DelegatedFile,
         call: &mut Call,
     ) -> Result<(), Failure> {
-        self.copy_memlock_and_affinity(caller)?;
-        let task = self.tracer.remote(Some(caller));
+        let task = self.task.remote(Some(caller));
         let number = self.table.keep(task, file)?;
-        let access = call.value(Role::RegionAccess);
-        if access.is_some_and(|access| access & ACCESS_ON_DEMAND != 0) {
-            self.table.mark_paging(file);
-        }
-        let descriptors: Vec<_> = call.descriptors().collect();
-        let lent = self.table.lend(task, &descriptors)?;
+        let lend = |descriptor| self.table.lend(task, descriptor).map(u32::cast_signed);
+        let lent = call
+            .descriptors()
+            .map(lend)
+            .collect::<Result<Vec<_>, _>>()?;
 
         let mut frame = IoctlFrame::new(call, self.window.boundary(), &lent);
         self.window.write_sealed_end(&frame.sealed);
         self.window.write_outputs(&frame.open);
-        let arguments = [word(number), RDMA_VERBS_IOCTL.into(), frame.address];
-        let result = task.syscall(libc::SYS_ioctl, &arguments);
-        if matches!(result, Err(Failure::Lost(_))) {
-            file.note_lost_call(&self.tracer.handle);
+        let reply = task.ask(
+            Request::Verbs {
+                task: caller.tid,
+                number,
+                request: frame.address,
+            },
+            None,
+        );
+        if matches!(reply, Err(Failure::Lost(_))) {
+            file.note_lost_call(&self.task);
         }
-        let result = result?;
+        let [result, memlock, _] = reply?.values;
+        let result = split_result(result);
         self.window.read_outputs(&mut frame.open);
         frame.unpack(call);
 
-        if result.is_ok() && call.makes_descriptor() {
-            call.created = Some(self.table.take_new(task)?);
+        if call
+            .value(Role::RegionAccess)
+            .is_some_and(|access| access & ACCESS_ON_DEMAND != 0)
+        {
+            self.table.mark_paging(file);
         }
-        // The call has taken effect, so its result must be reported even if the delegate has just been killed.
+        if result.is_ok() && call.makes_descriptor() {
+            // The call has taken effect, so it must not be made again by another delegate.
+            call.created = Some(self.table.take_new(task).map_err(|_| lost())?);
+        }
+        // For the same reason, its result must be reported even if the delegate has just been killed.
         let _ = self.table.close_stale(task);
         result
             .map(drop)
-            .map_err(|errno| self.explain_memlock(errno, caller, call))
-    }
-
-    /// Converts the kernel's error. It adds the cause if the call would have pinned more than the memlock limit
-    /// allows.
-    fn explain_memlock(&self, errno: Errno, caller: &Thread, call: &Call) -> Failure {
-        let (Errno::ENOMEM | Errno::EPERM, Some(limit)) = (errno, self.memlock) else {
-            return errno.into();
-        };
-        // A region that is named by a descriptor is a dma-buf, which does not count against the limit.
-        let region = call
-            .value(Role::RegionLength)
-            .filter(|_| call.find(Role::Descriptor).is_none());
-        let queues = call.queue_buffers().into_iter().map(|(_, length)| length);
-        let asked = queues.chain(region).fold(0, u64::saturating_add);
-        let pinned_kib = (caller.status("VmPin").ok())
-            .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());
-        let pinned = pinned_kib.unwrap_or(0) * 1024;
-        // The kernel counts whole pages, which can add one at each end.
-        let rounding = 2 * rustix::param::page_size() as u64;
-        if asked == 0
-            || asked.saturating_add(pinned + rounding) <= limit
-            || limit == libc::RLIM_INFINITY
-        {
-            return errno.into();
-        }
-        let reason = format!(
-            "memlock: asked {asked}, used {pinned}, limit {limit}; raise the locked-memory limit (`ulimit -l`, \
-             or the container's), or set pinned_bytes under [limits] in the policy"
-        );
-        Failure::explained(errno, reason)
+            .map_err(|errno| explain_memlock(errno, memlock, caller, call))
     }
 
     /// Maps `file` into the application's address space, and returns the address.
     pub fn map(
         &mut self,
-        caller: &Thread,
+        caller: &Task,
         file: &DelegatedFile,
         mapping: MmapArgs,
     ) -> Result<u64, Failure> {
         self.guard.check_mapping(&mapping)?;
-        self.copy_memlock_and_affinity(caller)?;
-        let task = self.tracer.remote(Some(caller));
-        let number = self.table.keep(task, file)?;
-        let arguments = [
-            mapping.address,
-            mapping.length,
-            word(mapping.protection),
-            word(mapping.flags),
-            word(number),
-            mapping.offset,
-        ];
-        Ok(task.syscall(libc::SYS_mmap, &arguments)??)
+        let task = self.task.remote(Some(caller));
+        let request = Request::Map {
+            task: caller.tid,
+            address: mapping.address,
+            len: mapping.length,
+            protection: mapping.protection.cast_unsigned(),
+            flags: mapping.flags.cast_unsigned(),
+            number: self.table.keep(task, file)?,
+            offset: mapping.offset,
+        };
+        Ok(task.syscall(request)??)
     }
 
     /// Unmaps pages from the application's address space.
     pub fn unmap(&mut self, pages: &Range<u64>) -> Result<(), Failure> {
-        let arguments = [pages.start, pages.end - pages.start];
-        let task = self.tracer.remote(None);
-        task.require(libc::SYS_munmap, &arguments, "unmap")
-            .map(drop)
-    }
-
-    /// Copies the caller's `RLIMIT_MEMLOCK` and CPU affinity. Unlike its credentials, these can be changed in a
-    /// running delegate.
-    fn copy_memlock_and_affinity(&mut self, caller: &Thread) -> Result<(), Failure> {
-        let task = self.tracer.remote(None);
-        let memlock = match self.memlock_override {
-            Some(memlock) => memlock,
-            None => memlock_limit(caller.tid).map_err(cannot("read the caller's limits"))?,
+        let request = Request::Unmap {
+            address: pages.start,
+            len: pages.end - pages.start,
         };
-        if self.memlock != Some(memlock) {
-            set_limit(task, Resource::Memlock, memlock)?;
-            self.memlock = Some(memlock);
-        }
-        // Affinity only decides the NUMA node of the pages that a registration faults in, so a failure to copy
-        // it is ignored.
-        let cpus = pid(caller.tid)
-            .ok()
-            .and_then(|tid| sched_getaffinity(Some(tid)).ok());
-        if let Some(set) = cpus.filter(|_| cpus != self.cpus) {
-            let _ = task.with_pid(|own| Ok(sched_setaffinity(Some(pid(own)?), &set)?));
-            self.cpus = cpus;
-        }
-        Ok(())
+        self.task.remote(None).require(request, "unmap").map(drop)
     }
+}
+
+/// Converts the kernel's error. It adds the cause if the call would have pinned more than `limit`, the delegate's
+/// `RLIMIT_MEMLOCK`, allows.
+fn explain_memlock(errno: Errno, limit: u64, caller: &Task, call: &Call) -> Failure {
+    if !matches!(errno, Errno::ENOMEM | Errno::EPERM) || limit == libc::RLIM_INFINITY {
+        return errno.into();
+    }
+    // A region that is named by a descriptor is a dma-buf, which does not count against the limit.
+    let region = call
+        .value(Role::RegionLength)
+        .filter(|_| call.find(Role::Descriptor).is_none());
+    let queues = call.queue_buffers().into_iter().map(|(_, length)| length);
+    let asked = queues.chain(region).fold(0, u64::saturating_add);
+    let pinned_kib = (caller.status("VmPin").ok())
+        .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());
+    let pinned = pinned_kib.unwrap_or(0) * 1024;
+    // The kernel counts whole pages, which can add one at each end.
+    let rounding = 2 * rustix::param::page_size() as u64;
+    if asked == 0 || asked.saturating_add(pinned + rounding) <= limit {
+        return errno.into();
+    }
+    let reason = format!(
+        "memlock: asked {asked}, used {pinned}, limit {limit}; raise the locked-memory limit (`ulimit -l`, \
+         or the container's), or set pinned_bytes under [limits] in the policy"
+    );
+    Failure::explained(errno, reason)
 }
 
 impl PoolMember for Delegate {
     type Caller = CallerIdentity;
     type Window = Window;
 
-    fn has_credentials_of(&self, caller: &CallerIdentity) -> bool {
-        (self.credentials.as_ref())
-            .is_none_or(|(ids, own)| *ids == caller.ids && Some(own) == caller.credentials.as_ref())
-    }
-
-    /// A killed task has no memory, so this notices its death even before its tracer does.
-    fn shares_memory_with(&self, caller: &CallerIdentity) -> bool {
-        let handle = &self.tracer.handle;
-        let shares = handle.with_pid(|own| Ok(share_memory(caller.tid, own)));
-        !self.tracer.has_ended() && shares.unwrap_or(false)
+    fn may_serve(&self, caller: &CallerIdentity) -> bool {
+        self.ids == caller.ids && !caller.unfit.contains(&self.sandbox_pid)
     }
 
     fn has_paging_regions(&self) -> bool {
@@ -326,44 +261,26 @@ impl PoolMember for Delegate {
     }
 
     fn close_stale_descriptors(&mut self) -> Result<(), Failure> {
-        self.table.close_stale(self.tracer.remote(None))
+        self.table.close_stale(self.task.remote(None))
     }
 
     fn is_stalled(&self) -> bool {
-        self.tracer.is_stalled()
-    }
-
-    fn is_abandoned(&self) -> bool {
-        self.tracer.is_abandoned()
+        self.task.is_stalled()
     }
 
     fn has_ended(&self) -> bool {
-        self.tracer.has_ended()
+        self.task.has_ended()
     }
 
     fn is_dead(&self) -> bool {
-        self.tracer.handle.is_dead()
+        self.task.is_dead()
     }
 
     fn kill(&self) {
-        self.tracer.kill();
+        self.task.kill();
     }
 
     fn into_window(self) -> Window {
         self.window
     }
-}
-
-/// Sets both the soft and the hard limit of a delegate.
-fn set_limit(task: RemoteTask<'_>, resource: Resource, value: u64) -> Result<(), Failure> {
-    let value = Some(value).filter(|value| *value != libc::RLIM_INFINITY);
-    let limit = Rlimit {
-        current: value,
-        maximum: value,
-    };
-    task.with_pid(|own| Ok(prlimit(Some(pid(own)?), resource, limit)?))
-        .map(drop)
-        .map_err(cannot(
-            "set a delegate's limits (it needs CAP_SYS_RESOURCE)",
-        ))
 }

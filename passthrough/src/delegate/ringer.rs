@@ -3,17 +3,18 @@
 //!
 //! Unlike a delegate, a ringer is not stopped at its system calls, and runs whatever code the tenant (whoever controls
 //! the sandbox) likes. A seccomp filter confines it instead. The filter lets it sleep, exit, and send one of the
-//! requests that the worker (this process) has written to the sealed half of its window, memory that the tenant cannot
+//! requests that this process has written to the sealed half of its window, memory that the tenant cannot
 //! change.
 
 use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
+use broker::message::Request;
+use common::task::Task;
 use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, BPF_SUB};
 use linux_raw_sys::general::{__NR_exit, __NR_futex, __NR_ioctl, FUTEX_WAIT_PRIVATE};
 use proxycore::doorbells::{self, COUNT, RingerStart, RunningRinger, STRIDE};
 use proxycore::schema::Driver;
 use proxycore::{Errno, Failure};
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use zerocopy::IntoBytes;
 
 use super::Delegate;
@@ -21,22 +22,19 @@ use super::file::DelegatedFile;
 use crate::bpf::{
     ALLOW, ARCHITECTURE, DENY, Instruction, NUMBER, argument, compute, load, require, when,
 };
-use crate::sys::calls::shorten_slice;
-use crate::sys::word;
-use crate::thread::{Thread, pid};
 
 impl Delegate {
     /// Gives the delegate `file` and its doorbell requests, confines it, and lets it run the tenant's code at
     /// `start`. It takes no more calls after this.
     pub fn become_ringer(
         &mut self,
-        caller: &Thread,
+        caller: &Task,
         file: &DelegatedFile,
         driver: &Driver,
         start: RingerStart,
     ) -> Result<RunningRinger, Failure> {
-        let task = self.tracer.remote(Some(caller));
-        let descriptor = self.table.keep(task, file)?;
+        let task = self.task.remote(Some(caller));
+        let descriptor = self.table.keep(task, file)?.cast_signed();
         let requests = self.window.address();
         let filter = ringer_filter(descriptor, requests).ok_or(Errno::EAGAIN)?;
         (self.window).write_sealed_start(&doorbells::requests(driver, requests));
@@ -45,28 +43,23 @@ impl Delegate {
         let program = self.window.boundary() - size_of::<libc::sock_fprog>() as u64;
         let header = [filter.len() as u64, program - size_of_val(&*filter) as u64];
         (self.window).write_sealed_end(&[filter.as_bytes(), header.as_bytes()].concat());
-        let no_new_privs = [word(libc::PR_SET_NO_NEW_PRIVS), 1];
-        let install = [
-            libc::SECCOMP_SET_MODE_FILTER.into(),
-            libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
-            program,
-        ];
-        // The kernel clears the word at `state` when the task ends, which tells the application.
-        let state = [start.state];
-        task.require(libc::SYS_set_tid_address, &state, "announce its end")?;
-        task.require(libc::SYS_prctl, &no_new_privs, "give up privileges")?;
-        task.require(libc::SYS_seccomp, &install, "install its filter")?;
-        // The ringer gets the worker's CPUs, within the sandbox's cpuset. If it kept the one CPU of a pinned
-        // process that polls, it would wait for that process's time slice to end.
-        let _ = task.with_pid(|own| {
-            let cpus = sched_getaffinity(None)?;
-            Ok(sched_setaffinity(Some(pid(own)?), &cpus)?)
-        });
-        // Without a short slice the ringer still works, but waits longer behind a process that polls.
-        let _ = task.with_pid(shorten_slice);
-        task.release(start)?;
+        let RingerStart {
+            entry,
+            stack,
+            state,
+            ..
+        } = start;
+        task.ask(
+            Request::Release {
+                filter: program,
+                entry,
+                stack,
+                state,
+            },
+            None,
+        )?;
         Ok(RunningRinger {
-            pid: self.sandbox_pid(),
+            pid: self.sandbox_pid,
             descriptor,
             requests,
         })

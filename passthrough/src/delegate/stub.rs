@@ -1,66 +1,67 @@
 //! A stub: the host process in which gVisor's systrap platform runs one application's address space.
 //!
-//! The application cannot clone a task on the host, so the worker (this process) has one of the stub's threads clone
-//! the delegate, the task that makes its verbs calls. The delegate's window, the memory that those calls pass through,
-//! goes where the application cannot map. gVisor promises none of the layout that this relies on, so each assumption is
-//! checked.
+//! The application cannot clone a task on the host, so one of the stub's threads is made to clone the delegate, the task
+//! that makes its verbs calls. The delegate's window, the memory that those calls pass through, goes where the
+//! application cannot map. gVisor promises none of the layout that this relies on, so each assumption is checked.
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use abi::cast::to_usize;
+use broker::message::Request;
+use common::task::Task;
 use parking_lot::Mutex;
 use proxycore::{Errno, Failure};
 
 use super::WINDOW_SIZE;
-use super::inject::{find_instruction, inject};
+use crate::channel::{Broker, descriptor_of};
 use crate::error::cannot;
 use crate::maps::Vma;
-use crate::sys::ptrace::Ptrace;
-use crate::thread::Thread;
+use crate::threads::Threads;
 
 /// The page size on x86-64, the only architecture whose stubs are known.
 const PAGE: u64 = 4096;
 /// How many windows a stub must have room for.
 const MIN_WINDOWS: u64 = 16;
 
-/// What the worker has found out about the stub of one program.
+/// What the parser has found out about the stub of one program.
 pub struct Stub {
     /// The oldest thread that runs the application. The stub's first task is left alone: it maps memory
     /// for the sentry, gVisor's kernel, and must not be interrupted.
-    pub thread: Thread,
+    pub thread: Task,
     /// The range from the end of the application's addresses to the stub's own code. The application can
     /// neither map nor unmap there, so a window needs no `mseal`.
     pub reserved: Range<u64>,
-    /// The address of a system call instruction in the stub's code, which the application cannot write.
-    pub instruction: u64,
-    /// The `RLIMIT_MEMLOCK` of the stub's delegates. The application's own is known only to the sentry.
-    pub memlock: u64,
+    /// The stub's open `maps` file.
+    maps: Mutex<File>,
     /// How many addresses [`Stub::next_window`] has given out.
     windows_made: AtomicU64,
-    /// Held during an injection, since a thread can have only one tracer at a time.
-    injecting: Mutex<()>,
 }
 
 impl Stub {
     /// Examines the stub whose first task is `process`, and refuses one whose layout is not the known one.
-    pub fn open(process: &Thread, memlock: u64) -> Result<Stub, Failure> {
+    pub fn open(broker: &Broker, threads: &Threads, process: u32) -> Result<Stub, Failure> {
         let failed = cannot("examine a stub process");
-        let children = process.children().map_err(&failed)?;
-        let oldest = children
+        let children = threads.open(process).map_err(&failed)?.children();
+        let oldest = *children
             .first()
             .ok_or_else(|| unknown_layout("its stub has no threads"))?;
-        let thread = Thread::open(*oldest).map_err(&failed)?;
-        let reserved = reserved_range(&Vma::all_of(&thread).map_err(&failed)?)?;
+        let maps = broker
+            .ask(Request::OpenMaps { task: oldest })
+            .and_then(descriptor_of);
+        let mut maps = File::from(maps.map_err(cannot("examine a stub process"))?);
         Ok(Stub {
-            instruction: find_instruction(&thread, reserved.end, to_usize(PAGE))
-                .map_err(|_| unknown_layout("its stub's code makes no system call"))?,
-            thread,
-            reserved,
-            memlock,
+            thread: threads.open(oldest).map_err(&failed)?,
+            reserved: reserved_range(&Vma::all_in(&mut maps).map_err(&failed)?)?,
+            maps: Mutex::new(maps),
             windows_made: AtomicU64::new(0),
-            injecting: Mutex::new(()),
         })
+    }
+
+    /// Reads the stub's mappings.
+    pub fn mappings(&self) -> io::Result<Vec<Vma>> {
+        Vma::all_in(&mut self.maps.lock())
     }
 
     /// Returns an address for one more window, from the top of the reserved range down, until that is used up.
@@ -69,19 +70,6 @@ impl Stub {
         // A page is left free below the code, so that the two never merge.
         let address = (self.reserved.end - PAGE).checked_sub(count * WINDOW_SIZE)?;
         Some(address).filter(|address| *address >= self.reserved.start)
-    }
-
-    /// Has the stub's thread make one system call. Returns the result or negated errno, and any task that it
-    /// cloned. Call this on a tracer thread.
-    pub fn inject(
-        &self,
-        number: i64,
-        arguments: [u64; 6],
-    ) -> Result<(i64, Option<Ptrace>), Failure> {
-        let _guard = self.injecting.lock();
-        inject(&self.thread, |_| Ok(self.instruction), number, arguments).map_err(cannot(
-            "trace a stub process (it needs CAP_SYS_PTRACE, and no other tracer)",
-        ))
     }
 }
 

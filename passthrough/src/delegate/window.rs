@@ -1,21 +1,23 @@
 //! A window: the memory in the application's address space through which a delegate's calls pass.
 //!
-//! A delegate is a task that makes system calls for the worker (this process). It shares the memory of the tenant, who
-//! controls the sandbox, yet the kernel must read exactly the request that the worker checked. So a window is two
-//! memfds side by side, which the worker maps too:
+//! A delegate is a task that makes system calls for us. It shares the memory of the tenant, who
+//! controls the sandbox, yet the kernel must read exactly the request that this process checked. So a window is two
+//! memfds side by side, which this process maps too:
 //!
 //! ```text
 //! address            boundary
 //! │ sealed half      │ output half      │
 //! ```
 //!
-//! The sealed half holds the inputs, and only the worker's own mapping can write it. The output half takes the kernel's
+//! The sealed half holds the inputs, and only our own mapping can write it. The output half takes the kernel's
 //! outputs. The tenant can write it too, so nothing in it is trusted. A [`WindowGuard`] keeps both mappings in place.
 //! In a stub, the host process of a gVisor program, they lie where the application cannot map, and need none.
 
-use std::io::{self, BufRead, BufReader};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 
+use broker::message::Request;
 use libc::{PROT_READ, PROT_WRITE};
 use proxycore::{Failure, IoctlFrame};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
@@ -24,25 +26,22 @@ use super::WINDOW_SIZE;
 use super::fd_table::FdTable;
 use super::guard::WindowGuard;
 use super::stub::{Stub, unknown_layout};
-use super::tracer::RemoteTask;
+use super::task::RemoteTask;
 use crate::error::cannot;
 use crate::maps::{FileId, Vma, WINDOW_NAMES, file_id};
-use crate::sys::calls::SYS_MSEAL;
 use crate::sys::memory::MappedMemory;
-use crate::sys::word;
-use crate::thread::Thread;
 
 /// The size of each half.
 const HALF: u64 = WINDOW_SIZE / 2;
 
-/// The worker's side of one window. Dropping it leaves the window mapped in the application.
+/// The parser's side of one window. Dropping it leaves the window mapped in the application.
 pub struct Window {
     address: u64,
     sealed: WindowHalf,
     outputs: WindowHalf,
 }
 
-/// One of a window's memfds, as the worker has mapped it.
+/// One of a window's memfds, as the parser has mapped it.
 struct WindowHalf {
     memory: MappedMemory,
     file: FileId,
@@ -70,17 +69,24 @@ impl Window {
         stub: Option<&Stub>,
         guard: WindowGuard,
     ) -> Result<u64, Failure> {
-        let arguments = |address, placement: i32| {
-            let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement);
-            let protection = word(PROT_READ | PROT_WRITE);
-            [address, WINDOW_SIZE, protection, flags, word(-1), 0]
+        let request = |address, placement: i32| {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | placement;
+            map_request(
+                address,
+                WINDOW_SIZE,
+                PROT_READ | PROT_WRITE,
+                flags,
+                u32::MAX,
+            )
         };
         // Only free addresses are taken. The kernel remembers some mappings, such as the ring of `io_setup`, and would
         // later unmap whatever had replaced them.
         let first_free = |addresses: &mut dyn Iterator<Item = u64>, no_room| {
             for address in addresses {
-                let arguments = arguments(address, libc::MAP_FIXED_NOREPLACE);
-                if task.syscall(libc::SYS_mmap, &arguments)?.is_ok() {
+                if task
+                    .syscall(request(address, libc::MAP_FIXED_NOREPLACE))?
+                    .is_ok()
+                {
                     return Ok(address);
                 }
             }
@@ -96,15 +102,15 @@ impl Window {
                 first_free(&mut WindowGuard::low_windows(), WindowGuard::no_room())
             }
             // With no address and no placement flag, the kernel chooses.
-            (None, _) => task.require(libc::SYS_mmap, &arguments(0, 0), "make room for its window"),
+            (None, _) => task.require(request(0, 0), "make room for its window"),
         }
     }
 
-    /// Creates a window, has the task map it at a reserved `address`, and verifies the result. `own` is the
-    /// task's `/proc` directory.
+    /// Creates a window, has the task map it at a reserved `address`, and verifies the result. `maps` is the
+    /// task's file of that name.
     pub(super) fn new(
         task: RemoteTask<'_>,
-        own: &Thread,
+        maps: &mut File,
         table: &mut FdTable,
         address: u64,
         guard: WindowGuard,
@@ -114,21 +120,28 @@ impl Window {
             WindowHalf::new(WINDOW_NAMES[0], SealFlags::FUTURE_WRITE).map_err(&failed)?;
         let (outputs, outputs_fd) =
             WindowHalf::new(WINDOW_NAMES[1], SealFlags::empty()).map_err(&failed)?;
-        let numbers = table.lend(task, &[sealed_fd.as_fd(), outputs_fd.as_fd()])?;
         let halves = [
-            (address, PROT_READ),
-            (address + HALF, PROT_READ | PROT_WRITE),
+            (address, PROT_READ, sealed_fd),
+            (address + HALF, PROT_READ | PROT_WRITE, outputs_fd),
         ];
-        for ((start, protection), number) in halves.into_iter().zip(numbers) {
-            let flags = word(libc::MAP_SHARED | libc::MAP_FIXED);
-            let arguments = [start, HALF, word(protection), flags, word(number), 0];
-            task.require(libc::SYS_mmap, &arguments, "map its window")?;
+        for (start, protection, memfd) in halves {
+            let (flags, number) = (
+                libc::MAP_SHARED | libc::MAP_FIXED,
+                table.lend(task, memfd.as_fd())?,
+            );
+            task.require(
+                map_request(start, HALF, protection, flags, number),
+                "map its window",
+            )?;
         }
         table.close_stale(task)?;
-        let arguments = [address, WINDOW_SIZE, word(libc::MADV_DONTFORK)];
-        task.require(libc::SYS_madvise, &arguments, "keep its window from forks")?;
+        let len = WINDOW_SIZE;
+        task.require(
+            Request::KeepFromForks { address, len },
+            "keep its window from forks",
+        )?;
         if guard == WindowGuard::Mseal {
-            task.require(SYS_MSEAL, &[address, WINDOW_SIZE], "seal its window")?;
+            task.require(Request::Seal { address, len }, "seal its window")?;
         }
         let window = Window {
             address,
@@ -136,9 +149,9 @@ impl Window {
             outputs,
         };
         // The check comes after the seal: until then, another thread of the tenant could replace the mappings.
-        match window.is_mapped(own) {
+        match window.is_mapped(maps) {
             true => Ok(window),
-            false => Err(task.kill_as_tampered("the window")),
+            false => Err(task.end_as_tampered("the window")),
         }
     }
 
@@ -147,21 +160,25 @@ impl Window {
     pub(super) fn is_in_place(
         &self,
         task: RemoteTask<'_>,
-        own: &Thread,
+        maps: &mut File,
         guard: WindowGuard,
     ) -> bool {
-        let seal = || task.syscall(SYS_MSEAL, &[self.address, WINDOW_SIZE]);
-        self.is_mapped(own)
-            && (guard != WindowGuard::Mseal || (matches!(seal(), Ok(Ok(_))) && self.is_mapped(own)))
+        let seal = || {
+            task.syscall(Request::Seal {
+                address: self.address,
+                len: WINDOW_SIZE,
+            })
+        };
+        self.is_mapped(maps)
+            && (guard != WindowGuard::Mseal
+                || (matches!(seal(), Ok(Ok(_))) && self.is_mapped(maps)))
     }
 
     /// Whether the task's `maps` shows the window. `smaps` would show the seal too, but `mseal`'s result has
     /// told that already, and reading `smaps` walks every page table of a process that may be huge.
-    fn is_mapped(&self, own: &Thread) -> bool {
-        own.file("maps").is_ok_and(|maps| {
-            let files = [self.sealed.file, self.outputs.file];
-            shows_window(BufReader::new(maps), self.address, files)
-        })
+    fn is_mapped(&self, maps: &mut File) -> bool {
+        let files = [self.sealed.file, self.outputs.file];
+        maps.rewind().is_ok() && shows_window(BufReader::new(maps), self.address, files)
     }
 
     /// The application's address of the sealed half.
@@ -200,6 +217,20 @@ impl Window {
     /// Fills `bytes` from the start of the output half.
     pub fn read_outputs(&self, bytes: &mut [u8]) {
         self.outputs.memory.read(0, bytes);
+    }
+}
+
+/// The request that maps `len` bytes of the delegate's descriptor `number`, from its start.
+fn map_request(address: u64, len: u64, protection: i32, flags: i32, number: u32) -> Request {
+    let (protection, flags) = (protection.cast_unsigned(), flags.cast_unsigned());
+    Request::Map {
+        task: 0,
+        address,
+        len,
+        protection,
+        flags,
+        number,
+        offset: 0,
     }
 }
 

@@ -1,43 +1,38 @@
-//! Finds the host process in which a gVisor program runs, for the worker, the process that serves the sandbox's calls.
+//! Finds the host process in which a gVisor program runs, for the parser, the process that serves the sandbox's calls.
 //!
 //! gVisor's kernel, the *sentry*, runs each program's address space in a host process called a *stub*. Every
-//! request reaches the worker from the sentry, so a program must prove which stub is its own. It chooses a
-//! secret token, and maps the page of the *marker file* that the token names. The worker *attaches* the program
+//! request reaches the parser from the sentry, so a program must prove which stub is its own. It chooses a
+//! secret token, and maps the page of the *marker file* that the token names. The parser *attaches* the program
 //! by finding the stub with that mapping. From then on the token identifies the program's requests.
 
 mod pins;
 mod program;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use abi::cast::low_u32;
 use abi::tunnel::marker_offset;
+use broker::message::Request;
 use parking_lot::{Mutex, RwLock};
 use proxycore::{Caller, Errno, Failure, OnReady, Programs, Token, Watch};
-use rustix::fs::stat;
 
-use crate::delegate::{Stub, inject_in_stub, unknown_layout};
+use crate::channel::{Broker, descriptor_of};
+use crate::delegate::{Stub, unknown_layout};
 use crate::delegates::Delegates;
 use crate::error::cannot;
-use crate::maps::{FileId, Vma, file_id, overlapping};
-use crate::sys::userfault::{self, Userfault};
-use crate::sys::word;
-use crate::thread::Thread;
-use crate::watcher::EventWatcher;
+use crate::maps::{FileId, Vma, overlapping};
+use crate::sys::userfault::Userfault;
+use crate::threads::Threads;
 use program::AttachedProgram;
 
-/// How many buffers a sandbox's programs may have pinned at once. It bounds the worker's memory.
+/// How many buffers a sandbox's programs may have pinned at once. It bounds the parser's memory.
 pub const MAX_WATCHES: u64 = 1 << 20;
 
-/// What the worker must know about a gVisor sandbox.
+/// What the parser must know about a gVisor sandbox.
 pub struct GvisorConfig {
-    /// The sandbox's network namespace on the host, which is used for every caller.
-    pub network: File,
     /// How gVisor runs the sandbox's programs.
     pub platform: Platform,
     /// Logs a failure that belongs to no call.
@@ -50,9 +45,7 @@ pub enum Platform {
     /// The systrap platform, which runs each program in a stub process.
     Systrap {
         /// The marker file, by whose mappings programs are found.
-        marker: File,
-        /// The `RLIMIT_MEMLOCK` of the programs' delegates, in bytes. `None` is unlimited.
-        memlock: Option<u64>,
+        marker: FileId,
     },
     /// A platform without delegates, where devices can only be queried. The text is the reason that other calls
     /// are refused with.
@@ -71,12 +64,13 @@ pub fn check_kernel() -> io::Result<()> {
 
 /// The attached programs of one sandbox.
 pub(crate) struct GvisorSandbox {
-    /// What the worker was told about the sandbox.
+    /// What the parser was told about the sandbox.
     pub config: GvisorConfig,
     delegates: Arc<Delegates>,
-    watcher: Arc<EventWatcher>,
-    /// Each stub that has ever been attached, by pid. The sentry reuses its stubs, and never ends one.
-    stubs: Mutex<HashMap<u32, Arc<Mutex<StubState>>>>,
+    threads: Arc<Threads>,
+    /// The program that was last attached in each stub, by the stub's pid, and locked during an attachment.
+    /// The sentry reuses its stubs, and never ends one.
+    stubs: Mutex<HashMap<u32, Arc<Mutex<Weak<AttachedProgram>>>>>,
     by_token: RwLock<HashMap<Token, Arc<AttachedProgram>>>,
     /// The programs by the id that a [`Caller`] carries.
     by_id: RwLock<HashMap<u64, Arc<AttachedProgram>>>,
@@ -85,27 +79,17 @@ pub(crate) struct GvisorSandbox {
     watches: AtomicU64,
 }
 
-/// What the worker keeps about one stub from one program to the next. It is locked during an attachment.
-#[derive(Default)]
-struct StubState {
-    /// The id of the stub's thread, and its descriptor for the userfaultfd. The descriptor lies in the sentry's table,
-    /// so the file outlives the worker: an unmapping then still blocks the sentry, which cannot reuse a pinned page.
-    userfault: Option<(u32, i32)>,
-    /// The program that was attached last.
-    program: std::sync::Weak<AttachedProgram>,
-}
-
 impl GvisorSandbox {
     /// Makes a sandbox with no attached program.
     pub fn new(
         config: GvisorConfig,
         delegates: &Arc<Delegates>,
-        watcher: &Arc<EventWatcher>,
+        threads: &Arc<Threads>,
     ) -> Arc<GvisorSandbox> {
         Arc::new(GvisorSandbox {
             config,
             delegates: Arc::clone(delegates),
-            watcher: Arc::clone(watcher),
+            threads: Arc::clone(threads),
             stubs: Mutex::default(),
             by_token: RwLock::default(),
             by_id: RwLock::default(),
@@ -127,19 +111,26 @@ impl GvisorSandbox {
 
     /// Finds the stub that maps the token's page of the marker file at `address`, and gives its program the token.
     fn attach(self: &Arc<Self>, caller: Caller, token: Token, address: u64) -> Result<(), Failure> {
-        let Platform::Systrap { marker, memlock } = &self.config.platform else {
+        let Platform::Systrap { marker } = &self.config.platform else {
             return self.program_of(caller).map(drop);
         };
         let failed = cannot("search the sandbox's stub processes");
         let marker = MarkerMapping {
-            file: file_id(marker).map_err(&failed)?,
+            file: *marker,
             address,
             offset: marker_offset(token),
         };
-        let sentry = Thread::open(caller.tid).and_then(|thread| Thread::open(thread.process));
-        let sentry = sentry.map_err(&failed)?;
-        let stubs = sentry.children().map_err(&failed)?;
-        let process = stubs.iter().rev().find_map(|pid| marker.find_in(*pid));
+        let sentry = self
+            .threads
+            .open(caller.tid)
+            .and_then(|thread| self.threads.open(thread.process));
+        let (sentry, broker) = (sentry.map_err(failed)?, &self.delegates.broker);
+        let stubs = sentry.children();
+        let process = stubs
+            .iter()
+            .copied()
+            .rev()
+            .find(|pid| marker.is_in(broker, *pid));
         let process = process
             .ok_or_else(|| unknown_layout("no child of its sentry has the program's memory"))?;
 
@@ -149,45 +140,37 @@ impl GvisorSandbox {
             if states.len() > 2 * stubs.len() {
                 states.retain(|pid, _| stubs.contains(pid));
             }
-            Arc::clone(states.entry(process.tid).or_default())
+            Arc::clone(states.entry(process).or_default())
         };
-        let mut state = state.lock();
-        let program = match state
-            .program
-            .upgrade()
-            .filter(|program| !program.has_ended())
-        {
+        let mut last = state.lock();
+        let program = match last.upgrade().filter(|program| !program.has_ended()) {
             Some(program) => program,
             None => {
-                let memlock = memlock.unwrap_or(libc::RLIM_INFINITY);
-                let stub = Arc::new(Stub::open(&process, memlock)?);
-                let userfault = self.userfault_of(&stub, &mut state)?;
+                let stub = Stub::open(broker, &self.threads, process)?;
+                let userfault = self.userfault_of(&stub, sentry.tid)?;
                 let id = self.next_id.fetch_add(1, Ordering::Relaxed);
                 AttachedProgram::start(self, id, sentry, stub, userfault)?
             }
         };
-        state.program = Arc::downgrade(&program);
+        *last = Arc::downgrade(&program);
         // The marker is checked again: the stub may have gone to another program before the watch for that began.
-        program.set_token(token, || marker.find_in(process.tid).is_some())
+        program.set_token(token, || marker.is_in(broker, process))
     }
 
-    /// Returns the worker's copy of the stub's userfaultfd, which the stub is made to create the first time.
-    fn userfault_of(&self, stub: &Arc<Stub>, state: &mut StubState) -> Result<Userfault, Failure> {
+    /// Makes a stub known to the broker, and returns a copy of its userfaultfd, which it creates the first time.
+    fn userfault_of(&self, stub: &Stub, sentry: u32) -> Result<Userfault, Failure> {
         let failed = cannot("give a stub process a userfaultfd");
-        let take = |number| stub.thread.descriptor(number).map(Userfault);
-        if let Some((_, number)) = state.userfault.filter(|(tid, _)| *tid == stub.thread.tid) {
-            return take(number).map_err(failed);
+        let request = Request::AttachStub {
+            task: stub.thread.tid,
+            code: stub.reserved.end,
+            sentry,
+        };
+        let reply = self.delegates.broker.ask(request).map_err(&failed)?;
+        let is_new = reply.values[0] != 0;
+        let userfault = Userfault(descriptor_of(reply).map_err(&failed)?);
+        if is_new {
+            userfault.enable().map_err(|error| failed(error.into()))?;
         }
-        let arguments = [userfault::FLAGS, 0, 0, 0, 0, 0];
-        let spawner = &self.delegates.spawner;
-        let result = inject_in_stub(spawner, stub, libc::SYS_userfaultfd, arguments)?;
-        let number = low_u32(word(result)).cast_signed();
-        if number < 0 {
-            return Err(failed(io::Error::from_raw_os_error(-number)));
-        }
-        let userfault = take(number).map_err(&failed)?;
-        userfault.enable().map_err(&failed)?;
-        state.userfault = Some((stub.thread.tid, number));
         Ok(userfault)
     }
 }
@@ -200,24 +183,25 @@ struct MarkerMapping {
 }
 
 impl MarkerMapping {
-    /// Returns the process `pid` if it has this mapping. The link in `map_files` rules most processes out
+    /// Whether the process `task` has this mapping. The file that is mapped at its address rules most processes out
     /// cheaply, but only `maps` shows the offset.
-    fn find_in(&self, pid: u32) -> Option<Thread> {
-        let page = self.address
-            ..self
-                .address
-                .checked_add(rustix::param::page_size() as u64)?;
-        let linked = stat(format!("/proc/{pid}/{}", Vma::link(&page))).ok()?;
-        if (linked.st_dev, linked.st_ino) != self.file {
-            return None;
-        }
-        let process = Thread::open(pid).ok()?;
-        let vmas = Vma::all_of(&process).ok()?;
+    fn is_in(&self, broker: &Broker, task: u32) -> bool {
+        let (start, end) = (
+            self.address,
+            self.address
+                .saturating_add(rustix::param::page_size() as u64),
+        );
+        let mapped = broker.ask(Request::FileOfMapping { task, start, end });
+        let vmas = || {
+            let maps = broker
+                .ask(Request::OpenMaps { task })
+                .and_then(descriptor_of)
+                .ok()?;
+            Vma::all_in(&mut maps.into()).ok()
+        };
         let is_it = |vma: &Vma| (vma.file, vma.offset) == (self.file, self.offset);
-        overlapping(&vmas, &page)
-            .iter()
-            .any(is_it)
-            .then_some(process)
+        mapped.is_ok_and(|reply| (reply.values[0], reply.values[1]) == self.file)
+            && vmas().is_some_and(|vmas| overlapping(&vmas, &(start..end)).iter().any(is_it))
     }
 }
 
@@ -235,7 +219,7 @@ impl Programs for GvisorPrograms {
     }
 
     fn watch_file(&self, file: BorrowedFd<'_>, on_ready: OnReady) -> Result<Watch, Failure> {
-        self.0.watcher.watch(file, on_ready)
+        self.0.delegates.watcher.watch(file, on_ready)
     }
 
     fn can_attach(&self) -> bool {

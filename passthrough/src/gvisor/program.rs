@@ -8,15 +8,17 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use broker::message::Request;
+use common::task::{Task, pid};
 use parking_lot::{ArcRwLockReadGuard, Mutex, RawRwLock, RwLock};
 use proxycore::{Errno, Failure, Loss, Need, OnLoss, Token, Watch};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::pins::Pins;
 use super::{GvisorSandbox, MAX_WATCHES};
@@ -25,15 +27,14 @@ use crate::error::cannot;
 use crate::maps::{Vma, file_id, holes, overlapping};
 use crate::shared_file::Mapper;
 use crate::sys::userfault::Userfault;
-use crate::thread::Thread;
 
-/// A program whose stub the worker (this process) has found. It lasts until the program exits or executes another.
+/// A program whose stub the parser (this process) has found. It lasts until the program exits or executes another.
 pub(crate) struct AttachedProgram {
     id: u64,
     /// The host process that runs the program.
-    pub stub: Arc<Stub>,
+    pub stub: Stub,
     sandbox: Arc<GvisorSandbox>,
-    sentry: Thread,
+    sentry: Task,
     userfault: Userfault,
     /// Pages that we mapped in the stub for the first delegate, the task that makes the program's verbs calls. The
     /// sentry unmaps them when the program ends and at no other time, so a report for them announces the end.
@@ -53,11 +54,13 @@ impl AttachedProgram {
     pub fn start(
         sandbox: &Arc<GvisorSandbox>,
         id: u64,
-        sentry: Thread,
-        stub: Arc<Stub>,
+        sentry: Task,
+        stub: Stub,
         userfault: Userfault,
     ) -> Result<Arc<AttachedProgram>, Failure> {
-        let sentinel = sandbox.delegates.lease_in_stub(&stub)?.output_pages();
+        let sentinel = sandbox
+            .delegates
+            .in_stub(&stub, |delegate| Ok(delegate.output_pages()))?;
         let program = Arc::new(AttachedProgram {
             id,
             stub,
@@ -71,7 +74,7 @@ impl AttachedProgram {
             pins: Mutex::default(),
         });
         // The thread registers the sentinel itself: a report that nobody read would block the sentry for good.
-        let (ready, is_ready) = crossbeam_channel::bounded(1);
+        let (ready, is_ready) = mpsc::sync_channel(1);
         let started = common::threads::small_thread("pins", 256).spawn({
             let program = Arc::clone(&program);
             move || program.monitor(&ready)
@@ -130,7 +133,10 @@ impl AttachedProgram {
     /// them and try again. `is_touched` says that it has just done so.
     fn watch_mappings(&self, pages: &Range<u64>, is_touched: bool) -> Result<(), Failure> {
         let is_own = pages.end <= self.stub.reserved.start;
-        let all = Vma::all_of(&self.stub.thread).map_err(cannot("read a stub's mappings"))?;
+        let all = self
+            .stub
+            .mappings()
+            .map_err(cannot("read a stub's mappings"))?;
         let vmas = overlapping(&all, pages);
         let is_mapped = is_own && holes(vmas, pages).is_empty();
         // A page that is mapped only for reading may be shared with a fork, and be copied at the next write.
@@ -159,8 +165,9 @@ impl AttachedProgram {
 
     /// Runs the monitor thread, which handles reports until the program ends. It first sends on `ready` whether
     /// it could register the sentinel.
-    fn monitor(&self, ready: &crossbeam_channel::Sender<std::io::Result<()>>) {
-        let registered = self.stub.thread.pidfd().and_then(|stub| {
+    fn monitor(&self, ready: &mpsc::SyncSender<std::io::Result<()>>) {
+        let registered = pid(self.stub.thread.process).and_then(|process| {
+            let stub = pidfd_open(process, PidfdFlags::empty())?;
             self.userfault.register(&self.sentinel)?;
             Ok(stub)
         });
@@ -194,7 +201,7 @@ impl AttachedProgram {
     /// stub process has died.
     fn handle_report(&self, has_died: bool) -> bool {
         // Mappings that cannot be read count as gone, which unpins everything.
-        let now = Vma::all_of(&self.stub.thread).unwrap_or_default();
+        let now = self.stub.mappings().unwrap_or_default();
         let is_running = !has_died
             && overlapping(&now, &self.sentinel)
                 .iter()
@@ -239,8 +246,11 @@ impl AttachedProgram {
     /// Unmaps pages from the stub. If the sandbox is frozen, this waits for it to thaw, with no timeout.
     fn unmap(&self, pages: &Range<u64>) -> Result<(), Failure> {
         loop {
-            let delegate = self.sandbox.delegates.lease_in_stub(&self.stub);
-            match delegate.and_then(|mut delegate| delegate.unmap(pages)) {
+            match self
+                .sandbox
+                .delegates
+                .in_stub(&self.stub, |delegate| delegate.unmap(pages))
+            {
                 Err(Failure::Needs(Need::Later)) => std::thread::sleep(Duration::from_millis(50)),
                 result => return result,
             }
@@ -253,9 +263,9 @@ impl AttachedProgram {
         if self.sentry.is_dying() || self.pins.lock().is_empty() {
             return;
         }
-        if let Ok(sentry) = self.sentry.pidfd() {
-            let _ = pidfd_send_signal(sentry, Signal::KILL);
-        }
+        let _ = self.sandbox.delegates.broker.ask(Request::KillSentry {
+            task: self.stub.thread.tid,
+        });
         (self.sandbox.config.warn)(&format!(
             "{cause} while a device could reach that memory, so the sandbox was ended"
         ));
@@ -266,17 +276,25 @@ impl Mapper for AttachedProgram {
     /// Finds the file's mappings by mount id: all opens of a node share its inode, but each has a mount of its own.
     fn unmap_file(&self, file: BorrowedFd<'_>) {
         let has_ended = self.has_ended.read();
-        let mount_of = |base, path: &str| {
-            statx(base, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)
-                .map(|status| status.stx_mnt_id)
+        let mount_of = |pages: &Range<u64>| {
+            let request = Request::FileOfMapping {
+                task: self.stub.thread.tid,
+                start: pages.start,
+                end: pages.end,
+            };
+            self.sandbox
+                .delegates
+                .broker
+                .ask(request)
+                .map(|reply| reply.values[2])
         };
         let unmap = || {
             let failed = cannot("find a file's mappings");
             let id = file_id(file).map_err(&failed)?;
-            let mount = mount_of(file, "").map_err(|error| failed(error.into()))?;
-            for vma in Vma::all_of(&self.stub.thread).map_err(&failed)? {
-                let link = || format!("/proc/{}/{}", self.stub.thread.tid, Vma::link(&vma.pages));
-                if vma.file == id && mount_of(CWD, &link()) == Ok(mount) {
+            let status = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID);
+            let mount = status.map_err(|error| failed(error.into()))?.stx_mnt_id;
+            for vma in self.stub.mappings().map_err(&failed)? {
+                if vma.file == id && mount_of(&vma.pages) == Ok(mount) {
                     self.unmap(&vma.pages)?;
                 }
             }

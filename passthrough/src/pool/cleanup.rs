@@ -4,7 +4,6 @@
 //! A delegate is a task that makes system calls for us in an application's address space. Its window is the memory
 //! through which those calls pass, and a ringer is a delegate that only rings doorbells.
 
-use std::path::Path;
 use std::time::Duration;
 
 use abi::cast::to_usize;
@@ -60,8 +59,8 @@ impl<D: PoolMember> Pool<D> {
         spare.push_front((process, window));
     }
 
-    /// Sweeps in the background, for as long as some delegate is frozen or dying.
-    pub(super) fn schedule_sweep(&self) {
+    /// Sweeps in the background: soon, and then for as long as some delegate is frozen or dying.
+    pub fn schedule_sweep(&self) {
         let pool = self.this.clone();
         self.sweeper.schedule("upkeep", move || {
             pool.upgrade().is_some_and(|pool| pool.sweep())
@@ -71,10 +70,9 @@ impl<D: PoolMember> Pool<D> {
     /// Cleans up after the ringers and idle delegates that have ended or that hold a closed file, and after
     /// the killed ones that have since died. Returns whether a later sweep may find more to do.
     pub fn sweep(&self) -> bool {
-        let needs_cleanup = |delegate: &D| match delegate.is_stalled() {
-            // A frozen delegate can close nothing, and its tracer cannot notice that its process has gone.
-            true => delegate.has_ended() || delegate.is_abandoned(),
-            false => delegate.has_ended() || delegate.has_stale_descriptors(),
+        // A frozen delegate can close nothing, and finding that out takes a while.
+        let needs_cleanup = |delegate: &D| {
+            delegate.has_ended() || (delegate.has_stale_descriptors() && !delegate.is_stalled())
         };
         let mut state = self.state.lock();
         let mut due = Vec::new();
@@ -109,19 +107,12 @@ impl<D: PoolMember> Pool<D> {
             }
         }
         for (reservation, delegate) in due {
-            // An abandoned delegate keeps the old address space alive, and with it any mappings of the file.
-            if delegate.is_abandoned() {
-                reservation.retire(delegate)
-            } else {
-                reservation.give_back(delegate)
-            }
+            reservation.give_back(delegate);
         }
-        (self.on_sweep)();
+        self.processes.prune();
         let mut state = self.state.lock();
-        (state.spare_windows)
-            .retain(|(process, _)| Path::new(&format!("/proc/{process}")).exists());
+        (state.spare_windows).retain(|(process, _)| self.processes.exists(*process));
         let mut idle = state.idle.values().flatten().map(|idle| &idle.delegate);
-        !state.dying.is_empty()
-            || idle.any(|delegate| delegate.is_stalled() || delegate.has_stale_descriptors())
+        !state.dying.is_empty() || idle.any(|delegate| delegate.has_stale_descriptors())
     }
 }

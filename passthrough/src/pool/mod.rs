@@ -1,7 +1,7 @@
 //! The pool of a sandbox's delegates: which delegate serves a call, when one is added, and when one is ended.
 //!
-//! A delegate is a task that shares an application's address space and makes system calls for the worker (this
-//! process), one at a time, so the pool keeps delegates by process. Each has a *window*, the memory through which its
+//! A delegate is a task that shares an application's address space and makes system calls for us, one at a
+//! time, so the pool keeps delegates by process. Each has a *window*, the memory through which its
 //! calls pass. A sealed window can never be unmapped, so the pool hands it on to the process's next delegate.
 //!
 //! The pool is only policy. It reaches a delegate through [`PoolMember`], which the tests fake.
@@ -16,10 +16,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use common::retry::Retrier;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use proxycore::{Budget, Failure, Need};
-
-use crate::retry::Retrier;
 
 /// How many delegated calls of one process run at once. Further calls wait.
 const MAX_PER_PROCESS: usize = 8;
@@ -34,10 +33,8 @@ pub trait PoolMember: Send + 'static {
     /// What a dead delegate leaves to the next delegate of its process.
     type Window: Send;
 
-    /// Whether the kernel would grant the delegate the same rights as the caller.
-    fn has_credentials_of(&self, caller: &Self::Caller) -> bool;
-    /// Whether the delegate is alive and in the caller's address space.
-    fn shares_memory_with(&self, caller: &Self::Caller) -> bool;
+    /// Whether the delegate may have the caller's memory and rights. Only an attempt at the call tells for sure.
+    fn may_serve(&self, caller: &Self::Caller) -> bool;
     /// Whether the delegate has registered on-demand-paging regions in a file that is still open. Their page
     /// faults fail once the delegate has gone, so it must be kept.
     fn has_paging_regions(&self) -> bool;
@@ -45,10 +42,8 @@ pub trait PoolMember: Send + 'static {
     fn has_stale_descriptors(&self) -> bool;
     /// Has the delegate close its stale descriptors. Fails if it is frozen or has ended.
     fn close_stale_descriptors(&mut self) -> Result<(), Failure>;
-    /// Whether the delegate was found frozen, and has not run since.
+    /// Whether the delegate was found frozen a moment ago.
     fn is_stalled(&self) -> bool;
-    /// Whether the delegate's process has exited or executed another program.
-    fn is_abandoned(&self) -> bool;
     /// Whether the delegate can make no more calls. A killed task can take long to die.
     fn has_ended(&self) -> bool;
     /// Whether the delegate has died, so that the kernel no longer uses its window.
@@ -59,14 +54,21 @@ pub trait PoolMember: Send + 'static {
     fn into_window(self) -> Self::Window;
 }
 
+/// What the pool needs to know of the sandbox's processes.
+pub trait ProcessTable: Send + Sync {
+    /// Whether there is a process with this id.
+    fn exists(&self, process: u32) -> bool;
+    /// Forgets the processes that have gone. Each [`Pool::sweep`], the pass that cleans up after delegates, calls it.
+    fn prune(&self) {}
+}
+
 /// The delegates and ringers of one sandbox.
 pub struct Pool<D: PoolMember> {
     this: Weak<Pool<D>>,
     budget: Arc<Budget>,
     /// How many of a process's delegates are never evicted to make room for another.
     min_per_process: usize,
-    /// Called at the end of each [`Pool::sweep`], the pass that cleans up after delegates.
-    on_sweep: Box<dyn Fn() + Send + Sync>,
+    processes: Arc<dyn ProcessTable>,
     state: Mutex<PoolState<D>>,
     /// Notified whenever a [`Reservation`] ends.
     returned: Condvar,
@@ -206,13 +208,13 @@ impl<D: PoolMember> Pool<D> {
     pub fn new(
         budget: &Arc<Budget>,
         min_per_process: usize,
-        on_sweep: impl Fn() + Send + Sync + 'static,
+        processes: Arc<dyn ProcessTable>,
     ) -> Arc<Pool<D>> {
         Arc::new_cyclic(|this| Pool {
             this: this.clone(),
             budget: Arc::clone(budget),
             min_per_process,
-            on_sweep: Box::new(on_sweep),
+            processes,
             state: Mutex::new(PoolState {
                 idle: HashMap::new(),
                 busy: HashMap::new(),
@@ -233,10 +235,10 @@ impl<D: PoolMember> Pool<D> {
     /// with no timeout.
     pub fn lease(&self, process: u32, caller: &D::Caller) -> Result<Lease<'_, D>, Failure> {
         let matches = |IdleDelegate { delegate, .. }: &IdleDelegate<D>| {
-            delegate.has_credentials_of(caller) && delegate.shares_memory_with(caller)
+            delegate.may_serve(caller) && !delegate.has_ended()
         };
         let is_unneeded = |IdleDelegate { delegate, .. }: &IdleDelegate<D>| {
-            !(delegate.has_paging_regions() && delegate.shares_memory_with(caller))
+            !delegate.has_paging_regions() || delegate.has_ended()
         };
         let mut state = self.state.lock();
         loop {

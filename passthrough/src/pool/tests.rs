@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
-use proxycore::policy::Resource;
-use proxycore::{Charge, Errno, Failure, Need};
+use proxycore::policy::{Limits, Resource};
+use proxycore::{Budget, Charge, Errno, Failure, Need};
+use test_support::wait_until;
 
-use super::{Lease, MAX_PER_PROCESS, Pool, PoolMember};
-use crate::test_support::{budget_of, wait_until};
+use super::{Lease, MAX_PER_PROCESS, Pool, PoolMember, ProcessTable};
 
 /// The user that callers have, unless a test changes it.
 const USER: u32 = 1000;
@@ -33,7 +33,6 @@ struct FakeTask {
     /// Keeps a killed task from dying, as a call that is stuck in the kernel does.
     stuck: Flag,
     frozen: Flag,
-    abandoned: Flag,
     paging: Flag,
     stale: Flag,
 }
@@ -50,12 +49,8 @@ impl PoolMember for FakeDelegate {
     type Caller = u32;
     type Window = u32;
 
-    fn has_credentials_of(&self, user: &u32) -> bool {
+    fn may_serve(&self, user: &u32) -> bool {
         self.user == *user
-    }
-
-    fn shares_memory_with(&self, _: &u32) -> bool {
-        !self.has_ended() && !self.is_abandoned()
     }
 
     fn has_paging_regions(&self) -> bool {
@@ -78,10 +73,6 @@ impl PoolMember for FakeDelegate {
         self.task.frozen.get()
     }
 
-    fn is_abandoned(&self) -> bool {
-        self.task.abandoned.get()
-    }
-
     fn has_ended(&self) -> bool {
         self.task.killed.get()
     }
@@ -99,10 +90,25 @@ impl PoolMember for FakeDelegate {
     }
 }
 
+/// The id of the one process that does not exist.
+const GONE: u32 = u32::MAX;
+
+struct AllButGone;
+
+impl ProcessTable for AllButGone {
+    fn exists(&self, process: u32) -> bool {
+        process != GONE
+    }
+}
+
 type FakePool = Pool<FakeDelegate>;
 
+fn budget_of(delegates: u64) -> Arc<Budget> {
+    Budget::new(Limits([(Resource::Delegates, delegates)].into()))
+}
+
 fn new_pool(limit: u64) -> Arc<FakePool> {
-    Pool::new(&budget_of(limit), 0, || ())
+    Pool::new(&budget_of(limit), 0, Arc::new(AllButGone))
 }
 
 /// Returns the function that makes a fake delegate for `user`.
@@ -220,7 +226,7 @@ fn eviction_waits_for_a_busy_delegate() {
 fn the_limit_is_named_if_no_delegate_can_be_evicted() {
     let with_paging = new_pool(1);
     add_idle(&with_paging, 1).paging.set(true);
-    let with_minimum = Pool::new(&budget_of(1), 1, || ());
+    let with_minimum = Pool::new(&budget_of(1), 1, Arc::new(AllButGone));
     add_idle(&with_minimum, 1);
     for pool in [with_paging, with_minimum] {
         let failure = pool.grow(2, create(USER)).err().expect("there is no room");
@@ -258,21 +264,20 @@ fn a_change_of_credentials_replaces_the_delegate_and_keeps_its_window() {
 }
 
 #[test]
-fn a_delegate_with_paging_regions_survives_a_change_of_credentials_but_not_an_exec() {
+fn a_delegate_with_paging_regions_survives_a_change_of_credentials_but_not_its_end() {
     let pool = new_pool(100);
     let old = add_idle(&pool, 1);
     old.paging.set(true);
     assert!(asks_for_delegate(&pool, 1, USER + 1));
     assert!(!old.killed.get());
-    old.abandoned.set(true);
+    old.killed.set(true);
     assert!(asks_for_delegate(&pool, 1, USER));
-    assert!(old.killed.get());
+    assert_eq!(used(&pool), 0);
 }
 
 #[test]
 fn a_window_is_reused_only_after_its_delegate_has_died() {
-    // A sweep keeps only the windows of processes that exist.
-    let (pool, process) = (new_pool(100), std::process::id());
+    let (pool, process) = (new_pool(100), 1);
     let old = add_busy(&pool, process);
     let (task, window) = (Arc::clone(&old.task), old.window);
     task.stuck.set(true);
@@ -290,15 +295,12 @@ fn a_window_is_reused_only_after_its_delegate_has_died() {
 }
 
 #[test]
-fn a_sweep_retires_ended_and_abandoned_delegates_and_has_the_others_close_files() {
+fn a_sweep_retires_ended_delegates_and_has_the_others_close_files() {
     let pool = new_pool(100);
-    let [ended, abandoned, stale, untouched] = [1, 2, 3, 4].map(|process| add_idle(&pool, process));
+    let [ended, stale, untouched] = [1, 2, 3].map(|process| add_idle(&pool, process));
     ended.killed.set(true);
-    abandoned.abandoned.set(true);
-    abandoned.stale.set(true);
     stale.stale.set(true);
     assert!(!pool.sweep());
-    assert!(abandoned.killed.get());
     assert!(!stale.stale.get() && !stale.killed.get() && !untouched.killed.get());
     assert_eq!(used(&pool), 2);
 }
@@ -319,7 +321,7 @@ fn a_frozen_delegate_closes_its_files_once_it_thaws() {
 
 #[test]
 fn a_sweep_forgets_the_windows_of_a_process_that_has_gone() {
-    let (pool, gone) = (new_pool(100), u32::MAX);
+    let (pool, gone) = (new_pool(100), GONE);
     let window = add_busy(&pool, gone).window;
     pool.lease(gone, &USER).unwrap().kill();
     pool.sweep();

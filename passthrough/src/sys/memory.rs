@@ -1,11 +1,11 @@
 //! Mapped memory that the kernel or a sandboxed program may change at any time.
 //!
-//! No Rust reference to such memory is ever made: it is only copied from and to.
+//! No plain reference to such memory is ever made: it is only copied from and to, or used as atomics.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{Ordering, compiler_fence};
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
@@ -110,5 +110,29 @@ impl Drop for MappedMemory {
     fn drop(&mut self) {
         // SAFETY: this value owns the mapping, and no reference to it exists.
         let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len + self.guard_len) };
+    }
+}
+
+/// A shared mapping that is used as an array of atomic words.
+pub struct SharedWords(MappedMemory);
+
+// SAFETY: the memory is reached only through atomics.
+unsafe impl Sync for SharedWords {}
+
+impl SharedWords {
+    /// Maps the first `count` words of a file, which must never shrink below that.
+    pub fn map(file: BorrowedFd<'_>, count: usize) -> io::Result<SharedWords> {
+        MappedMemory::shared(file, count * size_of::<u64>()).map(SharedWords)
+    }
+}
+
+impl std::ops::Deref for SharedWords {
+    type Target = [AtomicU64];
+
+    fn deref(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned to a page and lives as long as `self`. Any bits are a valid word.
+        unsafe {
+            std::slice::from_raw_parts(self.0.start.as_ptr().cast(), self.0.len / size_of::<u64>())
+        }
     }
 }

@@ -5,10 +5,7 @@
 
 pub mod calls;
 pub mod memory;
-pub mod ptrace;
 pub mod rdma;
-#[cfg(test)]
-pub mod test_process;
 pub mod udmabuf;
 pub mod userfault;
 

@@ -18,7 +18,7 @@ use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER};
 use super::{check, word};
 
 /// The argument of `userfaultfd`. With these flags the call needs no privilege.
-pub const FLAGS: u64 = (libc::O_NONBLOCK | libc::O_CLOEXEC) as u64 | UFFD_USER_MODE_ONLY as u64;
+const FLAGS: u64 = (libc::O_NONBLOCK | libc::O_CLOEXEC) as u64 | UFFD_USER_MODE_ONLY as u64;
 
 /// An open userfaultfd.
 pub struct Userfault(pub OwnedFd);

@@ -11,6 +11,13 @@ use crate::{Errno, Failure};
 
 /// The limits of a grant, and how much of each is in use.
 pub struct Budget {
+    totals: Arc<Totals>,
+    /// Where the charges that are made through this value are counted a second time.
+    tally: Option<Arc<dyn Tally>>,
+}
+
+/// What a budget shares with its [tallied](Budget::tallied) copies.
+struct Totals {
     limits: Limits,
     /// The amount in use, indexed by [`Resource`].
     used: [AtomicU64; Resource::ALL.len()],
@@ -18,50 +25,81 @@ pub struct Budget {
     reclaim: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
+/// A record of what one open file has been charged, which may outlive this process.
+pub trait Tally: Send + Sync {
+    /// The amount of a resource.
+    fn counter(&self, resource: Resource) -> &AtomicU64;
+}
+
 impl Budget {
     /// Makes a budget with nothing in use.
     pub fn new(limits: Limits) -> Arc<Budget> {
-        Arc::new(Budget {
+        let totals = Arc::new(Totals {
             limits,
             used: Default::default(),
             reclaim: OnceLock::new(),
+        });
+        Arc::new(Budget {
+            totals,
+            tally: None,
         })
+    }
+
+    /// Returns the same budget, in a form whose charges are also counted in `tally`.
+    pub fn tallied(&self, tally: Arc<dyn Tally>) -> Arc<Budget> {
+        Arc::new(Budget {
+            totals: Arc::clone(&self.totals),
+            tally: Some(tally),
+        })
+    }
+
+    /// The counter of a resource in the tally, if there is one.
+    fn tallied_amount(&self, resource: Resource) -> Option<&AtomicU64> {
+        Some(self.tally.as_ref()?.counter(resource))
     }
 
     /// Sets a function to call before a charge is refused. It should drop the charges for what the
     /// kernel has freed without telling us. Only the first function set is kept.
     pub fn reclaim_with(&self, reclaim: impl Fn() + Send + Sync + 'static) {
-        let _ = self.reclaim.set(Box::new(reclaim));
+        let _ = self.totals.reclaim.set(Box::new(reclaim));
     }
 
     /// The limits that the policy sets.
     pub fn limits(&self) -> &Limits {
-        &self.limits
+        &self.totals.limits
     }
 
     /// How much of a resource is charged now.
     pub fn used(&self, resource: Resource) -> u64 {
-        self.used[resource as usize].load(Ordering::Relaxed)
+        self.totals.used[resource as usize].load(Ordering::Relaxed)
     }
 
     /// Charges the amount `asked` of a resource. Past the limit it fails with ENOMEM, or with
     /// EMFILE for open files.
     pub fn charge(self: &Arc<Budget>, resource: Resource, asked: u64) -> Result<Charge, Failure> {
-        let limit = self.limits.in_force(resource).unwrap_or(u64::MAX);
+        let limit = self.totals.limits.in_force(resource).unwrap_or(u64::MAX);
         let within = |used: u64| used.checked_add(asked).filter(|total| *total <= limit);
         let take = || {
-            self.used[resource as usize].fetch_update(Ordering::Relaxed, Ordering::Relaxed, within)
+            self.totals.used[resource as usize].fetch_update(
+                Ordering::Relaxed,
+                Ordering::Relaxed,
+                within,
+            )
         };
         let after_reclaiming = |_| {
-            self.reclaim.get().inspect(|reclaim| reclaim());
+            self.totals.reclaim.get().inspect(|reclaim| reclaim());
             take()
         };
         match take().or_else(after_reclaiming) {
-            Ok(_) => Ok(Charge {
-                budget: Arc::clone(self),
-                resource,
-                amount: asked,
-            }),
+            Ok(_) => {
+                self.tallied_amount(resource)
+                    .map(|amount| amount.fetch_add(asked, Ordering::SeqCst));
+                Ok(Charge {
+                    budget: Arc::clone(self),
+                    resource,
+                    amount: asked,
+                })
+            }
             Err(used) => Err(Failure::refused(
                 if resource == Resource::OpenFiles {
                     Errno::EMFILE
@@ -117,7 +155,10 @@ impl Charge {
     pub(crate) fn release(&mut self, amount: u64) {
         let amount = amount.min(self.amount);
         self.amount -= amount;
-        self.budget.used[self.resource as usize].fetch_sub(amount, Ordering::Relaxed);
+        self.budget.totals.used[self.resource as usize].fetch_sub(amount, Ordering::Relaxed);
+        self.budget
+            .tallied_amount(self.resource)
+            .map(|tallied| tallied.fetch_sub(amount, Ordering::SeqCst));
     }
 }
 

@@ -6,13 +6,14 @@
 
 use std::fmt;
 
+use abi::cast::low_u16;
 use itertools::{Itertools, chain};
 
 use super::address::CmAddress;
 use super::event::CmEvent;
 use super::operations::{
-    CmKind, CmOperation, MIGRATE_FD, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME,
-    OPTION_VALUE, QUERY_OPTION, ResponseLayout, SOURCE,
+    CmKind, CmOperation, MIGRATE_FD, MIGRATE_ID, OPERATIONS, OPTION_LEN, OPTION_LEVEL, OPTION_NAME,
+    OPTION_VALUE, PORT_SPACE, QP_TYPE, QUERY_OPTION, ResponseLayout, SOURCE,
 };
 use crate::decode::Rejected;
 use crate::schema::Field;
@@ -212,6 +213,22 @@ impl CmCommand {
         MIGRATE_FD.read_i32(&self.body)
     }
 
+    /// For `CREATE_ID`, the new id's uid, its port space and its QP type.
+    pub fn new_id(&self) -> (u64, u16, u8) {
+        (
+            self.uid(),
+            low_u16(self.get(PORT_SPACE)),
+            self.get(QP_TYPE).to_le_bytes()[0],
+        )
+    }
+
+    /// Makes the `MIGRATE_ID` that takes `id` from the file whose descriptor in this process is `from`.
+    pub fn migration(id: u32, from: i32) -> CmCommand {
+        CmCommand::blank(&MIGRATE_ID)
+            .with_id(id)
+            .with(MIGRATE_FD, from.cast_unsigned().into())
+    }
+
     /// Encodes the bytes to write to the host's real `rdma_cm`. Their pointers lead into this
     /// command's own buffers, so it must outlive the write.
     pub fn request(&mut self) -> Vec<u8> {
@@ -288,7 +305,8 @@ impl CmCommand {
         FIRST_U32.read_u32(&self.response)
     }
 
-    pub(super) fn set_response_u32(&mut self, value: u32) {
+    /// Sets the first 32 bits of the response, such as the number of a new id.
+    pub fn set_response_u32(&mut self, value: u32) {
         FIRST_U32.write(&mut self.response, value.into());
     }
 

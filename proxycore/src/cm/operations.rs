@@ -146,6 +146,8 @@ pub(super) const SOURCE: &str = "src";
 pub(super) const EVENT_LEN: usize = 336;
 /// `conn_param.valid` in `ACCEPT`. The kernel takes the new uid only if it is set.
 pub(super) const ACCEPT_VALID: Field = Field::new("valid", 279, 1);
+pub(super) const PORT_SPACE: Field = Field::new("ps", 16, 2);
+pub(super) const QP_TYPE: Field = Field::new("qp_type", 18, 1);
 pub(super) const MIGRATE_FD: Field = Field::new("fd", 12, 4);
 pub(super) const QUERY_OPTION: Field = Field::new("option", 12, 4);
 pub(super) const OPTION_VALUE: Field = Field::new("optval", 0, 8);
@@ -167,13 +169,18 @@ pub(super) const LEAVE_MCAST: CmOperation = operation("LEAVE_MCAST", 17, CmKind:
     .id(8)
     .reserved(12..16);
 
+pub(super) const MIGRATE_ID: CmOperation = operation("MIGRATE_ID", 18, CmKind::Migrate, 16)
+    .responds(0, 4, 4)
+    .id(8)
+    .with(&[MIGRATE_FD]);
+
 /// Every allowed command. `GET_OPTION` is left out, because no kernel implements it.
 pub const OPERATIONS: &[CmOperation] = &[
     operation("CREATE_ID", 0, CmKind::Create, 24)
         .uid(0)
         .responds(8, 4, 4)
         .reserved(19..24)
-        .with(&[Field::new("ps", 16, 2), Field::new("qp_type", 18, 1)]),
+        .with(&[PORT_SPACE, QP_TYPE]),
     DESTROY_ID,
     // `BIND_IP` starts with a response pointer that the kernel does not use.
     operation("BIND_IP", 2, CmKind::Bind, 40)
@@ -230,10 +237,7 @@ pub const OPERATIONS: &[CmOperation] = &[
         .addresses(&[("group", 16)])
         .id(44),
     LEAVE_MCAST,
-    operation("MIGRATE_ID", 18, CmKind::Migrate, 16)
-        .responds(0, 4, 4)
-        .id(8)
-        .with(&[MIGRATE_FD]),
+    MIGRATE_ID,
     operation("QUERY", 19, CmKind::Query, 16)
         .responds(0, 272, 280)
         .id(8)

@@ -15,19 +15,30 @@ use abi::verbs::{ATTR_MANDATORY, INLINE_LEN, IoctlAttr, IoctlHeader, MAX_ATTRS};
 
 /// Decodes and checks a request. `header` has already been copied from `address` in the tenant's
 /// memory, and the slots are read from behind it.
+///
+/// With `has_one_event_file`, a new queue's file for asynchronous events is left out. The kernel then takes the
+/// context's first, and passing a descriptor on would cost more than the rest of the call.
 pub fn ioctl(
     driver: &'static Driver,
     features: &Features,
     access: &dyn CallerAccess,
     address: u64,
     header: &IoctlHeader,
+    has_one_event_file: bool,
 ) -> Result<Call, Rejected> {
     let method = method_of(driver, header).map_err(Rejected::of("ioctl"))?;
     let mut call = Call::new(driver, method, Vec::with_capacity(header.num_attrs.into()));
     let first_slot = address.wrapping_add(size_of::<IoctlHeader>() as u64);
     let count = header.num_attrs.into();
-    decode_attrs(&mut call, features, access, first_slot, count)
-        .map_err(Rejected::of(call.name()))?;
+    decode_attrs(
+        &mut call,
+        features,
+        access,
+        first_slot,
+        count,
+        has_one_event_file,
+    )
+    .map_err(Rejected::of(call.name()))?;
     Ok(call)
 }
 
@@ -70,6 +81,7 @@ fn decode_attrs(
     access: &dyn CallerAccess,
     first_slot: u64,
     count: usize,
+    has_one_event_file: bool,
 ) -> Result<(), Failure> {
     let (driver, method) = (call.driver, call.method);
     let mut slots = vec![IoctlAttr::default(); count];
@@ -86,6 +98,9 @@ fn decode_attrs(
             let reason = format!("attribute {:#x} is not in the schema", slot.attr_id);
             return Err(Failure::refused(Errno::EPROTONOSUPPORT, reason));
         };
+        if attr.is_event_file && has_one_event_file {
+            continue;
+        }
         if call.arg(attr).is_some() {
             return Err(Failure::invalid(format!("{} is given twice", attr.name)));
         }

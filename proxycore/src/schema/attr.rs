@@ -37,6 +37,8 @@ pub struct Attr {
     /// Whether the *kernel* fails the call without it (`UA_MANDATORY`). For an output, safety
     /// depends on this being right: see [`IoctlFrame`](crate::IoctlFrame).
     pub required: bool,
+    /// Whether it names the file that gets a new queue's asynchronous events.
+    pub is_event_file: bool,
     /// What the value means, for an attribute that is one number.
     pub role: Role,
     /// The rules on the value, for an attribute that is one number.
@@ -51,6 +53,7 @@ impl Attr {
             kind,
             payload,
             required: true,
+            is_event_file: false,
             role: Role::Plain,
             rules: &[],
         }
@@ -130,6 +133,14 @@ impl Attr {
     /// give [`Role::Descriptor`] to an [`Attr::number`].
     pub(super) const fn descriptor(name: &'static str, id: u16) -> Attr {
         Attr::handle(name, id).is(Role::Descriptor)
+    }
+
+    /// The optional FD of the file that gets a new queue's asynchronous events.
+    pub(super) const fn event_file(name: &'static str, id: u16) -> Attr {
+        Attr {
+            is_event_file: true,
+            ..Attr::descriptor(name, id).optional()
+        }
     }
 
     /// An optional RAW_FD for a dma-buf that takes the place of the caller's memory.

@@ -36,7 +36,7 @@ fn each_request_is_an_empty_post_to_its_own_handle() {
     for handle in 0..COUNT {
         let address = handle * STRIDE;
         let (header, _) = IoctlHeader::read_from_prefix(&memory.0[to_usize(address)..]).unwrap();
-        let call = decode::ioctl(rxe, &only(&[]), &memory, address, &header).unwrap();
+        let call = decode::ioctl(rxe, &only(&[]), &memory, address, &header, false).unwrap();
         assert_eq!(
             (call.name(), call.needs_caller()),
             (commands::POST_SEND.name, false)

@@ -147,7 +147,14 @@ impl RequestBuilder {
 
     pub fn decode(&self, features: &Features) -> Result<Call, Rejected> {
         let (header, memory) = self.lay_out();
-        decode::ioctl(self.driver, features, &FlatMemory(memory), 0, &header)
+        decode::ioctl(
+            self.driver,
+            features,
+            &FlatMemory(memory),
+            0,
+            &header,
+            false,
+        )
     }
 
     /// The error and the reason with which the request is refused, or `None` if it passes.

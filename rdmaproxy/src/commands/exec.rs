@@ -45,7 +45,7 @@ pub struct Args {
 
 /// Executes the command. Returns only if that fails: with an error from the set-up, or as a shell does, with 127 if
 /// the command is not found and 126 if it cannot be run.
-pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     if let Some(user) = &args.user {
@@ -59,8 +59,7 @@ pub fn run(args: Args, backend: worker::Backend) -> anyhow::Result<ExitCode> {
             clone_mounts(&Served::at(directory))?
         }
         None => {
-            let mut spec = args.grant.spec("exec", SeccompSource::Exec)?;
-            spec.backend = backend;
+            let spec = args.grant.spec("exec", SeccompSource::Exec)?;
             launch(&spec, Lifetime::WhileMounted, LogTarget::Stderr)?.mounts
         }
     };

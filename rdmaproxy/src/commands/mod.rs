@@ -21,8 +21,6 @@ mod topology;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use worker::Backend;
-
 /// Gives a sandbox the RDMA devices it was granted, without the host's driver
 #[derive(clap::Parser)]
 #[command(name = "rdmaproxy", version)]
@@ -63,10 +61,10 @@ fn print(text: &str) -> anyhow::Result<()> {
 }
 
 impl Cli {
-    /// Runs the chosen command. Only `exec` uses `backend`.
-    pub fn run(self, backend: Backend) -> anyhow::Result<ExitCode> {
+    /// Runs the chosen command.
+    pub fn run(self) -> anyhow::Result<ExitCode> {
         match self.command {
-            Command::Exec(args) => exit_code(exec::run(args, backend)),
+            Command::Exec(args) => exit_code(exec::run(args)),
             Command::Mount(args) => exit_code(mount::run(args)),
             Command::Runtime(args) => exit_code(runtime::run(args)),
             Command::Grant(args) => exit_code(grant::run(args)),

@@ -50,7 +50,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let may_mount = capabilities(None)?
         .effective
         .contains(CapabilitySet::SYS_ADMIN);
-    let result = if spec.sysfs_only && !may_mount {
+    // In a user namespace there is no spare user for the worker's parser. Only the host's maps every id.
+    let is_on_host = std::fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| map.contains(&u32::MAX.to_string()));
+    let result = if spec.sysfs_only && !(may_mount && is_on_host) {
         serve_unprivileged(&spec, &served)
     } else {
         serve(&spec, &served)

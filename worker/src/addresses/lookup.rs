@@ -3,16 +3,15 @@
 //!
 //! This file finds the thread's namespace and the GIDs. [`super::ownership`] decides where a GID's netdev is.
 
+use std::fs::File;
 use std::io;
 use std::net::Ipv6Addr;
-use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use parking_lot::Mutex;
 use passthrough::Processes;
-use sysfsfs::{Device, ReaderNetwork};
+use sysfsfs::Device;
 
 use super::gid_table::GidSlot;
 use super::netlink::{DevicePort, Netdev};
@@ -25,13 +24,14 @@ const NO_ADDRESS_CACHE_TIME: Duration = Duration::from_secs(5);
 /// Tells which GIDs of the devices that the sandbox was granted belong to which caller.
 pub struct Addresses {
     ownership: Ownership,
+    processes: Arc<Processes>,
     /// The network namespace that the spec of the worker (this process) names, or else the worker's own.
     default: Arc<NetNamespace>,
     /// Whether `default` counts as every caller's namespace. It does if the spec names one: under runsc, a
     /// caller's namespace on the host says nothing about the sandbox.
     is_fixed: bool,
     devices: Vec<GrantedDevice>,
-    /// The latest finding that a namespace has no GID on some devices: the namespace's inode, the devices' names,
+    /// The latest finding that a namespace has no GID on some devices: the namespace's id, the devices' names,
     /// and when it was made.
     last_without_address: Mutex<Option<((u64, String), Instant)>>,
 }
@@ -46,39 +46,29 @@ struct GrantedDevice {
 }
 
 impl Addresses {
-    /// Prepares to answer for `devices`. `network` is the path of a namespace that is to count as every caller's.
+    /// Prepares to answer for `devices`, each with the kernel's index for it. `default` is the namespace that counts as
+    /// every caller's if `is_fixed`, and this process's own otherwise. `host_networks` are the host's namespaces.
     pub fn new(
-        devices: &[Device],
-        network: Option<&Path>,
+        devices: impl Iterator<Item = (Device, Option<u32>)>,
+        default: File,
+        is_fixed: bool,
+        host_networks: Vec<File>,
         processes: &Arc<Processes>,
-    ) -> anyhow::Result<Arc<Addresses>> {
-        let path = network.unwrap_or(Path::new("/proc/thread-self/ns/net"));
-        let default =
-            NetNamespace::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        let ownership = Ownership::new(processes);
-        // A host that serves a saved copy of another machine's sysfs may have no RDMA netlink.
-        let netlink = ownership.netlink_in(&default.file).ok();
-        let granted = |device: &Device| GrantedDevice {
-            device: device.clone(),
-            index: netlink
-                .as_ref()
-                .and_then(|netlink| netlink.device_index(device.name()).ok()?),
+    ) -> Arc<Addresses> {
+        let granted = |(device, index)| GrantedDevice {
+            device,
+            index,
             openers: Mutex::default(),
         };
-        Ok(Arc::new(Addresses {
-            devices: devices.iter().map(granted).collect(),
-            ownership,
-            default,
-            is_fixed: network.is_some(),
+        Arc::new(Addresses {
+            devices: devices.map(granted).collect(),
+            ownership: Ownership::new(processes, host_networks),
+            processes: Arc::clone(processes),
+            // A fixed namespace is never compared with another, so it needs no id of its own.
+            default: NetNamespace::new(default, if is_fixed { 0 } else { processes.own_network }),
+            is_fixed,
             last_without_address: Mutex::default(),
-        }))
-    }
-
-    /// Returns what RDMA netlink tells libraries about the granted devices, in the format of [`abi::netlink`].
-    pub fn netlink_answers(&self) -> io::Result<Vec<u8>> {
-        let indexes = self.devices.iter().filter_map(|granted| granted.index);
-        let netlink = self.ownership.netlink_in(&self.default.file)?;
-        netlink.record_answers(indexes)
+        })
     }
 
     /// The kernel's index of a granted device, by which RDMA netlink and rdma_cm name it.
@@ -122,7 +112,7 @@ impl Addresses {
             |device| GidSlot::all(device).any(|slot| self.owns_slot(&namespace, device, &slot));
         let names: Vec<_> = devices.iter().map(Device::name).collect();
         let names = names.join(" or ");
-        let key = (namespace.inode, names.clone());
+        let key = (namespace.id, names.clone());
         let last = self.last_without_address.lock().clone();
         if !last.is_some_and(|(last, at)| last == key && at.elapsed() < NO_ADDRESS_CACHE_TIME) {
             if devices.iter().any(has_address) {
@@ -143,11 +133,10 @@ impl Addresses {
         let mut openers = granted.openers.lock();
         openers.retain(|opener| opener.strong_count() > 0);
         let mut open = openers.iter().filter_map(Weak::upgrade);
-        open.find(|known| known.inode == namespace.inode)
-            .or_else(|| {
-                openers.push(Arc::downgrade(&namespace));
-                Some(namespace)
-            })
+        open.find(|known| known.id == namespace.id).or_else(|| {
+            openers.push(Arc::downgrade(&namespace));
+            Some(namespace)
+        })
     }
 
     /// The network namespace of the thread `tid`. The thread must be waiting for the worker's answer, so that its
@@ -156,17 +145,35 @@ impl Addresses {
         if self.is_fixed {
             return Ok(Arc::clone(&self.default));
         }
-        let namespace = NetNamespace::open(format!("/proc/{tid}/ns/net"))?;
-        // Prefer the value that is already held for this namespace, since it has the cache of its GIDs.
-        let is_same = |held: &Arc<NetNamespace>| held.inode == namespace.inode;
+        let id = self.processes.network_id(tid)?;
+        match self.held(id) {
+            Some(namespace) => Ok(namespace),
+            None => Ok(NetNamespace::new(self.processes.open_network(tid)?, id)),
+        }
+    }
+
+    /// Opens the namespace that the thread `tid` is in on the host, even if another counts as its own.
+    pub(super) fn open_network(&self, tid: u32) -> io::Result<File> {
+        match self.held(self.processes.network_id(tid)?) {
+            Some(namespace) => namespace.file.try_clone(),
+            None => self.processes.open_network(tid),
+        }
+    }
+
+    /// Returns the value that is already held for a namespace, which has the cache of its GIDs.
+    fn held(&self, id: u64) -> Option<Arc<NetNamespace>> {
+        let is_same = |held: &Arc<NetNamespace>| held.id == id;
         let opener = |granted: &GrantedDevice| {
-            let openers = granted.openers.lock();
-            openers.iter().filter_map(Weak::upgrade).find(is_same)
+            granted
+                .openers
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .find(is_same)
         };
-        let held = Some(Arc::clone(&self.default))
+        Some(Arc::clone(&self.default))
             .filter(is_same)
-            .or_else(|| self.devices.iter().find_map(opener));
-        Ok(held.unwrap_or(namespace))
+            .or_else(|| self.devices.iter().find_map(opener))
     }
 
     /// Whether the `netdev` that has `gid` on a port of `device` is in `namespace`.
@@ -194,10 +201,9 @@ impl Addresses {
     fn granted(&self, device: &Device) -> Option<&GrantedDevice> {
         self.devices.iter().find(|known| known.device == *device)
     }
-}
 
-impl ReaderNetwork for Addresses {
-    fn sees_gid(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool {
+    /// Whether the thread `pid` can use the GID in a filled slot.
+    pub(super) fn is_own_slot(&self, pid: u32, device: &Device, port: u32, index: u32) -> bool {
         GidSlot::read(device, port, index).is_some_and(|slot| {
             slot.netdev.is_none()
                 || self

@@ -10,8 +10,10 @@ mod lookup;
 mod netlink;
 mod openers;
 mod ownership;
+mod view;
 
 pub use filter::GidFilter;
 pub use lookup::Addresses;
 pub use netlink::NetlinkClient;
 pub use openers::track_openers;
+pub use view::ViewNetwork;

@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 
 use abi::netlink::RecordHeader;
 use common::netlink::{Netlink, Query, attribute, number, text};
+use passthrough::Processes;
 use zerocopy::IntoBytes;
 
 /// The kinds of link that send through the link in their `IFLA_LINK`. A veth has that attribute too, but it names
@@ -107,6 +108,14 @@ impl NetlinkClient {
         })
     }
 
+    /// Has the broker open the sockets in the network namespace `network`.
+    pub(super) fn open_in(processes: &Processes, network: &File) -> io::Result<NetlinkClient> {
+        Ok(NetlinkClient {
+            route: Netlink::over(processes.open_netlink(network, false)?)?,
+            rdma: Netlink::over(processes.open_netlink(network, true)?)?,
+        })
+    }
+
     /// Looks up one link.
     pub(super) fn link(&self, netdev: &Netdev) -> io::Result<LinkInfo> {
         let mut header = [0; LINK_HEADER_LEN];
@@ -160,7 +169,7 @@ impl NetlinkClient {
     }
 
     /// The kernel's index of the RDMA device `name`, or `None` if this namespace has no such device.
-    pub(super) fn device_index(&self, name: &str) -> io::Result<Option<u32>> {
+    pub(crate) fn device_index(&self, name: &str) -> io::Result<Option<u32>> {
         let devices = self.rdma.dump(Query(nldev::GET, &[], &[]))?;
         Ok(devices
             .iter()
@@ -185,7 +194,7 @@ impl NetlinkClient {
     /// Makes the queries that libibverbs and librdmacm make, about the devices with these indexes alone. Returns each
     /// query and its answer in the format of [`abi::netlink`], from which our library in the sandbox answers those
     /// queries.
-    pub(super) fn record_answers(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
+    pub(crate) fn record_answers(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
         let mut records = Vec::new();
         let mut ask = |kind, attributes: &[(u16, &[u8])]| {
             let query = Query(kind, &[], attributes);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use proxycore::doorbells::{RingerStart, RunningRinger};
 use proxycore::schema::Driver;
-use proxycore::{Call, Caller, Charges, Failure, HostFile, MmapArgs, UverbsHost};
+use proxycore::{Call, Caller, Charges, Failure, HostFile, MmapArgs, Tally, UverbsHost};
 use sysfsfs::Device;
 
 use super::lookup::Addresses;
@@ -66,6 +66,10 @@ impl HostFile for TrackedFile {
         start: RingerStart,
     ) -> Result<RunningRinger, Failure> {
         self.file.ringer(caller, driver, start)
+    }
+
+    fn tally(&self) -> Option<Arc<dyn Tally>> {
+        self.file.tally()
     }
 
     fn close(self: Box<Self>, charges: Charges) {

@@ -9,8 +9,6 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::net::Ipv6Addr;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use common::netlink::Changes;
@@ -47,21 +45,19 @@ struct GidCache {
 pub struct NetNamespace {
     /// The open namespace file.
     pub file: File,
-    /// The inode of that file, which identifies the namespace.
-    pub inode: u64,
+    /// The namespace's [id](Processes::network_id).
+    pub id: u64,
     cache: Mutex<Option<GidCache>>,
 }
 
 impl NetNamespace {
-    /// Opens the namespace at `path`, such as `/proc/PID/ns/net`, with an empty cache.
-    pub fn open(path: impl AsRef<Path>) -> io::Result<Arc<NetNamespace>> {
-        let file = File::open(path)?;
-        let inode = file.metadata()?.ino();
-        Ok(Arc::new(NetNamespace {
+    /// Wraps an open namespace, with an empty cache.
+    pub fn new(file: File, id: u64) -> Arc<NetNamespace> {
+        Arc::new(NetNamespace {
             file,
-            inode,
+            id,
             cache: Mutex::default(),
-        }))
+        })
     }
 }
 
@@ -73,18 +69,16 @@ pub struct Ownership {
 }
 
 impl Ownership {
-    /// Opens the host's namespaces. `processes` is used to enter namespaces.
-    pub fn new(processes: &Arc<Processes>) -> Ownership {
-        let host_namespaces = ["/proc/thread-self/ns/net", "/proc/1/ns/net"].map(File::open);
+    /// Prepares to search. `processes` opens sockets in namespaces.
+    pub fn new(processes: &Arc<Processes>, host_namespaces: Vec<File>) -> Ownership {
         Ownership {
             processes: Arc::clone(processes),
-            host_namespaces: host_namespaces.into_iter().flatten().collect(),
+            host_namespaces,
         }
     }
 
-    /// Opens netlink sockets in the network namespace whose file is `namespace`.
-    pub fn netlink_in(&self, namespace: &File) -> io::Result<NetlinkClient> {
-        self.processes.in_network(namespace, NetlinkClient::open)?
+    fn netlink_in(&self, namespace: &File) -> io::Result<NetlinkClient> {
+        NetlinkClient::open_in(&self.processes, namespace)
     }
 
     /// Whether the netdev of `entry` is in `namespace`. An error counts as no.
@@ -105,9 +99,7 @@ impl Ownership {
             // Watching starts before the search, so that no change falls between the two.
             None => GidCache {
                 entries: HashSet::new(),
-                changes: self
-                    .processes
-                    .in_network(&namespace.file, Changes::watch)??,
+                changes: Changes::watch(self.processes.open_netlink(&namespace.file, false)?)?,
             },
         };
         let entries = &mut guard.insert(cache).entries;

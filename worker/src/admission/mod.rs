@@ -2,16 +2,20 @@
 //!
 //! The hook that we add by CDI, the Container Device Interface, makes the same check before a container starts. Devices
 //! that the Kubernetes device plugin gives out need this one, since a runtime without CDI runs no hook.
+//!
+//! The broker makes the check, since reading the spec takes privilege, and the parser asks it to at each open.
 
 mod container;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::Context;
 use ocispec::admission::{self, Breach, KernelGaps};
 use ocispec::config::Config;
 use ocispec::host::HostRoot;
 use parking_lot::Mutex;
+use passthrough::Processes;
 use proxycore::policy::{Condition, Policy};
 use proxycore::{Caller, Errno, Failure, HostFile, UverbsHost};
 
@@ -49,9 +53,8 @@ fn pod_fix(condition: Condition, gaps: KernelGaps) -> &'static str {
     }
 }
 
-/// A device that a container can open only after its OCI spec has passed the check.
-struct CheckedHost {
-    host: Box<dyn UverbsHost>,
+/// The broker's side of the check.
+struct Checker {
     /// The worker's unique id.
     instance: String,
     policy: Policy,
@@ -61,29 +64,32 @@ struct CheckedHost {
     admitted: Mutex<BTreeSet<Option<String>>>,
 }
 
-/// Puts the check in front of `host` if `spec` leaves it to the worker (this process), and otherwise returns `host` as
-/// it is. Call this before the worker is confined.
-pub fn check_at_open(host: Box<dyn UverbsHost>, spec: &Spec) -> Box<dyn UverbsHost> {
-    match spec.seccomp_source {
-        SeccompSource::CheckedAtOpen => Box::new(CheckedHost {
-            host,
-            instance: spec.instance.clone(),
-            policy: spec.policy.clone(),
-            gaps: conditions::kernel_gaps(),
-            admitted: Mutex::default(),
-        }),
-        _ => host,
+/// Returns the function by which the broker checks the container of a thread. Its result is empty if the container is
+/// admitted, and otherwise the text of the refusal.
+pub(crate) fn checker(spec: &Spec) -> Box<dyn Fn(u32) -> Vec<u8> + Send + Sync> {
+    if spec.seccomp_source != SeccompSource::CheckedAtOpen {
+        return Box::new(|_| Vec::new());
     }
+    let checker = Checker {
+        instance: spec.instance.clone(),
+        policy: spec.policy.clone(),
+        gaps: conditions::kernel_gaps(),
+        admitted: Mutex::default(),
+    };
+    Box::new(move |tid| match checker.admit(tid) {
+        Ok(()) => Vec::new(),
+        Err(error) => format!("{error:#}").into_bytes(),
+    })
 }
 
-impl CheckedHost {
-    /// Checks the calling thread's container, unless it has passed before, and reports what is waived for it.
-    fn admit(&self, caller: Caller) -> anyhow::Result<()> {
-        let id = RunningContainer::of(caller.tid).map(|container| container.id);
+impl Checker {
+    /// Checks the container of the thread `tid`, unless it has passed before, and reports what is waived for it.
+    fn admit(&self, tid: u32) -> anyhow::Result<()> {
+        let id = RunningContainer::of(tid).map(|container| container.id);
         if self.admitted.lock().contains(&id) {
             return Ok(());
         }
-        let breaches = admit(caller.tid, &self.policy, self.gaps)?;
+        let breaches = admit(tid, &self.policy, self.gaps)?;
         waived::report(&self.instance, &breaches)?;
         // The check may have found a container where the search above found none. That admits no unknown caller.
         if id.is_some()
@@ -97,10 +103,36 @@ impl CheckedHost {
     }
 }
 
+/// A device that a container can open only after its OCI spec has passed the check.
+struct CheckedHost {
+    host: Box<dyn UverbsHost>,
+    processes: Arc<Processes>,
+}
+
+/// Puts the check in front of `host` if `spec` leaves it to the worker, and otherwise returns `host` as it is.
+pub(crate) fn check_at_open(
+    host: Box<dyn UverbsHost>,
+    spec: &Spec,
+    processes: &Arc<Processes>,
+) -> Box<dyn UverbsHost> {
+    match spec.seccomp_source {
+        SeccompSource::CheckedAtOpen => Box::new(CheckedHost {
+            host,
+            processes: Arc::clone(processes),
+        }),
+        _ => host,
+    }
+}
+
 impl UverbsHost for CheckedHost {
     fn open(&self, caller: Caller) -> Result<Box<dyn HostFile>, Failure> {
-        self.admit(caller)
-            .map_err(|error| Failure::refused(Errno::EPERM, format!("{error:#}")))?;
+        let refusal = self.processes.check_container(caller)?;
+        if !refusal.is_empty() {
+            return Err(Failure::refused(
+                Errno::EPERM,
+                String::from_utf8_lossy(&refusal),
+            ));
+        }
         self.host.open(caller)
     }
 }

@@ -11,22 +11,41 @@ use passthrough::gvisor::MAX_WATCHES;
 use proxycore::policy::{Limits, Resource};
 use rustix::process::{self, Rlimit, getrlimit, setrlimit};
 
+use crate::spec::Spec;
+
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-/// Sets `RLIMIT_NOFILE` and `RLIMIT_DATA` to what the worker needs for a sandbox that uses all of `limits` on
-/// `devices` devices. Thread stacks count as data, so this bounds the number of threads too.
-pub fn set_resource_limits(limits: &Limits, devices: usize, is_gvisor: bool) -> anyhow::Result<()> {
+/// Sets `RLIMIT_NOFILE` and `RLIMIT_DATA` to what the parser or the broker, which inherit them, needs for a sandbox that
+/// uses all of its limits on `devices` devices.
+pub fn set_resource_limits(spec: &Spec, devices: usize) -> anyhow::Result<()> {
+    let limits = &spec.policy.limits;
     let limit = |resource| limits.in_force(resource).unwrap_or(0);
     let files_and_delegates = limit(Resource::OpenFiles) + limit(Resource::Delegates);
     set_limit(
         process::Resource::Nofile,
-        4096 + max_nodes(devices) * 1024 + files_and_delegates * 8,
+        8192 + max_nodes(devices) * 1024 + files_and_delegates * 8,
     )?;
     set_limit(
         process::Resource::Data,
-        memory_bound(limits, devices, is_gvisor),
+        memory_bound(limits, devices, spec.gvisor.is_some()),
     )
+}
+
+/// The most threads that the parser needs, which is also the most channels that it needs to the broker.
+pub fn max_threads(spec: &Spec, devices: usize) -> u64 {
+    // A node has up to 64 calls under way. Under gVisor each program has a delegate, and a thread that watches it.
+    64 + max_nodes(devices) * 64
+        + 2 * spec
+            .policy
+            .limits
+            .in_force(Resource::Delegates)
+            .unwrap_or(0)
+}
+
+/// Limits the tasks of the user that this process is about to become.
+pub fn limit_threads(count: u64) -> anyhow::Result<()> {
+    set_limit(process::Resource::Nproc, count)
 }
 
 /// The most memory, in bytes, that a worker needs for a sandbox that uses all of `limits` on `devices` devices.
@@ -40,7 +59,7 @@ pub fn memory_bound(limits: &Limits, devices: usize, is_gvisor: bool) -> u64 {
     // A node has up to 64 calls under way, with their threads and buffers.
     128 * MIB
         + max_nodes(devices) * 96 * MIB
-        + limit(Resource::Delegates) * 256 * KIB
+        + limit(Resource::Delegates) * 512 * KIB
         + limit(Resource::OpenFiles) * 16 * KIB
         + limit(Resource::CmIds) * KIB
         + regions * 192

@@ -9,21 +9,21 @@ mod log_writer;
 mod notice_writer;
 mod rate_limit;
 
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-use abi::notices::{NO_GPU_DMA_BUF, lacks};
-use common::proc_status::ProcStatus;
+use common::task::Task;
 use parking_lot::Mutex;
-use proxycore::policy::{Feature, Features};
-use proxycore::schema::Driver;
 use proxycore::{Caller, Errno, Refusal, Reporter, TraceLine, short_name};
 
-use crate::mounts::Mounts;
 use crate::spec::Spec;
-use crate::status::{Refusals, ended};
+use crate::status::ended::{self, Counts};
+use crate::status::{Crashes, Refusals};
 use counters::{KIND_RATE, RefusalCounters, RefusalKey};
 use log_writer::{LogLine, LogWriter};
 use notice_writer::NoticeWriter;
+pub use notice_writer::create_notices;
 use rate_limit::RateLimiter;
 
 /// The length at which the reason for a refusal is cut off.
@@ -42,39 +42,54 @@ pub struct WorkerReporter {
     revocations: Mutex<RateLimiter>,
     log: LogWriter,
     notices: NoticeWriter,
+    /// The procfs in which callers are looked up.
+    proc: OwnedFd,
+    /// The refusals of the worker's earlier parsers.
+    earlier: Refusals,
+    /// The crashes of the worker's earlier parsers and brokers.
+    pub crashes: Crashes,
 }
 
 impl WorkerReporter {
-    /// Makes the reporter, and creates the file of notices in `mounts`.
-    pub fn new(spec: &Spec, mounts: &Mounts) -> anyhow::Result<WorkerReporter> {
-        Ok(WorkerReporter {
+    /// Makes the reporter of a new parser. `notices` is from [`create_notices`], and `proc` is a procfs.
+    pub fn new(
+        spec: &Spec,
+        notices: File,
+        proc: OwnedFd,
+        crashes: Crashes,
+    ) -> anyhow::Result<WorkerReporter> {
+        let counts_file = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+        let reporter = WorkerReporter {
             grant: spec.grant.clone(),
             traces: spec.trace,
             counters: Mutex::default(),
             revocations: Mutex::default(),
             log: LogWriter::new(LogLine::print),
-            notices: NoticeWriter::new(mounts)?,
-        })
-    }
-
-    /// Tells the preload if `driver`, that of a granted device, has DEVX (mlx5's direct firmware commands) and
-    /// `features` has that off.
-    pub fn note_driver(&self, driver: &Driver, features: &Features) -> std::io::Result<()> {
-        if !driver.firmware.is_empty() && !features.has(Feature::Devx) {
-            self.notices.add_lack(lacks::DEVX)?;
+            notices: NoticeWriter::new(notices)?,
+            proc,
+            earlier: ended::saved_counts(&counts_file).refusals,
+            crashes,
+        };
+        if reporter.crashes.count > 0 {
+            reporter.save_counts();
+            reporter.notices.post_restart();
         }
-        Ok(())
-    }
-
-    /// Warns the operator that the host's GPUs export no dma-buf, and has the preload tell each program that uses one.
-    pub fn warn_of_gpu_module(&self) -> std::io::Result<()> {
-        tracing::warn!("{}: {NO_GPU_DMA_BUF}", self.grant);
-        self.notices.add_lack(lacks::GPU_DMA_BUF)
+        Ok(reporter)
     }
 
     /// The counts of the calls that have been refused so far.
     pub fn refusals(&self) -> Refusals {
-        self.counters.lock().snapshot()
+        let mut refusals = self.counters.lock().snapshot();
+        refusals.add_earlier(&self.earlier);
+        refusals
+    }
+
+    /// Saves the counts where they outlive this process.
+    pub fn save_counts(&self) {
+        ended::save_counts(|| Counts {
+            refusals: self.refusals(),
+            crashes: self.crashes.clone(),
+        });
     }
 
     /// How many log lines were dropped because the log's reader did not keep up.
@@ -104,8 +119,8 @@ impl Reporter for WorkerReporter {
             Some(count) => format!(" ({count} more like it were not logged)"),
         };
         // The counts are saved with each logged refusal, since a worker that is killed cannot save them at its end.
-        ended::save_refusals(|| self.refusals());
-        let process = describe(caller);
+        self.save_counts();
+        let process = describe(&self.proc, caller);
         self.log.send(LogLine::Warning(format!(
             "{grant}: refused {method} on {device} for {process} with {errno}: {reason}{more}"
         )));
@@ -131,11 +146,9 @@ impl Reporter for WorkerReporter {
 
 /// Names the calling thread for the log: by its process id on the host and its name, or else by its thread id.
 /// The name is quoted and escaped, since the thread chose it.
-fn describe(caller: Caller) -> String {
-    let describe = |status: ProcStatus| {
-        let (pid, name) = (status.field("Tgid")?, status.field("Name")?);
-        Some(format!("{pid} ({name:?})"))
-    };
-    let described = ProcStatus::of(caller.tid).ok().and_then(describe);
-    described.unwrap_or_else(|| caller.tid.to_string())
+fn describe(proc: &OwnedFd, caller: Caller) -> String {
+    let describe = |task: Task| Ok(format!("{} ({:?})", task.process, task.status("Name")?));
+    Task::open(proc, caller.tid)
+        .and_then(describe)
+        .unwrap_or_else(|_| caller.tid.to_string())
 }

@@ -22,32 +22,36 @@ pub struct NoticeWriter {
     file: File,
     /// How many notices have been written. Its lock also serializes the writes.
     count: Mutex<u64>,
-    /// The file's [`NoticeRing::lacks`].
-    lacks: Mutex<u64>,
+}
+
+/// Creates the file, with no notice in it, beside the device nodes. `lacks` has bits of [`notices::lacks`].
+pub fn create_notices(mounts: &Mounts, lacks: u64) -> anyhow::Result<File> {
+    // The preload prints no notice if the program's standard error is this log, which has the line already.
+    let log = rustix::fs::fstat(std::io::stderr())?;
+    let empty = NoticeRing {
+        log: [log.st_dev, log.st_ino],
+        lacks,
+        ..NoticeRing::default()
+    };
+    create_file(&mounts.nodes, notices::FILE, empty.as_bytes())
 }
 
 impl NoticeWriter {
-    /// Creates the file, with no notice in it, beside the device nodes.
-    pub fn new(mounts: &Mounts) -> anyhow::Result<NoticeWriter> {
-        // The preload prints no notice if the program's standard error is this log, which has the line already.
-        let log = rustix::fs::fstat(std::io::stderr())?;
-        let empty = NoticeRing {
-            log: [log.st_dev, log.st_ino],
-            ..NoticeRing::default()
-        };
+    /// Goes on after the notices that earlier parsers have written to `file`.
+    pub fn new(file: File) -> std::io::Result<NoticeWriter> {
+        let mut count = 0u64;
+        file.read_exact_at(count.as_mut_bytes(), 0)?;
         Ok(NoticeWriter {
-            file: create_file(&mounts.nodes, notices::FILE, empty.as_bytes())?,
-            count: Mutex::new(0),
-            lacks: Mutex::new(0),
+            file,
+            count: Mutex::new(count),
         })
     }
 
-    /// Sets one of the [`notices::lacks`] bits in the file.
-    pub fn add_lack(&self, bit: u64) -> std::io::Result<()> {
-        let mut lacks = self.lacks.lock();
-        *lacks |= bit;
-        let offset = offset_of!(NoticeRing, lacks) as u64;
-        self.file.write_all_at(lacks.as_bytes(), offset)
+    /// Announces that the files which were open on the nodes are dead, since an earlier parser served those.
+    pub fn post_restart(&self) {
+        let _ = self
+            .file
+            .write_all_at(&[1], offset_of!(NoticeRing, has_restarted) as u64);
     }
 
     /// Adds a notice about a call that failed with `errno`, in place of the oldest. Long text is cut off.
@@ -66,7 +70,7 @@ impl NoticeWriter {
         let mut count = self.count.lock();
         let offset =
             offset_of!(NoticeRing, notices) + to_usize(*count) % KEPT * size_of::<Notice>();
-        *count += 1;
+        *count = count.wrapping_add(1);
         // The file's pages exist already, so these writes cannot fail. The count, which is the file's first field,
         // comes last, so that a reader finds the notice complete.
         let _ = self.file.write_all_at(notice.as_bytes(), offset as u64);

@@ -1,21 +1,20 @@
 //! Records of workers (the processes that serve sandboxes) that ended with a failure or after refusing calls, which
 //! `rdmaproxy status` still shows.
 //!
-//! A worker saves its counts of refusals to its standard output, which is a memfd that its supervisor (its parent)
+//! A worker saves its counts of refusals and crashes to its standard output, which is a memfd that its supervisor (its parent)
 //! made. When the worker has ended, however that happened, the supervisor writes the record from that file.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, BufReader, Seek};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use abi::cast::to_usize;
 use common::{RUN_DIRECTORY, files, logs};
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use serde::{Deserialize, Serialize};
 
-use super::report::{EndedWorker, Refusals};
+use super::report::{Crashes, EndedWorker, Refusals};
 
 /// How many records are kept.
 const MAX_RECORDS: usize = 32;
@@ -27,38 +26,60 @@ fn directory() -> PathBuf {
     Path::new(RUN_DIRECTORY).join("ended")
 }
 
-/// Creates the memfd that a supervisor gives its worker as standard output, and later passes to [`record`].
-pub fn refusals_file() -> io::Result<File> {
-    Ok(memfd_create("rdmaproxy-refusals", MemfdFlags::CLOEXEC)?.into())
+/// The size of the file of counts. It is fixed, since the parser, which may be hostile, writes the file.
+const COUNTS_LEN: u64 = 1 << 20;
+
+/// What a worker saves while it runs.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Counts {
+    pub refusals: Refusals,
+    pub crashes: Crashes,
 }
 
-/// In a worker, overwrites the counts in its [`refusals_file`]. `refusals` is called under a lock, so that older counts
+/// Creates the memfd that a supervisor gives its worker as standard output, and later passes to [`record`].
+pub fn counts_file() -> io::Result<File> {
+    let file = File::from(memfd_create(
+        "rdmaproxy-counts",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    file.set_len(COUNTS_LEN)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// In a worker, overwrites the counts in its [`counts_file`]. `counts` is called under a lock, so that older counts
 /// never replace newer ones. A failure to write is ignored.
-pub(crate) fn save_refusals(refusals: impl FnOnce() -> Refusals) {
+pub(crate) fn save_counts(counts: impl FnOnce() -> Counts) {
     static WRITING: Mutex<()> = Mutex::new(());
     let _writing = WRITING.lock();
-    if let Ok(text) = serde_json::to_vec(&refusals()) {
+    if let Ok(text) = serde_json::to_vec(&counts()) {
         let _ = rustix::io::pwrite(io::stdout(), &text, 0);
     }
 }
 
+/// Reads what was last saved in a [`counts_file`]. A file that is empty or damaged counts nothing.
+pub(crate) fn saved_counts(mut file: &File) -> Counts {
+    // Only the first JSON value counts: the end of a longer, older one may follow.
+    let values = file
+        .rewind()
+        .map(|()| serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter());
+    values
+        .ok()
+        .and_then(|mut values| values.next()?.ok())
+        .unwrap_or_default()
+}
+
 /// In a supervisor, writes the record of its worker, which served the grant `name` and has ended. Does nothing if the
-/// worker neither failed nor refused a call.
+/// worker never failed, crashed or refused a call.
 pub fn record(
     name: &str,
     instance: &str,
     worker_pid: u32,
     failure: Option<String>,
-    refusals_file: &File,
+    counts_file: &File,
 ) -> anyhow::Result<()> {
-    let mut text = vec![0; to_usize(refusals_file.metadata()?.len())];
-    refusals_file.read_exact_at(&mut text, 0)?;
-    // Only the first JSON value counts: the file is never truncated, so the end of a longer, older one may follow.
-    let first = serde_json::Deserializer::from_slice(&text)
-        .into_iter()
-        .next();
-    let refusals: Refusals = first.and_then(Result::ok).unwrap_or_default();
-    if failure.is_none() && refusals.total == 0 {
+    let Counts { refusals, crashes } = saved_counts(counts_file);
+    if failure.is_none() && refusals.total == 0 && crashes.count == 0 {
         return Ok(());
     }
     let (name, instance, time) = (name.to_owned(), instance.to_owned(), logs::now());
@@ -70,6 +91,7 @@ pub fn record(
         time,
         failure,
         refusals,
+        crashes,
     };
     files::replace(&path, &serde_json::to_vec(&ended)?, 0o600)?;
     // Listing the records removes the surplus.

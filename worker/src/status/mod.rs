@@ -8,6 +8,6 @@ pub mod sockets;
 pub mod waived;
 
 pub use report::{
-    DeviceStatus, EndedWorker, GrantStatus, PortStatus, RefusalKind, Refusals, StatusReport,
-    UnresponsiveWorker, Usage,
+    Crashes, DeviceStatus, EndedWorker, GrantStatus, PortStatus, RefusalKind, Refusals,
+    StatusReport, UnresponsiveWorker, Usage,
 };

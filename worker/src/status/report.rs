@@ -54,6 +54,21 @@ pub struct GrantStatus {
     pub refusals: Refusals,
     /// How many log lines were dropped because the log's reader did not keep up.
     pub lost_log_lines: u64,
+    /// The process id of the parser, the worker's unprivileged child that answers the sandbox.
+    pub parser_pid: u32,
+    /// The process id of the broker, the worker's privileged child.
+    pub broker_pid: u32,
+    /// The crashes of those two.
+    pub crashes: Crashes,
+}
+
+/// The crashes after which a worker has replaced its parser and its broker.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Crashes {
+    /// How many there were.
+    pub count: u64,
+    /// Which process ended in the latest, and how.
+    pub last_cause: Option<String>,
 }
 
 /// One granted device.
@@ -92,6 +107,21 @@ pub struct Refusals {
     pub total: u64,
     /// The refusals, grouped by device, method and errno.
     pub kinds: Vec<RefusalKind>,
+}
+
+impl Refusals {
+    /// Adds the refusals that an earlier parser of the same worker had counted.
+    pub(crate) fn add_earlier(&mut self, earlier: &Refusals) {
+        self.total = self.total.saturating_add(earlier.total);
+        let key =
+            |kind: &RefusalKind| (kind.device.clone(), kind.method.clone(), kind.errno.clone());
+        for old in &earlier.kinds {
+            match self.kinds.iter_mut().find(|kind| key(kind) == key(old)) {
+                Some(kind) => kind.count = kind.count.saturating_add(old.count),
+                None => self.kinds.push(old.clone()),
+            }
+        }
+    }
 }
 
 /// The refusals that share a device, a method and an errno.
@@ -136,4 +166,6 @@ pub struct EndedWorker {
     pub failure: Option<String>,
     /// The worker's refusals, as it last saved them.
     pub refusals: Refusals,
+    /// The crashes that the worker had recovered from.
+    pub crashes: Crashes,
 }

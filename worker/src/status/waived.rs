@@ -23,7 +23,6 @@ fn path(instance: &str, condition: Condition) -> PathBuf {
 /// `status` would call the grant strict.
 pub fn record(instance: &str, breaches: &[Breach]) -> anyhow::Result<()> {
     breaches.iter().try_for_each(|breach| {
-        // The file is written in place, since a confined worker can rename nothing.
         let path = path(instance, breach.condition);
         fs::write(&path, &breach.cause).with_context(|| format!("cannot write {}", path.display()))
     })

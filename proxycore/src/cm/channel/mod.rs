@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::event::CmEvent;
-use super::operations::{DESTROY_ID, LEAVE_MCAST, MIGRATE_FD, QUERY_ROUTE};
+use super::operations::{DESTROY_ID, LEAVE_MCAST, QUERY_ROUTE};
 use super::{CmCommand, CmHostFile, ConnectionManager, NODE};
 use crate::policy::Resource;
 use crate::schema::Field;
@@ -288,9 +288,10 @@ impl EventChannel {
             return Err(Errno::EBUSY.into());
         }
         if let Some(kernel_id) = from.id(tenant_id)?.kernel_id {
-            let old = from.file.descriptor().cast_unsigned().into();
-            let mut sent = command.clone().with_id(kernel_id).with(MIGRATE_FD, old);
-            self.file.call(caller, &mut sent)?;
+            self.file.call(
+                caller,
+                &mut CmCommand::migration(kernel_id, from.file.descriptor()),
+            )?;
         }
         let id = from.ids.remove(&tenant_id).ok_or(Errno::ENOENT)?;
         for group in &id.groups {

@@ -23,7 +23,7 @@ pub(crate) const CQ_CREATE: Method = Method::new(
         Attr::number("UVERBS_ATTR_CREATE_CQ_COMP_VECTOR", 4, 4),
         Attr::flags("UVERBS_ATTR_CREATE_CQ_FLAGS", 5).optional(),
         Attr::out_number("UVERBS_ATTR_CREATE_CQ_RESP_CQE", 6, 4),
-        Attr::descriptor("UVERBS_ATTR_CREATE_CQ_EVENT_FD", 7).optional(),
+        Attr::event_file("UVERBS_ATTR_CREATE_CQ_EVENT_FD", 7),
         Attr::number("UVERBS_ATTR_CREATE_CQ_BUFFER_VA", 8, 8)
             .is(Role::Address)
             .optional(),
@@ -85,7 +85,7 @@ pub const QP_CREATE: Method = Method::new(
         Attr::number("UVERBS_ATTR_CREATE_QP_SOURCE_QPN", 11, 4)
             .optional()
             .with_rules(rules::RAW_PACKET),
-        Attr::descriptor("UVERBS_ATTR_CREATE_QP_EVENT_FD", 12).optional(),
+        Attr::event_file("UVERBS_ATTR_CREATE_QP_EVENT_FD", 12),
         Attr::output("UVERBS_ATTR_CREATE_QP_RESP_CAP", 13, QP_CAP),
         Attr::out_number("UVERBS_ATTR_CREATE_QP_RESP_QP_NUM", 14, 4),
         Attr::buffer("UVERBS_ATTR_CREATE_QP_BUF_UMEM", 15),
@@ -113,7 +113,7 @@ pub(crate) const SRQ_CREATE: Method = Method::new(
         Attr::number("UVERBS_ATTR_CREATE_SRQ_LIMIT", 7, 4),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_MAX_NUM_TAGS", 8, 4).optional(),
         Attr::number("UVERBS_ATTR_CREATE_SRQ_TYPE", 9, 8),
-        Attr::descriptor("UVERBS_ATTR_CREATE_SRQ_EVENT_FD", 10).optional(),
+        Attr::event_file("UVERBS_ATTR_CREATE_SRQ_EVENT_FD", 10),
         Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR", 11, 4),
         Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE", 12, 4),
         Attr::out_number("UVERBS_ATTR_CREATE_SRQ_RESP_SRQ_NUM", 13, 4).optional(),
@@ -136,7 +136,7 @@ pub(crate) const WQ_CREATE: Method = Method::new(
         Attr::handle("UVERBS_ATTR_CREATE_WQ_CQ_HANDLE", 2),
         Attr::number("UVERBS_ATTR_CREATE_WQ_USER_HANDLE", 3, 8).is(Role::Bits),
         Attr::number("UVERBS_ATTR_CREATE_WQ_TYPE", 4, 8),
-        Attr::descriptor("UVERBS_ATTR_CREATE_WQ_EVENT_FD", 5).optional(),
+        Attr::event_file("UVERBS_ATTR_CREATE_WQ_EVENT_FD", 5),
         Attr::number("UVERBS_ATTR_CREATE_WQ_MAX_WR", 6, 4),
         Attr::number("UVERBS_ATTR_CREATE_WQ_MAX_SGE", 7, 4),
         Attr::flags("UVERBS_ATTR_CREATE_WQ_FLAGS", 8),
