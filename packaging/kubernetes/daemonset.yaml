@@ -47,8 +47,8 @@ spec:
             # docs/kubernetes.md says what each capability and profile is for.
             capabilities:
               drop: [ALL]
-              add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SYS_ADMIN, SYS_CHROOT, SYS_NICE, SYS_PTRACE,
-                    SYS_RESOURCE]
+              add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SETGID, SETUID, SYS_ADMIN, SYS_CHROOT, SYS_NICE,
+                    SYS_PTRACE, SYS_RESOURCE]
             seccompProfile:
               type: Unconfined
             appArmorProfile:

@@ -149,6 +149,8 @@ def idle_worker() -> Figures:
         run(*Side(mount)("ibv_devinfo"))
         (worker,) = workers() - others
         wait_until(lambda: not delegates(worker), "the delegate to end")
+        # The end of a program is followed by a moment of cleaning up.
+        time.sleep(1)
 
         processes = [Path(f"/proc/{pid}") for pid in processes_of(worker)]
 

@@ -46,8 +46,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SYS_ADMIN, SYS_CHROOT, SYS_NICE, SYS_PTRACE,
-                    SYS_RESOURCE]
+              add: [DAC_OVERRIDE, DAC_READ_SEARCH, KILL, MKNOD, SETGID, SETUID, SYS_ADMIN, SYS_CHROOT, SYS_NICE,
+                    SYS_PTRACE, SYS_RESOURCE]
             seccompProfile:
               type: Unconfined
             appArmorProfile:
