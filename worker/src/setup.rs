@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use abi::notices::{NO_GPU_DMA_BUF, lacks};
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use broker::HostNode;
 use cusedev::CuseChannel;
 use ocispec::admission::Breach;
@@ -79,7 +79,6 @@ impl Setup {
             Some(network) => HostRoot::at(None).sysfs(Some(network))?,
             None => Sysfs::at_or_host(spec.sysfs_root.as_deref())?,
         };
-        let sysfs = sysfs.detached()?;
         let (mounts, fuse) = Mounts::new(&spec.instance)?;
         let mut devices = sysfs.select(&spec.devices)?;
         let (uverbs, rdma_cm) = match spec.sysfs_only {
@@ -89,6 +88,8 @@ impl Setup {
                 host_nodes::rdma_cm(&spec),
             ),
         };
+        let sysfs = sysfs.detached()?;
+        let devices = find_again(&devices, &sysfs)?;
         let hosts = uverbs.iter().map(|uverbs| &uverbs.host).chain(&rdma_cm);
         let names = hosts
             .map(host_nodes::name)
@@ -230,6 +231,22 @@ fn check_conditions(spec: &Spec) -> anyhow::Result<(WindowGuard, Vec<Breach>)> {
         );
     }
     Ok((guard, breaches))
+}
+
+/// Finds `devices` in the parser's copy of their sysfs. They are not chosen there, since that copy has no mounts, and so
+/// shows any device that one hides.
+fn find_again(devices: &[Device], sysfs: &Sysfs) -> anyhow::Result<Vec<Device>> {
+    let mut found = sysfs.devices()?;
+    found.retain(|new| {
+        devices
+            .iter()
+            .any(|old| (old.name(), old.uverbs()) == (new.name(), new.uverbs()))
+    });
+    ensure!(
+        found.len() == devices.len(),
+        "a device has just been removed; try again"
+    );
+    Ok(found)
 }
 
 /// Returns the bits of [`lacks`] for what would speed the sandbox's programs up, and is not to be had.

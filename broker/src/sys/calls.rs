@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use linux_raw_sys::general::{__NR_mseal, RLIMIT_MEMLOCK, rlimit64};
-use zerocopy::IntoBytes;
 
 use super::check;
 
@@ -86,6 +85,15 @@ pub fn write_create_id(
         response,
         u64::from(port_space) | u64::from(qp_type) << 16,
     ];
-    rustix::io::write(file, command.as_bytes())?;
+    // SAFETY: the kernel reads the command, and writes 4 bytes to `id`. rustix's `write` would not do: it tells the
+    // compiler that no memory changes.
+    let written = unsafe {
+        libc::write(
+            file.as_raw_fd(),
+            command.as_ptr().cast(),
+            size_of_val(&command),
+        )
+    };
+    check(written as libc::c_long)?;
     Ok(id)
 }
