@@ -83,7 +83,9 @@ def test_the_parser_has_no_privilege_and_the_broker_the_least_it_needs():
 @pytest.mark.parametrize("role", ["parser", "broker"])
 def test_a_container_goes_on_after_a_crash_and_what_the_kernel_holds_stays_charged(make, role):
     before = resources()
-    container = make("runc", "sh", "-c", "survival gpu-address; crashes survivor; ls /sys/class/net/lo && echo ended; cat")
+    container = make(
+        "runc", "sh", "-c", "survival gpu-address; crashes survivor; ls /sys/class/net/lo && echo ended; cat"
+    )
     process = start(*container.command())
     process.wait_for_output("waiting")
     old = container.grant()

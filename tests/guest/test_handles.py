@@ -14,6 +14,8 @@ def test_nothing_is_listed_and_nothing_destroyed(tmp_path):
     # A queue's handle is verified only under a limit.
     policy = write_policy(tmp_path, '[features]\ndevx = true\n[limits]\npinned_bytes = "1GiB"\n')
     with calls_in_the_kernel(LIST, OPEN) as calls:
-        said = answers(run(*proxied("sh", "-c", "connectx_devx && connectx queues", policy=policy)).stdout)
+        said = answers(
+            run(*proxied("sh", "-c", "connectx_devx objects && connectx queues", policy=policy)).stdout
+        )
     assert {said[step] for step in ["UMEM", "freeing it afterwards", "CQ", "QP", "SRQ", "destroy"]} == {"ok"}
     assert calls[OPEN] > 0 and calls[LIST] == 0

@@ -57,8 +57,14 @@ def test_ucx_perftest(transport):
 def test_fi_pingpong(endpoint, provider, domain):
     command = ["fi_pingpong", "-p", provider, "-e", endpoint, "-d", domain, "-I", 20, "-S", 512, "-c"]
     with traffic(40):
-        _, client = pair(proxied(*command), proxied(*command, "127.0.0.1"), lambda: listening(47592), ENV)
-    assert re.search(r"^512 +20 +=20 ", client.stdout, re.MULTILINE)
+        server = start(*proxied(*command), env=ENV)
+        server.wait_for(lambda: listening(47592), "the server to listen")
+        client = run(*proxied(*command, "127.0.0.1"), env=ENV, check=False)
+        ends = [server.wait(check=False), client]
+    for end in ends:
+        assert re.search(r"^512 +20 +=20 ", end.stdout, re.MULTILINE), end
+        # rxm can post a receive to a connection that it has just closed (libfabric's issue 11828).
+        assert end.status == 0 or (endpoint == "rdm" and "terminated with signal 11" in end.stderr), end
 
 
 @pytest.mark.parametrize(

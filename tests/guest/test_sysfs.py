@@ -2,6 +2,7 @@
 
 import errno
 import json
+import functools
 import os
 import re
 from pathlib import Path
@@ -20,6 +21,11 @@ def sandbox_sys(*devices):
     sandbox = start(*proxied("sh", "-c", "echo $$ ready; exec cat", devices=devices))
     sandbox.wait_for_output("ready")
     return Path(f"/proc/{sandbox.stdout.split()[0]}/root/sys")
+
+
+def mounts_of(sys):
+    """Starts a command line that sees that sandbox's mounts. Only such a reader is shown another namespace."""
+    return ["nsenter", f"--mount={sys.parents[1]}/ns/mnt"]
 
 
 def script_output(script, devices=()):
@@ -126,6 +132,8 @@ def test_a_pod_reads_hw_counters_that_its_own_sysfs_lacks(pod):
 
 def test_each_reader_sees_its_own_netdevs_and_its_namespace_can_end(pod):
     sys = sandbox_sys("rxe0")
+    assert pod("ls", sys / "class/net") == []
+    pod = functools.partial(pod, *mounts_of(sys))
     assert pod("ls", sys / "class/net") == ["lo"]
     run("ip", "link", "add", "outer", "type", "veth", "peer", "name", "d0", "mtu", "1234", "netns", "pod")
     assert pod("ls", sys / "class/net") == pod("ls", sys / "devices/virtual/net") == ["d0", "lo"]
@@ -140,7 +148,7 @@ def test_each_reader_sees_its_own_netdevs_and_its_namespace_can_end(pod):
     wait_until(lambda: not Path("/sys/class/net/outer").exists(), "the namespace to end")
     # Each new namespace may get the number of a dead one.
     for _ in range(3):
-        assert run("unshare", "--net", "ls", sys / "class/net").stdout == "lo\n"
+        assert run(*mounts_of(sys), "unshare", "--net", "ls", sys / "class/net").stdout == "lo\n"
 
 
 def test_the_rest_of_sys_is_as_before():
@@ -192,7 +200,10 @@ def test_a_physical_netdev_shows_in_the_namespace_that_it_moves_to(pod):
     )
     run("ip", "link", "set", "eth1", "netns", "pod")
     try:
-        assert pod("cat", sys / "class/net/eth1/address", directory / "address") == [address, address]
+        assert pod(*mounts_of(sys), "cat", sys / "class/net/eth1/address", directory / "address") == [
+            address,
+            address,
+        ]
         assert not directory.exists() and "eth1" not in names(sys / "class/net")
     finally:
         pod("ip", "link", "set", "eth1", "netns", os.getpid(), "up" if was_up else "down")

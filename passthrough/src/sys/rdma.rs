@@ -70,10 +70,12 @@ pub fn verbs_call(
 
 /// Writes a checked command to an rdma_cm file. The request holds the address of the response buffer in
 /// `command`, which stays borrowed while the kernel writes there.
-pub fn cm_call(file: BorrowedFd<'_>, command: &mut CmCommand) -> io::Result<()> {
+pub fn cm_call(file: BorrowedFd<'_>, command: &mut CmCommand) -> rustix::io::Result<()> {
     let request = command.request();
     // SAFETY: the kernel reads the request, and writes only to the command's own buffers. rustix's `write` would not
     // do: it tells the compiler that no memory changes.
     let written = unsafe { libc::write(file.as_raw_fd(), request.as_ptr().cast(), request.len()) };
-    check(written as libc::c_long).map(drop)
+    nix::errno::Errno::result(written)
+        .map(drop)
+        .map_err(|errno| rustix::io::Errno::from_raw_os_error(errno as i32))
 }
