@@ -39,8 +39,8 @@ class Sandbox:
         bundle = make(runtime, "sleep", "infinity", nodes=nodes)
         if runtime == "runsc":
             bundle.flags = ["--network=host", "--ignore-cgroups", *flags]
-        else:
-            # Programs make dma-bufs with it.
+        elif os.path.exists("/dev/udmabuf"):
+            # Programs make dma-bufs with it. Debian's 6.1 has none.
             number = os.stat("/dev/udmabuf").st_rdev
             list_device(bundle.spec, "/dev/udmabuf", os.major(number), os.minor(number))
             bundle.spec["linux"]["devices"][-1]["fileMode"] = 0o666

@@ -261,6 +261,9 @@ rdmaproxy_refusals_total{grant="a",worker="7"} 0
 rdmaproxy_refusals_total{grant="b",worker="8"} 3
 # TYPE rdmaproxy_method_refusals_total counter
 rdmaproxy_method_refusals_total{grant="b",worker="8",device="rxe0",method="QP_CREATE",errno="ENOMEM"} 3
+# TYPE rdmaproxy_crashes_total counter
+rdmaproxy_crashes_total{grant="a",worker="7"} 0
+rdmaproxy_crashes_total{grant="b",worker="8"} 0
 # TYPE rdmaproxy_lost_log_lines_total counter
 rdmaproxy_lost_log_lines_total{grant="a",worker="7"} 0"#;
         assert_eq!(lines.join("\n"), expected);

@@ -152,46 +152,15 @@ impl TestFile {
         self.session.ioctl(&access, 0, &header).map(drop)
     }
 
-    pub fn register_dma_buf(&self, length: u64) -> Result<(), Failure> {
-        self.invoke(
-            RXE,
-            methods::REG_DMABUF_MR.name,
-            (Role::RegionLength, length),
-        )
-    }
-
     /// Registers a DEVX UMEM at address 0.
     pub fn register_umem(&self, length: u64) -> Result<(), Failure> {
-        self.invoke(
-            MLX5,
-            "MLX5_IB_METHOD_DEVX_UMEM_REG",
-            (Role::RegionLength, length),
-        )
+        self.method(&RequestBuilder::named("mlx5", "DEVX_UMEM_REG").number("UMEM_REG_LEN", length))
     }
 
     pub fn deregister_umem(&self, handle: u32) -> Result<(), Failure> {
-        self.invoke(
-            MLX5,
-            "MLX5_IB_METHOD_DEVX_UMEM_DEREG",
-            (Role::Subject, handle.into()),
+        self.method(
+            &RequestBuilder::named("mlx5", "DEVX_UMEM_DEREG").number("HANDLE", handle.into()),
         )
-    }
-
-    /// Calls a driver's method with its required attributes, which are 0 except the one with `role`.
-    fn invoke(&self, driver: u32, name: &str, (role, value): (Role, u64)) -> Result<(), Failure> {
-        let driver = drivers::by_id(driver).unwrap();
-        let method = driver.all_methods().find(|it| it.name == name).unwrap();
-        let slot = |attr: &Attr| IoctlAttr {
-            attr_id: attr.id,
-            len: attr.payload.min.try_into().unwrap(),
-            data: if attr.role == role { value } else { 0 },
-            ..IoctlAttr::default()
-        };
-        let required = method.attrs.iter().filter(|attr| attr.required);
-        let slots: Vec<_> = required.map(slot).collect();
-        let header = IoctlHeader::new(driver.id, method.object.id, method.id, slots.len());
-        let access = FakeCaller(slots.as_bytes().to_vec().into(), None);
-        self.session.ioctl(&access, 0, &header).map(drop)
     }
 
     pub fn register_dma_buf(&self, length: u64) -> Result<(), Failure> {

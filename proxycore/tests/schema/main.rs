@@ -2,6 +2,7 @@
 
 mod devx;
 mod doorbells;
+mod event_files;
 mod gates;
 mod request;
 mod tables;
