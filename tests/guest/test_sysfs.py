@@ -1,8 +1,8 @@
 """The view of a real kernel's sysfs, behind `rdmaproxy exec`."""
 
 import errno
-import json
 import functools
+import json
 import os
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def sandbox_sys(*devices):
 
 
 def mounts_of(sys):
-    """Starts a command line that sees that sandbox's mounts. Only such a reader is shown another namespace."""
+    """Starts a command line that sees that sandbox's mounts. Only such a reader sees its own netdevs."""
     return ["nsenter", f"--mount={sys.parents[1]}/ns/mnt"]
 
 
