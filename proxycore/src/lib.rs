@@ -32,9 +32,10 @@ mod mmap;
 pub mod policy;
 pub mod schema;
 mod session;
+mod tally;
 mod trace;
 
-pub use account::{Budget, Charge, Tally};
+pub use account::{Budget, Charge};
 pub use call::Call;
 pub use caller::{Caller, CallerAccess, Image, Loss, OnLoss, ProcessAccess, Watch};
 pub use device::ProxiedDevice;
@@ -46,4 +47,5 @@ pub use host::{CallFilter, Charges, HostFile, UverbsHost};
 pub use mmap::MmapArgs;
 pub use schema::Arg;
 pub use session::{Handover, UverbsSession};
+pub use tally::Tally;
 pub use trace::{TraceLine, TraceSubject, short_name};

@@ -45,7 +45,12 @@ impl ParserStart {
 /// Makes this process, a fork of the worker, its parser. It tells the worker on standard input once it serves, and
 /// returns when the last mount of the view is gone.
 pub fn run(setup: &Setup, start: ParserStart) -> anyhow::Result<()> {
-    harden::confine_parser(setup)?;
+    let threads = harden::max_threads(&setup.spec, setup.devices.len());
+    harden::confine_parser(
+        &setup.parser_root,
+        threads,
+        common::task::pid(setup.worker_pid)?,
+    )?;
 
     let components = Components::new(setup, start.broker, start.crashes)?;
     let mut channels = start.channels.into_iter();

@@ -6,6 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use crate::Tally;
 use crate::policy::{Limits, Resource};
 use crate::{Errno, Failure};
 
@@ -23,12 +24,6 @@ struct Totals {
     used: [AtomicU64; Resource::ALL.len()],
     /// The function that [`Budget::reclaim_with`] set.
     reclaim: OnceLock<Box<dyn Fn() + Send + Sync>>,
-}
-
-/// A record of what one open file has been charged, which may outlive this process.
-pub trait Tally: Send + Sync {
-    /// The amount of a resource.
-    fn counter(&self, resource: Resource) -> &AtomicU64;
 }
 
 impl Budget {

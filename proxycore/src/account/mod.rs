@@ -11,7 +11,7 @@ mod regions;
 mod revoked;
 mod watches;
 
-pub use budget::{Budget, Charge, Tally};
+pub use budget::{Budget, Charge};
 pub(crate) use file::FileAccount;
 pub(crate) use watches::{CallEnv, WatchOwner};
 

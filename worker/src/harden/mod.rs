@@ -20,7 +20,6 @@ use rustix::thread::{
 };
 
 use crate::conditions::BROKER_CAPABILITIES;
-use crate::setup::Setup;
 pub use rlimits::{max_threads, memory_bound, set_resource_limits};
 
 /// A parser's user and group id is this plus its process id, so no two share one. systemd's table of ids leaves the
@@ -41,12 +40,13 @@ pub fn create_root(rdma_cm: Option<&HostNode>) -> std::io::Result<OwnedFd> {
 }
 
 /// Gives this process an empty root, a user of its own with no capability, and the seccomp allow-list. All of that is
-/// per thread, so call this before a second one starts.
-pub fn confine_parser(setup: &Setup) -> anyhow::Result<()> {
-    rlimits::limit_threads(max_threads(&setup.spec, setup.devices.len()))?;
+/// per thread, so call this before a second one starts. `root` is from [`create_root`], `threads` is how many it may
+/// have, and `worker` is its parent.
+pub fn confine_parser(root: &OwnedFd, threads: u64, worker: Pid) -> anyhow::Result<()> {
+    rlimits::limit_threads(threads)?;
     // rustix may need `/proc` for its first look at this.
     rustix::param::page_size();
-    let enter_root = fchdir(&setup.parser_root)
+    let enter_root = fchdir(root)
         .and_then(|()| chroot("."))
         .and_then(|()| chdir("/"));
     enter_root.context("cannot change the parser's root (it takes CAP_SYS_CHROOT)")?;
@@ -59,7 +59,7 @@ pub fn confine_parser(setup: &Setup) -> anyhow::Result<()> {
         .context("cannot give the parser a user of its own (it takes CAP_SETUID and CAP_SETGID on the host)")?;
     keep_capabilities(CapabilitySet::empty())?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    die_with(common::task::pid(setup.worker_pid)?)?;
+    die_with(worker)?;
     syscalls::restrict().context("cannot install the parser's seccomp filter")
 }
 
