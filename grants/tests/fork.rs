@@ -70,7 +70,8 @@ fn a_helper_is_detached_from_its_starter() {
         in_helper(|| Ok(std::env::current_dir()?)),
         PathBuf::from("/")
     );
-    let session = || Ok(rustix::process::getsid(None)?.as_raw_pid());
+    // The id is 0 if the session's leader is outside our pid namespace, which nix allows for and rustix does not.
+    let session = || Ok(nix::unistd::getsid(None)?.as_raw());
     assert_ne!(in_helper(session), session().unwrap());
     assert_eq!(
         wait(WaitOptions::NOHANG).unwrap_err(),
