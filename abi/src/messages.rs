@@ -2,6 +2,9 @@
 //!
 //! Each is one struct, which the worker (the host process that serves the node) overwrites with its answer. A field
 //! marked "Answer" is set by the worker. Byte buffers are nested arrays because `Default` stops at 32 elements.
+//!
+//! A *nonce* is a random number that the preload draws once in each program. It spares the worker finding out at each
+//! call whether the process has called `exec`. With 0, the worker does find out.
 
 use crate::cast::{low_u32, to_usize};
 use crate::plain;
@@ -22,6 +25,8 @@ plain! {
         pub attach: u64,
         /// Answer: the host node's `st_rdev`.
         pub host_device: u64,
+        /// The program's nonce.
+        pub nonce: u64,
     }
 }
 
@@ -71,6 +76,8 @@ plain! {
         pub protection: i32,
         /// `MAP_*` bits.
         pub flags: i32,
+        /// The program's nonce.
+        pub nonce: u64,
     }
 }
 
@@ -87,6 +94,8 @@ plain! {
         pub is_own_node: u16,
         /// For a `write`, 1 if it waits for an rdma_cm event.
         pub may_wait: u16,
+        /// The program's nonce.
+        pub nonce: u64,
         /// The address in the caller from which `bytes` was copied.
         pub address: u64,
         /// How many of `bytes` are in use.

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use common::namespace::in_network;
 use rustix::fs::{AtFlags, FileType, StatxFlags, makedev, statx};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+use zerocopy::IntoBytes;
 
 use crate::HostNode;
 use crate::message::Reply;
@@ -37,21 +38,20 @@ pub fn open_netlink(network: impl AsFd, is_rdma: bool) -> io::Result<OwnedFd> {
     })
 }
 
-/// Creates an rdma_cm id, which belongs for good to its creator's network namespace. The kernel takes commands for a
-/// file only from its opener, so the parser must migrate the id from the new file to one of its own.
-pub fn create_cm_id(
+/// Creates rdma_cm ids, which belong for good to their creator's network namespace. The kernel takes commands for a
+/// file only from its opener, so the parser must migrate them from the new file to one of its own.
+pub fn create_cm_ids(
     network: impl AsFd,
     node: &HostNode,
-    uid: u64,
+    uids: impl Iterator<Item = u64>,
     port_space: u16,
     qp_type: u8,
 ) -> io::Result<Reply> {
     let file = File::options().read(true).write(true).open(&node.path)?;
     node.check(&file)?;
-    let id = in_network(network, || {
-        write_create_id(file.as_fd(), uid, port_space, qp_type)
-    })?;
-    Ok(Reply::of_value(id.into()).with(file))
+    let create = |uid| write_create_id(file.as_fd(), uid, port_space, qp_type);
+    let ids: Vec<u32> = in_network(network, || uids.map(create).collect())?;
+    Ok(Reply::of_bytes(ids.as_bytes().to_vec()).with(file))
 }
 
 /// What identifies an open or a mapped file.

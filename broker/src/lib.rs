@@ -9,6 +9,7 @@
 //! Start reading at [`message`], then `server` and `delegate`. All `unsafe` code is under `sys`.
 
 mod channel;
+pub mod command;
 mod config;
 mod delegate;
 mod error;

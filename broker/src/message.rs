@@ -103,9 +103,9 @@ requests! {
     5, 1 => OpenNetlink { is_rdma: bool }
     /// Returns a read-only sysfs of the network namespace that is sent.
     6, 1 => MountSysfs {}
-    /// Creates an rdma_cm id, in the network namespace of `task` unless that is 0. Returns its number, and a new file that
-    /// holds it.
-    7, 0 => CreateCmId { task: u32, uid: u64, port_space: u16, qp_type: u8 }
+    /// Creates `count` rdma_cm ids whose uids count up from `uid`, in the network namespace of `task` unless that is 0.
+    /// Returns their numbers, of four bytes each, and a new file that holds them.
+    7, 0 => CreateCmIds { task: u32, uid: u64, port_space: u16, qp_type: u8, count: u8 }
     /// Returns what [`Config::check_container`](crate::Config::check_container) says of `task`.
     8, 0 => CheckContainer { task: u32 }
     /// Tells `task`, which has opened a device, that it lacks the preload.
@@ -163,6 +163,17 @@ requests! {
     /// Has the delegate add the seccomp filter at `filter` to the sandbox's, and run the function at `entry` under them
     /// from now on. The function gets `state`, where the kernel clears 32 bits when the task ends.
     51, 0 => Release { filter: u64, entry: u64, stack: u64, state: u64 }
+
+    /// Makes the delegate fit for a call of the thread `task`, as `Verbs` does, and returns its `RLIMIT_MEMLOCK`. For 0,
+    /// it only ends a delegate whose program has gone.
+    52, 0 => StandIn { task: u32 }
+    /// Has the delegate run its [sealed loop](crate::command) on the command at `command`. `code` is 0, or where an
+    /// earlier delegate had the loop. Returns that address, and the other ends of the loop's four descriptors; or 0 if
+    /// the code cannot be sealed. A delegate in its loop takes only `Take`, `StandIn` and `Withdraw`.
+    53, 0 => StartLoop { code: u64, command: u64, scratch: u64 }
+    /// Takes back the command `sequence` if the loop is frozen or stopped, and then fails with [`Error::Frozen`]. If its
+    /// system call has returned, this instead returns 1 and the result. It returns 0 if the loop is at work.
+    54, 0 => Withdraw { sequence: u64 }
 }
 
 /// What a request returns.

@@ -145,14 +145,16 @@ impl Broker {
             Request::OpenNetwork { task } => done.with(network(task)?),
             Request::OpenNetlink { is_rdma } => done.with(host::open_netlink(sent()?, is_rdma)?),
             Request::MountSysfs {} => done.with(common::mount::sysfs(sent()?)?),
-            Request::CreateCmId {
+            Request::CreateCmIds {
                 task,
                 uid,
                 port_space,
                 qp_type,
+                count,
             } => {
                 let node = config.rdma_cm.as_ref().ok_or_else(Error::invalid)?;
-                host::create_cm_id(network(task)?, node, uid, port_space, qp_type)?
+                let uids = (0..count).map(|index| uid.wrapping_add(index.into()));
+                host::create_cm_ids(network(task)?, node, uids, port_space, qp_type)?
             }
             Request::CheckContainer { task } => {
                 Reply::of_bytes((config.check_container)(user(task)?.task.tid))

@@ -6,12 +6,11 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use common::task::{Task, TaskCache, pid};
+use common::task::{Task, TaskCache, pid, reread};
 use rustix::fs::{AtFlags, Mode, OFlags, openat, readlinkat_raw, statat};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::capabilities;
@@ -160,14 +159,9 @@ impl Member {
                 Mode::empty(),
             )
         };
-        // Without a security module `attr/current` exists, but reading it fails.
-        let label = |name| task.file(name).ok().filter(|file| reread(file).is_ok());
         Ok(Member {
             namespaces: [link("ns/user")?, link("ns/net")?],
-            labels: ["cgroup", "attr/current"]
-                .into_iter()
-                .filter_map(label)
-                .collect(),
+            labels: task.labels(),
             sees_mounts: AtomicBool::new(false),
             has_node: AtomicBool::new(false),
             task,
@@ -213,11 +207,4 @@ impl AsRef<Task> for Member {
     fn as_ref(&self) -> &Task {
         &self.task
     }
-}
-
-/// Reads a small open file from its start, with one system call. Anything past 8 KiB is cut off.
-fn reread(file: &File) -> io::Result<Vec<u8>> {
-    let mut buffer = [MaybeUninit::uninit(); 8192];
-    let (bytes, _) = rustix::io::pread(file, &mut buffer, 0)?;
-    Ok(bytes.to_vec())
 }

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -18,6 +19,13 @@ pub const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(4));
 pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
     let kind = SocketType::SEQPACKET;
     socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
+}
+
+/// Returns the id of the process that made or connected a Unix socket's other end, if that has one in our namespace.
+/// rustix's call would not do: its type cannot hold the 0 that the kernel reports otherwise.
+pub fn peer(socket: impl AsFd) -> Option<u32> {
+    let peer = getsockopt(&socket, PeerCredentials).ok()?;
+    peer.pid().try_into().ok().filter(|pid| *pid != 0)
 }
 
 /// Sends one message, with copies of `descriptors`. A closed peer is an error, and raises no `SIGPIPE`.

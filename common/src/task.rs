@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -31,6 +32,13 @@ pub fn pid(number: u32) -> io::Result<Pid> {
     pid.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
 }
 
+/// Reads a small open file from its start, with one system call. Anything past 8 KiB is cut off.
+pub fn reread(file: &File) -> io::Result<Vec<u8>> {
+    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let (bytes, _) = rustix::io::pread(file, &mut buffer, 0)?;
+    Ok(bytes.to_vec())
+}
+
 impl Task {
     /// Opens the directory of the task `tid` in the procfs `proc`.
     pub fn open(proc: impl AsFd, tid: u32) -> io::Result<Task> {
@@ -52,6 +60,15 @@ impl Task {
     /// Opens a file of the task's directory for reading.
     pub fn file(&self, name: &str) -> io::Result<File> {
         Ok(openat(self, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    /// Opens the files with the task's cgroups and its security label, in that order, for [`reread`].
+    pub fn labels(&self) -> Vec<File> {
+        // Without a security module `attr/current` exists, but reading it fails.
+        let files = ["cgroup", "attr/current"]
+            .into_iter()
+            .flat_map(|name| self.file(name));
+        files.filter(|file| reread(file).is_ok()).collect()
     }
 
     /// Reads a whole file of the task's directory.

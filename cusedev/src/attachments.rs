@@ -61,7 +61,7 @@ impl Attachments {
         host_device: u64,
     ) -> Result<Identify, Failure> {
         if asked.attach != 0 {
-            self.attach(sandbox, caller)?;
+            self.attach(sandbox, caller.with_nonce(asked.nonce))?;
         }
         Ok(Identify {
             host_device,

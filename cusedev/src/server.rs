@@ -127,7 +127,7 @@ impl<N: CuseNode> CuseServer<N> {
             tid: header.pid,
             uid: header.uid,
             gid: header.gid,
-            program: None,
+            ..Caller::default()
         };
         // A body starts with a file handle, except that INTERRUPT's has a request's id and OPEN's the flags.
         let first_word = u64::read_from_prefix(body).map_or(0, |(first, _)| first);

@@ -70,12 +70,12 @@ impl CuseNode for UverbsNode {
     fn ioctl(&self, file: &UverbsFile, ioctl: Ioctl<'_>, reply: Reply) {
         let (caller, input) = (ioctl.caller, ioctl.input);
         let sandbox = &*self.sandbox;
-        let access = DirectAccess::of_ioctl(sandbox, caller);
+        let access = |nonce| DirectAccess::of_ioctl(sandbox, caller.with_nonce(nonce));
         match ioctl.request {
             RDMA_VERBS_IOCTL => {
                 let result = self.attach_first(file, caller).and_then(|()| {
                     let header = IoctlHeader::read_from_bytes(input).map_err(|_| Errno::EINVAL)?;
-                    file.session.ioctl(&access, ioctl.address, &header)
+                    file.session.ioctl(&access(0), ioctl.address, &header)
                 });
                 if matches!(result, Err(Failure::Needs(_)))
                     && !file.is_preload_checked.swap(true, Ordering::Relaxed)
@@ -86,7 +86,7 @@ impl CuseNode for UverbsNode {
                 reply.ioctl(result.map(|_| &[][..]));
             }
             Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
-                let result = self.serve_packed(file, caller, &mut packed);
+                let result = self.serve_packed(file, caller.with_nonce(packed.nonce), &mut packed);
                 packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |()| 0);
                 Ok(packed)
             }),
@@ -102,9 +102,11 @@ impl CuseNode for UverbsNode {
                 adopted.inspect_err(|failure| self.report(caller, "delegate", failure))
             }),
             Ring::REQUEST => exchange(input, reply, |ring| start_ringer(file, caller, ring)),
-            Map::REQUEST => exchange(input, reply, |asked| map(&file.session, &access, asked)),
-            Receive::REQUEST => exchange(input, reply, |wrapped| {
-                self.receive(file, access.with_fd_socket(), wrapped)
+            Map::REQUEST => exchange(input, reply, |asked: Map| {
+                map(&file.session, &access(asked.nonce), asked)
+            }),
+            Receive::REQUEST => exchange(input, reply, |wrapped: Receive| {
+                self.receive(file, access(wrapped.call.nonce).with_fd_socket(), wrapped)
             }),
             EmptyGids::REQUEST => exchange(input, reply, |asked| {
                 self.empty_gids(&file.session, caller, asked)

@@ -19,7 +19,7 @@ use zerocopy::IntoBytes;
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// How many times a thread yields the CPU before it sleeps for a reply.
-const YIELDS_BEFORE_SLEEP: usize = 128;
+pub const YIELDS_BEFORE_SLEEP: usize = 128;
 
 /// How many unused channels are kept. Each has a thread in the broker.
 const MAX_IDLE_CHANNELS: usize = 4;

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use broker::message::Request;
 use common::task::Task;
 use proxycore::doorbells::{RingerStart, RunningRinger};
-use proxycore::schema::Driver;
+use proxycore::schema::{CallerNeeds, Driver};
 use proxycore::{Budget, Caller, Charge, Errno, Failure, Need};
 use rustix::event::epoll::EventFlags;
 
@@ -24,9 +24,9 @@ use crate::delegate::{
     WindowGuard, lost,
 };
 use crate::error::cannot;
-use crate::pool::{Lease, Pool};
+use crate::pool::{Lease, Pool, PoolMember};
 use crate::sys::rdma::ring_all;
-use crate::threads::Threads;
+use crate::threads::{Thread, Threads};
 use crate::watcher::EventWatcher;
 
 /// How many delegates one call tries. That is more than a process can have, so only a tenant that keeps killing them
@@ -75,19 +75,20 @@ impl Delegates {
         })
     }
 
-    /// Runs `work` with a delegate that has the caller's memory and credentials. Fails with [`Need::Delegate`] if the
+    /// Runs `work` with a delegate that is like the caller in what `needs` names. Fails with [`Need::Delegate`] if the
     /// preload should offer a seed for a new one.
     pub fn for_caller<T>(
         &self,
         caller: Caller,
-        thread: &Task,
-        work: impl FnMut(&mut Delegate) -> Result<T, Failure>,
+        thread: &Thread,
+        needs: CallerNeeds,
+        mut work: impl FnMut(&mut Delegate) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        with_fit_delegate(
-            caller,
-            |identity| self.pool.lease(thread.process, identity),
-            work,
-        )
+        let lease = |identity: &CallerIdentity| self.pool.lease(thread.task.process, identity);
+        with_fit_delegate(caller, lease, |delegate| {
+            delegate.require_fit(caller, thread, needs)?;
+            work(delegate)
+        })
     }
 
     /// Runs `work` with a delegate in a stub, and makes one if none is free.
@@ -115,14 +116,23 @@ impl Delegates {
     /// Makes a delegate from the seed that the caller offers, and returns its pid, or 0 if the process is to
     /// use the delegates that it has. Both pids are the sandbox's. A `seed` of 0 says that the caller could
     /// clone no task.
-    pub fn adopt(&self, caller: Caller, thread: &Task, seed: u64) -> Result<u64, Failure> {
+    pub fn adopt(&self, caller: Caller, thread: &Thread, seed: u64) -> Result<u64, Failure> {
+        let process = thread.task.process;
         if seed == 0 {
             let failure = cannot("clone a delegate")(broker::Error::cannot_clone(libc::EAGAIN));
-            return self.pool.pause_growth(thread.process, failure).map(|()| 0);
+            return self.pool.pause_growth(process, failure).map(|()| 0);
         }
-        let create =
-            |charge, spare: &mut _| self.create(caller, thread, Origin::Seed(seed), charge, spare);
-        let delegate = self.pool.grow(thread.process, create)?;
+        let create = |charge, spare: &mut Option<Window>| {
+            let mut delegate =
+                self.create(caller, &thread.task, Origin::Seed(seed), charge, spare)?;
+            let Err(failure) = delegate.start_loop(thread) else {
+                return Ok(delegate);
+            };
+            delegate.kill();
+            *spare = delegate.is_dead().then(|| delegate.into_window());
+            Err(unless_unfit(failure))
+        };
+        let delegate = self.pool.grow(process, create)?;
         Ok(delegate.map_or(0, |delegate| delegate.sandbox_pid))
     }
 
@@ -209,17 +219,20 @@ impl Delegates {
         set_up().map_err(|failure| {
             // The task must have died before the preload offers another, or the two could exceed a limit on tasks.
             task.kill();
-            if failure == Failure::Needs(Need::Delegate) {
-                lost()
-            } else {
-                failure
-            }
+            unless_unfit(failure)
         })
     }
 }
 
-/// Runs `work` with one leased delegate after another, until the broker finds one fit to make the caller's call. Only
-/// the broker can compare their memory and credentials, and it does so just before the call.
+/// Converts the failure of a delegate's set-up. If that asked for another delegate, the preload would loop.
+fn unless_unfit(failure: Failure) -> Failure {
+    match failure {
+        Failure::Needs(Need::Delegate) => lost(),
+        other => other,
+    }
+}
+
+/// Runs `work` with one leased delegate after another, until one turns out to be fit to make the caller's call.
 fn with_fit_delegate<'a, T>(
     caller: Caller,
     lease: impl Fn(&CallerIdentity) -> Result<Lease<'a, Delegate>, Failure>,

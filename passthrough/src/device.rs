@@ -173,7 +173,7 @@ impl HostFile for OpenDevice {
         let (thread, file) = (self.processes.threads.of(caller)?, &self.shared.file);
         self.processes
             .delegates
-            .start_ringer(caller, &thread, file, driver, start)
+            .start_ringer(caller, &thread.task, file, driver, start)
     }
 
     fn tally(&self) -> Option<Arc<dyn Tally>> {

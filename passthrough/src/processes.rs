@@ -16,9 +16,9 @@ use broker::message::{MAX_PAYLOAD, Request};
 use common::packet;
 use common::task::Task;
 use parking_lot::Mutex;
-use proxycore::schema::{Role, Verb};
+use proxycore::schema::{CallerNeeds, Role, Verb};
 use proxycore::{Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs};
-use rustix::net::sockopt::{socket_domain, socket_peercred};
+use rustix::net::sockopt::socket_domain;
 use rustix::net::{AddressFamily, SendFlags};
 
 use crate::channel::{Broker, descriptor_of};
@@ -162,9 +162,10 @@ impl Processes {
                 .in_stub(stub, |delegate| delegate.call(&stub.thread, file, call));
         }
         let thread = self.threads.of(caller)?;
-        self.delegates.for_caller(caller, &thread, |delegate| {
-            delegate.call(&thread, file, call)
-        })
+        self.delegates
+            .for_caller(caller, &thread, call.caller_needs(), |delegate| {
+                delegate.call(&thread.task, file, call)
+            })
     }
 
     /// Has one of the caller's delegates map `shared` into the caller's address space. Returns the address.
@@ -185,9 +186,20 @@ impl Processes {
                 .in_stub(stub, |delegate| delegate.map(&stub.thread, file, mapping));
         }
         let thread = self.threads.of(caller)?;
-        self.delegates.for_caller(caller, &thread, |delegate| {
-            delegate.map(&thread, file, mapping)
-        })
+        let map = |needs| {
+            (self.delegates).for_caller(caller, &thread, needs, |it| {
+                it.map(&thread.task, file, mapping)
+            })
+        };
+        // A locked mapping counts against `RLIMIT_MEMLOCK`, and one at a very low address takes a capability.
+        if mapping.flags & (libc::MAP_LOCKED | libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) != 0 {
+            return map(CallerNeeds::PINNING);
+        }
+        match map(CallerNeeds::MEMORY) {
+            // After `mlockall` every mapping is locked.
+            Err(Failure::Kernel(Errno::EAGAIN)) => map(CallerNeeds::PINNING),
+            result => result,
+        }
     }
 }
 
@@ -254,11 +266,11 @@ impl ProcessAccess for Processes {
     }
 
     fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
-        let process = self.threads.of(caller)?.process.cast_signed();
+        let process = self.threads.of(caller)?.task.process;
         // A message from the parser carries its credentials, so it must reach nobody but the caller.
         let is_own_pair = |socket: &OwnedFd| {
             socket_domain(socket) == Ok(AddressFamily::UNIX)
-                && socket_peercred(socket).is_ok_and(|peer| peer.pid.as_raw_pid() == process)
+                && packet::peer(socket) == Some(process)
         };
         let socket = self.descriptor(caller, number)?.filter(is_own_pair);
         socket.ok_or_else(|| {
@@ -275,14 +287,22 @@ impl ProcessAccess for Processes {
     /// Identifies the program by its auxiliary vector, which the kernel writes at `exec` and which holds
     /// randomised addresses.
     fn image(&self, caller: Caller) -> Result<Image, Failure> {
-        let vector = self.broker.ask(Request::ReadAuxv {
-            task: id_of(caller)?,
-        });
-        Ok(Image(
+        let thread = self.threads.of(caller)?;
+        let mut known = thread.image.lock();
+        if let Some((_, image)) = known
+            .as_ref()
+            .filter(|(nonce, _)| Some(*nonce) == caller.nonce)
+        {
+            return Ok(image.clone());
+        }
+        let vector = self.broker.ask(Request::ReadAuxv { task: caller.tid });
+        let image = Image(
             vector
                 .map_err(cannot("identify the caller's program"))?
                 .bytes,
-        ))
+        );
+        *known = caller.nonce.map(|nonce| (nonce, image.clone()));
+        Ok(image)
     }
 
     fn adopt(&self, caller: Caller, pid: u64) -> Result<u64, Failure> {

@@ -218,6 +218,7 @@ unsafe extern "C" fn mmap(
             offset: offset.cast_unsigned(),
             protection,
             flags,
+            nonce: message::nonce(),
         };
         message::send(descriptor, map).map(|answer| to_usize(answer.address))
     };

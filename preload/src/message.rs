@@ -1,12 +1,25 @@
 //! Sends this library's own messages (`abi::Message`) to the worker, the host process that serves a node.
 
 use core::ffi::c_int;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use abi::{Identify, Message};
-use linux_raw_sys::general::__NR_ioctl;
+use linux_raw_sys::general::{__NR_getrandom, __NR_ioctl};
 
 use crate::sys::{self, SysResult, syscall};
 use crate::tunnel;
+
+/// Returns this program's nonce, a random number by which the worker knows it from the next program of its process.
+pub fn nonce() -> u64 {
+    static NONCE: AtomicU64 = AtomicU64::new(0);
+    let mut nonce = NONCE.load(Relaxed);
+    if nonce == 0 {
+        // SAFETY: the kernel writes one word. If it fails, the nonce stays 0, which is only slower.
+        let _ = unsafe { syscall!(__NR_getrandom, &raw mut nonce, size_of::<u64>(), 0) };
+        NONCE.store(nonce, Relaxed);
+    }
+    nonce
+}
 
 /// Sends a message by ioctl, or under gVisor through the tunnel (by `write` and `read`), and returns the worker's
 /// answer.
@@ -29,6 +42,7 @@ pub fn identify(node: c_int) -> SysResult<u64> {
     let asked = Identify {
         attach,
         host_device: 0,
+        nonce: nonce(),
     };
     Ok(send(node, asked)?.host_device)
 }

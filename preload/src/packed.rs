@@ -13,7 +13,7 @@ use abi::{Message, Packed};
 
 use crate::errno::ENOTTY;
 use crate::sys::{self, SysResult};
-use crate::{node, stack};
+use crate::{message, node, stack};
 
 /// The most bytes that are copied.
 const CAPACITY: usize = size_of::<Packed>() - core::mem::offset_of!(Packed, bytes);
@@ -133,7 +133,7 @@ pub unsafe fn range_of(address: usize, count: usize) -> Range<usize> {
     range.unwrap_or(address..address)
 }
 
-/// Copies `range` into `packed`.
+/// Copies `range` into `packed`, and adds the program's nonce.
 ///
 /// # Safety
 /// `range` must be readable, and no longer than [`CAPACITY`].
@@ -146,6 +146,7 @@ pub unsafe fn copy_in(packed: &mut Packed, range: &Range<usize>) {
             range.len(),
         )
     };
+    packed.nonce = message::nonce();
     packed.address = range.start as u64;
     packed.length = low_u32(range.len() as u64);
 }

@@ -6,6 +6,7 @@
 //! descriptors that the kernel made. A delegate is a task that shares the caller's address space
 //! and makes calls for it. The sentry is gVisor's kernel.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -24,6 +25,19 @@ pub struct Caller {
     /// Under gVisor, the [`Program::id`](crate::Program::id) of the application's address space,
     /// once it has been found. The other fields then describe a thread of the sentry.
     pub program: Option<u64>,
+    /// The random number that the preload draws once in each program, if the request has it. A
+    /// process that sends the same one again has not called `exec`, or has passed it on by choice.
+    pub nonce: Option<NonZeroU64>,
+}
+
+impl Caller {
+    /// Adds the nonce that a request has, which is 0 if the preload could draw none.
+    pub fn with_nonce(self, nonce: u64) -> Caller {
+        Caller {
+            nonce: NonZeroU64::new(nonce),
+            ..self
+        }
+    }
 }
 
 /// Access to the caller for the length of one request. Whatever is read through it is untrusted.

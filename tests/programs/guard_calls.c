@@ -9,7 +9,7 @@
 
 // The preload's messages: offer a child as a delegate, and wrap a call that makes a descriptor.
 #define ADOPT _IOWR(RDMA_IOCTL_MAGIC, 0xe1, uint64_t)
-#define RECEIVE _IOWR(RDMA_IOCTL_MAGIC, 0xe3, uint64_t[131])
+#define RECEIVE _IOWR(RDMA_IOCTL_MAGIC, 0xe3, uint64_t[132])
 
 static struct ibv_context *context;
 static atomic_bool is_over;
@@ -134,7 +134,7 @@ static void descriptor(void)
         CHECK(!ibv_create_cq(context, 4, NULL, &forged, 0) && errno == EBADF);
     }
     // The last word is the socket.
-    uint64_t wrapped[131] = {[130] = STDOUT_FILENO};
+    uint64_t wrapped[132] = {[131] = STDOUT_FILENO};
     report("a mailbox that is no socket pair", ioctl(context->cmd_fd, RECEIVE, wrapped) == 0);
     check_traffic_on(context, channel);
 }

@@ -24,10 +24,8 @@ use crate::message::{Reply, Request};
 use crate::sys::calls::{SYS_MSEAL, holds_file, memlock_limit, share_memory, shorten_slice};
 use crate::sys::word;
 use crate::tasks::{Credentials, Member, Tasks};
-use crate::{Config, Error, remote_memory};
+use crate::{Config, Error, command, remote_memory};
 
-/// The delegate's number for its end of the socket pair, on which all its other descriptors arrive.
-const DELEGATE_END: u32 = 0;
 /// The delegate's number for the broker's end, until the broker has taken that.
 const BROKER_END: u32 = 1;
 
@@ -43,7 +41,9 @@ pub struct Delegate<'a, 'c> {
     /// The thread whose call it made last.
     last_caller: Option<Arc<Member>>,
     /// The broker's end of the socket pair, once that has been made.
-    socket: Option<OwnedFd>,
+    pub(super) socket: Option<OwnedFd>,
+    /// The address of the sealed loop, once the delegate runs that.
+    pub(super) code: Option<u64>,
     /// The delegate's `RLIMIT_MEMLOCK`, once it has been set.
     memlock: Option<u64>,
     /// The delegate's CPU affinity, once it has been set.
@@ -81,6 +81,7 @@ impl<'a, 'c> Delegate<'a, 'c> {
             credentials,
             last_caller: None,
             socket: None,
+            code: None,
             memlock: None,
             cpus: None,
         };
@@ -108,15 +109,34 @@ impl<'a, 'c> Delegate<'a, 'c> {
     pub fn carry_out(&mut self, received: Received<'_>) -> Result<Reply, Error> {
         const READ_WRITE: u32 = (libc::PROT_READ | libc::PROT_WRITE) as u32;
         let (number, arguments): (i64, &[u64]) = match received.request {
+            Request::Take { number } => return Ok(Reply::default().with(self.take(number)?)),
+            Request::StandIn { task } => {
+                match task {
+                    0 => self.end_if_abandoned()?,
+                    _ => self.stand_in_for(task)?,
+                }
+                return Ok(Reply::of_value(self.memlock.unwrap_or(0)));
+            }
+            Request::Withdraw { sequence } => {
+                return self.withdraw(self.code.ok_or_else(Error::invalid)?, sequence);
+            }
+            _ if self.code.is_some() => return Err(Error::invalid()),
+            // gVisor could not unmap sealed code, and so could not reuse the stub.
+            Request::StartLoop {
+                code,
+                command,
+                scratch,
+            } if !self.config.is_gvisor => {
+                return self.start_loop(code, command, scratch);
+            }
             Request::MakeSocket { scratch } => return self.make_socket(scratch),
             Request::Give { scratch, number } => {
                 return self.give(
                     scratch,
                     number,
-                    &received.descriptor.ok_or_else(Error::invalid)?,
+                    received.descriptor.ok_or_else(Error::invalid)?,
                 );
             }
-            Request::Take { number } => return Ok(Reply::default().with(self.take(number)?)),
             Request::Release {
                 filter,
                 entry,
@@ -245,7 +265,7 @@ impl<'a, 'c> Delegate<'a, 'c> {
         self.require(libc::SYS_socketpair, &arguments, "make a socket pair")?;
         let socket = self.take(BROKER_END)?;
         // The parser could have put any socket under that number, and the broker must send only to the delegate.
-        if rustix::net::sockopt::socket_peercred(&socket)?.pid != pid(self.tracee.task.tid)? {
+        if packet::peer(&socket) != Some(self.tracee.task.tid) {
             return Err(Error::Lost);
         }
         self.socket = Some(socket);
@@ -254,7 +274,12 @@ impl<'a, 'c> Delegate<'a, 'c> {
 
     /// Passes a descriptor over the socket pair. The number that the kernel reports to the delegate goes through memory
     /// that the tenant can write, so it is never read: `kcmp` confirms the one that the parser expects.
-    fn give(&mut self, scratch: u64, number: u32, descriptor: &OwnedFd) -> Result<Reply, Error> {
+    pub(super) fn give(
+        &mut self,
+        scratch: u64,
+        number: u32,
+        descriptor: impl AsFd,
+    ) -> Result<Reply, Error> {
         // If the delegate were found frozen after the send, its next receive would get this descriptor.
         self.tracee.reach_entry(&mut 0)?;
         // A `msghdr` with no name and no data. The control message goes right after it.
@@ -267,7 +292,7 @@ impl<'a, 'c> Delegate<'a, 'c> {
         let socket = self.socket.as_ref().ok_or_else(Error::invalid)?;
         packet::send(socket, &[], &[descriptor.as_fd()], SendFlags::DONTWAIT)
             .map_err(Error::cannot("send a descriptor to a delegate"))?;
-        let arguments = [DELEGATE_END.into(), scratch, word(libc::MSG_DONTWAIT)];
+        let arguments = [command::SOCKET.into(), scratch, word(libc::MSG_DONTWAIT)];
         let received = self.require(libc::SYS_recvmsg, &arguments, "receive a descriptor")?;
         match holds_file(tid, number.cast_signed(), descriptor.as_fd()) {
             true => Ok(received),
@@ -309,7 +334,12 @@ impl<'a, 'c> Delegate<'a, 'c> {
     }
 
     /// Has the delegate make a system call without which it is of no use. `action` completes "a delegate cannot".
-    fn require(&mut self, number: i64, arguments: &[u64], action: &str) -> Result<Reply, Error> {
+    pub(super) fn require(
+        &mut self,
+        number: i64,
+        arguments: &[u64],
+        action: &str,
+    ) -> Result<Reply, Error> {
         let errno = match i32::try_from(self.tracee.syscall(number, arguments)?) {
             Ok(result @ ..0) => result.wrapping_neg(),
             _ => return Ok(Reply::default()),

@@ -7,6 +7,7 @@
 
 mod calls;
 mod origin;
+mod sealed_loop;
 #[cfg(test)]
 mod tests;
 mod tracee;

@@ -13,7 +13,7 @@ use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::channel::Channel;
 use crate::sys::calls::share_memory;
-use crate::sys::ptrace::{MAX_STOPS, Ptrace, RESTART_RESULTS, Stop, SyscallStop};
+use crate::sys::ptrace::{MAX_STOPS, Ptrace, RESTART_RESULTS, Registers, Stop, SyscallStop};
 use crate::sys::ticker::TICK;
 use crate::{Config, Error};
 
@@ -109,6 +109,44 @@ impl<'a> Tracee<'a> {
         self.ptrace()
             .release(entry, stack, argument)
             .or(Err(Error::Lost))
+    }
+
+    /// Lets the task run on its own from now on, with these values in the registers of these indexes. Its seccomp
+    /// filters stay suspended.
+    pub fn run_from(&mut self, values: &[(usize, u64)]) -> Result<(), Error> {
+        self.reach_entry(&mut 0)?;
+        self.is_running = true;
+        self.ptrace().run_from(values).or(Err(Error::Lost))
+    }
+
+    /// Stops a task that runs on its own, if it is frozen or a signal has stopped it, and returns its registers. A task
+    /// that is at work is left alone, since a stop could cut its system call short.
+    pub fn stop_if_asleep(&mut self) -> Result<Option<Registers>, Error> {
+        match self
+            .task
+            .status("State")
+            .or(Err(Error::Lost))?
+            .chars()
+            .next()
+        {
+            Some('S') => self.ptrace().interrupt().or(Err(Error::Lost))?,
+            Some('t') => {}
+            _ => return Ok(None),
+        }
+        match self.wait(true)? {
+            Stop::Other | Stop::Signal(libc::SIGSTOP) => {
+                self.ptrace().registers().map(Some).or(Err(Error::Lost))
+            }
+            // Any other signal is a fault, which would only repeat.
+            _ => Err(Error::Lost),
+        }
+    }
+
+    /// Lets a task that [`Tracee::stop_if_asleep`] has stopped go on at `address`, with a new value in one register.
+    pub fn restart_at(&mut self, address: u64, value: (usize, u64)) -> Result<(), Error> {
+        self.is_running = true;
+        let task = self.ptrace();
+        (task.jump(address).and_then(|()| task.run_with(&[value]))).or(Err(Error::Lost))
     }
 
     /// Resumes a released task after each stop for job control. Returns when it ends or gets any other signal, which is

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 pub mod calls;
+pub mod loop_code;
 pub mod ptrace;
 pub mod ticker;
 

@@ -34,7 +34,7 @@ pub const MAX_STOPS: usize = 256;
 const NT_PRSTATUS: usize = libc::NT_PRSTATUS as usize;
 
 /// The general registers, indexed by the constants in [`abi::arch::registers`].
-type Registers = [u64; COUNT];
+pub type Registers = [u64; COUNT];
 
 /// Why a traced task is not running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,8 +98,13 @@ impl Ptrace {
     pub fn seize(self) -> io::Result<()> {
         ptrace::seize(self.pid(), Options::empty())?;
         // This fails if the task has just died, which `wait` then reports.
-        let _ = ptrace::interrupt(self.pid());
+        let _ = self.interrupt();
         Ok(())
+    }
+
+    /// Asks a task that runs or sleeps to stop.
+    pub fn interrupt(self) -> io::Result<()> {
+        Ok(ptrace::interrupt(self.pid())?)
     }
 
     /// Stops tracing the task, and lets it run.
@@ -121,7 +126,7 @@ impl Ptrace {
 
     /// Delivers the signal of a [`Stop::Signal`], and has the task stop again before its handler runs.
     pub fn deliver_and_stop(self, signal: i32) -> io::Result<()> {
-        ptrace::interrupt(self.pid())?;
+        self.interrupt()?;
         // SAFETY: the request takes a signal's number, and no pointer.
         unsafe { self.request(PTRACE_CONT, 0, to_usize(word(signal))) }
     }
@@ -170,12 +175,27 @@ impl Ptrace {
     /// at `entry` with no more stops at system calls. It is still killed if this thread ends.
     pub fn release(self, entry: u64, stack: u64, second_argument: u64) -> io::Result<()> {
         ptrace::setoptions(self.pid(), Options::PTRACE_O_EXITKILL)?;
-        // The pending call becomes a harmless one. On aarch64 its result overwrites the first argument's
-        // register, so the function gets its argument second.
-        self.replace_syscall(libc::SYS_getpid, &[0, second_argument])?;
+        // On aarch64 the pending call's result overwrites the first argument's register, so the function gets its
+        // argument second.
+        self.run_from(&[
+            (PROGRAM_COUNTER, entry),
+            (STACK_POINTER, stack),
+            (ARGUMENTS[1], second_argument),
+        ])
+    }
+
+    /// Makes the system call that the task is entering a harmless one, and does what [`Ptrace::run_with`] does.
+    pub fn run_from(self, values: &[(usize, u64)]) -> io::Result<()> {
+        self.replace_syscall(libc::SYS_getpid, &[])?;
+        self.run_with(values)
+    }
+
+    /// Sets the registers with these indexes, and lets the task run with no stops at system calls.
+    pub fn run_with(self, values: &[(usize, u64)]) -> io::Result<()> {
         let mut registers = self.registers()?;
-        registers[PROGRAM_COUNTER] = entry;
-        registers[STACK_POINTER] = stack;
+        for (index, value) in values {
+            registers[*index] = *value;
+        }
         self.set_registers(registers)?;
         self.run()
     }
@@ -271,7 +291,8 @@ impl Ptrace {
         unsafe { self.request(PTRACE_SETSIGMASK, size_of::<u64>(), mask) }
     }
 
-    fn registers(self) -> io::Result<Registers> {
+    /// Reads the general registers of a stopped task.
+    pub fn registers(self) -> io::Result<Registers> {
         let mut registers = [0; COUNT];
         self.regset(PTRACE_GETREGSET, NT_PRSTATUS, &mut registers)?;
         Ok(registers)

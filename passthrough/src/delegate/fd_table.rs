@@ -8,6 +8,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use abi::cast::low_u32;
+use broker::command;
 use broker::message::Request;
 use proxycore::Failure;
 
@@ -19,8 +20,8 @@ use crate::error::cannot;
 /// What one descriptor number of the delegate refers to.
 enum FdSlot {
     Free,
-    /// The socket on which the delegate is given all other descriptors.
-    Socket,
+    /// The socket on which the delegate is given all other descriptors, or one of the files of its sealed loop.
+    Own,
     /// A descriptor that is needed for one call only.
     Lent,
     /// An open file of the host's device, which the delegate keeps until the application closes it.
@@ -38,7 +39,7 @@ impl FdSlot {
         match self {
             FdSlot::Lent => true,
             FdSlot::Kept { claim, .. } => claim.is_closed(),
-            FdSlot::Free | FdSlot::Socket => false,
+            FdSlot::Free | FdSlot::Own => false,
         }
     }
 
@@ -60,9 +61,15 @@ impl FdTable {
     pub fn new(task: RemoteTask<'_>, scratch: u64) -> Result<FdTable, Failure> {
         task.ask(Request::MakeSocket { scratch }, None)?;
         Ok(FdTable {
-            slots: vec![FdSlot::Socket],
+            slots: vec![FdSlot::Own],
             scratch,
         })
+    }
+
+    /// Records that the delegate has got the files of its sealed loop.
+    pub fn add_loop(&mut self) {
+        self.slots.clear();
+        self.slots.extend((0..=command::DONE).map(|_| FdSlot::Own));
     }
 
     /// Returns the delegate's number for `file`, after sending it the file if it does not have it yet.
@@ -85,8 +92,9 @@ impl FdTable {
         descriptor: BorrowedFd<'_>,
     ) -> Result<u32, Failure> {
         let (scratch, number) = (self.scratch, self.lowest_free());
-        task.ask(Request::Give { scratch, number }, Some(descriptor))?;
+        // After a failure the delegate may have the descriptor all the same.
         self.slots[number as usize] = FdSlot::Lent;
+        task.ask(Request::Give { scratch, number }, Some(descriptor))?;
         Ok(number)
     }
 
@@ -128,6 +136,12 @@ impl FdTable {
     pub fn close_stale(&mut self, task: RemoteTask<'_>) -> Result<(), Failure> {
         for (number, slot) in self.slots.iter_mut().enumerate() {
             if slot.is_stale() {
+                // After an `exec` the delegate keeps the old address space alive, and with it the file's mappings.
+                if task.runs_loop()
+                    && matches!(slot, FdSlot::Kept { claim, .. } if claim.was_mapped())
+                {
+                    task.ask(Request::StandIn { task: 0 }, None)?;
+                }
                 // Even a `close` that fails frees the number.
                 let _ = task.syscall(Request::Close {
                     number: number_of(number),

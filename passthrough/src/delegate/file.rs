@@ -3,6 +3,7 @@
 //! A delegate is a task in an application's address space that makes system calls for us.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -15,8 +16,9 @@ pub struct DelegatedFile {
     file: Arc<OwnedFd>,
     /// Present until the file is marked closed. Each [`FileClaim`] has a weak reference to it.
     open: Option<Arc<()>>,
-    /// Each [`FileClaim`] has a strong reference to this, so its count shows whether any is left.
-    claims: Arc<()>,
+    /// Each [`FileClaim`] has a strong reference to this, so its count shows whether any is left. It says whether the
+    /// file has been mapped.
+    claims: Arc<AtomicBool>,
     /// The delegates that were killed during a call on the file. Each may yet finish that call.
     lost: Mutex<Vec<Arc<DelegateTask>>>,
 }
@@ -24,7 +26,7 @@ pub struct DelegatedFile {
 /// Records that one delegate has a descriptor for a [`DelegatedFile`]. It is dropped when that is closed.
 pub(super) struct FileClaim {
     open: Weak<()>,
-    claims: Arc<()>,
+    claims: Arc<AtomicBool>,
 }
 
 impl DelegatedFile {
@@ -33,7 +35,7 @@ impl DelegatedFile {
         DelegatedFile {
             file: Arc::new(file),
             open: Some(Arc::new(())),
-            claims: Arc::new(()),
+            claims: Arc::default(),
             lost: Mutex::default(),
         }
     }
@@ -58,6 +60,11 @@ impl DelegatedFile {
             open: self.open.as_ref().map_or_else(Weak::new, Arc::downgrade),
             claims: Arc::clone(&self.claims),
         }
+    }
+
+    /// Records that the file is being mapped into an application.
+    pub(super) fn note_mapping(&self) {
+        self.claims.store(true, Ordering::Relaxed);
     }
 
     /// Records that a delegate's call on the file never returned.
@@ -88,6 +95,11 @@ impl FileClaim {
     /// Whether this is a claim on `file`.
     pub fn is_on(&self, file: &DelegatedFile) -> bool {
         Arc::ptr_eq(&self.claims, &file.claims)
+    }
+
+    /// Whether an application may have a mapping of the file.
+    pub fn was_mapped(&self) -> bool {
+        self.claims.load(Ordering::Relaxed)
     }
 
     /// Whether the file has been marked closed, or dropped.

@@ -3,14 +3,17 @@
 //! The kernel pins the memory of the task that makes a verbs call, and charges that task's cgroup. The sandbox must
 //! never hold the real device's open file, so a delegate makes such calls for it. A [`Delegate`] has three parts:
 //!
-//! - a [`DelegateTask`], the channel to the broker, our privileged process, which traces the task;
+//! - a [`DelegateTask`], which takes the calls: in a sealed loop where the kernel has `mseal`, and otherwise through
+//!   the broker, our privileged process, which traces the task;
 //! - an [`FdTable`], which tracks the task's private descriptors;
 //! - a [`Window`], the memory from which the kernel reads each request, and which the sandbox cannot write.
 
 mod fd_table;
 mod file;
+mod fitness;
 mod guard;
 mod ringer;
+mod sealed_loop;
 mod stub;
 mod task;
 #[cfg(test)]
@@ -26,19 +29,22 @@ use common::task::Task;
 use linux_raw_sys::general::{
     __user_cap_data_struct, __user_cap_header_struct, _LINUX_CAPABILITY_VERSION_3,
 };
-use proxycore::schema::Role;
 use proxycore::schema::rules::ACCESS_ON_DEMAND;
-use proxycore::{Call, Errno, Failure, IoctlFrame, MmapArgs};
+use proxycore::schema::{CallerNeeds, Role};
+use proxycore::{Call, Caller, Errno, Failure, IoctlFrame, MmapArgs};
 
 use fd_table::FdTable;
 pub use file::DelegatedFile;
+use fitness::Fitness;
 pub use guard::WindowGuard;
+use sealed_loop::SealedLoop;
 pub use stub::{Stub, unknown_layout};
 use task::split_result;
 pub use task::{DelegateTask, lost};
 pub use window::Window;
 
 use crate::pool::PoolMember;
+use crate::threads::Thread;
 
 /// The bytes of address space that a [`Window`] takes: one half for inputs, and one for outputs.
 const WINDOW_SIZE: u64 = 2 * IoctlFrame::HALF as u64;
@@ -53,6 +59,7 @@ pub struct Delegate {
     guard: WindowGuard,
     /// The file system user and group of the caller that it was made for.
     ids: (u32, u32),
+    fitness: Fitness,
     _held: Box<dyn Send>,
 }
 
@@ -126,8 +133,47 @@ impl Delegate {
             window,
             guard,
             ids: options.ids,
+            fitness: Fitness::default(),
             _held: options.held,
         })
+    }
+
+    /// Lets a new delegate run its sealed loop, if it can. Otherwise the broker goes on stepping it through each call.
+    pub fn start_loop(&mut self, thread: &Thread) -> Result<(), Failure> {
+        if self.guard != WindowGuard::Mseal || thread.has_old_freezer() {
+            return Ok(());
+        }
+        let (words, command) = (Arc::clone(&self.window.commands), self.window.address());
+        // The last bytes of the output half, which no call reaches.
+        let scratch = command + WINDOW_SIZE - 256;
+        SealedLoop::prepare(&words, scratch);
+        let request = Request::StartLoop {
+            code: self.window.code,
+            command,
+            scratch,
+        };
+        let reply = self.task.remote(Some(&thread.task)).ask(request, None)?;
+        self.window.code = reply.values[0];
+        if let Some(started) = SealedLoop::new(words, command, reply) {
+            self.task.sealed_loop.get_or_init(|| started);
+            self.table.add_loop();
+        }
+        Ok(())
+    }
+
+    /// Fails with [`Need::Delegate`](proxycore::Need::Delegate) if the delegate runs its sealed loop and cannot make
+    /// a call of `caller` that has these needs. The broker checks any other delegate during the call.
+    pub fn require_fit(
+        &mut self,
+        caller: Caller,
+        thread: &Thread,
+        needs: CallerNeeds,
+    ) -> Result<(), Failure> {
+        let task = self.task.remote(Some(&thread.task));
+        match task.runs_loop() {
+            true => self.fitness.require(task, caller, thread, needs),
+            false => Ok(()),
+        }
     }
 
     /// The addresses of the half of the window that the kernel writes to.
@@ -165,6 +211,11 @@ impl Delegate {
             file.note_lost_call(&self.task);
         }
         let [result, memlock, _] = reply?.values;
+        let memlock = if task.runs_loop() {
+            self.fitness.memlock
+        } else {
+            memlock
+        };
         let result = split_result(result);
         self.window.read_outputs(&mut frame.open);
         frame.unpack(call);
@@ -194,6 +245,7 @@ impl Delegate {
         mapping: MmapArgs,
     ) -> Result<u64, Failure> {
         self.guard.check_mapping(&mapping)?;
+        file.note_mapping();
         let task = self.task.remote(Some(caller));
         let request = Request::Map {
             task: caller.tid,

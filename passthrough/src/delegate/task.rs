@@ -1,15 +1,17 @@
-//! The task of a delegate, as the parser reaches it: through a channel to the broker's thread that traces it.
+//! The task of a delegate, as the parser reaches it: through a channel to the broker's thread that traces it, and
+//! through its sealed loop once it runs that.
 //!
 //! A delegate shares an application's address space, and makes system calls for us. The broker kills it when the channel
 //! is shut down, and closes its own end only once the task has died.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use abi::cast::low_u32;
 use broker::Error;
+use broker::command::Operation;
 use broker::message::{Reply, Request};
 use common::task::Task;
 use parking_lot::Mutex;
@@ -17,6 +19,7 @@ use proxycore::{Errno, Failure, Need, Refusal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 
+use super::sealed_loop::{SealedLoop, Supervision};
 use crate::channel::{CHECK_INTERVAL, Channel};
 use crate::error::cannot;
 
@@ -29,6 +32,8 @@ const FROZEN_FOR: Duration = Duration::from_secs(1);
 /// One delegate's task. Dropping it has the task killed.
 pub struct DelegateTask {
     channel: Channel,
+    /// Present once the task runs its sealed loop.
+    pub(super) sealed_loop: OnceLock<SealedLoop>,
     has_ended: AtomicBool,
     /// When the task was found frozen, unless it has made a call since.
     frozen_at: Mutex<Option<Instant>>,
@@ -39,6 +44,7 @@ impl DelegateTask {
     pub fn new(channel: Channel) -> Arc<DelegateTask> {
         Arc::new(DelegateTask {
             channel,
+            sealed_loop: OnceLock::new(),
             has_ended: AtomicBool::new(false),
             frozen_at: Mutex::default(),
         })
@@ -113,14 +119,23 @@ impl RemoteTask<'_> {
         // Intervals are added up, and no clock is read, since this process may have been stopped.
         let mut since_killed = Duration::ZERO;
         // The caller cannot be killed while it waits, so it gets a reply even if the task does not die.
-        let may_wait = || {
+        let mut may_wait = || {
             if task.has_ended() || self.caller.is_some_and(Task::is_dying) {
                 task.end();
                 since_killed += CHECK_INTERVAL;
             }
             since_killed < KILL_TIMEOUT
         };
-        let result = task.channel.ask(request, &[], descriptor, may_wait);
+        let result = match task.sealed_loop.get() {
+            Some(sealed_loop) => {
+                let mut broker = Supervision {
+                    channel: &task.channel,
+                    may_wait: &mut may_wait,
+                };
+                ask_loop(sealed_loop, &mut broker, request, descriptor)
+            }
+            None => task.channel.ask(request, &[], descriptor, may_wait),
+        };
         *task.frozen_at.lock() = matches!(result, Err(Error::Frozen)).then(Instant::now);
         result.map_err(|error| {
             if !matches!(error, Error::Frozen | Error::Unfit) {
@@ -134,6 +149,11 @@ impl RemoteTask<'_> {
                 Error::Kernel(_) => cannot("use a delegate")(error),
             }
         })
+    }
+
+    /// Whether the task runs its sealed loop. Its requests then do not compare it with their caller.
+    pub fn runs_loop(self) -> bool {
+        self.task.sealed_loop.get().is_some()
     }
 
     /// Makes a request that stands for one system call. The inner result is the kernel's.
@@ -160,6 +180,58 @@ impl RemoteTask<'_> {
         self.task.end();
         Failure::refused(Errno::EPERM, format!("{what} was tampered with"))
     }
+}
+
+/// Has a sealed loop carry out a request, or else the broker.
+fn ask_loop(
+    sealed_loop: &SealedLoop,
+    broker: &mut Supervision<'_>,
+    request: Request,
+    descriptor: Option<BorrowedFd<'_>>,
+) -> Result<Reply, Error> {
+    let (operation, arguments): (_, &[u64]) = match (request, descriptor) {
+        (
+            Request::Verbs {
+                number, request, ..
+            },
+            _,
+        ) => (Operation::Verbs, &[number.into(), 0, request]),
+        (
+            Request::Map {
+                address,
+                len,
+                protection,
+                flags,
+                number,
+                offset,
+                ..
+            },
+            _,
+        ) => (
+            Operation::Map,
+            &[
+                address,
+                len,
+                protection.into(),
+                flags.into(),
+                number.into(),
+                offset,
+            ],
+        ),
+        (Request::Close { number }, _) => (Operation::Close, &[number.into()]),
+        (Request::Give { number, .. }, Some(descriptor)) => {
+            let reason = || "a descriptor on its way to the delegate was tampered with".to_owned();
+            let has_arrived = sealed_loop.give(broker, descriptor, number)?;
+            return has_arrived
+                .then(Reply::default)
+                .ok_or_else(|| Error::Refused(libc::EPERM, reason()));
+        }
+        _ => return broker.ask(request),
+    };
+    Ok(Reply {
+        values: [sealed_loop.call(broker, operation, arguments)?, 0, 0],
+        ..Reply::default()
+    })
 }
 
 /// The failure of a call whose task has ended.

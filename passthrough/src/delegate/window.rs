@@ -16,20 +16,21 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use broker::message::Request;
 use libc::{PROT_READ, PROT_WRITE};
 use proxycore::{Failure, IoctlFrame};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
-use super::WINDOW_SIZE;
 use super::fd_table::FdTable;
 use super::guard::WindowGuard;
 use super::stub::{Stub, unknown_layout};
 use super::task::RemoteTask;
+use super::{WINDOW_SIZE, sealed_loop};
 use crate::error::cannot;
 use crate::maps::{FileId, Vma, WINDOW_NAMES, file_id};
-use crate::sys::memory::MappedMemory;
+use crate::sys::memory::{MappedMemory, SharedWords};
 
 /// The size of each half.
 const HALF: u64 = WINDOW_SIZE / 2;
@@ -39,6 +40,10 @@ pub struct Window {
     address: u64,
     sealed: WindowHalf,
     outputs: WindowHalf,
+    /// The start of the sealed half, where a sealed loop finds its commands.
+    pub(super) commands: Arc<SharedWords>,
+    /// Where the application has the code of the sealed loop, or 0. That cannot be unmapped either.
+    pub(super) code: u64,
 }
 
 /// One of a window's memfds, as the parser has mapped it.
@@ -48,14 +53,11 @@ struct WindowHalf {
 }
 
 impl WindowHalf {
-    /// Creates and maps a memfd of fixed size, and only then adds `seals`, so that a seal against writing spares this
-    /// mapping. Also returns its descriptor.
-    fn new(name: &str, seals: SealFlags) -> io::Result<(WindowHalf, OwnedFd)> {
+    /// Creates and maps a memfd of fixed size. Also returns its descriptor.
+    fn new(name: &str) -> io::Result<(WindowHalf, OwnedFd)> {
         let memfd = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&memfd, HALF)?;
         let memory = MappedMemory::shared(memfd.as_fd(), IoctlFrame::HALF)?;
-        let fixed_size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-        fcntl_add_seals(&memfd, seals | fixed_size)?;
         let file = file_id(&memfd)?;
         Ok((WindowHalf { memory, file }, memfd))
     }
@@ -116,10 +118,14 @@ impl Window {
         guard: WindowGuard,
     ) -> Result<Window, Failure> {
         let failed = cannot("create a window");
-        let (sealed, sealed_fd) =
-            WindowHalf::new(WINDOW_NAMES[0], SealFlags::FUTURE_WRITE).map_err(&failed)?;
-        let (outputs, outputs_fd) =
-            WindowHalf::new(WINDOW_NAMES[1], SealFlags::empty()).map_err(&failed)?;
+        let (sealed, sealed_fd) = WindowHalf::new(WINDOW_NAMES[0]).map_err(&failed)?;
+        let (outputs, outputs_fd) = WindowHalf::new(WINDOW_NAMES[1]).map_err(&failed)?;
+        let commands = SharedWords::map(sealed_fd.as_fd(), sealed_loop::WORDS).map_err(&failed)?;
+        // The seal against writing spares the mappings that this process has made by now.
+        let fixed_size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        fcntl_add_seals(&sealed_fd, fixed_size | SealFlags::FUTURE_WRITE)
+            .and_then(|()| fcntl_add_seals(&outputs_fd, fixed_size))
+            .map_err(cannot("seal a window"))?;
         let halves = [
             (address, PROT_READ, sealed_fd),
             (address + HALF, PROT_READ | PROT_WRITE, outputs_fd),
@@ -147,6 +153,8 @@ impl Window {
             address,
             sealed,
             outputs,
+            commands: Arc::new(commands),
+            code: 0,
         };
         // The check comes after the seal: until then, another thread of the tenant could replace the mappings.
         match window.is_mapped(maps) {

@@ -24,7 +24,7 @@ pub fn set_resource_limits(spec: &Spec, devices: usize) -> anyhow::Result<()> {
     let files_and_delegates = limit(Resource::OpenFiles) + limit(Resource::Delegates);
     set_limit(
         process::Resource::Nofile,
-        8192 + max_nodes(devices) * 1024 + files_and_delegates * 8,
+        8192 + max_nodes(devices) * 1024 + files_and_delegates * 12,
     )?;
     set_limit(
         process::Resource::Data,

@@ -28,8 +28,8 @@ const UNCONDITIONAL: &[i64] = {
         // Sockets that it was given.
         SYS_bind, SYS_accept4, SYS_shutdown, SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_sendmsg, SYS_recvfrom,
         SYS_recvmsg,
-        // Scheduling.
-        SYS_sched_getaffinity, SYS_sched_yield, SYS_getcpu,
+        // Scheduling, and what a caller may do.
+        SYS_sched_getaffinity, SYS_sched_yield, SYS_getcpu, SYS_capget,
         // libc and the standard library. The kernel lets `tgkill` reach only this user's tasks, which are the parser's.
         SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_getrandom, SYS_set_robust_list, SYS_rseq,
         SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_tgkill, SYS_tkill,

@@ -25,8 +25,9 @@ fn requests_about(task: u32) -> [Request; 15] {
             twice: false,
         },
         Request::OpenNetwork { task },
-        Request::CreateCmId {
+        Request::CreateCmIds {
             task,
+            count: 1,
             uid: 0,
             port_space: 0,
             qp_type: 0,
