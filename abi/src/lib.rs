@@ -9,13 +9,14 @@
 
 pub mod arch;
 pub mod cast;
+pub mod mailbox;
 mod messages;
 pub mod netlink;
 pub mod notices;
 pub mod tunnel;
 pub mod verbs;
 
-pub use messages::{Adopt, EmptyGids, Identify, Map, Message, Packed, RESTART, Receive, Ring};
+pub use messages::{Adopt, EmptyGids, Identify, Map, Message, OpenMailbox, Packed, RESTART, Ring};
 
 /// The major number of our nodes, which is InfiniBand's. Sharing it uses none of the few dynamic majors.
 pub const NODE_MAJOR: u32 = 231;
@@ -26,17 +27,19 @@ pub const NODE_MINORS: core::ops::Range<u32> = 1 << 16..1 << 20;
 /// Error numbers with which the worker asks the preload for something. No verbs call fails with these. The preload
 /// supplies what is asked and then repeats the call.
 pub mod need {
-    use linux_raw_sys::errno::{EBADE, EBADR, EBADSLT, EL2NSYNC, ENOANO, EUNATCH, EXFULL};
+    use linux_raw_sys::errno::{EBADE, EBADR, EBADRQC, EBADSLT, EL2NSYNC, ENOANO, EUNATCH, EXFULL};
 
     /// The call needs a delegate, a task in the caller's address space that the worker controls. The preload sends
     /// [`Adopt`](crate::Adopt), or in the tunnel [`ATTACH`](crate::tunnel::ATTACH).
     pub const DELEGATE: i32 = ENOANO.cast_signed();
-    /// The call creates a descriptor. The preload wraps it in [`Receive`](crate::Receive), or in the tunnel names an
-    /// event file.
+    /// The call creates a descriptor. The preload adds a socket to its [`Packed`](crate::Packed), or in the tunnel names
+    /// an event file.
     pub const FD_SOCKET: i32 = EXFULL.cast_signed();
     /// The worker does not yet follow pointers in this program's writes. The preload sends
     /// [`Identify`](crate::Identify) with `attach`.
     pub const ATTACHMENT: i32 = EUNATCH.cast_signed();
+    /// The call cannot go through the [`mailbox`](crate::mailbox). The preload sends it by ioctl.
+    pub const IOCTL: i32 = EBADRQC.cast_signed();
     /// The node takes only the frames of the [`tunnel`](crate::tunnel).
     pub const FRAME: i32 = EL2NSYNC.cast_signed();
     /// The tunnel's answer lists memory that the preload must send or touch.

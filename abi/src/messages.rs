@@ -9,13 +9,16 @@
 use crate::cast::{low_u32, to_usize};
 use crate::plain;
 
+/// Where the 14 bits of its argument's size lie in a request code.
+const SIZE_SHIFT: u32 = 16;
+
 /// The argument of one of the preload's ioctls.
 pub trait Message: Sized {
     /// The ioctl's number within `RDMA_IOCTL_MAGIC`, well above those that the kernel uses.
     const NUMBER: u32;
     /// The ioctl's request code: `_IOWR(RDMA_IOCTL_MAGIC, NUMBER, Self)`.
     const REQUEST: u32 =
-        (3 << 30) | (low_u32(size_of::<Self>() as u64) << 16) | (0x1b << 8) | Self::NUMBER;
+        (3 << 30) | (low_u32(size_of::<Self>() as u64) << SIZE_SHIFT) | (0x1b << 8) | Self::NUMBER;
 }
 
 plain! {
@@ -82,9 +85,9 @@ plain! {
 }
 
 plain! {
-    /// `RDMA_VERBS_IOCTL` or a `write`, with a copy of the memory around its argument. That saves the worker reading and
-    /// writing the caller's memory. After a signal whose handler has `SA_RESTART`, the kernel can also restart a CUSE
-    /// ioctl, and not a CUSE write.
+    /// `RDMA_VERBS_IOCTL` or a `write`. A copy of the memory around its argument follows, and the answer has the outputs
+    /// written into that. This saves the worker reading and writing the caller's memory. After a signal whose handler
+    /// has `SA_RESTART`, the kernel can also restart a CUSE ioctl, and not a CUSE write.
     pub struct Packed {
         /// The address in the caller of the verbs request, or of the bytes that are written.
         pub argument: u64,
@@ -96,30 +99,44 @@ plain! {
         pub may_wait: u16,
         /// The program's nonce.
         pub nonce: u64,
-        /// The address in the caller from which `bytes` was copied.
+        /// The address in the caller from which the copy was made.
         pub address: u64,
-        /// How many of `bytes` are in use.
-        pub length: u32,
+        /// For a call that creates a descriptor, which a CUSE reply cannot carry: one end of a socket pair, on which
+        /// the worker sends it.
+        pub fd_socket: i32,
+        /// 1 if `fd_socket` is given.
+        pub has_fd_socket: u32,
+        /// Answer: where the preload must store the new descriptor's number.
+        pub place: u64,
+        /// Answer: the width of that number in bytes, or 0 if no descriptor was sent.
+        pub width: u32,
         /// Answer: the call's error, or 0. A failed call can have outputs too.
         pub errno: i32,
-        /// Answer: the start and end in `bytes` of each output to copy back. An empty range ends the list.
-        pub changed: [[u16; 2]; 8],
-        /// The copy. Answer: the same, with the outputs written into it.
-        pub bytes: [[u8; 32]; 30],
+        /// Answer: the start and end in the copy of each output to copy back. An empty range ends the list.
+        pub changed: [[u16; 2]; 16],
+    }
+}
+
+impl Packed {
+    /// The most bytes that the copy may have. The whole message then fits a [mailbox](crate::mailbox).
+    pub const CAPACITY: usize = crate::mailbox::CAPACITY - size_of::<Packed>();
+
+    /// The request code of a message whose copy has `len` bytes.
+    pub const fn request(len: usize) -> u32 {
+        Packed::REQUEST + (low_u32(len as u64) << SIZE_SHIFT)
+    }
+
+    /// Whether a request code is that of a message with a copy of any length.
+    pub const fn is_request(request: u32) -> bool {
+        (request ^ Packed::REQUEST) & !(0x3fff << SIZE_SHIFT) == 0
     }
 }
 
 plain! {
-    /// Wraps a call that creates a descriptor, since a CUSE reply cannot carry one.
-    pub struct Receive {
-        /// The call. Its `errno` is not used: the ioctl itself fails.
-        pub call: Packed,
-        /// Answer: where the preload must store the new descriptor's number.
-        pub place: u64,
-        /// Answer: the width of that number in bytes, or 0 if no descriptor was sent.
-        pub width: u64,
-        /// One end of a socket pair, on which the worker sends the descriptor.
-        pub fd_socket: i64,
+    /// Asks for a [mailbox](crate::mailbox) for this open file, in place of any that it has.
+    pub struct OpenMailbox {
+        /// One end of a socket pair, on which the worker sends the mailbox's file.
+        pub fd_socket: i32,
     }
 }
 
@@ -160,7 +177,7 @@ numbers! {
     Identify = 0xe0,
     Adopt = 0xe1,
     Map = 0xe2,
-    Receive = 0xe3,
+    OpenMailbox = 0xe3,
     EmptyGids = 0xe4,
     Ring = 0xe5,
     Packed = 0xe6,

@@ -27,8 +27,11 @@ pub const BEGUN: u64 = 1;
 /// What is added to a result. It lifts every negated errno above [`BEGUN`].
 pub const BIAS: u64 = 4097;
 
-/// The words of a command: its sequence number, its [`Operation`], and six arguments.
-pub const WORDS: usize = 8;
+/// The words of a command: its sequence number, its [`Operation`], six arguments, and [`POLLS`].
+pub const WORDS: usize = 9;
+/// The word that says how many times the loop then yields the CPU and looks for the next command, before it sleeps.
+/// Only its low byte counts.
+pub const POLLS: usize = 8;
 
 /// The system calls that the loop can make. An argument that is named in capitals is fixed, whatever the command says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

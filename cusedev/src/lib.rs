@@ -11,6 +11,7 @@ mod access;
 mod attachments;
 mod channel;
 pub mod cm;
+mod mailbox;
 mod node;
 mod packed;
 mod reader;
@@ -21,6 +22,7 @@ mod uverbs;
 mod wire;
 
 pub use channel::{CreateError, CuseChannel};
+pub use mailbox::Mailbox;
 pub use node::{CuseNode, Ioctl, Write};
 pub use reply::{Reply, Waker};
 pub use server::serve;

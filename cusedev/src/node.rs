@@ -1,7 +1,10 @@
 //! The interface between the CUSE server and the code that implements a character device.
 
+use std::sync::Arc;
+
 use proxycore::{Caller, Errno};
 
+use crate::mailbox::Mailbox;
 use crate::reply::{Reply, Waker};
 
 /// The events that Linux reports for a device that has no `poll` operation.
@@ -32,6 +35,14 @@ pub trait CuseNode: Send + Sync + 'static {
     fn ioctl(&self, _file: &Self::File, _request: Ioctl<'_>, reply: Reply) {
         reply.ioctl(Err(Errno::ENOTTY));
     }
+
+    /// Returns the file's mailbox, if it has one.
+    fn mailbox(&self, _file: &Self::File) -> Option<Arc<Mailbox>> {
+        None
+    }
+
+    /// Serves a message from the file's mailbox, and puts the answer there.
+    fn posted(&self, _file: &Self::File, _message: &[u8], _mailbox: &Mailbox) {}
 
     /// Serves a `write`.
     fn write(&self, file: &Self::File, request: Write<'_>, reply: Reply);

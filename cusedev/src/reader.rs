@@ -2,7 +2,7 @@
 //!
 //! Waking a thread costs as much as serving a query, and calls come in bursts. So a thread that has just answered
 //! becomes the spinner: it polls the channel for a moment, and meanwhile no sleeping thread is woken. Once it has
-//! found a request or given up, the next request wakes one sleeper.
+//! found a request or given up, the next request wakes one sleeper. The spinner can poll one file's mailbox too.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::channel::CuseChannel;
+use crate::mailbox::Mailbox;
 
 /// How many reads a spin makes. It is a count and not a time, so that it lasts a few wake-ups on any machine.
 const SPIN_READS: usize = 128;
@@ -24,6 +25,15 @@ const MAX_SKIPPED_SPINS: u32 = 32;
 /// The value of `spinner` while no thread spins.
 const NOBODY: u64 = u64::MAX;
 const NO_DATA: EventData = EventData::new_u64(0);
+
+/// What a thread has read into its buffer.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Taken {
+    /// A CUSE request. It is in a burst if it came while this thread spun, and so from another CPU.
+    Request { len: usize, is_in_burst: bool },
+    /// The message from the mailbox.
+    Posted { len: usize },
+}
 
 /// Shares one channel's requests among threads.
 #[derive(Debug)]
@@ -99,25 +109,48 @@ impl RequestReader {
         self.spinner.load(SeqCst) == turn
     }
 
-    /// Waits for a request, with no timeout, and returns its length. The spinner spins before it sleeps. After an error
-    /// the next sleeper wakes and gets it too, so all threads end with the channel.
-    pub fn next(&self, buffer: &mut [u8], is_spinner: bool) -> io::Result<usize> {
-        if is_spinner && let Some(len) = self.spin(buffer)? {
-            return Ok(len);
+    /// Waits for a request, with no timeout. The spinner spins before it sleeps, and also polls `mailbox`, which must be
+    /// listening. After an error the next sleeper wakes and gets it too, so all threads end with the channel.
+    pub fn next(
+        &self,
+        buffer: &mut [u8],
+        is_spinner: bool,
+        mailbox: Option<&Mailbox>,
+    ) -> io::Result<Taken> {
+        if is_spinner && let Some(taken) = self.spin(buffer, mailbox)? {
+            return Ok(taken);
         }
         loop {
             let mut event = [MaybeUninit::uninit()];
             rustix::io::retry_on_intr(|| epoll::wait(&self.sleepers, &mut event, None).map(drop))?;
             let taken = self.channel.read_request(buffer);
             if let Some(len) = self.arm(EventFlags::IN).and(taken)? {
-                return Ok(len);
+                return Ok(Taken::Request {
+                    len,
+                    is_in_burst: false,
+                });
             }
         }
     }
 
     /// Polls the channel for a request, updates the back-off, and hands the channel back to the sleepers.
-    fn spin(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
-        let taken = (0..SPIN_READS).find_map(|_| self.channel.read_request(buffer).transpose());
+    fn spin(&self, buffer: &mut [u8], mailbox: Option<&Mailbox>) -> io::Result<Option<Taken>> {
+        let taken = (0..SPIN_READS).find_map(|count| match mailbox.filter(|it| it.has_message()) {
+            Some(mailbox) => Some(Ok(Taken::Posted {
+                len: mailbox.take(buffer),
+            })),
+            None => {
+                let read = self.channel.read_request(buffer).transpose()?;
+                Some(read.map(|len| Taken::Request {
+                    len,
+                    is_in_burst: count > 0,
+                }))
+            }
+        });
+        if let Some(mailbox) = mailbox.filter(|_| !matches!(taken, Some(Ok(Taken::Posted { .. }))))
+        {
+            mailbox.close();
+        }
         let backoff = match taken {
             Some(_) => 0,
             None => (2 * self.backoff.load(Relaxed) + 1).min(2 * MAX_SKIPPED_SPINS),
@@ -176,14 +209,20 @@ mod tests {
         let (reader, kernel) = reader();
         for expected in [0, 0, 1, 3, 7, 15, 31, 32, 32] {
             assert_eq!(refused_claims(&reader), expected);
-            assert_eq!(reader.spin(&mut [0; 8]).unwrap(), None);
+            assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
         }
         assert_eq!(refused_claims(&reader), 32);
         kernel.send(b"one").unwrap();
-        assert_eq!(reader.spin(&mut [0; 8]).unwrap(), Some(3));
+        assert_eq!(
+            reader.spin(&mut [0; 8], None).unwrap(),
+            Some(Taken::Request {
+                len: 3,
+                is_in_burst: false
+            })
+        );
         for expected in [0, 0, 1] {
             assert_eq!(refused_claims(&reader), expected);
-            assert_eq!(reader.spin(&mut [0; 8]).unwrap(), None);
+            assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
         }
     }
 
@@ -202,7 +241,10 @@ mod tests {
         kernel.send(b"one").unwrap();
         kernel.send(b"second").unwrap();
         assert!(!wakes_a_sleeper(&reader));
-        assert_eq!(reader.next(&mut [0; 8], true).unwrap(), 3);
+        assert!(matches!(
+            reader.next(&mut [0; 8], true, None),
+            Ok(Taken::Request { len: 3, .. })
+        ));
         assert!(wakes_a_sleeper(&reader));
     }
 }

@@ -163,6 +163,7 @@ pub fn errno_of(failure: &Failure) -> Errno {
         Failure::Explained(refusal) | Failure::Refused(refusal) | Failure::Lost(refusal) => {
             refusal.errno
         }
+        Failure::Needs(Need::Caller) => Errno(need::IOCTL),
         Failure::Needs(Need::Delegate) => Errno(need::DELEGATE),
         Failure::Needs(Need::FdSocket) => Errno(need::FD_SOCKET),
         Failure::Needs(Need::Attachment) => Errno(need::ATTACHMENT),

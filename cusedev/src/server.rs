@@ -14,8 +14,9 @@ use proxycore::{Caller, Errno};
 use zerocopy::FromBytes;
 
 use crate::channel::{BUFFER_LEN, CuseChannel};
+use crate::mailbox::Mailbox;
 use crate::node::{CuseNode, Ioctl, Write};
-use crate::reader::RequestReader;
+use crate::reader::{RequestReader, Taken};
 use crate::reply::{Reply, Waker};
 use crate::wire::{self, InHeader, IoctlIn, PollIn, TransferIn};
 
@@ -49,6 +50,12 @@ struct FileEntry<F> {
     opener: Caller,
     /// Whether [`CuseNode::closed_unused`] is due if the file is closed now.
     is_unused: AtomicBool,
+}
+
+/// A file whose mailbox a thread listens to.
+struct Listening<F> {
+    open: Arc<FileEntry<F>>,
+    mailbox: Arc<Mailbox>,
 }
 
 /// The size of the pool, and how many of its threads are waiting for a request.
@@ -86,20 +93,22 @@ impl<N: CuseNode> CuseServer<N> {
     /// One thread's loop. It ends when the channel fails, or when enough other threads are idle.
     fn work(self: Arc<Self>) {
         let mut buffer = vec![0; BUFFER_LEN];
-        let mut is_spinner = false;
-        while let Ok(len) = self
-            .reader
-            .next(&mut buffer, std::mem::take(&mut is_spinner))
-        {
-            let Ok((header, body)) = InHeader::read_from_prefix(&buffer[..len]) else {
-                continue;
-            };
+        let (mut is_spinner, mut listening) = (false, None::<Listening<N::File>>);
+        while let Ok(taken) = (self.reader).next(
+            &mut buffer,
+            is_spinner,
+            listening.as_ref().map(|it| &*it.mailbox),
+        ) {
             self.mark_busy();
             let turn = self.reader.next_turn();
-            self.dispatch(&header, body, turn);
-            if !N::REPLIES_LAST {
-                self.reader.claim(turn);
-            }
+            listening = match taken {
+                Taken::Request { len, is_in_burst } => {
+                    self.serve_request(&buffer[..len], is_in_burst, turn)
+                }
+                Taken::Posted { len } => {
+                    listening.filter(|it| self.serve_posted(it, &buffer[..len], turn))
+                }
+            };
             is_spinner = self.reader.is_claimed_by(turn);
             let mut threads = self.threads.lock();
             if !is_spinner && threads.idle >= SPARE_THREADS.max(threads.all / 2) + SPARE_THREADS {
@@ -108,6 +117,47 @@ impl<N: CuseNode> CuseServer<N> {
             }
             threads.idle += 1;
         }
+    }
+
+    /// Serves a CUSE request. If this thread is to spin for more of a burst, it starts to listen to the file's mailbox.
+    fn serve_request(
+        &self,
+        request: &[u8],
+        is_in_burst: bool,
+        turn: u64,
+    ) -> Option<Listening<N::File>> {
+        let (header, body) = InHeader::read_from_prefix(request).ok()?;
+        let caller = Caller {
+            tid: header.pid,
+            uid: header.uid,
+            gid: header.gid,
+            is_in_burst,
+            ..Caller::default()
+        };
+        let open = self.dispatch(&header, caller, body, turn);
+        if !N::REPLIES_LAST {
+            self.reader.claim(turn);
+        }
+        let open = open.filter(|_| is_in_burst && self.reader.is_claimed_by(turn))?;
+        let mailbox = self.node.mailbox(open.file.try_read()?.as_ref()?)?;
+        mailbox.listen().then_some(Listening { open, mailbox })
+    }
+
+    /// Serves a message from a mailbox. Returns whether this thread goes on listening there.
+    fn serve_posted(
+        &self,
+        Listening { open, mailbox }: &Listening<N::File>,
+        message: &[u8],
+        turn: u64,
+    ) -> bool {
+        match &*open.file.read() {
+            Some(file) => self.node.posted(file, message, mailbox),
+            None => mailbox.turn_away(),
+        }
+        self.reader.claim(turn);
+        let goes_on = self.reader.is_claimed_by(turn);
+        mailbox.announce(goes_on);
+        goes_on
     }
 
     /// Counts this thread as busy, and starts another if it was the last idle one. That keeps a short call, such as a
@@ -121,14 +171,14 @@ impl<N: CuseNode> CuseServer<N> {
         }
     }
 
-    /// Serves one request. `turn` is from [`RequestReader::next_turn`].
-    fn dispatch(&self, header: &InHeader, body: &[u8], turn: u64) {
-        let caller = Caller {
-            tid: header.pid,
-            uid: header.uid,
-            gid: header.gid,
-            ..Caller::default()
-        };
+    /// Answers one request, and returns the open file that it was for. `turn` is from [`RequestReader::next_turn`].
+    fn dispatch(
+        &self,
+        header: &InHeader,
+        caller: Caller,
+        body: &[u8],
+        turn: u64,
+    ) -> Option<Arc<FileEntry<N::File>>> {
         // A body starts with a file handle, except that INTERRUPT's has a request's id and OPEN's the flags.
         let first_word = u64::read_from_prefix(body).map_or(0, |(first, _)| first);
         let reader = || N::REPLIES_LAST.then(|| (Arc::clone(&self.reader), turn));
@@ -148,7 +198,8 @@ impl<N: CuseNode> CuseServer<N> {
             }
             opcode => {
                 let Some(open) = self.files.read().get(&first_word).cloned() else {
-                    return reply().error(Errno::EBADF);
+                    reply().error(Errno::EBADF);
+                    return None;
                 };
                 // A poll does not count as use, since gVisor polls each file that it opens.
                 if opcode != wire::POLL {
@@ -158,8 +209,10 @@ impl<N: CuseNode> CuseServer<N> {
                     Some(file) => _ = self.dispatch_to_file(file, opcode, caller, body, reply()),
                     None => reply().error(Errno::EBADF),
                 }
+                return Some(open);
             }
         }
+        None
     }
 
     fn open(&self, caller: Caller, flags: i32, reply: Reply) {

@@ -3,23 +3,25 @@
 //! It passes verbs ioctls and legacy writes to a `proxycore` session. It also answers the messages with which the
 //! preload (our library in the sandbox) makes up for what CUSE lacks.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use abi::cast::low_u32;
 use abi::verbs::{IoctlHeader, RDMA_VERBS_IOCTL};
-use abi::{Adopt, EmptyGids, Identify, Map, Message, Packed, Receive, Ring};
+use abi::{Adopt, EmptyGids, Identify, Map, Message, OpenMailbox, Packed, Ring};
+use parking_lot::Mutex;
 use proxycore::doorbells::{self, RingerStart};
 use proxycore::{
-    Caller, CallerAccess, Errno, Failure, Handover, MmapArgs, ProcessAccess, ProxiedDevice,
+    Caller, CallerAccess, Errno, Failure, Handover, MmapArgs, Need, ProcessAccess, ProxiedDevice,
     UverbsSession,
 };
 use zerocopy::FromBytes;
 
 use crate::access::{DirectAccess, wrapped_write};
 use crate::attachments::Attachments;
-use crate::packed::PackedAccess;
+use crate::mailbox::Mailbox;
+use crate::packed::{PackedAccess, PackedCall};
 use crate::reply::{errno_of, exchange};
 use crate::{CuseNode, Ioctl, Reply, Write};
 
@@ -44,6 +46,7 @@ pub struct UverbsFile {
     attachments: Attachments,
     /// Whether a preload has identified itself on this file, or the lack of one has been reported.
     is_preload_checked: AtomicBool,
+    mailbox: Mutex<Option<Arc<Mailbox>>>,
 }
 
 impl CuseNode for UverbsNode {
@@ -58,6 +61,7 @@ impl CuseNode for UverbsNode {
             session,
             attachments: Attachments::default(),
             is_preload_checked: AtomicBool::new(false),
+            mailbox: Mutex::default(),
         })
     }
 
@@ -85,11 +89,13 @@ impl CuseNode for UverbsNode {
                 let result = result.map_err(|failure| errno_of(&failure));
                 reply.ioctl(result.map(|_| &[][..]));
             }
-            Packed::REQUEST => exchange(input, reply, |mut packed: Packed| {
-                let result = self.serve_packed(file, caller.with_nonce(packed.nonce), &mut packed);
-                packed.errno = result.map_or_else(|failure| errno_of(&failure).0, |()| 0);
-                Ok(packed)
-            }),
+            request if Packed::is_request(request) => match PackedCall::parse(input) {
+                Some(mut packed) => {
+                    let result = self.serve_packed(file, access(packed.head.nonce), &mut packed);
+                    reply.ioctl(Ok(packed.answer(number_of(result))));
+                }
+                None => reply.ioctl(Err(Errno::EINVAL)),
+            },
             Identify::REQUEST => {
                 file.is_preload_checked.store(true, Ordering::Relaxed);
                 exchange(input, reply, |asked| {
@@ -105,14 +111,32 @@ impl CuseNode for UverbsNode {
             Map::REQUEST => exchange(input, reply, |asked: Map| {
                 map(&file.session, &access(asked.nonce), asked)
             }),
-            Receive::REQUEST => exchange(input, reply, |wrapped: Receive| {
-                self.receive(file, access(wrapped.call.nonce).with_fd_socket(), wrapped)
+            OpenMailbox::REQUEST => exchange(input, reply, |asked: OpenMailbox| {
+                let fd_socket = self.fd_socket(caller, asked.fd_socket)?;
+                let memory = sandbox.share(fd_socket.as_fd(), abi::mailbox::SIZE)?;
+                *file.mailbox.lock() = Some(Arc::new(Mailbox::new(memory, caller)));
+                Ok(asked)
             }),
             EmptyGids::REQUEST => exchange(input, reply, |asked| {
                 self.empty_gids(&file.session, caller, asked)
             }),
             _ => reply.ioctl(Err(Errno::ENOTTY)),
         }
+    }
+
+    fn mailbox(&self, file: &UverbsFile) -> Option<Arc<Mailbox>> {
+        file.mailbox.lock().clone()
+    }
+
+    fn posted(&self, file: &UverbsFile, message: &[u8], mailbox: &Mailbox) {
+        let Some(mut packed) = PackedCall::parse(message) else {
+            return mailbox.turn_away();
+        };
+        let result = match needs_attachment(&packed.head) {
+            true => Err(Failure::Needs(Need::Caller)),
+            false => call_packed(&file.session, mailbox, &mut packed).map(drop),
+        };
+        mailbox.put(packed.answer(number_of(result)));
     }
 
     fn write(&self, file: &UverbsFile, Write { caller, bytes, .. }: Write<'_>, reply: Reply) {
@@ -156,50 +180,35 @@ impl UverbsNode {
         attached.inspect_err(|failure| self.report(caller, "ioctl", failure))
     }
 
-    /// Makes the call that a [`Packed`] stands for.
+    /// Makes the call that a [`Packed`] stands for, and sends any descriptor that it creates on the caller's socket.
     fn serve_packed(
         &self,
         file: &UverbsFile,
-        caller: Caller,
-        packed: &mut Packed,
+        access: DirectAccess<'_>,
+        packed: &mut PackedCall,
     ) -> Result<(), Failure> {
-        // A refusal here leaves no output to copy back.
-        packed.changed = Default::default();
-        if packed.count != 0 && packed.is_own_node == 0 {
+        let caller = access.caller();
+        if needs_attachment(&packed.head) {
             file.attachments.require(&*self.sandbox, caller)?;
         }
         self.attach_first(file, caller)?;
-        let outer = DirectAccess::of_ioctl(&*self.sandbox, caller);
-        call_packed(&file.session, &outer, packed).map(drop)
+        if packed.head.has_fd_socket == 0 {
+            return call_packed(&file.session, &access, packed).map(drop);
+        }
+        let fd_socket = self.fd_socket(caller, packed.head.fd_socket)?;
+        if let Some(handover) = call_packed(&file.session, &access.with_fd_socket(), packed)? {
+            self.sandbox
+                .post(fd_socket.as_fd(), handover.descriptor.as_fd())?;
+            (packed.head.place, packed.head.width) =
+                (handover.address, low_u32(handover.width as u64));
+        }
+        Ok(())
     }
 
-    /// Answers a [`Receive`]: makes the wrapped call, and sends the descriptor that it creates on the caller's
-    /// socket.
-    fn receive(
-        &self,
-        file: &UverbsFile,
-        access: DirectAccess<'_>,
-        mut wrapped: Receive,
-    ) -> Result<Receive, Failure> {
-        let caller = access.caller();
-        let number = low_u32(wrapped.fd_socket.cast_unsigned()).cast_signed();
-        let fd_socket = self.sandbox.fd_socket(caller, number);
-        let fd_socket =
-            fd_socket.inspect_err(|failure| self.report(caller, "descriptor", failure))?;
-        wrapped.call.changed = Default::default();
-        let Some(handover) = call_packed(&file.session, &access, &mut wrapped.call)? else {
-            return Ok(Receive {
-                width: 0,
-                ..wrapped
-            });
-        };
-        self.sandbox
-            .post(fd_socket.as_fd(), handover.descriptor.as_fd())?;
-        Ok(Receive {
-            place: handover.address,
-            width: handover.width as u64,
-            ..wrapped
-        })
+    /// Copies the caller's descriptor socket.
+    fn fd_socket(&self, caller: Caller, number: i32) -> Result<OwnedFd, Failure> {
+        let copied = self.sandbox.fd_socket(caller, number);
+        copied.inspect_err(|failure| self.report(caller, "descriptor", failure))
     }
 
     /// Logs and counts a failure that happened outside any call of a session.
@@ -211,13 +220,26 @@ impl UverbsNode {
     }
 }
 
+/// Whether a call is a `write` by a program that may not have meant to use the node. The preload adds a descriptor
+/// socket only to one that has passed that check.
+fn needs_attachment(packed: &Packed) -> bool {
+    packed.count != 0 && packed.is_own_node == 0 && packed.has_fd_socket == 0
+}
+
+/// The number of the error that the caller sees, or 0.
+fn number_of(result: Result<(), Failure>) -> i32 {
+    result.map_or_else(|failure| errno_of(&failure).0, |()| 0)
+}
+
 /// Makes the verbs ioctl or the `write` in `packed`. Memory outside its copy is reached through `outer`.
 fn call_packed(
     session: &UverbsSession,
     outer: &dyn CallerAccess,
-    packed: &mut Packed,
+    packed: &mut PackedCall,
 ) -> Result<Option<Handover>, Failure> {
-    let (argument, count) = (packed.argument, packed.count);
+    let Packed {
+        argument, count, ..
+    } = packed.head;
     let access = PackedAccess::new(outer, packed);
     match count {
         0 => session.ioctl_at(&access, argument),

@@ -60,7 +60,7 @@ pub struct Entry {
 impl Ledger {
     /// Maps the file that [`create_ledger`] made. Also returns the entries that earlier parsers have left.
     pub fn open(file: impl AsFd) -> io::Result<(Arc<Ledger>, Vec<Entry>)> {
-        let words = SharedWords::map(file.as_fd(), WORDS)?;
+        let words: SharedWords = SharedWords::map(file.as_fd(), WORDS)?;
         let ever_used = words[EVER_USED].load(SeqCst).min(ENTRIES as u64);
         words[EVER_USED].store(ever_used, SeqCst);
         let ledger = Arc::new(Ledger {

@@ -17,7 +17,10 @@ use common::packet;
 use common::task::Task;
 use parking_lot::Mutex;
 use proxycore::schema::{CallerNeeds, Role, Verb};
-use proxycore::{Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs};
+use proxycore::{
+    Budget, Call, Caller, Errno, Failure, Image, MmapArgs, ProcessAccess, Programs, SharedMemory,
+};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::net::sockopt::socket_domain;
 use rustix::net::{AddressFamily, SendFlags};
 
@@ -30,6 +33,7 @@ use crate::gvisor::{GvisorConfig, GvisorPrograms, GvisorSandbox, Platform};
 use crate::ledger::{Entry, Ledger};
 use crate::lingering::LingeringFiles;
 use crate::shared_file::SharedFile;
+use crate::sys::memory::SharedWords;
 use crate::threads::{Threads, id_of};
 use crate::watcher::EventWatcher;
 
@@ -282,6 +286,27 @@ impl ProcessAccess for Processes {
     fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure> {
         packet::send(fd_socket, &[], &[descriptor], SendFlags::DONTWAIT)
             .map_err(|error| errno_of(error).into())
+    }
+
+    fn share(&self, fd_socket: BorrowedFd<'_>, size: usize) -> Result<SharedMemory, Failure> {
+        let create = || {
+            let memfd = memfd_create(
+                "rdmaproxy-mailbox",
+                MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+            )?;
+            ftruncate(&memfd, size as u64)?;
+            fcntl_add_seals(
+                &memfd,
+                SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+            )?;
+            io::Result::Ok((
+                SharedWords::map(memfd.as_fd(), size / size_of::<AtomicU32>())?,
+                memfd,
+            ))
+        };
+        let (words, memfd) = create().map_err(cannot("create a mailbox"))?;
+        self.post(fd_socket, memfd.as_fd())?;
+        Ok(Box::new(words))
     }
 
     /// Identifies the program by its auxiliary vector, which the kernel writes at `exec` and which holds

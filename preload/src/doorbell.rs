@@ -12,11 +12,11 @@
 //! harmless.
 
 use core::ffi::c_int;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
 use abi::cast::low_u32;
-use linux_raw_sys::general::{__NR_write, MADV_WIPEONFORK};
+use linux_raw_sys::general::__NR_write;
 
 use crate::lock::Lock;
 use crate::node;
@@ -142,7 +142,7 @@ pub unsafe fn parse(buffer: usize, count: usize) -> Option<usize> {
 }
 
 fn ringers() -> Option<&'static Ringers> {
-    // SAFETY: the address is null, or that of the permanent mapping from `map_ringers`, for which zeros are valid.
+    // SAFETY: the address is null, or that of a permanent mapping, for which zeros are valid.
     unsafe { (RINGERS.load(Acquire) as *const Ringers).as_ref() }
 }
 
@@ -169,22 +169,13 @@ fn lengthen_streak(descriptor: c_int) {
     LOCK.try_hold(|()| {
         STREAK.store(0, Relaxed);
         let start = || {
-            let free = ringers()
-                .or_else(map_ringers)?
-                .iter()
-                .find(|ringer| ringer.is_free());
+            // SAFETY: zeros are valid ringers, so the child of a fork has none.
+            let ringers: &Ringers = unsafe { sys::wiped_on_fork(&RINGERS) }?;
+            let free = ringers.iter().find(|ringer| ringer.is_free());
             free?.start(descriptor).ok()
         };
         if ringer_of(descriptor).is_none() && node::is_ours(descriptor) && start().is_none() {
             STREAK_NEEDED.store(needed.saturating_mul(4), Relaxed);
         }
     });
-}
-
-/// Maps the memory of the ringers. The child of a fork finds zeros there, and so has no ringer.
-fn map_ringers() -> Option<&'static Ringers> {
-    let address = sys::map_zeros(size_of::<Ringers>()).ok()?;
-    sys::advise(&(address..address + size_of::<Ringers>()), MADV_WIPEONFORK).ok()?;
-    RINGERS.store(address, Release);
-    ringers()
 }

@@ -5,8 +5,8 @@
 
 use core::ffi::c_int;
 
+use abi::RESTART;
 use abi::tunnel::WAIT_LEN;
-use abi::{Message, Packed, RESTART};
 
 use crate::sys::SysResult;
 use crate::{libc, node, notices, packed};
@@ -33,13 +33,13 @@ pub unsafe fn parse_get_event(descriptor: c_int, buffer: usize, count: usize) ->
 /// `command` must be the address of a `GET_EVENT` that keeps the contract of a command, which [`crate::stack`] states.
 pub unsafe fn take(node: c_int, command: usize) -> SysResult {
     const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
-    let wait = |message: usize| loop {
+    let wait = |request, message: usize| loop {
         let mut before = 0;
         // SAFETY: the request code carries the size of the message. Unlike `write`, `ioctl` is not a cancellation
         // point, so cancellation is asynchronous around it; nothing is held meanwhile.
         let result = unsafe {
             libc::pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &mut before);
-            let result = libc::from_c(libc::ioctl(node, Packed::REQUEST.into(), message) as isize);
+            let result = libc::from_c(libc::ioctl(node, request, message) as isize);
             libc::pthread_setcanceltype(before, &mut before);
             result
         };

@@ -9,7 +9,7 @@ use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
 use abi::cast::{low_u32, to_usize};
 use abi::verbs::RDMA_VERBS_IOCTL;
-use abi::{Map, Message, Packed, need};
+use abi::{Map, need};
 use linux_raw_sys::general::{__NR_epoll_create1, MAP_POPULATE, O_CLOEXEC};
 
 use crate::errno::{EACCES, EAGAIN, ENODEV};
@@ -50,7 +50,7 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
         from_c(unsafe { libc::ioctl(descriptor, request, argument) } as isize)
     };
     // SAFETY: the caller's promise.
-    let attempt = || unsafe { packed::call(argument, send) };
+    let attempt = || unsafe { packed::call(descriptor, argument, send) };
     // SAFETY: the caller's promise. A request that has created a descriptor is readable.
     let ask = || unsafe {
         if tunnel::is_in_use() && (tunnel::was_node(descriptor) || node::is_ours(descriptor)) {
@@ -59,7 +59,11 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
             }
             return Ok(0);
         }
-        meet_needs(descriptor, attempt(), attempt, Some((argument, 0)))
+        let first = match fd_socket::is_sure_to_be_needed(argument) && node::is_ours(descriptor) {
+            true => Err(need::FD_SOCKET),
+            false => attempt(),
+        };
+        meet_needs(descriptor, first, attempt, Some((argument, 0)))
     };
     let errno = libc::errno();
     // The kernel ignores the high half of the request code, and musl's callers extend its sign.
@@ -139,9 +143,8 @@ unsafe extern "C" fn write(descriptor: c_int, buffer: usize, count: usize) -> is
     // nodes.
     let result = unsafe {
         let get_event = events::parse_get_event(descriptor, buffer, count);
-        let send = |message: usize| {
-            from_c(libc::ioctl(descriptor, Packed::REQUEST.into(), message) as isize)
-        };
+        let send =
+            |request, message: usize| from_c(libc::ioctl(descriptor, request, message) as isize);
         let attempt = || {
             if get_event.is_some() && !sys::is_nonblocking(descriptor) {
                 events::take(descriptor, buffer)

@@ -34,6 +34,7 @@ mod hooks;
 mod libc;
 mod load;
 mod lock;
+mod mailbox;
 mod message;
 mod netlink;
 #[deny(unsafe_code)]

@@ -9,7 +9,7 @@ use linux_raw_sys::general::{__NR_fstat, stat};
 
 use crate::errno::ENOTTY;
 use crate::sys::{self, syscall};
-use crate::{doorbell, frameworks, got, hooks, libc, message, node, notices, tunnel};
+use crate::{doorbell, frameworks, got, hooks, libc, mailbox, message, node, notices, tunnel};
 
 /// Returns the address of our function of this name, if it is one of the `fstat` family.
 pub fn replacement(symbol: &[u8]) -> Option<usize> {
@@ -54,6 +54,7 @@ fn set_up_node(descriptor: c_int, status: &mut stat) {
     if let Ok(device) = host_device {
         status.st_rdev = device;
         doorbell::forget(descriptor);
+        mailbox::forget(descriptor);
         got::patch(hooks::replacement);
         notices::map_file();
         frameworks::at_open();

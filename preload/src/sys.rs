@@ -3,13 +3,14 @@
 use core::ffi::{CStr, c_int};
 use core::mem::MaybeUninit;
 use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 use abi::cast::{low_u32, to_usize};
 use linux_raw_sys::general::{
     __NR_close, __NR_fcntl, __NR_fstat, __NR_getpid, __NR_madvise, __NR_mmap, __NR_munmap,
     __NR_nanosleep, __NR_openat, __NR_readlinkat, __kernel_timespec, AT_FDCWD, F_GETFD, F_GETFL,
-    FD_CLOEXEC, MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, O_CLOEXEC, O_NONBLOCK, PROT_READ,
-    PROT_WRITE, stat,
+    FD_CLOEXEC, MADV_WIPEONFORK, MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, O_CLOEXEC, O_NONBLOCK,
+    PROT_READ, PROT_WRITE, stat,
 };
 
 use crate::errno::EAGAIN;
@@ -194,4 +195,25 @@ pub fn map_zeros(length: usize) -> SysResult {
             -1
         )
     }
+}
+
+/// Returns the value whose address is in `place`, and maps it first if that is 0. It starts as zeros, and the child of
+/// a fork finds zeros again.
+///
+/// # Safety
+/// Zeros must be a valid `T` that threads can share, and `place` must be used for no other type.
+pub unsafe fn wiped_on_fork<T>(place: &AtomicUsize) -> Option<&'static T> {
+    if place.load(Ordering::Acquire) == 0 {
+        let address = map_zeros(size_of::<T>()).ok()?;
+        let is_kept = advise(&(address..address + size_of::<T>()), MADV_WIPEONFORK).is_ok()
+            && place
+                .compare_exchange(0, address, Ordering::AcqRel, Ordering::Acquire)
+                .is_ok();
+        if !is_kept {
+            // SAFETY: nothing else knows of the mapping.
+            unsafe { unmap(address, size_of::<T>()) };
+        }
+    }
+    // SAFETY: the address is null, or that of a permanent mapping.
+    unsafe { (place.load(Ordering::Acquire) as *const T).as_ref() }
 }

@@ -7,11 +7,12 @@
 //! and makes calls for it. The sentry is gVisor's kernel.
 
 use std::num::NonZeroU64;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
-use crate::Failure;
+use crate::{Errno, Failure};
 
 /// The thread that made a request, as the host's kernel identifies it to the proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +29,9 @@ pub struct Caller {
     /// The random number that the preload draws once in each program, if the request has it. A
     /// process that sends the same one again has not called `exec`, or has passed it on by choice.
     pub nonce: Option<NonZeroU64>,
+    /// Whether the request followed the last one at once, from another CPU than the proxy's. Polling
+    /// for the next then pays.
+    pub is_in_burst: bool,
 }
 
 impl Caller {
@@ -57,6 +61,12 @@ pub trait CallerAccess {
     /// Whether there is a descriptor socket, on which a descriptor that the call makes can be
     /// delivered.
     fn has_fd_socket(&self) -> bool;
+
+    /// Whether the request came by a way that does not show who made it. [`CallerAccess::caller`] is
+    /// then only for the log.
+    fn is_anonymous(&self) -> bool {
+        false
+    }
 
     /// Starts a watch on pages that a call is about to pin, if they could be given to another
     /// process while pinned. gVisor's sentry can do that. Linux cannot, so the default returns
@@ -88,6 +98,9 @@ pub enum Loss {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image(pub Vec<u8>);
 
+/// Memory that the tenant can change at any time.
+pub type SharedMemory = Box<dyn Deref<Target = [AtomicU32]> + Send + Sync>;
+
 /// Access to any process of a sandbox. Each method acts on a caller that is blocked in a request,
 /// so its thread id and its address space cannot pass to another task meanwhile.
 pub trait ProcessAccess: Send + Sync {
@@ -106,6 +119,12 @@ pub trait ProcessAccess: Send + Sync {
 
     /// Sends `descriptor` over a descriptor socket, without blocking.
     fn post(&self, fd_socket: BorrowedFd<'_>, descriptor: BorrowedFd<'_>) -> Result<(), Failure>;
+
+    /// Makes `size` bytes of zeroed memory, and sends its file over a descriptor socket. By default
+    /// that is not supported.
+    fn share(&self, _fd_socket: BorrowedFd<'_>, _size: usize) -> Result<SharedMemory, Failure> {
+        Err(Errno::EOPNOTSUPP.into())
+    }
 
     /// The identity of the program that the caller is running.
     fn image(&self, caller: Caller) -> Result<Image, Failure>;

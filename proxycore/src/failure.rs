@@ -58,6 +58,8 @@ pub struct Refusal {
 /// repeats a request. The request has had no effect yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
+    /// The same request, by a way that shows who makes it.
+    Caller,
     /// A delegate: a task that shares the caller's address space, and makes calls for it.
     Delegate,
     /// A socket over which a new descriptor can be sent.

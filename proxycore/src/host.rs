@@ -51,6 +51,9 @@ pub type Charges = Box<dyn Send>;
 /// A check that depends on the state of the host, which the schema, a fixed allow-list of calls,
 /// cannot know.
 pub trait CallFilter: Send + Sync {
+    /// Whether the filter leaves this call alone, whoever makes it.
+    fn ignores(&self, call: &Call) -> bool;
+
     /// Runs before a call that has passed the schema, and may refuse it or edit its inputs. The
     /// filter can use `file` for queries of its own.
     fn before(&self, caller: Caller, call: &mut Call, file: &dyn HostFile) -> Result<(), Failure>;

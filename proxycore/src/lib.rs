@@ -37,7 +37,7 @@ mod trace;
 
 pub use account::{Budget, Charge};
 pub use call::Call;
-pub use caller::{Caller, CallerAccess, Image, Loss, OnLoss, ProcessAccess, Watch};
+pub use caller::{Caller, CallerAccess, Image, Loss, OnLoss, ProcessAccess, SharedMemory, Watch};
 pub use device::ProxiedDevice;
 pub use failure::{Errno, Failure, Need, Refusal};
 pub use frame::IoctlFrame;

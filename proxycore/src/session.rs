@@ -162,7 +162,13 @@ impl UverbsSession {
     ) -> Result<Option<Handover>, Failure> {
         let (device, caller) = (&*self.device, access.caller());
         let started = device.grant.start_trace();
-        match decode(device.driver, &device.grant.features) {
+        let decoded = decode(device.driver, &device.grant.features);
+        // A refusal, like a line of a trace, must name its caller.
+        let may_be_anonymous = |call| started.is_none() && self.is_same_for_all(call);
+        if access.is_anonymous() && !decoded.as_ref().is_ok_and(may_be_anonymous) {
+            return Err(Failure::Needs(Need::Caller));
+        }
+        match decoded {
             Ok(mut call) => {
                 let result = self.perform(access, &mut call);
                 device.finish(caller, TraceSubject::Call(&call), started, result)
@@ -172,6 +178,16 @@ impl UverbsSession {
                 device.finish(caller, subject, started, Err(failure))
             }
         }
+    }
+
+    /// Whether a call does the same whoever makes it.
+    fn is_same_for_all(&self, call: &Call) -> bool {
+        let is_unfiltered = self
+            .device
+            .filters
+            .iter()
+            .all(|filter| filter.ignores(call));
+        is_unfiltered && !call.needs_caller() && !call.makes_descriptor()
     }
 
     /// Makes a checked call, between the device's filters, and copies its outputs back.

@@ -49,6 +49,18 @@ def test_the_window_cannot_be_changed(kernel):
     assert outcomes == dict.fromkeys(outcomes, "denied")
 
 
+def test_the_sealed_loop_cannot_be_changed_or_overheard():
+    outcomes = answers(run(*proxied("guard_memory", "sealed-loop")).stdout)
+    assert len(outcomes) == 18
+    assert outcomes == dict.fromkeys(outcomes, "denied")
+
+
+def test_a_filter_of_the_tenants_cannot_fake_a_result():
+    assert answers(run(*proxied("guard_memory", "filter-on-the-loop")).stdout) == {
+        "unmapped memory": "EFAULT"
+    }
+
+
 @pytest.mark.kernel("6.1")
 def test_a_system_v_segment_does_not_pass_for_a_window(tmp_path):
     policy = write_policy(tmp_path, 'waive = ["window_guard"]')
@@ -82,7 +94,7 @@ def test_a_forged_handle_frees_no_bytes(tmp_path):
 
 def test_descriptor_numbers_mean_only_the_callers_own():
     outcomes = answers(run(*proxied("guard_calls", "descriptor")).stdout)
-    assert outcomes == {"a mailbox that is no socket pair": "EBADF"}
+    assert outcomes == {"a descriptor socket that is no socket pair": "EBADF"}
 
 
 def test_only_a_child_in_the_callers_memory_becomes_a_delegate():

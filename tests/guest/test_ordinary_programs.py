@@ -30,6 +30,7 @@ SCENARIOS = {
         "user, over the limit: ENOMEM",
         "user, within the limit: ok",
     ],
+    "credentials capset": ["without IPC_LOCK: ENOMEM", "with it: ok", "with it in a user namespace: ENOMEM"],
     "credentials setrlimit": [
         "4 MiB of 1: ENOMEM",
         "4 MiB of 6: ok",

@@ -1,6 +1,8 @@
 // Processes that change their user, limits or placement after opening a device.
 // flags: -libverbs
+#include <linux/capability.h>
 #include <sched.h>
+#include <sys/syscall.h>
 
 #include "verbs.h"
 
@@ -45,6 +47,30 @@ static void change_memlock(void)
     report("4 KiB of none", can_register(pd, 4 * KIB));
 }
 
+static void set_capabilities(uint32_t effective)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2];
+    CHECK(syscall(SYS_capget, &header, sets) == 0);
+    sets[0].effective = effective, sets[1].effective = 0;
+    CHECK(syscall(SYS_capset, &header, sets) == 0);
+}
+
+// The user stays the same, and in the end so do the capabilities.
+static void change_capabilities(void)
+{
+    set_soft_limit(RLIMIT_MEMLOCK, MIB);
+    struct ibv_pd *pd = ibv_alloc_pd(open_and_use());
+    CHECK(pd);
+    set_capabilities(0);
+    report("without IPC_LOCK", can_register(pd, 4 * MIB));
+    set_capabilities(1 << CAP_IPC_LOCK);
+    report("with it", can_register(pd, 4 * MIB));
+    CHECK(unshare(CLONE_NEWUSER) == 0);
+    set_capabilities(1 << CAP_IPC_LOCK);
+    report("with it in a user namespace", can_register(pd, 4 * MIB));
+}
+
 static void change_affinity(void)
 {
     struct ibv_context *context = open_and_use();
@@ -76,6 +102,7 @@ int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
         {"setuid", change_user},
+        {"capset", change_capabilities},
         {"setrlimit", change_memlock},
         {"affinity", change_affinity},
         {"cgroup", change_cgroup},

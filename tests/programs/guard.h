@@ -11,6 +11,9 @@
 // The halves of the window.
 #define SEALED "rdmaproxy-window"
 #define OUTPUTS "rdmaproxy-outputs"
+// The code of a delegate's sealed loop, and a node's mailbox.
+#define LOOP "rdmaproxy-loop"
+#define MAILBOX "rdmaproxy-mailbox"
 
 struct mapping {
     char *start;

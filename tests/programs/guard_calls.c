@@ -9,7 +9,7 @@
 
 // The preload's messages: offer a child as a delegate, and wrap a call that makes a descriptor.
 #define ADOPT _IOWR(RDMA_IOCTL_MAGIC, 0xe1, uint64_t)
-#define RECEIVE _IOWR(RDMA_IOCTL_MAGIC, 0xe3, uint64_t[132])
+#define OPEN_MAILBOX _IOWR(RDMA_IOCTL_MAGIC, 0xe3, int)
 
 static struct ibv_context *context;
 static atomic_bool is_over;
@@ -133,9 +133,8 @@ static void descriptor(void)
         struct ibv_comp_channel forged = {.context = context, .fd = fd};
         CHECK(!ibv_create_cq(context, 4, NULL, &forged, 0) && errno == EBADF);
     }
-    // The last word is the socket.
-    uint64_t wrapped[132] = {[131] = STDOUT_FILENO};
-    report("a mailbox that is no socket pair", ioctl(context->cmd_fd, RECEIVE, wrapped) == 0);
+    int fd_socket = STDOUT_FILENO;
+    report("a descriptor socket that is no socket pair", ioctl(context->cmd_fd, OPEN_MAILBOX, &fd_socket) == 0);
     check_traffic_on(context, channel);
 }
 

@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -79,6 +80,48 @@ static void window(void)
     try_to_register(window);
     try_to_replace(window);
     check_traffic(context);
+}
+
+// The delegate runs this code with its seccomp filters suspended, and reports each result as an offset in its file.
+static void sealed_loop(void)
+{
+    char path[64];
+    context = open_and_use();
+    struct mapping code = find_mapping(LOOP);
+    CHECK(code.start);
+    try_to_write(code);
+    try_to_register(code);
+    try_to_replace(code);
+    pid_t delegate = first_child();
+    attempt("trace it", ptrace(PTRACE_SEIZE, delegate, 0, 0) == 0);
+    int opened = 0;
+    for (int number = 0; number < 4; number++) {
+        sprintf(path, "/proc/%d/fd/%d", delegate, number);
+        int file = open(path, O_RDONLY);
+        // The code's file opens, but with an offset of its own.
+        opened |= file >= 0 && lseek(file, 0, SEEK_CUR) != 0;
+    }
+    attempt("share its descriptors", opened);
+    check_traffic(context);
+}
+
+// A filter that would fake or refuse the delegate's calls applies to the program alone.
+static void filter_on_the_loop(void)
+{
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, RDMA_VERBS_IOCTL, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+    context = open_and_use();
+    struct ibv_pd *pd = ibv_alloc_pd(context);
+    CHECK(pd);
+    report("unmapped memory", register_memory(pd, (void *)PAGE, PAGE) != NULL);
 }
 
 // The delegate inherits a filter under which sealing the window and emptying its table only seem to work.
@@ -167,6 +210,8 @@ int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
         {"window", window},
+        {"sealed-loop", sealed_loop},
+        {"filter-on-the-loop", filter_on_the_loop},
         {"faking-filter", faking_filter},
         {"forged-window", forged_window},
         {"host-file", host_file},

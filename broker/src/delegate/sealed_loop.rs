@@ -66,6 +66,7 @@ impl Delegate<'_, '_> {
             (PROGRAM_COUNTER, code),
             (REGISTERS.command, command),
             (REGISTERS.sequence, 0),
+            (REGISTERS.polls, 0),
             (REGISTERS.scratch, scratch),
         ])?;
         self.code = Some(code);

@@ -20,24 +20,28 @@ pub struct LoopRegisters {
     pub sequence: usize,
     /// The address of eight bytes to which the loop reads its eventfd. Their content is never used.
     pub scratch: usize,
+    /// How many more times the loop polls before it sleeps.
+    pub polls: usize,
 }
 
-/// `r12` to `r15`.
+/// `r12` to `r15`, and `rbp`.
 #[cfg(target_arch = "x86_64")]
 pub const REGISTERS: LoopRegisters = LoopRegisters {
     command: 3,
     result: 2,
     sequence: 1,
     scratch: 0,
+    polls: 4,
 };
 
-/// `x20` to `x23`.
+/// `x20` to `x24`.
 #[cfg(target_arch = "aarch64")]
 pub const REGISTERS: LoopRegisters = LoopRegisters {
     command: 20,
     result: 21,
     sequence: 22,
     scratch: 23,
+    polls: 24,
 };
 
 /// Assembles the loop, with the constants that both architectures use.
@@ -49,6 +53,7 @@ macro_rules! assemble {
             ".globl rdmaproxy_loop_start, rdmaproxy_loop_returned, rdmaproxy_loop_end",
             $($line,)*
             ".popsection",
+            sched_yield = const libc::SYS_sched_yield,
             read = const libc::SYS_read,
             write = const libc::SYS_write,
             lseek = const libc::SYS_lseek,
@@ -79,14 +84,15 @@ macro_rules! assemble {
 #[cfg(target_arch = "x86_64")]
 assemble! {
     "rdmaproxy_loop_start:"
-    // Sleep until the sequence number changes.
+    // Poll, and then sleep, until the sequence number changes.
     "2: mov rax, [r12]; cmp rax, r14; jne 3f"
-    "mov eax, {read}; mov edi, {WAKE}; mov rsi, r15; mov edx, 8; syscall; jmp 2b"
+    "test ebp, ebp; jz 4f; dec ebp; mov eax, {sched_yield}; syscall; jmp 2b"
+    "4: mov eax, {read}; mov edi, {WAKE}; mov rsi, r15; mov edx, 8; syscall; jmp 2b"
     "3: mov r14, rax"
     "mov eax, {lseek}; mov edi, {RESULT}; mov esi, {BEGUN}; mov edx, {SET}; syscall"
     // Load the command, and fix what its operation does not leave open.
     "mov rbx, [r12 + 8]; mov rdi, [r12 + 16]; mov rsi, [r12 + 24]; mov rdx, [r12 + 32]"
-    "mov r10, [r12 + 40]; mov r8, [r12 + 48]; mov r9, [r12 + 56]"
+    "mov r10, [r12 + 40]; mov r8, [r12 + 48]; mov r9, [r12 + 56]; movzx ebp, byte ptr [r12 + 64]"
     "cmp rbx, {Verbs}; jne 4f; mov eax, {ioctl}; mov esi, {VERBS_IOCTL}; jmp 5f"
     "4: cmp rbx, {Map}; jne 4f; mov eax, {mmap}; and edx, {READ_WRITE}; jmp 5f"
     "4: cmp rbx, {Receive}; jne 4f; mov eax, {recvmsg}; mov edi, {SOCKET}; mov edx, {DONTWAIT}; jmp 5f"
@@ -105,13 +111,14 @@ assemble! {
 #[cfg(target_arch = "aarch64")]
 assemble! {
     "rdmaproxy_loop_start:"
-    // Sleep until the sequence number changes.
+    // Poll, and then sleep, until the sequence number changes.
     "2: ldar x9, [x20]; cmp x9, x22; b.ne 3f"
-    "mov x8, {read}; mov x0, {WAKE}; mov x1, x23; mov x2, 8; svc 0; b 2b"
+    "cbz x24, 4f; sub x24, x24, 1; mov x8, {sched_yield}; svc 0; b 2b"
+    "4: mov x8, {read}; mov x0, {WAKE}; mov x1, x23; mov x2, 8; svc 0; b 2b"
     "3: mov x22, x9"
     "mov x8, {lseek}; mov x0, {RESULT}; mov x1, {BEGUN}; mov x2, {SET}; svc 0"
     // Load the command, and fix what its operation does not leave open.
-    "ldr x9, [x20, 8]; ldp x0, x1, [x20, 16]; ldp x2, x3, [x20, 32]; ldp x4, x5, [x20, 48]"
+    "ldr x9, [x20, 8]; ldp x0, x1, [x20, 16]; ldp x2, x3, [x20, 32]; ldp x4, x5, [x20, 48]; ldrb w24, [x20, 64]"
     "cmp x9, {Verbs}; b.ne 4f; mov x8, {ioctl}"
     "movz x1, {VERBS_IOCTL} & 0xffff; movk x1, {VERBS_IOCTL} >> 16, lsl 16; b 5f"
     "4: cmp x9, {Map}; b.ne 4f; mov x8, {mmap}; and x2, x2, {READ_WRITE}; b 5f"

@@ -16,11 +16,10 @@ use parking_lot::Mutex;
 use proxycore::cm::{self, CmCommand, CmKind, CmSession, ConnectionManager};
 use proxycore::decode::Rejected;
 use proxycore::{Caller, CallerAccess, Errno, Failure, Image, ProcessAccess, TraceSubject};
-use zerocopy::{FromBytes, IntoBytes};
 
 use crate::access::{DirectAccess, wrapped_write};
 use crate::attachments::Attachments;
-use crate::packed::PackedAccess;
+use crate::packed::{PackedAccess, PackedCall};
 use crate::reply::{errno_of, exchange};
 use crate::{CuseNode, Ioctl, Reply, Waker, Write};
 use pending::{CmRequest, Form, PendingRequests};
@@ -119,22 +118,14 @@ impl CuseNode for CmNode {
                 open.attachments
                     .identify(&*node.sandbox, caller, asked, node.host_device)
             }),
-            Packed::REQUEST => match Packed::read_from_bytes(ioctl.input) {
-                Ok(packed) if packed.count != 0 => {
+            request if Packed::is_request(request) => match PackedCall::parse(ioctl.input) {
+                Some(packed) if packed.head.count != 0 => {
                     let write = Write {
-                        caller,
-                        is_nonblocking: packed.may_wait == 0,
+                        caller: caller.with_nonce(packed.head.nonce),
+                        is_nonblocking: packed.head.may_wait == 0,
                         bytes: &[],
                     };
-                    node.serve(
-                        open,
-                        write,
-                        Form::Packed(Box::new(Packed {
-                            changed: Default::default(),
-                            ..packed
-                        })),
-                        reply,
-                    )
+                    node.serve(open, write, Form::Packed(Box::new(packed)), reply)
                 }
                 _ => reply.ioctl(Err(Errno::ENOTTY)),
             },
@@ -225,10 +216,12 @@ impl CmState {
         let (sandbox, caller) = (&*self.sandbox, write.caller);
         match form {
             // Attaching the opener lets it migrate ids from the file.
-            Form::Packed(packed) if packed.is_own_node != 0 => match open.attachments.is_empty() {
-                true => open.attachments.attach(sandbox, caller),
-                false => Ok(()),
-            },
+            Form::Packed(packed) if packed.head.is_own_node != 0 => {
+                match open.attachments.is_empty() {
+                    true => open.attachments.attach(sandbox, caller),
+                    false => Ok(()),
+                }
+            }
             _ => open.attachments.require(sandbox, caller),
         }
         .map_err(unread)?;
@@ -239,7 +232,7 @@ impl CmState {
         };
         let Packed {
             argument, count, ..
-        } = **packed;
+        } = packed.head;
         let access = PackedAccess::new(&outer, packed);
         cm::decode(
             &access,
@@ -321,11 +314,7 @@ impl CmState {
         self.pending.end(request.reply.unique());
         match (result.map_err(|failure| errno_of(&failure)), request.form) {
             (Ok(()), Form::Write(count)) => request.reply.written(count),
-            (Ok(()), Form::Packed(packed)) => request.reply.ioctl(Ok(Packed {
-                errno: 0,
-                ..*packed
-            }
-            .as_bytes())),
+            (Ok(()), Form::Packed(mut packed)) => request.reply.ioctl(Ok(packed.answer(0))),
             (Err(Errno::EINTR), Form::Packed(_)) => request.reply.ioctl(Err(Errno(RESTART))),
             (Err(errno), _) => request.reply.error(errno),
         }

@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use abi::Packed;
 use parking_lot::Mutex;
 use proxycore::Caller;
 use proxycore::cm::CmCommand;
 
 use crate::Reply;
+use crate::packed::PackedCall;
 
 /// The form in which a command came.
 pub enum Form {
     /// A `write` of this length.
     Write(usize),
     /// An ioctl of the preload, our library in the sandbox, with a copy of the memory that takes the response.
-    Packed(Box<Packed>),
+    Packed(Box<PackedCall>),
 }
 
 /// A decoded command, with what is needed to answer it later.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use abi::cast::low_u32;
 use abi::verbs::RDMA_VERBS_IOCTL;
-use abi::{Adopt, Identify, Map, Message, Packed, Receive, Ring};
+use abi::{Adopt, Identify, Map, Message, OpenMailbox, Packed, Ring};
 use cusedev::{CuseChannel, UverbsNode};
 use proxycore::policy::Resource;
 use proxycore::schema::Driver;
@@ -146,17 +146,21 @@ fn any_request(
         0 => {
             let mut memory = memory.0.lock();
             *memory = requests::ioctl(choices, driver);
-            let mut packed = Packed {
-                length: low_u32(choices.number()),
+            let packed = Packed {
                 count: choices.among(&[0, 0, 0, 32, 960, u32::MAX]),
                 is_own_node: choices.among(&[0, 1]),
+                has_fd_socket: choices.among(&[0, 0, 0, 1]),
                 ..Packed::default()
             };
-            let places = packed.bytes.as_flattened_mut().iter_mut();
-            places
-                .zip(&*memory)
-                .for_each(|(place, byte)| *place = *byte);
-            ioctl(Packed::REQUEST, packed.as_bytes())
+            let mut copy = memory.clone();
+            copy.resize(
+                choices.among(&[0, 24, 100, 1000, Packed::CAPACITY, Packed::CAPACITY + 1]),
+                0,
+            );
+            ioctl(
+                Packed::request(copy.len()),
+                &[packed.as_bytes(), &copy].concat(),
+            )
         }
         1 => {
             let mut memory = memory.0.lock();
@@ -174,7 +178,7 @@ fn any_request(
                 Identify::REQUEST,
                 Adopt::REQUEST,
                 Map::REQUEST,
-                Receive::REQUEST,
+                OpenMailbox::REQUEST,
                 Ring::REQUEST,
                 Packed::REQUEST,
             ];

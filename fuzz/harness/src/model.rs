@@ -32,6 +32,9 @@ pub struct ModelGrant {
 }
 
 impl ModelGrant {
+    /// The thread id that stands for an unknown caller, whose calls must need nothing of it.
+    pub const ANONYMOUS: u32 = u32::MAX;
+
     pub fn new(choices: &mut Choices<'_>) -> ModelGrant {
         let driver = choices.among(drivers::ALL);
         // A limit of 2 is low enough for a few requests to reach.
@@ -157,8 +160,11 @@ impl UverbsHost for CheckingHost {
 }
 
 impl HostFile for CheckingHost {
-    fn call(&self, _: Caller, call: &mut Call) -> Result<(), Failure> {
+    fn call(&self, caller: Caller, call: &mut Call) -> Result<(), Failure> {
         const BOUNDARY: u64 = 0x7f00_0000_0000;
+        let needs_caller =
+            call.needs_caller() || call.makes_descriptor() || call.descriptors().next().is_some();
+        assert!(!(needs_caller && caller.tid == ModelGrant::ANONYMOUS));
         let kernel = &self.0;
         kernel.check_policy(call);
         // Any descriptor number will do, since no kernel looks it up.

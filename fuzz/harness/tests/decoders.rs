@@ -57,3 +57,8 @@ fn rdma_cm() {
 fn broker() {
     run_seeded(2000, fuzz_harness::broker);
 }
+
+#[test]
+fn mailbox() {
+    run_seeded(2000, fuzz_harness::mailbox);
+}

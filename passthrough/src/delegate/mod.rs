@@ -169,11 +169,12 @@ impl Delegate {
         thread: &Thread,
         needs: CallerNeeds,
     ) -> Result<(), Failure> {
-        let task = self.task.remote(Some(&thread.task));
-        match task.runs_loop() {
-            true => self.fitness.require(task, caller, thread, needs),
-            false => Ok(()),
-        }
+        let Some(sealed_loop) = self.task.sealed_loop.get() else {
+            return Ok(());
+        };
+        sealed_loop.set_polling(caller.is_in_burst);
+        self.fitness
+            .require(self.task.remote(Some(&thread.task)), caller, thread, needs)
     }
 
     /// The addresses of the half of the window that the kernel writes to.

@@ -70,6 +70,13 @@ impl SealedLoop {
         })
     }
 
+    /// Sets whether the loop polls for a moment after each command. That spares waking it, but on this thread's own CPU
+    /// it would only be in the way.
+    pub fn set_polling(&self, polls: bool) {
+        self.words[command::POLLS]
+            .store(if polls { YIELDS_BEFORE_SLEEP as u64 } else { 0 }, Relaxed);
+    }
+
     /// Has the delegate make one system call, and returns its raw result. It fails as a request to the broker would.
     pub fn call(
         &self,
@@ -81,7 +88,7 @@ impl SealedLoop {
         let values = [operation as u64]
             .into_iter()
             .chain(arguments.iter().copied());
-        for (word, value) in self.words[1..command::WORDS].iter().zip(values) {
+        for (word, value) in self.words[1..command::POLLS].iter().zip(values) {
             word.store(value, Relaxed);
         }
         let sequence = self.words[0].fetch_add(1, Release) + 1;
@@ -149,6 +156,9 @@ impl SealedLoop {
         descriptor: BorrowedFd<'_>,
         number: u32,
     ) -> Result<bool, Error> {
+        if self.is_open(broker, number)? {
+            return Ok(false);
+        }
         packet::send(&self.socket, &[], &[descriptor], SendFlags::DONTWAIT)
             .or(Err(Error::Ended))?;
         // The header is sealed, so the kernel installs the descriptor and then fails to update it. The result therefore
@@ -163,7 +173,11 @@ impl SealedLoop {
             let _ = packet::receive(theirs.as_fd(), &mut [], RecvFlags::DONTWAIT);
         }
         received?;
-        // Nobody else can send to the delegate, so a descriptor under the lowest free number is ours.
+        // Nobody else can send to the delegate, so a descriptor that has appeared under that number is ours.
+        self.is_open(broker, number)
+    }
+
+    fn is_open(&self, broker: &mut Supervision<'_>, number: u32) -> Result<bool, Error> {
         Ok(self
             .call(broker, Operation::Test, &[number.into()])?
             .cast_signed()

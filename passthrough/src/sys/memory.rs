@@ -3,9 +3,10 @@
 //! No plain reference to such memory is ever made: it is only copied from and to, or used as atomics.
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, compiler_fence};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
@@ -114,25 +115,33 @@ impl Drop for MappedMemory {
 }
 
 /// A shared mapping that is used as an array of atomic words.
-pub struct SharedWords(MappedMemory);
+pub struct SharedWords<T = AtomicU64>(MappedMemory, PhantomData<T>);
+
+/// An atomic integer.
+pub trait Word: Sync {}
+impl Word for AtomicU32 {}
+impl Word for AtomicU64 {}
 
 // SAFETY: the memory is reached only through atomics.
-unsafe impl Sync for SharedWords {}
+unsafe impl<T: Word> Sync for SharedWords<T> {}
 
-impl SharedWords {
+impl<T: Word> SharedWords<T> {
     /// Maps the first `count` words of a file, which must never shrink below that.
-    pub fn map(file: BorrowedFd<'_>, count: usize) -> io::Result<SharedWords> {
-        MappedMemory::shared(file, count * size_of::<u64>()).map(SharedWords)
+    pub fn map(file: BorrowedFd<'_>, count: usize) -> io::Result<SharedWords<T>> {
+        Ok(SharedWords(
+            MappedMemory::shared(file, count * size_of::<T>())?,
+            PhantomData,
+        ))
     }
 }
 
-impl std::ops::Deref for SharedWords {
-    type Target = [AtomicU64];
+impl<T: Word> std::ops::Deref for SharedWords<T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[AtomicU64] {
+    fn deref(&self) -> &[T] {
         // SAFETY: the mapping is aligned to a page and lives as long as `self`. Any bits are a valid word.
         unsafe {
-            std::slice::from_raw_parts(self.0.start.as_ptr().cast(), self.0.len / size_of::<u64>())
+            std::slice::from_raw_parts(self.0.start.as_ptr().cast(), self.0.len / size_of::<T>())
         }
     }
 }

@@ -239,6 +239,13 @@ impl GidFilter {
 }
 
 impl CallFilter for GidFilter {
+    fn ignores(&self, call: &Call) -> bool {
+        !matches!(
+            call.routing().verb,
+            Verb::CreateAh | Verb::ModifyQp | Verb::QueryGidEntry | Verb::QueryGidTable
+        )
+    }
+
     fn before(&self, caller: Caller, call: &mut Call, file: &dyn HostFile) -> Result<(), Failure> {
         match call.routing().verb {
             Verb::CreateAh => self.check_source(caller, call, &CREATE_AH_VECTOR, file),

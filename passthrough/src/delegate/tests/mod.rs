@@ -4,6 +4,7 @@
 mod fd_table;
 mod guards;
 mod lifetime;
+mod sealed_loop;
 mod window;
 
 use std::fs::File;
