@@ -1,1 +1,1 @@
-"""What scripts/bench runs in the guest."""
+"""The benchmark that scripts/bench runs."""

@@ -1,50 +1,37 @@
-"""The measurements. Each gives figures by name, for one side of one round."""
+"""The measurements. Each gives the samples of its figures, by name, for one turn of one side."""
 
 import functools
 import os
 import re
-import shutil
+import select
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from harness import ADDRESS, Word, pair, perftest_by_cm, run, start, wait_until, workers
-from harness.containers import Podman, bundles
-from harness.inspection import processes_of, threads_of
+from harness import ADDRESS, Word, nccl, pair, perftest_by_cm, prepared, run, traffic
+from harness.cards import CONNECTX, carried
+from harness.containers import Podman
+from harness.process import TIMEOUT
 
-Figures = dict[str, float]
+from .sides import Mount, Side
+
+Figures = dict[str, list[float]]
 PERFTEST = ["-d", "rxe0", "-F"]
 NOW = ["date", "+%s.%N"]
-# Starts the name of each figure that sets runsc beside runc.
-GVISOR = "gvisor_"
 
 
-class Side:
-    """The bare device, or a running mount. No worker's start is in a figure, unless that is its point."""
+class Unfinished(Exception):
+    """A program failed, perhaps after it had printed some figures."""
 
-    def __init__(self, mount: Path | None) -> None:
-        self.mount = mount
-
-    def __call__(self, *command: Word) -> list[Word]:
-        return ["rdmaproxy", "exec", "--mount", self.mount, "--", *command] if self.mount else list(command)
-
-    def timed(self, *command: Word) -> list[Word]:
-        """A command that also prints how long it ran inside the sandbox."""
-        return self("bash", "-c", 's=$EPOCHREALTIME; "$@" && echo "ran $s $EPOCHREALTIME"', "bash", *command)
-
-
-@contextmanager
-def mounted(program: Word = "rdmaproxy") -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as directory:
-        server = start(program, "mount", directory)
-        server.wait_for_output("Serving")
-        try:
-            yield Path(directory)
-        finally:
-            server.signal(15)
-            server.wait()
+    def __init__(self, reason: str, figures: Figures) -> None:
+        super().__init__(reason)
+        self.figures = figures
 
 
 def milliseconds_in(output: str) -> float:
@@ -52,23 +39,17 @@ def milliseconds_in(output: str) -> float:
     return (float(end) - float(begin)) * 1e3
 
 
-def figures_of(command: list[Word], prefix: str = "") -> Figures:
-    lines = re.findall(r"^(\w+) ([\d.]+)$", run(*command).stdout, re.MULTILINE)
-    return {prefix + name: float(value) for name, value in lines}
-
-
-def verbs(part: str) -> Callable[[Side], Figures]:
-    return lambda side: figures_of(side("bench", part))
-
-
-def gvisor(side: Side) -> Figures:
-    """Both sides use the wrapper: runc takes the bare device's place, and runsc the mount's."""
-    with bundles() as make:
-        bundle = make("runsc" if side.mount else "runc", "bench", "calls-and-posts")
-        figures = figures_of(bundle.command(), GVISOR)
-    # The sentry answers that one itself.
-    del figures[f"{GVISOR}empty"]
+def figures_of(command: list[Word]) -> Figures:
+    result, figures = run(*command, check=False, timeout=5 * TIMEOUT), defaultdict(list)
+    for name, value in re.findall(r"^(\w+) ([\d.]+)$", result.stdout, re.MULTILINE):
+        figures[name].append(float(value))
+    if result.status != 0:
+        raise Unfinished(result.stderr.strip() or f"status {result.status}", figures)
     return figures
+
+
+def verbs(part: str, side: Side) -> Figures:
+    return figures_of(side("bench", part))
 
 
 def perftest(side: Side, column: int, *command: Word) -> float:
@@ -79,123 +60,128 @@ def perftest(side: Side, column: int, *command: Word) -> float:
 
 
 def bandwidth(side: Side) -> Figures:
-    return {"bandwidth": perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 1500)}
+    return {"bandwidth": [perftest(side, 3, "ib_write_bw", "-s", 65536, "-n", 1500)]}
 
 
 def latency(side: Side) -> Figures:
-    return {"latency": perftest(side, 4, "ib_write_lat", "-s", 2, "-n", 1000)}
+    return {"latency": [perftest(side, 4, "ib_write_lat", "-s", 2, "-n", 1000)]}
 
 
 def startup(side: Side) -> Figures:
     command: list[Word] = ["ib_write_bw", *PERFTEST, "-R", "-n", 5, "-s", 64]
     client = perftest_by_cm(side(*command), side.timed(*command, ADDRESS))
-    return {"startup": milliseconds_in(client.stdout)}
+    return {"startup": [milliseconds_in(client.stdout)]}
+
+
+def ucx_over_verbs(side: Side) -> list[Word]:
+    """The start of a command line on which UCX has no other way between two processes than the device."""
+    choices = {"TLS": "rc_verbs,ud_verbs,self", "NET_DEVICES": f"{side.device}:1"}
+    # With DEVX, which a grant lacks by default, the bare card would do other work.
+    choices |= {"UD_VERBS_ETH_DGID_CHECK": "n"} if side.device == "rxe0" else {"IB_MLX5_DEVX": "n"}
+    return ["env", *(f"UCX_{name}={value}" for name, value in choices.items())]
 
 
 def allreduce(side: Side) -> Figures:
     choices = {"pml": "ucx", "btl": "self", "osc": "pt2pt", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
-    env = {f"OMPI_MCA_{name}": value for name, value in choices.items()}
-    env |= {"UCX_TLS": "rc_verbs,ud_verbs,self", "UCX_NET_DEVICES": "rxe0:1"}
-    env |= {"UCX_UD_VERBS_ETH_DGID_CHECK": "n"}
+    env = [*ucx_over_verbs(side), *(f"OMPI_MCA_{name}={value}" for name, value in choices.items())]
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
-    return {"allreduce": milliseconds_in(run(*side.timed(*mpirun, "mpi_allreduce"), env=env).stdout)}
+    return {"allreduce": [milliseconds_in(run(*side.timed(*env, *mpirun, "mpi_allreduce")).stdout)]}
 
 
-def milliseconds_to_start(command: list[Word], pause: float) -> float:
-    """The container's program must be NOW."""
-    begin = time.time()
-    process = start(*command)
-    # Polling for the output would slow the start down, and podman lingers for 20 s in this guest.
-    time.sleep(pause)
-    process.wait_for(lambda: process.stdout, "the container's program")
-    process.signal(9)
-    return (float(process.stdout) - begin) * 1e3
+def nixl(side: Side) -> Figures:
+    command: list[Word] = [*ucx_over_verbs(side), "RDMAV_DRIVERS=/usr/lib/x86_64-linux-gnu/libibverbs/librxe"]
+    command += [Path(sys.executable).resolve(), "-IS", Path(__file__).with_name("nixl_write.py")]
+    with traffic(64) if side.device == "rxe0" else carried(65536, side.device, side.device):
+        return figures_of(side(*command, prepared("nixl") / "packages"))
+
+
+def nccl_init(side: Side) -> Figures:
+    ranks = nccl.init_ranks([partial(side.granted(card), "env", f"NCCL_IB_HCA={card}") for card in CONNECTX])
+    nccl.finish(ranks)
+    times = re.findall(r"ncclCommInitRank: (\d+) ms", "".join(rank.stdout for rank in ranks))
+    return {"nccl": [max(map(float, times))]}
+
+
+def milliseconds_to_start(command: list[Word], lingers: bool = False) -> float:
+    """The container's program must be NOW. Its output is a pipe, since polling would slow the start down."""
+    words, begin = [str(word) for word in command], time.time()
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        printed = process.stdout.readline() if select.select([process.stdout], [], [], TIMEOUT)[0] else b""
+        if lingers or not printed:
+            process.kill()
+    assert printed, "the container did not start"
+    # What the container leaves behind is cleaned up meanwhile, and not during the next side's turn.
+    time.sleep(0.5 if lingers else 0.1)
+    return (float(printed) - begin) * 1e3
 
 
 def runc(side: Side) -> Figures:
-    with bundles() as make:
-        bundle = make("runc", *NOW)
-        wrapped = bundle.command()
-        plain: list[Word] = ["runc", "run", "--bundle", bundle.directory, bundle.id]
-        return {"runc": milliseconds_to_start(wrapped if side.mount else plain, 1)}
+    return {"runc": [milliseconds_to_start(side.bundles("runc", *NOW).command())]}
 
 
 def podman(side: Side) -> Figures:
-    engine, wrapper = podman_and_wrapper()
-    command = engine.run(wrapper if side.mount else "runc", ["--device=/dev/infiniband/uverbs0"], *NOW)
-    return {"podman": milliseconds_to_start(command, 2.5)}
+    runtime = wrapper_link(side.program) if side.program else "runc"
+    command = engine().run(runtime, ["--device=/dev/infiniband/uverbs0"], *NOW)
+    # podman lingers for 20 s in this guest.
+    return {"podman": [milliseconds_to_start(command, lingers=True)]}
 
 
 @functools.cache
-def podman_and_wrapper() -> tuple[Podman, Path]:
+def engine() -> Podman:
     directory = Path(tempfile.mkdtemp())
     directory.chmod(0o755)
-    wrapper = directory / "rdmaproxy-runc"
-    wrapper.symlink_to(shutil.which("rdmaproxy") or "rdmaproxy")
-    return Podman(directory), wrapper
+    return Podman(directory)
+
+
+@functools.cache
+def wrapper_link(program: Path) -> Path:
+    link = Path(tempfile.mkdtemp(), "rdmaproxy-runc")
+    link.symlink_to(program)
+    return link
 
 
 def preload(side: Side) -> Figures:
-    env = {"LD_PRELOAD": str(side.mount / "lib/librdmaproxy-preload.so")} if side.mount else {}
+    env = {}
+    if isinstance(mount := side.granted(side.device), Mount):
+        env["LD_PRELOAD"] = str(mount.directory / "lib/librdmaproxy-preload.so")
     begin = time.monotonic()
     os.waitpid(os.posix_spawn("/bin/true", ["true"], env), 0)
-    return {"preload": (time.monotonic() - begin) * 1e3}
+    return {"preload": [(time.monotonic() - begin) * 1e3]}
 
 
-def idle_worker() -> Figures:
-    """A worker whose device has been opened and closed: its memory, and its CPU time over five seconds."""
-    others = workers()
-    with mounted() as mount:
-        run(*Side(mount)("ibv_devinfo"))
-        (worker,) = workers() - others
-        wait_until(lambda: not delegates(worker), "the delegate to end")
-        # The end of a program is followed by a moment of cleaning up.
-        time.sleep(1)
-
-        processes = [Path(f"/proc/{pid}") for pid in processes_of(worker)]
-
-        def ticks() -> int:
-            fields = [(process / "stat").read_text().rpartition(")")[2].split() for process in processes]
-            return sum(int(field) for own in fields for field in own[11:13])
-
-        def mebibytes(*names: str) -> float:
-            rollups = "".join((process / "smaps_rollup").read_text() for process in processes)
-            sizes = re.findall(rf"^(?:{'|'.join(names)}):\s+(\d+) kB", rollups, re.MULTILINE)
-            return sum(map(int, sizes)) / 1024
-
-        before = ticks()
-        time.sleep(5)
-        return {
-            "proportional_mib": mebibytes("Pss"),
-            "private_mib": mebibytes("Pss_Anon", "Pss_Shmem"),
-            "cpu_ms": (ticks() - before) * 1e3 / os.sysconf("SC_CLK_TCK"),
-        }
+@dataclass(frozen=True)
+class Part:
+    measure: Callable[[Side], Figures]
+    # How often the sides take turns within a round. The machine's speed wanders.
+    turns: int = 1
+    # Whether it runs only once, and repeats its figures itself.
+    is_slow: bool = False
+    # The one device that it runs on, and why.
+    device: tuple[str, str] | None = None
+    # The one runtime that it runs under.
+    runtime: str | None = None
 
 
-def delegates(worker: int) -> bool:
-    return any(thread["Name"] == "tracer" for thread in threads_of(worker))
+DATA_PATH = ("rxe", "the emulated card works while the guest's CPU waits, so its data path cannot be timed")
 
-
-# The parts that start their own workers, and so cannot be run against a baseline.
-OWN_WORKERS = {"runc", "podman", "gvisor"}
-
-PARTS: dict[str, Callable[[Side], Figures]] = {
-    **{part: verbs(part) for part in ("calls", "control", "large", "objects", "threads", "doorbell")},
-    **{
-        part.__name__: part
-        for part in (bandwidth, latency, startup, allreduce, preload, runc, podman, gvisor)
-    },
-}
-
-# How often the two sides take turns within a round, where that is not once. The machine's speed wanders.
-TURNS = {
-    "calls": 2,
-    "control": 2,
-    "large": 2,
-    "bandwidth": 2,
-    "latency": 3,
-    "allreduce": 2,
-    "preload": 100,
-    "runc": 2,
-    "podman": 2,
+PARTS = {
+    "calls": Part(partial(verbs, "calls"), turns=2),
+    "control": Part(partial(verbs, "control"), turns=2),
+    "large": Part(partial(verbs, "large"), turns=2),
+    "sizes": Part(partial(verbs, "sizes")),
+    "objects": Part(partial(verbs, "objects"), is_slow=True),
+    "queues": Part(partial(verbs, "queues"), is_slow=True),
+    "threads": Part(partial(verbs, "threads")),
+    "processes": Part(partial(verbs, "processes")),
+    "doorbell": Part(partial(verbs, "doorbell"), device=DATA_PATH),
+    "bandwidth": Part(bandwidth, device=DATA_PATH),
+    "latency": Part(latency, turns=2, device=DATA_PATH),
+    "startup": Part(startup, device=("rxe", "rdma_cm cannot connect without a subnet manager")),
+    "allreduce": Part(allreduce),
+    "nixl": Part(nixl),
+    "nccl": Part(nccl_init, device=("connectx", "it takes two cards, and a PCI function in place of a GPU")),
+    "preload": Part(preload, turns=50, runtime="exec"),
+    "runc": Part(runc, turns=3, runtime="runc"),
+    "podman": Part(podman, runtime="runc"),
 }

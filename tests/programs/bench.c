@@ -1,4 +1,4 @@
-// Times single verbs. Prints the median of each in microseconds, as `name value` lines.
+// Times single verbs on the first device. Prints the median of each in microseconds, as `name value` lines.
 //
 // flags: -libverbs -lrdmacm -pthread
 #include "verbs.h"
@@ -11,9 +11,22 @@
 #include <sys/ioctl.h>
 
 #define MOST_SAMPLES 4096
+#define FEWEST_SAMPLES 5
+// The microseconds after which a figure takes no more samples. Short runs keep the sides of a turn close in time.
+#define TIME_FOR_SAMPLES 150e3
+// How often a figure is taken among live objects, which are too slow to make again for each round.
+#define REPEATS 5
 
 static struct ibv_context *context;
 static struct ibv_pd *pd;
+
+static void open_first_device(void)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    CHECK(devices && devices[0]);
+    CHECK(context = ibv_open_device(devices[0]));
+    CHECK(pd = ibv_alloc_pd(context));
+}
 
 static double now(void)
 {
@@ -28,14 +41,18 @@ static int ascending(const void *one, const void *other)
     return (difference > 0) - (difference < 0);
 }
 
-static double median(void (*work)(void *), void *argument, int count)
+static double median(void (*work)(void *), void *argument, int most)
 {
     double samples[MOST_SAMPLES];
+    int count = 0;
     work(argument);
-    for (int i = 0; i < count; i++) {
+    for (double first = now(), end = first; count < most; count++) {
+        if (count >= FEWEST_SAMPLES && end - first > TIME_FOR_SAMPLES)
+            break;
         double start = now();
         work(argument);
-        samples[i] = now() - start;
+        end = now();
+        samples[count] = end - start;
     }
     qsort(samples, count, sizeof *samples, ascending);
     return samples[count / 2];
@@ -72,9 +89,17 @@ static void unknown_ioctl(void *unused)
     CHECK(ioctl(context->cmd_fd, _IO(0x1b, 0xff)) == -1 && errno == ENOTTY);
 }
 
+// Under gVisor the sentry answers this, with no call to the host.
+static void system_call(void *unused)
+{
+    (void)unused;
+    getppid();
+}
+
 static void calls(void)
 {
     struct buffer page = touched(4 * KIB);
+    printf("system_call %.2f\n", median(system_call, NULL, 2000));
     printf("empty %.1f\n", median(unknown_ioctl, NULL, 2000));
     printf("query_port %.1f\n", median(query_port, NULL, 2000));
     printf("register_4k %.1f\n", median(register_once, &page, 500));
@@ -86,12 +111,19 @@ static void large(void)
     printf("register_256m %.1f\n", median(register_once, &buffer, 31));
 }
 
+static void sizes(void)
+{
+    struct buffer buffer = touched(1024 * MIB);
+    for (size_t size = MIB; size <= buffer.size; size *= 32)
+        printf("register_%zum %.1f\n", size / MIB, median(register_once, &(struct buffer){buffer.memory, size}, 200));
+}
+
 static void objects(void)
 {
     struct buffer page = touched(4 * KIB);
     for (int live = 1; live <= 10000; live++) {
         CHECK(register_memory(pd, page.memory, page.size));
-        if (live == 100 || live == 10000)
+        for (int i = 0; i < REPEATS && (live == 100 || live == 10000); i++)
             printf("among_%d %.1f\n", live, median(register_once, &page, 500));
     }
 }
@@ -125,6 +157,47 @@ static void threads(void)
         buffers[i] = touched(32 * MIB);
     printf("one_thread %.1f\n", median(in_one_thread, buffers, 3));
     printf("eight_threads %.1f\n", median(in_eight_threads, buffers, 3));
+}
+
+// The time for each registration while `count` processes make them at once.
+static double in_processes(int count)
+{
+    const int each = 384 / count;
+    pid_t children[count];
+    pthread_barrierattr_t shared;
+    pthread_barrier_t *barrier = mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(barrier != MAP_FAILED && pthread_barrierattr_init(&shared) == 0);
+    CHECK(pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED) == 0);
+    CHECK(pthread_barrier_init(barrier, &shared, count) == 0);
+    double *times = (double *)(barrier + 1);
+
+    for (int child = 0; child < count; child++) {
+        CHECK((children[child] = fork()) >= 0);
+        if (children[child] == 0) {
+            struct buffer page = touched(4 * KIB);
+            open_first_device();
+            register_once(&page);
+            pthread_barrier_wait(barrier);
+            times[2 * child] = now();
+            for (int i = 0; i < each; i++)
+                register_once(&page);
+            times[2 * child + 1] = now();
+            // No exit may slow the others down.
+            pthread_barrier_wait(barrier);
+            _exit(0);
+        }
+    }
+    // The children are awaited in any order, since one that fails leaves the others at the barrier.
+    for (int child = 0, status; child < count; child++)
+        CHECK(wait(&status) > 0 && status == 0);
+    qsort(times, 2 * count, sizeof *times, ascending);
+    return (times[2 * count - 1] - times[0]) / (each * count);
+}
+
+static void processes(void)
+{
+    for (int count = 1; count <= 64; count *= 8)
+        printf("processes_%d %.1f\n", count, in_processes(count));
 }
 
 static atomic_int finished;
@@ -171,7 +244,7 @@ static void make_cq(void *unused)
     CHECK(cq && ibv_destroy_cq(cq) == 0);
 }
 
-static void make_qp(void *cq)
+static struct ibv_qp *new_qp(struct ibv_cq *cq)
 {
     struct ibv_qp_init_attr attr = {
         .send_cq = cq,
@@ -180,7 +253,24 @@ static void make_qp(void *cq)
         .qp_type = IBV_QPT_RC,
     };
     struct ibv_qp *qp = ibv_create_qp(pd, &attr);
-    CHECK(qp && ibv_destroy_qp(qp) == 0);
+    CHECK(qp);
+    return qp;
+}
+
+static void make_qp(void *cq)
+{
+    CHECK(ibv_destroy_qp(new_qp(cq)) == 0);
+}
+
+static void queues(void)
+{
+    struct ibv_cq *cq = ibv_create_cq(context, 16, NULL, NULL, 0);
+    CHECK(cq);
+    for (int live = 1; live <= 10000; live++) {
+        new_qp(cq);
+        for (int i = 0; i < REPEATS && (live == 10 || live == 100 || live == 10000); i++)
+            printf("qp_among_%d %.1f\n", live, median(make_qp, cq, 100));
+    }
 }
 
 static void make_address_handle(void *attr)
@@ -226,39 +316,62 @@ static void read_attribute(void *path)
     CHECK(read(file, text, sizeof text) > 0 && close(file) == 0);
 }
 
-static void control(void)
+// The figures that take rxe's doorbell, or its IP address.
+static void control_on_rxe(void)
 {
-    struct ibv_ah_attr address = {.is_global = 1, .port_num = PORT, .grh = {.sgid_index = GID_INDEX, .hop_limit = 1}};
     struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
     struct rdma_event_channel *channel = rdma_create_event_channel();
-    CHECK(channel && ibv_query_gid(context, PORT, GID_INDEX, &address.grh.dgid) == 0);
+    CHECK(channel);
     connect_endpoints(ends[0], ends[1]);
-    printf("cq %.1f\n", median(make_cq, NULL, 150));
-    printf("qp %.1f\n", median(make_qp, ends[0].cq, 100));
-    printf("address_handle %.1f\n", median(make_address_handle, &address, 200));
-    printf("open %.1f\n", median(open_and_close, context->device, 30));
     printf("send_and_query %.1f\n", median(send_and_query, ends, 200));
     printf("resolve %.1f\n", median(resolve_address, channel, 100));
-    printf("sysfs %.1f\n", median(read_attribute, "/sys/class/infiniband/rxe0/ports/1/state", 200));
-    CHECK(unshare(CLONE_NEWNET) == 0);
-    printf("cm_id %.1f\n", median(make_cm_id, channel, 200));
+    // A container's user may not make a namespace.
+    if (geteuid() == 0) {
+        CHECK(unshare(CLONE_NEWNET) == 0);
+        printf("cm_id %.1f\n", median(make_cm_id, channel, 200));
+    }
 }
 
-static void calls_and_posts(void)
+static void control(void)
+{
+    struct ibv_port_attr port;
+    CHECK(ibv_query_port(context, PORT, &port) == 0);
+    struct ibv_ah_attr address = {.dlid = port.lid, .port_num = PORT};
+    if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
+        address.is_global = 1;
+        address.grh = (struct ibv_global_route){.sgid_index = GID_INDEX, .hop_limit = 1};
+        CHECK(ibv_query_gid(context, PORT, GID_INDEX, &address.grh.dgid) == 0);
+    }
+    // These stay alive, so that no figure is that of a context's first queue.
+    struct endpoint standing = create_endpoint(context, NULL);
+    char *state;
+    CHECK(asprintf(&state, "%s/ports/1/state", context->device->ibdev_path) > 0);
+    printf("cq %.1f\n", median(make_cq, NULL, 150));
+    printf("qp %.1f\n", median(make_qp, standing.cq, 100));
+    printf("address_handle %.1f\n", median(make_address_handle, &address, 200));
+    printf("open %.1f\n", median(open_and_close, context->device, 30));
+    printf("sysfs %.1f\n", median(read_attribute, state, 200));
+    if (strcmp(ibv_get_device_name(context->device), "rxe0") == 0)
+        control_on_rxe();
+}
+
+// Holds all that a busy program has had the proxy make, and does nothing.
+static void idle(void)
 {
     struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
-    connect_endpoints(ends[0], ends[1]);
-    calls();
-    printf("send %.1f\n", median(send_nothing, ends, 1000));
+    if (strcmp(ibv_get_device_name(context->device), "rxe0") == 0) {
+        connect_endpoints(ends[0], ends[1]);
+        median(send_nothing, ends, 200);
+    }
+    wait_for_test();
 }
 
 int main(int argc, char **argv)
 {
     static const struct scenario parts[] = {
-        {"calls", calls}, {"large", large}, {"objects", objects}, {"threads", threads}, {"doorbell", doorbell},
-        {"control", control}, {"calls-and-posts", calls_and_posts}, {0},
+        {"calls", calls}, {"control", control}, {"large", large}, {"sizes", sizes}, {"objects", objects},
+        {"queues", queues}, {"threads", threads}, {"processes", processes}, {"doorbell", doorbell}, {"idle", idle}, {0},
     };
-    context = open_device();
-    CHECK(pd = ibv_alloc_pd(context));
+    open_first_device();
     return run_scenario(argc, argv, parts);
 }
