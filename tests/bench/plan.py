@@ -21,6 +21,8 @@ USUAL_PARTS = {
         "runc": IN_CONTAINERS,
         "runsc": IN_CONTAINERS,
     },
+    # Only on Ethernet does mlx5 ask the kernel for an address handle.
+    "roce": {"exec": ["control"], "runc": [], "runsc": []},
 }
 
 
@@ -58,7 +60,8 @@ class Selection:
     def _add(self, guest: Guest, name: str) -> None:
         part = PARTS.get(name)
         if part and part.device and part.device[0] != guest.device:
-            guest.left_out[name] = part.device[1]
+            if self.parts or self.is_wide:
+                guest.left_out[name] = part.device[1]
         elif runtimes := self._runtimes(guest.device, name):
             # A slow part's target is that its cost is flat, which takes no baseline.
             has_baseline = not (part and part.is_slow) or self.is_wide

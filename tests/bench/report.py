@@ -10,7 +10,11 @@ from .plan import RUNTIMES
 
 # The commit of which the targets for a share speak.
 RELEASE = "6830ffc"
-DEVICE_TITLES = {"rxe": "Soft-RoCE", "connectx": "The emulated ConnectX"}
+DEVICE_TITLES = {
+    "rxe": "Soft-RoCE",
+    "connectx": "The emulated ConnectX",
+    "roce": "The emulated ConnectX on Ethernet",
+}
 MICROSECONDS = {"µs": 1, "ms": 1000}
 
 

@@ -11,7 +11,7 @@ from harness.process import started_count
 from harness.proxy import Launch, bare
 from harness.sandbox import Sandbox
 
-DEVICES = {"rxe": "rxe0", "connectx": "mlx5_0"}
+DEVICES = {"rxe": "rxe0", "connectx": "mlx5_0", "roce": "mlx5_0"}
 
 
 @contextmanager

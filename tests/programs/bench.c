@@ -16,6 +16,8 @@
 #define TIME_FOR_SAMPLES 150e3
 // How often a figure is taken among live objects, which are too slow to make again for each round.
 #define REPEATS 5
+// The IPv4 address of an emulated card with an Ethernet port.
+#define CARD_GID_INDEX 3
 
 static struct ibv_context *context;
 static struct ibv_pd *pd;
@@ -26,6 +28,11 @@ static void open_first_device(void)
     CHECK(devices && devices[0]);
     CHECK(context = ibv_open_device(devices[0]));
     CHECK(pd = ibv_alloc_pd(context));
+}
+
+static int is_rxe(void)
+{
+    return strcmp(ibv_get_device_name(context->device), "rxe0") == 0;
 }
 
 static double now(void)
@@ -336,22 +343,22 @@ static void control(void)
 {
     struct ibv_port_attr port;
     CHECK(ibv_query_port(context, PORT, &port) == 0);
-    struct ibv_ah_attr address = {.dlid = port.lid, .port_num = PORT};
-    if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
-        address.is_global = 1;
-        address.grh = (struct ibv_global_route){.sgid_index = GID_INDEX, .hop_limit = 1};
-        CHECK(ibv_query_gid(context, PORT, GID_INDEX, &address.grh.dgid) == 0);
-    }
     // These stay alive, so that no figure is that of a context's first queue.
     struct endpoint standing = create_endpoint(context, NULL);
     char *state;
     CHECK(asprintf(&state, "%s/ports/1/state", context->device->ibdev_path) > 0);
     printf("cq %.1f\n", median(make_cq, NULL, 150));
     printf("qp %.1f\n", median(make_qp, standing.cq, 100));
-    printf("address_handle %.1f\n", median(make_address_handle, &address, 200));
+    // On InfiniBand, mlx5 makes an address handle with no system call.
+    if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
+        int index = is_rxe() ? GID_INDEX : CARD_GID_INDEX;
+        struct ibv_ah_attr address = {.is_global = 1, .port_num = PORT, .grh = {.sgid_index = index, .hop_limit = 1}};
+        CHECK(ibv_query_gid(context, PORT, index, &address.grh.dgid) == 0);
+        printf("address_handle %.1f\n", median(make_address_handle, &address, 200));
+    }
     printf("open %.1f\n", median(open_and_close, context->device, 30));
     printf("sysfs %.1f\n", median(read_attribute, state, 200));
-    if (strcmp(ibv_get_device_name(context->device), "rxe0") == 0)
+    if (is_rxe())
         control_on_rxe();
 }
 
@@ -359,7 +366,7 @@ static void control(void)
 static void idle(void)
 {
     struct endpoint ends[] = {create_endpoint(context, NULL), create_endpoint(context, NULL)};
-    if (strcmp(ibv_get_device_name(context->device), "rxe0") == 0) {
+    if (is_rxe()) {
         connect_endpoints(ends[0], ends[1]);
         median(send_nothing, ends, 200);
     }
