@@ -199,6 +199,15 @@ impl Symbols<'_> {
     /// Returns the name and the GOT slot of each symbol that the object uses and does not define. A symbol can have
     /// two slots: one for calls (`JUMP_SLOT`) and one for its address (`GLOB_DAT`).
     pub fn imports(&self) -> impl Iterator<Item = (&[u8], &AtomicUsize)> {
+        self.slots(false)
+    }
+
+    /// Returns the same for the symbols that the object defines, and still reaches through its GOT.
+    pub fn own_slots(&self) -> impl Iterator<Item = (&[u8], &AtomicUsize)> {
+        self.slots(true)
+    }
+
+    fn slots(&self, are_defined: bool) -> impl Iterator<Item = (&[u8], &AtomicUsize)> {
         let tables = [
             self.object.relocations(DT_JMPREL, DT_PLTRELSZ),
             self.object.relocations(DT_RELA, DT_RELASZ),
@@ -207,11 +216,11 @@ impl Symbols<'_> {
             .into_iter()
             .flatten()
             .filter(|entry| GOT_RELOCATIONS.contains(&entry.type_()));
-        relocations.filter_map(|relocation| {
+        relocations.filter_map(move |relocation| {
             // SAFETY: the index, in the high half of `r_info`, comes from the object's own tables.
             let symbol =
                 unsafe { &*(self.table as *const Elf_Sym).add(to_usize(relocation.r_info >> 32)) };
-            (symbol.st_shndx == SHN_UNDEF).then(|| {
+            ((symbol.st_shndx != SHN_UNDEF) == are_defined).then(|| {
                 (
                     self.string(symbol.st_name as usize),
                     self.object.slot(relocation),

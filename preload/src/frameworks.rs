@@ -15,7 +15,7 @@ use crate::errno::EOPNOTSUPP;
 use crate::got::{self, Importer};
 use crate::notices::{self, OwnNotice};
 use crate::sys::SysResult;
-use crate::{libc, stack, tunnel};
+use crate::{libc, stack, tunnel, ucx};
 
 /// The object's and the method's id of `UVERBS_METHOD_GET_CONTEXT`.
 const GET_CONTEXT: (u16, u16) = (0, 3);
@@ -35,6 +35,7 @@ pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
 
 /// Does what is due when the program has opened one of our nodes.
 pub fn at_open() {
+    ucx::lag::patch();
     if notices::sandbox_lacks(lacks::DEVX) {
         got::patch_built_in_nccl(replacement);
     }

@@ -7,7 +7,10 @@
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::elf::{self, LoadedObject, Symbols, Visitor};
+use crate::lock::Lock;
+use patches::{Patches, unless_intact};
 
+mod patches;
 #[cfg(test)]
 mod tests;
 
@@ -34,8 +37,11 @@ type Replacement = fn(Importer, &[u8]) -> Option<usize>;
 
 /// Patches every loaded [`Importer`], except one that another thread is still loading. If neither libibverbs nor
 /// librdmacm is loaded, the program must have libibverbs built in, so every object that could hold it is patched too.
+///
+/// Every call must pass the same `replacement`.
 pub fn patch(replacement: Replacement) {
-    patch_among(elf::for_each_loaded, replacement);
+    static LAST: Lock<Patches> = Lock::new(Patches::NONE);
+    patch_among(elf::for_each_loaded, &LAST, replacement);
 }
 
 /// Patches the [`Importer`]s that were loaded since the last call. Returns whether libibverbs or librdmacm is one.
@@ -45,15 +51,18 @@ pub fn patch_new(replacement: Replacement) -> bool {
 }
 
 /// Patches each object that may have NCCL built in, as an [`Importer::Nccl`]. NCCL finds libibverbs' functions by
-/// `dlvsym`, which little else imports.
+/// `dlvsym`, which little else imports. Every call must pass the same `replacement`.
 pub fn patch_built_in_nccl(replacement: Replacement) {
-    elf::for_each_loaded(&mut |object| {
-        if let Some(symbols) = object.symbols()
-            && symbols.imports().any(|(name, _)| name == b"dlvsym")
-        {
-            redirect_imports(object, &symbols, Importer::Nccl, replacement);
-        }
-        true
+    static LAST: Lock<Patches> = Lock::new(Patches::NONE);
+    unless_intact(elf::for_each_loaded, &LAST, |patches| {
+        elf::for_each_loaded(&mut |object| {
+            if let Some(symbols) = object.symbols()
+                && symbols.imports().any(|(name, _)| name == b"dlvsym")
+            {
+                redirect_imports(object, &symbols, Importer::Nccl, replacement, Some(patches));
+            }
+            true
+        });
     });
 }
 
@@ -68,23 +77,36 @@ pub fn is_loaded(prefixes: &[&[u8]]) -> bool {
     found
 }
 
+/// Whether an object is an [`Importer::Uct`].
+pub fn is_uct(symbols: &Symbols<'_>) -> bool {
+    is_library(symbols.soname(), b"libuct_ib")
+}
+
+/// Whether `soname` is that of the library `name`. A Python wheel's copy has a hash in it, as in `libucs-14c218c5.so.0`.
+fn is_library(soname: &[u8], name: &[u8]) -> bool {
+    matches!(soname.strip_prefix(name), Some([b'.' | b'-', ..]))
+}
+
 /// The state of the loader's list of objects when [`patch_new`] last walked it: the counts of loads and of
 /// unloads, and the length of the list.
 type LoadCounts = [AtomicUsize; 3];
 
 /// Does the work of [`patch`] on the objects that `for_each` visits.
-fn patch_among(for_each: impl Fn(Visitor<'_>), replacement: Replacement) {
-    let mut has_rdma_core = false;
-    for_each(&mut |object| {
-        has_rdma_core |= patch_object(object, replacement, false) == Some(Importer::RdmaCore);
-        true
-    });
-    if !has_rdma_core {
+fn patch_among(for_each: impl Fn(Visitor<'_>), last: &Lock<Patches>, replacement: Replacement) {
+    unless_intact(&for_each, last, |patches| {
+        let mut has_rdma_core = false;
         for_each(&mut |object| {
-            patch_object(object, replacement, true);
+            let importer = patch_object(object, replacement, false, Some(patches));
+            has_rdma_core |= importer == Some(Importer::RdmaCore);
             true
         });
-    }
+        if !has_rdma_core {
+            for_each(&mut |object| {
+                patch_object(object, replacement, true, Some(patches));
+                true
+            });
+        }
+    });
 }
 
 /// Does the work of [`patch_new`] on the objects that `for_each` visits. The loader's lock orders the calls.
@@ -102,7 +124,8 @@ fn patch_new_among(
         position += 1;
         // New objects are at the end of the list, but after an unload there is no telling where they start.
         if position > objects || object.unloads != unloads {
-            has_rdma_core |= patch_object(object, replacement, false) == Some(Importer::RdmaCore);
+            has_rdma_core |=
+                patch_object(object, replacement, false, None) == Some(Importer::RdmaCore);
         }
         let now = [object.loads, object.unloads, position];
         for (count, now) in seen.iter().zip(now) {
@@ -119,26 +142,33 @@ fn patch_object(
     object: &LoadedObject,
     replacement: Replacement,
     may_be_built_in: bool,
+    patches: Option<&mut Patches>,
 ) -> Option<Importer> {
     let symbols = object.symbols()?;
     let importer = classify(&symbols, may_be_built_in)?;
-    redirect_imports(object, &symbols, importer, replacement);
+    redirect_imports(object, &symbols, importer, replacement, patches);
     Some(importer)
 }
 
-/// Redirects the object's imports that have a replacement, if the loader has relocated it.
+/// Redirects the object's imports that have a replacement, if the loader has relocated it, and adds them to `patches`.
 fn redirect_imports(
     object: &LoadedObject,
     symbols: &Symbols<'_>,
     importer: Importer,
     replacement: Replacement,
+    mut patches: Option<&mut Patches>,
 ) {
     if object.is_relocated() {
         for (name, slot) in symbols.imports() {
             if let Some(hook) = replacement(importer, name) {
                 object.redirect(slot, hook);
+                if let Some(patches) = &mut patches {
+                    patches.add(slot, hook);
+                }
             }
         }
+    } else if let Some(patches) = patches {
+        patches.mark_incomplete();
     }
 }
 
@@ -150,9 +180,9 @@ fn classify(symbols: &Symbols<'_>, may_be_built_in: bool) -> Option<Importer> {
     let imports_any = |names: &[&[u8]]| symbols.imports().any(|(name, _)| names.contains(&name));
     if is(b"libibverbs") || is(b"librdmacm") {
         Some(Importer::RdmaCore)
-    } else if is(b"libuct_ib.") {
+    } else if is_uct(symbols) {
         Some(Importer::Uct)
-    } else if is(b"libucs.") {
+    } else if is_library(soname, b"libucs") {
         Some(Importer::Ucs)
     } else if is(b"libnl-3") || is(b"libmnl") {
         Some(Importer::Netlink)

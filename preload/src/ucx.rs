@@ -11,6 +11,8 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::elf;
 
+pub mod lag;
+
 /// The number of slots that a path can name as its source, since the index has 8 bits.
 const USABLE_SLOTS: c_int = 256;
 
