@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from harness import ADDRESS, Word, nccl, pair, perftest_by_cm, prepared, run, traffic
 from harness.cards import CONNECTX, carried
@@ -26,30 +27,18 @@ PERFTEST = ["-d", "rxe0", "-F"]
 NOW = ["date", "+%s.%N"]
 
 
-class Unfinished(Exception):
-    """A program failed, perhaps after it had printed some figures."""
-
-    def __init__(self, reason: str, figures: Figures) -> None:
-        super().__init__(reason)
-        self.figures = figures
-
-
 def milliseconds_in(output: str) -> float:
     ((begin, end),) = re.findall(r"^ran (\S+) (\S+)$", output, re.MULTILINE)
     return (float(end) - float(begin)) * 1e3
 
 
 def figures_of(command: list[Word]) -> Figures:
-    result, figures = run(*command, check=False, timeout=5 * TIMEOUT), defaultdict(list)
-    for name, value in re.findall(r"^(\w+) ([\d.]+)$", result.stdout, re.MULTILINE):
+    figures = defaultdict(list)
+    for name, value in re.findall(
+        r"^(\w+) ([\d.]+)$", run(*command, timeout=5 * TIMEOUT).stdout, re.MULTILINE
+    ):
         figures[name].append(float(value))
-    if result.status != 0:
-        raise Unfinished(result.stderr.strip() or f"status {result.status}", figures)
     return figures
-
-
-def verbs(part: str, side: Side) -> Figures:
-    return figures_of(side("bench", part))
 
 
 def perftest(side: Side, column: int, *command: Word) -> float:
@@ -155,6 +144,7 @@ class Part:
     measure: Callable[[Side], Figures]
     # How often the sides take turns within a round. The machine's speed wanders.
     turns: int = 1
+    needs_warming: bool = True
     # Whether it runs only once, and repeats its figures itself.
     is_slow: bool = False
     # The one device that it runs on, and why.
@@ -163,18 +153,23 @@ class Part:
     runtime: str | None = None
 
 
+def verbs(scenario: str, **fields: Any) -> Part:
+    """A part of tests/programs/bench.c, which takes the median of many calls."""
+    return Part(lambda side: figures_of(side("bench", scenario)), needs_warming=False, **fields)
+
+
 DATA_PATH = ("rxe", "the emulated card works while the guest's CPU waits, so its data path cannot be timed")
 
 PARTS = {
-    "calls": Part(partial(verbs, "calls"), turns=2),
-    "control": Part(partial(verbs, "control"), turns=2),
-    "large": Part(partial(verbs, "large"), turns=2),
-    "sizes": Part(partial(verbs, "sizes")),
-    "objects": Part(partial(verbs, "objects"), is_slow=True),
-    "queues": Part(partial(verbs, "queues"), is_slow=True),
-    "threads": Part(partial(verbs, "threads")),
-    "processes": Part(partial(verbs, "processes")),
-    "doorbell": Part(partial(verbs, "doorbell"), device=DATA_PATH),
+    "calls": verbs("calls", turns=2),
+    "control": verbs("control", turns=2),
+    "large": verbs("large", turns=2),
+    "sizes": verbs("sizes"),
+    "objects": verbs("objects", is_slow=True),
+    "queues": verbs("queues", is_slow=True),
+    "threads": verbs("threads"),
+    "processes": verbs("processes"),
+    "doorbell": verbs("doorbell", device=DATA_PATH),
     "bandwidth": Part(bandwidth, device=DATA_PATH),
     "latency": Part(latency, turns=2, device=DATA_PATH),
     "startup": Part(startup, device=("rxe", "it connects by rdma_cm to rxe0's address")),

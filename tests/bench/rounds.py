@@ -13,7 +13,7 @@ from harness import ROOT
 from harness.process import end_since, started_count
 
 from .idle import idle_grant
-from .parts import PARTS, Figures, Part, Unfinished
+from .parts import PARTS, Figures, Part
 from .sides import DEVICES, Side
 
 # By figure, and then by side.
@@ -25,7 +25,7 @@ def new_samples() -> Samples:
 
 
 class Contest:
-    """One part, and its sides. A side that gives no figure drops out, and `failures` says why."""
+    """One part, and its sides. A side that fails drops out, and `failures` says why."""
 
     def __init__(self, part: Part, sides: list[Side]) -> None:
         self.part, self.sides = part, sides
@@ -35,14 +35,12 @@ class Contest:
         kept = started_count()
         try:
             return self.part.measure(side)
-        except (AssertionError, Unfinished) as error:
+        except AssertionError as error:
             side.end_programs()
             print(f"{side.build} under {side.runtime}: {error}", file=sys.stderr, flush=True)
             self.failures[side] = str(error).strip().splitlines()[-1].replace(f"{ROOT}/", "")
-            figures = error.figures if isinstance(error, Unfinished) else {}
-            if not figures:
-                self.sides.remove(side)
-            return figures
+            self.sides.remove(side)
+            return {}
         finally:
             end_since(max(kept, side.kept))
 
@@ -61,7 +59,9 @@ class Contest:
         if self.part.is_slow:
             return self.turns(1)
         # This fills the guest's file cache and the emulator's, which would count against the first round.
-        self.turns(1)
+        # The first side is the bare one, which favours neither build.
+        if self.part.needs_warming:
+            self.turn_of(self.sides[0])
         samples = new_samples()
         for _ in range(count):
             for name, by_side in self.turns(self.part.turns).items():
