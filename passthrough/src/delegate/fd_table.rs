@@ -24,6 +24,9 @@ enum FdSlot {
     Own,
     /// A descriptor that is needed for one call only.
     Lent,
+    /// A descriptor that may or may not have arrived, because the delegate was frozen. No number can be predicted until
+    /// it has been closed.
+    Uncertain,
     /// An open file of the host's device, which the delegate keeps until the application closes it.
     Kept {
         claim: FileClaim,
@@ -37,7 +40,7 @@ impl FdSlot {
     /// Whether the descriptor should be closed.
     fn is_stale(&self) -> bool {
         match self {
-            FdSlot::Lent => true,
+            FdSlot::Lent | FdSlot::Uncertain => true,
             FdSlot::Kept { claim, .. } => claim.is_closed(),
             FdSlot::Free | FdSlot::Own => false,
         }
@@ -72,8 +75,16 @@ impl FdTable {
         self.slots.extend((0..=command::DONE).map(|_| FdSlot::Own));
     }
 
-    /// Returns the delegate's number for `file`, after sending it the file if it does not have it yet.
+    /// Returns the delegate's number for `file`, after sending it the file if it does not have it yet. Each call starts
+    /// with this.
     pub fn keep(&mut self, task: RemoteTask<'_>, file: &DelegatedFile) -> Result<u32, Failure> {
+        if self
+            .slots
+            .iter()
+            .any(|slot| matches!(slot, FdSlot::Uncertain))
+        {
+            self.close_stale(task)?;
+        }
         if let Some(index) = self.slots.iter().position(|slot| slot.keeps(file)) {
             return Ok(number_of(index));
         }
@@ -92,9 +103,9 @@ impl FdTable {
         descriptor: BorrowedFd<'_>,
     ) -> Result<u32, Failure> {
         let (scratch, number) = (self.scratch, self.lowest_free());
-        // After a failure the delegate may have the descriptor all the same.
-        self.slots[number as usize] = FdSlot::Lent;
+        self.slots[number as usize] = FdSlot::Uncertain;
         task.ask(Request::Give { scratch, number }, Some(descriptor))?;
+        self.slots[number as usize] = FdSlot::Lent;
         Ok(number)
     }
 

@@ -14,7 +14,7 @@ use test_support::{report_skip, wait_until};
 use super::{Started, new_table, start_delegate};
 use crate::delegate::fd_table::FdTable;
 use crate::delegate::sealed_loop::SealedLoop;
-use crate::delegate::{Window, WindowGuard};
+use crate::delegate::{DelegatedFile, Window, WindowGuard};
 use crate::has_mseal;
 
 /// Starts a delegate with a window, and asks for its loop with the code at the address that `code` picks.
@@ -77,6 +77,14 @@ fn lend_null(started: &Started, table: &mut FdTable) -> u32 {
 
 fn is_open(started: &Started, number: u32) -> bool {
     std::fs::read_link(format!("/proc/{}/fd/{number}", started.pid)).is_ok()
+}
+
+fn stop(started: &Started) {
+    let task = Task::open(test_support::procfs(), started.pid).unwrap();
+    kill_process(pid(started.pid).unwrap(), Signal::STOP).unwrap();
+    wait_until("the task stops", || {
+        task.status("State").unwrap().starts_with('t')
+    });
 }
 
 #[test]
@@ -178,11 +186,7 @@ fn a_command_for_a_stopped_loop_is_withdrawn_and_never_made() {
         return;
     };
     let number = lend_null(&started, &mut table);
-    let task = Task::open(test_support::procfs(), started.pid).unwrap();
-    kill_process(pid(started.pid).unwrap(), Signal::STOP).unwrap();
-    wait_until("the task stops", || {
-        task.status("State").unwrap().starts_with('t')
-    });
+    stop(&started);
     let closed = started.task.remote(None).syscall(Request::Close { number });
     assert_eq!(closed, Err(Failure::Needs(Need::Later)));
     assert_eq!(
@@ -190,6 +194,20 @@ fn a_command_for_a_stopped_loop_is_withdrawn_and_never_made() {
         Err(Errno::EBADF)
     );
     assert!(is_open(&started, number));
+}
+
+#[test]
+fn a_file_for_a_stopped_loop_gets_the_same_number_later() {
+    let Some((started, mut table)) = start_loop() else {
+        return;
+    };
+    let (task, file) = (
+        started.task.remote(None),
+        DelegatedFile::new(File::open("/dev/null").unwrap().into()),
+    );
+    stop(&started);
+    assert_eq!(table.keep(task, &file), Err(Failure::Needs(Need::Later)));
+    assert_eq!(table.keep(task, &file), Ok(command::DONE + 1));
 }
 
 #[test]
