@@ -25,6 +25,7 @@ use crate::sys::syscall;
 
 #[cfg(test)]
 pub mod fake;
+pub mod patches;
 
 /// One loaded object: the start of libc's `struct dl_phdr_info`. Only the loader makes these, so the addresses in it,
 /// and in the tables that it leads to, are valid.

@@ -6,11 +6,10 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::elf::patches::{Patches, unless_intact};
 use crate::elf::{self, LoadedObject, Symbols, Visitor};
 use crate::lock::Lock;
-use patches::{Patches, unless_intact};
 
-mod patches;
 #[cfg(test)]
 mod tests;
 

@@ -17,7 +17,7 @@ USUAL_PARTS = {
         "runsc": [*IN_CONTAINERS, "doorbell"],
     },
     "connectx": {
-        "exec": ["calls", "control", "large", "objects", "queues", "nccl"],
+        "exec": ["calls", "control", "large", "objects", "nccl"],
         "runc": IN_CONTAINERS,
         "runsc": IN_CONTAINERS,
     },

@@ -3,10 +3,10 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::elf::{LoadedObject, Visitor};
+use super::{LoadedObject, Visitor};
 use crate::lock::Lock;
 
-/// How many slots are remembered. rdma-core with all its providers has about 60.
+/// How many slots are remembered. A process with more has the walk repeated.
 const MAX_SLOTS: usize = 128;
 
 /// The slots that one walk has patched.
