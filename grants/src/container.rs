@@ -2,6 +2,7 @@
 //! exists for as long as one of its [`holders`] (the runtime, and then the container) runs.
 
 use worker::Spec;
+use worker::status::origin;
 
 use crate::grant::Grant;
 use crate::launch::Lifetime;
@@ -21,6 +22,10 @@ pub fn hold(spec: &Spec, is_shared: bool) -> anyhow::Result<Grant> {
     let this_process = Process::of(std::process::id())?;
     if is_shared && let Some(grant) = Grant::read(name)?.filter(Grant::is_alive) {
         holders::register(name, this_process)?;
+        // The container does not depend on what `status` calls it.
+        if let Err(error) = origin::add_workload(&grant.manifest.instance, &spec.workload) {
+            tracing::warn!("{error:#}");
+        }
         return Ok(grant);
     }
     directory::create(name)?;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use proxycore::policy::Policy;
+use worker::status::origin::PolicySource;
 
 const DEFAULT_PATH: &str = "/etc/rdmaproxy/policy.toml";
 
@@ -15,6 +16,14 @@ pub fn load(path: Option<&Path>) -> anyhow::Result<Policy> {
         return Ok(Policy::default());
     };
     from_text(&common::text::read(path)?, &path.display().to_string())
+}
+
+/// Names what [`load`] reads for `path`, in a form that holds in any working directory.
+pub fn source(path: Option<&Path>) -> Option<PolicySource> {
+    let Some(path) = path else {
+        return Some(PolicySource::Default);
+    };
+    std::path::absolute(path).ok().map(PolicySource::File)
 }
 
 /// Parses a policy in TOML. Errors start with `origin`, the file's name, and the line if it is known.

@@ -10,6 +10,8 @@ use anyhow::{Context, ensure};
 use common::{files, handshake};
 use proxycore::policy::Policy;
 use serde::{Deserialize, Serialize};
+use worker::status::Workload;
+use worker::status::origin::PolicySource;
 use worker::{SeccompSource, Spec, conditions};
 
 use crate::grant::Grant;
@@ -30,6 +32,10 @@ pub struct GrantRequest {
     pub devices: Vec<String>,
     /// The grant's limits, features and isolation level.
     pub policy: Policy,
+    /// What the policy was read from, so that `rdmaproxy status` can tell whether that has changed.
+    pub policy_source: Option<PolicySource>,
+    /// Who uses the grant, for `rdmaproxy status`.
+    pub workload: Workload,
     /// Who makes sure that the containers have the seccomp filter that isolation needs.
     pub filter: SeccompSource,
     /// Free text by which a program recognises its own grants in [`list`].
@@ -63,6 +69,8 @@ pub fn create(request: GrantRequest) -> anyhow::Result<Grant> {
         request.policy,
         request.filter,
     );
+    spec.policy_source = request.policy_source;
+    spec.workload = request.workload;
     spec.trace = request.trace;
     spec.network = request.network;
     let cdi_spec = request

@@ -13,7 +13,7 @@ pub const PRELOAD_FILE: &str = "librdmaproxy-preload.so";
 pub const MANIFEST_FILE: &str = "manifest.json";
 
 /// What a running worker serves: all that is needed to put its mounts into a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     /// The [`Manifest::VERSION`] of the worker that wrote it.
     pub version: u32,
@@ -41,6 +41,11 @@ pub struct Manifest {
 impl Manifest {
     /// The version of the format that this build writes, and the newest that it reads.
     pub const VERSION: u32 = 1;
+
+    /// The names under which the sandbox sees the devices.
+    pub fn sandbox_names(&self) -> &[String] {
+        &self.devices
+    }
 }
 
 /// The name and device number of a character device that the worker serves.

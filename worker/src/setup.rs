@@ -24,7 +24,7 @@ use crate::host_nodes::{self, HostUverbs};
 use crate::manifest::{MANIFEST_FILE, Manifest, NodeNumber, PRELOAD_FILE};
 use crate::mounts::{Mounts, create_file};
 use crate::spec::{SeccompSource, Spec};
-use crate::status::{sockets, waived};
+use crate::status::{origin, sockets, waived};
 use crate::{conditions, gpus, gvisor, harden, hotplug, reporter};
 
 /// What one worker has opened.
@@ -104,8 +104,17 @@ impl Setup {
             .unwrap_or(Path::new("/proc/self/ns/net"));
         let network =
             File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        let status_socket = sockets::listen(&spec.instance);
-        waived::clear_stale();
+        let status_socket = sockets::listen(&spec.instance).and_then(|socket| {
+            let source = spec.policy_source.as_ref();
+            origin::create(
+                &spec.instance,
+                &spec.grant,
+                &spec.workload,
+                &spec.policy,
+                source,
+            )?;
+            Ok(socket)
+        });
         waived::report(&spec.instance, &breaches)?;
         let setup = Setup {
             worker_pid: std::process::id(),

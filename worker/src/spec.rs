@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use proxycore::policy::{Policy, Resource};
 use serde::{Deserialize, Serialize};
 
+use crate::status::Workload;
+use crate::status::origin::PolicySource;
+
 /// The settings of one worker, which inherits them by `fork`.
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -18,6 +21,10 @@ pub struct Spec {
     pub devices: Vec<String>,
     /// The grant's limits, features and isolation level.
     pub policy: Policy,
+    /// What the policy was read from, so that `rdmaproxy status` can tell whether that has changed.
+    pub policy_source: Option<PolicySource>,
+    /// Who uses the grant, for `rdmaproxy status`.
+    pub workload: Workload,
     /// Who makes sure that the sandbox has a seccomp filter that denies `pidfd_getfd`.
     pub seccomp_source: SeccompSource,
     /// Whether rdmaproxy writes the sandbox's seccomp filter. If so, the filter also denies RDMA netlink, unless
@@ -50,6 +57,8 @@ impl Spec {
             instance,
             devices,
             policy,
+            policy_source: None,
+            workload: Workload::default(),
             seccomp_source,
             writes_filter: seccomp_source == SeccompSource::Exec,
             trace: false,

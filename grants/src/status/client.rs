@@ -19,7 +19,6 @@ const BATCH_SIZE: usize = 256;
 /// are asked at the same time, and those that have not answered after `timeout` are reported as unresponsive.
 pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
     clear_stale();
-    waived::clear_stale();
     let sockets = match StatusSocket::all() {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {

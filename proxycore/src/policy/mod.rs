@@ -24,6 +24,9 @@ pub struct Policy {
     /// The conditions that `waive` names. [`Policy::waived`] also takes `isolation` into account.
     #[serde(default)]
     pub waive: BTreeSet<Condition>,
+    /// Whether the sandbox sees its devices numbered from 0, in PCI order, and not under the host's names.
+    #[serde(default)]
+    pub stable_names: bool,
     /// The `[limits]` table.
     pub limits: Limits,
     /// The `[features]` table.

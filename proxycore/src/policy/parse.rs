@@ -12,7 +12,14 @@ use super::{Condition, Feature, Isolation, Policy, Resource};
 
 /// The only version of the format.
 const VERSION: i64 = 1;
-const TOP_KEYS: [&str; 5] = ["version", "isolation", "waive", "limits", "features"];
+const TOP_KEYS: [&str; 6] = [
+    "version",
+    "isolation",
+    "waive",
+    "stable_names",
+    "limits",
+    "features",
+];
 
 /// The most characters of a user's key or value that a message repeats.
 const QUOTED_CHARS: usize = 60;
@@ -82,6 +89,7 @@ fn interpret(table: &Table) -> Result<Policy, KeyError<'_>> {
             "version" => check_version(value).map_err(fault)?,
             "isolation" => policy.isolation = isolation(value).map_err(fault)?,
             "waive" => policy.waive = conditions(value).map_err(fault)?,
+            "stable_names" => policy.stable_names = switch(key, value).map_err(fault)?,
             "limits" | "features" => {
                 let section = value.as_table().ok_or_else(|| {
                     fault(format!(
@@ -108,14 +116,17 @@ fn set(policy: &mut Policy, section: &str, key: &str, value: &Value) -> Result<(
             policy.limits.0.insert(resource, limit(resource, value)?);
         }
         ("features", _, Some(feature)) => {
-            let on = value
-                .as_bool()
-                .ok_or_else(|| format!("{key} must be true or false, not {}", describe(value)))?;
+            let on = switch(key, value)?;
             policy.features = std::mem::take(&mut policy.features).switched(feature, on);
         }
         _ => return Err(unknown_key(key, Some(section))),
     }
     Ok(())
+}
+
+fn switch(key: &str, value: &Value) -> Result<bool, String> {
+    let on = value.as_bool();
+    on.ok_or_else(|| format!("{key} must be true or false, not {}", describe(value)))
 }
 
 fn check_version(value: &Value) -> Result<(), String> {

@@ -66,6 +66,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 name,
                 devices: spec.devices,
                 policy: spec.policy,
+                policy_source: spec.policy_source,
                 filter: spec.seccomp_source,
                 trace: spec.trace,
                 cdi: true,

@@ -27,6 +27,7 @@ impl GrantOptions {
         let name = format!("{command}-{}", std::process::id());
         let policy = policy_file::load(self.policy.as_deref())?;
         Ok(Spec {
+            policy_source: policy_file::source(self.policy.as_deref()),
             trace: self.trace,
             ..Spec::new(name, self.devices, policy, filter)
         })

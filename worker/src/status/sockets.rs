@@ -10,7 +10,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use common::RUN_DIRECTORY;
+use common::{RUN_DIRECTORY, files};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
 /// The directory that holds the sockets.
@@ -93,11 +93,19 @@ impl StatusSocket {
     }
 }
 
-/// Removes the sockets of workers that have ended.
+/// Removes the sockets of workers that have ended, and the records beside them.
 pub fn clear_stale() {
-    let sockets = StatusSocket::all().unwrap_or_default();
-    for socket in sockets.iter().filter(|socket| socket.is_stale()) {
-        // Another process may have removed the socket first.
-        let _ = fs::remove_file(&socket.path);
+    // The records are listed first: a worker has its socket before it has any.
+    let mut records = files::names_in(&directory()).unwrap_or_default();
+    records.retain(|name| name.ends_with(".waived") || name.ends_with(".origin"));
+    let Ok(sockets) = StatusSocket::all() else {
+        return;
+    };
+    let (stale, live): (Vec<_>, Vec<_>) = sockets.into_iter().partition(StatusSocket::is_stale);
+    records.retain(|name| !live.iter().any(|it| name.starts_with(&it.instance)));
+    let records = records.iter().map(|name| directory().join(name));
+    for path in records.chain(stale.into_iter().map(|socket| socket.path)) {
+        // Another process may have removed the file first.
+        let _ = fs::remove_file(path);
     }
 }

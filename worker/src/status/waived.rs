@@ -8,12 +8,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use common::files;
 use ocispec::admission::Breach;
 use proxycore::policy::{Condition, Isolation};
 
 use super::report::GrantStatus;
-use super::sockets::{StatusSocket, directory};
+use super::sockets::directory;
 
 fn path(instance: &str, condition: Condition) -> PathBuf {
     directory().join(format!("{instance}.{}.waived", condition.key()))
@@ -48,18 +47,4 @@ pub fn add_to(mut status: GrantStatus) -> GrantStatus {
         }
     }
     status
-}
-
-/// Removes the records of the workers that have ended.
-pub fn clear_stale() {
-    // The records are listed first: a worker has its socket before it has any.
-    let names = files::names_in(&directory()).unwrap_or_default();
-    let Ok(sockets) = StatusSocket::all() else {
-        return;
-    };
-    for name in names.iter().filter(|name| name.ends_with(".waived")) {
-        if !sockets.iter().any(|it| name.starts_with(&it.instance)) {
-            let _ = files::remove(&directory().join(name));
-        }
-    }
 }
