@@ -28,6 +28,8 @@ pub mod lacks {
     pub const DEVX: u64 = 1;
     /// The host's GPUs export no dma-buf, so their memory cannot be registered.
     pub const GPU_DMA_BUF: u64 = 2;
+    /// The devices have stable names, and not the host's, which the kernel's RDMA netlink would give.
+    pub const HOST_NAMES: u64 = 4;
 }
 
 /// The cause and the fix of [`lacks::GPU_DMA_BUF`], for both the worker's log and a program's standard error.

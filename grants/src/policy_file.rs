@@ -7,7 +7,8 @@ use anyhow::anyhow;
 use proxycore::policy::Policy;
 use worker::status::origin::PolicySource;
 
-const DEFAULT_PATH: &str = "/etc/rdmaproxy/policy.toml";
+/// The policy file of the grants that name no other.
+pub(crate) const DEFAULT_PATH: &str = "/etc/rdmaproxy/policy.toml";
 
 /// Loads the policy in `path`. Without a path it loads `/etc/rdmaproxy/policy.toml`, or returns the default policy
 /// if that file does not exist.
@@ -18,12 +19,17 @@ pub fn load(path: Option<&Path>) -> anyhow::Result<Policy> {
     from_text(&common::text::read(path)?, &path.display().to_string())
 }
 
-/// Names what [`load`] reads for `path`, in a form that holds in any working directory.
+/// Names what [`load`] reads for `path`, in a form that holds in any process. Returns `None` for a pipe or an
+/// inherited descriptor, which cannot be read again.
 pub fn source(path: Option<&Path>) -> Option<PolicySource> {
     let Some(path) = path else {
         return Some(PolicySource::Default);
     };
-    std::path::absolute(path).ok().map(PolicySource::File)
+    let path = std::path::absolute(path).ok()?;
+    let is_own = ["/dev/stdin", "/dev/fd", "/proc"].map(|it| path.starts_with(it));
+    // The record is JSON, which has only UTF-8.
+    let is_lasting = path.is_file() && !is_own.contains(&true) && path.to_str().is_some();
+    is_lasting.then_some(PolicySource::File(path))
 }
 
 /// Parses a policy in TOML. Errors start with `origin`, the file's name, and the line if it is known.
@@ -64,6 +70,18 @@ mod tests {
             assert!(error.contains(expected), "{error}");
         }
         assert!(load(Some(Path::new("/nonexistent/policy.toml"))).is_err());
+    }
+
+    #[test]
+    fn only_a_file_that_can_be_read_again_is_a_source() {
+        let here = std::env::current_dir().unwrap().join("Cargo.toml");
+        assert_eq!(
+            source(Some("Cargo.toml".as_ref())),
+            Some(PolicySource::File(here))
+        );
+        for path in ["/dev/stdin", "/dev/fd/1", "/proc/self/status", "/dev/null"] {
+            assert_eq!(source(Some(path.as_ref())), None, "{path}");
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Emulates RDMA netlink where the sandbox is denied it, from the answers that the worker, the host process that serves
+//! Emulates RDMA netlink where the sandbox is denied it or has stable names, from the answers that the worker, the host process that serves
 //! the sandbox, recorded in a file (`abi::netlink`).
 //!
 //! These hooks replace `socket`, `sendmsg` and `sendto` in libnl and libmnl, and the first two in UCX. In place of the denied socket the library
@@ -10,6 +10,7 @@ use core::{mem, slice};
 
 use abi::cast::{low_u16, low_u32, to_usize};
 use abi::netlink::{PATH, RecordHeader};
+use abi::notices::lacks;
 use linux_raw_sys::general::{__NR_getsockname, __NR_getsockopt, __NR_sendto, __NR_socket, iovec};
 use linux_raw_sys::net::{AF_NETLINK, MSG_DONTWAIT, SO_PROTOCOL, SOL_SOCKET, msghdr};
 use linux_raw_sys::netlink::{
@@ -19,7 +20,7 @@ use linux_raw_sys::netlink::{
 
 use crate::errno::EOPNOTSUPP;
 use crate::sys::{self, SysResult, syscall};
-use crate::{descriptors, libc};
+use crate::{descriptors, libc, notices};
 
 /// The RDMA netlink client that answers about devices. It is in the bits of `nlmsg_type` above the low ten.
 const RDMA_NL_NLDEV: u16 = 5;
@@ -37,11 +38,20 @@ pub fn replacement(symbol: &[u8]) -> Option<usize> {
     }
 }
 
-/// Returns an emulated socket if RDMA netlink is denied and the worker has recorded answers.
+/// Returns an emulated socket if RDMA netlink is denied and the worker has recorded answers. With stable names the
+/// socket always counts as denied, since the kernel would answer with the host's names.
 extern "C" fn socket(family: u32, kind: u32, protocol: u32) -> c_int {
-    let made = libc::socket(family, kind, protocol);
-    let is_denied = made < 0 && (family, protocol) == (AF_NETLINK, NETLINK_RDMA);
-    if !is_denied || descriptors::open_briefly(PATH).map(sys::close).is_err() {
+    if (family, protocol) != (AF_NETLINK, NETLINK_RDMA) {
+        return libc::socket(family, kind, protocol);
+    }
+    notices::map_file();
+    let made = if notices::sandbox_lacks(lacks::HOST_NAMES) {
+        libc::set_errno(EOPNOTSUPP);
+        -1
+    } else {
+        libc::socket(family, kind, protocol)
+    };
+    if made >= 0 || descriptors::open_briefly(PATH).map(sys::close).is_err() {
         return made;
     }
     // SAFETY: the call takes no pointer.

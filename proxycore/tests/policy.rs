@@ -29,6 +29,55 @@ fn every_key_is_read() {
 }
 
 #[test]
+fn stable_names_are_off_unless_switched_on() {
+    assert!(!Policy::default().stable_names);
+    assert!(
+        Policy::from_toml("stable_names = true")
+            .unwrap()
+            .stable_names
+    );
+    for (text, fix) in [
+        ("stable_names = 'yes'", "must be true or false"),
+        ("stableNames = true", "did you mean stable_names?"),
+        ("[features]\nstable_names = true", "above the first [table]"),
+    ] {
+        let error = Policy::from_toml(text).unwrap_err().to_string();
+        assert!(error.contains(fix), "{error}");
+    }
+}
+
+#[test]
+fn policies_differ_by_meaning() {
+    let differences = |a, b| {
+        Policy::from_toml(a)
+            .unwrap()
+            .differences(&Policy::from_toml(b).unwrap())
+    };
+    for (a, b) in [
+        (
+            "",
+            "version = 1\nlimits.qps = 1048576\nfeatures.devx = false",
+        ),
+        ("limits.pinned_bytes = '1KiB'", "limits.pinned_bytes = 1024"),
+        (
+            "isolation = 'best-effort'",
+            "isolation = 'best-effort'\nwaive = 'udmabuf'",
+        ),
+    ] {
+        assert_eq!(differences(a, b), [""; 0], "{b}");
+    }
+    for (text, key) in [
+        ("isolation = 'best-effort'", "isolation"),
+        ("waive = 'udmabuf'", "waive"),
+        ("stable_names = true", "stable_names"),
+        ("limits.pinned_bytes = 'unlimited'", "pinned_bytes"),
+        ("features.counters = false", "counters"),
+    ] {
+        assert_eq!(differences("", text), [key]);
+    }
+}
+
+#[test]
 fn conditions_are_waived_by_name_in_any_letter_case() {
     let waived = |text: &str| Vec::from_iter(Policy::from_toml(text).unwrap().waived());
     assert_eq!(waived("waive = []"), []);

@@ -44,7 +44,10 @@ pub enum PortState {
 ///
 /// Each method reads the tree anew, and returns `None` or an empty list once the device is removed.
 #[derive(Clone)]
-pub struct Device(Arc<DeviceInstance>);
+pub struct Device {
+    found: Arc<DeviceInstance>,
+    stable_name: Option<Arc<str>>,
+}
 
 /// What was recorded about a device when it was found.
 struct DeviceInstance {
@@ -116,25 +119,43 @@ impl Device {
         identity.wait_until_unique();
         let unchanged =
             metadata.kind == FileKind::Directory && tree.identity(&directory) == Some(identity);
-        unchanged.then(|| {
-            Self(Arc::new(DeviceInstance {
+        unchanged.then(|| Self {
+            found: Arc::new(DeviceInstance {
                 tree: tree.clone(),
                 name,
                 directory,
                 identity,
                 verbs,
-            }))
+            }),
+            stable_name: None,
         })
     }
 
     /// The name that the device had when it was found.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.found.name
+    }
+
+    /// The name that a view gives the device in place of the host's, if it has one.
+    pub fn stable_name(&self) -> Option<&str> {
+        self.stable_name.as_deref()
+    }
+
+    /// The name by which a sandbox knows the device: its stable name, or else [`Self::name`].
+    pub fn sandbox_name(&self) -> &str {
+        self.stable_name().unwrap_or(self.name())
+    }
+
+    /// Returns the same device with this stable name, or with none.
+    #[must_use]
+    pub fn with_stable_name(mut self, name: Option<&str>) -> Self {
+        self.stable_name = name.map(Arc::from);
+        self
     }
 
     /// The device's uverbs node. There is none without `ib_uverbs`, or for a management-only device.
     pub fn uverbs(&self) -> Option<&Uverbs> {
-        self.0.verbs.as_ref()?.node.as_ref()
+        self.found.verbs.as_ref()?.node.as_ref()
     }
 
     /// Whether the device still exists, under any name. This becomes false for good once the device is
@@ -145,7 +166,7 @@ impl Device {
 
     /// The device's current directory, relative to `/sys`, or `None` if the device is gone.
     pub fn directory(&self) -> Option<PathBuf> {
-        let (found, tree) = (&self.0, &self.0.tree);
+        let (found, tree) = (&self.found, &self.found.tree);
         let is_ours = |path: &PathBuf| tree.identity(path) == Some(found.identity);
         let renamed = || {
             let name = owner_name(tree, &found.verbs.as_ref()?.path)?;
@@ -160,7 +181,7 @@ impl Device {
     /// Whether the `uverbsN` directory in `tree` is still the one that was found with the device. True for a
     /// device that had none.
     pub(crate) fn has_same_uverbs(&self, tree: &Tree) -> bool {
-        self.0
+        self.found
             .verbs
             .as_ref()
             .is_none_or(|verbs| tree.identity(&verbs.path) == Some(verbs.identity))
@@ -168,12 +189,12 @@ impl Device {
 
     /// The identity of the device's directory.
     pub(crate) fn identity(&self) -> FileIdentity {
-        self.0.identity
+        self.found.identity
     }
 
     /// Reads a file below the device's directory, such as `fw_ver` or `ports/1/rate`, and trims it.
     pub fn attribute(&self, path: impl AsRef<Path>) -> Option<String> {
-        let value = self.0.tree.text(self.directory()?.join(path));
+        let value = self.found.tree.text(self.directory()?.join(path));
         // Check again after the read, which may have reached a new device of the same name.
         value.filter(|_| self.is_present())
     }
@@ -182,7 +203,7 @@ impl Device {
     pub fn ports(&self) -> Vec<u32> {
         let ports = self
             .directory()
-            .map(|device| self.0.tree.names(device.join("ports")));
+            .map(|device| self.found.tree.names(device.join("ports")));
         let names = ports.iter().flatten();
         names.filter_map(|name| name.parse().ok()).collect()
     }
@@ -207,7 +228,11 @@ impl Device {
 
     /// The number of slots in a port's GID table, or 0 if the table cannot be read.
     pub fn gid_table_len(&self, port: u32) -> u32 {
-        let list = |device: PathBuf| self.0.tree.list(&device.join(format!("ports/{port}/gids")));
+        let list = |device: PathBuf| {
+            self.found
+                .tree
+                .list(&device.join(format!("ports/{port}/gids")))
+        };
         let slots = self.directory().and_then(|device| list(device).ok());
         slots.map_or(0, |slots| slots.len().try_into().unwrap_or(u32::MAX))
     }
@@ -221,7 +246,7 @@ impl Device {
     /// The netdevs of the device's function or subfunction that are in this tree's network namespace.
     pub fn own_netdevs(&self) -> Vec<String> {
         self.parent_directory()
-            .map(|path| self.0.tree.names(path.join("net")))
+            .map(|path| self.found.tree.names(path.join("net")))
             .unwrap_or_default()
     }
 
@@ -237,7 +262,7 @@ impl Device {
 
     /// The PCI function that the device, or its subfunction, belongs to. Soft devices have none.
     pub fn pci(&self) -> Option<PciFunction> {
-        PciFunction::enclosing(&self.0.tree, &self.parent_directory()?)
+        PciFunction::enclosing(&self.found.tree, &self.parent_directory()?)
     }
 
     /// Whether the device's parent is a part of a PCI function, such as an mlx5 scalable function.
@@ -254,17 +279,17 @@ impl Device {
     /// Whether the device serves only fabric management, as the `smi` device of a multi-plane card does. The
     /// kernel makes a uverbs node for the card's other device, and never for this one.
     pub fn is_management_only(&self) -> bool {
-        let tree = &self.0.tree;
+        let tree = &self.found.tree;
         let has_anothers_node = |parent: PathBuf| {
             let mut nodes = tree.paths(parent.join("infiniband_verbs"));
             nodes.any(|node| owner_name(tree, &node).is_some_and(|owner| owner != self.name()))
         };
-        self.0.verbs.is_none() && self.parent_directory().is_some_and(has_anothers_node)
+        self.found.verbs.is_none() && self.parent_directory().is_some_and(has_anothers_node)
     }
 
     /// The PCI function that carries the device's traffic: [`Self::pci`], or that of a soft device's netdev.
     pub fn underlying_pci(&self) -> Option<PciFunction> {
-        let tree = &self.0.tree;
+        let tree = &self.found.tree;
         let of_netdev = |name| {
             PciFunction::enclosing(tree, &tree.resolve(Path::new("class/net").join(name))?.0)
         };
@@ -274,7 +299,7 @@ impl Device {
 
     /// The driver of the parent device, such as `mlx5_core`. Soft devices have none.
     pub fn driver(&self) -> Option<String> {
-        self.0
+        self.found
             .tree
             .link_name(&self.parent_directory()?.join("driver"))
     }
@@ -292,7 +317,7 @@ impl Device {
     /// `None` for a virtual device.
     fn parent_directory(&self) -> Option<PathBuf> {
         let directory = self.directory()?;
-        if let Some((linked, _)) = self.0.tree.resolve(directory.join("device")) {
+        if let Some((linked, _)) = self.found.tree.resolve(directory.join("device")) {
             return Some(linked);
         }
         // A capture may lack the `device` link. The layout is PARENT/infiniband/NAME.
@@ -305,12 +330,22 @@ impl Device {
 /// Two handles are equal if they refer to the same device, whatever its name was when each was made.
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        let node = |device: &Self| device.0.verbs.as_ref().map(|verbs| verbs.identity);
+        let node = |device: &Self| device.found.verbs.as_ref().map(|verbs| verbs.identity);
         self.identity() == other.identity() && node(self) == node(other)
     }
 }
 
 impl Eq for Device {}
+
+/// Names the device for a message on the host: as the host does, and as the sandbox does if that differs.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.name(), self.sandbox_name()) {
+            (host, own) if host == own => f.write_str(host),
+            (host, own) => write!(f, "{host} ({own} in the sandbox)"),
+        }
+    }
+}
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

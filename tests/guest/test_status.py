@@ -1,6 +1,7 @@
 """`rdmaproxy status`, its metrics, and the log of refusals."""
 
 import http.client
+import json
 import os
 import re
 import signal
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import proxied, run, start, wait_until, workers
-from harness.inspection import grant_of, in_use, status, write_policy
+from harness import containers, proxied, run, start, wait_until, workers
+from harness.inspection import grant_of, in_use, kill_worker, status, write_policy
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -81,6 +82,83 @@ def test_metrics_are_printed_and_served(holder):
     with socket.create_connection(("127.0.0.1", port)):
         assert get("/metrics") == (200, printed)
         assert get("/")[0] == 404
+
+
+def shown(*options):
+    return run("rdmaproxy", "status", "--timeout", 60, *options).stdout
+
+
+def test_the_version_is_shown_and_what_has_become_of_the_policy(holder, tmp_path):
+    path, version = tmp_path / "policy.toml", run("rdmaproxy", "--version").stdout.split()[1]
+    path.write_text("# The same.\nlimits = { pinned_bytes = 2147483648, qps = 1 }")
+    grant = grant_of(holder)
+    assert (grant["worker_version"], grant["pod"]) == (version, None)
+    assert grant["policy"] == {"source": str(path), "state": "unchanged", "changed_keys": [], "error": None}
+
+    path.write_text("limits = { pinned_bytes = '2GiB', qps = 2 }")
+    assert f"  version         {version}\n  policy          {path}, changed (qps);" in shown()
+    own = f'grant="{grant["name"]}",worker="{grant["worker_pid"]}"'
+    assert {
+        f'rdmaproxy_worker_version_info{{{own},version="{version}"}} 1',
+        f'rdmaproxy_policy_info{{{own},source="{path}",state="changed"}} 1',
+        f"rdmaproxy_policy_changed{{{own}}} 1",
+    } <= set(shown("--metrics").splitlines())
+    path.write_text("qps = 1")
+    assert f"{path}, broken ({path}:1: unknown key" in shown()
+    path.unlink()
+    assert f"{path}, gone;" in shown()
+
+
+def test_a_pods_names_are_shown_as_text_also_after_its_worker_has_died():
+    with containers.bundles() as make:
+        container = make("runc", "sleep", "infinity", nodes=["uverbs0"])
+        container.spec["annotations"] = {
+            "io.kubernetes.cri.sandbox-namespace": "ml",
+            "io.kubernetes.cri.sandbox-name": "job-0",
+            "io.kubernetes.cri.container-name": 'a"} 1\n\x1b[2J' + "x" * 5000,
+        }
+        container.launch()
+        grant = container.grant()
+        names = {"namespace": "ml", "pod": "job-0", "container": "a???1???2J".ljust(253, "x"), "claim": None}
+        assert names.items() <= grant.items()
+        rows = f"  namespace       ml\n  pod             job-0\n  container       {names['container']}\n"
+        labels = ",".join(f'{key}="{name or ""}"' for key, name in names.items())
+        assert rows in shown() and f',worker="{grant["worker_pid"]}",{labels}}} 1' in shown("--metrics")
+
+        kill_worker(grant["worker_pid"])
+        wait_until(lambda: grant["instance"] in str(status()["ended"]), "the record")
+        (ended,) = (each for each in status()["ended"] if each["instance"] == grant["instance"])
+        assert names.items() <= ended.items()
+    assert not list(SOCKETS.glob(f"{grant['instance']}.origin"))
+
+
+def test_a_worker_without_a_record_is_listed_and_cannot_name_itself_a_pod(request):
+    """The answer has the first release's keys, and some that only root's record may fill."""
+    answer = {
+        "name": "old",
+        "isolation": "strict",
+        "not_guaranteed": [],
+        "features": ["rdma_cm"],
+        "devices": [{"name": "rxe0", "present": True, "ports": [{"port": 1, "gid_indexes": [0]}]}],
+        "resources": {"qps": {"used": 1, "limit": 2}},
+        "refusals": {"total": 0, "kinds": []},
+        "lost_log_lines": 0,
+    }
+    forged = {"pod": "other", "worker_version": "9", "policy": {"state": "unchanged"}}
+    SOCKETS.mkdir(parents=True, exist_ok=True)
+    path = SOCKETS / "rdmaproxy-old.7.sock"
+    request.addfinalizer(lambda: path.unlink(missing_ok=True))
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path.with_suffix(".new")))
+        server.listen()
+        server.settimeout(60)
+        path.with_suffix(".new").rename(path)
+        client = start("rdmaproxy", "status", "--json", "--timeout", 60)
+        with server.accept()[0] as connection:
+            connection.sendall(json.dumps(answer | forged).encode())
+        (grant,) = (each for each in json.loads(client.wait().stdout)["grants"] if each["worker_pid"] == 7)
+    assert answer.items() <= grant.items()
+    assert (grant["pod"], grant["worker_version"], grant["policy"]["state"]) == (None, None, "unknown")
 
 
 def test_only_root_may_ask_and_dead_workers_are_forgotten(holder):

@@ -11,6 +11,7 @@ import pytest
 from pci_trees import from_hwloc, from_nccl, write_tree
 
 from harness import run, shared_dir, start
+from harness.inspection import write_policy
 
 # What each capture is known to hold, so that two empty reports cannot pass for equal ones.
 CAPTURES = {
@@ -28,9 +29,11 @@ MACHINES = {
 
 
 @contextlib.contextmanager
-def mounted(directory, root, *devices):
+def mounted(directory, root, *devices, stable_names=False):
     directory.mkdir()
     options = [word for device in devices for word in ("--device", device)]
+    if stable_names:
+        options += ["--policy", write_policy(directory.parent, "stable_names = true")]
     server = start("rdmaproxy", "mount", directory, "--sysfs-root", root, "--sysfs-only", *options)
     try:
         server.wait_for(lambda: os.path.ismount(directory / "sys"), "the view")
@@ -180,6 +183,38 @@ def test_topology_gives_nccl_distances_as_text_json_and_picture(machine, nic, di
     picture = run("dot", "-Tsvg", tmp_path / "picture.dot").stdout
     for part in report["nics"] + report["gpus"]:
         assert f">{part['name']}</text>" in picture
+
+
+@pytest.mark.parametrize(
+    "machine, driver, prefix, step", [("p5", "efa", "efa_", 1), ("oci", "mlx5_core", "mlx5_", -3)]
+)
+def test_stable_names_follow_pci_order(machine, driver, prefix, step, tmp_path):
+    functions = load_machine(machine)
+    write_tree(tmp_path, functions)
+    granted = [function for function in functions if function.nics][::step]
+    for function in granted:
+        (tmp_path / "sys" / function.directory / "driver").symlink_to(driver)
+    in_order = sorted(granted, key=lambda function: function.address)
+    expected = {f"{prefix}{number}": function.address for number, function in enumerate(in_order)}
+    assert len(expected) == {"p5": 32, "oci": 6}[machine]
+
+    names = [function.nics[0] for function in granted]
+    with mounted(tmp_path / "view", tmp_path, *names, stable_names=True) as view:
+        devices = (view / "sys/class/infiniband").iterdir()
+        assert {device.name: (device / "device").resolve(strict=True).name for device in devices} == expected
+        assert {nic["name"] for nic in json.loads(topology(view, "--json"))["nics"]} == set(expected)
+
+
+def test_a_bond_gets_a_stable_name_like_the_others(tmp_path):
+    """This capture has no PCI functions, so the host's names give the order."""
+    capture = unpack(shared_dir("topologies/sysfs/gpud-h100-mlx5.tar.gz"), tmp_path / "capture")
+
+    def guids(root, *names):
+        return [(root / "sys/class/infiniband" / name / "node_guid").read_text() for name in names]
+
+    with mounted(tmp_path / "view", capture, "mlx5_bond_0", "mlx5_4", stable_names=True) as view:
+        assert os.listdir(view / "sys/class/infiniband") == ["mlx5_0", "mlx5_1"]
+        assert guids(view, "mlx5_0", "mlx5_1") == guids(capture, "mlx5_4", "mlx5_bond_0")
 
 
 def test_snapshot_of_a_real_machine_keeps_its_topology_and_drops_its_guid(tmp_path):

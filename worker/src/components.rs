@@ -43,6 +43,7 @@ impl Components {
         let spec = &setup.spec;
         let reporter = Arc::new(WorkerReporter::new(
             spec,
+            &setup.devices,
             setup.notices.try_clone()?,
             setup.proc.try_clone()?,
             crashes,

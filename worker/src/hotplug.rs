@@ -52,7 +52,7 @@ fn remove_gone(devices: &mut Vec<(u16, Device)>, processes: &Processes) -> bool 
     for (index, device) in &gone {
         // This fails if an earlier parser has removed the node.
         if processes.remove_node(*index).is_ok() {
-            tracing::warn!("{} has been removed from the host", device.name());
+            tracing::warn!("{device} has been removed from the host");
         }
     }
     !gone.is_empty()

@@ -21,8 +21,11 @@ pub struct Manifest {
     pub instance: String,
     /// The worker's process id, in its own pid namespace.
     pub worker_pid: u32,
-    /// The names of the devices that are served, such as `mlx5_0`.
+    /// The host's names of the devices that are served, such as `mlx5_0`.
     pub devices: Vec<String>,
+    /// The stable name of each of `devices`. Empty if the sandbox sees the host's names.
+    #[serde(default)]
+    pub stable_names: Vec<String>,
     /// The device nodes in the worker's `nodes` mount. Empty if it serves only sysfs.
     pub nodes: Vec<NodeNumber>,
     /// The directories of the view (the filtered sysfs) to bind-mount over the same directories of a Linux
@@ -44,7 +47,10 @@ impl Manifest {
 
     /// The names under which the sandbox sees the devices.
     pub fn sandbox_names(&self) -> &[String] {
-        &self.devices
+        match self.stable_names.is_empty() {
+            true => &self.devices,
+            false => &self.stable_names,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use abi::notices::{NO_GPU_DMA_BUF, lacks};
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use broker::HostNode;
 use cusedev::CuseChannel;
 use ocispec::admission::Breach;
@@ -81,6 +81,9 @@ impl Setup {
         };
         let (mounts, fuse) = Mounts::new(&spec.instance)?;
         let mut devices = sysfs.select(&spec.devices)?;
+        if spec.policy.stable_names {
+            devices = sysfsfs::with_stable_names(devices);
+        }
         let (uverbs, rdma_cm) = match spec.sysfs_only {
             true => (Vec::new(), None),
             false => (
@@ -176,6 +179,9 @@ impl Setup {
                 .iter()
                 .map(|device| device.name().to_owned())
                 .collect(),
+            stable_names: (self.devices.iter())
+                .filter_map(|device| Some(device.stable_name()?.to_owned()))
+                .collect(),
             nodes: self.nodes.clone(),
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
@@ -245,20 +251,19 @@ fn check_conditions(spec: &Spec) -> anyhow::Result<(WindowGuard, Vec<Breach>)> {
 /// Finds `devices` in the parser's copy of their sysfs. They are not chosen there, since that copy has no mounts, and so
 /// shows any device that one hides.
 fn find_again(devices: &[Device], sysfs: &Sysfs) -> anyhow::Result<Vec<Device>> {
-    let mut found = sysfs.devices()?;
-    found.retain(|new| {
-        devices
+    let all = sysfs.devices()?;
+    let find = |old: &Device| {
+        let is_same = |new: &&Device| (old.name(), old.uverbs()) == (new.name(), new.uverbs());
+        let new = all
             .iter()
-            .any(|old| (old.name(), old.uverbs()) == (new.name(), new.uverbs()))
-    });
-    ensure!(
-        found.len() == devices.len(),
-        "a device has just been removed; try again"
-    );
-    Ok(found)
+            .find(is_same)
+            .context("a device has just been removed; try again")?;
+        Ok(new.clone().with_stable_name(old.stable_name()))
+    };
+    devices.iter().map(find).collect()
 }
 
-/// Returns the bits of [`lacks`] for what would speed the sandbox's programs up, and is not to be had.
+/// Returns the bits of [`lacks`] for what the bare device has, and the sandbox has not.
 fn find_lacks(spec: &Spec, uverbs: &[HostUverbs]) -> u64 {
     let mut found = 0;
     // DEVX is mlx5's direct firmware commands.
@@ -270,6 +275,9 @@ fn find_lacks(spec: &Spec, uverbs: &[HostUverbs]) -> u64 {
     if !spec.sysfs_only && gpus::has_proprietary_nvidia_module() {
         tracing::warn!("{}: {NO_GPU_DMA_BUF}", spec.grant);
         found |= lacks::GPU_DMA_BUF;
+    }
+    if spec.policy.stable_names {
+        found |= lacks::HOST_NAMES;
     }
     found
 }
@@ -299,8 +307,9 @@ fn query_netlink(
     let index = |device: &Device| netlink.as_ref().ok()?.device_index(device.name()).ok()?;
     let indexes: Vec<_> = devices.iter().map(index).collect();
     if !spec.sysfs_only && spec.gvisor.is_none() && spec.sysfs_root.is_none() {
-        match netlink.and_then(|netlink| netlink.record_answers(indexes.iter().flatten().copied()))
-        {
+        let known = (indexes.iter().zip(devices))
+            .filter_map(|(index, device)| Some(((*index)?, device.stable_name())));
+        match netlink.and_then(|netlink| netlink.record_answers(known)) {
             Ok(answers) => drop(create_file(&mounts.nodes, abi::netlink::FILE, &answers)?),
             Err(error) => tracing::warn!("cannot ask RDMA netlink about the devices: {error}"),
         }

@@ -77,14 +77,14 @@ impl StatusServer {
                 Some(_) => Isolation::BestEffort,
             },
             not_guaranteed: caveat.map(str::to_owned).into_iter().collect(),
-            // The client adds these from their records.
-            waived: Vec::new(),
             notes: netlink_note(spec).into_iter().collect(),
             features: features.map(|feature| feature.key().to_owned()).collect(),
             devices: components.devices.iter().map(device).collect(),
             resources: Resource::ALL.iter().map(usage).collect(),
             refusals: components.reporter.refusals(),
             lost_log_lines: components.reporter.lost_lines(),
+            // The client adds the rest from root's records.
+            ..GrantStatus::default()
         }
     }
 }
@@ -100,6 +100,7 @@ fn device_status(device: &Device, addresses: &Addresses) -> DeviceStatus {
     };
     DeviceStatus {
         name: device.name().to_owned(),
+        stable_name: device.stable_name().map(str::to_owned),
         present: device.is_present(),
         ports: device.ports().into_iter().map(port_status).collect(),
     }

@@ -47,7 +47,7 @@ fn node(components: &Components, index: u16, device: &Device, uverbs: &HostUverb
     }
     UverbsNode {
         device: Arc::new(proxycore::ProxiedDevice {
-            name: device.name().to_owned(),
+            name: device.sandbox_name().to_owned(),
             driver: uverbs.driver,
             grant: Arc::clone(grant),
             host,

@@ -6,8 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use worker::status::origin::Origin;
 use worker::status::sockets::{StatusSocket, clear_stale, directory};
 use worker::status::{GrantStatus, StatusReport, UnresponsiveWorker, ended, waived};
+
+use super::policy;
 
 /// The most bytes that are read from one worker.
 const MAX_ANSWER_LEN: u64 = 4 << 20;
@@ -31,18 +34,18 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
         let connections: Vec<_> = batch.iter().map(StatusSocket::connect).collect();
         let deadline = Instant::now() + timeout;
         for (socket, connection) in batch.iter().zip(connections) {
+            let origin = Origin::read(&socket.instance);
+            let origin = origin
+                .inspect_err(|error| tracing::warn!("{error:#}"))
+                .unwrap_or_default();
             match connection.and_then(|connection| read_answer(connection, deadline)) {
-                // The answer is from the unprivileged parser, which must not pass for another grant's.
-                Ok(grant) => grants.push(waived::add_to(GrantStatus {
-                    instance: socket.instance.clone(),
-                    worker_pid: socket.pid,
-                    ..grant
-                })),
+                Ok(answer) => grants.push(waived::add_to(identified(answer, socket, origin))),
                 // The socket was left by a worker that has ended.
                 Err(_) if socket.is_stale() => {}
                 Err(error) => unresponsive.push(UnresponsiveWorker {
                     instance: socket.instance.clone(),
                     worker_pid: socket.pid,
+                    workload: origin.map(|it| it.workload).unwrap_or_default(),
                     error: match error.kind() {
                         ErrorKind::WouldBlock => "no answer in time; is it stopped?".to_owned(),
                         _ => error.to_string(),
@@ -59,6 +62,21 @@ pub fn collect(timeout: Duration) -> anyhow::Result<StatusReport> {
         unresponsive,
         ended: ended::all(),
     })
+}
+
+/// Replaces what an answer says of its grant's identity with what root has recorded. The answer is from the unprivileged
+/// parser, which must not pass for another grant's.
+fn identified(answer: GrantStatus, socket: &StatusSocket, origin: Option<Origin>) -> GrantStatus {
+    let origin = origin.as_ref();
+    GrantStatus {
+        name: origin.map_or(answer.name, |it| it.name.clone()),
+        instance: socket.instance.clone(),
+        worker_pid: socket.pid,
+        workload: origin.map(|it| it.workload.clone()).unwrap_or_default(),
+        worker_version: origin.map(|it| it.worker_version.clone()),
+        policy: origin.map(policy::examine).unwrap_or_default(),
+        ..answer
+    }
 }
 
 /// Reads and parses one worker's answer.

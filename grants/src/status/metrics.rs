@@ -7,7 +7,7 @@
 use abi::cast::low_u32;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use worker::status::{GrantStatus, StatusReport};
+use worker::status::{GrantStatus, PolicyState, StatusReport};
 
 /// One sample: its labels, as names and values, and its value.
 type Sample = (Vec<(&'static str, String)>, u64);
@@ -21,11 +21,48 @@ struct GrantFamily {
     samples: fn(&GrantStatus) -> Vec<Sample>,
 }
 
-const GRANT_FAMILIES: [GrantFamily; 11] = [
+const GRANT_FAMILIES: [GrantFamily; 16] = [
     GrantFamily {
         name: "grant_info",
         help: "A grant that is being served, and its isolation level.",
         samples: |grant| vec![(vec![("isolation", grant.isolation.key().to_owned())], 1)],
+    },
+    GrantFamily {
+        name: "workload_info",
+        help: "The Kubernetes namespace, pod, container and claim that use a grant.",
+        samples: workload,
+    },
+    GrantFamily {
+        name: "worker_version_info",
+        help: "The version of the rdmaproxy that serves a grant.",
+        samples: |grant| {
+            let version = grant.worker_version.as_deref().unwrap_or("unknown");
+            vec![(vec![("version", version.to_owned())], 1)]
+        },
+    },
+    GrantFamily {
+        name: "policy_info",
+        help: "The source of a grant's policy, and what has become of it.",
+        samples: |grant| {
+            let source = ("source", grant.policy.source.clone().unwrap_or_default());
+            vec![(
+                vec![source, ("state", grant.policy.state.key().to_owned())],
+                1,
+            )]
+        },
+    },
+    GrantFamily {
+        name: "policy_changed",
+        help: "Whether the source of a grant's policy no longer gives the policy that is in force.",
+        samples: |grant| match grant.policy.state {
+            PolicyState::Unknown => Vec::new(),
+            state => vec![(vec![], (state != PolicyState::Unchanged).into())],
+        },
+    },
+    GrantFamily {
+        name: "stable_name_info",
+        help: "The name under which the sandbox sees a granted device.",
+        samples: stable_names,
     },
     GrantFamily {
         name: "unmet_conditions",
@@ -95,6 +132,23 @@ const GRANT_FAMILIES: [GrantFamily; 11] = [
     },
 ];
 
+/// Returns a sample with the names of the grant's user, unless none is known. To Prometheus, an empty label is no label.
+fn workload(grant: &GrantStatus) -> Vec<Sample> {
+    let fields = grant.workload.fields();
+    let labels = fields.map(|(label, name)| (label, name.unwrap_or_default().to_owned()));
+    let is_known = fields.iter().any(|(_, name)| name.is_some());
+    Vec::from_iter(is_known.then(|| (labels.to_vec(), 1)))
+}
+
+/// Returns a sample for each device that has a stable name.
+fn stable_names(grant: &GrantStatus) -> Vec<Sample> {
+    let samples = grant.devices.iter().filter_map(|device| {
+        let stable = ("stable_name", device.stable_name.clone()?);
+        Some((vec![("device", device.name.clone()), stable], 1))
+    });
+    samples.collect()
+}
+
 /// Returns a sample for each GID (a port's address) that the sandbox can send from. As in any `_info` metric, the
 /// labels carry the facts and the value is 1.
 fn usable_gids(grant: &GrantStatus) -> Vec<Sample> {
@@ -146,19 +200,20 @@ pub fn to_metrics(report: &StatusReport) -> anyhow::Result<String> {
             failures,
         ),
     ];
-    // Workers that have ended still count in the metrics of refusals and crashes, and in no others.
+    // Workers that have ended still count in the metrics of refusals, crashes and workloads, and in no others.
     let ended = report.ended.iter().map(|ended| GrantStatus {
         name: ended.name.clone(),
         worker_pid: ended.worker_pid,
+        workload: ended.workload.clone(),
         refusals: ended.refusals.clone(),
         crashes: ended.crashes.clone(),
         ..GrantStatus::default()
     });
     let ended: Vec<_> = ended.collect();
     for each in GRANT_FAMILIES {
-        let ended = ended
-            .iter()
-            .filter(|_| each.name.ends_with("refusals_total") || each.name == "crashes_total");
+        let has_ended = each.name.ends_with("refusals_total")
+            || ["crashes_total", "workload_info"].contains(&each.name);
+        let ended = ended.iter().filter(|_| has_ended);
         let samples = report.grants.iter().chain(ended).flat_map(|grant| {
             let labelled = |sample| with_grant_labels(&grant.name, grant.worker_pid, sample);
             (each.samples)(grant).into_iter().map(labelled)
@@ -228,11 +283,14 @@ mod tests {
             "unresponsive": [],
             "grants": [{
                 "name": "a", "worker_pid": 7, "isolation": "strict",
-                "devices": [{"name": "rxe0", "present": true, "ports": [{"port": 1, "gid_indexes": [2]}]}],
+                "namespace": "ml", "pod": "job-0", "container": "train", "worker_version": "1.2.3",
+                "policy": {"source": "/p.toml", "state": "changed"},
+                "devices": [{"name": "rxe0", "stable_name": "rxe1", "present": true, "ports": [{"port": 1, "gid_indexes": [2]}]}],
                 "resources": {"pinned_bytes": {"used": 1 << 20, "limit": (1u64 << 50) + 1}},
             }],
             "ended": [{
                 "name": "b", "instance": "i", "worker_pid": 8, "time": "", "failure": "killed", "refusals": refusals,
+                "namespace": "ml", "claim": "nic",
             }],
         });
         let text = to_metrics(&serde_json::from_value(report).unwrap()).unwrap();
@@ -246,6 +304,17 @@ rdmaproxy_unresponsive_workers 0
 rdmaproxy_worker_failure_info{grant="b",worker="8",failure="killed"} 1
 # TYPE rdmaproxy_grant_info gauge
 rdmaproxy_grant_info{grant="a",worker="7",isolation="strict"} 1
+# TYPE rdmaproxy_workload_info gauge
+rdmaproxy_workload_info{grant="a",worker="7",namespace="ml",pod="job-0",container="train",claim=""} 1
+rdmaproxy_workload_info{grant="b",worker="8",namespace="ml",pod="",container="",claim="nic"} 1
+# TYPE rdmaproxy_worker_version_info gauge
+rdmaproxy_worker_version_info{grant="a",worker="7",version="1.2.3"} 1
+# TYPE rdmaproxy_policy_info gauge
+rdmaproxy_policy_info{grant="a",worker="7",source="/p.toml",state="changed"} 1
+# TYPE rdmaproxy_policy_changed gauge
+rdmaproxy_policy_changed{grant="a",worker="7"} 1
+# TYPE rdmaproxy_stable_name_info gauge
+rdmaproxy_stable_name_info{grant="a",worker="7",device="rxe0",stable_name="rxe1"} 1
 # TYPE rdmaproxy_unmet_conditions gauge
 rdmaproxy_unmet_conditions{grant="a",worker="7"} 0
 # TYPE rdmaproxy_device_present gauge

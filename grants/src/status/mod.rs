@@ -3,6 +3,7 @@
 
 mod client;
 pub mod metrics;
+mod policy;
 pub mod server;
 pub mod text;
 

@@ -6,7 +6,8 @@ use std::fmt::{self, Display, Formatter};
 use itertools::Itertools;
 use proxycore::policy::{Resource, show_size};
 use worker::status::{
-    Crashes, DeviceStatus, EndedWorker, GrantStatus, Refusals, StatusReport, Usage,
+    Crashes, DeviceStatus, EndedWorker, GrantStatus, PolicyState, PolicyStatus, Refusals,
+    StatusReport, Usage, Workload,
 };
 
 /// The resources that are shown even when they are unused and at their default limit.
@@ -28,7 +29,8 @@ impl Display for Text<'_, StatusReport> {
         let grants = self.0.grants.iter().map(|grant| Text(grant).to_string());
         let unresponsive = self.0.unresponsive.iter().map(|worker| {
             let (instance, error) = (printable(&worker.instance), printable(&worker.error));
-            format!("{instance} (worker {}): {error}\n", worker.worker_pid)
+            let (pid, workload) = (worker.worker_pid, Text(&worker.workload));
+            format!("{instance} (worker {pid}): {error}\n{workload}")
         });
         let ended = self.0.ended.iter().map(|ended| Text(ended).to_string());
         let mut blocks = grants.chain(unresponsive).chain(idle).chain(ended);
@@ -40,11 +42,19 @@ impl Display for Text<'_, EndedWorker> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (name, time) = (printable(&self.0.name), printable(&self.0.time));
         writeln!(f, "{name} (worker {}, ended {time})", self.0.worker_pid)?;
+        Text(&self.0.workload).fmt(f)?;
         if let Some(failure) = &self.0.failure {
             row(f, "failure", failure)?;
         }
         Text(&self.0.crashes).fmt(f)?;
         Text(&self.0.refusals).fmt(f)
+    }
+}
+
+impl Display for Text<'_, Workload> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut fields = self.0.fields().into_iter();
+        fields.try_for_each(|(label, name)| name.map_or(Ok(()), |name| row(f, label, name)))
     }
 }
 
@@ -76,6 +86,10 @@ impl Display for Text<'_, GrantStatus> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let name = printable(&self.0.name);
         writeln!(f, "{name} (worker {})", self.0.worker_pid)?;
+        Text(&self.0.workload).fmt(f)?;
+        let version = self.0.worker_version.as_deref();
+        row(f, "version", version.unwrap_or("older than this command"))?;
+        row(f, "policy", &describe_policy(&self.0.policy))?;
         row(f, "isolation", self.0.isolation.key())?;
         for condition in &self.0.not_guaranteed {
             row(f, "not guaranteed", condition)?;
@@ -106,10 +120,29 @@ impl Display for Text<'_, GrantStatus> {
     }
 }
 
-/// Returns a device's name, with the indexes of the GIDs (addresses) that the sandbox can use on each port.
+/// Returns the source of a grant's policy, and what has become of it.
+fn describe_policy(policy: &PolicyStatus) -> String {
+    let source = policy.source.as_deref().unwrap_or_default();
+    let error = policy.error.as_deref().unwrap_or_default();
+    let state = match policy.state {
+        PolicyState::Unknown if source.is_empty() => return "source unknown".to_owned(),
+        PolicyState::Unknown => return format!("{source}, not compared: {error}"),
+        PolicyState::Unchanged => return format!("{source}, unchanged"),
+        PolicyState::Changed => format!("changed ({})", policy.changed_keys.join(", ")),
+        PolicyState::Gone => "gone".to_owned(),
+        PolicyState::Broken => format!("broken ({error})"),
+    };
+    format!("{source}, {state}; the grant keeps the policy that it started with")
+}
+
+/// Returns a device's names, with the indexes of the GIDs (addresses) that the sandbox can use on each port.
 fn describe_device(device: &DeviceStatus) -> String {
+    let name = match &device.stable_name {
+        Some(stable) => format!("{} ({stable} in the sandbox)", device.name),
+        None => device.name.clone(),
+    };
     if !device.present {
-        return format!("{}, removed from the host", device.name);
+        return format!("{name}, removed from the host");
     }
     let ports = device
         .ports
@@ -118,7 +151,7 @@ fn describe_device(device: &DeviceStatus) -> String {
             "" => format!(", port {} with no usable GID", port.port),
             indexes => format!(", port {} with GID indexes {indexes}", port.port),
         });
-    device.name.clone() + &ports.collect::<String>()
+    name + &ports.collect::<String>()
 }
 
 /// Returns `USED of LIMIT`, or only the use of a resource that has no limit.

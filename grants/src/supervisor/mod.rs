@@ -125,7 +125,14 @@ pub(crate) fn run(spec: &Spec, lifetime: Lifetime, log: LogTarget) -> anyhow::Re
     // A worker without a log file is recorded only if it failed: the calls that it refused have already shown on its
     // launcher's standard error.
     if failure.is_some() || has_log {
-        warn_on_error(ended::record(grant, instance, worker_pid, failure, &counts));
+        warn_on_error(ended::record(
+            grant,
+            &spec.workload,
+            instance,
+            worker_pid,
+            failure,
+            &counts,
+        ));
     }
     if has_holders {
         warn_on_error(sentries::kill_those_in_use(grant, instance));

@@ -38,6 +38,29 @@ impl Policy {
     pub fn waived(&self) -> BTreeSet<Condition> {
         self.isolation.waived(&self.waive)
     }
+
+    /// The keys whose effect differs between two policies. A limit that is set to its default is no difference.
+    pub fn differences(&self, other: &Policy) -> Vec<&'static str> {
+        let top = [
+            ("isolation", self.isolation != other.isolation),
+            (
+                "waive",
+                self.isolation == other.isolation && self.waived() != other.waived(),
+            ),
+            ("stable_names", self.stable_names != other.stable_names),
+        ];
+        let limits = (Resource::ALL.iter()).map(|it| {
+            (
+                it.key(),
+                self.limits.in_force(*it) != other.limits.in_force(*it),
+            )
+        });
+        let features = (Feature::ALL.iter())
+            .map(|it| (it.key(), self.features.has(*it) != other.features.has(*it)));
+        let all = top.into_iter().chain(limits).chain(features);
+        all.filter_map(|(key, differs)| differs.then_some(key))
+            .collect()
+    }
 }
 
 /// What to do when a [`Condition`] is not met.

@@ -70,7 +70,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         .context("cannot install a seccomp filter")?;
 
     command
-        .env(DEVICES_VARIABLE, manifest.devices.join(","))
+        .env(DEVICES_VARIABLE, manifest.sandbox_names().join(","))
         .env("LD_PRELOAD", ld_preload_with(&served.preload()));
     let error = command.exec();
     tracing::error!("cannot run {}: {error}", args.command[0].display());

@@ -90,6 +90,7 @@ fn as_json(grants: &[Grant]) -> anyhow::Result<String> {
             "name": grant.name,
             "alive": grant.is_alive(),
             "devices": grant.manifest.devices,
+            "sandbox_names": grant.manifest.sandbox_names(),
             "isolation": grant.isolation,
             "owner": grant.owner,
             "cdi_device": grant.cdi_spec.as_ref().map(|_| grant.cdi_name()),

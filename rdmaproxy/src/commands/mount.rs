@@ -68,7 +68,7 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let worker = launch(spec, Lifetime::WhileLifelineOpen, LogTarget::Stderr)?;
     let signals = SignalFd::new(&block_termination_signals()?)?;
     let outcome = served.attach(worker.mounts).and_then(|()| {
-        print_instructions(spec, served, &worker.manifest.devices);
+        print_instructions(spec, served, worker.manifest.sandbox_names());
         // The lifeline is a socket that becomes readable once the worker has ended.
         let mut polled = [signals.as_fd(), worker.lifeline.0.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
@@ -87,10 +87,13 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
 /// this process serves it until a termination signal.
 fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let sysfs = Sysfs::at_or_host(spec.sysfs_root.as_deref())?;
-    let devices = sysfs.select(&spec.devices)?;
+    let mut devices = sysfs.select(&spec.devices)?;
+    if spec.policy.stable_names {
+        devices = sysfsfs::with_stable_names(devices);
+    }
     let names: Vec<_> = devices
         .iter()
-        .map(|device| device.name().to_owned())
+        .map(|device| device.sandbox_name().to_owned())
         .collect();
     let options = ViewOptions {
         hide_counters: !spec.policy.features.has(Feature::Counters),

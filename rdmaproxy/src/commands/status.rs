@@ -9,7 +9,7 @@ use grants::status::metrics::to_metrics;
 use grants::status::text::Text;
 use grants::status::{collect, server};
 
-/// Show each grant's devices, usable GID indexes, use against limits, refusals and isolation
+/// Show each grant's pod, version, policy, devices, usable GID indexes, use against limits, refusals and isolation
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sudo rdmaproxy status

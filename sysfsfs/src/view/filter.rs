@@ -7,7 +7,7 @@ use super::rules::{VisibilityRule, rules_on};
 use super::{Reader, View};
 use crate::Device;
 use crate::device::owner_name;
-use crate::names::parent;
+use crate::names::{file_name, parent};
 use crate::tree::{FileKind, Tree};
 
 impl View {
@@ -79,6 +79,12 @@ impl View {
             VisibilityRule::Never => false,
             VisibilityRule::Counters => !self.options.hide_counters,
             VisibilityRule::RdmaDevice => self.granted_at(path).is_some(),
+            // An SRP port's directory is named after its device, as in `srp-mlx5_1-1`.
+            VisibilityRule::RdmaNode
+                if !self.renamed.is_empty() && file_name(path).starts_with("srp-") =>
+            {
+                false
+            }
             VisibilityRule::RdmaNode => self.is_granted_node(path),
             VisibilityRule::RdmaGroup => self.tree.paths(path).any(|it| self.shows(reader, &it)),
             VisibilityRule::RdmaAuxiliary => {

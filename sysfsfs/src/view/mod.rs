@@ -2,13 +2,14 @@
 //! namespaces' netdevs.
 //!
 //! It holds no copy of the tree, so every answer is current, and it can be used without being mounted. `rules`
-//! says which conditions apply to a path, and `filter` evaluates them.
+//! says which conditions apply to a path, and `filter` evaluates them. `renaming` puts stable names in place of the host's.
 
 mod covers;
 mod filter;
 mod netns;
 mod network;
 mod open_files;
+mod renaming;
 mod rules;
 
 use std::cell::OnceCell;
@@ -94,6 +95,8 @@ pub struct View {
     tree: Tree,
     /// The granted devices, by the identity of their directories.
     granted: HashMap<FileIdentity, Device>,
+    /// The granted devices in order, if they have stable names. Otherwise it is empty.
+    renamed: Vec<Device>,
     options: ViewOptions,
     /// The only files that are served although not everyone may read them, with their values.
     root_only: Arc<HashMap<PathBuf, Vec<u8>>>,
@@ -103,7 +106,8 @@ pub struct View {
 }
 
 impl View {
-    /// Makes a view that shows the `granted` devices, which must come from `sysfs`. If that is
+    /// Makes a view that shows the `granted` devices, which must come from `sysfs`. Either all or none of them
+    /// must have [stable names](crate::with_stable_names). If `sysfs` is
     /// [detached](Sysfs::detached), this makes no system call, and the view needs no privilege.
     pub fn new(
         sysfs: Sysfs,
@@ -122,6 +126,8 @@ impl View {
             Some(network) => Some(NetnsTrees::Mounted(network, Default::default())),
             None => may_use_proc.then(|| NetnsTrees::Own(tree.clone())),
         };
+        let renamed = granted.iter().filter(|it| it.stable_name().is_some());
+        let renamed = renamed.cloned().collect();
         let granted = granted
             .into_iter()
             .map(|device| (device.identity(), device))
@@ -129,6 +135,7 @@ impl View {
         Ok(Self {
             tree,
             granted,
+            renamed,
             root_only: sysfs.root_only,
             options,
             netns_trees,
@@ -141,8 +148,9 @@ impl View {
         self.tree.is_live()
     }
 
-    /// Returns the status of `path`, without following a final link.
-    pub fn lookup(&self, reader: &Reader, path: &Path) -> Result<FileStat> {
+    /// Returns the status of `shown`, without following a final link.
+    pub fn lookup(&self, reader: &Reader, shown: &Path) -> Result<FileStat> {
+        let path = &*self.host_path(shown)?;
         let path_rules = rules_on(path);
         let tree = self.tree_for(reader, &path_rules);
         let metadata = tree.metadata(path);
@@ -152,7 +160,7 @@ impl View {
         let metadata = metadata?;
         let kind = metadata.kind;
         let mut stat = FileStat {
-            inode: self.view_inode(path, kind, metadata.identity.inode),
+            inode: self.view_inode(shown, kind, metadata.identity.inode),
             kind,
             permissions: metadata.permissions,
             owner: metadata.owner,
@@ -174,6 +182,7 @@ impl View {
             FileKind::Link => {
                 let (text, target) = self.visible_link(reader, tree, path).ok_or(Errno::NOENT)?;
                 stat.is_volatile |= rules_on(&target).iter().any(|(rule, _)| rule.is_volatile());
+                let text = self.shown_link_text(text, &target).ok_or(Errno::NOENT)?;
                 stat.size = text.as_os_str().len() as u64;
                 stat.link_text = Some(text);
             }
@@ -182,31 +191,34 @@ impl View {
         Ok(stat)
     }
 
-    /// Lists the visible entries of a directory in the host's order: the name, kind and inode number of each.
-    pub fn list(
-        &self,
-        reader: &Reader,
-        directory: &Path,
-    ) -> Result<Vec<(OsString, FileKind, u64)>> {
+    /// Lists the visible entries of the directory `shown`: the name, kind and inode number of each.
+    pub fn list(&self, reader: &Reader, shown: &Path) -> Result<Vec<(OsString, FileKind, u64)>> {
+        let directory = &*self.host_path(shown)?;
         // The entries decide which tree to list, and any name has the same rules.
         let tree = self.tree_for(reader, &rules_on(&directory.join("any-entry")));
         let entries = tree.list(directory);
         if !self.shows(reader, directory) {
             return Err(Errno::NOENT);
         }
-        let shown = entries?.into_iter().filter_map(|entry| {
+        let visible = entries?.into_iter().filter_map(|entry| {
             let path = directory.join(&entry.name);
             // The directory has passed the rules further up, so only one on the entry itself is left.
-            let has_own_rule = rules_on(&path)
-                .last()
-                .is_some_and(|(_, guarded)| *guarded == path);
-            let is_shown = (!has_own_rule || self.shows(reader, &path))
+            let own_rule = rules_on(&path).pop();
+            let own_rule = own_rule.and_then(|(rule, guarded)| (guarded == path).then_some(rule));
+            let is_shown = (own_rule.is_none() || self.shows(reader, &path))
                 && (entry.kind != FileKind::Link
                     || self.visible_link(reader, tree, &path).is_some());
-            let inode = self.view_inode(&path, entry.kind, entry.inode);
-            is_shown.then_some((entry.name, entry.kind, inode))
+            let name =
+                is_shown.then(|| self.shown_name(&path, own_rule.as_ref(), entry.name))??;
+            let inode = match self.renamed.is_empty() {
+                true => self.view_inode(&path, entry.kind, entry.inode),
+                false => self.view_inode(&shown.join(&name), entry.kind, entry.inode),
+            };
+            Some((name, entry.kind, inode))
         });
-        Ok(shown.collect())
+        let mut visible: Vec<_> = visible.collect();
+        self.sort_members(directory, &mut visible);
+        Ok(visible)
     }
 
     /// Looks up a file that is being opened for reading. In a live sysfs it fails with EACCES unless everyone may
@@ -226,25 +238,26 @@ impl View {
     pub fn read(
         &self,
         reader: &Reader,
-        path: &Path,
+        shown: &Path,
         inode: u64,
         offset: u64,
         mut size: usize,
     ) -> Result<Vec<u8>> {
+        let path = &*self.host_path(shown).map_err(|_| Errno::NODEV)?;
         if let Some(value) = self.root_only.get(path) {
             return Ok(slice(value, offset, size).to_vec());
         }
         if is_pci_config(path) {
             size = size.min(PUBLIC_CONFIG_BYTES.saturating_sub(to_usize(offset)));
         }
-        let slot = GidSlot::at(path);
-        // A GID file is read whole, so that it can be filtered before it is cut to the request.
-        let (start, length) = if slot.is_some() {
+        let path_rules = rules_on(path);
+        let (slot, naming) = (GidSlot::at(path), self.naming_file(path, &path_rules));
+        // Such a file is read whole, so that it can be changed before it is cut to the request.
+        let (start, length) = if slot.is_some() || naming.is_some() {
             (0, ATTRIBUTE_SIZE)
         } else {
             (offset, size)
         };
-        let path_rules = rules_on(path);
         let tree = self.tree_for(reader, &path_rules);
         // Only the host's own files are kept open: a netdev's file differs between network namespaces.
         let is_host_file = std::ptr::eq(tree, &self.tree) && self.is_live();
@@ -253,13 +266,17 @@ impl View {
             None => tree.read(path, start, length),
         };
         let is_gone = match &result {
-            Ok((_, host_inode)) => self.view_inode(path, FileKind::File, *host_inode) != inode,
+            Ok((_, host_inode)) => self.view_inode(shown, FileKind::File, *host_inode) != inode,
             Err(errno) => *errno == Errno::NOENT,
         };
         if is_gone || !self.passes_all(reader, &path_rules) {
             return Err(Errno::NODEV);
         }
         let (value, _) = result?;
+        if let Some(file) = naming {
+            let value = self.shown_value(file, path, &value).ok_or(Errno::NODEV)?;
+            return Ok(slice(value.as_bytes(), offset, size).to_vec());
+        }
         match slot {
             Some(slot) => Ok(slice(self.filter_gid(reader, &slot, &value)?, offset, size).to_vec()),
             None => Ok(value),
@@ -300,7 +317,7 @@ impl View {
         self.shows_target(reader, &target).then_some((text, target))
     }
 
-    /// Returns the view's inode number for a file whose number in the tree is `inode`. It is a hash, so it
+    /// Returns the view's inode number for its file at `path`, whose number in the tree is `inode`. It is a hash, so it
     /// stays the same after the kernel forgets the file, with no table to keep.
     fn view_inode(&self, path: &Path, kind: FileKind, inode: u64) -> u64 {
         if path.as_os_str().is_empty() {

@@ -11,6 +11,7 @@ mod machine;
 mod model;
 mod requirements;
 mod snapshot;
+mod stable_names;
 mod topology;
 
 use std::collections::BTreeMap;

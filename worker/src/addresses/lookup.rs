@@ -110,7 +110,7 @@ impl Addresses {
         let namespace = self.namespace_of(tid).ok()?;
         let has_address =
             |device| GidSlot::all(device).any(|slot| self.owns_slot(&namespace, device, &slot));
-        let names: Vec<_> = devices.iter().map(Device::name).collect();
+        let names: Vec<_> = devices.iter().map(Device::sandbox_name).collect();
         let names = names.join(" or ");
         let key = (namespace.id, names.clone());
         let last = self.last_without_address.lock().clone();

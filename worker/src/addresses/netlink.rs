@@ -191,14 +191,20 @@ impl NetlinkClient {
         Ok(attribute(&answer, nldev::UVERBS_DRIVER_ID).and_then(number))
     }
 
-    /// Makes the queries that libibverbs and librdmacm make, about the devices with these indexes alone. Returns each
-    /// query and its answer in the format of [`abi::netlink`], from which our library in the sandbox answers those
-    /// queries.
-    pub(crate) fn record_answers(&self, devices: impl Iterator<Item = u32>) -> io::Result<Vec<u8>> {
+    /// Makes the queries that libibverbs and librdmacm make, about `devices` alone: each is an index, and the
+    /// stable name to report, if any. Returns each query and its answer in the format of [`abi::netlink`], from which
+    /// our library in the sandbox answers those queries.
+    pub(crate) fn record_answers<'a>(
+        &self,
+        devices: impl Iterator<Item = (u32, Option<&'a str>)>,
+    ) -> io::Result<Vec<u8>> {
         let mut records = Vec::new();
-        let mut ask = |kind, attributes: &[(u16, &[u8])]| {
+        let mut ask = |kind, attributes: &[(u16, &[u8])], name: Option<&str>| {
             let query = Query(kind, &[], attributes);
-            let (question, answer) = (query.payload(), self.rdma.get(query)?);
+            let (question, mut answer) = (query.payload(), self.rdma.get(query)?);
+            if let Some(name) = name {
+                answer = with_device_name(&answer, name);
+            }
             let record = RecordHeader {
                 kind,
                 question_len: u16::try_from(question.len()).map_err(io::Error::other)?,
@@ -207,17 +213,22 @@ impl NetlinkClient {
             records.extend([record.as_bytes(), &question, &answer].concat());
             io::Result::Ok(())
         };
-        for index in devices {
+        for (index, name) in devices {
             let device = (nldev::DEV_INDEX, &index.to_ne_bytes()[..]);
-            ask(nldev::GET, &[device])?;
+            ask(nldev::GET, &[device], name)?;
             ask(
                 nldev::GET_CHARDEV,
                 &[device, (nldev::CHARDEV_TYPE, b"uverbs\0")],
+                name,
             )?;
         }
-        ask(nldev::SYS_GET, &[])?;
+        ask(nldev::SYS_GET, &[], None)?;
         // This query fails on a host that has no rdma_cm node, which is no error.
-        let _ = ask(nldev::GET_CHARDEV, &[(nldev::CHARDEV_TYPE, b"rdma_cm\0")]);
+        let _ = ask(
+            nldev::GET_CHARDEV,
+            &[(nldev::CHARDEV_TYPE, b"rdma_cm\0")],
+            None,
+        );
         Ok(records)
     }
 
@@ -231,6 +242,22 @@ impl NetlinkClient {
         let answer = self.rdma.get(Query(nldev::PORT_GET, &[], &attributes))?;
         Ok(attribute(&answer, nldev::NDEV_INDEX).and_then(number))
     }
+}
+
+/// Returns the attributes of an RDMA netlink message with `name` as the device's name, if they have one.
+fn with_device_name(mut attributes: &[u8], name: &str) -> Vec<u8> {
+    let name = format!("{name}\0");
+    let replacement = Query(0, &[], &[(nldev::DEV_NAME, name.as_bytes())]).payload();
+    let mut result = Vec::new();
+    // An attribute starts with its length and its type, and is padded to 4 bytes.
+    while let Some(&[len_0, len_1, kind_0, kind_1]) = attributes.first_chunk() {
+        let len = usize::from(u16::from_ne_bytes([len_0, len_1])).next_multiple_of(4);
+        let (first, rest) = attributes.split_at(len.clamp(4, attributes.len()));
+        let is_name = u16::from_ne_bytes([kind_0, kind_1]) == nldev::DEV_NAME;
+        result.extend(if is_name { &replacement } else { first });
+        attributes = rest;
+    }
+    result
 }
 
 impl LinkInfo {
@@ -250,5 +277,30 @@ impl LinkInfo {
                 namespace: value(libc::IFLA_LINK_NETNSID).and_then(number),
             }),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_of_any_length_replaces_the_hosts() {
+        let message = |name: &str| {
+            let name = format!("{name}\0");
+            let attributes = [
+                (nldev::DEV_INDEX, &[7, 0, 0, 0][..]),
+                (nldev::DEV_NAME, name.as_bytes()),
+                (nldev::CHARDEV_TYPE, b"uverbs\0"),
+            ];
+            Query(0, &[], &attributes).payload()
+        };
+        for (host, stable) in [
+            ("roceP1p1s0f0", "mlx5_0"),
+            ("a", "mlx5_10"),
+            ("abc", "rxe0"),
+        ] {
+            assert_eq!(with_device_name(&message(host), stable), message(stable));
+        }
     }
 }

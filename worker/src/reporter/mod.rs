@@ -16,6 +16,7 @@ use std::time::Instant;
 use common::task::Task;
 use parking_lot::Mutex;
 use proxycore::{Caller, Errno, Refusal, Reporter, TraceLine, short_name};
+use sysfsfs::Device;
 
 use crate::spec::Spec;
 use crate::status::ended::{self, Counts};
@@ -34,6 +35,8 @@ const MAX_REASON_CHARS: usize = 512;
 pub struct WorkerReporter {
     /// The grant's name, with which each warning starts.
     grant: String,
+    /// The granted devices. Calls are reported under the names that the sandbox has for them.
+    devices: Vec<Device>,
     /// Whether every call is logged.
     traces: bool,
     counters: Mutex<RefusalCounters>,
@@ -54,6 +57,7 @@ impl WorkerReporter {
     /// Makes the reporter of a new parser. `notices` is from [`create_notices`], and `proc` is a procfs.
     pub fn new(
         spec: &Spec,
+        devices: &[Device],
         notices: File,
         proc: OwnedFd,
         crashes: Crashes,
@@ -61,6 +65,7 @@ impl WorkerReporter {
         let counts_file = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         let reporter = WorkerReporter {
             grant: spec.grant.clone(),
+            devices: devices.to_vec(),
             traces: spec.trace,
             counters: Mutex::default(),
             revocations: Mutex::default(),
@@ -96,6 +101,16 @@ impl WorkerReporter {
     pub fn lost_lines(&self) -> u64 {
         self.log.lost()
     }
+
+    /// Finds the device that the sandbox calls `name`. There is none for the rdma_cm node.
+    fn device(&self, name: &str) -> Option<&Device> {
+        self.devices.iter().find(|it| it.sandbox_name() == name)
+    }
+
+    /// Returns the log's words for the device that the sandbox calls `name`.
+    fn logged_name(&self, name: &str) -> String {
+        (self.device(name)).map_or_else(|| name.to_owned(), Device::to_string)
+    }
 }
 
 impl Reporter for WorkerReporter {
@@ -108,7 +123,7 @@ impl Reporter for WorkerReporter {
             self.notices.post(errno, &text);
         }
         let key = RefusalKey {
-            device: device.to_owned(),
+            device: self.device(device).map_or(device, Device::name).to_owned(),
             method,
             errno: errno.0,
         };
@@ -120,7 +135,7 @@ impl Reporter for WorkerReporter {
         };
         // The counts are saved with each logged refusal, since a worker that is killed cannot save them at its end.
         self.save_counts();
-        let process = describe(&self.proc, caller);
+        let (device, process) = (self.logged_name(device), describe(&self.proc, caller));
         self.log.send(LogLine::Warning(format!(
             "{grant}: refused {method} on {device} for {process} with {errno}: {reason}{more}"
         )));
@@ -130,7 +145,7 @@ impl Reporter for WorkerReporter {
         // A revocation is logged but not counted as a refusal, since healthy programs cause them: a registration
         // cache unmaps memory before it deregisters it.
         if self.traces || self.revocations.lock().allow(KIND_RATE, Instant::now()) {
-            let text = format!("{}: on {device}, {what}", self.grant);
+            let text = format!("{}: on {}, {what}", self.grant, self.logged_name(device));
             self.log.send(LogLine::Warning(text));
         }
     }

@@ -14,7 +14,9 @@ use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::{Deserialize, Serialize};
 
+use super::origin::Origin;
 use super::report::{Crashes, EndedWorker, Refusals};
+use super::workload::Workload;
 
 /// How many records are kept.
 const MAX_RECORDS: usize = 32;
@@ -69,10 +71,11 @@ pub(crate) fn saved_counts(mut file: &File) -> Counts {
         .unwrap_or_default()
 }
 
-/// In a supervisor, writes the record of its worker, which served the grant `name` and has ended. Does nothing if the
-/// worker never failed, crashed or refused a call.
+/// In a supervisor, writes the record of its worker, which served the grant `name`, made for `user`, and has ended.
+/// Does nothing if the worker never failed, crashed or refused a call.
 pub fn record(
     name: &str,
+    user: &Workload,
     instance: &str,
     worker_pid: u32,
     failure: Option<String>,
@@ -82,12 +85,17 @@ pub fn record(
     if failure.is_none() && refusals.total == 0 && crashes.count == 0 {
         return Ok(());
     }
+    // The record has later users too, but another process may have removed it already.
+    let origin = Origin::read(instance).unwrap_or_default();
+    let mut workload = origin.map(|it| it.workload).unwrap_or_default();
+    workload.add(user);
     let (name, instance, time) = (name.to_owned(), instance.to_owned(), logs::now());
     let path = directory().join(format!("{instance}.json"));
     let ended = EndedWorker {
         name,
         instance,
         worker_pid,
+        workload,
         time,
         failure,
         refusals,

@@ -10,7 +10,7 @@ pub mod waived;
 mod workload;
 
 pub use report::{
-    Crashes, DeviceStatus, EndedWorker, GrantStatus, PortStatus, RefusalKind, Refusals,
-    StatusReport, UnresponsiveWorker, Usage,
+    Crashes, DeviceStatus, EndedWorker, GrantStatus, PolicyState, PolicyStatus, PortStatus,
+    RefusalKind, Refusals, StatusReport, UnresponsiveWorker, Usage,
 };
 pub use workload::Workload;

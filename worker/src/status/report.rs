@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use proxycore::policy::Isolation;
 use serde::{Deserialize, Serialize};
 
+use super::workload::Workload;
+
 /// The state of every worker on the host. A worker is the process that serves one grant: the devices and the policy
 /// that a sandbox was given.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,6 +29,8 @@ impl StatusReport {
 
 /// A running worker's description of its grant. A worker keeps running through an upgrade, so each field has a
 /// default for an older worker that leaves it out.
+///
+/// The client takes `name`, `workload`, `worker_version` and `policy` from root's record, and not from the answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GrantStatus {
@@ -36,6 +40,13 @@ pub struct GrantStatus {
     pub instance: String,
     /// The worker's process id, in its own pid namespace.
     pub worker_pid: u32,
+    /// Who uses the grant.
+    #[serde(flatten)]
+    pub workload: Workload,
+    /// The version of the rdmaproxy that serves the grant. `None` if it is too old to have recorded that.
+    pub worker_version: Option<String>,
+    /// Where the grant's policy came from, and whether that has changed since.
+    pub policy: PolicyStatus,
     /// The isolation that holds: the policy's, or best-effort if `not_guaranteed` has an entry.
     pub isolation: Isolation,
     /// A sentence for each condition of strict isolation that is not met.
@@ -62,6 +73,50 @@ pub struct GrantStatus {
     pub crashes: Crashes,
 }
 
+/// How the policy that is in force compares with what its source would give now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PolicyStatus {
+    /// A file's path, or a Kubernetes driver's words for a part of its configuration.
+    pub source: Option<String>,
+    /// The result of the comparison.
+    pub state: PolicyState,
+    /// The keys to which the source now gives other values.
+    pub changed_keys: Vec<String>,
+    /// Why the source could not be compared.
+    pub error: Option<String>,
+}
+
+/// What has become of the source of a grant's policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PolicyState {
+    /// It gives a policy with the same meaning.
+    Unchanged,
+    /// It gives another policy.
+    Changed,
+    /// It no longer exists.
+    Gone,
+    /// It has a mistake, or is no text file.
+    Broken,
+    /// It was not recorded, or was a pipe, or this process may not read it.
+    #[default]
+    Unknown,
+}
+
+impl PolicyState {
+    /// The state's spelling in JSON and in metrics.
+    pub const fn key(self) -> &'static str {
+        match self {
+            PolicyState::Unchanged => "unchanged",
+            PolicyState::Changed => "changed",
+            PolicyState::Gone => "gone",
+            PolicyState::Broken => "broken",
+            PolicyState::Unknown => "unknown",
+        }
+    }
+}
+
 /// The crashes after which a worker has replaced its parser and its broker.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Crashes {
@@ -74,8 +129,11 @@ pub struct Crashes {
 /// One granted device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeviceStatus {
-    /// The device's name, such as `mlx5_0`.
+    /// The device's name on the host, such as `mlx5_0`.
     pub name: String,
+    /// The device's name in the sandbox, if the policy asks for stable names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stable_name: Option<String>,
     /// Whether the device still exists. False once it is removed, or moved to another network namespace.
     pub present: bool,
     /// The device's ports.
@@ -127,7 +185,7 @@ impl Refusals {
 /// The refusals that share a device, a method and an errno.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RefusalKind {
-    /// The name of the device on which the calls were made.
+    /// The host's name of the device on which the calls were made.
     pub device: String,
     /// The short name of the method or command, such as `REG_MR`.
     pub method: String,
@@ -146,6 +204,9 @@ pub struct UnresponsiveWorker {
     pub instance: String,
     /// The worker's process id, from the name of its socket.
     pub worker_pid: u32,
+    /// Who uses the grant.
+    #[serde(flatten)]
+    pub workload: Workload,
     /// What went wrong when it was asked.
     pub error: String,
 }
@@ -160,6 +221,9 @@ pub struct EndedWorker {
     pub instance: String,
     /// The process id that the worker had.
     pub worker_pid: u32,
+    /// Who used the grant.
+    #[serde(flatten)]
+    pub workload: Workload,
     /// When the worker ended, in RFC 3339 format.
     pub time: String,
     /// How the worker failed, and what to do about it. `None` if it ended normally.

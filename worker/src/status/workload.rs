@@ -23,6 +23,16 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// Each field's name, with its value if it has one.
+    pub fn fields(&self) -> [(&'static str, Option<&str>); 4] {
+        [
+            ("namespace", self.namespace.as_deref()),
+            ("pod", self.pod.as_deref()),
+            ("container", self.container.as_deref()),
+            ("claim", self.claim.as_deref()),
+        ]
+    }
+
     /// Adds the names of one more user, which may be any text.
     pub(super) fn add(&mut self, user: &Workload) {
         add_name(&mut self.namespace, user.namespace.as_deref());
