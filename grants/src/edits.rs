@@ -78,7 +78,10 @@ impl Edits {
         Edits {
             devices: devices.collect(),
             mounts: view.chain(rest).collect(),
-            env: vec![(DEVICES_VARIABLE.to_owned(), manifest.devices.join(","))],
+            env: vec![(
+                DEVICES_VARIABLE.to_owned(),
+                manifest.sandbox_names().join(","),
+            )],
         }
     }
 }
