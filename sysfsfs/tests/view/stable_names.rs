@@ -72,7 +72,10 @@ fn no_path_link_or_value_has_the_hosts_name() {
     for (path, kind) in walk(&sys.path("")) {
         let content = match sys.path(&path) {
             link if kind.is_symlink() => fs::read_link(link).unwrap().display().to_string(),
-            file if kind.is_file() => String::from_utf8_lossy(&fs::read(file).unwrap()).into(),
+            // An empty GID slot fails the read.
+            file if kind.is_file() => {
+                String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into()
+            }
             _ => String::new(),
         };
         assert!(
