@@ -38,15 +38,6 @@ def waiting(container):
     return process
 
 
-def in_user_namespace(container):
-    linux = container.spec["linux"]
-    linux["namespaces"].append({"type": "user"})
-    linux["uidMappings"] = linux["gidMappings"] = [{"containerID": 0, "hostID": 100_000, "size": 65_536}]
-    # Only the owner of a network namespace may mount its sysfs.
-    container.spec["mounts"][2] = bind("/sys", "/sys")
-    os.chown(container.rootfs / "etc", 100_000, 100_000)
-
-
 @both
 def test_pingpong_between_two_containers(bundle, runtime):
     def server(*command):
@@ -54,7 +45,7 @@ def test_pingpong_between_two_containers(bundle, runtime):
 
     def client(*command):
         container = bundle(runtime, *command)
-        in_user_namespace(container)
+        container.add_user_namespace()
         return container.command()
 
     pingpong(server, client, "-e")

@@ -19,6 +19,7 @@ POD_ROLE, POD_ID = "io.kubernetes.cri.container-type", "io.kubernetes.cri.sandbo
 PATH = "/programs:/usr/sbin:/usr/bin"
 # Each source, and where a container has it.
 BINDS = {Path("/usr"): "/usr", TARGET / "programs": "/programs"}
+ID_MAP = {"containerID": 0, "hostID": 100_000, "size": 65_536}
 
 # What each runsc lists of the flags that the wrapper looks for, with their defaults.
 RUNSC_FLAGS = {"runsc-2022": {"platform": '"ptrace"', "rdmaproxy-not": "false"}}
@@ -138,6 +139,16 @@ class Bundle:
     def join_network(self, path: Word | None = None) -> None:
         """Gives it the network namespace at `path`, or else a new one."""
         self.spec["linux"]["namespaces"].append({"type": "network"} | ({"path": str(path)} if path else {}))
+
+    def add_user_namespace(self) -> None:
+        """Gives it a user namespace with ID_MAP. Only the owner of a network namespace may mount its sysfs,
+        so a container on the host's network gets a bind mount of that."""
+        linux = self.spec["linux"]
+        linux["namespaces"].append({"type": "user"})
+        linux["uidMappings"] = linux["gidMappings"] = [ID_MAP]
+        if {"type": "network"} not in linux["namespaces"]:
+            self.spec["mounts"][2] = bind("/sys", "/sys")
+        shutil.chown(self.rootfs / "etc", ID_MAP["hostID"], ID_MAP["hostID"])
 
     def launch(self) -> Process:
         """Creates and starts it, as an engine does. The result has its output, which runsc takes from `start`

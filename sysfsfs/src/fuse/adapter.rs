@@ -166,6 +166,9 @@ impl Filesystem for Adapter {
         if self.view.is_live() {
             config.add_capabilities(InitFlags::FUSE_CACHE_SYMLINKS).ok();
         }
+        // The kubelet id-maps the mounts of a pod that has a user namespace. The kernel then leaves the reader's user
+        // out of requests, which the view never looks at. Before Linux 6.12 no FUSE mount can be id-mapped.
+        config.add_capabilities(InitFlags::FUSE_ALLOW_IDMAP).ok();
         Ok(())
     }
 

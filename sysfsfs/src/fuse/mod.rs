@@ -41,8 +41,11 @@ fn start_session(view: View, endpoint: Endpoint) -> io::Result<Session<Adapter>>
     if state.init_was_read.get() != 0 {
         return endpoint.init.resume(adapter, endpoint.device);
     }
+    // `fuser` allows id-mapping only if it knows that the mount has this option.
+    let mut config = Config::default();
+    config.mount_options = vec![MountOption::DefaultPermissions];
     // If the first request is not INIT, the state file was wrong. Correct it for the next server.
-    Session::from_fd(adapter, endpoint.device, SessionACL::All, Config::default())
+    Session::from_fd(adapter, endpoint.device, SessionACL::All, config)
         .inspect_err(|_| state.init_was_read.set(1))
 }
 
