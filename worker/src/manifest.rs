@@ -13,7 +13,7 @@ pub const PRELOAD_FILE: &str = "librdmaproxy-preload.so";
 pub const MANIFEST_FILE: &str = "manifest.json";
 
 /// What a running worker serves: all that is needed to put its mounts into a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     /// The [`Manifest::VERSION`] of the worker that wrote it.
     pub version: u32,
@@ -21,8 +21,11 @@ pub struct Manifest {
     pub instance: String,
     /// The worker's process id, in its own pid namespace.
     pub worker_pid: u32,
-    /// The names of the devices that are served, such as `mlx5_0`.
+    /// The host's names of the devices that are served, such as `mlx5_0`.
     pub devices: Vec<String>,
+    /// The stable name of each of `devices`. Empty if the sandbox sees the host's names.
+    #[serde(default)]
+    pub stable_names: Vec<String>,
     /// The device nodes in the worker's `nodes` mount. Empty if it serves only sysfs.
     pub nodes: Vec<NodeNumber>,
     /// The directories of the view (the filtered sysfs) to bind-mount over the same directories of a Linux
@@ -41,6 +44,14 @@ pub struct Manifest {
 impl Manifest {
     /// The version of the format that this build writes, and the newest that it reads.
     pub const VERSION: u32 = 1;
+
+    /// The names under which the sandbox sees the devices.
+    pub fn sandbox_names(&self) -> &[String] {
+        match self.stable_names.is_empty() {
+            true => &self.devices,
+            false => &self.stable_names,
+        }
+    }
 }
 
 /// The name and device number of a character device that the worker serves.

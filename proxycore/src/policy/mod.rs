@@ -24,6 +24,9 @@ pub struct Policy {
     /// The conditions that `waive` names. [`Policy::waived`] also takes `isolation` into account.
     #[serde(default)]
     pub waive: BTreeSet<Condition>,
+    /// Whether the sandbox sees its devices numbered from 0, in PCI order, and not under the host's names.
+    #[serde(default)]
+    pub stable_names: bool,
     /// The `[limits]` table.
     pub limits: Limits,
     /// The `[features]` table.
@@ -34,6 +37,29 @@ impl Policy {
     /// The conditions that need not be met.
     pub fn waived(&self) -> BTreeSet<Condition> {
         self.isolation.waived(&self.waive)
+    }
+
+    /// The keys whose effect differs between two policies. A limit that is set to its default is no difference.
+    pub fn differences(&self, other: &Policy) -> Vec<&'static str> {
+        let top = [
+            ("isolation", self.isolation != other.isolation),
+            (
+                "waive",
+                self.isolation == other.isolation && self.waived() != other.waived(),
+            ),
+            ("stable_names", self.stable_names != other.stable_names),
+        ];
+        let limits = (Resource::ALL.iter()).map(|it| {
+            (
+                it.key(),
+                self.limits.in_force(*it) != other.limits.in_force(*it),
+            )
+        });
+        let features = (Feature::ALL.iter())
+            .map(|it| (it.key(), self.features.has(*it) != other.features.has(*it)));
+        let all = top.into_iter().chain(limits).chain(features);
+        all.filter_map(|(key, differs)| differs.then_some(key))
+            .collect()
     }
 }
 
