@@ -18,7 +18,7 @@ use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
 use serde::Deserialize;
 use worker::conditions;
-use worker::status::waived;
+use worker::status::{Workload, waived};
 
 use crate::netdevs::lender;
 use crate::record::AddressRestore;
@@ -82,7 +82,7 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
     );
     ensure!(
         !holders::is_sentry(state.pid),
-        "runsc cannot use a standing grant; list the device's node, and run it through rdmaproxy-runsc"
+        "runsc cannot use a standing grant by itself; run it through rdmaproxy-runsc"
     );
     let host = HostRoot::at(None);
     let breaches = admission::breaches(&config, &host, &host.nodes(), conditions::kernel_gaps())?;
@@ -90,6 +90,7 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
     waived::record(&grant.manifest.instance, &breaches)?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
+    Workload::of(&config).record(&grant.manifest.instance);
     Ok(breaches.iter().map(Breach::warning).collect())
 }
 

@@ -19,7 +19,7 @@ pub struct ContainerRecord {
     pub bundle: PathBuf,
     /// How the container gets its devices.
     pub mode: Mode,
-    /// The names of the container's RDMA devices.
+    /// The names under which the container sees its RDMA devices.
     pub devices: Vec<String>,
     /// The name of the grant (the container's devices, as one worker process serves them) that the container must keep
     /// alive. It is set only if the grant is needed after the runtime's `create` has exited.

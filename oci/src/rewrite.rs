@@ -74,10 +74,11 @@ impl<'a> Rewrite<'a> {
         }
         this.remove_host_nodes()?;
         this.remove_hiding_mounts()?;
-        let preloads = plan.mode != Mode::Native;
+        // With our proxy, the variables are set once the worker has named the devices.
         let env = this.config.list_mut("/process/env")?;
-        preload::set_variables(env, &plan.device_names(), preloads);
-        if preloads {
+        if plan.mode == Mode::Native {
+            preload::set_variables(env, &plan.device_names(), false);
+        } else {
             this.preload_list = preload::merged_list(&this.config, bundle)?;
         }
         // A breach is a setting that would let the container past the proxy. Under runsc, programs do not call the
@@ -111,6 +112,9 @@ impl<'a> Rewrite<'a> {
             native::list_devices(&mut this.config, host, &plan.devices)?;
             let because = setup.native_because.as_deref();
             this.notes.extend(native::check_policy(policy, because)?);
+            this.notes.extend(policy.stable_names.then(|| {
+                "stable_names has no effect with runsc's own proxy; set `runsc_proxy = \"rdmaproxy\"` in runtime.toml".into()
+            }));
         }
         if !limits::of(&this.config)?.is_empty() && plan.kind == RuntimeKind::Runsc {
             this.notes
@@ -127,6 +131,8 @@ impl<'a> Rewrite<'a> {
         manifest: &Manifest,
         preload_list: PathBuf,
     ) -> anyhow::Result<()> {
+        let env = self.config.list_mut("/process/env")?;
+        preload::set_variables(env, manifest.sandbox_names(), true);
         let covers = match self.plan.mode {
             Mode::Tunnel => &manifest.runsc_covers,
             _ => &manifest.covers,

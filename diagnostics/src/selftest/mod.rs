@@ -21,6 +21,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
+use grants::served::DEVICES_VARIABLE;
 use oci::{Runtime, RuntimeKind};
 use procfs::process::{MMapPath, Process};
 
@@ -57,6 +58,9 @@ pub struct Options {
 pub fn run(options: Options, print: impl FnOnce(&str) -> anyhow::Result<()>) -> anyhow::Result<()> {
     let library = Library::load()?;
     if let Some(device) = &options.probe {
+        // Behind the proxy the probe has one device, which the policy's `stable_names` may have renamed.
+        let granted = env::var(DEVICES_VARIABLE).ok();
+        let device = granted.as_ref().unwrap_or(device);
         let (port, gid_index) = (options.port, options.gid_index);
         let outcomes = checks::run(&library, device, port, gid_index, options.gvisor);
         // The outcomes get a line of their own, since libmlx5 prints each failed completion there too.
@@ -136,7 +140,11 @@ fn compare(
     if runtime.is_some_and(|runtime| runtime.kind() == RuntimeKind::Runsc) {
         probe.push("--gvisor".to_owned());
     }
-    let bare = run_probe(Command::new(&program).args(&probe))?;
+    let bare = run_probe(
+        Command::new(&program)
+            .args(&probe)
+            .env_remove(DEVICES_VARIABLE),
+    )?;
 
     let mut command = Command::new(&program);
     command.arg(if runtime.is_some() { "runtime" } else { "exec" });

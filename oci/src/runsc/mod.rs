@@ -10,3 +10,4 @@ pub mod nodev;
 mod packet_sockets;
 pub(crate) mod processes;
 pub(crate) mod setup;
+pub(crate) mod standing;

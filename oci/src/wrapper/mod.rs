@@ -18,11 +18,14 @@ use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
 use proxycore::policy::Policy;
 use serde_json::{Value, json};
+use worker::status::Workload;
+use worker::status::origin::PolicySource;
 
 use crate::command_line::{CONFIG, CommandLine};
 use crate::plan::Plan;
 use crate::record::{ContainerRecord, Mode};
-use crate::runtime::Runtime;
+use crate::runsc::standing;
+use crate::runtime::{Runtime, RuntimeKind};
 use crate::runtime_record;
 use crate::settings::WrapperSettings;
 use crate::shadow::{self, Shadow};
@@ -175,22 +178,40 @@ impl Wrapper {
     /// Reads the spec, plans the container and loads its policy. Returns `None` if the spec is to pass through
     /// untouched.
     fn plan_container(&self) -> anyhow::Result<Option<NewContainer>> {
-        let (bundle, config) = self.read_config()?;
+        let (bundle, mut config) = self.read_config()?;
+        let standing = match self.runtime.kind() {
+            RuntimeKind::Runsc => standing::replace_by_devices(&mut config, &self.host)?,
+            _ => None,
+        };
         let settings = || WrapperSettings::load(self.options.settings.as_deref());
         let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
         let Some((plan, settings)) = planned else {
             return Ok(None);
         };
         let policy_path = self.options.policy.clone().or(settings.policy);
-        let policy = match plan.mode.has_devices() {
-            true => policy_file::load(policy_path.as_deref())?,
-            false => Policy::default(),
+        let mut workload = Workload::of(&config);
+        let replaces_grant = standing.is_some();
+        let (policy, policy_source) = match standing {
+            Some(origin) => {
+                workload.claim = origin.workload.claim;
+                // A driver reports changes only to the grants that it has made.
+                let is_readable = |it: &PolicySource| !matches!(it, PolicySource::Driver(_));
+                (origin.policy, origin.policy_source.filter(is_readable))
+            }
+            None if plan.mode.has_devices() => (
+                policy_file::load(policy_path.as_deref())?,
+                policy_file::source(policy_path.as_deref()),
+            ),
+            None => (Policy::default(), None),
         };
         Ok(Some(NewContainer {
             bundle,
             config,
             plan,
             policy,
+            policy_source,
+            replaces_grant,
+            workload,
             starts_at_once: self.line.command() != Some("create"),
         }))
     }

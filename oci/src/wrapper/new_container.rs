@@ -12,7 +12,8 @@ use ocispec::config::Config;
 use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
 use proxycore::policy::{Feature, Policy};
 use sysfsfs::{Device, View, ViewOptions};
-use worker::status::waived;
+use worker::status::origin::PolicySource;
+use worker::status::{Workload, waived};
 use worker::{Manifest, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
@@ -28,12 +29,18 @@ use crate::shadow::Shadow;
 pub struct NewContainer {
     /// The absolute path of the user's bundle.
     pub bundle: PathBuf,
-    /// The user's spec, unchanged.
+    /// The spec from which the plan was made.
     pub config: Config,
     /// What the container is to get.
     pub plan: Plan,
     /// The policy for the container's devices, or the default one if it gets none.
     pub policy: Policy,
+    /// What the policy was read from.
+    pub policy_source: Option<PolicySource>,
+    /// Whether the devices and the policy are those of a standing grant, which runsc cannot use as it is.
+    pub replaces_grant: bool,
+    /// The container's names in Kubernetes.
+    pub workload: Workload,
     /// Whether the runtime starts the container without a separate `start` command.
     pub starts_at_once: bool,
 }
@@ -51,6 +58,8 @@ impl NewContainer {
             let spec = Spec {
                 writes_filter: true,
                 trace,
+                policy_source: self.policy_source.clone(),
+                workload: self.workload.clone(),
                 network: self.plan.network.clone(),
                 gvisor: (self.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
                 ..Spec::new(
@@ -117,7 +126,7 @@ impl NewContainer {
             true => AddressRestore::AfterHooks,
             false => AddressRestore::AtStart { gofer: None },
         };
-        let record = ContainerRecord {
+        let mut record = ContainerRecord {
             version: ContainerRecord::VERSION,
             bundle: self.bundle.clone(),
             mode: plan.mode,
@@ -146,6 +155,7 @@ impl NewContainer {
         if let Some(name) = &grant {
             let manifest = serve(name, &rewrite.breaches)?;
             rewrite.add_grant(&grants::served(name), &manifest, shadow.preload_list())?;
+            record.devices = manifest.sandbox_names().to_vec();
             nodes = manifest.nodes;
         }
         rewrite.add_nodev_hook(&nodes)?;
@@ -168,7 +178,10 @@ impl NewContainer {
         };
         let describe = |device: &Device| format!("{device:?} {:?}", device.uverbs());
         let devices: String = self.plan.devices.iter().map(describe).collect();
-        let parts = [pod.as_bytes(), devices.as_bytes(), sandbox];
+        let mut parts = vec![pod.as_bytes(), devices.as_bytes(), sandbox];
+        // The standing grants of a pod's containers may have different policies.
+        let policy = serde_json::to_vec(&self.policy)?;
+        parts.extend(self.replaces_grant.then_some(policy.as_slice()));
         Ok(unique_name(&format!("pod-{pod}"), &parts))
     }
 
@@ -202,6 +215,7 @@ impl NewContainer {
             shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
             has_low_windows: self.plan.mode == Mode::Proxy
                 && conditions::window_guard(&self.policy) == WindowGuard::LowAddresses,
+            ..Manifest::default()
         })
     }
 }

@@ -6,6 +6,7 @@
 //! The broker makes the check, since reading the spec takes privilege, and the parser asks it to at each open.
 
 mod container;
+mod workload;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,23 +22,26 @@ use proxycore::{Caller, Errno, Failure, HostFile, UverbsHost};
 
 use crate::conditions;
 use crate::spec::{SeccompSource, Spec};
-use crate::status::waived;
+use crate::status::{Workload, waived};
 use container::RunningContainer;
 
 /// Checks the container of the thread `tid`, which must be waiting for an answer, on a kernel that has `gaps`. Fails if
-/// it leaves a condition unmet that `policy` does not waive. Otherwise returns the waived ones that it leaves unmet.
-pub fn admit(tid: u32, policy: &Policy, gaps: KernelGaps) -> anyhow::Result<Vec<Breach>> {
+/// it leaves a condition unmet that `policy` does not waive. Otherwise returns the waived ones that it leaves unmet,
+/// and its names.
+fn admit(tid: u32, policy: &Policy, gaps: KernelGaps) -> anyhow::Result<(Vec<Breach>, Workload)> {
     let host = HostRoot::at(None);
-    let mut breaches = RunningContainer::of(tid)
+    let config = RunningContainer::of(tid)
         .context("its OCI spec was not found; run it with containerd or CRI-O")
-        .and_then(|container| Config::read(&container.config_path))
+        .and_then(|container| Config::read(&container.config_path));
+    let workload = config.as_ref().map(Workload::of).unwrap_or_default();
+    let mut breaches = config
         .and_then(|config| admission::breaches(&config, &host, &host.nodes(), gaps))
         .unwrap_or_else(|error| vec![Breach::new(Condition::ReadableSpec, format!("{error:#}"))]);
     for breach in &mut breaches {
         breach.cause.push_str(pod_fix(breach.condition, gaps));
     }
     admission::enforce(&breaches, &policy.waived())?;
-    Ok(breaches)
+    Ok((breaches, workload))
 }
 
 /// The advice for Kubernetes users that is added to a fault of the seccomp profile.
@@ -89,8 +93,9 @@ impl Checker {
         if self.admitted.lock().contains(&id) {
             return Ok(());
         }
-        let breaches = admit(tid, &self.policy, self.gaps)?;
+        let (breaches, workload) = admit(tid, &self.policy, self.gaps)?;
         waived::report(&self.instance, &breaches)?;
+        workload.record(&self.instance);
         // The check may have found a container where the search above found none. That admits no unknown caller.
         if id.is_some()
             || breaches
