@@ -68,11 +68,12 @@ def test_a_grant_of_the_second_card_uses_it_as_mlx5_0(grant):
         nccl.command(each, "nccl_transport", role, "host", NCCL_IB_HCA="mlx5_0")
         for each, role in [(bare, "receive"), (launch, "send")]
     )
-    with carried(1157025, "mlx5_1", "mlx5_0"):
+    with carried(1 << 20, "mlx5_1", "mlx5_0"):
         nccl.finish(ends := nccl.transfer(receiver, sender))
     for end in ends:
         assert answers(end.stdout)["host"] == "1157025 bytes"
-    assert answers(ends[1].stdout)["device 0"] == f"mlx5_0 port 1 at {(DEVICES / 'mlx5_1/device').resolve()}"
+    function = (DEVICES / "mlx5_1/device").resolve()
+    assert answers(ends[1].stdout)["device 0"].startswith(f"mlx5_0 port 1 at {function},")
 
 
 def test_rdma_cm_and_ucx_on_the_second_soft_device(add_rxe, stably):

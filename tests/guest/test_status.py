@@ -132,6 +132,20 @@ def test_a_pods_names_are_shown_as_text_also_after_its_worker_has_died():
     assert not list(SOCKETS.glob(f"{grant['instance']}.origin"))
 
 
+def test_a_copy_of_a_grant_follows_what_the_driver_reports_for_the_original(holder, request):
+    """The records are edited as a driver and the wrapper would write them."""
+    run("rdmaproxy", "grant", "create", "original")
+    request.addfinalizer(lambda: run("rdmaproxy", "grant", "remove", "original"))
+    (original,) = (grant["instance"] for grant in status()["grants"] if grant["name"] == "original")
+    for instance, fields in [
+        (original, {"policy_source": {"driver": "DeviceClass rdma"}, "configured": "gone"}),
+        (grant_of(holder)["instance"], {"policy_source": {"same-as": original}}),
+    ]:
+        path = SOCKETS / f"{instance}.origin"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    assert {"source": "DeviceClass rdma", "state": "gone"}.items() <= grant_of(holder)["policy"].items()
+
+
 def test_a_worker_without_a_record_is_listed_and_cannot_name_itself_a_pod(request):
     """The answer has the first release's keys, and some that only root's record may fill."""
     answer = {

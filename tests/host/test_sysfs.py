@@ -208,13 +208,10 @@ def test_stable_names_follow_pci_order(machine, driver, prefix, step, tmp_path):
 def test_a_bond_gets_a_stable_name_like_the_others(tmp_path):
     """This capture has no PCI functions, so the host's names give the order."""
     capture = unpack(shared_dir("topologies/sysfs/gpud-h100-mlx5.tar.gz"), tmp_path / "capture")
-
-    def guids(root, *names):
-        return [(root / "sys/class/infiniband" / name / "node_guid").read_text() for name in names]
-
     with mounted(tmp_path / "view", capture, "mlx5_bond_0", "mlx5_4", stable_names=True) as view:
-        assert os.listdir(view / "sys/class/infiniband") == ["mlx5_0", "mlx5_1"]
-        assert guids(view, "mlx5_0", "mlx5_1") == guids(capture, "mlx5_4", "mlx5_bond_0")
+        devices = (view / "sys/class/infiniband").iterdir()
+        layers = {device.name: (device / "ports/1/link_layer").read_text().strip() for device in devices}
+    assert layers == {"mlx5_0": "InfiniBand", "mlx5_1": "Ethernet"}
 
 
 def test_snapshot_of_a_real_machine_keeps_its_topology_and_drops_its_guid(tmp_path):

@@ -14,8 +14,17 @@ const MAX_CHARS: usize = 512;
 
 /// Compares the policy that a grant was made with to what its source gives now.
 pub fn examine(origin: &Origin) -> PolicyStatus {
+    let original = match &origin.policy_source {
+        Some(PolicySource::SameAs(instance)) => Origin::read(instance).unwrap_or_default(),
+        _ => None,
+    };
+    compare(original.as_ref().unwrap_or(origin))
+}
+
+/// Does what [`examine`] does, for a grant that has a source of its own. A copy has the policy of its original.
+fn compare(origin: &Origin) -> PolicyStatus {
     let (source, configured) = match &origin.policy_source {
-        None => return PolicyStatus::default(),
+        None | Some(PolicySource::SameAs(_)) => return PolicyStatus::default(),
         Some(PolicySource::Default) => (DEFAULT_PATH.to_owned(), read(None)),
         Some(PolicySource::File(path)) => (path.display().to_string(), read(Some(path))),
         Some(PolicySource::Driver(words)) => {
@@ -79,7 +88,7 @@ mod tests {
     /// Examines a grant that was made with a limit of 7 QPs.
     fn examined(source: Value, configured: Option<Configured>) -> PolicyStatus {
         let record = json!({
-            "version": 1, "name": "a", "worker_version": "1", "workload": {},
+            "version": 1, "instance": "i", "name": "a", "worker_version": "1", "workload": {},
             "policy": Policy::from_toml("limits.qps = 7").unwrap(),
             "policy_source": source, "configured": configured,
         });
@@ -122,5 +131,7 @@ mod tests {
     #[test]
     fn nothing_is_claimed_without_a_source() {
         assert_eq!(examined(Value::Null, None).state, PolicyState::Unknown);
+        let orphan = examined(json!({"same-as": "no-such-worker"}), None);
+        assert_eq!(orphan.state, PolicyState::Unknown);
     }
 }

@@ -88,7 +88,11 @@ impl Display for Text<'_, GrantStatus> {
         writeln!(f, "{name} (worker {})", self.0.worker_pid)?;
         Text(&self.0.workload).fmt(f)?;
         let version = self.0.worker_version.as_deref();
-        row(f, "version", version.unwrap_or("older than this command"))?;
+        row(
+            f,
+            "version",
+            version.unwrap_or("unknown; this worker did not record it"),
+        )?;
         row(f, "policy", &describe_policy(&self.0.policy))?;
         row(f, "isolation", self.0.isolation.key())?;
         for condition in &self.0.not_guaranteed {

@@ -19,6 +19,8 @@ use super::workload::Workload;
 pub struct Origin {
     /// The [`Origin::VERSION`] of the worker that wrote the record.
     version: u32,
+    /// The worker's unique id.
+    instance: String,
     /// The grant's name.
     pub name: String,
     /// The version of the rdmaproxy that serves the grant.
@@ -44,6 +46,8 @@ pub enum PolicySource {
     /// The configuration of a Kubernetes driver, in words such as `DeviceClass rdma`. Only the driver can read that,
     /// so it reports each change with [`set_configured`].
     Driver(String),
+    /// The source of another grant, given by its worker's unique id. A gVisor pod has such a copy of a driver's grant.
+    SameAs(String),
 }
 
 /// What the source of a grant's policy would give now.
@@ -67,8 +71,17 @@ impl Origin {
         files::read_record(&path(instance), Origin::VERSION)
     }
 
-    fn write(&self, instance: &str) -> anyhow::Result<()> {
-        files::replace(&path(instance), &serde_json::to_vec(self)?, 0o600)
+    /// Returns the source to record for a new grant that takes this one's policy.
+    pub fn source_of_copy(&self) -> Option<PolicySource> {
+        match &self.policy_source {
+            // A driver reports changes only to the grants that it has made.
+            Some(PolicySource::Driver(_)) => Some(PolicySource::SameAs(self.instance.clone())),
+            other => other.clone(),
+        }
+    }
+
+    fn write(&self) -> anyhow::Result<()> {
+        files::replace(&path(&self.instance), &serde_json::to_vec(self)?, 0o600)
     }
 }
 
@@ -88,6 +101,7 @@ pub(crate) fn create(
     workload.add(user);
     let origin = Origin {
         version: Origin::VERSION,
+        instance: instance.to_owned(),
         name: name.to_owned(),
         worker_version: env!("CARGO_PKG_VERSION").to_owned(),
         workload,
@@ -95,7 +109,7 @@ pub(crate) fn create(
         policy_source: policy_source.cloned(),
         configured: None,
     };
-    origin.write(instance)
+    origin.write()
 }
 
 /// Records that `user` has been given the grant of the worker `instance`, besides those who had it.
@@ -118,6 +132,6 @@ fn update(instance: &str, change: impl FnOnce(&mut Origin)) -> anyhow::Result<()
     change(&mut after);
     match after == before {
         true => Ok(()),
-        false => after.write(instance),
+        false => after.write(),
     }
 }
