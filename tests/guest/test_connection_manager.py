@@ -20,7 +20,7 @@ from harness import (
     wait_until,
     workers,
 )
-from harness.inspection import threads_of
+from harness.inspection import answers, threads_of
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -84,6 +84,16 @@ def test_calls_end_as_on_the_bare_device():
     assert result.stdout == on_bare
     assert re.search(r"rdma_cm RESOLVE_ADDR\(id=\d+ src=none dst=192\.0\.2\.1:1 .*\) = ok", result.stderr)
     assert re.search(r"rdma_cm GET_EVENT\(event=ROUTE_RESOLVED id=\d+ status=0\) = ok", result.stderr)
+
+
+def test_an_id_that_was_made_ahead_serves_only_its_own_kind(launch):
+    assert answers(run(*launch("cm_calls", "bursts")).stdout) == {
+        "a port": "ok",
+        "the same port": "EADDRNOTAVAIL",
+        "in another port space": "ok",
+        "in the first again": "EADDRNOTAVAIL",
+        "in another namespace": "ok",
+    }
 
 
 def test_blocked_callers_hold_no_thread_and_can_be_killed():

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("leaves_nothing")
 # Each scenario, and what it prints before "done".
 SCENARIOS = {
     "lifecycle exit-without-closing": [],
+    "lifecycle exec-at-once": [],
     "lifecycle main-thread-ends": [],
     "lifecycle opening-thread-ends": [],
     "lifecycle fork": [],

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <rdma/rdma_user_cm.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
@@ -396,6 +397,26 @@ static void block_many_threads(void)
     pause();
 }
 
+static int make_several_and_bind(int channel, int count, int port_space)
+{
+    while (--count)
+        create_id_in(channel, port_space);
+    return bind_to(channel, create_id_in(channel, port_space), ip("0.0.0.0", LISTENING_PORT));
+}
+
+// The proxy makes ids ahead for another network namespace. Each namespace and port space has ports of its own.
+static void bursts(void)
+{
+    int channel = open_channel();
+    CHECK(unshare(CLONE_NEWNET) == 0);
+    report("a port", make_several_and_bind(channel, 5, RDMA_PS_TCP));
+    report("the same port", make_several_and_bind(channel, 1, RDMA_PS_TCP));
+    report("in another port space", make_several_and_bind(channel, 1, RDMA_PS_IPOIB));
+    report("in the first again", make_several_and_bind(channel, 4, RDMA_PS_TCP));
+    CHECK(unshare(CLONE_NEWNET) == 0);
+    report("in another namespace", make_several_and_bind(channel, 1, RDMA_PS_TCP));
+}
+
 int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
@@ -409,6 +430,7 @@ int main(int argc, char **argv)
         {"under-a-timer", under_a_timer},
         {"unread-events", unread_events},
         {"migration", migration},
+        {"bursts", bursts},
         {"multicast", multicast},
         {"bad-calls", bad_calls},
         {"fork", outlive_a_child},

@@ -30,6 +30,14 @@ static void exec(void)
     CHECK(execl("/proc/self/exe", "lifecycle", "after-exec", NULL) == 0);
 }
 
+// Nothing is mapped, so the first program's delegate outlives it for a moment. It must not serve the second.
+static void exec_at_once(void)
+{
+    struct ibv_pd *pd = ibv_alloc_pd(open_device());
+    CHECK(pd && can_register(pd, KIB));
+    CHECK(execl("/proc/self/exe", "lifecycle", "traffic", NULL) == 0);
+}
+
 static void after_exec(void)
 {
     wait_for_test();
@@ -247,6 +255,7 @@ int main(int argc, char **argv)
         {"exit-without-closing", exit_without_closing},
         {"child-exits-without-closing", child_exits_without_closing},
         {"exec", exec},
+        {"exec-at-once", exec_at_once},
         {"after-exec", after_exec},
         {"main-thread-ends", main_thread_ends},
         {"opening-thread-ends", opening_thread_ends},
