@@ -21,10 +21,10 @@ use worker::conditions;
 use worker::status::{Workload, waived};
 
 use crate::netdevs::lender;
-use crate::record::AddressRestore;
+use crate::record::{AddressRestore, Mode};
 use crate::runsc::{addresses, processes};
 use crate::shadow::{self, Shadow};
-use crate::{limits, preload};
+use crate::{limits, pid_namespaces, preload};
 
 /// The most bytes that are read from standard input. The state repeats the spec's annotations, and Go's JSON may
 /// write one character as six.
@@ -90,13 +90,14 @@ fn admit_to(grant: &grants::Grant, state: &ContainerState) -> anyhow::Result<Vec
     waived::record(&grant.manifest.instance, &breaches)?;
     limits::apply(&limits::of(&config)?, state.pid)?;
     preload::keep_image_entries(&config, &state.bundle, state.pid)?;
+    pid_namespaces::record(Process::of(state.pid)?)?;
     Workload::of(&config).record(&grant.manifest.instance);
     Ok(breaches.iter().map(Breach::warning).collect())
 }
 
 /// Runs the wrapper's `createRuntime` hook, for the container whose shadow bundle is `name`. As far as its record asks
-/// for each, this registers the container as a process that keeps its grant alive, applies its rdma cgroup limits,
-/// moves its netdevs in, and prepares to restore the addresses that runsc will take.
+/// for each, this registers the container as a process that keeps its grant alive, records its pid namespace, applies
+/// its rdma cgroup limits, moves its netdevs in, and prepares to restore the addresses that runsc will take.
 pub fn created(name: &str) -> anyhow::Result<()> {
     let (shadow, state) = (Shadow::named(name)?, ContainerState::read()?);
     let set_up = || {
@@ -104,6 +105,9 @@ pub fn created(name: &str) -> anyhow::Result<()> {
         let container = Process::of(state.pid)?;
         if let Some(grant) = &record.holds {
             holders::add(grant, container)?;
+        }
+        if record.mode == Mode::Proxy {
+            pid_namespaces::record(container)?;
         }
         limits::apply(&record.limits, state.pid)?;
         let mut network = PathBuf::from(format!("/proc/{}/ns/net", state.pid));
@@ -143,5 +147,6 @@ pub fn stopped(name: &str) -> anyhow::Result<()> {
         }
     }
     shadow.remove()?;
+    pid_namespaces::sweep()?;
     shadow::sweep()
 }

@@ -11,6 +11,7 @@ pub mod hooks;
 mod limits;
 mod names;
 mod netdevs;
+mod pid_namespaces;
 mod plan;
 mod preload;
 mod record;
@@ -24,4 +25,4 @@ pub mod settings;
 pub mod shadow;
 pub mod wrapper;
 
-pub use runtime::{Runtime, RuntimeKind};
+pub use runtime::{NVIDIA_ORDER, Runtime, RuntimeKind, SEARCH_PATH, is_nvidia_runtime};

@@ -15,12 +15,12 @@ use sysfsfs::Device;
 use crate::annotations::{self, NETDEVS_ANNOTATION, PodRole};
 use crate::command_line::CommandLine;
 use crate::record::Mode;
-use crate::requested;
 use crate::runsc::flags::{ContainerFlags, KnownFlags};
 use crate::runsc::setup::{RunscPlanner, RunscSetup};
 use crate::runtime::{Runtime, RuntimeKind};
 use crate::settings::{Privileged, WrapperSettings};
 use crate::shadow::Shadow;
+use crate::{pid_namespaces, requested};
 
 /// What the runtime wrapper is to do for one container.
 pub struct Plan {
@@ -43,16 +43,21 @@ pub struct Plan {
     pub netdevs: Vec<String>,
     /// What runsc needs for this container, if the runtime is runsc.
     pub runsc: Option<RunscSetup>,
+    /// The names of the host's nodes that only `NVIDIA_MOFED` had put in the spec, and that are no longer in it.
+    pub taken_back: Vec<String>,
+    /// Whether the container gets no device, but joins the pid namespace of one that has some.
+    pub joins_devices: bool,
 }
 
 impl Plan {
     /// Plans a container, and returns the plan with the settings that it used. Returns `None` if the spec is to
-    /// pass through untouched.
+    /// pass through untouched. `taken_back` is for [`Self::taken_back`].
     ///
     /// `settings` is called only if the spec concerns us, so a mistake in `runtime.toml` does not fail a container that
     /// has nothing to do with RDMA.
     pub fn new(
         config: &Config,
+        taken_back: Vec<String>,
         host: &HostRoot,
         runtime: &Runtime,
         line: &CommandLine,
@@ -70,7 +75,12 @@ impl Plan {
         // The root of a runsc pod is planned even with no device, since it fixes the sandbox for members that may ask
         // for one.
         let is_runsc_pod = role == PodRole::Root && kind == RuntimeKind::Runsc;
-        if requested.is_empty() && netdevs.is_empty() && !is_runsc_pod {
+        let gets_nothing = requested.is_empty() && netdevs.is_empty() && !is_runsc_pod;
+        // A pid namespace inside gVisor has no process of the host.
+        let joins_devices = requested.is_empty()
+            && kind != RuntimeKind::Runsc
+            && pid_namespaces::joins_one(config)?;
+        if gets_nothing && taken_back.is_empty() && !joins_devices {
             return Ok(None);
         }
         let settings = settings()?;
@@ -111,8 +121,11 @@ impl Plan {
             };
             planner.set_up(&mut devices)
         };
-        let mut runsc = (kind == RuntimeKind::Runsc).then(set_up).transpose()?;
+        let mut runsc = (kind == RuntimeKind::Runsc && !gets_nothing)
+            .then(set_up)
+            .transpose()?;
         let mode = match &runsc {
+            _ if gets_nothing => Mode::Confined,
             _ if devices.is_empty() && !netdevs.is_empty() => Mode::Netdevs,
             _ if devices.is_empty() => Mode::PodRoot,
             Some(setup) if setup.sandbox.is_native => Mode::Native,
@@ -143,6 +156,8 @@ impl Plan {
             pod: pod.map(str::to_owned),
             netdevs,
             runsc,
+            taken_back,
+            joins_devices,
         };
         Ok(Some((plan, settings)))
     }

@@ -20,6 +20,7 @@ use rustix::fs::{FileType, StatVfsMountFlags, fstat, statvfs};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use serde_json::Value;
+use worker::Mounts;
 
 use crate::rootfs::{open_in, proc_path};
 
@@ -92,6 +93,7 @@ pub fn keep_image_entries(config: &Config, bundle: &Path, pid: u32) -> anyhow::R
     file.write_all(&list)?;
     file.as_file()
         .set_permissions(PermissionsExt::from_mode(0o444))?;
+    Mounts::label_alike(file.path());
     let root = config.root(bundle)?;
     let cover = || {
         // The container has its mounts by now, but has not yet called `pivot_root`, so host paths still resolve.

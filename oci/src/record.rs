@@ -59,12 +59,15 @@ pub enum Mode {
     Netdevs,
     /// The container gets no device. It is the root of a runsc pod, whose sandbox is prepared for members that do.
     PodRoot,
+    /// The container gets no device, and its spec is changed so that it can reach none. NVIDIA's toolkit had added the
+    /// host's nodes, or it joins the pid namespace of a container with devices.
+    Confined,
 }
 
 impl Mode {
     /// Whether the container itself gets a device.
     pub fn has_devices(self) -> bool {
-        !matches!(self, Mode::Netdevs | Mode::PodRoot)
+        !matches!(self, Mode::Netdevs | Mode::PodRoot | Mode::Confined)
     }
 }
 

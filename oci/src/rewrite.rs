@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use common::{NODES, RUN_DIRECTORY};
 use grants::served::Served;
 use grants::{Bind, Edits, PRELOAD_LIST};
@@ -16,8 +16,8 @@ use ocispec::admission::Breach;
 use ocispec::config::{self, Config, DEVICE_RULES, DEVICES, MOUNTS, SECCOMP};
 use ocispec::host::HostRoot;
 use ocispec::view_mounts::SpecMount;
-use ocispec::{admission, device_rules, seccomp};
-use proxycore::policy::{Feature, Policy};
+use ocispec::{admission, device_rules, nvidia, seccomp};
+use proxycore::policy::{Condition, Feature, Policy};
 use serde_json::{Value, json};
 use worker::{Manifest, NodeNumber, WindowGuard, conditions};
 
@@ -63,6 +63,22 @@ impl<'a> Rewrite<'a> {
             preload_list: None,
         };
         this.make_paths_absolute(bundle)?;
+        // Our proxy serves rdma_cm whether or not the spec lists it.
+        if plan.taken_back.iter().any(|name| name != "rdma_cm") {
+            this.notes.push(format!(
+                "left out {}, since {} grants no device; if one of those was asked for, unset that variable",
+                plan.taken_back.join(", "),
+                nvidia::MOFED
+            ));
+        }
+        let waived = policy.waived();
+        if plan.joins_devices && !waived.contains(&Condition::PidNamespace) {
+            let mut breaches = this.confine(policy)?;
+            breaches.retain(|breach| breach.condition != Condition::PidNamespace);
+            admission::enforce(&breaches, &waived)
+                .context("it joins the pid namespace of a container with RDMA devices")?;
+            this.notes.extend(breaches.iter().map(Breach::warning));
+        }
         if !plan.mode.has_devices() {
             return Ok(this);
         }
@@ -89,24 +105,13 @@ impl<'a> Rewrite<'a> {
                 namespace.is_some_and(|namespace| namespace.path.is_none()),
                 "the container has no mount namespace of its own to put the devices in; add one to linux.namespaces"
             );
-            this.deny_by_default()?;
-            let denials = seccomp::Denials {
-                netlink: !policy.features.has(Feature::RdmaNetlink),
-                low_addresses: conditions::window_guard(policy) == WindowGuard::LowAddresses,
-            };
-            seccomp::confine(this.config.part_mut(SECCOMP)?, denials)?;
-            admission::breaches(
-                &this.config,
-                host,
-                &plan.host_nodes,
-                conditions::kernel_gaps(),
-            )?
+            this.confine(policy)?
         } else {
             let mut found = admission::breaches_under_runsc(&this.config)?;
             found.extend(plan.runsc.iter().flat_map(|setup| setup.breaches.clone()));
             found
         };
-        admission::enforce(&this.breaches, &policy.waived())?;
+        admission::enforce(&this.breaches, &waived)?;
         this.notes.extend(this.breaches.iter().map(Breach::warning));
         if let Some(setup) = plan.runsc.as_ref().filter(|_| plan.mode == Mode::Native) {
             native::list_devices(&mut this.config, host, &plan.devices)?;
@@ -215,6 +220,18 @@ impl<'a> Rewrite<'a> {
         let paths = paths.iter().filter_map(|path| path.to_str());
         let words: Vec<_> = ["nodev", "--"].into_iter().chain(paths).collect();
         self.add_hook("createContainer", &words)
+    }
+
+    /// Has the device rules and the seccomp profile deny what gets past the proxy, and returns the breaches that remain.
+    fn confine(&mut self, policy: &Policy) -> anyhow::Result<Vec<Breach>> {
+        self.deny_by_default()?;
+        let denials = seccomp::Denials {
+            netlink: !policy.features.has(Feature::RdmaNetlink),
+            low_addresses: conditions::window_guard(policy) == WindowGuard::LowAddresses,
+        };
+        seccomp::confine(self.config.part_mut(SECCOMP)?, denials)?;
+        let gaps = conditions::kernel_gaps();
+        admission::breaches(&self.config, self.host, &self.plan.host_nodes, gaps)
     }
 
     /// Makes the root and the sources of bind mounts absolute, since the runtime will read the spec from another

@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::config::{self, Config, SECCOMP};
 use crate::host::{DeviceNumber, HostNode, HostRoot};
 use crate::view_mounts::SpecMount;
-use crate::{device_rules, seccomp};
+use crate::{device_rules, nvidia, seccomp};
 
 /// The annotation with which crun loads a compiled seccomp filter, which cannot be checked, in place of the spec's.
 const RAW_FILTER: &str = "run.oci.seccomp_bpf_data";
@@ -69,11 +69,13 @@ pub fn breaches(
     let mut found = Vec::new();
     let rules = config.device_rules()?;
     if device_rules::allow_host_nodes(&rules, nodes) {
-        found.push(Breach::new(
-            Condition::HostNodes,
-            "its device rules let it open the host's own RDMA nodes: drop --privileged and wildcard \
-             device rules, and with a standing grant, drop /dev/infiniband from its devices",
-        ));
+        let mut cause = "its device rules let it open the host's own RDMA nodes: drop --privileged and wildcard \
+             device rules, and with a standing grant, drop /dev/infiniband from its devices"
+            .to_owned();
+        if nvidia::asks_for_all_nodes(config)? {
+            cause += &format!(" and {} from its environment", nvidia::MOFED);
+        }
+        found.push(Breach::new(Condition::HostNodes, cause));
     }
     if (gaps.unsafe_udmabuf).is_some_and(|number| device_rules::allow(&rules, number)) {
         found.push(Breach::new(

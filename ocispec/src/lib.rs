@@ -8,5 +8,6 @@ pub mod admission;
 pub mod config;
 pub mod device_rules;
 pub mod host;
+pub mod nvidia;
 pub mod seccomp;
 pub mod view_mounts;

@@ -6,12 +6,20 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 
 use anyhow::Context;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, makedev, mknodat, openat};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, XattrFlags, chmodat, getxattr, makedev, mknodat, openat,
+    setxattr,
+};
 use rustix::mount::MountAttrFlags;
 
 use crate::manifest::NodeNumber;
+
+/// The SELinux context of the files that a container gets from us. It has no categories, since the containers that share
+/// a grant have different ones. Only those that have the mounts can reach the files.
+const SELINUX_CONTEXT: &str = "system_u:object_r:container_file_t:s0";
 
 /// Descriptors of a worker's detached mounts, for `move_mount`.
 pub struct Mounts {
@@ -46,6 +54,13 @@ impl Mounts {
         let no_devices = MountAttrFlags::MOUNT_ATTR_NODEV;
         let no_programs = MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let tmpfs_options = [("mode", "755"), ("size", "1m"), ("nr_inodes", "1k")];
+        let labelled = [&tmpfs_options[..], &[("context", SELINUX_CONTEXT)]].concat();
+        // The kernel refuses the context unless SELinux is on, with a policy for containers. Such a policy lets them
+        // read any FUSE mount, so the view needs none.
+        let tmpfs = |attributes| {
+            mount("tmpfs", instance, &labelled, attributes)
+                .or_else(|_| mount("tmpfs", instance, &tmpfs_options, attributes))
+        };
         let mounts = Mounts {
             view: mount(
                 "fuse",
@@ -53,10 +68,24 @@ impl Mounts {
                 &fuse_options,
                 no_devices | no_programs | MountAttrFlags::MOUNT_ATTR_RDONLY,
             )?,
-            nodes: mount("tmpfs", instance, &tmpfs_options, no_programs)?,
-            library: mount("tmpfs", instance, &tmpfs_options, no_devices)?,
+            nodes: tmpfs(no_programs)?,
+            library: tmpfs(no_devices)?,
         };
         Ok((mounts, fuse.into()))
+    }
+
+    /// Gives a file that is to be bound into a container the SELinux context of these mounts. Does nothing on a host that
+    /// labels no files, or lacks that context.
+    pub fn label_alike(file: &Path) {
+        const ATTRIBUTE: &str = "security.selinux";
+        if getxattr(file, ATTRIBUTE, &mut [0u8; 0]).is_ok() {
+            let _ = setxattr(
+                file,
+                ATTRIBUTE,
+                SELINUX_CONTEXT.as_bytes(),
+                XattrFlags::empty(),
+            );
+        }
     }
 
     /// Creates a character device in the `nodes` mount. Any user may open it, as udev arranges on a host.

@@ -20,11 +20,19 @@ pub fn findings(policy: &Policy) -> Vec<Finding> {
         kernel_version(&release()),
         checkpoint_restore(),
         privileges,
-        module("fuse", "/sys/class/misc/fuse"),
-        module("cuse", "/sys/class/misc/cuse"),
+        module("fuse", "/sys/class/misc/fuse", "modprobe fuse"),
+        module(
+            "cuse",
+            "/sys/class/misc/cuse",
+            "modprobe cuse; on RHEL and Fedora, first `dnf install kernel-modules-extra-$(uname -r)`",
+        ),
+        id_mapping(&release()),
         mseal(policy),
         yama(read_setting("/proc/sys/kernel/yama/ptrace_scope").as_deref()),
-        selinux(read_setting("/sys/fs/selinux/enforce").as_deref()),
+        selinux(
+            read_setting("/sys/fs/selinux/enforce").as_deref(),
+            read_setting("/sys/fs/selinux/booleans/rdmaproxy_containers").as_deref(),
+        ),
         apparmor(),
         memlock(
             getrlimit(rustix::process::Resource::Memlock).current,
@@ -62,9 +70,8 @@ fn checkpoint_restore() -> Finding {
 }
 
 /// Checks that the module `name` is loaded and has its node in `/dev`. It looks for `sysfs_path`, because
-/// opening the node would load the module.
-fn module(name: &'static str, sysfs_path: &str) -> Finding {
-    let modprobe = format!("modprobe {name}");
+/// opening the node would load the module. `modprobe` says how to load it.
+fn module(name: &'static str, sysfs_path: &str, modprobe: &str) -> Finding {
     match (exists(sysfs_path), exists(&format!("/dev/{name}"))) {
         (true, true) => Finding::ok(name, format!("/dev/{name} is there")),
         // systemd creates the node in advance, and opening it loads the module.
@@ -136,16 +143,37 @@ fn yama(scope: Option<&str>) -> Finding {
     }
 }
 
-/// Warns if SELinux is enforcing. `enforce` is the content of its `enforce` file.
-fn selinux(enforce: Option<&str>) -> Finding {
-    match enforce {
-        Some("1") => Finding::warning(
-            "selinux",
-            "enforcing; rdmaproxy ships no policy, so a confined container may be denied its nodes and its view",
-            "run the container with --security-opt label=disable; `ausearch -m avc -ts recent` shows denials",
+/// Says whether the view (the filtered sysfs) can be id-mapped. Only some containers need that, so it is no warning.
+fn id_mapping(release: &str) -> Finding {
+    let found = match is_at_least(release, 6, 12) {
+        true => "a grant's mounts can be id-mapped, as for a pod with `hostUsers: false`",
+        false => {
+            "no FUSE mount can be id-mapped before Linux 6.12, so a pod with `hostUsers: false` may need the wrapper"
+        }
+    };
+    Finding::ok("idmap", found)
+}
+
+/// Warns if SELinux is enforcing without our policy module. `enforce` is the content of its `enforce` file. `switch` is
+/// that of the module's boolean, which has the current value first.
+fn selinux(enforce: Option<&str>, switch: Option<&str>) -> Finding {
+    let warning = |cause: &str, fix: &str| {
+        let found =
+            format!("enforcing, and {cause}, so a confined container cannot use its devices");
+        Finding::warning("selinux", found, fix)
+    };
+    match (enforce, switch) {
+        (Some("1"), None) => warning(
+            "rdmaproxy's module is not installed",
+            "semodule -i /usr/share/rdmaproxy/rdmaproxy.cil",
         ),
-        Some(_) => Finding::ok("selinux", "permissive"),
-        None => Finding::ok("selinux", "not in use"),
+        (Some("1"), Some(values)) if values.starts_with('0') => warning(
+            "rdmaproxy_containers is off",
+            "setsebool -P rdmaproxy_containers on",
+        ),
+        (Some("1"), _) => Finding::ok("selinux", "enforcing, with rdmaproxy's module"),
+        (Some(_), _) => Finding::ok("selinux", "permissive"),
+        (None, _) => Finding::ok("selinux", "not in use"),
     }
 }
 
@@ -247,9 +275,10 @@ mod tests {
             [yama(Some("2")).level, yama(Some("3")).level],
             [Level::Ok, Level::Failure]
         );
+        assert_eq!(selinux(Some("0"), None).level, Level::Ok);
         assert_eq!(
-            [selinux(Some("0")).level, selinux(Some("1")).level],
-            [Level::Ok, Level::Warning]
+            [None, Some("0 0"), Some("1 1")].map(|switch| selinux(Some("1"), switch).level),
+            [Level::Warning, Level::Warning, Level::Ok]
         );
     }
 

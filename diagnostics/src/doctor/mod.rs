@@ -2,6 +2,7 @@
 //! changes nothing.
 
 mod devices;
+mod engines;
 mod host;
 mod report;
 mod runtimes;
@@ -22,5 +23,6 @@ pub fn examine(policy: anyhow::Result<Policy>) -> DoctorReport {
     findings.extend(host::findings(&policy));
     findings.extend(devices::findings());
     findings.extend(runtimes::findings());
+    findings.extend(engines::findings("/".as_ref()));
     DoctorReport::new(findings)
 }

@@ -10,7 +10,7 @@ use oci::{Runtime, RuntimeKind};
 use super::report::Finding;
 use crate::kernel;
 
-/// The name of every finding of this module.
+/// The name of this module's findings.
 const CHECK: &str = "runtime";
 
 /// Returns a finding for any error in `runtime.toml`, and then one for each runtime that is found.
@@ -46,6 +46,9 @@ pub fn findings() -> Vec<Finding> {
     }
     findings.extend(runtimes.iter().map(|(name, runtime)| {
         let name = name.to_string_lossy();
+        if let Err(error) = runtime.check_is_last() {
+            return Finding::of_error("nvidia", &error, "correct runtime.toml");
+        }
         match runtime.kind() {
             RuntimeKind::Runsc => {
                 check_runsc(&name, &KnownFlags::of(runtime), settings.runsc_proxy)

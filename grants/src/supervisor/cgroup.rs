@@ -3,7 +3,8 @@
 //! the launcher's cgroup when the launcher stops, and running sandboxes must not lose their devices then.
 //!
 //! In the unified hierarchy each worker has the cgroup `rdmaproxy/INSTANCE`, named after its unique id. Supervisors and
-//! helpers share `rdmaproxy/supervisors`.
+//! helpers share `rdmaproxy/supervisors`. `rdmaproxy` is directly under the root, or in our systemd slice if the operator
+//! has started that.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -17,7 +18,10 @@ use itertools::Itertools;
 /// The host's cgroup mount, by a path that also works from a pod in the host's pid namespace. Mounting a cgroup2 of
 /// our own would reset the options of the host's.
 const HOST_MOUNT: &str = "/proc/1/root/sys/fs/cgroup";
-/// The cgroup that holds all of ours, directly under the root.
+/// The cgroup of the slice that the packages ship. It is opt-in: a limit on `system.slice` that has no room for workers
+/// would let tenants push out the host's services.
+const SLICE: &str = "system.slice/system-rdmaproxy.slice";
+/// The cgroup that holds all of ours.
 const PARENT: &str = "rdmaproxy";
 const SUPERVISORS: &str = "supervisors";
 const PROCS_FILE: &str = "cgroup.procs";
@@ -51,8 +55,12 @@ impl Cgroups {
             .into_iter()
             .filter(is_hierarchy)
             .partition(|root| root.join("cgroup.controllers").exists());
+        let parent_in = |root: PathBuf| match root.join(SLICE) {
+            slice if slice.is_dir() => slice.join(PARENT),
+            _ => root.join(PARENT),
+        };
         Cgroups {
-            parent: unified.pop().map(|root| root.join(PARENT)),
+            parent: unified.pop().map(parent_in),
             legacy,
         }
     }
@@ -114,7 +122,7 @@ impl Cgroups {
             let limit = parent.join(name).join(format!("{controller}.max"));
             let set = || {
                 if !limit.exists() {
-                    // Enable the controller in the root, and then in our parent cgroup.
+                    // Enable the controller in the root or the slice, and then in our parent cgroup.
                     let change = format!("+{controller}");
                     fs::write(parent.with_file_name("cgroup.subtree_control"), &change)?;
                     fs::write(parent.join("cgroup.subtree_control"), &change)?;

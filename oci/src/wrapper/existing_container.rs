@@ -37,7 +37,7 @@ pub fn prepare_command(
             let sandbox = record.sandbox.as_ref();
             check_checkpoint(sandbox.map_or(&shadow.name, |sandbox| &sandbox.root))?;
         }
-        (Some("update"), _) if record.mode == Mode::Proxy => drop_device_rules(line, shadow)?,
+        (Some("update"), _) if record.sandbox.is_none() => drop_device_rules(line, shadow)?,
         (Some("start" | "restore"), Some(AddressRestore::AtStart { gofer })) => {
             addresses::start_helper(shadow, std::process::id(), gofer)?;
             record.addresses = Some(AddressRestore::Started);

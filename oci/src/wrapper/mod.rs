@@ -10,12 +10,12 @@ mod new_container;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, ensure};
 use grants::policy_file;
 use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
+use ocispec::{admission, nvidia};
 use proxycore::policy::Policy;
 use serde_json::{Value, json};
 use worker::status::Workload;
@@ -75,6 +75,9 @@ impl Wrapper {
     /// Does what the command needs from us, and executes the runtime. Returns only on failure. No process stays in
     /// between, so the engine's signals, descriptors and terminal reach the runtime directly.
     pub fn run(mut self) -> anyhow::Result<()> {
+        if self.line.creates_a_container() {
+            self.runtime.check_is_last()?;
+        }
         // A runtime that `--runtime` names is given again with every command, so it needs no record.
         if self.options.runtime.is_none() {
             runtime_record::update(&self.line, &self.runtime)?;
@@ -92,15 +95,14 @@ impl Wrapper {
                 _ => {}
             }
         }
-        let error = Command::new(&self.runtime.path)
-            .args(&self.line.words)
-            .exec();
+        let error = self.runtime.command().args(&self.line.words).exec();
         Err(error).with_context(|| format!("cannot run {}", self.runtime.path.display()))
     }
 
     /// Returns, as JSON, the mode, command, warnings and spec that [`Self::run`] would produce for a `create`. No
     /// worker or container is started.
     pub fn preview(mut self) -> anyhow::Result<Value> {
+        self.runtime.check_is_last()?;
         let shadow = self.shadow().context("no container is named")?;
         let (mode, notes, config) = match self.plan_container()? {
             None => (json!("untouched"), Vec::new(), self.read_config()?.1),
@@ -179,12 +181,24 @@ impl Wrapper {
     /// untouched.
     fn plan_container(&self) -> anyhow::Result<Option<NewContainer>> {
         let (bundle, mut config) = self.read_config()?;
+        // An engine gives a privileged container every node, with or without NVIDIA's toolkit.
+        let mut taken_back = Vec::new();
+        if nvidia::asks_for_all_nodes(&config)? && !admission::is_privileged(&config)? {
+            taken_back = nvidia::take_back_nodes(&mut config, &self.host.nodes())?;
+        }
         let standing = match self.runtime.kind() {
             RuntimeKind::Runsc => standing::replace_by_devices(&mut config, &self.host)?,
             _ => None,
         };
         let settings = || WrapperSettings::load(self.options.settings.as_deref());
-        let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
+        let planned = Plan::new(
+            &config,
+            taken_back,
+            &self.host,
+            &self.runtime,
+            &self.line,
+            settings,
+        )?;
         let Some((plan, settings)) = planned else {
             return Ok(None);
         };
@@ -198,7 +212,7 @@ impl Wrapper {
                 let is_readable = |it: &PolicySource| !matches!(it, PolicySource::Driver(_));
                 (origin.policy, origin.policy_source.filter(is_readable))
             }
-            None if plan.mode.has_devices() => (
+            None if plan.mode.has_devices() || plan.joins_devices => (
                 policy_file::load(policy_path.as_deref())?,
                 policy_file::source(policy_path.as_deref()),
             ),

@@ -14,7 +14,7 @@ use proxycore::policy::{Feature, Policy};
 use sysfsfs::{Device, View, ViewOptions};
 use worker::status::origin::PolicySource;
 use worker::status::{Workload, waived};
-use worker::{Manifest, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
+use worker::{Manifest, Mounts, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
 use crate::limits;
@@ -77,6 +77,7 @@ impl NewContainer {
         shadow.write_record(&record)?;
         if let Some(list) = &rewrite.preload_list {
             files::replace(&shadow.preload_list(), list, 0o444)?;
+            Mounts::label_alike(&shadow.preload_list());
         }
         shadow.write_config(&rewrite.config)?;
         for note in &rewrite.notes {
@@ -143,11 +144,7 @@ impl NewContainer {
             flags: runsc.map(|setup| setup.flags.clone()).unwrap_or_default(),
             addresses: (runsc.filter(|setup| setup.takes_addresses)).map(|_| stage),
         };
-        if record.holds.is_some()
-            || record.sandbox.is_some()
-            || !record.limits.is_empty()
-            || !record.netdevs.is_empty()
-        {
+        if plan.mode != Mode::Confined {
             rewrite.add_hook("createRuntime", &["created", &shadow.name])?;
         }
         rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
