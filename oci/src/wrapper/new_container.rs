@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use common::{files, logs};
+use itertools::Itertools;
 use ocispec::admission::Breach;
 use ocispec::config::Config;
 use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
@@ -188,7 +189,13 @@ impl NewContainer {
         /// The lowest minor that a worker gives a node.
         const FIRST_MINOR: u32 = 1 << 16;
         let sysfs = host.sysfs(self.plan.network.as_deref())?;
-        let devices = sysfs.select(&self.plan.device_names())?;
+        let mut devices = sysfs.select(&self.plan.device_names())?;
+        if self.policy.stable_names {
+            devices = sysfsfs::with_stable_names(devices);
+        }
+        let host_names = devices.iter().map(Device::name).map_into().collect();
+        let stable_names = devices.iter().filter_map(Device::stable_name);
+        let stable_names = stable_names.map_into().collect();
         let uverbs = devices.iter().filter_map(Device::uverbs);
         let mut names: Vec<_> = uverbs.map(|node| node.name.clone()).collect();
         let is_rdma_cm = |node: &HostNode| node.name == "rdma_cm";
@@ -205,14 +212,14 @@ impl NewContainer {
             version: Manifest::VERSION,
             instance: name.to_owned(),
             worker_pid: 0,
-            devices: self.plan.device_names(),
+            devices: host_names,
+            stable_names,
             nodes,
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
             shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
             has_low_windows: self.plan.mode == Mode::Proxy
                 && conditions::window_guard(&self.policy) == WindowGuard::LowAddresses,
-            ..Manifest::default()
         })
     }
 }
