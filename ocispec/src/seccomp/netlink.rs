@@ -42,9 +42,11 @@ pub fn deny(rules: &mut Vec<Value>, denies_by_default: bool, has_i386: bool) {
     }
     // i386 programs make sockets with `socketcall`, whose arguments are in memory where a filter cannot see them, so
     // it is denied whole. The errno differs from any profile's default, since a runtime drops a rule that repeats that.
+    // The rule goes first: libseccomp derives `socketcall` rules from those for `socket`, and refuses ones that conflict
+    // unless an earlier rule covers the whole call.
     if has_i386 {
         take_rules(rules, "socketcall");
-        rules.push(denial("socketcall", libc::EAFNOSUPPORT));
+        rules.insert(0, denial("socketcall", libc::EAFNOSUPPORT));
     }
 }
 
