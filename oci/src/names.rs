@@ -1,8 +1,8 @@
 //! Makes file names for containers and pods. Every version of rdmaproxy must make the same ones, since a container
 //! may outlive an upgrade.
 
-/// Returns `LABEL@HASH`, which is safe as a file name. The label is shortened and is only for people to read. The
-/// hash of `parts` makes the name unique.
+/// Returns `LABEL@HASH`, which is safe as a file name. The label is shortened. People read it, and a worker finds a
+/// container's rewritten spec by it. The hash of `parts` makes the name unique.
 pub fn unique_name(label: &str, parts: &[&[u8]]) -> String {
     const LABEL_LEN: usize = 32;
     let label: String = label.chars().take(LABEL_LEN).collect();

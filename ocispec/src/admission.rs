@@ -20,6 +20,8 @@ use crate::{device_rules, nvidia, seccomp};
 
 /// The annotation with which crun loads a compiled seccomp filter, which cannot be checked, in place of the spec's.
 const RAW_FILTER: &str = "run.oci.seccomp_bpf_data";
+/// The annotations in which containerd and CRI-O name a container's pod.
+const POD_NAMES: [&str; 2] = ["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"];
 
 /// One reason why a condition of strict isolation is not met. It displays as the condition's name and the cause.
 #[derive(Clone, Debug)]
@@ -115,16 +117,21 @@ pub fn breaches(
 /// Returns a breach for each kind of call that the container's seccomp profile must deny, and may not.
 fn seccomp_breaches(config: &Config, gaps: KernelGaps) -> anyhow::Result<Vec<Breach>> {
     let profile = config.part(SECCOMP)?.unwrap_or(&Value::Null);
+    let fix = match POD_NAMES.iter().any(|key| config.annotation(key).is_some()) {
+        true => {
+            "in its pod, set securityContext.seccompProfile to {type: Localhost, localhostProfile: rdmaproxy/default.json}"
+        }
+        false => {
+            "run it with the profile that `rdmaproxy oci seccomp` prints on this host, or through rdmaproxy-runtime"
+        }
+    };
     let check = |condition, passes: fn(&Value) -> bool, fault: &str| {
         let cause = match config.annotation(RAW_FILTER) {
             Some(_) => {
                 format!("its seccomp filter cannot be checked: remove the annotation {RAW_FILTER}")
             }
             None if passes(profile) => return None,
-            None => format!(
-                "its seccomp profile {fault}: run it with the profile that `rdmaproxy oci seccomp` prints on this \
-                 host, or through rdmaproxy-runtime"
-            ),
+            None => format!("its seccomp profile {fault}: {fix}"),
         };
         Some(Breach::new(condition, cause))
     };
@@ -220,6 +227,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pod_is_told_the_fix_for_a_pod() {
+        let cause = |spec| {
+            let found = seccomp_breaches(&Config(spec), KernelGaps::default()).unwrap();
+            found[0].cause.clone()
+        };
+        assert!(cause(json!({})).contains("`rdmaproxy oci seccomp`"));
+        let of_pod = cause(json!({"annotations": {POD_NAMES[0]: "job"}}));
+        assert!(of_pod.contains("localhostProfile: rdmaproxy/default.json"));
+    }
 
     #[test]
     fn udmabuf_and_raw_io_are_refused_only_on_a_kernel_that_they_get_past() {

@@ -7,6 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use common::proc_status::ProcStatus;
+use common::{RUN_DIRECTORY, files};
 use ocispec::config::FILE_NAME;
 
 /// The number of hexadecimal digits in a container's id.
@@ -57,7 +58,7 @@ impl RunningContainer {
             let config_path = specs.find(|spec| spec.is_file())?;
             Some(RunningContainer {
                 id: id.to_owned(),
-                config_path,
+                config_path: rewritten_spec(&monitor, id).unwrap_or(config_path),
             })
         })
     }
@@ -81,6 +82,17 @@ fn bundles(monitor: &Path, id: &str) -> impl Iterator<Item = PathBuf> {
     [Some(of_shim), of_conmon, Some(of_crio)]
         .into_iter()
         .flatten()
+}
+
+/// Returns the spec that the runtime wrapper gave the runtime in place of the engine's, if it did. The name of that
+/// bundle starts with the first half of the container's `id`.
+fn rewritten_spec(monitor: &Path, id: &str) -> Option<PathBuf> {
+    let run_directory = RUN_DIRECTORY.trim_start_matches('/');
+    let all = monitor.join("root").join(run_directory).join("bundles");
+    let prefix = format!("{}@", &id[..ID_LEN / 2]);
+    let mut names = files::names_in(&all).ok()?.into_iter();
+    let name = names.find(|name| name.starts_with(&prefix))?;
+    Some(all.join(name).join(FILE_NAME))
 }
 
 /// Reads a file in a process's directory in `/proc`. The `procfs` crate would fail on a cgroup's name or an argument
@@ -166,6 +178,19 @@ mod tests {
             host.write(&format!("{bundle}/{FILE_NAME}"), "own");
             assert_eq!(host.spec().as_deref(), Some("own"), "{cgroup}");
         }
+    }
+
+    #[test]
+    fn the_wrappers_spec_takes_the_place_of_the_engines() {
+        let [id, other] = ["c", "d"].map(|digit| digit.repeat(ID_LEN));
+        let host = FakeHost::new(&format!("kubepods/{id}"));
+        let shadow = |id: &str| format!("run/rdmaproxy/bundles/{}@01/{FILE_NAME}", &id[..32]);
+        host.link("10/cwd", "tasks/sandbox");
+        host.write(&format!("tasks/{id}/{FILE_NAME}"), "the engine's");
+        host.write(&shadow(&other), "a neighbour's");
+        assert_eq!(host.spec().as_deref(), Some("the engine's"));
+        host.write(&shadow(&id), "rewritten");
+        assert_eq!(host.spec().as_deref(), Some("rewritten"));
     }
 
     #[test]

@@ -34,27 +34,11 @@ fn admit(tid: u32, policy: &Policy, gaps: KernelGaps) -> anyhow::Result<(Vec<Bre
         .context("its OCI spec was not found; run it with containerd or CRI-O")
         .and_then(|container| Config::read(&container.config_path));
     let workload = config.as_ref().map(Workload::of).unwrap_or_default();
-    let mut breaches = config
+    let breaches = config
         .and_then(|config| admission::breaches(&config, &host, &host.nodes(), gaps))
         .unwrap_or_else(|error| vec![Breach::new(Condition::ReadableSpec, format!("{error:#}"))]);
-    for breach in &mut breaches {
-        breach.cause.push_str(pod_fix(breach.condition, gaps));
-    }
     admission::enforce(&breaches, &policy.waived())?;
     Ok((breaches, workload))
-}
-
-/// The advice for Kubernetes users that is added to a fault of the seccomp profile.
-fn pod_fix(condition: Condition, gaps: KernelGaps) -> &'static str {
-    match condition {
-        Condition::PidfdGetfd if !gaps.lacks_mseal => {
-            "; in a pod, set securityContext.seccompProfile.type to RuntimeDefault, and do not add SYS_PTRACE"
-        }
-        Condition::WindowGuard => {
-            "; in a pod, set securityContext.seccompProfile to that profile, with the type Localhost"
-        }
-        _ => "",
-    }
 }
 
 /// The broker's side of the check.
