@@ -4,6 +4,12 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["device_plugin.proto", "pod_resources.proto"], ["proto"])?;
+    let files = [
+        "device_plugin",
+        "dra",
+        "plugin_registration",
+        "pod_resources",
+    ];
+    let descriptors = protox::compile(files.map(|name| format!("{name}.proto")), ["proto"])?;
     Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
 }

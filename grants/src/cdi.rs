@@ -24,6 +24,11 @@ pub(crate) fn path(directory: Option<&Path>, name: &str) -> PathBuf {
         .join(format!("rdmaproxy.io-grant_{name}.json"))
 }
 
+/// Returns the path that the kernel gives, on the host, to a worker's node that has this minor number.
+pub fn kernel_node(minor: u32) -> String {
+    format!("/dev/rdmaproxy-{minor}")
+}
+
 /// Installs the program for a grant's hook and writes its spec. Does nothing for a grant that has no `cdi_spec`.
 pub(crate) fn publish(grant: &Grant) -> anyhow::Result<()> {
     let Some(path) = &grant.cdi_spec else {
@@ -114,7 +119,7 @@ impl ContainerEdits<'_> {
         // device cgroup. In a user namespace a runtime cannot create a node, and binds the host's file of the same path
         // instead. So each has the path that the kernel gave it on the host, not one under /dev/infiniband.
         let nodes = edits.devices.into_iter().map(|node| CdiNode {
-            path: format!("/dev/rdmaproxy-{}", node.minor),
+            path: kernel_node(node.minor),
             host_path: node.host_path,
             r#type: "c",
             major: node.major,

@@ -45,6 +45,12 @@ pub fn stable_hash(text: &str) -> String {
     format!("{:016x}", text.bytes().fold(OFFSET_BASIS, step))
 }
 
+/// Returns what a grant's name can hold of a pod's or a claim's `name`.
+pub fn name_part(name: &str) -> String {
+    let is_plain = |c: &char| c.is_ascii_alphanumeric() || *c == '-';
+    name.chars().filter(is_plain).take(40).collect()
+}
+
 /// The full name of a container, displayed as `NAMESPACE/POD/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ContainerName {

@@ -12,12 +12,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use proxycore::policy::Policy;
+use worker::status::origin::Configured;
 
-use crate::allocation::{Allocation, ContainerName};
+use crate::allocation::{Allocation, ContainerName, name_part};
 use crate::api::ContainerAllocateResponse;
 use crate::backend::{Entitlement, GrantBackend, GrantInfo};
+use crate::daemon::lock_directory;
 
 /// The directory of links, and the grants behind them.
 pub struct AllocationLinks {
@@ -63,13 +65,7 @@ impl AllocationLinks {
         grace_period: Duration,
         backend: Box<dyn GrantBackend>,
     ) -> anyhow::Result<AllocationLinks> {
-        let lock = fs::create_dir_all(directory).and_then(|()| File::open(directory));
-        let lock = lock
-            .with_context(|| format!("cannot create {} (run it as root)", directory.display()))?;
-        lock.try_lock().map_err(|_| {
-            anyhow!("another rdmaproxy device plugin runs on this node; stop it first")
-        })?;
-
+        let lock = lock_directory(directory, "device plugin")?;
         let grants = backend.list()?;
         let mut links = BTreeMap::new();
         for entry in fs::read_dir(directory)? {
@@ -99,6 +95,11 @@ impl AllocationLinks {
     /// Fails if no grant with this policy could start on this node.
     pub fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
         self.backend.check_node(policy)
+    }
+
+    /// Tells each grant what policy its resource has now. `policies` has them by the resource's name.
+    pub fn report_policies(&mut self, policies: BTreeMap<String, Configured>) {
+        self.backend.report_policies(policies);
     }
 
     /// Returns the RDMA devices of the grants that these allocations' links point at now.
@@ -210,11 +211,6 @@ fn remove_link(path: &Path) {
 /// Returns `pod-POD-RANDOM`. The pod's name tells whose grant it is in `rdmaproxy status`, and the 32 random bits keep
 /// a name from being used twice. At `Allocate` the pod is unknown, and `admitted` takes its place.
 fn new_grant_name(container: Option<&ContainerName>) -> String {
-    let pod = container.map_or("admitted", |container| &container.pod);
-    let pod: String = pod
-        .chars()
-        .filter(|c| c.is_ascii_alphanumeric() || *c == '-')
-        .take(40)
-        .collect();
+    let pod = name_part(container.map_or("admitted", |container| &container.pod));
     format!("pod-{pod}-{:08x}", RandomState::new().hash_one(0) >> 32)
 }

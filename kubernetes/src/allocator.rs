@@ -15,7 +15,7 @@ use crate::allocation::Allocation;
 use crate::allocation_links::AllocationLinks;
 use crate::node::NodeResources;
 use crate::pods::ListedContainer;
-use crate::{api, preference};
+use crate::{api, daemon, preference};
 
 /// What the node offers, and what has been granted. Code that takes both locks takes `node` first.
 pub struct Allocator {
@@ -38,8 +38,7 @@ impl Allocator {
         work: impl FnOnce(&Allocator) -> T + Send + 'static,
     ) -> T {
         let allocator = Arc::clone(self);
-        let result = tokio::task::spawn_blocking(move || work(&allocator)).await;
-        result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        daemon::blocking(move || work(&allocator)).await
     }
 
     /// Reads the configuration and the devices again. Returns the units of each resource by its name, and the lines
@@ -55,6 +54,7 @@ impl Allocator {
             units.insert(listing.resource, listing.units);
         }
         lines.extend(node.warnings());
+        self.links.lock().report_policies(node.policies());
         (units, lines)
     }
 

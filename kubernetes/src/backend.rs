@@ -4,10 +4,11 @@
 //! implementation. The tests have a fake, so that they need neither root nor the kernel's support for user-space
 //! devices (CUSE).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use proxycore::policy::Policy;
+use worker::status::origin::Configured;
 
 use crate::allocation::ContainerName;
 use crate::api::ContainerAllocateResponse;
@@ -18,6 +19,8 @@ pub struct Entitlement {
     pub devices: BTreeSet<String>,
     /// The policy that the worker enforces.
     pub policy: Policy,
+    /// The name of the resource that the policy comes from.
+    pub resource: String,
 }
 
 /// A grant that the plugin has started.
@@ -45,6 +48,10 @@ pub trait GrantBackend: Send {
         container: Option<&ContainerName>,
         entitlement: Entitlement,
     ) -> anyhow::Result<GrantInfo>;
+
+    /// Records, for `rdmaproxy status`, what policy each grant's resource has now. `policies` has them by the
+    /// resource's name.
+    fn report_policies(&mut self, policies: BTreeMap<String, Configured>);
 
     /// Ends a grant. Containers that already use it keep its worker until they exit.
     fn end(&mut self, name: &str) -> anyhow::Result<()>;

@@ -4,12 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use common::RUN_DIRECTORY;
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::backend::GrantBackend;
+use crate::daemon::{POLL_INTERVAL, run_until_stopped};
 use crate::node::NodeResources;
 use crate::plugin::{Plugin, PluginSettings};
-use crate::standing_backend::StandingGrants;
+use crate::seccomp_profile;
+use crate::standing_backend::{self, StandingGrants};
+
+/// Where the kubelet looks for device plugins, whatever its `--root-dir`.
+const DEVICE_PLUGINS_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
 /// Runs the plugin on this machine until SIGTERM or SIGINT. Running pods keep their RDMA devices when it returns, since
 /// other processes serve those.
@@ -19,26 +22,21 @@ use crate::standing_backend::StandingGrants;
 pub fn serve(config_path: &Path, kubelet_directory: &Path, cdi: bool) -> anyhow::Result<()> {
     let node = NodeResources::read(config_path, None)?;
     worker::conditions::require_privileges()?;
+    if let Err(error) = seccomp_profile::install(kubelet_directory) {
+        tracing::warn!("pods cannot use rdmaproxy's seccomp profile: {error:#}");
+    }
+    // Some distributions patch the kubelet, or link the directory, so that it does follow `--root-dir`.
+    let under_root = Some(kubelet_directory.join("device-plugins")).filter(|path| path.is_dir());
     let settings = PluginSettings {
+        device_plugins_directory: under_root.unwrap_or(DEVICE_PLUGINS_DIRECTORY.into()),
         kubelet_directory: kubelet_directory.to_owned(),
         state_directory: Path::new(RUN_DIRECTORY).join("kubelet"),
-        poll_interval: Duration::from_secs(2),
+        poll_interval: POLL_INTERVAL,
         grace_period: Duration::from_secs(120),
     };
-    let plugin = Plugin::new(settings, node, Box::new(StandingGrants { cdi }))?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        // SIGHUP is caught and ignored. Operators send it to reload a configuration, which the plugin polls anyway.
-        let _hangup = signal(SignalKind::hangup())?;
-        tokio::select! {
-            () = plugin.run() => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+    let plugin = Plugin::new(settings, node, Box::new(StandingGrants::new(cdi)))?;
+    run_until_stopped(async {
+        plugin.run().await;
         Ok(())
     })
 }
@@ -58,7 +56,7 @@ pub struct CheckOutput {
 pub fn check(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<CheckOutput> {
     let node = NodeResources::read(config_path, sysfs_root)?;
     let listings = node.listings(|policy| match sysfs_root {
-        None => StandingGrants { cdi: false }.check_node(policy),
+        None => standing_backend::check_node(policy),
         // A copy does not show whether its machine's kernel can serve the policy.
         Some(_) => Ok(()),
     });

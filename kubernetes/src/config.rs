@@ -5,11 +5,9 @@
 
 use anyhow::{Context, bail, ensure};
 use grants::policy_file;
-use itertools::Itertools;
 use proxycore::policy::Policy;
-use serde_json::Value;
 
-use crate::json::{JsonField, JsonObject};
+use crate::json::{self, JsonField, JsonObject};
 use crate::selectors::Selectors;
 
 /// The part of a resource's name before the slash, if `resourcePrefix` is missing or empty.
@@ -65,7 +63,7 @@ pub struct ResourceConfig {
 impl PluginConfig {
     /// Parses the text of a configuration file. An error names the field at fault.
     pub fn parse(text: &str) -> anyhow::Result<PluginConfig> {
-        let value: Value = serde_json::from_str(text).with_context(|| syntax_hint(text))?;
+        let value = json::parse(text)?;
         let mut warnings = Vec::new();
         let top = JsonField::root(&value).object(
             &["configList", "periodicUpdateInterval"],
@@ -101,15 +99,6 @@ impl PluginConfig {
     /// Finds a resource by its full name.
     pub fn resource(&self, name: &str) -> Option<&ResourceConfig> {
         self.resources.iter().find(|resource| resource.name == name)
-    }
-}
-
-/// Returns the likely reason why `text` is not JSON.
-fn syntax_hint(text: &str) -> &'static str {
-    if text.lines().map(str::trim_end).contains("kind: ConfigMap") {
-        "this is a whole ConfigMap; give the JSON under its config.json key"
-    } else {
-        "it is not valid JSON (which has no comments, and no comma after a last item)"
     }
 }
 

@@ -3,17 +3,11 @@
 //! A kubelet that starts deletes every socket in its `device-plugins` directory, and one that runs may close a
 //! plugin's stream and forget it. Neither is announced, so the endpoint polls, and binds or registers again.
 
-use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use tokio::net::UnixListener;
-use tokio::sync::{oneshot, watch};
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::Server;
+use tokio::sync::watch;
 
 use crate::allocation::stable_hash;
 use crate::allocator::Allocator;
@@ -21,6 +15,7 @@ use crate::api::device_plugin_server::DevicePluginServer;
 use crate::api::registration_client::RegistrationClient;
 use crate::dedup_log::DedupLog;
 use crate::service::{OPTIONS, ResourceService};
+use crate::socket::SocketServer;
 use crate::{api, grpc};
 
 /// How long the kubelet may take to call `ListAndWatch` after a registration, before the plugin registers again.
@@ -37,6 +32,8 @@ pub struct ResourceEndpoint {
     pub allocator: Arc<Allocator>,
     /// The kubelet's `--root-dir`.
     pub kubelet_directory: PathBuf,
+    /// The directory with the kubelet's socket for device plugins, and theirs.
+    pub device_plugins_directory: PathBuf,
     /// How often the socket and the registration are checked.
     pub poll_interval: Duration,
 }
@@ -64,13 +61,13 @@ impl ResourceEndpoint {
     /// has no stream open.
     async fn reconcile(
         &self,
-        server: &mut Option<SocketServer>,
+        server: &mut Option<ResourceServer>,
         units: Units,
     ) -> anyhow::Result<()> {
-        let directory = self.kubelet_directory.join("device-plugins");
+        let directory = &self.device_plugins_directory;
         // The resource's own name could make the path too long for a Unix socket.
         let file_name = format!("rdmaproxy-{}.sock", stable_hash(&self.resource));
-        let running = match server.take().filter(SocketServer::is_in_place) {
+        let running = match server.take().filter(|server| server.socket.is_in_place()) {
             Some(running) => running,
             None => self.start_server(directory.join(&file_name))?,
         };
@@ -102,12 +99,7 @@ impl ResourceEndpoint {
     }
 
     /// Binds a socket at `path`, in place of any file there, and serves the resource on it in a new task.
-    fn start_server(&self, path: PathBuf) -> anyhow::Result<SocketServer> {
-        let _ = fs::remove_file(&path);
-        let listener = UnixListener::bind(&path)
-            .with_context(|| format!("cannot listen on {} (see --kubelet-dir)", path.display()))?;
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-        let inode = inode_of(&path).context("the socket was removed at once")?;
+    fn start_server(&self, path: PathBuf) -> anyhow::Result<ResourceServer> {
         let units = Arc::new(watch::Sender::default());
         let service = ResourceService {
             resource: self.resource.clone(),
@@ -115,50 +107,19 @@ impl ResourceEndpoint {
             kubelet_directory: self.kubelet_directory.clone(),
             units: Arc::downgrade(&units),
         };
-        let (shutdown, shutdown_receiver) = oneshot::channel();
-        tokio::spawn(Server::builder().serve_with_incoming_shutdown(
-            DevicePluginServer::new(service),
-            UnixListenerStream::new(listener),
-            async { drop(shutdown_receiver.await) },
-        ));
-        Ok(SocketServer {
-            path,
-            inode,
+        Ok(ResourceServer {
+            socket: SocketServer::start(path, DevicePluginServer::new(service))?,
             units,
             registered_at: None,
-            _shutdown: shutdown,
         })
     }
 }
 
-/// A running gRPC server. Dropping it ends its streams, stops it, and removes its socket.
-struct SocketServer {
-    path: PathBuf,
-    /// The socket file's inode number. No other file can get that number while the server listens.
-    inode: u64,
+/// The running server of one resource. Dropping it ends its streams, stops it, and removes its socket.
+struct ResourceServer {
+    socket: SocketServer,
     /// The units that the kubelet was last sent. Each receiver is an open `ListAndWatch` stream.
     units: Arc<watch::Sender<Units>>,
     /// When the kubelet accepted a registration for which it has not yet opened a stream.
     registered_at: Option<Instant>,
-    /// Dropping this sender stops the server, once the calls in progress have returned.
-    _shutdown: oneshot::Sender<()>,
-}
-
-impl SocketServer {
-    /// Returns whether the file at the socket's path is still this server's socket.
-    fn is_in_place(&self) -> bool {
-        inode_of(&self.path) == Some(self.inode)
-    }
-}
-
-impl Drop for SocketServer {
-    fn drop(&mut self) {
-        if self.is_in_place() {
-            let _ = fs::remove_file(&self.path);
-        }
-    }
-}
-
-fn inode_of(path: &Path) -> Option<u64> {
-    Some(fs::symlink_metadata(path).ok()?.ino())
 }

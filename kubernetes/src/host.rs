@@ -1,4 +1,4 @@
-//! `--install-on-host`: moves the plugin out of its container, into the node's namespaces.
+//! `--install-on-host`: moves a driver out of its container, into the node's namespaces.
 //!
 //! The worker processes that serve pods' RDMA calls, their mounts, and the hook that the container runtime runs must
 //! all outlive that container. Sharing mounts from inside it would take `privileged: true`, and would keep its image in
@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, anyhow, ensure};
@@ -19,22 +19,31 @@ use rustix::process::{Pid, PidfdFlags, fchdir, pidfd_open};
 
 /// The file name of the installed program.
 const PROGRAM: &str = "rdmaproxy";
-/// The name of a link to the program. Run by this name, it acts as the OCI runtime wrapper.
-const RUNTIME_WRAPPER: &str = "rdmaproxy-runtime";
+/// The names of the links to the program. Run by these names, it acts as the OCI runtime wrapper.
+const RUNTIME_WRAPPERS: [&str; 2] = ["rdmaproxy-runtime", "rdmaproxy-runsc"];
+
+/// Returns the path by which the program that [`move_to_host`] executes finds the container's file `path`.
+///
+/// Links above the file are resolved now, since an absolute one would lead into the node's root afterwards. The file's
+/// own is not, since the kubelet updates a volume by swapping links.
+pub fn path_after_move(path: &Path) -> anyhow::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let parts = path.parent().zip(path.file_name());
+    let (directory, name) = parts.with_context(|| format!("{} is no file", path.display()))?;
+    let directory = (directory.canonicalize())
+        .with_context(|| format!("cannot open {}", directory.display()))?;
+    Ok(Path::new(".").join(directory.strip_prefix("/")?).join(name))
+}
 
 /// Installs this program in `install_directory` of the node, and executes it there with `arguments`, in place of this
 /// process. Returns only if that fails. The process must have a single thread, or it cannot change its mount namespace.
 ///
-/// `working_directory` is a directory of the container. The new program starts in it, and so still sees the ConfigMap.
-pub fn move_to_host(
-    install_directory: &Path,
-    working_directory: &Path,
-    arguments: &[OsString],
-) -> anyhow::Error {
+/// The new program starts in the container's root, and so still sees its volumes: see [`path_after_move`].
+pub fn move_to_host(install_directory: &Path, arguments: &[OsString]) -> anyhow::Error {
+    let install_directory = &Path::new("/").join(install_directory);
     let prepare = || {
         let mut program = File::open("/proc/self/exe")?;
-        let directory = File::open(working_directory)
-            .with_context(|| format!("cannot open {}", working_directory.display()))?;
+        let directory = File::open("/")?;
         enter_namespaces()?;
         install(&mut program, install_directory).with_context(|| {
             format!(
@@ -73,7 +82,7 @@ fn enter_namespaces() -> anyhow::Result<()> {
     setns(init.as_fd(), namespaces).context(FIX)
 }
 
-/// Copies `program` into `directory`, and links the runtime wrapper's name to it. The copy is renamed into place, so
+/// Copies `program` into `directory`, and links the runtime wrapper's names to it. The copy is renamed into place, so
 /// that a hook or a worker that starts meanwhile gets either the old program or the new one, whole.
 fn install(program: &mut File, directory: &Path) -> io::Result<()> {
     fs::create_dir_all(directory)?;
@@ -83,8 +92,11 @@ fn install(program: &mut File, directory: &Path) -> io::Result<()> {
         .set_permissions(fs::Permissions::from_mode(0o755))?;
     copy.as_file().sync_all()?;
     copy.persist(directory.join(PROGRAM))?;
-    match std::os::unix::fs::symlink(PROGRAM, directory.join(RUNTIME_WRAPPER)) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        linked => linked,
+    for name in RUNTIME_WRAPPERS {
+        match std::os::unix::fs::symlink(PROGRAM, directory.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            linked => linked?,
+        }
     }
+    Ok(())
 }

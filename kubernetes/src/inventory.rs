@@ -22,6 +22,8 @@ pub struct Nic {
     pub name: String,
     /// Whether the device is a PCI function, a subfunction or software.
     pub kind: NicKind,
+    /// The driver of the device's parent, such as `mlx5_core`, or `rxe` or `siw` for a software device.
+    pub driver: Option<String>,
     /// The device's network interfaces (netdevs) on the node. The list is empty while its netdev is in a pod's network
     /// namespace.
     pub netdevs: Vec<String>,
@@ -162,10 +164,13 @@ impl Inventory {
         self.known.iter().map(|(_, nic)| nic)
     }
 
-    /// Returns whether the kernel has the `rdma_cm` device, which the module `rdma_ucm` provides.
-    pub fn has_rdma_cm(&self) -> bool {
+    /// Returns a warning if the node has devices, and its kernel lacks the `rdma_cm` device that `rdma_ucm` provides.
+    pub fn rdma_cm_warning(&self) -> Option<String> {
         let root = self.sysfs_root.as_deref().unwrap_or(Path::new("/"));
-        root.join("sys/class/misc/rdma_cm").exists()
+        (!self.known.is_empty() && !root.join("sys/class/misc/rdma_cm").exists()).then(|| {
+            "rdma_ucm is not loaded, so new pods get verbs but no rdma_cm; run `modprobe rdma_ucm`"
+                .to_owned()
+        })
     }
 }
 
@@ -200,6 +205,7 @@ impl Nic {
         Nic {
             name: device.name().to_owned(),
             kind,
+            driver: device.driver().or_else(|| soft_driver(device)),
             netdevs: match has_netdevs {
                 true => device.netdevs(),
                 false => Vec::new(),
@@ -211,6 +217,19 @@ impl Nic {
             state,
         }
     }
+}
+
+/// Returns the driver of a software device. Of the two, only siw makes an iWARP device, whose node type is `RNIC`.
+fn soft_driver(device: &Device) -> Option<String> {
+    let node_type = device.attribute("node_type").filter(|_| device.is_soft())?;
+    Some(
+        if node_type.ends_with("RNIC") {
+            "siw"
+        } else {
+            "rxe"
+        }
+        .to_owned(),
+    )
 }
 
 /// Returns the length of a port's GID table, if it is a RoCE port. An Ethernet port with a single slot is iWARP.

@@ -1,10 +1,25 @@
-//! Reads the plugin's JSON configuration as Go would, with errors that name the field.
+//! Reads a JSON configuration as Go would, with errors that name the field.
 //!
-//! The files were written for k8s-rdma-shared-dev-plugin, a Go program. So a key's letter case does not matter, the
+//! The device plugin's files were written for k8s-rdma-shared-dev-plugin, a Go program. So a key's letter case does not matter, the
 //! last of two such keys wins, and `null` is the same as a missing key.
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
+use itertools::Itertools;
 use serde_json::{Map, Value};
+
+/// The words with which a warning says that an unknown key is ignored.
+pub const IGNORED: &str = ", and is ignored";
+
+/// Parses a file's text. An error gives the likely reason why it is not JSON.
+pub fn parse(text: &str) -> anyhow::Result<Value> {
+    serde_json::from_str(text).with_context(|| {
+        if text.lines().map(str::trim_end).contains("kind: ConfigMap") {
+            "this is a whole ConfigMap; give the JSON under its config.json key"
+        } else {
+            "it is not valid JSON (which has no comments, and no comma after a last item)"
+        }
+    })
+}
 
 /// A JSON value, and its place in the file.
 pub struct JsonField<'a> {
@@ -101,9 +116,9 @@ impl<'a> JsonField<'a> {
                         "{unknown}; did you mean {key}, directly in an entry of configList?"
                     );
                     ensure!(!restricting.contains(key), "{unknown}; did you mean {key}?");
-                    warnings.push(format!("{unknown}, and is ignored; did you mean {key}?"));
+                    warnings.push(format!("{unknown}{IGNORED}; did you mean {key}?"));
                 }
-                None => warnings.push(format!("{unknown}, and is ignored")),
+                None => warnings.push(format!("{unknown}{IGNORED}")),
             }
         }
         Ok(object)

@@ -1,25 +1,23 @@
 //! What this node offers: the configuration in force, applied to the node's RDMA devices.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use proxycore::policy::Policy;
+use worker::status::origin::Configured;
 
 use crate::allocation::Allocation;
 use crate::api;
 use crate::backend::Entitlement;
-use crate::config::PluginConfig;
+use crate::config::{PluginConfig, ResourceConfig};
+use crate::config_file::ConfigFile;
 use crate::inventory::Inventory;
 use crate::offer::Offer;
 
 /// The plugin's configuration and the node's devices, as they were last read.
 pub struct NodeResources {
-    config_path: PathBuf,
-    /// The last valid contents of the file.
-    config: PluginConfig,
-    /// The warning that says why the last reload failed, if it did.
-    reload_error: Option<String>,
+    config: ConfigFile<PluginConfig>,
     /// The node's devices, as of their last scan.
     pub(crate) inventory: Inventory,
 }
@@ -34,52 +32,44 @@ pub struct ResourceListing {
     pub summary: String,
 }
 
-fn load_config(path: &Path) -> anyhow::Result<PluginConfig> {
-    PluginConfig::parse(&common::text::read(path)?).with_context(|| path.display().to_string())
-}
-
 impl NodeResources {
     /// Reads the configuration and the devices, which come from the saved copy of sysfs at `sysfs_root` if one is
     /// given. Fails if the configuration is invalid, or if a resource uses the node's policy file and that is invalid.
     pub fn read(config_path: &Path, sysfs_root: Option<&Path>) -> anyhow::Result<NodeResources> {
-        let config = load_config(config_path)?;
-        for resource in &config.resources {
+        let config = ConfigFile::read(config_path, PluginConfig::parse)?;
+        for resource in &config.current.resources {
             resource.effective_policy()?;
         }
         let mut inventory = Inventory::new(sysfs_root.map(Path::to_owned));
         inventory.scan()?;
-        Ok(NodeResources {
-            config_path: config_path.to_owned(),
-            config,
-            reload_error: None,
-            inventory,
-        })
+        Ok(NodeResources { config, inventory })
     }
 
     /// Reads the configuration file again. If it is invalid, the previous configuration stays, with a warning.
-    ///
-    /// The file is polled and not watched, because the kubelet updates a ConfigMap by swapping a link above it.
     pub(crate) fn reload_config(&mut self) {
-        self.reload_error = match load_config(&self.config_path) {
-            Ok(config) => {
-                if config != self.config {
-                    tracing::info!("{} has been reloaded", self.config_path.display());
-                }
-                self.config = config;
-                None
-            }
-            Err(error) => Some(format!("keeping the previous configuration: {error:#}")),
+        self.config.reload();
+    }
+
+    /// Returns the policy that each resource gives now, by the resource's name.
+    pub(crate) fn policies(&self) -> BTreeMap<String, Configured> {
+        let policy = |resource: &ResourceConfig| match resource.effective_policy() {
+            Ok(policy) => Configured::Policy(policy),
+            Err(error) => Configured::Broken(format!("{error:#}")),
         };
+        let resources = self.config.current.resources.iter();
+        resources
+            .map(|resource| (resource.name.clone(), policy(resource)))
+            .collect()
     }
 
     /// Returns whether `resource` is in the configuration, and so is not another plugin's.
     pub(crate) fn has_resource(&self, resource: &str) -> bool {
-        self.config.resource(resource).is_some()
+        self.config.current.resource(resource).is_some()
     }
 
     /// Returns what each resource offers to a new pod.
     fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
-        let resources = self.config.resources.iter();
+        let resources = self.config.current.resources.iter();
         resources.map(|resource| Offer::new(resource, &self.inventory, &BTreeSet::new()))
     }
 
@@ -90,7 +80,7 @@ impl NodeResources {
         resource: &str,
         allocated: &BTreeSet<String>,
     ) -> anyhow::Result<Offer<'_>> {
-        let found = self.config.resource(resource);
+        let found = self.config.current.resource(resource);
         let found = found
             .with_context(|| format!("{resource} is no longer in the plugin's configuration"))?;
         Ok(Offer::new(found, &self.inventory, allocated))
@@ -127,17 +117,15 @@ impl NodeResources {
 
     /// Returns a line for each current problem of the configuration, the devices or the kernel's modules.
     pub(crate) fn warnings(&self) -> Vec<String> {
-        let file = self.config_path.display();
+        let file = self.config.path.display();
         let in_file = |warning| format!("{file}: {warning}");
-        let mut warnings: Vec<_> = self.config.warnings.iter().map(in_file).collect();
-        warnings.extend(self.reload_error.clone());
+        let mut warnings: Vec<_> = self.config.current.warnings.iter().map(in_file).collect();
+        warnings.extend(self.config.reload_error.clone());
         warnings.extend(self.offers().flat_map(|offer| offer.device_problems()));
         for offer in self.offers() {
             warnings.extend(offer.gid_table_warnings());
         }
-        if self.inventory.nics().next().is_some() && !self.inventory.has_rdma_cm() {
-            warnings.push("rdma_ucm is not loaded, so new pods get verbs but no rdma_cm; run `modprobe rdma_ucm`".to_owned());
-        }
+        warnings.extend(self.inventory.rdma_cm_warning());
         warnings
     }
 
@@ -166,6 +154,10 @@ impl NodeResources {
             );
             devices.extend(offer.devices(&other.ids)?);
         }
-        Ok(Entitlement { devices, policy })
+        Ok(Entitlement {
+            devices,
+            policy,
+            resource: first.resource.clone(),
+        })
     }
 }

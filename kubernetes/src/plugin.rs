@@ -18,8 +18,10 @@ use crate::pods;
 
 /// The plugin's paths and intervals.
 pub struct PluginSettings {
-    /// The kubelet's `--root-dir`, which holds `device-plugins/` and `pod-resources/`.
+    /// The kubelet's `--root-dir`, which holds `pod-resources/`.
     pub kubelet_directory: PathBuf,
+    /// The directory with the kubelet's socket for device plugins, and theirs.
+    pub device_plugins_directory: PathBuf,
     /// Where the plugin keeps a symbolic link from each allocation (what the kubelet gave one container of one
     /// resource) to its grant.
     pub state_directory: PathBuf,
@@ -70,6 +72,7 @@ impl Plugin {
                         resource: resource.clone(),
                         allocator: Arc::clone(&self.allocator),
                         kubelet_directory: self.settings.kubelet_directory.clone(),
+                        device_plugins_directory: self.settings.device_plugins_directory.clone(),
                         poll_interval: self.settings.poll_interval / 4,
                     };
                     let (sender, receiver) = watch::channel(units.clone());

@@ -3,12 +3,15 @@
 //! A grant is a set of RDMA devices and a policy, served by one worker process. A standing grant lasts until it is
 //! removed, so it survives a restart of the plugin. The plugin recognizes its own by their owner field.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use common::files;
 use grants::{Grant, GrantRequest};
 use proxycore::policy::Policy;
+use worker::status::Workload;
+use worker::status::origin::{self, Configured, Origin, PolicySource};
 use worker::{SeccompSource, conditions};
 
 use crate::allocation::ContainerName;
@@ -20,29 +23,49 @@ const OWNER: &str = "kubelet";
 /// The vendor and class in the Container Device Interface (CDI) of the device that stands for an allocation: what the
 /// kubelet gave one container of one resource.
 const CDI_KIND: &str = "rdmaproxy.io/allocation";
-/// Where the runtime creates copies of the grant's device nodes in a container.
+/// Where the runtime creates copies of the grant's device nodes in a container, in a directory named after the
+/// allocation.
 ///
 /// Programs use the mount at `/dev/infiniband` instead. The copies are asked for only because the runtime then allows
-/// their numbers in the device cgroup. The host must have no such path: a runtime that cannot create a node binds the
-/// host's file of that name.
+/// their numbers in the device cgroup. In a user namespace it cannot create a node, and binds the host's file of the
+/// same path. So the host has a link there to each of the grant's nodes.
 const NODE_COPIES: &str = "/dev/rdmaproxy-nodes";
+/// The start of the words by which `rdmaproxy status` names the source of a grant's policy. The resource's name follows.
+const POLICY_SOURCE: &str = "the resource ";
 
 /// Starts and ends standing grants on this machine.
 pub struct StandingGrants {
     /// Whether each allocation also gets a CDI device. `--no-cdi` turns that off.
-    pub cdi: bool,
+    cdi: bool,
+    /// The resources' policies as the grants were last told them, if they have been.
+    reported: Option<BTreeMap<String, Configured>>,
+}
+
+impl StandingGrants {
+    /// Makes the backend. With `cdi`, each allocation also gets a CDI device.
+    pub fn new(cdi: bool) -> StandingGrants {
+        StandingGrants {
+            cdi,
+            reported: None,
+        }
+    }
+}
+
+/// Fails if no grant with this policy could start on this node, whatever its devices.
+pub fn check_node(policy: &Policy) -> anyhow::Result<()> {
+    for module in ["fuse", "cuse"] {
+        // The device file is enough: systemd creates it in advance, and opening it loads the module.
+        ensure!(
+            Path::new("/dev").join(module).exists(),
+            "/dev/{module} is missing; run `modprobe {module}`"
+        );
+    }
+    conditions::check_host(policy).map(drop)
 }
 
 impl GrantBackend for StandingGrants {
     fn check_node(&self, policy: &Policy) -> anyhow::Result<()> {
-        for module in ["fuse", "cuse"] {
-            // The device file is enough: systemd creates it in advance, and opening it loads the module.
-            ensure!(
-                Path::new("/dev").join(module).exists(),
-                "/dev/{module} is missing; run `modprobe {module}`"
-            );
-        }
-        conditions::check_host(policy).map(drop)
+        check_node(policy)
     }
 
     fn list(&self) -> anyhow::Result<Vec<GrantInfo>> {
@@ -63,6 +86,16 @@ impl GrantBackend for StandingGrants {
         let request = GrantRequest {
             devices: entitlement.devices.into_iter().collect(),
             policy: entitlement.policy,
+            policy_source: Some(PolicySource::Driver(format!(
+                "{POLICY_SOURCE}{}",
+                entitlement.resource
+            ))),
+            workload: container.map_or_else(Workload::default, |container| Workload {
+                namespace: Some(container.namespace.clone()),
+                pod: Some(container.pod.clone()),
+                container: Some(container.name.clone()),
+                claim: None,
+            }),
             // A runtime without CDI does not run the hook that checks a container's spec, so the worker checks the
             // container when it first opens a device.
             filter: SeccompSource::CheckedAtOpen,
@@ -77,6 +110,18 @@ impl GrantBackend for StandingGrants {
         };
         // The plugin has threads, so it cannot fork the worker itself.
         grants::create_in_child(&request).map(grant_info)
+    }
+
+    fn report_policies(&mut self, policies: BTreeMap<String, Configured>) {
+        if self.reported.as_ref() == Some(&policies) {
+            return;
+        }
+        for grant in grants::list().unwrap_or_default() {
+            if let Err(error) = report_policy(&grant.manifest.instance, &policies) {
+                tracing::warn!("{error:#}");
+            }
+        }
+        self.reported = Some(policies);
     }
 
     fn end(&mut self, name: &str) -> anyhow::Result<()> {
@@ -105,7 +150,7 @@ impl GrantBackend for StandingGrants {
         });
         // A directory stands for all the nodes in it, whatever their names and numbers are at the next start.
         let nodes = DeviceSpec {
-            container_path: NODE_COPIES.to_owned(),
+            container_path: link_nodes(&grant, allocation)?.display().to_string(),
             host_path: through_link(&grant.served.nodes()),
             permissions: "rw".to_owned(),
         };
@@ -119,10 +164,38 @@ impl GrantBackend for StandingGrants {
     }
 
     fn withdraw(&mut self, allocation: &str) {
+        let _ = std::fs::remove_dir_all(Path::new(NODE_COPIES).join(allocation));
         if let Err(error) = files::remove(&cdi_path(allocation)) {
             tracing::warn!("{error:#}");
         }
     }
+}
+
+/// Tells the worker `instance` what policy its resource has now, if its policy came from a resource.
+fn report_policy(instance: &str, policies: &BTreeMap<String, Configured>) -> anyhow::Result<()> {
+    let source = Origin::read(instance)?.and_then(|origin| origin.policy_source);
+    if let Some(PolicySource::Driver(source)) = source
+        && let Some(resource) = source.strip_prefix(POLICY_SOURCE)
+    {
+        let configured = policies.get(resource).cloned();
+        origin::set_configured(instance, configured.unwrap_or(Configured::Gone))?;
+    }
+    Ok(())
+}
+
+/// Fills the allocation's directory under [`NODE_COPIES`] with links to the nodes of `grant`, and returns it.
+///
+/// The links lead to the files that the kernel made, since a user namespace's root cannot enter the grant's directory.
+fn link_nodes(grant: &Grant, allocation: &str) -> anyhow::Result<PathBuf> {
+    let directory = Path::new(NODE_COPIES).join(allocation);
+    files::make_directories(&directory)?;
+    for node in &grant.manifest.nodes {
+        let link = directory.join(&node.name);
+        files::remove(&link)?;
+        std::os::unix::fs::symlink(grants::cdi::kernel_node(node.minor), &link)
+            .with_context(|| format!("cannot create {}", link.display()))?;
+    }
+    Ok(directory)
 }
 
 fn grant_info(grant: Grant) -> GrantInfo {

@@ -8,10 +8,11 @@ spec:
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
-    # Strict isolation refuses a container that has no seccomp filter. Before Linux 6.10 it needs rdmaproxy's own
-    # profile, with the type Localhost: see docs/kubernetes.md.
+    # Strict isolation needs a seccomp profile. The plugin puts this one on each node, and the chart's webhook would add
+    # it if it were left out.
     seccompProfile:
-      type: RuntimeDefault
+      type: Localhost
+      localhostProfile: rdmaproxy/default.json
   containers:
     - name: devinfo
       # Any image that has rdma-core's programs (ibverbs-utils and ibverbs-providers in Debian).

@@ -72,6 +72,7 @@ impl Cluster {
         let root = self.sysfs.root();
         let settings = PluginSettings {
             kubelet_directory: root.to_owned(),
+            device_plugins_directory: self.path("device-plugins"),
             state_directory: self.path("links"),
             poll_interval: Duration::from_millis(40),
             grace_period: self.grace_period,

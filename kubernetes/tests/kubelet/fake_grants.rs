@@ -1,11 +1,13 @@
 //! A grant backend that starts no worker, and only records the grants that the plugin asks for.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kubernetes::{ContainerName, Entitlement, GrantBackend, GrantInfo, api};
 use parking_lot::Mutex;
 use proxycore::policy::{Isolation, Policy};
+use worker::status::origin::Configured;
 
 /// A grant that has been started and not ended.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +73,8 @@ impl GrantBackend for FakeGrants {
         self.host.lock().grants.push(grant.clone());
         Ok(self.info(&grant))
     }
+
+    fn report_policies(&mut self, _policies: BTreeMap<String, Configured>) {}
 
     fn end(&mut self, name: &str) -> anyhow::Result<()> {
         self.host.lock().grants.retain(|grant| grant.name != name);

@@ -4,4 +4,6 @@ description: Gives pods the RDMA devices that they ask for, without the host's d
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-keywords: [rdma, infiniband, roce, device-plugin]
+# A container's appArmorProfile needs this version. The DRA driver needs 1.34.
+kubeVersion: ">=1.30.0-0"
+keywords: [rdma, infiniband, roce, device-plugin, dra]

@@ -21,7 +21,7 @@ pub struct Args {
     /// With --check, read a capture (a directory or .tar.gz that holds sys/) instead of this machine
     #[arg(long, value_name = "ROOT", requires = "check")]
     sysfs_root: Option<PathBuf>,
-    /// The directory that holds the kubelet's device-plugins/ and pod-resources/
+    /// The kubelet's --root-dir. If it has no device-plugins/, the one in /var/lib/kubelet is used
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
     /// Give containers no CDI device, for a runtime that has CDI but does not read /var/run/cdi
@@ -35,7 +35,7 @@ pub struct Args {
 /// Runs the plugin until it is told to stop, or with `--check` prints what it would offer.
 pub fn run(args: Args) -> anyhow::Result<()> {
     if let Some(directory) = &args.install_on_host {
-        return Err(exec_on_host(&args, directory));
+        return exec_on_host(&args, directory);
     }
     if !args.check {
         return kubernetes::serve(&args.config, &args.kubelet_dir, !args.no_cdi);
@@ -49,21 +49,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 /// Replaces this process with the same command, less `--install-on-host`, in the namespaces of the Kubernetes
 /// node, which is the host. Returns only if that fails.
-fn exec_on_host(args: &Args, install_directory: &Path) -> anyhow::Error {
-    let config = std::path::absolute(&args.config).unwrap_or_default();
-    let Some((config_directory, config_file)) = config.parent().zip(config.file_name()) else {
-        return anyhow::anyhow!("--config must name a file");
-    };
-    // The container's paths do not exist on the node, so the file is named relative to the working directory,
-    // which will be the file's own.
+fn exec_on_host(args: &Args, install_directory: &Path) -> anyhow::Result<()> {
     let mut arguments: Vec<OsString> = vec![
         "device-plugin".into(),
         "--config".into(),
-        Path::new(".").join(config_file).into(),
+        kubernetes::path_after_move(&args.config)?.into(),
         "--kubelet-dir".into(),
-        args.kubelet_dir.clone().into(),
+        Path::new("/").join(&args.kubelet_dir).into(),
     ];
     arguments.extend(args.no_cdi.then(|| "--no-cdi".into()));
-    let install_directory = Path::new("/").join(install_directory);
-    kubernetes::move_to_host(&install_directory, config_directory, &arguments)
+    Err(kubernetes::move_to_host(install_directory, &arguments))
 }

@@ -3,8 +3,10 @@
 //! clap turns the doc comments of those types and of their fields into `--help` and the manual pages, so they are
 //! written for users.
 
+mod admission_webhook;
 mod device_plugin;
 mod doctor;
+mod dra_driver;
 mod exec;
 mod grant;
 mod manual;
@@ -38,6 +40,8 @@ enum Command {
     Grant(grant::Args),
     Oci(oci::Args),
     DevicePlugin(device_plugin::Args),
+    DraDriver(dra_driver::Args),
+    AdmissionWebhook(admission_webhook::Args),
     Doctor(doctor::Args),
     Selftest(selftest::Args),
     Status(status::Args),
@@ -70,6 +74,8 @@ impl Cli {
             Command::Grant(args) => exit_code(grant::run(args)),
             Command::Oci(args) => exit_code(oci::run(args)),
             Command::DevicePlugin(args) => exit_code(device_plugin::run(args)),
+            Command::DraDriver(args) => exit_code(dra_driver::run(args)),
+            Command::AdmissionWebhook(args) => exit_code(admission_webhook::run(args)),
             Command::Doctor(args) => exit_code(doctor::run(args)),
             Command::Selftest(args) => exit_code(selftest::run(args)),
             Command::Status(args) => exit_code(status::run(args)),

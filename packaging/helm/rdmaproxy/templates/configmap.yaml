@@ -8,5 +8,5 @@ metadata:
     {{- include "rdmaproxy.labels" . | nindent 4 }}
 data:
   config.json: |
-    {{- toPrettyJson .Values.config | nindent 4 }}
+    {{- eq .Values.driver "dra" | ternary .Values.dra.config .Values.config | toPrettyJson | nindent 4 }}
 {{- end }}

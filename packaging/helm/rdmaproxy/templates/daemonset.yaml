@@ -1,4 +1,6 @@
-{{- /* The device plugin. packaging/kubernetes/daemonset.yaml explains each setting, and a test keeps the two equal. */ -}}
+{{- /* The driver. packaging/kubernetes/daemonset.yaml explains each setting, and a test keeps the two equal. */ -}}
+{{- $isDra := eq .Values.driver "dra" }}
+{{- $command := $isDra | ternary "dra-driver" "device-plugin" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,24 +23,32 @@ spec:
     spec:
       hostPID: true
       hostNetwork: true
+      {{- if $isDra }}
+      serviceAccountName: {{ .Release.Name | quote }}
+      {{- else }}
       automountServiceAccountToken: false
+      {{- end }}
       {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
       containers:
-        - name: device-plugin
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+        - name: {{ $command }}
+          {{- include "rdmaproxy.image" . | nindent 10 }}
           args:
-            - device-plugin
+            - {{ $command }}
             - --config=/config/config.json
             - {{ print "--install-on-host=" .Values.installDir | quote }}
             - {{ print "--kubelet-dir=" .Values.kubeletDir | quote }}
-            {{- if not .Values.cdi }}
+            {{- if not (or $isDra .Values.cdi) }}
             - --no-cdi
             {{- end }}
+          {{- if $isDra }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
@@ -61,4 +71,4 @@ spec:
       volumes:
         - name: config
           configMap:
-            name: {{ .Values.existingConfigMap | default .Release.Name | quote }}
+            name: {{ include "rdmaproxy.configMap" . }}
