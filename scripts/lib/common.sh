@@ -119,6 +119,25 @@ apt_unpack() {
     rm -rf "$downloads"
 }
 
+# apt_unpack_from SUITE PACKAGE DIR: as apt_unpack, from another suite of Debian. It uses package lists of its own, so
+# the machine's apt configuration stays as it is.
+apt_unpack_from() {
+    local work mirror
+    locked apt apt_update
+    # shellcheck disable=SC2016 # apt expands it.
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+    [[ -n $mirror ]] || die "the tests need $2 from Debian's $1, and apt knows no mirror of Debian"
+    work=$(mktemp -d)
+    mkdir -p "$work/lists" "$3"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$work/sources.list"
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o "Dir::State::Lists=$work/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$work")
+    retry quietly "${apt[@]}" update
+    (cd "$work" && retry quietly "${apt[@]}" download "$2")
+    dpkg-deb -x "$work/$2"_*.deb "$3"
+    rm -rf "$work"
+}
+
 # need_packages NAME...: installs what tests/needs/NAME.apt lists.
 need_packages() {
     local name packages=()

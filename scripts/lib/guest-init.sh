@@ -37,7 +37,7 @@ rm -f /etc/hosts /etc/resolv.conf
 echo "127.0.0.1 localhost guest" >/etc/hosts
 : >/etc/resolv.conf
 
-if [[ $machine == numa ]]; then
+if [[ $machine == numa || $machine == cluster ]]; then
     modprobe e1000e
     modprobe virtio_net
     netdev=eth0
@@ -50,6 +50,12 @@ link set lo up
 address add 192.0.2.1/24 dev $netdev
 link set $netdev up
 END
+if [[ $machine == cluster ]]; then
+    # tests/harness/control_plane.py adds this NIC.
+    modprobe e1000
+    ip address add 10.96.0.15/24 dev eth2
+    ip link set eth2 up
+fi
 # The first memory cgroup makes the kernel patch its allocator, which under emulation can crash a second CPU.
 # So one is made, and kept, while the kernel still runs on the one CPU that it boots on: see scripts/guest.
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
