@@ -19,7 +19,7 @@ pub struct ContainerRecord {
     pub bundle: PathBuf,
     /// How the container gets its devices.
     pub mode: Mode,
-    /// The names of the container's RDMA devices.
+    /// The names under which the container sees its RDMA devices.
     pub devices: Vec<String>,
     /// The name of the grant (the container's devices, as one worker process serves them) that the container must keep
     /// alive. It is set only if the grant is needed after the runtime's `create` has exited.
@@ -59,12 +59,15 @@ pub enum Mode {
     Netdevs,
     /// The container gets no device. It is the root of a runsc pod, whose sandbox is prepared for members that do.
     PodRoot,
+    /// The container gets no device, and its spec is changed so that it can reach none. NVIDIA's toolkit had added the
+    /// host's nodes, or it joins the pid namespace of a container with devices.
+    Confined,
 }
 
 impl Mode {
     /// Whether the container itself gets a device.
     pub fn has_devices(self) -> bool {
-        !matches!(self, Mode::Netdevs | Mode::PodRoot)
+        !matches!(self, Mode::Netdevs | Mode::PodRoot | Mode::Confined)
     }
 }
 

@@ -10,19 +10,22 @@ mod new_container;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, ensure};
 use grants::policy_file;
 use ocispec::config::{self, Config};
 use ocispec::host::HostRoot;
+use ocispec::{admission, nvidia};
 use proxycore::policy::Policy;
 use serde_json::{Value, json};
+use worker::status::Workload;
+use worker::status::origin::PolicySource;
 
 use crate::command_line::{CONFIG, CommandLine};
 use crate::plan::Plan;
 use crate::record::{ContainerRecord, Mode};
-use crate::runtime::Runtime;
+use crate::runsc::standing;
+use crate::runtime::{Runtime, RuntimeKind};
 use crate::runtime_record;
 use crate::settings::WrapperSettings;
 use crate::shadow::{self, Shadow};
@@ -72,6 +75,9 @@ impl Wrapper {
     /// Does what the command needs from us, and executes the runtime. Returns only on failure. No process stays in
     /// between, so the engine's signals, descriptors and terminal reach the runtime directly.
     pub fn run(mut self) -> anyhow::Result<()> {
+        if self.line.creates_a_container() {
+            self.runtime.check_is_last()?;
+        }
         // A runtime that `--runtime` names is given again with every command, so it needs no record.
         if self.options.runtime.is_none() {
             runtime_record::update(&self.line, &self.runtime)?;
@@ -89,15 +95,14 @@ impl Wrapper {
                 _ => {}
             }
         }
-        let error = Command::new(&self.runtime.path)
-            .args(&self.line.words)
-            .exec();
+        let error = self.runtime.command().args(&self.line.words).exec();
         Err(error).with_context(|| format!("cannot run {}", self.runtime.path.display()))
     }
 
     /// Returns, as JSON, the mode, command, warnings and spec that [`Self::run`] would produce for a `create`. No
     /// worker or container is started.
     pub fn preview(mut self) -> anyhow::Result<Value> {
+        self.runtime.check_is_last()?;
         let shadow = self.shadow().context("no container is named")?;
         let (mode, notes, config) = match self.plan_container()? {
             None => (json!("untouched"), Vec::new(), self.read_config()?.1),
@@ -175,22 +180,52 @@ impl Wrapper {
     /// Reads the spec, plans the container and loads its policy. Returns `None` if the spec is to pass through
     /// untouched.
     fn plan_container(&self) -> anyhow::Result<Option<NewContainer>> {
-        let (bundle, config) = self.read_config()?;
+        let (bundle, mut config) = self.read_config()?;
+        // An engine gives a privileged container every node, with or without NVIDIA's toolkit.
+        let mut taken_back = Vec::new();
+        if nvidia::asks_for_all_nodes(&config)? && !admission::is_privileged(&config)? {
+            taken_back = nvidia::take_back_nodes(&mut config, &self.host.nodes())?;
+        }
+        let standing = match self.runtime.kind() {
+            RuntimeKind::Runsc => standing::replace_by_devices(&mut config, &self.host)?,
+            _ => None,
+        };
         let settings = || WrapperSettings::load(self.options.settings.as_deref());
-        let planned = Plan::new(&config, &self.host, &self.runtime, &self.line, settings)?;
+        let planned = Plan::new(
+            &config,
+            taken_back,
+            &self.host,
+            &self.runtime,
+            &self.line,
+            settings,
+        )?;
         let Some((plan, settings)) = planned else {
             return Ok(None);
         };
         let policy_path = self.options.policy.clone().or(settings.policy);
-        let policy = match plan.mode.has_devices() {
-            true => policy_file::load(policy_path.as_deref())?,
-            false => Policy::default(),
+        let mut workload = Workload::of(&config);
+        let replaces_grant = standing.is_some();
+        let (policy, policy_source) = match standing {
+            Some(origin) => {
+                workload.claim = origin.workload.claim;
+                // A driver reports changes only to the grants that it has made.
+                let is_readable = |it: &PolicySource| !matches!(it, PolicySource::Driver(_));
+                (origin.policy, origin.policy_source.filter(is_readable))
+            }
+            None if plan.mode.has_devices() || plan.joins_devices => (
+                policy_file::load(policy_path.as_deref())?,
+                policy_file::source(policy_path.as_deref()),
+            ),
+            None => (Policy::default(), None),
         };
         Ok(Some(NewContainer {
             bundle,
             config,
             plan,
             policy,
+            policy_source,
+            replaces_grant,
+            workload,
             starts_at_once: self.line.command() != Some("create"),
         }))
     }

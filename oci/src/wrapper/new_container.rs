@@ -7,13 +7,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use common::{files, logs};
+use itertools::Itertools;
 use ocispec::admission::Breach;
 use ocispec::config::Config;
 use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
 use proxycore::policy::{Feature, Policy};
 use sysfsfs::{Device, View, ViewOptions};
-use worker::status::waived;
-use worker::{Manifest, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
+use worker::status::origin::PolicySource;
+use worker::status::{Workload, waived};
+use worker::{Manifest, Mounts, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
 use crate::limits;
@@ -28,12 +30,18 @@ use crate::shadow::Shadow;
 pub struct NewContainer {
     /// The absolute path of the user's bundle.
     pub bundle: PathBuf,
-    /// The user's spec, unchanged.
+    /// The spec from which the plan was made.
     pub config: Config,
     /// What the container is to get.
     pub plan: Plan,
     /// The policy for the container's devices, or the default one if it gets none.
     pub policy: Policy,
+    /// What the policy was read from.
+    pub policy_source: Option<PolicySource>,
+    /// Whether the devices and the policy are those of a standing grant, which runsc cannot use as it is.
+    pub replaces_grant: bool,
+    /// The container's names in Kubernetes.
+    pub workload: Workload,
     /// Whether the runtime starts the container without a separate `start` command.
     pub starts_at_once: bool,
 }
@@ -51,6 +59,8 @@ impl NewContainer {
             let spec = Spec {
                 writes_filter: true,
                 trace,
+                policy_source: self.policy_source.clone(),
+                workload: self.workload.clone(),
                 network: self.plan.network.clone(),
                 gvisor: (self.plan.runsc.as_ref()).and_then(|setup| setup.gvisor.clone()),
                 ..Spec::new(
@@ -68,6 +78,7 @@ impl NewContainer {
         shadow.write_record(&record)?;
         if let Some(list) = &rewrite.preload_list {
             files::replace(&shadow.preload_list(), list, 0o444)?;
+            Mounts::label_alike(&shadow.preload_list());
         }
         shadow.write_config(&rewrite.config)?;
         for note in &rewrite.notes {
@@ -117,7 +128,7 @@ impl NewContainer {
             true => AddressRestore::AfterHooks,
             false => AddressRestore::AtStart { gofer: None },
         };
-        let record = ContainerRecord {
+        let mut record = ContainerRecord {
             version: ContainerRecord::VERSION,
             bundle: self.bundle.clone(),
             mode: plan.mode,
@@ -134,11 +145,7 @@ impl NewContainer {
             flags: runsc.map(|setup| setup.flags.clone()).unwrap_or_default(),
             addresses: (runsc.filter(|setup| setup.takes_addresses)).map(|_| stage),
         };
-        if record.holds.is_some()
-            || record.sandbox.is_some()
-            || !record.limits.is_empty()
-            || !record.netdevs.is_empty()
-        {
+        if plan.mode != Mode::Confined {
             rewrite.add_hook("createRuntime", &["created", &shadow.name])?;
         }
         rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
@@ -146,6 +153,7 @@ impl NewContainer {
         if let Some(name) = &grant {
             let manifest = serve(name, &rewrite.breaches)?;
             rewrite.add_grant(&grants::served(name), &manifest, shadow.preload_list())?;
+            record.devices = manifest.sandbox_names().to_vec();
             nodes = manifest.nodes;
         }
         rewrite.add_nodev_hook(&nodes)?;
@@ -168,7 +176,10 @@ impl NewContainer {
         };
         let describe = |device: &Device| format!("{device:?} {:?}", device.uverbs());
         let devices: String = self.plan.devices.iter().map(describe).collect();
-        let parts = [pod.as_bytes(), devices.as_bytes(), sandbox];
+        let mut parts = vec![pod.as_bytes(), devices.as_bytes(), sandbox];
+        // The standing grants of a pod's containers may have different policies.
+        let policy = serde_json::to_vec(&self.policy)?;
+        parts.extend(self.replaces_grant.then_some(policy.as_slice()));
         Ok(unique_name(&format!("pod-{pod}"), &parts))
     }
 
@@ -178,7 +189,13 @@ impl NewContainer {
         /// The lowest minor that a worker gives a node.
         const FIRST_MINOR: u32 = 1 << 16;
         let sysfs = host.sysfs(self.plan.network.as_deref())?;
-        let devices = sysfs.select(&self.plan.device_names())?;
+        let mut devices = sysfs.select(&self.plan.device_names())?;
+        if self.policy.stable_names {
+            devices = sysfsfs::with_stable_names(devices);
+        }
+        let host_names = devices.iter().map(Device::name).map_into().collect();
+        let stable_names = devices.iter().filter_map(Device::stable_name);
+        let stable_names = stable_names.map_into().collect();
         let uverbs = devices.iter().filter_map(Device::uverbs);
         let mut names: Vec<_> = uverbs.map(|node| node.name.clone()).collect();
         let is_rdma_cm = |node: &HostNode| node.name == "rdma_cm";
@@ -195,7 +212,8 @@ impl NewContainer {
             version: Manifest::VERSION,
             instance: name.to_owned(),
             worker_pid: 0,
-            devices: self.plan.device_names(),
+            devices: host_names,
+            stable_names,
             nodes,
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
