@@ -1,11 +1,13 @@
 """What an operator installs: the packages, and the host check."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from harness import bare, pingpong, prepared, run
-from harness.containers import bundles
+from harness import bare, pingpong, prepared, proxied, run, start, wait_until
+from harness.containers import Cgroup, bundles
+from harness.inspection import grant_of
 
 
 def doctor(*prefix, options=()):
@@ -38,6 +40,29 @@ def test_doctor_fails_a_user():
     status, report = doctor("setpriv", "--reuid=1000")
     assert status == 1
     assert "sudo" in problems(report)["privileges"]["fix"]
+
+
+def test_workers_run_in_the_packages_slice_once_that_is_active(leaves_nothing):
+    # As systemd does when it starts the slice.
+    ours = Path("/sys/fs/cgroup/system.slice/system-rdmaproxy.slice")
+    ours.mkdir(parents=True)
+    try:
+        for parent in (ours.parents[1], ours.parent):
+            Cgroup(parent).write("cgroup.subtree_control", "+cpu +memory")
+        process = start(*proxied("sh", "-c", "echo ready; exec cat"))
+        process.wait_for_output("ready")
+        grant = grant_of(process)
+        cgroup = Cgroup(ours / "rdmaproxy" / grant["instance"])
+        wait_until(
+            lambda: (cgroup.path / "cpu.max").exists() and "max" not in cgroup.read("cpu.max"), "a limit"
+        )
+        assert grant["worker_pid"] in cgroup.members() and cgroup.read("memory.max").isdigit()
+        process.wait()
+    finally:
+        remove = ["find", ours.parent, "-depth", "-type", "d", "-delete"]
+        wait_until(
+            lambda: run(*remove, check=False).status == 0 or not ours.parent.exists(), "the slice to empty"
+        )
 
 
 @pytest.mark.needs("packages")

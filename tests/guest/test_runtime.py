@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import containers, pingpong, run, start, wait_until, workers
+from harness import containers, nvidia, pingpong, run, start, wait_until, workers
 from harness.containers import RUN_DIRECTORY, bind
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
@@ -157,6 +157,19 @@ def test_a_standing_grant_refuses_a_volume_over_its_view(admit):
     for path in ("/sys/devices", "/sys/devices/virtual/infiniband"):
         said = admit(lambda spec, path=path: spec["mounts"].append(bind(path, path)))
         assert f'mount on "{path}" shows the host\'s other devices' in said
+
+
+def test_a_standing_grant_outlasts_nvidia_mofed_only_behind_the_wrapper(admit, bundle, add_rxe):
+    other = add_rxe()
+    container = bundle("runc", "sh", "-c", f"ibv_devinfo -l; cat /tmp/infiniband/{other.uverbs}", nodes=[])
+    container.spec["mounts"].append(bind("/dev", "/tmp"))
+    container.spec["process"]["env"].append("NVIDIA_MOFED=enabled")
+    nodes = {str(path): path.stat().st_rdev for path in Path("/dev/infiniband").iterdir()}
+    nvidia.add_nodes(container.spec, [(path, os.major(it), os.minor(it)) for path, it in nodes.items()])
+    alone = run(*container.with_grant("job"), check=False)
+    assert alone.status != 0 and not alone.stdout
+    wrapped = run(*container.command(), check=False)
+    assert wrapped.stdout.split()[-2:] == ["found:", "rxe0"] and "Operation not permitted" in wrapped.stderr
 
 
 def test_yama_is_no_substitute_for_a_seccomp_profile(admit):

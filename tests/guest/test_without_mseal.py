@@ -104,7 +104,7 @@ def test_the_check_at_open_reads_the_profile_and_lists_what_it_waives(make, requ
     wanted = {"name": "pod", "devices": [], "policy": policy, "filter": "checked-at-open"}
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
-        ours.send(json.dumps(wanted | {"cdi": True, "trace": False}).encode())
+        ours.send(json.dumps(wanted | {"cdi": True, "trace": False, "workload": {}}).encode())
         subprocess.run(["rdmaproxy", "grant", "create-requested"], stdin=theirs, check=True, timeout=60)
     request.addfinalizer(lambda: run("rdmaproxy", "grant", "remove", "pod"))
     guarding = json.loads(run("rdmaproxy", "oci", "seccomp").stdout)
@@ -113,6 +113,7 @@ def test_the_check_at_open_reads_the_profile_and_lists_what_it_waives(make, requ
         """The worker finds its spec as under conmon: by the id in its cgroup, and its parent's `--bundle`."""
         container = containers.Bundle(make.directory / (digit * 64), "crun", command, [])
         containers.Cgroup.of(container)
+        container.spec["annotations"] = {"io.kubernetes.pod.name": "job"}
         container.spec["linux"]["seccomp"] = profile
         container.spec["process"]["capabilities"]["bounding"] += capabilities
         return container.with_grant("pod", checked=False)
