@@ -44,6 +44,7 @@ pub fn move_to_host(install_directory: &Path, arguments: &[OsString]) -> anyhow:
     let prepare = || {
         let mut program = File::open("/proc/self/exe")?;
         let directory = File::open("/")?;
+        let mounts = File::open("/proc/self/ns/mnt")?;
         enter_namespaces()?;
         install(&mut program, install_directory).with_context(|| {
             format!(
@@ -51,13 +52,20 @@ pub fn move_to_host(install_directory: &Path, arguments: &[OsString]) -> anyhow:
                 install_directory.display()
             )
         })?;
-        anyhow::Ok(fchdir(directory)?)
+        fchdir(directory)?;
+        anyhow::Ok(mounts)
     };
-    if let Err(error) = prepare() {
-        return error;
-    }
+    let mounts = match prepare() {
+        Ok(mounts) => mounts,
+        Err(error) => return error,
+    };
     let installed = install_directory.join(PROGRAM);
-    let error = Command::new(&installed).args(arguments).exec();
+    // The volumes would be unmounted with the container's namespace, which no process is in any more. Standard input
+    // keeps it, since that is the one descriptor that workers do not inherit.
+    let error = Command::new(&installed)
+        .args(arguments)
+        .stdin(mounts)
+        .exec();
     anyhow!(
         "cannot run {} on the node: {error}; it must be linked statically, and on a file system without noexec",
         installed.display()

@@ -110,7 +110,7 @@ class ControlPlane:
             *(f"--advertise-address={SERVICE_ADDRESS}", "--endpoint-reconciler-type=none"),
             *("--tls-cert-file=server.crt", "--tls-private-key-file=server.key", "--cert-dir=."),
             *("--token-auth-file=tokens.csv", "--authorization-mode=Node,RBAC", "--allow-privileged"),
-            *("--service-account-key-file=server.key", "--service-account-signing-key-file=server.key"),
+            *("--service-account-key-file=server.crt", "--service-account-signing-key-file=server.key"),
             "--service-account-issuer=https://kubernetes.default.svc",
             # No controller would take the taint off a new node.
             "--disable-admission-plugins=TaintNodesByCondition",

@@ -1,11 +1,11 @@
 """The manifests, the chart and the Containerfile."""
 
-import json
 import re
 
 import pytest
 
 from harness import ROOT, conda_env, prepared, run
+from harness.api_server import parse_yaml
 
 pytestmark = pytest.mark.needs("kubernetes-lint")
 
@@ -15,6 +15,7 @@ VARIED = [
     *("--set", "existingConfigMap=rdma-devices,runtimeClass.create=true,cdi=false"),
     *("--set", "imagePullSecrets[0].name=secret,podAnnotations.team=a,kubeletDir=/data/kubelet"),
 ]
+DRA = ["--set", "driver=dra"]
 
 
 def linter(name):
@@ -33,8 +34,7 @@ def render(directory, *options):
 
 def objects(path):
     """By kind."""
-    script = "import json, sys, yaml; print(json.dumps(list(yaml.safe_load_all(open(sys.argv[1])))))"
-    return {each["kind"]: each for each in json.loads(run(linter("python"), "-c", script, path).stdout)}
+    return {each["kind"]: each for each in parse_yaml(path.read_text())}
 
 
 def validate(*paths, check=True):
@@ -49,16 +49,16 @@ def test_yamllint():
 
 def test_the_manifests_fit_the_kubernetes_schemas(tmp_path):
     paths = sorted(MANIFESTS.glob("*.yaml"))
-    assert validate(*paths).stdout.count("passed for resource") == len(paths)
+    assert validate(*paths).stdout.count("passed for resource") == sum(len(objects(path)) for path in paths)
     misspelt = tmp_path / "misspelt.yaml"
     misspelt.write_text((MANIFESTS / "daemonset.yaml").read_text().replace("hostPID", "hostPid"))
     assert validate(misspelt, check=False).status != 0
 
 
-@pytest.mark.parametrize("options", [[], VARIED], ids=["defaults", "varied"])
-def test_the_chart_passes_helm_lint_and_the_schemas(tmp_path, options):
+@pytest.mark.parametrize("options, count", [([], 6), (VARIED, 6), (DRA, 15)], ids=["defaults", "varied", "dra"])
+def test_the_chart_passes_helm_lint_and_the_schemas(tmp_path, options, count):
     helm("lint", "--strict", CHART, *options)
-    assert validate(render(tmp_path, *options)).stdout.count("passed for resource") == 2
+    assert validate(render(tmp_path, *options)).stdout.count("passed for resource") == count
 
 
 def test_the_chart_refuses_a_misspelt_value():
@@ -66,7 +66,7 @@ def test_the_chart_refuses_a_misspelt_value():
     assert result.status != 0 and "kubeletDirectory" in result.stderr
 
 
-def test_the_chart_makes_the_pod_that_the_guest_tests_run(tmp_path):
+def test_the_plain_daemonset_has_the_pod_that_the_guest_tests_run(tmp_path):
     rendered = objects(render(tmp_path, "--set", "existingConfigMap=rdma-devices"))
     shipped = objects(MANIFESTS / "daemonset.yaml")
     chart, plain = (each["DaemonSet"]["spec"]["template"]["spec"] for each in (rendered, shipped))
@@ -83,6 +83,16 @@ def test_the_shipped_configurations_offer_what_the_example_pod_asks_for(tmp_path
         (tmp_path / "config.json").write_text(text)
         result = run("rdmaproxy", "device-plugin", "--config", tmp_path / "config.json", "--check")
         assert result.stdout.startswith(f"{wanted}: ") and "configList" not in result.stderr
+
+
+@pytest.mark.needs("cluster")
+def test_containerd_reads_the_documented_handlers(tmp_path):
+    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    for handler, block in zip(["rdmaproxy-runsc", "rdmaproxy"], blocks, strict=True):
+        (tmp_path / "config.toml").write_text(block)
+        containerd = prepared("cluster") / "root/usr/bin/containerd"
+        dump = run(containerd, "--config", tmp_path / "config.toml", "config", "dump")
+        assert f".containerd.runtimes.{handler}.options]" in dump.stdout and "Ignoring" not in dump.stderr
 
 
 def test_hadolint():

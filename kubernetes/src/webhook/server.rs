@@ -70,6 +70,10 @@ fn load_certificate(directory: &Path) -> anyhow::Result<TlsAcceptor> {
     let load = || {
         let chain = CertificateDer::pem_file_iter(directory.join("tls.crt"))?;
         let key = PrivateKeyDer::from_pem_file(directory.join("tls.key"))?;
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but the alternative is a large C library"
+        )]
         let builder = ServerConfig::builder_with_provider(ring::default_provider().into());
         let builder = builder
             .with_safe_default_protocol_versions()?
