@@ -60,6 +60,9 @@ fi
 # So one is made, and kept, while the kernel still runs on the one CPU that it boots on: see scripts/guest.
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/first-memory-cgroup
+# The first limit on CPU time, which each worker has, makes it patch its scheduler.
+echo +cpu >/sys/fs/cgroup/cgroup.subtree_control
+echo 100000 >/sys/fs/cgroup/first-memory-cgroup/cpu.max
 if [[ $machine == connectx ]]; then
     # The default profile would have each card make thousands of memory keys in advance.
     modprobe mlx5_core prof_sel=0
