@@ -119,6 +119,14 @@ apt_unpack() {
     rm -rf "$downloads"
 }
 
+# apt_offers PACKAGE VERSION: whether the distribution has that version of the package, or a later one.
+apt_offers() {
+    local offered
+    locked apt apt_update
+    offered=$(LC_ALL=C apt-cache policy "$1" | sed -n 's/^ *Candidate: \([0-9].*\)/\1/p')
+    dpkg --compare-versions "$offered" ge "$2"
+}
+
 # apt_unpack_from SUITE PACKAGE DIR: as apt_unpack, from another suite of Debian. It uses package lists of its own, so
 # the machine's apt configuration stays as it is.
 apt_unpack_from() {

@@ -7,10 +7,7 @@ RUNSC=$CACHE/runsc-systrap/usr/bin/runsc
 need_runsc() { cached "${RUNSC%/usr/bin/runsc}" unpack_runsc; }
 
 unpack_runsc() {
-    local offered
-    locked apt apt_update
-    offered=$(LC_ALL=C apt-cache policy runsc | sed -n 's/^ *Candidate: \([0-9].*\)/\1/p')
-    if dpkg --compare-versions "$offered" ge 0.0~20240729; then
+    if apt_offers runsc 0.0~20240729; then
         apt_unpack runsc "$1"
     else
         apt_unpack_from bookworm-backports runsc "$1"

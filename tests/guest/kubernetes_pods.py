@@ -26,7 +26,7 @@ def shipped(name):
 
 
 def container(script, resources, name="main", **context):
-    """Returns a container as people write one for RDMA: as root, with IPC_LOCK, and with no seccomp profile."""
+    """Returns a container as people write one for RDMA: root, IPC_LOCK, and no seccomp profile."""
     context = {"capabilities": {"add": ["IPC_LOCK"]}, **context}
     fields = {"command": ["sh", "-c", script], "resources": resources, "securityContext": context}
     return {"name": name, "image": IMAGE, **fields}
@@ -48,7 +48,7 @@ def assert_pingpong(pod, container="main"):
 
 
 def assert_moves_data_under_runsc(node, resources, **fields):
-    """Runs a gVisor pod that has a ping-pong with this machine, and then exceeds its limit of one queue pair."""
+    """Runs a gVisor pod that has a ping-pong with this machine, and then exceeds its one queue pair."""
     script = f"cat /proc/version; {SHOW} {PINGPONG}; echo status $?; steady_traffic; echo ended $?"
     with traffic(100):
         pod = node.add("gvisor", spec(container(script, resources), runtimeClassName="gvisor-rdma", **fields))
@@ -64,9 +64,11 @@ def assert_moves_data_under_runsc(node, resources, **fields):
 
 
 def assert_runs_in_a_user_namespace(node, resources, **fields):
-    """Runs a pod with `hostUsers: false`, which cannot be on the host's network, and so only makes objects."""
+    """Runs a pod with `hostUsers: false`. It cannot be on the host's network, so it only makes objects."""
     script = f"echo map $(cat /proc/self/uid_map); {SHOW} ibv_rc_pingpong -d rxe0 -e"
-    pod = node.add("own-users", spec(container(script, resources), hostNetwork=False, hostUsers=False, **fields))
+    pod = node.add(
+        "own-users", spec(container(script, resources), hostNetwork=False, hostUsers=False, **fields)
+    )
     log = pod.wait_for_log("user 0\n")
     assert "sys rxe0\ndev uverbs0\nverbs rxe0\n" in log and "map 0 " in log and "map 0 0 " not in log, log
     node.wait_for(
@@ -80,7 +82,9 @@ def traces():
     places = ["/run/rdmaproxy/grants", "/run/rdmaproxy/hooks", "/run/rdmaproxy/kubelet", "/var/run/cdi"]
     files = {str(file) for place in [*places, "/dev/rdmaproxy-nodes"] for file in Path(place).glob("*")}
     mounts = {line for line in Path("/proc/mounts").read_text().splitlines() if line.startswith("rdmaproxy-")}
-    return files | mounts | workers() | cuse_nodes() | {kind for kind in +resources() if kind in ("ctx", "mr")}
+    return (
+        files | mounts | workers() | cuse_nodes() | {kind for kind in +resources() if kind in ("ctx", "mr")}
+    )
 
 
 def assert_deleting_pods_leaves(node, before):

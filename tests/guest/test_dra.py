@@ -1,7 +1,7 @@
 """Tests the DRA driver and its webhook as the chart installs them, under a real kubelet on containerd 2.
 
-Pods start slowly under emulation, so the tests share them, and some rely on running in the order written. They run on
-the kernel without mseal, since the device plugin's run on the other. FULL_LOAD=1 adds that one.
+Pods start slowly under emulation, so the tests share them, and some rely on running in the order written.
+They run on the kernel without mseal, since the device plugin's run on the other. FULL_LOAD=1 adds that one.
 """
 
 import os
@@ -29,7 +29,11 @@ from harness.inspection import in_use, kill_worker, scaled
 from harness.kubelet import kubernetes_node
 
 # The timeout allows for an emulated kubelet on a busy host.
-pytestmark = [pytest.mark.machine("cluster"), pytest.mark.needs("cluster", "runsc"), pytest.mark.timeout(1200)]
+pytestmark = [
+    pytest.mark.machine("cluster"),
+    pytest.mark.needs("cluster", "runsc"),
+    pytest.mark.timeout(1200),
+]
 
 KERNELS = [pytest.param(each, marks=pytest.mark.kernel(each)) for each in ["6.1", "6.12"][: scaled(1, 2)]]
 CLAIMED = {"claims": [{"name": "rdma"}]}
@@ -172,7 +176,9 @@ def test_status_shows_that_the_class_has_changed(node, server):
 def test_a_container_starts_again_after_its_worker_has_died(node, server, client):
     [old] = grants_of(client)
     kill_worker(old["worker_pid"])
-    node.wait_for(lambda: [each for each in grants_of(client) if each["instance"] != old["instance"]], "a worker")
+    node.wait_for(
+        lambda: [each for each in grants_of(client) if each["instance"] != old["instance"]], "a worker"
+    )
     os.kill(int(run("pgrep", "-fx", "sleep 86399").stdout), signal.SIGKILL)
     client.wait_for_log("hca_id:\trxe0", restarts=1)
     client.wait_for_log("status", restarts=1)

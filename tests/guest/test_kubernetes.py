@@ -29,7 +29,11 @@ from harness import Rxe, listening, run, traffic, workers
 from harness.kubelet import kubernetes_node
 
 # The timeout allows for an emulated kubelet on a busy host.
-pytestmark = [pytest.mark.machine("cluster"), pytest.mark.needs("cluster", "runsc"), pytest.mark.timeout(1200)]
+pytestmark = [
+    pytest.mark.machine("cluster"),
+    pytest.mark.needs("cluster", "runsc"),
+    pytest.mark.timeout(1200),
+]
 
 CONFIG = {
     "periodicUpdateInterval": 300,
@@ -217,7 +221,7 @@ def test_health_follows_hot_plug_and_the_port(node, plugin, request):
 
 @pytest.fixture(scope="module")
 def upgraded(node, plugin, server):
-    """The plugin's new pod, after an upgrade that turns CDI off and a restart of the kubelet, while traffic ran."""
+    """The plugin's new pod, after an upgrade that turns CDI off and a restart of the kubelet."""
     server.assert_steady()
     [grant] = grants_of(server)
     pod = node.install(VALUES | {"cdi": False})
@@ -270,7 +274,9 @@ def test_a_container_starts_again_after_its_grant_and_rdma_ucm_have_gone(node, u
     node.wait_for(lambda: run("rmmod", "rdma_ucm", check=False).status == 0, "rdma_ucm to be unused")
     try:
         upgraded.wait_for_log("run `modprobe rdma_ucm`")
-        sleeper = node.wait_for(lambda: run("pgrep", "-fx", "sleep 86399", check=False).stdout, "its last command")
+        sleeper = node.wait_for(
+            lambda: run("pgrep", "-fx", "sleep 86399", check=False).stdout, "its last command"
+        )
         os.kill(int(sleeper), signal.SIGKILL)
         assert "status 0" in late_pod.wait_for_log("status", restarts=1)
         assert {each["instance"] for each in grants_of(late_pod)} - {old["instance"]}

@@ -63,7 +63,7 @@ class ApiServer:
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         for is_last in (False, True):
             try:
-                self.connection.request(method, path, body and json.dumps(body), headers)
+                self.connection.request(method, path, json.dumps(body) if body else None, headers)
                 response = self.connection.getresponse()
                 text = response.read().decode()
                 break
@@ -89,7 +89,9 @@ class ApiServer:
         found: list[Json] = self.request("GET", path_of(kind, "", namespace))["items"]
         return found
 
-    def create(self, kind: str, name: str, spec: Json, namespace: str = "default", dry_run: bool = False) -> Any:
+    def create(
+        self, kind: str, name: str, spec: Json, namespace: str = "default", dry_run: bool = False
+    ) -> Any:
         """Returns the object as the server has stored it, or would."""
         path = path_of(kind, "", namespace) + ("?dryRun=All" if dry_run else "")
         return self.request("POST", path, {"metadata": {"name": name}, "spec": spec})

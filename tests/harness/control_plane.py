@@ -1,7 +1,7 @@
-"""Runs a Kubernetes control plane on this machine's loopback: etcd, an API server, a scheduler and controllers.
+"""Runs a Kubernetes control plane on loopback: etcd, an API server, a scheduler and controllers.
 
-Every feature gate has its default. As a program, `python -m harness.control_plane DIR QEMU...` starts one for
-scripts/guest, and then becomes QEMU, with a network on which the guest reaches the API server and nothing else.
+Every feature gate has its default. `python -m harness.control_plane DIR QEMU...` starts one for
+scripts/guest, and then becomes QEMU, with a network on which the guest reaches only the API server.
 """
 
 import contextlib
@@ -26,13 +26,13 @@ GUEST_ADDRESS = "10.96.0.15"
 PROXY_PORT = 3128
 # Without the node lifecycle controller, a slow guest is never taken for dead.
 CONTROLLERS = (
-    "daemonset,deployment,replicaset,endpointslice,garbagecollector,serviceaccount,root-ca-cert-publisher,"
-    "resource-claim-controller"
+    "daemonset,deployment,replicaset,endpointslice,garbagecollector,serviceaccount,"
+    "root-ca-cert-publisher,resource-claim-controller"
 )
 
 
 class ControlPlane:
-    """A control plane that keeps its files in `directory`. Its daemons end with this process, or by `stop`."""
+    """A control plane with its files in `directory`. Its daemons end with this process, or by `stop`."""
 
     def __init__(self, directory: Path):
         self.directory = directory
@@ -77,7 +77,11 @@ class ControlPlane:
     def start_daemon(self, program: str, *options: Word) -> None:
         command = ["setpriv", "--pdeathsig", "KILL", self.programs / program, *options]
         # Go uses no proxy for loopback, so only the calls of webhooks go through this one.
-        env = {"PATH": os.environ["PATH"], "HTTPS_PROXY": f"http://{self.address}:{PROXY_PORT}", "GOGC": "400"}
+        env = {
+            "PATH": os.environ["PATH"],
+            "HTTPS_PROXY": f"http://{self.address}:{PROXY_PORT}",
+            "GOGC": "400",
+        }
         with open(self.directory / f"{program}.log", "w") as log:
             words = list(map(str, command))
             self.daemons.append(subprocess.Popen(words, stdout=log, stderr=log, env=env, cwd=self.directory))
@@ -96,7 +100,11 @@ class ControlPlane:
         etcd, peers = f"http://{self.address}:2379", f"http://{self.address}:2380"
         self.start_daemon(
             "etcd",
-            *(f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}", f"--listen-peer-urls={peers}"),
+            *(
+                f"--listen-client-urls={etcd}",
+                f"--advertise-client-urls={etcd}",
+                f"--listen-peer-urls={peers}",
+            ),
             *(f"--initial-advertise-peer-urls={peers}", f"--initial-cluster=default={peers}"),
             *("--data-dir=etcd", "--unsafe-no-fsync"),
         )
@@ -106,7 +114,11 @@ class ControlPlane:
         )
         self.start_daemon(
             "kube-apiserver",
-            *(f"--etcd-servers={etcd}", f"--bind-address={self.address}", "--service-cluster-ip-range=10.96.0.0/16"),
+            *(
+                f"--etcd-servers={etcd}",
+                f"--bind-address={self.address}",
+                "--service-cluster-ip-range=10.96.0.0/16",
+            ),
             *(f"--advertise-address={SERVICE_ADDRESS}", "--endpoint-reconciler-type=none"),
             *("--tls-cert-file=server.crt", "--tls-private-key-file=server.key", "--cert-dir=."),
             *("--token-auth-file=tokens.csv", "--authorization-mode=Node,RBAC", "--allow-privileged"),
@@ -118,7 +130,9 @@ class ControlPlane:
         wait_until(lambda: self.is_ready("/readyz"), "the API server", timeout=200)
         client = [f"--kubeconfig={self.api.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
         self.start_daemon("kube-scheduler", *client)
-        self.start_daemon("kube-controller-manager", *client, f"--controllers={CONTROLLERS}", "--root-ca-file=ca.crt")
+        self.start_daemon(
+            "kube-controller-manager", *client, f"--controllers={CONTROLLERS}", "--root-ca-file=ca.crt"
+        )
         account = "/api/v1/namespaces/default/serviceaccounts/default"
         wait_until(lambda: self.is_ready(account), "the controllers", timeout=200)
 

@@ -1,4 +1,4 @@
-"""Makes the test guest a Kubernetes node: a kubelet on containerd 2, under the control plane of the machine `cluster`.
+"""Makes the guest machine `cluster` a Kubernetes node: a kubelet on containerd 2.
 
 Tests read the containers' log files in place of `kubectl logs`.
 """
@@ -141,7 +141,9 @@ class Pod:
     def assert_steady(self) -> None:
         """Asserts that the pod's `steady_traffic` still runs, and has never failed or started over."""
         rounds = self.log().count("round")
-        self.node.wait_for(lambda: self.log().count("round") > rounds + 1 or "failed" in self.log(), "traffic")
+        self.node.wait_for(
+            lambda: self.log().count("round") > rounds + 1 or "failed" in self.log(), "traffic"
+        )
         assert "failed" not in self.log() and self.log().count("round 1\n") == 1, self.log()
 
     def delete(self) -> None:
@@ -171,7 +173,12 @@ class Node:
 
     def start_kubelet(self) -> None:
         """Starts the kubelet, and does not wait for it to be ready."""
-        options: list[Word] = ["--config", WORK / "kubelet.json", "--kubeconfig", CONTROL_PLANE / "guest-kubelet"]
+        options: list[Word] = [
+            "--config",
+            WORK / "kubelet.json",
+            "--kubeconfig",
+            CONTROL_PLANE / "guest-kubelet",
+        ]
         options += ["--root-dir", self.root_directory, "--node-ip", ADDRESS, "--housekeeping-interval", "10m"]
         self.kubelet_pid = self.start_daemon(conda_env("cluster") / "bin/kubelet", *options)
 
@@ -187,16 +194,22 @@ class Node:
         return run(self.programs / "ctr", *options, *arguments, env=GO_SETTINGS, timeout=TIMEOUT_S).stdout
 
     def install(self, values: Json) -> Pod:
-        """Installs or upgrades the chart with Helm, and returns the driver's pod once the webhook answers too.
+        """Installs or upgrades the chart, and returns the driver's pod once the webhook is ready.
 
-        A webhook that is slow under emulation must fail the call, which is then repeated, and not be passed over.
+        A webhook that is slow under emulation must not be passed over; the call fails, and `add` repeats it.
         """
         before = {pod["metadata"]["name"] for pod in self.api.items("Pod", "kube-system")}
         webhook = {"failurePolicy": "Fail", "timeoutSeconds": 30}
         (WORK / "values.json").write_text(json.dumps({"webhook": webhook, **values}))
         run(
             *(conda_env("kubernetes-lint") / "bin/helm", "upgrade", "--install", "rdmaproxy"),
-            *(ROOT / "packaging/helm/rdmaproxy", "--namespace", "kube-system", "--values", WORK / "values.json"),
+            *(
+                ROOT / "packaging/helm/rdmaproxy",
+                "--namespace",
+                "kube-system",
+                "--values",
+                WORK / "values.json",
+            ),
             # The API server validates the objects too, and Helm is slow to read its schemas.
             "--disable-openapi-validation",
             env={"KUBECONFIG": self.api.kubeconfig, **GO_SETTINGS},
@@ -208,11 +221,8 @@ class Node:
             return next((name for name in names if "webhook" not in name), None)
 
         name = self.wait_for(new_driver, "the driver's pod")
-        webhook_is_up = "readyReplicas"
-        self.wait_for(
-            lambda: self.api.get("Deployment", "rdmaproxy-webhook", "kube-system")["status"].get(webhook_is_up),
-            "the webhook",
-        )
+        deployment = ("Deployment", "rdmaproxy-webhook", "kube-system")
+        self.wait_for(lambda: self.api.get(*deployment)["status"].get("readyReplicas"), "the webhook")
         return Pod(self, name, "kube-system")
 
     def add(self, name: str, spec: Json) -> Pod:
@@ -247,7 +257,7 @@ class Node:
         return set(self.checkpoint().get("RegisteredDevices", {}).get(resource) or [])
 
     def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
-        """Returns what `condition` gives once that is true. It polls slowly, to leave the CPU to the kubelet."""
+        """Returns what `condition` gives once that is true. It polls slowly, for the kubelet's sake."""
         deadline = time.monotonic() + TIMEOUT_S
         while not (value := condition()):
             assert time.monotonic() < deadline, f"timed out waiting for {what}\n{self.report()}"
@@ -276,7 +286,7 @@ def remove_cgroup(top: Path) -> None:
 
 
 def prepare_machine(undo: contextlib.ExitStack, root_directory: Path) -> None:
-    """Gives the guest what a distribution gives a node. Only nodes run on this machine, so the settings stay."""
+    """Sets the guest up as a node. Only nodes run on this machine, so the settings stay."""
     # On a busy host, waking the other emulated CPU takes so long that the kubelet's calls time out.
     os.sched_setaffinity(0, {0})
     run("mount", "--make-rshared", "/")
@@ -294,7 +304,7 @@ def prepare_machine(undo: contextlib.ExitStack, root_directory: Path) -> None:
 
 
 def remove_leftovers(api: ApiServer, workers_before: set[int]) -> None:
-    """Removes the node, its pods, the chart and the grants, once the daemons and the pods have been killed."""
+    """Removes the node, its pods, the chart and the grants, once their processes have been killed."""
     helm = conda_env("kubernetes-lint") / "bin/helm"
     env: dict[str, Word] = {"KUBECONFIG": api.kubeconfig, **GO_SETTINGS}
     run(helm, "uninstall", "rdmaproxy", "-n", "kube-system", "--ignore-not-found", env=env, timeout=TIMEOUT_S)

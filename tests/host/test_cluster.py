@@ -33,7 +33,9 @@ def blocks(page, language):
 
 def tool(plane, name, *arguments):
     program = conda_env("kubernetes-lint" if name == "helm" else "cluster") / "bin" / name
-    return run(program, *arguments, env={"KUBECONFIG": plane.api.kubeconfig, "HOME": plane.directory}, cwd=ROOT)
+    return run(
+        program, *arguments, env={"KUBECONFIG": plane.api.kubeconfig, "HOME": plane.directory}, cwd=ROOT
+    )
 
 
 def run_documented(plane, page, prefix):
@@ -79,7 +81,9 @@ def api(plane):
 def kubeconfig_of(plane, account):
     """Returns a kubeconfig with the token that a pod of this service account would have on the node `one`."""
     spec = {"nodeName": "one", "serviceAccountName": account, "containers": [{"name": "a", "image": "a"}]}
-    pod = plane.api.get("Pod", account, "kube-system") or plane.api.create("Pod", account, spec, "kube-system")
+    pod = plane.api.get("Pod", account, "kube-system") or plane.api.create(
+        "Pod", account, spec, "kube-system"
+    )
     bound = {"kind": "Pod", "apiVersion": "v1", "name": account, "uid": pod["metadata"]["uid"]}
     path = path_of("ServiceAccount", account, "kube-system") + "/token"
     token = plane.api.request("POST", path, {"spec": {"boundObjectRef": bound}})["status"]["token"]
@@ -88,7 +92,7 @@ def kubeconfig_of(plane, account):
 
 @pytest.fixture
 def start_webhook(plane, api, tmp_path):
-    """Gives a function that starts the installed release's webhook with some options, and returns its port."""
+    """Gives a function that starts the release's webhook with some options, and returns its port."""
     ports = []
 
     def start_it(*options):
@@ -228,7 +232,9 @@ def slices(api):
 def published(api):
     """Returns each slot's attributes by its name, or {} while the pool is incomplete."""
     found = slices(api)
-    pools = {(each["spec"]["pool"]["generation"], each["spec"]["pool"]["resourceSliceCount"]) for each in found}
+    pools = {
+        (each["spec"]["pool"]["generation"], each["spec"]["pool"]["resourceSliceCount"]) for each in found
+    }
     if [count for _, count in pools] != [len(found)]:
         return {}
     slots = (slot for each in found for slot in each["spec"]["devices"])
@@ -251,7 +257,9 @@ def allocate(api, name, devices):
 
 def allocated(api, name):
     """Waits for the scheduler, and returns the names of the claim's devices."""
-    status = eventually(lambda: api.get("ResourceClaim", name)["status"].get("allocation"), f"{name}'s devices")
+    status = eventually(
+        lambda: api.get("ResourceClaim", name)["status"].get("allocation"), f"{name}'s devices"
+    )
     return [result["device"] for result in status["devices"]["results"]]
 
 
@@ -275,7 +283,9 @@ class TestDra:
         api.delete("ResourceClaim")
         eventually(lambda: not api.items("ResourceClaim"), "the claims to go")
 
-    def test_devices_are_published_with_no_kubelet_and_follow_hot_plug(self, plane, api, start_driver, tmp_path):
+    def test_devices_are_published_with_no_kubelet_and_follow_hot_plug(
+        self, plane, api, start_driver, tmp_path
+    ):
         driver = start_driver()
         wait_for_slots(api, 64)
         assert published(api)["mlx5-1-31"] == {
@@ -329,7 +339,9 @@ class TestDra:
         [config] = api.get("ResourceClaim", "a")["status"]["allocation"]["devices"]["config"]
         assert config["opaque"]["parameters"] == {"policy": {"limits": {"pinned_bytes": "16GiB"}}}
         allocate(api, "fifth", one_nic)
-        eventually(lambda: "cannot allocate all claims" in str(api.get("Pod", "fifth")["status"]), "a refusal")
+        eventually(
+            lambda: "cannot allocate all claims" in str(api.get("Pod", "fifth")["status"]), "a refusal"
+        )
 
     def test_the_documented_claims_get_the_right_nics(self, api, start_driver):
         """The GPU is a stand-in: a slice with no driver behind it. Its root is that of the second NIC."""
@@ -337,8 +349,14 @@ class TestDra:
         wait_for_slots(api, 64)
         gpu = {"name": "gpu-0", "attributes": {PCIE_ROOT: {"string": "pci0000:10"}}}
         pool = {"name": "one", "generation": 1, "resourceSliceCount": 1}
-        api.create("ResourceSlice", "gpu", {"driver": "gpu", "nodeName": "one", "pool": pool, "devices": [gpu]})
-        api.create("DeviceClass", "gpu.nvidia.com", {"selectors": [{"cel": {"expression": 'device.driver == "gpu"'}}]})
+        api.create(
+            "ResourceSlice", "gpu", {"driver": "gpu", "nodeName": "one", "pool": pool, "devices": [gpu]}
+        )
+        api.create(
+            "DeviceClass",
+            "gpu.nvidia.com",
+            {"selectors": [{"cel": {"expression": 'device.driver == "gpu"'}}]},
+        )
         claims = [parse_yaml(block)[0] for block in blocks("dra", "yaml") if block.startswith("devices:")]
         aligned, two_nics = (claim["devices"] for claim in claims)
         allocate(api, "aligned", aligned)
@@ -361,7 +379,9 @@ class TestDra:
     def test_the_documented_classes_install(self, plane, api, tmp_path):
         [values] = (block for block in blocks("dra", "yaml") if block.startswith("driver: dra"))
         (tmp_path / "values.yaml").write_text(values)
-        tool(plane, "helm", "upgrade", "rdmaproxy", CHART, "-n", "kube-system", "-f", tmp_path / "values.yaml")
+        tool(
+            plane, "helm", "upgrade", "rdmaproxy", CHART, "-n", "kube-system", "-f", tmp_path / "values.yaml"
+        )
         spec = api.get("DeviceClass", "infiniband-devx")["spec"]
         assert len(spec["selectors"]) == 2 and spec["config"][0]["opaque"]["parameters"]["policy"]["features"]
 
@@ -385,7 +405,9 @@ class TestDra:
 
     def test_only_containers_that_use_our_claims_get_the_profile(self, plane, api, start_webhook):
         start_webhook("--dra", "--kubeconfig", kubeconfig_of(plane, "rdmaproxy-webhook"))
-        api.create("DeviceClass", "other", {"selectors": [{"cel": {"expression": 'device.driver == "other"'}}]})
+        api.create(
+            "DeviceClass", "other", {"selectors": [{"cel": {"expression": 'device.driver == "other"'}}]}
+        )
         nic, gpu = ({"name": name, "exactly": {"deviceClassName": name}} for name in ("rdma", "other"))
         api.create("ResourceClaimTemplate", "both", {"spec": {"devices": {"requests": [gpu, nic]}}})
         api.create("ResourceClaim", "gpu", {"devices": {"requests": [gpu]}})

@@ -55,7 +55,9 @@ def test_the_manifests_fit_the_kubernetes_schemas(tmp_path):
     assert validate(misspelt, check=False).status != 0
 
 
-@pytest.mark.parametrize("options, count", [([], 6), (VARIED, 6), (DRA, 15)], ids=["defaults", "varied", "dra"])
+@pytest.mark.parametrize(
+    "options, count", [([], 6), (VARIED, 6), (DRA, 15)], ids=["defaults", "varied", "dra"]
+)
 def test_the_chart_passes_helm_lint_and_the_schemas(tmp_path, options, count):
     helm("lint", "--strict", CHART, *options)
     assert validate(render(tmp_path, *options)).stdout.count("passed for resource") == count

@@ -4,8 +4,11 @@
 
 unpack_node() {
     apt_unpack containernetworking-plugins apparmor "$1"
-    # No stable Debian has containerd 2.
-    apt_unpack_from sid containerd "$1"
+    if apt_offers containerd 2; then
+        apt_unpack containerd "$1"
+    else
+        apt_unpack_from sid containerd "$1"
+    fi
 }
 
 cached "$CACHE/kubernetes-node" unpack_node
