@@ -19,7 +19,6 @@ use ocispec::{admission, nvidia};
 use proxycore::policy::Policy;
 use serde_json::{Value, json};
 use worker::status::Workload;
-use worker::status::origin::PolicySource;
 
 use crate::command_line::{CONFIG, CommandLine};
 use crate::plan::Plan;
@@ -207,10 +206,9 @@ impl Wrapper {
         let replaces_grant = standing.is_some();
         let (policy, policy_source) = match standing {
             Some(origin) => {
+                let source = origin.source_of_copy();
                 workload.claim = origin.workload.claim;
-                // A driver reports changes only to the grants that it has made.
-                let is_readable = |it: &PolicySource| !matches!(it, PolicySource::Driver(_));
-                (origin.policy, origin.policy_source.filter(is_readable))
+                (origin.policy, source)
             }
             None if plan.mode.has_devices() || plan.joins_devices => (
                 policy_file::load(policy_path.as_deref())?,
