@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use common::{files, logs};
+use itertools::Itertools;
 use ocispec::admission::Breach;
 use ocispec::config::Config;
 use ocispec::host::{HostNode, HostRoot, INFINIBAND_MAJOR};
@@ -14,7 +15,7 @@ use proxycore::policy::{Feature, Policy};
 use sysfsfs::{Device, View, ViewOptions};
 use worker::status::origin::PolicySource;
 use worker::status::{Workload, waived};
-use worker::{Manifest, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
+use worker::{Manifest, Mounts, NodeNumber, SeccompSource, Spec, WindowGuard, conditions};
 
 use crate::command_line::{BUNDLE, CONFIG, CommandLine};
 use crate::limits;
@@ -77,6 +78,7 @@ impl NewContainer {
         shadow.write_record(&record)?;
         if let Some(list) = &rewrite.preload_list {
             files::replace(&shadow.preload_list(), list, 0o444)?;
+            Mounts::label_alike(&shadow.preload_list());
         }
         shadow.write_config(&rewrite.config)?;
         for note in &rewrite.notes {
@@ -143,11 +145,7 @@ impl NewContainer {
             flags: runsc.map(|setup| setup.flags.clone()).unwrap_or_default(),
             addresses: (runsc.filter(|setup| setup.takes_addresses)).map(|_| stage),
         };
-        if record.holds.is_some()
-            || record.sandbox.is_some()
-            || !record.limits.is_empty()
-            || !record.netdevs.is_empty()
-        {
+        if plan.mode != Mode::Confined {
             rewrite.add_hook("createRuntime", &["created", &shadow.name])?;
         }
         rewrite.add_hook("poststop", &["stopped", &shadow.name])?;
@@ -191,7 +189,13 @@ impl NewContainer {
         /// The lowest minor that a worker gives a node.
         const FIRST_MINOR: u32 = 1 << 16;
         let sysfs = host.sysfs(self.plan.network.as_deref())?;
-        let devices = sysfs.select(&self.plan.device_names())?;
+        let mut devices = sysfs.select(&self.plan.device_names())?;
+        if self.policy.stable_names {
+            devices = sysfsfs::with_stable_names(devices);
+        }
+        let host_names = devices.iter().map(Device::name).map_into().collect();
+        let stable_names = devices.iter().filter_map(Device::stable_name);
+        let stable_names = stable_names.map_into().collect();
         let uverbs = devices.iter().filter_map(Device::uverbs);
         let mut names: Vec<_> = uverbs.map(|node| node.name.clone()).collect();
         let is_rdma_cm = |node: &HostNode| node.name == "rdma_cm";
@@ -208,14 +212,14 @@ impl NewContainer {
             version: Manifest::VERSION,
             instance: name.to_owned(),
             worker_pid: 0,
-            devices: self.plan.device_names(),
+            devices: host_names,
+            stable_names,
             nodes,
             covers: view.covers(),
             runsc_covers: view.covers_for_runsc(),
             shows_netlink: self.policy.features.has(Feature::RdmaNetlink),
             has_low_windows: self.plan.mode == Mode::Proxy
                 && conditions::window_guard(&self.policy) == WindowGuard::LowAddresses,
-            ..Manifest::default()
         })
     }
 }
