@@ -24,6 +24,8 @@ USUAL_PARTS = {
     # Only on Ethernet does mlx5 ask the kernel for an address handle.
     "roce": {"exec": ["control"], "runc": [], "runsc": []},
 }
+# Unless they are named, these leave out the baseline, which is slow at them and no part of their targets.
+WITHOUT_BASELINE = ("objects", "queues", "nixl")
 
 
 @dataclass
@@ -63,8 +65,7 @@ class Selection:
             if self.parts or self.is_wide:
                 guest.left_out[name] = part.device[1]
         elif runtimes := self._runtimes(guest.device, name):
-            # A slow part's target is that its cost is flat, which takes no baseline.
-            has_baseline = not (part and part.is_slow) or self.is_wide
+            has_baseline = name not in WITHOUT_BASELINE or self.is_wide or bool(self.parts)
             guest.parts[name] = [
                 (runtime, build)
                 for runtime in runtimes
