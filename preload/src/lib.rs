@@ -28,6 +28,7 @@ mod events;
 mod fd_socket;
 mod frameworks;
 mod gids;
+#[deny(unsafe_code)]
 mod got;
 mod hooks;
 mod libc;
