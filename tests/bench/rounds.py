@@ -1,6 +1,7 @@
 """Runs in a guest: has the sides take turns at each part of a plan, and writes their samples."""
 
 import json
+import re
 import statistics
 import sys
 import time
@@ -38,7 +39,8 @@ class Contest:
         except AssertionError as error:
             side.end_programs()
             print(f"{side.build} under {side.runtime}: {error}", file=sys.stderr, flush=True)
-            self.failures[side] = str(error).strip().splitlines()[-1].replace(f"{ROOT}/", "")
+            lines = ["no reason was given", *re.findall(r".*\w.*", str(error))]
+            self.failures[side] = lines[-1].strip().replace(f"{ROOT}/", "")
             self.sides.remove(side)
             return {}
         finally:

@@ -26,7 +26,7 @@ def test_ucx_looks_for_a_bond_only_where_there_is_one(version):
     run("modprobe", "bonding", "max_bonds=0")
     try:
         assert look(proxied, program) == (False, speeds)
-        run("ip", "link", "add", "b", "type", "bond")
+        run("ip", "link", "add", "name", "bond7", "type", "bond")
         assert look(proxied, program) == (True, speeds)
     finally:
         run("modprobe", "-r", "bonding")

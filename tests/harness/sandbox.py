@@ -54,6 +54,8 @@ class Sandbox:
             shutil.copytree(Path("/etc", name), bundle.rootfs / "etc" / name, symlinks=True)
         (bundle.rootfs / "etc/passwd").write_text("user:x:1000:1000::/tmp:/bin/sh\n")
         bundle.spec["process"]["env"].append("HOME=/tmp")
+        # runc gives a tmpfs the mode of its mount point.
+        (bundle.rootfs / "tmp").chmod(0o1777)
         bundle.spec["hostname"] = "localhost"
         bundle.spec["mounts"] += [
             {"destination": path, "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777"]}
