@@ -43,6 +43,11 @@ impl Mailbox {
         matches!(self.state().load(SeqCst), POSTED | SLEEPING)
     }
 
+    /// Whether the sender of the message still polls for its answer, and so runs on another CPU than this thread.
+    pub(crate) fn is_sender_polling(&self) -> bool {
+        self.state().load(SeqCst) == POSTED
+    }
+
     /// Withdraws the invitation. A message that has come meanwhile is turned away, and is then sent by ioctl.
     pub(crate) fn close(&self) {
         if self

@@ -150,12 +150,13 @@ impl<N: CuseNode> CuseServer<N> {
         message: &[u8],
         turn: u64,
     ) -> bool {
+        let is_in_burst = mailbox.is_sender_polling();
         match &*open.file.read() {
             Some(file) => self.node.posted(file, message, mailbox),
             None => mailbox.turn_away(),
         }
         self.reader.claim(turn);
-        let goes_on = self.reader.is_claimed_by(turn);
+        let goes_on = is_in_burst && self.reader.is_claimed_by(turn);
         mailbox.announce(goes_on);
         goes_on
     }

@@ -18,9 +18,6 @@ use zerocopy::IntoBytes;
 /// How often a thread that waits for the broker wakes to ask whether it should go on.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
-/// How many times a thread yields the CPU before it sleeps for a reply.
-pub const YIELDS_BEFORE_SLEEP: usize = 128;
-
 /// How many unused channels are kept. Each has a thread in the broker.
 const MAX_IDLE_CHANNELS: usize = 4;
 
@@ -102,15 +99,8 @@ impl Channel {
         let parts = [IoSlice::new(words.as_bytes()), IoSlice::new(payload)];
         packet::send(self, &parts, descriptor.as_slice(), SendFlags::empty())
             .map_err(unless_ended)?;
-        // Most requests take less time than sleeping and waking would. Yielding lets the broker use this CPU.
-        for _ in 0..YIELDS_BEFORE_SLEEP {
-            std::thread::yield_now();
-            if let Some(result) = self.receive(RecvFlags::DONTWAIT) {
-                return result;
-            }
-        }
         loop {
-            match self.receive(RecvFlags::empty()) {
+            match self.receive() {
                 Some(result) => return result,
                 None if may_wait() => {}
                 None => return Err(Error::Lost),
@@ -119,14 +109,14 @@ impl Channel {
     }
 
     /// Receives a reply, or returns `None` if none comes in time.
-    fn receive(&self, flags: RecvFlags) -> Option<Result<Reply, Error>> {
+    fn receive(&self) -> Option<Result<Reply, Error>> {
         let mut words = ReplyWords::default();
         PAYLOAD.with_borrow_mut(|payload| {
             let parts = &mut [
                 IoSliceMut::new(words.as_mut_bytes()),
                 IoSliceMut::new(payload),
             ];
-            Some(match packet::receive(self, parts, flags) {
+            Some(match packet::receive(self, parts, RecvFlags::empty()) {
                 Ok((len, descriptors)) => match len.checked_sub(size_of_val(&words)) {
                     Some(len) => words.decode(&payload[..len], descriptors),
                     None => Err(Error::Lost),

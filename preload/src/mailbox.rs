@@ -11,8 +11,7 @@ use abi::mailbox::{LENGTH, LISTENING, MESSAGE, POSTED, SIZE, SLEEPING, STATE};
 use abi::verbs::{IoctlAttr, IoctlHeader};
 use abi::{Identify, OpenMailbox, Packed, need};
 use linux_raw_sys::general::{
-    __NR_futex, __NR_mmap, __NR_sched_yield, __kernel_timespec, FUTEX_WAIT, MAP_SHARED, PROT_READ,
-    PROT_WRITE,
+    __NR_futex, __NR_mmap, __kernel_timespec, FUTEX_WAIT, MAP_SHARED, PROT_READ, PROT_WRITE,
 };
 
 use crate::sys::{self, SysResult, syscall};
@@ -20,8 +19,9 @@ use crate::{fd_socket, message};
 
 /// After how many calls an open file gets a mailbox. Opening one takes about as long as a dozen calls save.
 const CALLS_BEFORE_OPENING: u32 = 64;
-/// How many times a thread yields the CPU before it sleeps for an answer.
-const YIELDS_BEFORE_SLEEP: usize = 128;
+/// How many times a thread looks for an answer before it sleeps. It does not yield meanwhile: a thread that polls, or
+/// spins on a lock that this one holds, would then keep the CPU for a whole time slice.
+const POLLS_BEFORE_SLEEP: usize = 1000;
 /// How long it sleeps before it checks that the worker is still there.
 static CHECK_INTERVAL: __kernel_timespec = __kernel_timespec {
     tv_sec: 0,
@@ -186,12 +186,11 @@ unsafe fn post(node: c_int, page: usize, head: *mut Packed, len: usize) -> SysRe
 
 /// Waits until the posted message has been answered. Fails as any call on the node does once the worker has gone.
 fn wait(node: c_int, state: &AtomicU32) -> SysResult<()> {
-    for _ in 0..YIELDS_BEFORE_SLEEP {
+    for _ in 0..POLLS_BEFORE_SLEEP {
         if state.load(Acquire) != POSTED {
             return Ok(());
         }
-        // SAFETY: the call takes no pointer.
-        let _ = unsafe { syscall!(__NR_sched_yield) };
+        core::hint::spin_loop();
     }
     let _ = state.compare_exchange(POSTED, SLEEPING, SeqCst, SeqCst);
     while state.load(Acquire) == SLEEPING {

@@ -16,11 +16,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{SeekFrom, seek};
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::channel::{CHECK_INTERVAL, Channel, YIELDS_BEFORE_SLEEP, descriptor_of};
+use crate::channel::{CHECK_INTERVAL, Channel, descriptor_of};
 use crate::sys::memory::SharedWords;
 
 /// How many words of a window the loop takes: a command, and the `msghdr` with which it receives descriptors.
 pub const WORDS: usize = command::WORDS + size_of::<libc::msghdr>() / size_of::<u64>();
+
+/// How many times each side looks for the other's next step in a burst, before it sleeps.
+const POLLS: u64 = 128;
 
 /// The parser's ends of one loop.
 pub struct SealedLoop {
@@ -70,11 +73,9 @@ impl SealedLoop {
         })
     }
 
-    /// Sets whether the loop polls for a moment after each command. That spares waking it, but on this thread's own CPU
-    /// it would only be in the way.
+    /// Sets whether both sides poll for a moment. That spares waking them, but on a shared CPU it is only in the way.
     pub fn set_polling(&self, polls: bool) {
-        self.words[command::POLLS]
-            .store(if polls { YIELDS_BEFORE_SLEEP as u64 } else { 0 }, Relaxed);
+        self.words[command::POLLS].store(if polls { POLLS } else { 0 }, Relaxed);
     }
 
     /// Has the delegate make one system call, and returns its raw result. It fails as a request to the broker would.
@@ -94,12 +95,9 @@ impl SealedLoop {
         let sequence = self.words[0].fetch_add(1, Release) + 1;
         rustix::io::write(&self.wake, &1u64.to_ne_bytes())?;
 
-        // Most calls take less time than sleeping and waking would. Yielding lets the delegate use this CPU.
-        for _ in 0..YIELDS_BEFORE_SLEEP {
-            std::thread::yield_now();
-            if let Some(result) = self.take_announced() {
-                return Ok(result);
-            }
+        let polls = self.words[command::POLLS].load(Relaxed);
+        if let Some(result) = (0..polls).find_map(|_| self.take_announced()) {
+            return Ok(result);
         }
         let failure = loop {
             let mut polled = [
