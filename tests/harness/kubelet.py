@@ -212,6 +212,8 @@ class Node:
             ),
             # The API server validates the objects too, and Helm is slow to read its schemas.
             "--disable-openapi-validation",
+            # A test may have edited an object of the release.
+            "--force-conflicts",
             env={"KUBECONFIG": self.api.kubeconfig, **GO_SETTINGS},
             timeout=TIMEOUT_S,
         )
