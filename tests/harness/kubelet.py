@@ -134,7 +134,9 @@ class Pod:
 
         def events() -> str:
             every = self.node.api.items("Event", self.namespace)
-            return "\n".join(each["message"] for each in every if each["involvedObject"]["name"] == self.name)
+            return "\n".join(
+                each.get("message", "") for each in every if each["involvedObject"]["name"] == self.name
+            )
 
         self.node.wait_for(lambda: text in events(), f"the event {text!r} of {self.name}")
 
@@ -269,7 +271,7 @@ class Node:
     def report(self) -> str:
         """Returns the end of each container's log and the daemons' last errors, to explain a timeout."""
         logs = [f"--- {file}\n{file.read_text()[-1500:]}" for file in POD_LOGS.glob("*/*/*.log")]
-        events = [each["message"] for each in self.api.items("Event") if each["type"] == "Warning"]
+        events = [each.get("message", "") for each in self.api.items("Event") if each["type"] == "Warning"]
         errors = [
             line[:600]
             for line in (WORK / "daemons.log").read_text().splitlines()
