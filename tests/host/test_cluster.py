@@ -198,6 +198,19 @@ def test_the_plain_manifests_apply(plane, api):
     tool(plane, "kubectl", "delete", "daemonset", "rdmaproxy", "--namespace", "kube-system")
 
 
+def test_the_example_pod_meets_the_restricted_level_of_pod_security(api):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    api.request("POST", path_of("Namespace"), {"metadata": {"name": "restricted", "labels": labels}})
+    [pod] = parse_yaml((ROOT / "packaging/kubernetes/example-pod.yaml").read_text())
+
+    def create(**fields):
+        return api.create("Pod", "trial", pod["spec"] | fields, "restricted", dry_run=True)
+
+    eventually(lambda: succeeds(create), "the namespace's service account")
+    with pytest.raises(ApiError, match="hostNetwork"):
+        create(hostNetwork=True)
+
+
 def machine(nics=(0, 1)):
     """Returns the PCI functions of a machine that has mlx5_N under its own PCIe root, on NUMA node N."""
     functions = []
