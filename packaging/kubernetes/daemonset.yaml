@@ -27,7 +27,7 @@ spec:
         - operator: Exists
       containers:
         - name: device-plugin
-          image: rdmaproxy:0.1.0
+          image: rdmaproxy:0.2.0
           imagePullPolicy: IfNotPresent
           args:
             - device-plugin
