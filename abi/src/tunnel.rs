@@ -9,10 +9,14 @@
 //! |---|---|
 //! | Fails | The call has failed with that error |
 //! | Takes every byte | The call has succeeded |
-//! | Takes fewer than [`TICKETS`] bytes | That count is a ticket. A `read` of [`answer_room`] plus the ticket gives the answer. |
+//! | Takes [`IN_SLOT`] bytes | The answer lies at [`FrameHeader::slot`] |
+//! | Takes fewer | That count is a ticket. A `read` of [`answer_room`] plus the ticket gives the answer. |
 //!
 //! A ticket names one waiting answer. It is encoded in the size of the `read` because threads share the file, and a
 //! CUSE read carries nothing else that the reader can choose.
+//!
+//! A `read` takes as long as the `write`. So a program that has attached gets *slots*, memory that the worker can write
+//! too, and most answers come there.
 
 /// The first eight bytes of every frame. Read as a legacy verbs command word they have invalid bits, so a frame is
 /// never mistaken for a command.
@@ -25,8 +29,15 @@ pub const MAX_LEN: usize = 128 << 10;
 pub const MAX_FRAME_LEN: usize = 80 << 10;
 /// The most regions in a frame.
 pub const MAX_REGIONS: usize = 24;
-/// One more than the highest ticket. Every frame is at least this long, so a ticket never equals a full count.
+/// A bound on tickets. Every frame is at least this long, so a ticket never equals a full count.
 pub const TICKETS: usize = size_of::<TunnelKey>() + size_of::<FrameHeader>();
+
+/// The count of a `write` whose answer is in its slot. Every ticket is lower.
+pub const IN_SLOT: usize = TICKETS - 1;
+/// How many slots a program has. The threads that find none free read their answers.
+pub const SLOTS: usize = 8;
+/// The size of a slot, in bytes.
+pub const SLOT_LEN: usize = 2048;
 
 /// Returns the room for the answer to a frame of `frame_len` bytes: the size of the `read`, less the ticket. A frame
 /// carries the call's output buffers too, so an answer is not much longer than its frame: 2 KiB are added for its own
@@ -96,6 +107,8 @@ crate::plain! {
         pub event_file: i32,
         /// Not 0 once the preload has touched the pages that the worker asked it to.
         pub is_touched: u64,
+        /// The address of the slot that the answer may be put in, or 0.
+        pub slot: u64,
     }
 }
 
@@ -121,6 +134,8 @@ pub const TOUCH: u64 = 2;
 pub const PINNED: u64 = 3;
 /// Region kind: these pages, which were reported as [`PINNED`], are no longer pinned.
 pub const UNPINNED: u64 = 4;
+/// Region kind: these are the program's slots.
+pub const SLOT_AREA: u64 = 5;
 
 crate::plain! {
     /// A region: a range of the program's memory, and what is to be done about it.
@@ -129,7 +144,7 @@ crate::plain! {
         pub address: u64,
         /// The length of the range, in bytes.
         pub length: u64,
-        /// [`BYTES`], [`SEND`], [`TOUCH`], [`PINNED`] or [`UNPINNED`].
+        /// [`BYTES`], [`SEND`], [`TOUCH`], [`PINNED`], [`UNPINNED`] or [`SLOT_AREA`].
         pub kind: u64,
     }
 }

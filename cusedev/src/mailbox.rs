@@ -83,15 +83,7 @@ impl Mailbox {
 
     /// Overwrites the start of the message with its answer.
     pub(crate) fn put(&self, answer: &[u8]) {
-        let (pieces, rest) = answer.as_chunks();
-        let mut last = [0; 4];
-        last[..rest.len()].copy_from_slice(rest);
-        for (word, piece) in self.words[MESSAGE..]
-            .iter()
-            .zip(pieces.iter().chain([&last]))
-        {
-            word.store(u32::from_ne_bytes(*piece), Relaxed);
-        }
+        store_bytes(&self.words[MESSAGE..], answer);
         self.words[LENGTH].store(low_u32(answer.len() as u64), Relaxed);
     }
 
@@ -104,6 +96,16 @@ impl Mailbox {
         {
             let _ = futex::wake(self.state(), futex::Flags::empty(), 1);
         }
+    }
+}
+
+/// Copies as many of `bytes` as fit to shared memory.
+pub(crate) fn store_bytes(words: &[AtomicU32], bytes: &[u8]) {
+    let (pieces, rest) = bytes.as_chunks();
+    let mut last = [0; 4];
+    last[..rest.len()].copy_from_slice(rest);
+    for (word, piece) in words.iter().zip(pieces.iter().chain([&last])) {
+        word.store(u32::from_ne_bytes(*piece), Relaxed);
     }
 }
 

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use crate::{Caller, Failure, OnLoss, Watch};
 
@@ -48,4 +49,8 @@ pub trait Program {
 
     /// Removes and returns up to `most` of the address ranges whose watch has ended.
     fn take_unpinned(&self, most: usize) -> Vec<Range<u64>>;
+
+    /// The program's address of some memory that the proxy can write, and that memory. It lasts as
+    /// long as the program does.
+    fn shared_memory(&self) -> (u64, &[AtomicU32]);
 }

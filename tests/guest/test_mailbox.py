@@ -7,6 +7,7 @@ import pytest
 
 from harness import proxied, run, start
 from harness.inspection import answers, child_of, grant_of, kill_worker
+from harness.sandbox import sandboxes
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -36,6 +37,12 @@ def test_only_a_call_that_needs_nothing_of_its_caller_is_made():
 @pytest.mark.parametrize("scenario", ["scribbled", "shared"])
 def test_calls_get_their_own_answers(scenario):
     assert start_apart(scenario).wait().stdout.endswith("done\n")
+
+
+@pytest.mark.needs("runsc")
+def test_under_gvisor_too_each_thread_gets_its_own_answers():
+    with sandboxes(1) as (sandbox,):
+        assert run(*sandbox("guard_mailbox", "crowd"), timeout=180).stdout == "done\n"
 
 
 def test_a_posted_call_fails_once_the_worker_is_dead():

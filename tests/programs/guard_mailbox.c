@@ -118,6 +118,32 @@ static void shared(void)
     expect_success_of(child);
 }
 
+static void *make_queues(void *size)
+{
+    for (int i = 0; i < 10; i++) {
+        struct ibv_cq *cq = ibv_create_cq(context, (intptr_t)size, NULL, NULL, 0);
+        CHECK(cq && cq->cqe == (intptr_t)size && query_port() && ibv_destroy_cq(cq) == 0);
+    }
+    return NULL;
+}
+
+// Under gVisor answers come in slots, of which there are fewer than these threads. A fork has slots of its own.
+static void crowd(void)
+{
+    pthread_t threads[12];
+    context = open_and_use();
+    pid_t child = fork();
+    if (child == 0)
+        context = open_device();
+    for (intptr_t i = 0; i < 12; i++)
+        CHECK(pthread_create(&threads[i], NULL, make_queues, (void *)(((intptr_t)2 << i) - 1)) == 0);
+    for (int i = 0; i < 12; i++)
+        CHECK(pthread_join(threads[i], NULL) == 0);
+    if (child == 0)
+        _exit(0);
+    expect_success_of(child);
+}
+
 // The test kills the worker, which leaves the mailbox as it was while it listened.
 static void abandoned(void)
 {
@@ -131,7 +157,8 @@ static void abandoned(void)
 int main(int argc, char **argv)
 {
     static const struct scenario scenarios[] = {
-        {"by-hand", post_by_hand}, {"scribbled", scribbled}, {"shared", shared}, {"abandoned", abandoned}, {0},
+        {"by-hand", post_by_hand}, {"scribbled", scribbled}, {"shared", shared}, {"crowd", crowd},
+        {"abandoned", abandoned},  {0},
     };
     return run_scenario(argc, argv, scenarios);
 }

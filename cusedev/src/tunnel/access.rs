@@ -7,8 +7,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU32;
 
-use abi::tunnel::{AnswerHeader, BYTES, FrameHeader, MemoryRange, PINNED, SEND, TOUCH, UNPINNED};
+use abi::tunnel::{
+    AnswerHeader, BYTES, FrameHeader, MemoryRange, PINNED, SEND, SLOT_AREA, SLOT_LEN, TOUCH,
+    UNPINNED,
+};
 use proxycore::{
     Caller, CallerAccess, Errno, Failure, Handover, Need, OnLoss, Program, Programs, Token, Watch,
 };
@@ -16,6 +20,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::events::BoundEventFiles;
 use super::frame::ParsedFrame;
+use crate::mailbox::store_bytes;
 
 /// The most unpinned ranges that one answer reports. No call pins as many, so they do not pile up.
 const MAX_UNPINNED_PER_ANSWER: usize = 16;
@@ -23,6 +28,16 @@ const MAX_UNPINNED_PER_ANSWER: usize = 16;
 /// The errors that gVisor's kernel (the sentry) acts on itself if a `write` fails with them. They are sent in an
 /// answer instead.
 const ERRNOS_HIDDEN_FROM_SENTRY: [i32; 4] = [libc::EAGAIN, libc::EINTR, libc::EFBIG, libc::EPIPE];
+
+/// How a call's answer reaches the preload.
+pub(super) enum Answer {
+    /// The result of the `write` says all of it.
+    None,
+    /// It has been put in the frame's slot.
+    InSlot,
+    /// These bytes must be kept for a `read`.
+    ToRead(Vec<u8>),
+}
 
 /// Access to the caller of one frame. It collects the frame's answer.
 pub struct TunnelAccess<'a> {
@@ -82,17 +97,40 @@ impl<'a> TunnelAccess<'a> {
         Ok(None)
     }
 
-    /// Returns the bytes of the answer to a call that ended with `errno`, or `None` if the result of the `write` says
-    /// all of it.
-    pub(super) fn into_answer(self, errno: Option<Errno>) -> Option<Vec<u8>> {
+    /// Ends a call that had the error `errno`, if any, and returns its answer.
+    pub(super) fn into_answer(self, errno: Option<Errno>) -> Answer {
         let unpinned = self
             .program
             .iter()
             .flat_map(|program| program.take_unpinned(MAX_UNPINNED_PER_ANSWER));
         unpinned.for_each(|pages| self.push_pages(UNPINNED, &pages));
-        let (errno, (regions, body)) = (errno.map_or(0, |errno| errno.0), self.answer.into_inner());
-        (regions > 0 || ERRNOS_HIDDEN_FROM_SENTRY.contains(&errno))
-            .then(|| [AnswerHeader { errno, regions }.as_bytes(), &body].concat())
+        let errno = errno.map_or(0, |errno| errno.0);
+        if self.answer.borrow().0 == 0 && !ERRNOS_HIDDEN_FROM_SENTRY.contains(&errno) {
+            return Answer::None;
+        }
+        let slot = self.find_slot();
+        let (regions, body) = self.answer.take();
+        let bytes = [AnswerHeader { errno, regions }.as_bytes(), &body].concat();
+        match slot.filter(|_| bytes.len() <= SLOT_LEN) {
+            Some(slot) => {
+                store_bytes(slot, &bytes);
+                Answer::InSlot
+            }
+            None => Answer::ToRead(bytes),
+        }
+    }
+
+    /// Returns the slot that the frame names, if that is the program's. Otherwise the answer says where those are.
+    fn find_slot(&self) -> Option<&[AtomicU32]> {
+        let (area, words) = self.program.as_ref()?.shared_memory();
+        let mut slots = (area..)
+            .step_by(SLOT_LEN)
+            .zip(words.chunks_exact(SLOT_LEN / 4));
+        let slot = slots.find(|(address, _)| *address == self.request.frame.slot);
+        if slot.is_none() {
+            self.push(SLOT_AREA, area, size_of_val(words) as u64, &[]);
+        }
+        slot.map(|(_, words)| words)
     }
 
     /// Adds a region to the answer.

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use abi::need;
-use abi::tunnel::{AnswerHeader, TICKETS};
+use abi::tunnel::{AnswerHeader, IN_SLOT};
 use parking_lot::Mutex;
 use proxycore::Errno;
 use zerocopy::IntoBytes;
@@ -43,7 +43,7 @@ impl Answers {
         let mut entries = self.0.lock();
         let fits = entries.iter().map(|entry| entry.room).sum::<usize>() + room <= MAX_ROOM;
         let is_free = |number: &usize| entries.iter().all(|entry| entry.ticket != *number);
-        let Some(number) = (1..TICKETS).find(is_free).filter(|_| fits) else {
+        let Some(number) = (1..IN_SLOT).find(is_free).filter(|_| fits) else {
             let is_recent = |(_, at): &(_, Instant)| at.elapsed() < UNREAD_TIMEOUT;
             entries.retain(|entry| entry.answer.as_ref().is_none_or(is_recent));
             return Err(Errno(need::LATER));
@@ -102,6 +102,8 @@ impl Drop for Ticket<'_> {
 
 #[cfg(test)]
 mod tests {
+    use abi::tunnel::TICKETS;
+
     use super::*;
 
     #[test]
@@ -116,7 +118,7 @@ mod tests {
 
     #[test]
     fn unread_answers_are_bounded_in_number_and_in_size() {
-        for (room, most) in [(TICKETS, TICKETS - 1), (MAX_ROOM / 2, 2)] {
+        for (room, most) in [(TICKETS, IN_SLOT - 1), (MAX_ROOM / 2, 2)] {
             let answers = Answers::default();
             let filled = std::iter::from_fn(|| Some(answers.reserve(room).ok()?.fill(vec![0])));
             assert_eq!(filled.take(1000).count(), most);

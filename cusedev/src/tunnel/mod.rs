@@ -13,12 +13,13 @@ mod uverbs;
 use std::sync::Arc;
 
 use abi::cast::to_usize;
-use abi::tunnel::{ATTACH, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
+use abi::tunnel::{ATTACH, IN_SLOT, IOCTL, MAX_FRAME_LEN, WAIT_LEN, WRITE, answer_room};
 use abi::{Identify, Message};
 use proxycore::{Caller, CallerAccess, Errno, Failure, Handover, Programs};
 
 use crate::reply::errno_of;
 use crate::{CuseNode, Reply, Waker, Write};
+use access::Answer;
 pub use access::TunnelAccess;
 use answers::Answers;
 use events::BoundEventFiles;
@@ -81,7 +82,7 @@ pub struct TunnelFile<F> {
 }
 
 impl<E: TunnelEndpoint> TunnelNode<E> {
-    /// Serves a written frame, and returns the result of the `write`: the frame's length, or a ticket, the small number
+    /// Serves a written frame, and returns the result of the `write`: the frame's length, [`IN_SLOT`], or a ticket, the small number
     /// of an answer that the preload must read.
     pub fn take_frame(
         &self,
@@ -118,9 +119,10 @@ impl<E: TunnelEndpoint> TunnelNode<E> {
         });
         let errno = result.err().map(|failure| errno_of(&failure));
         match (access.into_answer(errno), errno) {
-            (Some(answer), _) => Ok(ticket.fill(answer)),
-            (None, Some(errno)) => Err(errno),
-            (None, None) => Ok(bytes.len()),
+            (Answer::ToRead(answer), _) => Ok(ticket.fill(answer)),
+            (Answer::InSlot, _) => Ok(IN_SLOT),
+            (Answer::None, Some(errno)) => Err(errno),
+            (Answer::None, None) => Ok(bytes.len()),
         }
     }
 

@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use abi::cast::to_usize;
 use abi::tunnel::{
-    AnswerHeader, BYTES, FrameHeader, IOCTL, MAGIC, MemoryRange, SEND, TICKETS, TunnelKey, WRITE,
-    answer_room,
+    AnswerHeader, BYTES, FrameHeader, IN_SLOT, IOCTL, MAGIC, MemoryRange, SEND, SLOT_AREA,
+    SLOT_LEN, TICKETS, TunnelKey, WRITE, answer_room,
 };
 use abi::verbs::RDMA_VERBS_IOCTL;
 use cusedev::tunnel::{EventsNode, TunnelFile, TunnelNode};
@@ -25,6 +26,10 @@ use crate::choices::Choices;
 use crate::memory::FlatMemory;
 use crate::model::ModelGrant;
 use crate::requests;
+
+/// The address of the program's only slot, and its words.
+const SLOT: u64 = 1 << 40;
+static SLOT_WORDS: [AtomicU32; SLOT_LEN / 4] = [const { AtomicU32::new(0) }; SLOT_LEN / 4];
 
 /// A gVisor sandbox of one program, which is attached from the start.
 #[derive(Clone, Default)]
@@ -72,6 +77,10 @@ impl Program for FakeSentry {
 
     fn take_unpinned(&self, _: usize) -> Vec<Range<u64>> {
         Vec::new()
+    }
+
+    fn shared_memory(&self) -> (u64, &[AtomicU32]) {
+        (SLOT, &SLOT_WORDS)
     }
 }
 
@@ -152,7 +161,12 @@ fn call(
         let ticket = count.filter(|count| *count != bytes.len())?;
         assert!((1..TICKETS).contains(&ticket));
         let room = answer_room(bytes.len());
-        let answer = node.take_answer(file, room + ticket).unwrap();
+        let answer = match ticket {
+            IN_SLOT => (SLOT_WORDS.iter())
+                .flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes())
+                .collect(),
+            _ => node.take_answer(file, room + ticket).unwrap(),
+        };
         assert!(answer.len() <= room);
         let (head, mut rest) = AnswerHeader::read_from_prefix(&answer).unwrap();
         for _ in 0..head.regions {
@@ -169,10 +183,11 @@ fn call(
                     regions.extend(region.as_bytes());
                     frame.regions += 1;
                 }
+                SLOT_AREA => frame.slot = choices.among(&[region.address, 0, region.address + 4]),
                 _ => frame.is_touched = 1,
             }
         }
-        assert!(rest.is_empty());
+        assert!(rest.is_empty() || ticket == IN_SLOT);
         if head.errno != abi::need::MEMORY {
             break;
         }

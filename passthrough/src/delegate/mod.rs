@@ -23,6 +23,7 @@ mod window;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use broker::message::Request;
 use common::task::Task;
@@ -44,6 +45,7 @@ pub use task::{DelegateTask, lost};
 pub use window::Window;
 
 use crate::pool::PoolMember;
+use crate::sys::memory::SharedWords;
 use crate::threads::Thread;
 
 /// The bytes of address space that a [`Window`] takes: one half for inputs, and one for outputs.
@@ -144,7 +146,7 @@ impl Delegate {
             return Ok(());
         }
         let (words, command) = (Arc::clone(&self.window.commands), self.window.address());
-        // The last bytes of the output half, which no call reaches.
+        // The last bytes of the output half. Only a call with hundreds of outputs reaches them, and spoils only its own.
         let scratch = command + WINDOW_SIZE - 256;
         SealedLoop::prepare(&words, scratch);
         let request = Request::StartLoop {
@@ -177,9 +179,12 @@ impl Delegate {
             .require(self.task.remote(Some(&thread.task)), caller, thread, needs)
     }
 
-    /// The addresses of the half of the window that the kernel writes to.
-    pub fn output_pages(&self) -> Range<u64> {
-        self.window.boundary()..self.window.address() + WINDOW_SIZE
+    /// The addresses of the half of the window that the kernel writes to, and that memory.
+    pub fn outputs(&self) -> (Range<u64>, Arc<SharedWords<AtomicU32>>) {
+        (
+            self.window.boundary()..self.window.address() + WINDOW_SIZE,
+            Arc::clone(&self.window.shared_outputs),
+        )
     }
 
     /// Makes a verbs call on `file` for `caller`, and stores the outputs in `call` even if it fails.

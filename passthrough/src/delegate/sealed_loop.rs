@@ -6,6 +6,7 @@
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use broker::Error;
@@ -35,6 +36,9 @@ pub struct SealedLoop {
     result: OwnedFd,
     wake: OwnedFd,
     done: OwnedFd,
+    /// Whether polling has just failed to bring a result. The loop may be waiting for this thread's CPU, so it is let
+    /// sleep once, and the kernel then wakes it on an idle one.
+    has_missed: AtomicBool,
 }
 
 /// The delegate's channel to the broker, and whether to go on waiting, which is asked at each [`CHECK_INTERVAL`].
@@ -70,11 +74,13 @@ impl SealedLoop {
             result,
             wake,
             done,
+            has_missed: AtomicBool::new(false),
         })
     }
 
     /// Sets whether both sides poll for a moment. That spares waking them, but on a shared CPU it is only in the way.
     pub fn set_polling(&self, polls: bool) {
+        let polls = polls && !self.has_missed.swap(false, Relaxed);
         self.words[command::POLLS].store(if polls { POLLS } else { 0 }, Relaxed);
     }
 
@@ -99,6 +105,7 @@ impl SealedLoop {
         if let Some(result) = (0..polls).find_map(|_| self.take_announced()) {
             return Ok(result);
         }
+        self.has_missed.fetch_or(polls > 0, Relaxed);
         let failure = loop {
             let mut polled = [
                 PollFd::new(&self.done, PollFlags::IN),

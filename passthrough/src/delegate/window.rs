@@ -17,6 +17,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use broker::message::Request;
 use libc::{PROT_READ, PROT_WRITE};
@@ -42,6 +43,8 @@ pub struct Window {
     outputs: WindowHalf,
     /// The start of the sealed half, where a sealed loop finds its commands.
     pub(super) commands: Arc<SharedWords>,
+    /// The output half again, for the threads that put a gVisor program's answers at its end.
+    pub(super) shared_outputs: Arc<SharedWords<AtomicU32>>,
     /// Where the application has the code of the sealed loop, or 0. That cannot be unmapped either.
     pub(super) code: u64,
 }
@@ -121,6 +124,8 @@ impl Window {
         let (sealed, sealed_fd) = WindowHalf::new(WINDOW_NAMES[0]).map_err(&failed)?;
         let (outputs, outputs_fd) = WindowHalf::new(WINDOW_NAMES[1]).map_err(&failed)?;
         let commands = SharedWords::map(sealed_fd.as_fd(), sealed_loop::WORDS).map_err(&failed)?;
+        let shared_outputs =
+            SharedWords::map(outputs_fd.as_fd(), IoctlFrame::HALF / 4).map_err(&failed)?;
         // The seal against writing spares the mappings that this process has made by now.
         let fixed_size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         fcntl_add_seals(&sealed_fd, fixed_size | SealFlags::FUTURE_WRITE)
@@ -154,6 +159,7 @@ impl Window {
             sealed,
             outputs,
             commands: Arc::new(commands),
+            shared_outputs: Arc::new(shared_outputs),
             code: 0,
         };
         // The check comes after the seal: until then, another thread of the tenant could replace the mappings.

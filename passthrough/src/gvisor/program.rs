@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ use crate::delegate::Stub;
 use crate::error::cannot;
 use crate::maps::{Vma, file_id, holes, overlapping};
 use crate::shared_file::Mapper;
+use crate::sys::memory::SharedWords;
 use crate::sys::userfault::Userfault;
 
 /// A program whose stub the parser (this process) has found. It lasts until the program exits or executes another.
@@ -39,6 +40,9 @@ pub(crate) struct AttachedProgram {
     /// Pages that we mapped in the stub for the first delegate, the task that makes the program's verbs calls. The
     /// sentry unmaps them when the program ends and at no other time, so a report for them announces the end.
     sentinel: Range<u64>,
+    /// Those pages, as this process has them. The program's slots lie at their end. A call whose outputs reached that far
+    /// could spoil only what the program can write anyway.
+    outputs: Arc<SharedWords<AtomicU32>>,
     /// Locked for reading during each of the program's requests, and for writing while a report is handled.
     /// So no report is handled between the start of a watch and the recording of what was pinned.
     request_lock: Arc<RwLock<()>>,
@@ -58,9 +62,9 @@ impl AttachedProgram {
         stub: Stub,
         userfault: Userfault,
     ) -> Result<Arc<AttachedProgram>, Failure> {
-        let sentinel = sandbox
+        let (sentinel, outputs) = sandbox
             .delegates
-            .in_stub(&stub, |delegate| Ok(delegate.output_pages()))?;
+            .in_stub(&stub, |delegate| Ok(delegate.outputs()))?;
         let program = Arc::new(AttachedProgram {
             id,
             stub,
@@ -68,6 +72,7 @@ impl AttachedProgram {
             sentry,
             userfault,
             sentinel,
+            outputs,
             request_lock: Arc::default(),
             has_ended: RwLock::new(false),
             token: Mutex::default(),
@@ -346,6 +351,17 @@ impl proxycore::Program for ProgramGuard {
     fn take_unpinned(&self, most: usize) -> Vec<Range<u64>> {
         let unpinned = &mut self.program.pins.lock().unpinned;
         unpinned.drain(..most.min(unpinned.len())).collect()
+    }
+
+    fn shared_memory(&self) -> (u64, &[AtomicU32]) {
+        const LEN: usize = abi::tunnel::SLOTS * abi::tunnel::SLOT_LEN;
+        let AttachedProgram {
+            sentinel, outputs, ..
+        } = &*self.program;
+        (
+            sentinel.end - LEN as u64,
+            &outputs[outputs.len() - LEN / 4..],
+        )
     }
 }
 

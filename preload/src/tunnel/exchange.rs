@@ -11,17 +11,17 @@ use core::ptr;
 use abi::cast::to_usize;
 use abi::need;
 use abi::tunnel::{
-    AnswerHeader, BYTES, FrameHeader, MAX_FRAME_LEN, MAX_REGIONS, MemoryRange, PINNED, SEND,
-    TICKETS, TOUCH, TunnelKey, UNPINNED, answer_room,
+    AnswerHeader, BYTES, FrameHeader, IN_SLOT, MAX_FRAME_LEN, MAX_REGIONS, MemoryRange, PINNED,
+    SEND, SLOT_AREA, TICKETS, TOUCH, TunnelKey, UNPINNED, answer_room,
 };
 use linux_raw_sys::general::{__NR_pread64, __NR_pwritev};
 
-use super::{key, maps, pinned};
+use super::{key, maps, pinned, slots};
 use crate::errno::{EFAULT, EINVAL, EIO};
 use crate::sys::{self, SysResult, syscall};
 
 /// An answer of up to this size is read onto the stack, and a longer one into a mapping of its own.
-const MAX_STACK_ANSWER: usize = 4096;
+const MAX_STACK_ANSWER: usize = 6144;
 
 /// A frame and its regions, laid out as they are written. It gains a region each time the worker asks for memory.
 #[repr(C)]
@@ -49,6 +49,20 @@ impl OutgoingFrame {
     /// # Safety
     /// The frame must be a request whose outputs the caller has lent to the kernel.
     pub unsafe fn exchange(&mut self, node: c_int) -> SysResult<()> {
+        slots::with_slot(|slot| {
+            self.frame.slot = slot as u64;
+            // SAFETY: the caller's promise.
+            unsafe { self.exchange_with_slot(node) }
+        })
+    }
+
+    /// Does the work of [`OutgoingFrame::exchange`]. It is never inlined, since its large frame would put a request's
+    /// buffers out of [reach](crate::stack::is_near).
+    ///
+    /// # Safety
+    /// As for that function. No other thread may use the frame's slot.
+    #[inline(never)]
+    unsafe fn exchange_with_slot(&mut self, node: c_int) -> SysResult<()> {
         let (length, written) = match self.write(node) {
             // In the child of a raw `clone` the key's page is missing, so a new key is made.
             Err(EFAULT | need::FRAME) if key::renew_after_fork() => self.write(node),
@@ -56,8 +70,11 @@ impl OutgoingFrame {
         }?;
         if written == length {
             return Ok(());
+        } else if written == IN_SLOT {
+            // SAFETY: the caller's promise. The worker has just written to the slot, which shows that it is mapped.
+            return unsafe { self.apply_answer(self.frame.slot as *const u8) };
         }
-        // A short count is a ticket, and the size of the read tells the worker which answer is wanted.
+        // A shorter count is a ticket, and the size of the read tells the worker which answer is wanted.
         let size = answer_room(length) + written % TICKETS;
         let mut small = MaybeUninit::<[u8; MAX_STACK_ANSWER]>::uninit();
         let is_small = size <= MAX_STACK_ANSWER;
@@ -141,6 +158,7 @@ impl OutgoingFrame {
                     }
                     PINNED => pinned::add(range),
                     UNPINNED => pinned::remove(range),
+                    SLOT_AREA => slots::set_area(range.start),
                     _ => {}
                 }
             }

@@ -10,6 +10,7 @@ mod key;
 mod maps;
 mod page_vec;
 mod pinned;
+mod slots;
 mod state;
 
 use core::ffi::c_int;
@@ -24,15 +25,13 @@ use linux_raw_sys::general::{__NR_mmap, MAP_POPULATE, MAP_SHARED, O_RDWR, PROT_R
 
 use crate::errno::{EAGAIN, EINVAL, ENOENT, ENOTTY};
 use crate::sys::{self, SysResult, syscall};
-use crate::{descriptors, node, stack};
+use crate::{descriptors, node, packed};
 use exchange::OutgoingFrame;
 pub use state::{is_in_use, was_node};
 
 /// How often a call is repeated for the worker before it fails with `EAGAIN`. A round may be needed for the header,
 /// the attributes, their payloads, a nested buffer, each pinned buffer, and attaching the program.
 const MAX_ROUNDS: usize = 16;
-/// The most bytes of the stack around a request that are sent with it unasked, to save rounds.
-const MAX_STACK_COPY: usize = 1536;
 
 /// The file offset at which a node is mapped to reserve a range of addresses. It is far from 0 because frames are
 /// written at offset 0, and the sentry drops the mappings of any offset that is written to.
@@ -66,11 +65,11 @@ pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
 /// Makes the `RDMA_VERBS_IOCTL` call at `address`, and returns the descriptor that it created, if any.
 ///
 /// # Safety
-/// The caller must have lent the request's outputs to the kernel, and keep the contract that [`stack`] states.
+/// The caller must have lent the request's outputs to the kernel, and keep the contract that [`crate::stack`] states.
 pub unsafe fn verbs_ioctl(node: c_int, address: usize) -> SysResult<Option<c_int>> {
     // SAFETY: the caller's promise.
     unsafe {
-        let known = stack::range_around(address, MAX_STACK_COPY).unwrap_or(0..0);
+        let known = packed::range_of(address, 0);
         call(node, ioctl_frame(RDMA_VERBS_IOCTL, address), known)
     }
 }
@@ -92,9 +91,13 @@ pub unsafe fn write(
         length: count as u64,
         ..frame(WRITE, buffer)
     };
+    // SAFETY: the caller's promise.
+    let with_response =
+        Some(unsafe { packed::range_of(buffer, count) }).filter(|range| !range.is_empty());
+    let known = with_response.unwrap_or(buffer..buffer.saturating_add(count));
     loop {
         // SAFETY: the caller's promise.
-        match unsafe { call(node, frame, buffer..buffer.saturating_add(count)) } {
+        match unsafe { call(node, frame, known.clone()) } {
             Err(need::EVENT) if sys::is_nonblocking(node) => return Err(EAGAIN),
             Err(need::EVENT) => wait()?,
             result => return result.map(|_| count),
