@@ -33,6 +33,10 @@ class Contest:
         self.failures: dict[Side, str] = {}
 
     def turn_of(self, side: Side) -> Figures:
+        with side.turn():
+            return self._measure(side)
+
+    def _measure(self, side: Side) -> Figures:
         kept = started_count()
         try:
             return self.part.measure(side)

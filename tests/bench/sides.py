@@ -1,8 +1,10 @@
 """The sides that take turns: the bare device and each build of rdmaproxy, under each runtime."""
 
+import os
+import signal
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from harness import Word, start
@@ -101,7 +103,23 @@ class Side:
         nodes = [node.parent.name for node in verbs.glob("*/ibdev") if node.read_text().strip() == device]
         sandbox = Sandbox.start(self.bundles, runtime=self.runtime, nodes=[*nodes, "rdma_cm"])
         self.stack.callback(sandbox.bundle.delete)
+        self.stack.callback(self._signal_sentries, signal.SIGCONT)
         return sandbox
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Outside its turns a side's gVisor is stopped. Its timers would double the others' figures."""
+        self._signal_sentries(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal_sentries(signal.SIGSTOP)
+
+    def _signal_sentries(self, number: int) -> None:
+        for launch in self._launches.values():
+            if isinstance(launch, Sandbox) and self.runtime == "runsc":
+                with suppress(ProcessLookupError):
+                    os.kill(launch.sentry, number)
 
     def end_programs(self) -> None:
         """Ends what a failed part has left in its containers."""
