@@ -17,7 +17,8 @@ use crate::got::Importer;
 use crate::libc::{self, from_c};
 use crate::sys::{self, SysResult, syscall};
 use crate::{
-    delegate, doorbell, events, fd_socket, frameworks, gids, message, node, notices, packed, tunnel,
+    delegate, doorbell, events, frameworks, gids, message, new_descriptor, node, notices, packed,
+    tunnel,
 };
 
 /// How often a call is repeated for the worker before it fails with `EAGAIN`. Other threads may take the delegate (the
@@ -59,7 +60,7 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
             }
             return Ok(0);
         }
-        let first = match fd_socket::is_sure_to_be_needed(argument) && node::is_ours(descriptor) {
+        let first = match new_descriptor::is_expected(argument) && node::is_ours(descriptor) {
             true => Err(need::FD_SOCKET),
             false => attempt(),
         };
@@ -284,7 +285,7 @@ unsafe fn meet_needs(
         }
         result = sys::retry_while_busy(|| match wrapped {
             // SAFETY: the caller's promise.
-            Some((address, count)) => unsafe { fd_socket::call(node, address, count) },
+            Some((address, count)) => unsafe { new_descriptor::call(node, address, count) },
             None => attempt(),
         });
     }

@@ -37,6 +37,7 @@ mod lock;
 mod mailbox;
 mod message;
 mod netlink;
+mod new_descriptor;
 #[deny(unsafe_code)]
 mod node;
 mod notices;
