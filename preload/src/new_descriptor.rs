@@ -17,7 +17,7 @@ use crate::{fd_socket, gids, packed, stack};
 /// [`stack`] states.
 pub unsafe fn call(node: c_int, address: usize, count: usize) -> SysResult {
     // SAFETY: the caller's promise.
-    let range = unsafe { packed::range_of(address, count) };
+    let range = unsafe { stack::range_of(address, count) };
     let mut answer = Packed::default();
     let descriptor = fd_socket::receive_from(|fd_socket| {
         let packed = Packed {

@@ -16,9 +16,6 @@ use crate::errno::ENOTTY;
 use crate::sys::{self, SysResult};
 use crate::{mailbox, message, node, stack};
 
-/// The sizes of the commands that librdmacm and the soft devices' drivers write.
-const COMMAND_SIZES: Range<usize> = 16..480;
-
 /// Makes the `RDMA_VERBS_IOCTL` call at `request`, packed if it can be. `ioctl` takes a request code and an argument.
 ///
 /// # Safety
@@ -29,7 +26,7 @@ pub unsafe fn call(
     ioctl: impl Fn(c_ulong, usize) -> SysResult,
 ) -> SysResult {
     // SAFETY: the caller's promise.
-    let range = unsafe { range_of(request, 0) };
+    let range = unsafe { stack::range_of(request, 0) };
     let packed = Packed {
         argument: request as u64,
         ..Packed::default()
@@ -45,11 +42,7 @@ pub unsafe fn call(
 
 /// Whether a `write` is a command on the stack, for one of our nodes.
 pub fn is_command(descriptor: c_int, buffer: usize, count: usize) -> bool {
-    is_on_stack(buffer, count) && node::is_ours(descriptor)
-}
-
-fn is_on_stack(buffer: usize, count: usize) -> bool {
-    COMMAND_SIZES.contains(&count) && stack::is_near(buffer)
+    stack::holds_command(buffer, count) && node::is_ours(descriptor)
 }
 
 /// Writes a command to one of our nodes. `ioctl` takes a request code and an argument for that node. With `may_wait`,
@@ -120,22 +113,6 @@ pub unsafe fn exchange(
         }
         Ok(*head)
     }
-}
-
-/// Returns the memory to send with an ioctl (`count` 0) or a `write`. It is empty unless that lies on the stack.
-///
-/// # Safety
-/// `address` must keep the contract of a request or of a command, which [`stack`] states.
-pub unsafe fn range_of(address: usize, count: usize) -> Range<usize> {
-    // SAFETY: the caller's promise.
-    let range = unsafe {
-        match count {
-            0 => stack::range_around(address, Packed::CAPACITY),
-            _ => is_on_stack(address, count)
-                .then(|| stack::range_of_command(address, count, Packed::CAPACITY)),
-        }
-    };
-    range.unwrap_or(address..address)
 }
 
 /// The result of the call that an answered [`Packed`] stands for.

@@ -24,10 +24,14 @@
 
 use core::ops::Range;
 
+use abi::Packed;
 use abi::cast::{low_u16, low_u32, to_usize};
 use abi::verbs::{INLINE_LEN, IoctlAttr, IoctlHeader};
 
 use crate::sys::SMALLEST_PAGE;
+
+/// The sizes of the commands that librdmacm and the soft devices' drivers write.
+const COMMAND_SIZES: Range<usize> = 16..480;
 
 /// Whether the address is less than a page above the current stack frame, where the contract of a request applies.
 /// That alone does not prove that the address is mapped.
@@ -35,6 +39,27 @@ use crate::sys::SMALLEST_PAGE;
 pub fn is_near(address: usize) -> bool {
     let here = 0u8;
     address.wrapping_sub(&raw const here as usize) < SMALLEST_PAGE
+}
+
+/// Whether a `write` has the size of a command, and its bytes lie on the stack.
+pub fn holds_command(buffer: usize, count: usize) -> bool {
+    COMMAND_SIZES.contains(&count) && is_near(buffer)
+}
+
+/// Returns the memory to send with an ioctl (`count` 0) or a `write`. It is empty unless that lies on the stack.
+///
+/// # Safety
+/// `address` must keep the contract of a request or of a command, which this module's header states.
+pub unsafe fn range_of(address: usize, count: usize) -> Range<usize> {
+    // SAFETY: the caller's promise.
+    let range = unsafe {
+        match count {
+            0 => range_around(address, Packed::CAPACITY),
+            _ => holds_command(address, count)
+                .then(|| range_of_command(address, count, Packed::CAPACITY)),
+        }
+    };
+    range.unwrap_or(address..address)
 }
 
 /// Returns a readable and writable range of at most `limit` bytes that holds the request, and as many of its buffers

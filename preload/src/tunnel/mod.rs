@@ -25,7 +25,7 @@ use linux_raw_sys::general::{__NR_mmap, MAP_POPULATE, MAP_SHARED, O_RDWR, PROT_R
 
 use crate::errno::{EAGAIN, EINVAL, ENOENT, ENOTTY};
 use crate::sys::{self, SysResult, syscall};
-use crate::{descriptors, node, packed};
+use crate::{descriptors, node, stack};
 use exchange::OutgoingFrame;
 pub use state::{is_in_use, was_node};
 
@@ -65,11 +65,11 @@ pub fn send<M: Message>(node: c_int, mut message: M) -> SysResult<M> {
 /// Makes the `RDMA_VERBS_IOCTL` call at `address`, and returns the descriptor that it created, if any.
 ///
 /// # Safety
-/// The caller must have lent the request's outputs to the kernel, and keep the contract that [`crate::stack`] states.
+/// The caller must have lent the request's outputs to the kernel, and keep the contract that [`stack`] states.
 pub unsafe fn verbs_ioctl(node: c_int, address: usize) -> SysResult<Option<c_int>> {
     // SAFETY: the caller's promise.
     unsafe {
-        let known = packed::range_of(address, 0);
+        let known = stack::range_of(address, 0);
         call(node, ioctl_frame(RDMA_VERBS_IOCTL, address), known)
     }
 }
@@ -93,7 +93,7 @@ pub unsafe fn write(
     };
     // SAFETY: the caller's promise.
     let with_response =
-        Some(unsafe { packed::range_of(buffer, count) }).filter(|range| !range.is_empty());
+        Some(unsafe { stack::range_of(buffer, count) }).filter(|range| !range.is_empty());
     let known = with_response.unwrap_or(buffer..buffer.saturating_add(count));
     loop {
         // SAFETY: the caller's promise.
