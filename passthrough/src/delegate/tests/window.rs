@@ -58,7 +58,10 @@ fn the_application_can_read_the_inputs_but_not_write_them() {
     assert!(memory.unwrap().write_at(b"changed", address).is_err());
     // `mprotect` can add only the rights that these flags allow, and `mw` stands for writing.
     let details = std::fs::read_to_string(format!("/proc/{task}/smaps")).unwrap();
-    let (_, after) = details.split_once("rdmaproxy-window").unwrap();
+    // The process is a fork of this one, and so may also have this side of other tests' windows.
+    let (_, after) = details
+        .split_once(&format!("\n{:x}-", window.address()))
+        .unwrap();
     let flags = after
         .lines()
         .find(|line| line.starts_with("VmFlags"))
