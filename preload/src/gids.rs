@@ -1,11 +1,13 @@
 //! A cache that answers most of a walk of the GID table, a port's list of addresses, without asking the worker, the
 //! host process that serves this sandbox. UCX and perftest walk all of the table, many times.
 //!
-//! When the worker has found one slot empty, the preload (this library) asks it which other slots are empty on the
-//! host. Every change to the table queues an event on the context's asynchronous event file. So the cache is used only
-//! while no event is pending there and none has been read since it was filled. The answer for a filled slot depends on
-//! the policy and on the caller's network namespace, so it comes from the worker, and only the last one is cached. That
-//! suits NCCL, which asks for its best slot so far before each other one, even if its namespace has no GID at all.
+//! When the worker has found one slot empty, or one is asked for again and again, the preload (this library) asks it
+//! which slots are empty on the host. Every change to the table queues an event on the context's asynchronous event
+//! file. So the cache is used only while no event is pending there and none has been read since it was filled.
+//!
+//! The answer for a filled slot depends on the policy and on the caller's network namespace, so it comes from the
+//! worker, and only the last one is cached. That suits NCCL, which asks for its best slot so far before each other one,
+//! even if its namespace has no GID at all.
 
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -23,6 +25,9 @@ use crate::{libc, message, node, stack, tunnel};
 /// How long the cache lasts. This bounds the harm of an event that was read where the preload cannot see it: not
 /// through libc, or by a process that was sent the descriptor.
 const CACHE_LIFETIME_NS: i64 = 100_000_000;
+
+/// After how many queries in a row for one filled slot the cache is filled. mlx5 makes one for each address handle.
+const REPEATS: u32 = 8;
 
 const UVERBS_OBJECT_DEVICE: u16 = 0;
 const UVERBS_OBJECT_ASYNC_EVENT: u16 = 16;
@@ -138,11 +143,13 @@ pub unsafe fn call(node: c_int, request: usize, ask: impl FnOnce() -> SysResult)
             }
             (None, _) => ask(),
         },
-        None => ask().inspect_err(|errno| {
-            if *errno == ENODATA {
+        None => {
+            let (result, is_repeated) = (ask(), query.is_repeated(node));
+            if result == Err(ENODATA) || (result.is_ok() && is_repeated) {
                 fill_cache(node, query.port);
             }
-        }),
+            result
+        }
     }
 }
 
@@ -277,6 +284,18 @@ impl GidQuery {
             index: index.data,
             entry: to_usize(entry.data) as *mut GidEntry,
         })
+    }
+
+    /// Counts this query, which the cache could not answer. Returns whether it ends a run of [`REPEATS`] for one slot.
+    fn is_repeated(self, node: c_int) -> bool {
+        static SLOT: AtomicU64 = AtomicU64::new(0);
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        // Two slots that share this number only fill the cache sooner.
+        let slot = u64::from(node.cast_unsigned()) << 32 ^ self.port << 24 ^ self.index;
+        if SLOT.swap(slot, Ordering::Relaxed) != slot {
+            COUNT.store(0, Ordering::Relaxed);
+        }
+        COUNT.fetch_add(1, Ordering::Relaxed) % REPEATS == REPEATS - 1
     }
 
     /// Returns the key of this query's answer, or `None` if the thread's network namespace cannot be told.

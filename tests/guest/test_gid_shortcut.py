@@ -29,6 +29,11 @@ def test_a_walk_seldom_reaches_the_worker_from_a_namespace_with_no_gid():
     assert 0 < trace.count("QUERY_GID_ENTRY") < 256
 
 
+def test_repeated_queries_for_one_slot_seldom_reach_the_worker():
+    trace = run(*proxied("gid_table", "one-slot", trace=True)).stderr
+    assert 0 < trace.count("QUERY_GID_ENTRY") < 256
+
+
 @pytest.mark.needs("nccl")
 def test_nccl_connects_over_roce_under_a_trace():
     traced = functools.partial(proxied, trace=True)

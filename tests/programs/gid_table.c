@@ -52,6 +52,14 @@ static void none_of_its_own(void)
         CHECK(!is_filled(context, 0) && !is_filled(context, index));
 }
 
+// Asks for one filled slot and no other, as mlx5 does when it makes address handles.
+static void one_slot(void)
+{
+    struct ibv_context *context = open_device();
+    for (int round = 0; round < 1024; round++)
+        CHECK(is_filled(context, GID_INDEX));
+}
+
 // Keeps asking for the first empty slot. As soon as an event says that it has been filled, it must be.
 static void follow(int reads_the_event)
 {
@@ -115,6 +123,7 @@ int main(int argc, char **argv)
         {"walk", walk},
         {"sleeps", sleeps},
         {"none-of-its-own", none_of_its_own},
+        {"one-slot", one_slot},
         {"event-pending", event_pending},
         {"event-read", event_read},
         {"emptied", emptied},
