@@ -12,15 +12,16 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::thread::sched_getaffinity;
 
 use crate::channel::CuseChannel;
 use crate::mailbox::Mailbox;
 
 /// How many reads a spin makes. It is a count and not a time, so that it lasts a few wake-ups on any machine.
 const SPIN_READS: usize = 128;
-/// The most chances to spin that are skipped after a spin that found no request. The back-off is exponential, because
+/// The most spins that are cut to one read after a spin that found no request. The back-off is exponential, because
 /// spinning can starve a caller on the same CPU.
-const MAX_SKIPPED_SPINS: u32 = 32;
+const MAX_SHORT_SPINS: u32 = 32;
 
 /// The value of `spinner` while no thread spins.
 const NOBODY: u64 = u64::MAX;
@@ -50,10 +51,12 @@ pub(crate) struct RequestReader {
     spinner: AtomicU64,
     /// The number of the next turn.
     turns: AtomicU64,
-    /// How many more claims are refused before a thread may spin again.
-    spins_to_skip: AtomicU32,
-    /// Twice the number of spins to skip after the last empty spin, or 0 after one that found a request.
+    /// How many more spins are cut to one read.
+    short_spins: AtomicU32,
+    /// Twice the number of short spins after the last empty one, or 0 after a spin that paid off.
     backoff: AtomicU32,
+    /// Whether this process has only one CPU. Every spin is then short, since it would only keep a caller waiting.
+    has_one_cpu: bool,
 }
 
 impl RequestReader {
@@ -77,8 +80,9 @@ impl RequestReader {
             sleepers,
             spinner: AtomicU64::new(NOBODY),
             turns: AtomicU64::new(0),
-            spins_to_skip: AtomicU32::new(0),
+            short_spins: AtomicU32::new(0),
             backoff: AtomicU32::new(0),
+            has_one_cpu: sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1),
         })
     }
 
@@ -87,18 +91,10 @@ impl RequestReader {
         self.turns.fetch_add(1, Relaxed)
     }
 
-    /// Makes the thread of this turn the spinner, unless there is one or spinning is backing off. A spinner must go
-    /// on to [`RequestReader::next`] without delay, since no sleeper is woken from here on.
+    /// Makes the thread of this turn the spinner, unless there is one. A spinner must go on to [`RequestReader::next`]
+    /// without delay, since no sleeper is woken from here on.
     pub fn claim(&self, turn: u64) {
-        let skipped = self
-            .spins_to_skip
-            .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-        if skipped.is_err()
-            && self
-                .spinner
-                .compare_exchange(NOBODY, turn, SeqCst, SeqCst)
-                .is_ok()
-        {
+        if (self.spinner.compare_exchange(NOBODY, turn, SeqCst, SeqCst)).is_ok() {
             // If disarming fails, a sleeper takes the next request, which is only slower.
             let _ = self.arm(EventFlags::empty());
         }
@@ -135,7 +131,8 @@ impl RequestReader {
 
     /// Polls the channel for a request, updates the back-off, and hands the channel back to the sleepers.
     fn spin(&self, buffer: &mut [u8], mailbox: Option<&Mailbox>) -> io::Result<Option<Taken>> {
-        let taken = (0..SPIN_READS).find_map(|count| match mailbox.filter(|it| it.has_message()) {
+        let reads = self.next_spin_length();
+        let taken = (0..reads).find_map(|count| match mailbox.filter(|it| it.has_message()) {
             Some(mailbox) => Some(Ok(Taken::Posted {
                 len: mailbox.take(buffer),
             })),
@@ -151,15 +148,37 @@ impl RequestReader {
         {
             mailbox.close();
         }
-        let backoff = match taken {
-            Some(_) => 0,
-            None => (2 * self.backoff.load(Relaxed) + 1).min(2 * MAX_SKIPPED_SPINS),
-        };
-        self.backoff.store(backoff, Relaxed);
-        self.spins_to_skip.store(backoff / 2, Relaxed);
+        if reads > 1 {
+            self.note_outcome(taken.as_ref().and_then(|taken| taken.as_ref().ok()));
+        }
         let armed = self.arm(EventFlags::IN);
         self.spinner.store(NOBODY, SeqCst);
         armed.and(taken.transpose())
+    }
+
+    /// Returns how many reads the next spin makes, and counts it.
+    fn next_spin_length(&self) -> usize {
+        let counted =
+            (self.short_spins).fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        if counted.is_ok() || self.has_one_cpu {
+            1
+        } else {
+            SPIN_READS
+        }
+    }
+
+    /// Updates the back-off with what a full spin has found.
+    fn note_outcome(&self, taken: Option<&Taken>) {
+        let backoff = match taken {
+            // The request was there before the first read, which says nothing about whether spinning pays.
+            Some(Taken::Request {
+                is_in_burst: false, ..
+            }) => return,
+            Some(_) => 0,
+            None => (2 * self.backoff.load(Relaxed) + 1).min(2 * MAX_SHORT_SPINS),
+        };
+        self.backoff.store(backoff, Relaxed);
+        self.short_spins.store(backoff / 2, Relaxed);
     }
 
     /// Sets whether the next request wakes a sleeper: `IN` wakes one, and no events wakes none.
@@ -184,17 +203,16 @@ mod tests {
     fn reader() -> (RequestReader, UnixDatagram) {
         let (kernel, server) = UnixDatagram::pair().unwrap();
         let channel = CuseChannel::over(OwnedFd::from(server).into());
-        (RequestReader::new(&channel).unwrap(), kernel)
+        let reader = RequestReader {
+            has_one_cpu: false,
+            ..RequestReader::new(&channel).unwrap()
+        };
+        (reader, kernel)
     }
 
-    /// Claims the spin with one new turn after another, and returns how many were refused.
-    fn refused_claims(reader: &RequestReader) -> usize {
-        let is_granted = |_| {
-            let turn = reader.next_turn();
-            reader.claim(turn);
-            reader.is_claimed_by(turn)
-        };
-        (0..1000).position(is_granted).unwrap()
+    /// Counts the short spins before the next full one.
+    fn short_spins(reader: &RequestReader) -> Option<usize> {
+        (0..1000).position(|_| reader.next_spin_length() == SPIN_READS)
     }
 
     /// Whether a sleeper would be woken now. Finding that it would uses up the arming.
@@ -205,13 +223,13 @@ mod tests {
     }
 
     #[test]
-    fn empty_spins_back_off_exponentially_until_one_finds_a_request() {
+    fn empty_spins_back_off_exponentially_until_one_pays() {
         let (reader, kernel) = reader();
-        for expected in [0, 0, 1, 3, 7, 15, 31, 32, 32] {
-            assert_eq!(refused_claims(&reader), expected);
+        for expected in [0, 1, 3, 7, 15, 31, 32, 32] {
             assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
+            assert_eq!(short_spins(&reader), Some(expected));
         }
-        assert_eq!(refused_claims(&reader), 32);
+        // A request that was already waiting leaves the back-off as it is.
         kernel.send(b"one").unwrap();
         assert_eq!(
             reader.spin(&mut [0; 8], None).unwrap(),
@@ -220,10 +238,28 @@ mod tests {
                 is_in_burst: false
             })
         );
-        for expected in [0, 0, 1] {
-            assert_eq!(refused_claims(&reader), expected);
+        assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
+        assert_eq!(short_spins(&reader), Some(32));
+
+        reader.note_outcome(Some(&Taken::Request {
+            len: 3,
+            is_in_burst: true,
+        }));
+        for expected in [0, 1, 3] {
             assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
+            assert_eq!(short_spins(&reader), Some(expected));
         }
+    }
+
+    #[test]
+    fn every_spin_is_short_on_one_cpu() {
+        assert_eq!(
+            short_spins(&RequestReader {
+                has_one_cpu: true,
+                ..reader().0
+            }),
+            None
+        );
     }
 
     #[test]

@@ -99,11 +99,12 @@ impl<N: CuseNode> CuseServer<N> {
             is_spinner,
             listening.as_ref().map(|it| &*it.mailbox),
         ) {
-            self.mark_busy();
+            let is_alone = self.mark_busy();
             let turn = self.reader.next_turn();
             listening = match taken {
+                // While other calls are under way, polling for this one would take the CPUs from them.
                 Taken::Request { len, is_in_burst } => {
-                    self.serve_request(&buffer[..len], is_in_burst, turn)
+                    self.serve_request(&buffer[..len], is_in_burst && is_alone, turn)
                 }
                 Taken::Posted { len } => {
                     listening.filter(|it| self.serve_posted(it, &buffer[..len], turn))
@@ -162,14 +163,15 @@ impl<N: CuseNode> CuseServer<N> {
     }
 
     /// Counts this thread as busy, and starts another if it was the last idle one. That keeps a short call, such as a
-    /// doorbell, from queueing behind a long memory registration.
-    fn mark_busy(self: &Arc<Self>) {
+    /// doorbell, from queueing behind a long memory registration. Returns whether no other thread is busy.
+    fn mark_busy(self: &Arc<Self>) -> bool {
         let mut threads = self.threads.lock();
         threads.idle -= 1;
         if threads.idle == 0 && threads.all < MAX_THREADS && self.spawn().is_ok() {
             threads.all += 1;
             threads.idle += 1;
         }
+        threads.all - threads.idle == 1
     }
 
     /// Answers one request, and returns the open file that it was for. `turn` is from [`RequestReader::next_turn`].

@@ -102,7 +102,8 @@ impl SealedLoop {
         rustix::io::write(&self.wake, &1u64.to_ne_bytes())?;
 
         let polls = self.words[command::POLLS].load(Relaxed);
-        if let Some(result) = (0..polls).find_map(|_| self.take_announced()) {
+        // The first look is worth it even without polling: on this CPU, the loop may already have run.
+        if let Some(result) = (0..=polls).find_map(|_| self.take_announced()) {
             return Ok(result);
         }
         self.has_missed.fetch_or(polls > 0, Relaxed);
