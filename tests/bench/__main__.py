@@ -28,6 +28,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--device", action="append", default=[], choices=DEVICES)
     parser.add_argument("--runtime", action="append", default=[], choices=RUNTIMES)
     parser.add_argument("--cpus", action="append", default=[], type=int, choices=(1, 2))
+    parser.add_argument("--kernel", default="6.12", choices=("6.12", "6.1"))
     parser.add_argument("--all", action="store_true")
     parser.add_argument("parts", nargs="*")
     args = parser.parse_intermixed_args()
@@ -38,7 +39,7 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def measure(guest: Guest, programs: dict[str, str], rounds: int) -> Any:
+def measure(guest: Guest, programs: dict[str, str], rounds: int, kernel: str) -> Any:
     results: Any = {"samples": {}, "failures": []}
     if guest.parts:
         print(f"==> {guest.device}, CPUs: {guest.cpus}", file=sys.stderr, flush=True)
@@ -47,6 +48,7 @@ def measure(guest: Guest, programs: dict[str, str], rounds: int) -> Any:
         )
         command = [str(ROOT / "scripts/guest"), "--accel", "tcg", "--cpus", str(guest.cpus)]
         command += ["--machine", "plain" if guest.device == "rxe" else guest.device, "--timeout", "14400"]
+        command += ["--kernel", kernel]
         command += ["--share", str(OUTPUT), "--env", f"PYTHONPATH={ROOT / 'tests'}", "--", sys.executable]
         command += ["-m", "bench.rounds", "/run/share/plan.json", "/run/share/samples.json"]
         if status := subprocess.run(command, stdout=sys.stderr).returncode:
@@ -61,9 +63,9 @@ def main() -> None:
     programs = {build: str(path) for build in ("baseline", "current") if (path := getattr(args, build))}
     selection = Selection(args.device, args.cpus, args.runtime, args.parts, list(programs), args.all)
     report = {"version": 2, "rounds": args.rounds, "baseline": args.baseline_name, "guests": []}
-    text = ""
+    report["kernel"], text = args.kernel, ""
     for guest in selection.guests():
-        report["guests"].append(results := measure(guest, programs, args.rounds))
+        report["guests"].append(results := measure(guest, programs, args.rounds, args.kernel))
         lines = "".join(f"{line}\n" for line in markdown(results, args.baseline_name))
         print(lines, end="", flush=True)
         text += lines
