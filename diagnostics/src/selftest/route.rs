@@ -62,12 +62,16 @@ pub fn find_route(
     Ok((Route { address, mtu }, detail))
 }
 
-/// Returns the index of the first IPv4 GID, or else of the first GID, in its RoCE v2 form. `gid` reads a slot.
+/// Returns the index of the first IPv4 GID, or else of the first GID that is not empty, in its RoCE v2 form. `gid`
+/// reads a slot of the port's table.
 fn default_roce_gid(table_len: u32, gid: impl Fn(u8) -> Option<Ipv6Addr>) -> u8 {
-    let is_ipv4 = |index: &u8| gid(*index).is_some_and(|gid| gid.to_ipv4_mapped().is_some());
-    let index = (0..=u8::MAX)
-        .take(table_len as usize)
-        .find(is_ipv4)
+    let first = |is_wanted: fn(Ipv6Addr) -> bool| {
+        (0..=u8::MAX)
+            .take(table_len as usize)
+            .find(|index| gid(*index).is_some_and(is_wanted))
+    };
+    let index = first(|gid| gid.to_ipv4_mapped().is_some())
+        .or_else(|| first(|gid| !gid.is_unspecified()))
         .unwrap_or(0);
     // If the next slot has the same address, this slot is its RoCE v1 form and the next is v2.
     let next = index.saturating_add(1);
@@ -88,5 +92,7 @@ mod tests {
         assert_eq!(choose(&[link_local, link_local]), 1);
         assert_eq!(choose(&[link_local, ipv4]), 1);
         assert_eq!(choose(&[link_local, link_local, ipv4, ipv4]), 3);
+        // In a pod, the host's slots come first and read as empty.
+        assert_eq!(choose(&["::", "::", link_local, link_local]), 3);
     }
 }
