@@ -1,7 +1,7 @@
 //! A blocking netlink client, and a watcher for changes to links and addresses.
 //!
-//! Replies are returned as bytes, from which [`attribute`] picks single values. A caller that parses only what it needs
-//! cannot be made to fail by anything else that a tenant (whoever controls a sandbox) or a newer kernel puts on a link.
+//! Replies are returned as bytes, from which [`attribute`] picks single values. A caller parses only what it needs, so
+//! nothing else that a tenant (whoever controls a sandbox) or a newer kernel puts on a link causes a parse error.
 
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
@@ -14,8 +14,8 @@ use netlink_sys::{Socket, SocketAddr};
 
 /// The size of `struct nlmsghdr`.
 const HEADER_LEN: usize = 16;
-/// The most bytes that the kernel puts in one datagram of a dump.
-const DATAGRAM_LEN: usize = 32 << 10;
+/// The size of the receive buffer. The longest message is that of a link with 64 KiB of alternative names.
+const DATAGRAM_LEN: usize = 96 << 10;
 /// The default limit on the bytes in one dump. A tenant decides how long a dump of its own namespace is.
 const MAX_DUMP_LEN: usize = 1 << 20;
 
@@ -64,7 +64,8 @@ impl Netlink {
         answer.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }
 
-    /// Asks for a list of objects (`NLM_F_DUMP`), and returns the payload of each reply.
+    /// Asks for a list of objects (`NLM_F_DUMP`), and returns the payload of each reply. If the dump is too long, the rest
+    /// of it stays queued, so the socket must not be used again.
     pub fn dump(&self, query: Query<'_>) -> io::Result<Vec<Vec<u8>>> {
         self.exchange(query, NLM_F_DUMP)
     }
