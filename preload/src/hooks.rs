@@ -1,9 +1,12 @@
 //! The functions that libibverbs, its users and UCX call in place of libc's, once `got` has patched them.
 //!
-//! A hook first makes the call as it was asked, through libc, where UCX (a communication library) may have put a hook
-//! of its own. If one of our nodes answers with an error of `abi::need`, the hook supplies what the worker (the host
-//! process that serves the node) asks for and repeats the call. Under gVisor, calls on our nodes go through the tunnel
-//! instead: they are written to the node as messages.
+//! A hook calls libc, where UCX (a communication library) may have put a hook of its own. A verbs call is usually sent
+//! with the stack around it (`packed`). It may instead go through shared memory (`mailbox`, `doorbell`), or be answered
+//! from a cache (`gids`).
+//!
+//! If one of our nodes answers with an error of `abi::need`, the hook supplies what the worker (the host process that
+//! serves the node) asks for and repeats the call. Under gVisor, calls on our nodes go through the tunnel instead: they
+//! are written to the node as messages.
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
 
@@ -26,7 +29,7 @@ use crate::{
 /// then calls wait for one instead.
 const MAX_ATTEMPTS: usize = 64;
 
-/// Returns the address of the hook for a symbol that an object imports.
+/// Returns the address of the hook for a symbol that an object imports. [`open_node`] is installed by `load` instead.
 pub fn replacement(importer: Importer, symbol: &[u8]) -> Option<usize> {
     let hook = match (importer, symbol) {
         (Importer::Ucs, b"open" | b"open64") => open_in_ucx as *const (),
@@ -60,6 +63,7 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: usize)
             }
             return Ok(0);
         }
+        // For a request that always creates a descriptor, a first attempt would only ask for a socket.
         let first = match new_descriptor::is_expected(argument) && node::is_ours(descriptor) {
             true => Err(need::FD_SOCKET),
             false => attempt(),
@@ -252,8 +256,8 @@ unsafe extern "C" fn mmap(
 }
 
 /// Takes the `result` of a first attempt at a call. For as long as that is one of the worker's needs, supplies it and
-/// repeats the call by `attempt`. `request` is the call's address and count, for wrapping it to receive a descriptor.
-/// The count of an ioctl is 0.
+/// repeats the call by `attempt`. `request` is the call's address and count, which is 0 for an ioctl. If the call
+/// creates a descriptor, it is sent again with a socket on which that arrives.
 ///
 /// # Safety
 /// `request` must be a call whose outputs the caller has lent to the kernel.
@@ -263,11 +267,13 @@ unsafe fn meet_needs(
     attempt: impl Fn() -> SysResult,
     request: Option<(usize, usize)>,
 ) -> SysResult {
-    let is_need = matches!(
-        result,
-        Err(need::DELEGATE | need::FD_SOCKET | need::ATTACHMENT | need::LATER)
-    );
-    if !is_need || !node::is_ours(node) {
+    let is_need = |result: SysResult| {
+        matches!(
+            result,
+            Err(need::DELEGATE | need::FD_SOCKET | need::ATTACHMENT | need::LATER)
+        )
+    };
+    if !is_need(result) || !node::is_ours(node) {
         return result;
     }
     let (mut wrapped, mut attached) = (None, false);
@@ -289,7 +295,7 @@ unsafe fn meet_needs(
             None => attempt(),
         });
     }
-    Err(EAGAIN)
+    if is_need(result) { Err(EAGAIN) } else { result }
 }
 
 /// Returns a result as libc would. A success restores `errno`, which a first attempt may have set and which some
