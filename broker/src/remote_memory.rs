@@ -1,4 +1,5 @@
-//! Copies bytes from and to the memory of another task. A copy that falls short fails with `EFAULT`.
+//! Copies bytes from and to the memory of another task. A copy that falls short fails with `EFAULT`, and may have
+//! written its first bytes.
 //!
 //! These calls keep to the memory's protection, as the kernel does for a driver. `/proc/PID/mem` would not.
 

@@ -1,5 +1,5 @@
-//! Locks, atomic writes and versioned JSON records, for the state under `/run/rdmaproxy` that many short-lived
-//! processes share.
+//! Locks, atomic writes and versioned JSON records, for files that many short-lived processes share. Most are under
+//! `/run/rdmaproxy`.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};

@@ -1,5 +1,6 @@
-//! Verbs calls that the worker, the host process that serves a sandbox, makes itself, on memory that no other process
-//! can reach.
+//! Verbs calls that the parser, the unprivileged host process that checks a sandbox's requests, makes itself, on memory
+//! that the sandbox cannot reach. A call that needs the caller's memory, cgroup or capabilities goes instead to a
+//! delegate, a task in the caller's address space.
 
 use std::cell::RefCell;
 use std::os::fd::BorrowedFd;

@@ -1,9 +1,10 @@
 //! Makes checked RDMA calls on the host's kernel. This crate implements the I/O traits of `proxycore`.
 //!
-//! It runs in the *parser*, the process that serves one sandbox's requests with no privilege. The parser makes most
-//! calls itself (`direct`). If the kernel would consult the calling task, for its memory, cgroup or capabilities, a
+//! Most of it runs in the *parser*, the process that serves one sandbox's requests with no privilege. The parser makes
+//! most calls itself (`direct`). If the kernel would consult the calling task, for its memory, cgroup or capabilities, a
 //! *delegate* makes the call: a traced task that shares the application's address space (`delegate`, `pool`). Tracing
 //! it, and all else that takes a privilege, is the job of the [`broker`], a process that the parser asks (`channel`).
+//! `confine` and the checks of the host, such as `driver_id`, are also used outside the parser.
 //!
 //! Start at [`Processes`], the parser's access to the sandbox's processes, and [`HostDevice`], one of the
 //! host's uverbs nodes. All `unsafe` code is under `sys`.

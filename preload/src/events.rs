@@ -1,4 +1,5 @@
-//! Waits for rdma_cm's `GET_EVENT`, the only call on a node that blocks.
+//! Waits for rdma_cm's `GET_EVENT`, the only command that blocks on one of our nodes, the proxy's devices in
+//! `/dev/infiniband`. The hook on `write` calls this.
 //!
 //! librdmacm makes that call by `write`. The kernel cannot restart a CUSE `write`, so any signal would end the wait,
 //! even Ctrl-Z. This library therefore waits in a call that can be restarted, and in which a thread can be cancelled.
@@ -71,7 +72,7 @@ pub unsafe fn explain([_header, response]: GetEvent) {
     let [_, _, _, event, status] =
         unsafe { (usize::from_ne_bytes(response) as *const [i32; 5]).read_unaligned() };
     if event == RDMA_CM_EVENT_ADDR_ERROR {
-        // The notice may date from before this call, so the search starts at notice 0.
+        // The worker may have written its explanation before this call, so all the notices that it keeps are searched.
         notices::explain(status.wrapping_neg(), 0);
     }
 }

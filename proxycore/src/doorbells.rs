@@ -2,7 +2,7 @@
 //!
 //! A soft device such as rxe is told of new work by a `POST_SEND` with no work request in it: its
 //! doorbell. A ringer is a task in the sandbox that sends these straight to the real device's open
-//! file, which saves a round trip to the proxy.
+//! file, which saves a round trip to the proxy. If a ringer is killed, the proxy sends them all itself.
 //!
 //! A doorbell names a QP and nothing else, so a table holds one ready-made request for each handle,
 //! and no byte of it comes from the tenant, the sandbox's untrusted code. Handles are private to
@@ -21,7 +21,8 @@ pub const COUNT: u64 = 1024;
 pub const STRIDE: u64 = 128;
 
 /// The response address, which is outside user space. The kernel rings the doorbell and then fails
-/// to write the response, so it never goes on to mark the slot valid in the read-only table.
+/// to write the response, so it never tries to flag that attribute as written in the read-only
+/// table. A request therefore fails even when it has rung.
 const INVALID_ADDRESS: u64 = u64::MAX << 8;
 /// `sizeof(struct ib_uverbs_send_wr)`, which is the smallest `wqe_size` that the kernel accepts.
 const WQE_SIZE: u32 = 56;
@@ -61,7 +62,7 @@ pub fn supports_ringer(driver: &Driver) -> bool {
 /// Builds the table of requests, one for each handle, to be mapped at `address`.
 pub fn requests(driver: &Driver, address: u64) -> Vec<u8> {
     let (method, command) = (&methods::INVOKE_WRITE, &commands::POST_SEND);
-    // Each request is this header, the three slots below, and the command's body.
+    // Each request is this header, the three attributes below, and the command's body.
     let header = IoctlHeader::new(driver.id, method.object.id, method.id, 3);
     let slot = |attr_id, len: usize, data| IoctlAttr {
         attr_id,

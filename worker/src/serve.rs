@@ -1,5 +1,6 @@
-//! The worker's main process. It opens what a grant (some RDMA devices and a policy) needs, starts the parser and the
-//! broker that serve it, and replaces both when either crashes. It reads nothing from the sandbox.
+//! The worker's main process. It opens what a grant (some RDMA devices and a policy) needs. Then it starts the parser,
+//! which serves the sandbox with no privilege, and the broker, which does what takes one. It replaces both after a
+//! crash, if that is safe. It reads nothing from the sandbox.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -22,7 +23,7 @@ const CRASH_PERIOD: Duration = Duration::from_secs(3600);
 
 /// Makes this process the worker for `spec`, and returns when the last mount of its view (its filtered sysfs) is gone.
 ///
-/// The process must have one thread. Its standard input must be the helper's end of a [`handshake`] socket, on
+/// The process must have one thread. Its standard input must be one end of a [`handshake`] socket, on
 /// which it sends the [`Manifest`] and the [`Mounts`], or the error that kept it from starting. Its standard output
 /// must be an [`ended::counts_file`](crate::status::ended::counts_file).
 pub fn run(spec: Spec) -> anyhow::Result<()> {
@@ -59,7 +60,8 @@ fn start(spec: Spec) -> anyhow::Result<(Setup, Manifest, Mounts, Children)> {
     Ok((setup, manifest, mounts, children))
 }
 
-/// Replaces the parser and the broker after each crash, until the view is gone or they crash too often.
+/// Replaces the parser and the broker after each crash, until the view is gone. Fails if they crash too often, or if
+/// a gVisor sandbox's pinned memory could not be released.
 fn keep_serving(setup: &Setup, mut children: Children) -> anyhow::Result<()> {
     let (mut crashes, mut recent) = (Crashes::default(), VecDeque::new());
     loop {

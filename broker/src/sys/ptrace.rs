@@ -1,4 +1,4 @@
-//! The ptrace requests with which this process dictates another task's system calls.
+//! The ptrace requests with which the broker, the proxy's privileged process, dictates another task's system calls.
 //!
 //! The kernel takes requests for a task only from the thread that seized it. Registers, signal masks and waits
 //! bypass nix, which has no portable register set and whose `Signal` cannot be a real-time signal.

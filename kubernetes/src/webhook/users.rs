@@ -20,7 +20,8 @@ pub enum ClaimSource {
     Template(String),
 }
 
-/// What is needed to tell the users of each driver. A driver that is not installed has `None`.
+/// What the webhook needs to recognize containers that get RDMA devices from the device plugin or the DRA (Dynamic
+/// Resource Allocation) driver. The field for one that is not installed is `None`.
 pub struct RdmaUsers {
     /// The device plugin's configuration.
     pub plugin_config: Option<Mutex<ConfigFile<PluginConfig>>>,
@@ -39,8 +40,8 @@ impl RdmaUsers {
         resources.map(|resource| resource.name.clone()).collect()
     }
 
-    /// Returns whether a claim may get devices of the DRA driver: by the request `only`, or else by any. Fails if the
-    /// claim or one of its classes cannot be read, as when it does not exist yet.
+    /// Returns whether a claim may get devices of the DRA driver. If `only` is given, only the claim's request of that
+    /// name counts. Fails if the claim or one of its classes cannot be read, as when it does not exist yet.
     pub async fn is_rdma_claim(
         &self,
         namespace: &str,

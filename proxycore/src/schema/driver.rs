@@ -1,4 +1,6 @@
-//! Describes what one kernel driver adds to the RDMA core's allow-list.
+//! Describes what one kernel driver adds to the allow-list of the core, the kernel's RDMA code that
+//! all drivers share. A method is an ioctl call, a legacy command is a `write`, and a verb is the
+//! operation that either performs.
 
 use super::{
     Attr, CallArgs, Check, Field, FirmwareRule, Method, Payload, Role, Verb, WriteCommand,

@@ -50,7 +50,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let may_mount = capabilities(None)?
         .effective
         .contains(CapabilitySet::SYS_ADMIN);
-    // In a user namespace there is no spare user for the worker's parser. Only the host's maps every id.
+    // A worker runs its parser as a separate user, whose id a user namespace may not map. The host's namespace maps
+    // every id, so its `uid_map` has a count of `u32::MAX`.
     let is_on_host = std::fs::read_to_string("/proc/self/uid_map")
         .is_ok_and(|map| map.contains(&u32::MAX.to_string()));
     let result = if spec.sysfs_only && !(may_mount && is_on_host) {
@@ -83,8 +84,8 @@ fn serve(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     outcome
 }
 
-/// Serves only the filtered sysfs, without `CAP_SYS_ADMIN` and without a worker: fusermount3 makes the mount, and
-/// this process serves it until a termination signal.
+/// Serves only the filtered sysfs, from this process, until a termination signal. It is for when no worker can start:
+/// without `CAP_SYS_ADMIN`, or in a user namespace. Users other than root need fusermount3.
 fn serve_unprivileged(spec: &Spec, served: &Served) -> anyhow::Result<()> {
     let sysfs = Sysfs::at_or_host(spec.sysfs_root.as_deref())?;
     let mut devices = sysfs.select(&spec.devices)?;

@@ -1,4 +1,4 @@
-//! What the view, the filtered sysfs, asks its user about the networks of its readers.
+//! The trait through which the view, the filtered sysfs, learns each reading thread's network. The worker implements it.
 
 use std::io;
 use std::os::fd::OwnedFd;

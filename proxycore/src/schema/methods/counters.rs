@@ -2,8 +2,9 @@
 //!
 //! Each entry gives the kernel's name, the object type, the method's id, the `Routing` (what it
 //! needs, and what it counts against the sandbox's limits), and the attributes. An attribute gives
-//! its name, its id and any size in bytes. A `subject` is the handle of the object acted on. An
-//! `out_buffer`'s size is a minimum.
+//! its name, its id and any size in bytes. A `subject` is a handle that the proxy reads, to find its
+//! own record of the object. An `out_buffer`'s size is a minimum. The method that destroys flow
+//! counters is in `mod.rs`.
 
 use crate::schema::objects::*;
 use crate::schema::{Attr, Method, Routing};
