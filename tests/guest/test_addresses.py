@@ -161,15 +161,10 @@ def test_status_finds_a_gid_behind_a_long_run_of_empty_slots(add_rxe, add_namesp
 
 
 def test_a_netdev_with_60_kib_of_alternative_names_keeps_its_gids(pods, tmp_path):
-    def own_gids():
-        return run(*within("a", *proxied("gid_slots", pods.name, devices=[pods.name]))).stdout
-
-    before = own_gids()
-    assert before != listed()
     lines = (f"link property add dev net1 altname {n:0127}\n" for n in range(450))
     (tmp_path / "batch").write_text("".join(lines))
     run("ip", "-n", "a", "-batch", tmp_path / "batch")
-    assert own_gids() == before
+    assert run(*proxied(*within("a", "gid_slots", pods.name))).stdout == listed(2)
 
 
 @pytest.mark.parametrize("link", ["type dummy", "link under type macvlan"], ids=["dummy", "stacked"])
