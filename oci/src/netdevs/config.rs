@@ -183,19 +183,20 @@ mod tests {
             let router = new_namespace()?;
             shell("echo 1 >/proc/sys/net/ipv4/ip_forward; ip link add r0 type veth peer name h0");
             shell("ip address add 192.0.2.2/24 dev r0; ip link set r0 up");
-            shell("ip route add 198.51.100.0/24 dev r0 mtu 1000");
+            shell("ip route add 198.51.100.0/24 dev r0 mtu 1300");
             let host = new_namespace().unwrap();
             let index = router.index_of("h0").unwrap().unwrap();
             router.move_link(index, "h0", &host).unwrap();
             shell("ip address add 192.0.2.1/24 dev h0; ip link set h0 mtu 1400 up");
             shell("ip route add 198.51.100.0/24 via 192.0.2.2");
 
-            // The router refuses a packet of this size, so the host caches the path's MTU.
+            // The router refuses a packet of this size, so the host caches the path's MTU. Newer kernels cache
+            // none below 1280.
             let socket = UdpSocket::bind("192.0.2.1:0").unwrap();
             assert!((0..500).any(|_| {
-                let _ = socket.send_to(&[0; 1200], "198.51.100.1:9");
+                let _ = socket.send_to(&[0; 1350], "198.51.100.1:9");
                 std::thread::sleep(std::time::Duration::from_millis(10));
-                shell("ip route show cache").contains("mtu 1000")
+                shell("ip route show cache").contains("mtu 1300")
             }));
             let routes = shell("ip route");
             let config = NetdevConfig::read(&host, "h0").unwrap().unwrap();
