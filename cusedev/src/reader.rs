@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::thread::sched_getaffinity;
 
 use crate::channel::CuseChannel;
 use crate::mailbox::Mailbox;
@@ -55,8 +54,6 @@ pub(crate) struct RequestReader {
     short_spins: AtomicU32,
     /// Twice the number of short spins after the last empty one, or 0 after a spin that paid off.
     backoff: AtomicU32,
-    /// Whether this process has only one CPU. Every spin is then short, since it would only keep a caller waiting.
-    has_one_cpu: bool,
 }
 
 impl RequestReader {
@@ -82,7 +79,6 @@ impl RequestReader {
             turns: AtomicU64::new(0),
             short_spins: AtomicU32::new(0),
             backoff: AtomicU32::new(0),
-            has_one_cpu: sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1),
         })
     }
 
@@ -160,11 +156,7 @@ impl RequestReader {
     fn next_spin_length(&self) -> usize {
         let counted =
             (self.short_spins).fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-        if counted.is_ok() || self.has_one_cpu {
-            1
-        } else {
-            SPIN_READS
-        }
+        if counted.is_ok() { 1 } else { SPIN_READS }
     }
 
     /// Updates the back-off with what a full spin has found.
@@ -203,11 +195,7 @@ mod tests {
     fn reader() -> (RequestReader, UnixDatagram) {
         let (kernel, server) = UnixDatagram::pair().unwrap();
         let channel = CuseChannel::over(OwnedFd::from(server).into());
-        let reader = RequestReader {
-            has_one_cpu: false,
-            ..RequestReader::new(&channel).unwrap()
-        };
-        (reader, kernel)
+        (RequestReader::new(&channel).unwrap(), kernel)
     }
 
     /// Counts the short spins before the next full one.
@@ -249,17 +237,6 @@ mod tests {
             assert_eq!(reader.spin(&mut [0; 8], None).unwrap(), None);
             assert_eq!(short_spins(&reader), Some(expected));
         }
-    }
-
-    #[test]
-    fn every_spin_is_short_on_one_cpu() {
-        assert_eq!(
-            short_spins(&RequestReader {
-                has_one_cpu: true,
-                ..reader().0
-            }),
-            None
-        );
     }
 
     #[test]
