@@ -44,7 +44,7 @@ def test_nothing_hangs_no_byte_is_wrong_and_nothing_is_left(leaves_nothing, runt
             cgroup.write("pids.max", "max")
 
         goes_on()
-        end, disturbances = time.monotonic() + scaled(30, 1200), 0
+        end, disturbances = time.monotonic() + scaled(20, 1200), 0
         while time.monotonic() < end:
             chance.choice([pause, pause, crowd, goes_on] if runtime == "runc" else [pause, goes_on])()
             time.sleep(chance.random() / 2)

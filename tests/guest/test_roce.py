@@ -171,6 +171,9 @@ def check_ucx(grant, version, policy=""):
     assert grant.new_refusals(listing, *results) == set()
 
 
+@pytest.mark.parametrize(
+    ("grant",), combinations([("bare",), ("exec",), ("runc",)], ["bare", *RUNTIMES]), indirect=True
+)
 def test_ucx_in_pods(grant):
     check_ucx(grant, "1.22")
 

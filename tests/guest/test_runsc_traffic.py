@@ -16,10 +16,12 @@ from harness import (
     start,
     traffic,
 )
+from harness.inspection import scaled
 from harness.sandbox import sandboxes
 
 pytestmark = pytest.mark.needs("runsc")
 
+ENDS = ["bare-peer", "two-sandboxes"]
 PINGPONGS = {"rc": [], "ud": [], "srq": ["-q", 4]}
 UCX = ["UCX_TLS=rc_verbs,ud_verbs,self", "UCX_NET_DEVICES=rxe0:1", "UCX_UD_VERBS_ETH_DGID_CHECK=n"]
 
@@ -44,10 +46,15 @@ def sandbox(both):
     return both[0]
 
 
-@pytest.fixture(params=["bare-peer", "two-sandboxes"])
+@pytest.fixture(params=ENDS)
 def ends(request, both):
     """The server's launch, and the client's."""
     return (bare, both[0]) if request.param == "bare-peer" else both
+
+
+def usually(ends):
+    """Keeps a slow test to one kind of ends, unless FULL_LOAD=1."""
+    return pytest.mark.parametrize("ends", ENDS if scaled(0, 1) else [ends], indirect=True)
 
 
 @pytest.mark.parametrize("waiting", [[], ["-e"]], ids=["polled", "events"])
@@ -57,6 +64,7 @@ def test_pingpong(ends, transport, waiting):
 
 
 # Events are tried with reads: perftest 4.5's `ib_send_lat -e` can mix up the events of its two CQs.
+@usually("bare-peer")
 @pytest.mark.parametrize("benchmark", ["ib_write_bw -s 4096", "ib_read_bw -s 4096", "ib_read_lat -e"])
 def test_perftest(ends, benchmark):
     server, client = ends
@@ -66,6 +74,7 @@ def test_perftest(ends, benchmark):
     assert re.search(r"^ *\d+ +100 +\d", result.stdout, re.MULTILINE), "no line of results"
 
 
+@usually("bare-peer")
 def test_perftest_by_rdma_cm(ends, both):
     server, client = ends
     command = ["ib_write_bw", "-d", "rxe0", "-F", "-n", 100, "-s", 4096, "-R"]
@@ -82,6 +91,7 @@ def test_rping(ends):
     assert result.stdout.count("ping data: rdma-ping-") == 10
 
 
+@usually("two-sandboxes")
 def test_ucx_perftest(ends):
     server, client = ends
     test = ["127.0.0.1", "-t", "tag_bw", "-s", 65536, "-n", 20, "-w", 2]
@@ -94,6 +104,7 @@ def test_ucx_perftest(ends):
     assert "Final:" in result.stdout and "ERROR" not in result.stdout
 
 
+@usually("bare-peer")
 def test_open_mpi_allreduce(ends):
     choice = {"btl": "self", "osc": "pt2pt", "pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     env = [*UCX, *(f"OMPI_MCA_{name}={value}" for name, value in choice.items())]
