@@ -16,7 +16,7 @@ from harness import (
     start,
     traffic,
 )
-from harness.inspection import scaled
+from harness.cards import combinations
 from harness.sandbox import sandboxes
 
 pytestmark = pytest.mark.needs("runsc")
@@ -53,8 +53,8 @@ def ends(request, both):
 
 
 def usually(ends):
-    """Keeps a slow test to one kind of ends, unless FULL_LOAD=1."""
-    return pytest.mark.parametrize("ends", ENDS if scaled(0, 1) else [ends], indirect=True)
+    """Runs a slow test for just this one of ENDS, or for both with FULL_LOAD=1."""
+    return pytest.mark.parametrize(("ends",), combinations([(ends,)], ENDS), indirect=True)
 
 
 @pytest.mark.parametrize("waiting", [[], ["-e"]], ids=["polled", "events"])
