@@ -182,7 +182,7 @@ def test_many_programs_in_turn_and_at_once_leave_memory_flat_and_no_zombie(make)
         return output.count("done"), memory_of(worker), descriptors_of(sandbox.sentry), descriptors_of(worker)
 
     in_turn = "for _ in {1..%d}; do lifecycle exit-without-closing; done"
-    first, more = scaled(5, 20), scaled(10, 180)
+    first, more = scaled(5, 20), scaled(20, 180)
     _, resident, in_sentry, in_worker = use(in_turn % first)
     after = use(in_turn % more)
     print(f"the worker has {resident} KiB after {first} programs, and {after[1]} KiB after {more} more")
